@@ -1,0 +1,25 @@
+"""Share early-exit inference among edge devices over MQTT."""
+
+from typing import TYPE_CHECKING
+
+from edgenet.errors import EdgenetError, InputError
+from edgenet.release import VERSION as __version__
+
+if TYPE_CHECKING:
+    from edgenet.agent.api import Agent
+    from edgenet.wire.results import Result
+
+__all__ = ["Agent", "EdgenetError", "InputError", "Result", "__version__"]
+
+
+def __getattr__(name: str) -> object:
+    """Loads ONNX Runtime only for a program that asks for an agent."""
+    if name == "Agent":
+        from edgenet.agent.api import Agent
+
+        return Agent
+    if name == "Result":
+        from edgenet.wire.results import Result
+
+        return Result
+    raise AttributeError(f"module 'edgenet' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The threads around the core: inference, network, gossip, adaptation and outputs."""

@@ -1,0 +1,94 @@
+"""`edgenet.Agent`: a node inside the user's own program."""
+
+import itertools
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from PIL import Image
+
+from edgenet.agent.alarms import now_ms
+from edgenet.agent.runtime import Runtime, Ticket
+from edgenet.bundle.inputs import printable, read_input
+from edgenet.bundle.pictures import Picture, open_picture
+from edgenet.core.node import MAX_WAITING
+from edgenet.errors import EdgenetError, InputError
+from edgenet.topology.load import load_topology
+from edgenet.wire.results import Result
+
+
+class Agent:
+    """One node of a fleet. It serves its peers from the moment it is made until it is closed.
+
+    `topology` is a file or a built-in name. `node` may be left out if the topology has only one source.
+    `settings` overrides the file as `--set` does, for example `{"policy.threshold": 0.8}`.
+    """
+
+    def __init__(
+        self, topology: str | os.PathLike[str], node: str | None = None, *, settings: Mapping[str, object] | None = None
+    ) -> None:
+        encode = msgspec.json.Encoder(enc_hook=str).encode
+        pairs = [f"{key}={encode(value).decode()}" for key, value in (settings or {}).items()]
+        fleet, bundle = load_topology(os.fspath(topology), pairs)
+        self._runtime = Runtime(fleet, bundle, node or fleet.only_source())
+        self._numbers = itertools.count()
+        self._places = threading.Semaphore(MAX_WAITING // 2)
+        self._runtime.start()
+
+    def __enter__(self) -> "Agent":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Inputs that are still open end with the reason `stopped`."""
+        self._runtime.close()
+
+    def wait_for_peers(self, timeout_s: float = 10) -> bool:
+        """Whether every node that this one may pass work to came online in time. The agent works without them."""
+        return not self._runtime.wait_for_peers(timeout_s)
+
+    def infer(self, image: Picture, *, name: str | None = None) -> Result:
+        """Takes a path, encoded bytes, a PIL image or a uint8 array in RGB order. A bad one gives an `error` result."""
+        return self.submit(image, name=name).result()
+
+    def submit(self, image: Picture, *, name: str | None = None, wait: bool = True) -> "Future[Result]":
+        """Blocks while the node is full. With `wait=False` such an input is dropped instead, as a camera needs."""
+        runtime = self._runtime
+        runtime.topology.require_source(runtime.node)
+        if name is None:
+            name = os.fspath(image) if isinstance(image, str | os.PathLike) else str(next(self._numbers))
+        future: Future[Result] = Future()
+        future.set_running_or_notify_cancel()
+        taken = threading.Event()
+        future.add_done_callback(lambda _: taken.set())
+        data: object = None
+        fault: EdgenetError | None = None
+        try:
+            data = _snapshot(image)
+        except InputError as error:
+            fault = error
+        ticket = Ticket(future.set_result, taken.set)
+        if not wait or fault:
+            runtime.take(printable(name), data, ticket, now_ms(), fault)
+            return future
+        with self._places:
+            runtime.take(printable(name), data, ticket, None)
+            taken.wait()
+        return future
+
+
+def _snapshot(image: object) -> Picture:
+    """A copy that stays as it is when the caller reuses its buffer or file for the next frame."""
+    if isinstance(image, str | os.PathLike):
+        return read_input(Path(image))
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, np.ndarray | Image.Image):
+        return open_picture(image).copy()
+    raise InputError(f"a {type(image).__name__} is not a picture: pass a path, bytes, a PIL image or an array")

@@ -1,0 +1,113 @@
+"""A node's connections to all of its brokers, behind its emulated link if it has one."""
+
+import logging
+import random
+import threading
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from edgenet.agent.alarms import Alarms, now_ms
+from edgenet.core import events as ev
+from edgenet.edge.emulated import EmulatedLink
+from edgenet.topology.fleet import Topology
+from edgenet.transport.connection import Connection
+from edgenet.wire.topics import Topics
+
+# These travel on a second connection to each broker, so that gossip, credit and answers never wait behind them.
+BULK = ("work", "input", "offer")
+
+log = logging.getLogger("edgenet")
+
+
+class Network:
+    def __init__(
+        self,
+        topology: Topology,
+        node: str,
+        report: Callable[[ev.MessageArrived | ev.BrokerChanged], None],
+        chance: random.Random,
+    ) -> None:
+        self._node, self._report = node, report
+        self._topics = topics = Topics(topology.name)
+        self._status = topics.of(node, "status")
+        self.counts: Counter[str] = Counter()
+        small = [topics.of("+", "state"), topics.of("+", "status")]
+        small += [topics.of("+", "answer", node), topics.of("+", "control", node)]
+        bulk = [topics.of("+", "work", node), topics.of(node, "input", "#"), topics.of(node, "offer", "#")]
+        self._pairs: list[tuple[Connection, Connection]] = []
+        for index, broker in enumerate(topology.brokers):
+            on_message, on_change = partial(self._on_message, index), partial(self._on_change, index)
+            with_will = Connection(broker, small, on_message, on_change, will=(self._status, b"offline"))
+            self._pairs.append((with_will, Connection(broker, bulk, on_message, on_change)))
+        self._up: set[int] = set()
+        self._complained: set[int] = set()
+        self._changing = threading.Lock()
+        emulate = topology.emulation(node)
+        link = (emulate.link_mbit or 0, emulate.link_delay_ms or 0, emulate.loss or 0)
+        self._outward, self._inward = (EmulatedLink(*link, chance) if any(link) else None for _ in range(2))
+        self._linking = threading.Lock()
+        self.delays = Alarms()
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._up)
+
+    def start(self) -> None:
+        for pair in self._pairs:
+            for connection in pair:
+                connection.start()
+
+    def publish(self, order: ev.Publish) -> None:
+        topic = self._topics.of(self._node, order.kind, order.to)
+        for pair in self._pairs if order.broker is None else [self._pairs[order.broker]]:
+            send = partial(self._send, pair[order.kind in BULK], topic, order.payload)
+            self._cross(self._outward, order.kind, len(topic) + len(order.payload), send)
+
+    def _send(self, connection: Connection, topic: str, payload: bytes) -> None:
+        if not connection.publish(topic, payload) and connection.up:
+            self.counts["unsent"] += 1
+
+    def _on_message(self, broker: int, topic: str, payload: bytes, retained: bool) -> None:
+        address = self._topics.parse(topic)
+        if address is None or retained:
+            return
+        if topic == self._status and payload == b"offline":
+            # The will of this node's last connection, which the broker has only now given up on.
+            self._pairs[broker][0].publish(self._status, b"online", retain=True)
+        elif address.node != self._node or address.kind in BULK:
+            arrive = partial(self._report, ev.MessageArrived(address, payload, broker))
+            self._cross(self._inward, address.kind, len(topic) + len(payload), arrive)
+
+    def _cross(self, link: EmulatedLink | None, kind: str, size: int, arrive: Callable[[], None]) -> None:
+        if link is None:
+            arrive()
+            return
+        with self._linking:
+            at_ms = link.arrival_ms(size, kind in BULK, now_ms())
+        if at_ms is not None:
+            self.delays.add(at_ms, arrive)
+
+    def _on_change(self, broker: int) -> None:
+        with self._changing:
+            small, bulk = self._pairs[broker]
+            if small.up and bulk.up and broker not in self._up:
+                self._up.add(broker)
+                self._complained.discard(broker)
+                log.info("%s: connected to %s.", self._node, small.broker)
+                small.publish(self._status, b"online", retain=True)
+                self._report(ev.BrokerChanged(broker, True))
+            elif not (small.up and bulk.up):
+                if small.problem and broker not in self._complained:
+                    self._complained.add(broker)
+                    log.warning("%s: %s Going on without it, and trying again.", self._node, small.complaint())
+                if broker in self._up:
+                    self._up.remove(broker)
+                    self._report(ev.BrokerChanged(broker, False))
+
+    def close(self) -> None:
+        # First, so that the results of a stopping agent are not lost on its emulated link.
+        self.delays.stop(flush=True)
+        for small, bulk in self._pairs:
+            bulk.close()
+            small.close()

@@ -1,0 +1,176 @@
+"""One running node: feeds the core from its threads, under one lock, and carries out what the core answers."""
+
+import logging
+import queue
+import random
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from edgenet.agent.alarms import Alarms, now_ms
+from edgenet.agent.inference import Inference
+from edgenet.agent.network import Network
+from edgenet.agent.vitals import read_vitals
+from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
+from edgenet.bundle.manifest import Bundle
+from edgenet.core import events as ev
+from edgenet.core.exchange import Identity
+from edgenet.core.node import Core
+from edgenet.errors import EdgenetError
+from edgenet.topology.fleet import Topology
+from edgenet.wire.messages import State
+from edgenet.wire.results import Reason, Result
+
+log = logging.getLogger("edgenet")
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """Who waits for an input. `on_accept` runs under the core's lock; `on_result` runs on the outputs thread."""
+
+    on_result: Callable[[Result], None] | None = None
+    on_accept: Callable[[], None] | None = None
+    truth: str | None = None
+
+
+class Runtime:
+    def __init__(
+        self, topology: Topology, bundle: Bundle, node: str, seed: int | None = None, threads: int | None = None
+    ) -> None:
+        """Loads and warms the stages. Nothing touches the network until `start`."""
+        topology.require_node(node)
+        self.topology, self.node = topology, node
+        self._inference = Inference(topology, bundle, node, threads)
+        engine = self._inference.engine
+        self.warnings = [f"{node}: {text}" for text in self._inference.warnings]
+        for text in self.warnings:
+            log.warning("%s", text)
+        labels, stage_ms = bundle.manifest.labels, self._inference.stage_ms
+        me = Identity(node, secrets.token_hex(4), bundle.model_id, labels, stage_ms, engine.provider, engine.precision)
+        for_core, for_link = (random.Random(None if seed is None else f"{seed}/{node}/{use}") for use in range(2))
+        self._core = Core(topology, me, for_core, now_ms())
+        self._lock = threading.Lock()
+        self.network = Network(topology, node, self._from_network, for_link)
+        self._timer = Alarms()
+        self._results: queue.SimpleQueue[tuple[Callable[[Result], None], Result] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._stopping = threading.Event()
+        # Set if one of the threads has died, after which the node takes no more work.
+        self.failure: EdgenetError | None = None
+
+    def start(self) -> None:
+        jobs: dict[str, Callable[[], None]] = {
+            "inference": partial(self._inference.run, self._handle),
+            "adaptation": self._timer.run,
+            "gossip": self._gossip,
+            "link": self.network.delays.run,
+            "outputs": self._hand_out,
+        }
+        for name, job in jobs.items():
+            thread = threading.Thread(target=self._watch, args=(job,), name=name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self.network.start()
+
+    def close(self) -> None:
+        """Ends each open request as `stopped`, signs off, and waits for the threads."""
+        self._handle(ev.Stopping())
+        with self._lock:
+            if self._stopping.is_set():
+                return
+            self._stopping.set()
+            self._results.put(None)
+        self.network.close()
+        self._inference.stop()
+        self._timer.stop()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def take(
+        self, name: str, data: object, ticket: Ticket, scheduled_ms: float | None, fault: EdgenetError | None = None
+    ) -> None:
+        """An input with no scheduled time waits for a place, and `on_accept` says when it has one."""
+        if isinstance(data, bytes) and len(data) > MAX_INPUT_BYTES:
+            fault = TooLarge(len(data))
+        known = (Reason.TOO_LARGE if isinstance(fault, TooLarge) else Reason.BAD_INPUT, str(fault)) if fault else None
+        self._handle(ev.InputArrived(ticket, name, data, scheduled_ms, known))
+
+    def state(self) -> State:
+        with self._lock:
+            return self._core.state()
+
+    def missing_peers(self) -> list[str]:
+        with self._lock:
+            return self._core.exchange.peers.missing()
+
+    def wait_for_peers(self, timeout_s: float) -> list[str]:
+        """Returns the ones that are still missing."""
+        give_up = time.monotonic() + (timeout_s if self.topology.brokers else 0)
+        while (missing := self.missing_peers()) and time.monotonic() < give_up and not self._stopping.wait(0.02):
+            pass
+        return missing
+
+    def _from_network(self, event: ev.MessageArrived | ev.BrokerChanged) -> None:
+        if isinstance(event, ev.BrokerChanged) or event.address.kind not in ("input", "offer"):
+            self._handle(event)
+        elif event.address.node == self.node:
+            _, kind, name = event.address
+            fault = None if self.node in self.topology.sources else EdgenetError(f"{self.node} is not a source")
+            if kind == "input":
+                self.take(name, event.payload, Ticket(), now_ms(), fault)
+            else:
+                accepted = partial(self.network.publish, ev.Publish("accepted", "", name.encode(), event.broker))
+                self.take(name, event.payload, Ticket(on_accept=accepted), None, fault)
+
+    def _handle(self, event: ev.Event) -> None:
+        late = []
+        # Instructions are carried out under the lock too, or two threads could publish an edge's chunks out of order.
+        with self._lock:
+            for order in self._core.handle(event, now_ms()):
+                match order:
+                    case ev.RunStage() | ev.PackTensors():
+                        self._inference.order(order)
+                    case ev.Publish():
+                        self.network.publish(order)
+                    case ev.SetTimer(at_ms):
+                        self._timer.add(at_ms, partial(self._handle, ev.TimerFired()), replace=True)
+                    case ev.Accept(Ticket(on_accept=on_accept)) if on_accept:
+                        on_accept()
+                    case ev.Deliver(Ticket(on_result=on_result, truth=truth), result):
+                        result = msgspec.structs.replace(result, truth=truth)
+                        self.network.publish(ev.Publish("results", "", msgspec.json.encode(result)))
+                        if on_result and self._stopping.is_set():
+                            late.append((on_result, result))
+                        elif on_result:
+                            self._results.put((on_result, result))
+                    case ev.Tell(text, warning):
+                        log.log(logging.WARNING if warning else logging.INFO, "%s: %s", self.node, text)
+        for on_result, result in late:
+            on_result(result)
+
+    def _gossip(self) -> None:
+        while True:
+            self._handle(ev.GossipDue(read_vitals(), dict(self.network.counts)))
+            if self._stopping.wait(self.topology.policy.gossip_ms / 1000):
+                return
+
+    def _hand_out(self) -> None:
+        """A thread of its own, so that a user's slow callback holds up neither inference nor the network."""
+        while item := self._results.get():
+            on_result, result = item
+            on_result(result)
+
+    def _watch(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            name = threading.current_thread().name
+            log.exception("%s: the %s thread failed.", self.node, name)
+            self.failure = EdgenetError(f"{self.node} stopped: its {name} thread failed with {error!r}.")
+            self._handle(ev.Stopping())

@@ -1,0 +1,31 @@
+"""What a build tells the person who waits for it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import rich.progress
+from rich.console import Console
+
+T = TypeVar("T")
+
+_console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    _console.print(text)
+
+
+def track(steps: Sequence[T], title: str) -> Iterator[T]:
+    """A bar on a terminal; in a log, a line every half minute."""
+    started = shown = time.monotonic()
+    if _console.is_terminal:
+        yield from rich.progress.track(steps, title, console=_console, transient=True)
+    else:
+        for done, step in enumerate(steps):
+            if time.monotonic() - shown > 30:
+                shown = time.monotonic()
+                say(f"{title}: {done / len(steps):.0%}")
+            yield step
+    if steps:
+        say(f"{title}: done in {time.monotonic() - started:.0f} s")

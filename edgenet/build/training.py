@@ -1,0 +1,81 @@
+"""The one training loop: seeded, shown as a bar, and saved after each epoch so that it can go on after a stop."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from edgenet.build.progress import track
+from edgenet.build.recipe import Training
+
+BatchLoss = Callable[[NDArray[np.int64]], Tensor]
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def train(
+    title: str, module: nn.Module, loss_of: BatchLoss, rows: NDArray[np.int64], plan: Training, seed: int, saved: Path
+) -> None:
+    """Fits `module` to `loss_of(some of the rows)`. A resumed run ends with the weights of an unbroken one."""
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": plan.weight_decay},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    optimiser = torch.optim.AdamW(groups, fused=True)
+    batches = max(1, len(rows) // plan.batch)
+    done = _restore(saved, module, optimiser)
+    module.train()
+    for step in track(range(done * batches, plan.epochs * batches), title):
+        epoch, batch = divmod(step, batches)
+        if batch == 0:
+            torch.manual_seed(seed * 100_003 + epoch)
+            order = np.array_split(rows[torch.randperm(len(rows)).numpy()], batches)
+        for group in optimiser.param_groups:
+            group["lr"] = plan.learning_rate * _schedule((step + 0.5) / (plan.epochs * batches))
+        optimiser.zero_grad()
+        torch.autograd.backward(loss_of(order[batch]))
+        optimiser.step()
+        if batch == batches - 1:
+            _save(saved, epoch + 1, module, optimiser)
+    module.eval()
+
+
+def _schedule(progress: float, warm_up: float = 0.1) -> float:
+    if progress < warm_up:
+        return progress / warm_up
+    return (1 + math.cos(math.pi * (progress - warm_up) / (1 - warm_up))) / 2
+
+
+def _save(path: Path, epochs: int, module: nn.Module, optimiser: torch.optim.Optimizer) -> None:
+    tensors = {f"module/{name}": value for name, value in module.state_dict().items()}
+    for index, state in optimiser.state_dict()["state"].items():
+        tensors |= {f"optimiser/{index}/{name}": value for name, value in state.items()}
+    tensors["epochs"] = torch.tensor(epochs)
+    partial = path.with_suffix(".partial")
+    save_file({name: value.contiguous() for name, value in tensors.items()}, partial)
+    partial.replace(path)
+
+
+def _restore(path: Path, module: nn.Module, optimiser: torch.optim.Optimizer) -> int:
+    if not path.exists():
+        return 0
+    tensors = load_file(path)
+    module.load_state_dict({name: tensors[f"module/{name}"] for name in module.state_dict()})
+    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, value in tensors.items():
+        if key.startswith("optimiser/"):
+            _, index, name = key.split("/")
+            # The fused optimiser walks raw memory, so a moment must be laid out as its parameter is.
+            laid_out = torch.empty_like(parameters[int(index)]).copy_(value) if value.ndim else value
+            state.setdefault(int(index), {})[name] = laid_out
+    optimiser.load_state_dict({"state": state, "param_groups": optimiser.state_dict()["param_groups"]})
+    return int(tensors["epochs"])

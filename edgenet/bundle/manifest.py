@@ -1,0 +1,127 @@
+"""A bundle's `manifest.json`: reading it, proving that the files beside it are the ones it names, and writing it."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from edgenet.bundle.pictures import Preprocess
+from edgenet.errors import InputError
+from edgenet.release import DEMO_BUNDLE
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MAX_STAGES = 64
+MAX_MANIFEST_BYTES = 16 << 20
+
+# No separator and no leading dot, so no name can lead out of the bundle's folder.
+FileName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")]
+Threshold = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    file: FileName
+    # The tensors that are alive after this stage: what a token carries to the next one.
+    passes: tuple[str, ...] = ()
+    # The output that holds this stage's class scores, if it ends in an exit.
+    logits: str | None = None
+    temperature: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    labels: tuple[str, ...]
+    preprocess: Preprocess
+    stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
+    # One for each stage but the last, which always answers.
+    thresholds: tuple[Threshold, ...]
+    files: dict[FileName, str] = {}
+    # How it was made and what it scored. Nothing that runs reads this.
+    about: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if len(self.thresholds) != len(self.stages) - 1:
+            raise ValueError(f"{len(self.stages)} stages need {len(self.stages) - 1} thresholds")
+
+    @property
+    def model_files(self) -> list[str]:
+        return [stage.file for stage in self.stages]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @cached_property
+    def model_id(self) -> str:
+        """Equal for two bundles only if they compute the same; the name and default thresholds do not count."""
+        manifest = self.manifest
+        digests = [manifest.files[name] for name in manifest.model_files]
+        exits = [(stage.passes, stage.logits, stage.temperature) for stage in manifest.stages]
+        essence = [digests, exits, manifest.labels, msgspec.structs.astuple(manifest.preprocess)]
+        return hashlib.sha256(msgspec.json.encode(essence)).hexdigest()[:12]
+
+    @property
+    def stage_count(self) -> int:
+        return len(self.manifest.stages)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundle:
+    folder = DEMO_BUNDLE if name_or_folder == "demo" else relative_to / Path(name_or_folder).expanduser()
+    path = folder / MANIFEST
+    if not path.is_file():
+        problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {problem}. A model is `demo` or a folder made by `edgenet model build`.")
+    try:
+        if path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise InputError(f"{path}: is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB.")
+        text = path.read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version != FORMAT:
+            raise InputError(f"{path}: has format {version}, but this release reads format {FORMAT}. Upgrade edgenet.")
+        manifest = msgspec.json.decode(text, type=Manifest)
+        damage = _damage(folder, manifest)
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        damage = [f"{MANIFEST}: {error}"]
+    if damage:
+        raise InputError(f"The bundle {folder} is damaged: {'; '.join(damage)}. Copy or build it again.")
+    return Bundle(folder.resolve(), manifest)
+
+
+def _damage(folder: Path, manifest: Manifest) -> list[str]:
+    damage = [f"{name} has no SHA-256 in the manifest" for name in manifest.model_files if name not in manifest.files]
+    for name, digest in manifest.files.items():
+        if not (folder / name).is_file():
+            damage.append(f"{name} is missing")
+        elif _sha256(folder / name) != digest:
+            damage.append(f"{name} does not match its SHA-256")
+    return damage
+
+
+def seal(folder: Path, manifest: Manifest) -> Bundle:
+    """The bundle that the files in `folder` make. It is not on disk as one until `write_manifest`."""
+    files = {path.name: _sha256(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
+    return Bundle(folder, msgspec.structs.replace(manifest, files=files))
+
+
+def write_manifest(bundle: Bundle) -> None:
+    (bundle.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(bundle.manifest)) + b"\n")
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

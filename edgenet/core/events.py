@@ -1,0 +1,143 @@
+"""What the core is told, and what it tells the threads around it to do.
+
+Pictures and local tensors are `object`s here: the core holds them and hands them back, but never looks inside.
+"""
+
+from dataclasses import dataclass, field
+
+from edgenet.wire.messages import Verdict, Vitals
+from edgenet.wire.results import Reason, Result
+from edgenet.wire.tensors import WireTensor
+from edgenet.wire.topics import Address, Kind
+
+
+@dataclass(frozen=True, slots=True)
+class InputArrived:
+    """`ticket` comes back with the result. An input with no `scheduled_ms` waits until the node can take it."""
+
+    ticket: object
+    name: str
+    data: object
+    scheduled_ms: float | None
+    # Set for an input that is known to be bad already, so that it still gets its one result.
+    fault: tuple[Reason, str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StageFinished:
+    data: object
+    verdict: Verdict | None
+    elapsed_ms: float
+
+
+@dataclass(frozen=True, slots=True)
+class TensorsPacked:
+    tensors: tuple[WireTensor, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkFailed:
+    reason: Reason
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class MessageArrived:
+    address: Address
+    payload: bytes
+    broker: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class BrokerChanged:
+    broker: int
+    connected: bool
+
+
+@dataclass(frozen=True, slots=True)
+class GossipDue:
+    vitals: Vitals
+    # What the threads have counted, to be told along with the core's own counts.
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class TimerFired:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    pass
+
+
+Event = (
+    InputArrived
+    | StageFinished
+    | TensorsPacked
+    | WorkFailed
+    | MessageArrived
+    | BrokerChanged
+    | GossipDue
+    | TimerFired
+    | Stopping
+)
+
+
+@dataclass(frozen=True, slots=True)
+class RunStage:
+    """On `packed` if the token came over a link, else on `data`. Answered by StageFinished or WorkFailed."""
+
+    stage: int
+    data: object
+    packed: tuple[WireTensor, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class PackTensors:
+    """Encodes the input of `stage` for a link. Answered by TensorsPacked or WorkFailed."""
+
+    stage: int
+    data: object
+    codec: str
+
+
+@dataclass(frozen=True, slots=True)
+class Publish:
+    """On this node's topic of that kind, through one broker or, with None, through all."""
+
+    kind: Kind
+    to: str
+    payload: bytes
+    broker: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Accept:
+    """An input that was waiting has been taken, and its latency counts from now."""
+
+    ticket: object
+
+
+@dataclass(frozen=True, slots=True)
+class Deliver:
+    ticket: object
+    result: Result
+
+
+@dataclass(frozen=True, slots=True)
+class SetTimer:
+    """Replaces the one timer. Answered by TimerFired."""
+
+    at_ms: float
+
+
+@dataclass(frozen=True, slots=True)
+class Tell:
+    """Something for the log."""
+
+    text: str
+    warning: bool = False
+
+
+Instruction = RunStage | PackTensors | Publish | Accept | Deliver | SetTimer | Tell

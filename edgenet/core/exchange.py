@@ -1,0 +1,182 @@
+"""This node's side of every conversation with its peers: gossip, probes, credit, tokens and answers."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from edgenet.core.events import Instruction, MessageArrived, Publish, Tell
+from edgenet.core.peers import Peer, PeerTable
+from edgenet.core.queues import JobQueue
+from edgenet.edge.reader import EdgeReaders
+from edgenet.topology.fleet import Topology
+from edgenet.wire import messages
+from edgenet.wire.messages import Answer, Chunk, Credit, Ping, Pong, State, Token, Verdict
+from edgenet.wire.tensors import Malformed
+
+PING_GAP_MS = 1000.0
+PING_PADDING = bytes(50 * 50 * 4)  # The thesis times a link with a 50 x 50 matrix.
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Who this agent is and what it has loaded."""
+
+    node: str
+    boot: str
+    model: str
+    labels: tuple[str, ...]
+    # Measured at warm-up; 0 for a stage that it does not hold.
+    stage_ms: tuple[float, ...]
+    provider: str = "cpu"
+    precision: str = "fp32"
+
+
+@dataclass(frozen=True)
+class TokenRead:
+    sender: str
+    token: Token
+    size: int
+
+
+class Exchange:
+    def __init__(
+        self,
+        topology: Topology,
+        me: Identity,
+        inputs: JobQueue,
+        counts: Counter[str],
+        emit: Callable[[Instruction], None],
+        on_lost: Callable[[str], None],
+    ) -> None:
+        self._topology, self._me, self._inputs = topology, me, inputs
+        self._counts, self._emit, self._on_lost = counts, emit, on_lost
+        self.peers = PeerTable(topology, me.node, me.boot, me.model)
+        buffer_bytes = int(topology.file.nodes[me.node].buffer_mb * 2**20)
+        self.readers = EdgeReaders(topology.senders(me.node), buffer_bytes, counts)
+
+    def receive(self, message: MessageArrived, now_ms: float) -> TokenRead | Answer | None:
+        """Handles what concerns only the peers, and returns what concerns a request."""
+        sender, kind, to = message.address
+        if sender == self._me.node or to not in ("", self._me.node):
+            return None
+        if sender not in self._topology.file.nodes:
+            self._counts["unknown_node"] += 1
+            return None
+        try:
+            if kind == "work":
+                return self._on_chunk(sender, messages.unpack(message.payload, Chunk), message.broker)
+            if kind == "answer":
+                answer = messages.unpack(message.payload, Answer)
+                self._check(answer.best, required=answer.refused is None)
+                return answer
+            if kind == "state":
+                self._on_state(sender, messages.unpack_state(message.payload), message.broker, now_ms)
+            elif kind == "control":
+                self._on_control(sender, messages.unpack_control(message.payload), message.broker, now_ms)
+            elif kind == "status" and message.payload == b"offline" and (peer := self.peers.get(sender)):
+                self._unheard(peer, message.broker)
+        except Malformed:
+            self._counts["malformed"] += 1
+        return None
+
+    def _check(self, verdict: Verdict | None, required: bool = False) -> None:
+        if verdict is None and required:
+            raise Malformed("an answer with no verdict")
+        if verdict and (verdict.label >= len(self._me.labels) or verdict.exit >= self._topology.stage_count):
+            raise Malformed("a verdict that this model cannot give")
+
+    def _on_chunk(self, sender: str, chunk: Chunk, broker: int) -> TokenRead | None:
+        if sender not in self.readers:
+            self._counts["not_a_sender"] += 1
+            return None
+        message = self.readers.read(sender, chunk)
+        if message is None:
+            self.grant(sender, broker)
+            return None
+        try:
+            token = messages.unpack(message, Token)
+            if token.origin not in self._topology.file.nodes:
+                raise Malformed("a token from no known origin")
+            if token.model == self._me.model:
+                self._check(token.best)
+        except Malformed:
+            self.readers.release(sender, len(message))
+            raise
+        return TokenRead(sender, token, len(message))
+
+    def _on_state(self, sender: str, state: State, broker: int, now_ms: float) -> None:
+        peer = self.peers.get(sender)
+        if peer and (peer.state.boot, peer.state.model) != (state.boot, state.model):
+            self._lose(peer, "restarted")
+            peer = None
+        if peer is None:
+            peer = self.peers.add(sender, state)
+            if state.model == self._me.model:
+                self._emit(Tell(f"{sender} is online."))
+            else:
+                text = f"{sender} is not used: it runs model {state.model}, this node runs {self._me.model}."
+                self._emit(Tell(f"{text} Give both the same bundle.", warning=True))
+        peer.heard_ms[broker] = now_ms
+        if state.sequence >= peer.state.sequence:
+            peer.state, peer.queued = state, state.queued
+
+    def _on_control(self, sender: str, control: messages.Control | None, broker: int, now_ms: float) -> None:
+        peer = self.peers.get(sender)
+        if isinstance(control, Ping):
+            self._emit(Publish("control", sender, messages.pack(Pong(sent_ms=control.sent_ms)), broker))
+        elif peer and isinstance(control, Pong) and control.sent_ms <= now_ms:
+            peer.timed_link(now_ms - control.sent_ms, now_ms)
+        elif peer and isinstance(control, Credit) and control.edge == "work" and peer.writer.on_credit(control):
+            peer.queued = control.queued
+
+    def broker_lost(self, broker: int) -> None:
+        for peer in self.peers:
+            self._unheard(peer, broker)
+
+    def _unheard(self, peer: Peer, broker: int) -> None:
+        peer.heard_ms.pop(broker, None)
+        if not peer.heard_ms:
+            self._lose(peer, "is offline")
+
+    def _lose(self, peer: Peer, why: str) -> None:
+        self.peers.remove(peer)
+        self.readers.close(peer.name)
+        self._emit(Tell(f"{peer.name} {why}."))
+        self._on_lost(peer.name)
+
+    def sweep(self, now_ms: float) -> None:
+        for peer in self.peers.silent(now_ms):
+            self._lose(peer, "has gone silent")
+        for peer in filter(self.peers.uses, self.peers):
+            self.probe(peer, now_ms)
+            if now_ms - peer.pinged_ms >= PING_GAP_MS:
+                peer.pinged_ms = now_ms
+                ping = Ping(sent_ms=now_ms, padding=PING_PADDING)
+                self._emit(Publish("control", peer.name, messages.pack(ping), peer.broker))
+
+    def probe(self, peer: Peer, now_ms: float) -> None:
+        if chunk := peer.writer.probe(now_ms):
+            self._emit(Publish("work", peer.name, messages.pack(chunk), peer.broker))
+
+    def grant(self, sender: str, broker: int | None = None) -> None:
+        if self.readers.credit_is_due(sender) and (credit := self.readers.credit(sender, tuple(self._inputs.by_stage))):
+            self._emit(Publish("control", sender, messages.pack(credit), self._route(sender, broker)))
+
+    def send_token(self, peer: Peer, token: Token) -> None:
+        for chunk in peer.writer.write(messages.pack(token), tag=token.stage):
+            self._emit(Publish("work", peer.name, messages.pack(chunk), peer.broker))
+
+    def send_answer(self, token: Token, refused: str | None = None) -> None:
+        answer = Answer(
+            boot=token.boot,
+            request=token.request,
+            attempt=token.attempt,
+            best=None if token.model != self._me.model else token.best,
+            path=token.path,
+            refused=refused,
+        )
+        self._emit(Publish("answer", token.origin, messages.pack(answer), self._route(token.origin)))
+
+    def _route(self, name: str, fallback: int | None = None) -> int | None:
+        peer = self.peers.get(name)
+        return peer.broker if peer else fallback

@@ -1,0 +1,409 @@
+"""The core's one entry point, and the life of a token on this node: queue, stage, exit, and on to the next."""
+
+import math
+import random
+from collections import Counter, deque
+
+from msgspec.structs import replace
+
+from edgenet.core import events as ev
+from edgenet.core.adaptation import Adaptation
+from edgenet.core.exchange import Exchange, Identity, TokenRead
+from edgenet.core.peers import Peer
+from edgenet.core.queues import Job, JobQueue
+from edgenet.core.requests import Request, Requests
+from edgenet.core.schedulers import make_scheduler
+from edgenet.release import VERSION
+from edgenet.topology.fleet import Topology
+from edgenet.wire import messages
+from edgenet.wire.messages import Answer, State, Token, Vitals
+from edgenet.wire.results import Reason
+
+SWEEP_MS = 100.0
+MAX_WAITING = 256
+# Beyond the places in the two queues: requests whose tokens are with peers.
+MAX_AWAY = 4096
+MAX_FAILURES = 3
+MIN_PATIENCE_MS = 1000.0
+# The weight of the newest stage time in its moving average.
+SMOOTHING = 0.1
+
+
+class Core:
+    def __init__(self, topology: Topology, me: Identity, chance: random.Random, now_ms: float) -> None:
+        policy, rules = topology.policy, topology.policy.queue
+        self._topology, self._me = topology, me
+        self._stages = topology.stages(me.node)
+        self._stage_ms = list(me.stage_ms)
+        self._max_open = rules.input_queue_size + rules.output_queue_size + MAX_AWAY
+        self._out: list[ev.Instruction] = []
+        self.counts: Counter[str] = Counter()
+        self.inputs = JobQueue(rules.input_queue_size, topology.stage_count)
+        self.outputs = JobQueue(rules.output_queue_size, topology.stage_count)
+        self.adaptation = Adaptation(topology, now_ms)
+        self.requests = Requests(me, policy, self.counts, self._out.append)
+        self.exchange = Exchange(topology, me, self.inputs, self.counts, self._out.append, self._on_peer_lost)
+        self._scheduler = make_scheduler(policy, chance)
+        # Inputs with no schedule, and jobs that came back, until the queues have a place for them.
+        self._waiting: deque[ev.InputArrived] = deque()
+        self._returned: deque[Job] = deque()
+        self._running: Job | None = None
+        self._slowest_ms = 0.0
+        self._sequence = 0
+        self._vitals = Vitals()
+        self._sweep_ms = now_ms
+        self._timer_ms = math.inf
+        self._stopped = False
+
+    def handle(self, event: ev.Event, now_ms: float) -> list[ev.Instruction]:
+        # First, so that no answer counts as on time because the timer was late.
+        self.requests.expire(now_ms)
+        if isinstance(event, ev.InputArrived):
+            self._on_input(event, now_ms)
+        elif not self._stopped:
+            self._on_event(event, now_ms)
+        if not self._stopped:
+            self._advance(now_ms)
+        instructions = self._out.copy()
+        self._out.clear()
+        return instructions
+
+    def _on_event(self, event: ev.Event, now_ms: float) -> None:
+        match event:
+            case ev.StageFinished():
+                self._on_stage_finished(event, now_ms)
+            case ev.TensorsPacked(tensors):
+                job = self._take_running()
+                header = len(messages.pack(job.token))
+                job.size = header + sum(len(tensor.data) + 4 * len(tensor.name) + 160 for tensor in tensors) + 32
+                job.token = replace(job.token, tensors=tensors)
+            case ev.WorkFailed(reason, detail):
+                job = self._take_running()
+                self._dequeue(job)
+                if reason is Reason.STAGE_FAILED and not self.counts["failed_here"]:
+                    self._out.append(ev.Tell(f"Stage {job.stage} failed: {detail}", warning=True))
+                self.counts["failed_here"] += reason is Reason.STAGE_FAILED
+                self._abandon(job.token, reason, now_ms, detail)
+            case ev.MessageArrived():
+                received = self.exchange.receive(event, now_ms)
+                if isinstance(received, TokenRead):
+                    self._on_token(received, event.broker, now_ms)
+                elif received:
+                    self._on_answer(received, now_ms)
+            case ev.BrokerChanged(connected=True):
+                self._gossip()
+            case ev.BrokerChanged(broker):
+                self.exchange.broker_lost(broker)
+            case ev.GossipDue(vitals, counts):
+                self._vitals = vitals
+                self.counts |= Counter(counts)
+                self._gossip()
+            case ev.TimerFired():
+                self._on_timer(now_ms)
+            case ev.Stopping():
+                self._stopped = True
+                for arrival in self._waiting:
+                    self.requests.open(arrival, now_ms)
+                for request in self.requests:
+                    self.requests.close(request, now_ms, Reason.STOPPED)
+
+    # Inputs
+
+    def _on_input(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        fault: tuple[Reason, str | None] | None = (Reason.STOPPED, None) if self._stopped else arrival.fault
+        if fault is None and arrival.scheduled_ms is None:
+            if len(self._waiting) < MAX_WAITING:
+                self._waiting.append(arrival)
+                return
+            fault = (Reason.QUEUE_FULL, None)
+        elif fault is None and (obstacle := self._obstacle(now_ms)):
+            fault = (obstacle, None)
+        if fault:
+            self.requests.close(self.requests.open(arrival, now_ms), now_ms, *fault)
+        else:
+            self._admit(arrival, now_ms)
+
+    def _obstacle(self, now_ms: float) -> Reason | None:
+        if now_ms < self.adaptation.next_input_ms:
+            return Reason.PACED
+        if self.inputs.full or self._returned or len(self.requests) >= self._max_open:
+            return Reason.QUEUE_FULL
+        return None
+
+    def _admit(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        me, request = self._me, self.requests.open(arrival, now_ms)
+        token = Token(
+            origin=me.node, boot=me.boot, request=request.number, attempt=0, model=me.model, stage=0, remaining_ms=0.0
+        )
+        self.inputs.add(Job(token, request.expires_ms, arrival.data))
+        self.adaptation.input_taken(now_ms)
+
+    # Tokens
+
+    def _on_token(self, read: TokenRead, broker: int, now_ms: float) -> None:
+        token = read.token
+        job = Job(token, now_ms + token.remaining_ms, sender=read.sender, held_bytes=read.size)
+        refusal = None
+        if token.model != self._me.model:
+            refusal = "other_model"
+        elif token.stage not in self._stages or token.stage == 0:
+            refusal = Reason.NO_ROUTE.value
+        elif not self.inputs.has_room_for(token.stage):
+            refusal = Reason.QUEUE_FULL.value
+        request = self._own_request(token)
+        if refusal or not self._is_wanted(job, now_ms):
+            self.exchange.readers.release(read.sender, read.size)
+            self.counts[f"refused_{refusal}" if refusal else "stale_token"] += 1
+            if refusal and request:
+                self._on_refusal(request, token.attempt, refusal, now_ms)
+            elif refusal and token.origin != self._me.node:
+                self.exchange.send_answer(token, refusal)
+        else:
+            self.counts["tokens_in"] += 1
+            self.inputs.add(job)
+            if request:
+                request.saw(token.best, token.path)
+                request.checkpoint = None
+        self.exchange.grant(read.sender, broker)
+
+    def _own_request(self, token: Token) -> Request | None:
+        return self.requests.get(token.boot, token.request) if token.origin == self._me.node else None
+
+    def _is_wanted(self, job: Job, now_ms: float) -> bool:
+        if job.token.origin != self._me.node:
+            return now_ms < job.expires_ms
+        request = self._own_request(job.token)
+        return request is not None and request.attempt == job.token.attempt
+
+    def _take_running(self) -> Job:
+        job, self._running = self._running, None
+        assert job is not None, "the engine reported work that it was not given"
+        return job
+
+    def _dequeue(self, job: Job) -> None:
+        (self.inputs if job in self.inputs else self.outputs).remove(job)
+        if job.held_bytes:
+            self.exchange.readers.release(job.sender, job.held_bytes)
+            self.exchange.grant(job.sender)
+
+    def _on_stage_finished(self, finished: ev.StageFinished, now_ms: float) -> None:
+        job = self._take_running()
+        self._dequeue(job)
+        stage, verdict = job.stage, finished.verdict
+        self._stage_ms[stage] += SMOOTHING * (finished.elapsed_ms - self._stage_ms[stage])
+        self.counts["stages_run"] += 1
+        best, path = verdict or job.token.best, (*job.token.path, self._me.node)
+        token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
+        request = self._own_request(token)
+        is_last = token.stage == self._topology.stage_count
+        if is_last or (verdict and self.adaptation.is_confident(stage, verdict.confidence)):
+            if request:
+                self.requests.answer(request, best, path, now_ms)
+            elif token.origin != self._me.node:
+                self.exchange.send_answer(token)
+            return
+        if request:
+            request.saw(best, path)
+        # A second attempt stays home if it can: the first showed that the way out is not safe.
+        stays = token.stage in self._stages and (
+            (request is not None and token.attempt > 0)
+            or not self.exchange.peers.hops(token.stage)
+            or not self._scheduler.offloads(len(self.inputs), len(self.outputs))
+        )
+        (self.inputs if stays else self.outputs).add(Job(token, job.expires_ms, finished.data))
+
+    def _abandon(self, token: Token, reason: Reason, now_ms: float, detail: str | None = None) -> None:
+        """This node can take the token no further."""
+        if token.origin != self._me.node:
+            self.exchange.send_answer(token, reason.value)
+        elif (request := self._own_request(token)) and request.attempt == token.attempt:
+            self.requests.close(request, now_ms, reason, detail)
+
+    # Answers and second attempts
+
+    def _on_answer(self, answer: Answer, now_ms: float) -> None:
+        request = self.requests.get(answer.boot, answer.request)
+        if request is None:
+            self.counts["late_answer"] += 1
+        elif answer.refused is None:
+            if request.checkpoint:
+                self._slowest_ms = max(self._slowest_ms, now_ms - request.sent_ms)
+            self.requests.answer(request, answer.best, answer.path, now_ms)
+        else:
+            request.saw(answer.best, answer.path)
+            self._on_refusal(request, answer.attempt, answer.refused, now_ms)
+
+    def _on_refusal(self, request: Request, attempt: int, why: str, now_ms: float) -> None:
+        if attempt != request.attempt or request.checkpoint is None:
+            return
+        request.failures += why != Reason.QUEUE_FULL.value
+        if request.failures < MAX_FAILURES:
+            self._retry(request)
+        else:
+            failed = why == Reason.STAGE_FAILED.value
+            self.requests.close(request, now_ms, Reason.STAGE_FAILED if failed else Reason.NO_ROUTE)
+
+    def _on_peer_lost(self, name: str) -> None:
+        for request in self.requests:
+            if request.sent_to == name:
+                self._retry(request)
+
+    def _retry(self, request: Request) -> None:
+        job, request.checkpoint = request.checkpoint, None
+        if job:
+            request.attempt += 1
+            job.token = replace(job.token, attempt=request.attempt)
+            self._returned.append(job)
+            self.counts["retries"] += 1
+
+    # Time
+
+    def _on_timer(self, now_ms: float) -> None:
+        self._timer_ms = math.inf
+        if now_ms >= self.adaptation.due_ms:
+            self.adaptation.step(len(self.inputs) + len(self.outputs), now_ms)
+        if now_ms < self._sweep_ms:
+            return
+        self._sweep_ms = now_ms + SWEEP_MS
+        self.exchange.sweep(now_ms)
+        for job in [*self.inputs, *self.outputs]:
+            if job is not self._running and not self._is_wanted(job, now_ms):
+                self._discard(job)
+        self._returned = deque(job for job in self._returned if self._is_wanted(job, now_ms))
+        patience_ms = self._patience_ms()
+        for request in self.requests:
+            if request.checkpoint and now_ms - request.sent_ms > patience_ms:
+                self._retry(request)
+
+    def _patience_ms(self) -> float:
+        """How long a token may be away: twice what its stages could take at the back of the longest queue."""
+        waits = (
+            peer.state.backlog_ms + (peer.state.output_queue + 1) * peer.compute_ms + peer.link_ms
+            for peer in self.exchange.peers
+        )
+        worst_ms = max(waits, default=0.0) * (self._topology.stage_count - 1)
+        self._slowest_ms = max(0.98 * self._slowest_ms, worst_ms)
+        return min(MIN_PATIENCE_MS + 2 * self._slowest_ms, self._topology.policy.give_up_s * 1000 / 3)
+
+    def _discard(self, job: Job) -> None:
+        self._dequeue(job)
+        self.counts["stale_token"] += 1
+
+    # After every event: move whatever can move.
+
+    def _advance(self, now_ms: float) -> None:
+        self._send_outputs(now_ms)
+        if self._returned:
+            self._requeue()
+            self._send_outputs(now_ms)
+        while self._waiting and not self._obstacle(now_ms):
+            self._out.append(ev.Accept(self._waiting[0].ticket))
+            self._admit(self._waiting.popleft(), now_ms)
+        if self._running is None:
+            self._start_work(now_ms)
+        paced = self._waiting and now_ms < self.adaptation.next_input_ms
+        next_input_ms = self.adaptation.next_input_ms if paced else math.inf
+        due_ms = min(self._sweep_ms, self.adaptation.due_ms, self.requests.next_expiry_ms, next_input_ms)
+        if due_ms < self._timer_ms:
+            self._timer_ms = due_ms
+            self._out.append(ev.SetTimer(due_ms))
+
+    def _requeue(self) -> None:
+        for job in list(self._returned):
+            queue = self.inputs if job.stage in self._stages else self.outputs
+            if not queue.full:
+                self._returned.remove(job)
+                queue.add(job)
+
+    def _send_outputs(self, now_ms: float) -> None:
+        blocked: set[int] = set()
+        for job in list(self.outputs):
+            if job.stage in blocked or job is self._running:
+                continue
+            holds = job.stage in self._stages
+            hops = [peer for peer in self.exchange.peers.hops(job.stage) if job.size <= peer.state.max_token_bytes]
+            if not hops and not holds:
+                self.outputs.remove(job)
+                self._abandon(job.token, Reason.NO_ROUTE, now_ms)
+            elif not hops and not self.inputs.full:
+                self.outputs.remove(job)
+                self.inputs.add(job)
+            elif not (job.size and self._send(job, hops, not holds, now_ms)):
+                blocked.add(job.stage)
+
+    def _send(self, job: Job, hops: list[Peer], must_leave: bool, now_ms: float) -> bool:
+        candidates = []
+        for peer in hops:
+            if peer.writer.has_room(job.size):
+                candidates.append(peer.candidate(job.stage, must_leave))
+            else:
+                self.exchange.probe(peer, now_ms)
+        name = self._scheduler.pick(candidates, len(self.outputs))
+        if name is None:
+            return False
+        self.outputs.remove(job)
+        if not self._is_wanted(job, now_ms):
+            self.counts["stale_token"] += 1
+            return True
+        remaining_ms = max(0.0, float(job.expires_ms - now_ms))
+        chosen = next(peer for peer in hops if peer.name == name)
+        self.exchange.send_token(chosen, replace(job.token, remaining_ms=remaining_ms))
+        self.counts["tokens_out"] += 1
+        if request := self._own_request(job.token):
+            checkpoint = Job(replace(job.token, tensors=()), job.expires_ms, job.data)
+            request.checkpoint, request.sent_to, request.sent_ms = checkpoint, name, now_ms
+        return True
+
+    def _start_work(self, now_ms: float) -> None:
+        if job := next((job for job in self.outputs if not job.size), None):
+            self._running = job
+            self._out.append(ev.PackTensors(job.stage, job.data, self._topology.codec))
+            return
+        # Rather than stand idle, take back a token that no peer has room for.
+        if not self.inputs and (job := next((job for job in self.outputs if job.stage in self._stages), None)):
+            self.outputs.remove(job)
+            self.inputs.add(job)
+        while job := next(filter(self._can_start, self.inputs), None):
+            if self._is_wanted(job, now_ms):
+                self._running = job
+                self._out.append(ev.RunStage(job.stage, job.data, job.token.tensors if job.data is None else ()))
+                return
+            self._discard(job)
+
+    def _can_start(self, job: Job) -> bool:
+        """A stage whose successor is held elsewhere waits until its output would have a place."""
+        following = job.stage + 1
+        is_last = following == self._topology.stage_count
+        return is_last or following in self._stages or self.outputs.has_room_for(following)
+
+    # Gossip
+
+    def _gossip(self) -> None:
+        self._sequence += 1
+        self._out.append(ev.Publish("state", "", messages.pack_state(self.state())))
+
+    def state(self) -> State:
+        me, interval_ms = self._me, self.adaptation.interval_ms
+        links = [peer for peer in self.exchange.peers if peer.round_trips][:64]
+        return State(
+            boot=me.boot,
+            sequence=self._sequence,
+            release=VERSION,
+            model=me.model,
+            provider=me.provider,
+            precision=me.precision,
+            emulated=self._topology.emulated,
+            gossip_ms=self._topology.policy.gossip_ms,
+            max_token_bytes=self.exchange.readers.max_message_bytes,
+            stages=tuple(sorted(self._stages)),
+            queued=tuple(self.inputs.by_stage),
+            input_queue=len(self.inputs),
+            output_queue=len(self.outputs),
+            backlog_ms=round(sum(n * ms for n, ms in zip(self.inputs.by_stage, self._stage_ms, strict=True)), 3),
+            stage_ms=tuple(round(ms, 3) for ms in self._stage_ms),
+            link_ms={peer.name: round(peer.link_ms, 3) for peer in links},
+            threshold=round(self.adaptation.threshold, 4),
+            interval_ms=round(interval_ms, 3) if interval_ms and me.node in self._topology.sources else None,
+            vitals=self._vitals,
+            counts={name: count for name, count in self.counts.items() if count},
+        )

@@ -1,0 +1,104 @@
+"""What this node knows of the others: who is alive, on which broker, how loaded, and how far away."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from edgenet.core.schedulers import Candidate
+from edgenet.edge.writer import EdgeWriter
+from edgenet.topology.fleet import Topology
+from edgenet.wire.messages import State
+
+LINK_WINDOW_MS = 5000.0  # The thesis's moving average.
+MIN_SILENCE_MS = 1000.0
+SILENT_PERIODS = 3.5
+
+
+@dataclass(eq=False)
+class Peer:
+    name: str
+    state: State
+    writer: EdgeWriter
+    queued: tuple[int, ...] = ()
+    heard_ms: dict[int, float] = field(default_factory=dict)
+    round_trips: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))
+    pinged_ms: float = float("-inf")
+
+    @property
+    def broker(self) -> int:
+        """The first in file order on which it was lately heard. Keeping to one keeps an edge in order."""
+        return min(self.heard_ms)
+
+    @property
+    def link_ms(self) -> float:
+        return sum(ms for _, ms in self.round_trips) / max(1, len(self.round_trips))
+
+    @property
+    def compute_ms(self) -> float:
+        timed = [ms for ms in self.state.stage_ms if ms]
+        return sum(timed) / max(1, len(timed))
+
+    def timed_link(self, round_trip_ms: float, now_ms: float) -> None:
+        self.round_trips.append((now_ms, round_trip_ms))
+        while self.round_trips[0][0] < now_ms - LINK_WINDOW_MS:
+            self.round_trips.popleft()
+
+    def candidate(self, stage: int, must_leave: bool) -> Candidate:
+        # Count our own sends now: the peer's next report is up to a gossip period away.
+        on_the_way = self.writer.unconfirmed
+        starved = must_leave and not any(self.queued[stage : stage + 1]) and stage not in on_the_way
+        return Candidate(self.name, sum(self.queued) + len(on_the_way), self.compute_ms, self.link_ms, starved)
+
+
+class PeerTable:
+    """Holds live peers only: a reading that expires takes its peer with it."""
+
+    def __init__(self, topology: Topology, node: str, boot: str, model: str) -> None:
+        self._topology = topology
+        self._node, self._boot, self._model = node, boot, model
+        self._live: dict[str, Peer] = {}
+        self._hops: dict[int, list[Peer]] = {}
+        self._streams = 0
+        self.receivers = frozenset(() if topology.policy.scheduler == "local" else topology.receivers(node))
+
+    def __iter__(self) -> Iterator[Peer]:
+        return iter(list(self._live.values()))
+
+    def get(self, name: str) -> Peer | None:
+        return self._live.get(name)
+
+    def add(self, name: str, state: State) -> Peer:
+        self._streams += 1
+        self._live[name] = Peer(name, state, EdgeWriter(f"{self._boot}.{self._streams}"))
+        self._hops.clear()
+        return self._live[name]
+
+    def remove(self, peer: Peer) -> None:
+        del self._live[peer.name]
+        self._hops.clear()
+
+    def silent(self, now_ms: float) -> list[Peer]:
+        """Forgets the brokers on which a peer has gone quiet, and returns the peers that are left with none."""
+        for peer in self._live.values():
+            since_ms = now_ms - max(MIN_SILENCE_MS, SILENT_PERIODS * peer.state.gossip_ms)
+            peer.heard_ms = {broker: at_ms for broker, at_ms in peer.heard_ms.items() if at_ms >= since_ms}
+        return [peer for peer in self._live.values() if not peer.heard_ms]
+
+    def hops(self, stage: int) -> list[Peer]:
+        """The live peers that a token for this stage may go to."""
+
+        def able(name: str) -> bool:
+            peer = self._live.get(name)
+            return name in self.receivers and peer is not None and self.uses(peer) and stage in peer.state.stages
+
+        if stage not in self._hops:
+            self._hops[stage] = [self._live[name] for name in self._topology.next_hops(self._node, able)]
+        return self._hops[stage]
+
+    def uses(self, peer: Peer) -> bool:
+        return peer.name in self.receivers and peer.state.model == self._model
+
+    def missing(self) -> list[str]:
+        """The nodes that this one may pass work to, and cannot yet."""
+        ready = {peer.name for peer in self._live.values() if peer.writer.open or not self.uses(peer)}
+        return sorted(self.receivers - ready)

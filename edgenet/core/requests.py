@@ -1,0 +1,100 @@
+"""The origin's books: each input it took, the best answer seen for it, and the one outcome it gets."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from edgenet.core.events import Deliver, InputArrived, Instruction
+from edgenet.core.exchange import Identity
+from edgenet.core.queues import Job
+from edgenet.topology.schema import Policy
+from edgenet.wire.messages import Verdict
+from edgenet.wire.results import Reason, Result
+
+_ERRORS = (Reason.BAD_INPUT, Reason.TOO_LARGE)
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    number: int
+    ticket: object
+    name: str
+    arrived_ms: float
+    expires_ms: float
+    attempt: int = 0
+    failures: int = 0
+    best: Verdict | None = None
+    path: tuple[str, ...] = ()
+    # While its token is away: the job as it left, to try again from, and where and when it went.
+    checkpoint: Job | None = None
+    sent_to: str = ""
+    sent_ms: float = 0.0
+
+    def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
+        """A deeper exit is taken to know better."""
+        if verdict and (self.best is None or verdict.exit > self.best.exit):
+            self.best, self.path = verdict, path
+
+
+class Requests:
+    def __init__(self, me: Identity, policy: Policy, counts: Counter[str], emit: Callable[[Instruction], None]) -> None:
+        self._me, self._counts, self._emit = me, counts, emit
+        self._life_ms = policy.deadline_ms or policy.give_up_s * 1000
+        self.expiry_reason = Reason.DEADLINE if policy.deadline_ms else Reason.GAVE_UP
+        self._open: dict[int, Request] = {}
+        self._expiries: list[tuple[float, int]] = []
+        self._numbers = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(list(self._open.values()))
+
+    def get(self, boot: str, number: int) -> Request | None:
+        return self._open.get(number) if boot == self._me.boot else None
+
+    def open(self, arrival: InputArrived, now_ms: float) -> Request:
+        arrived_ms = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms
+        request = Request(self._numbers, arrival.ticket, arrival.name, arrived_ms, arrived_ms + self._life_ms)
+        self._numbers += 1
+        self._open[request.number] = request
+        heapq.heappush(self._expiries, (request.expires_ms, request.number))
+        return request
+
+    @property
+    def next_expiry_ms(self) -> float:
+        while self._expiries and self._expiries[0][1] not in self._open:
+            heapq.heappop(self._expiries)
+        return self._expiries[0][0] if self._expiries else math.inf
+
+    def expire(self, now_ms: float) -> None:
+        while self.next_expiry_ms <= now_ms:
+            self.close(self._open[self._expiries[0][1]], now_ms, self.expiry_reason)
+
+    def answer(self, request: Request, verdict: Verdict | None, path: tuple[str, ...], now_ms: float) -> None:
+        request.best, request.path = verdict, path
+        self.close(request, now_ms)
+
+    def close(self, request: Request, now_ms: float, reason: Reason | None = None, detail: str | None = None) -> None:
+        """The only way out of the table, so no request can end twice."""
+        del self._open[request.number]
+        best = request.best
+        self._counts[reason.value if reason else "ok"] += 1
+        result = Result(
+            id=f"{self._me.node}-{self._me.boot}-{request.number}",
+            input=request.name,
+            status="ok" if reason is None else "degraded" if best else "error" if reason in _ERRORS else "dropped",
+            reason=reason.value if reason else None,
+            detail=detail,
+            label=self._me.labels[best.label] if best else None,
+            confidence=round(best.confidence, 6) if best else None,
+            exit=best.exit if best else None,
+            path=request.path,
+            latency_ms=round(now_ms - request.arrived_ms, 3),
+            model=self._me.model,
+            node=self._me.node,
+        )
+        self._emit(Deliver(request.ticket, result))

@@ -1,0 +1,71 @@
+"""Which tensors of an ONNX graph flow from its inputs, and which node needs which."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto
+
+from edgenet.errors import InputError
+
+# Their output differs from run to run, so a copy in each stage would not be the same tensor.
+_RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Multinomial", "Bernoulli")
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Its inputs, and the outer tensors that the body of an If, Loop or Scan uses without declaring them."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        own = {tensor.name for tensor in graph.input} | _weights(graph)
+        own |= {name for inner in graph.node for name in inner.output}
+        used = [name for inner in graph.node for name in reads(inner)] + [tensor.name for tensor in graph.output]
+        names += [name for name in used if name not in own]
+    return list(dict.fromkeys(names))
+
+
+def _weights(graph: GraphProto) -> set[str]:
+    return {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
+
+
+class Flow:
+    """Nodes are known by their place in the graph, which ONNX requires to be a topological order."""
+
+    def __init__(self, model: ModelProto) -> None:
+        graph = model.graph
+        self.model = model
+        self.nodes = list(graph.node)
+        self.reads = [reads(node) for node in self.nodes]
+        self.producer = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
+        weights = _weights(graph)
+        self.inputs = [tensor.name for tensor in graph.input if tensor.name not in weights]
+        self.outputs = [tensor.name for tensor in graph.output]
+        self.types = {tensor.name: tensor for tensor in (*graph.value_info, *graph.output, *graph.input)}
+        # Everything else is a weight or is computed from weights alone, and is copied into each stage that needs it.
+        self.activations = set(self.inputs)
+        self.active_nodes: list[int] = []
+        defined = weights | self.activations
+        for index, node in enumerate(self.nodes):
+            if unknown := [name for name in self.reads[index] if name not in defined]:
+                raise InputError(f"the graph is broken: {node.op_type} reads {unknown[0]} before anything makes it")
+            defined.update(node.output)
+            if node.op_type in _RANDOM or not self.activations.isdisjoint(self.reads[index]):
+                self.activations.update(filter(None, node.output))
+                self.active_nodes.append(index)
+
+    def ancestors(self, names: Iterable[str], given: Iterable[str] = ()) -> set[int]:
+        """The nodes that compute these tensors from the `given` ones."""
+        found: set[int] = set()
+        visited, pending = set(given), list(names)
+        while pending:
+            name = pending.pop()
+            if name not in visited and name in self.producer:
+                visited.add(name)
+                found.add(self.producer[name])
+                pending += self.reads[self.producer[name]]
+        return found

@@ -1,0 +1,129 @@
+"""The receiving ends of all of a node's interface edges: reassembly, order, duplicates, and one shared buffer."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from edgenet.edge.writer import UNCONFIRMED_BYTES
+from edgenet.wire.messages import Chunk, Credit
+
+# So many messages arrived or consumed make a credit worth sending before the next periodic one.
+NEWS_PER_CREDIT = 8
+
+
+@dataclass
+class _Inbound:
+    stream: str = ""
+    seen: int = 0
+    limit: int = 0
+    wanted: int = 0
+    # Bytes of whole messages that were read and not yet released.
+    held: int = 0
+    parts: list[bytes] = field(default_factory=list)
+    parts_span: tuple[int, int] = (0, 0)
+    news: int = 0
+    reported: int = 0
+
+    @property
+    def claim(self) -> int:
+        """The most of the buffer that this sender can come to fill with no further grant."""
+        return self.held + sum(map(len, self.parts)) + max(0, self.limit - self.seen)
+
+
+class EdgeReaders:
+    """Half the buffer is split evenly among the senders. The other half is lent to those with larger messages."""
+
+    def __init__(self, senders: Collection[str], buffer_bytes: int, counts: Counter[str]) -> None:
+        self._edges = {sender: _Inbound() for sender in senders}
+        self.max_message_bytes = buffer_bytes // 2
+        self._share = self.max_message_bytes // max(1, len(senders))
+        self._borrowers: set[str] = set()
+        self._counts = counts
+
+    def __contains__(self, sender: str) -> bool:
+        return sender in self._edges
+
+    @property
+    def claimed_bytes(self) -> int:
+        return sum(edge.claim for edge in self._edges.values())
+
+    def read(self, sender: str, chunk: Chunk) -> bytes | None:
+        """The message that this chunk completes. Its bytes count against the sender until `release`."""
+        edge = self._edges[sender]
+        if not chunk.data:
+            self._on_probe(edge, chunk)
+            return None
+        end = chunk.offset + len(chunk.data)
+        if chunk.stream != edge.stream or chunk.offset < edge.seen:
+            self._counts["stale_chunk"] += 1
+            return None
+        if chunk.start + chunk.size > edge.limit or not chunk.start <= chunk.offset < end <= chunk.start + chunk.size:
+            self._counts["no_credit"] += 1
+            return None
+        if chunk.offset > edge.seen or (edge.parts and edge.parts_span != (chunk.start, chunk.size)):
+            self._lose(edge)
+        edge.seen = end
+        if not edge.parts and chunk.offset != chunk.start:
+            return None
+        edge.parts.append(chunk.data)
+        edge.parts_span = (chunk.start, chunk.size)
+        if end < chunk.start + chunk.size:
+            return None
+        message = b"".join(edge.parts)
+        edge.parts.clear()
+        edge.held += len(message)
+        edge.wanted = 0
+        edge.news += 1
+        return message
+
+    def _on_probe(self, edge: _Inbound, probe: Chunk) -> None:
+        if probe.stream != edge.stream:
+            self._restart(edge, probe.stream, probe.offset)
+        elif probe.offset > edge.seen:
+            self._lose(edge)
+            edge.seen = probe.offset
+        edge.wanted = probe.size
+        edge.news = NEWS_PER_CREDIT
+
+    def _lose(self, edge: _Inbound) -> None:
+        edge.parts.clear()
+        self._counts["lost_on_edge"] += 1
+
+    def _restart(self, edge: _Inbound, stream: str, offset: int) -> None:
+        edge.stream, edge.wanted = stream, 0
+        edge.seen = edge.limit = edge.reported = offset
+        edge.parts.clear()
+
+    def release(self, sender: str, size: int) -> None:
+        self._edges[sender].held -= size
+        self._edges[sender].news += 1
+
+    def close(self, sender: str) -> None:
+        """Takes back the grant of a sender that is gone. If it returns, its next probe starts afresh."""
+        if sender in self._edges:
+            self._restart(self._edges[sender], "", 0)
+
+    def credit_is_due(self, sender: str) -> bool:
+        edge = self._edges[sender]
+        unreported = edge.seen - edge.reported
+        return edge.news >= NEWS_PER_CREDIT or unreported >= min(UNCONFIRMED_BYTES, self._share) // 4 or edge.wanted > 0
+
+    def credit(self, sender: str, queued: tuple[int, ...] = ()) -> Credit | None:
+        """Grants what the buffer allows. None until the sender has opened a stream."""
+        edge = self._edges[sender]
+        if not edge.stream:
+            return None
+        used = edge.held + sum(map(len, edge.parts))
+        room = self._share - used
+        if edge.wanted > room and used + edge.wanted - self._share <= self._lendable(sender):
+            room = edge.wanted
+            self._borrowers.add(sender)
+        edge.limit = max(edge.limit, edge.seen + room)
+        if edge.limit - edge.seen >= edge.wanted:
+            edge.wanted = 0
+        edge.news, edge.reported = 0, edge.seen
+        return Credit(stream=edge.stream, seen=edge.seen, limit=edge.limit, queued=queued)
+
+    def _lendable(self, to: str) -> int:
+        self._borrowers = {name for name in self._borrowers if self._edges[name].claim > self._share}
+        return self.max_message_bytes - sum(self._edges[name].claim - self._share for name in self._borrowers - {to})

@@ -1,0 +1,134 @@
+"""One ONNX file on one processor: tuned for a device that shares its cores, and never moved to the CPU in silence."""
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from numpy.typing import NDArray
+
+from edgenet.errors import EdgenetError, InputError
+from edgenet.wire.tensors import Tensors
+
+try:
+    import onnxruntime as ort
+except ImportError as error:
+    raise EdgenetError(
+        f"ONNX Runtime cannot be loaded: {error}. On a Jetson, install the onnxruntime-gpu wheel for your JetPack; "
+        "elsewhere, pip install onnxruntime."
+    ) from None
+
+ort.disable_telemetry_events()
+ort.set_default_logger_severity(4)
+
+RUNTIME_VERSION: str = ort.__version__
+PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+MAX_DEFAULT_THREADS = 4
+
+_JETPACK_RELEASE = Path("/etc/nv_tegra_release")
+
+
+class RunFailed(EdgenetError):
+    """A model could not compute on the tensors that it was given."""
+
+
+@dataclass(frozen=True)
+class Processor:
+    """What to run on. With no providers, the best that this build of ONNX Runtime has."""
+
+    providers: Sequence[str] = ()
+    precision: str = "auto"
+    threads: int | None = None
+
+    @property
+    def wanted(self) -> list[str]:
+        if self.providers:
+            return list(self.providers)
+        # A Jetson's owner expects the GPU, so there a CPU-only build counts as a fall-back.
+        has_gpu = "tegra" in platform.release()
+        return [name for name in PROVIDERS if _is_installed(name) or (name == "cuda" and has_gpu)]
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _is_installed(provider: str) -> bool:
+    return PROVIDERS[provider] in ort.get_available_providers()
+
+
+def engine_cache(digest: str, precision: str) -> Path:
+    """TensorRT names an engine by the graph's structure alone, so each set of weights needs a folder to itself."""
+    jetpack = _JETPACK_RELEASE.read_text().split(",")[:2] if _JETPACK_RELEASE.exists() else []
+    system = "".join(filter(str.isalnum, "".join([*jetpack, platform.release()])))
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return root / "edgenet" / "tensorrt" / f"{digest[:16]}-{precision}-ort{RUNTIME_VERSION}-{system}"
+
+
+def provider_options(provider: str, digest: str, precision: str) -> dict[str, Any]:
+    if provider == "cuda":
+        return {"cudnn_conv_algo_search": "HEURISTIC"}
+    if provider != "tensorrt":
+        return {}
+    precision = "fp32" if precision == "fp32" else "fp16"
+    options: dict[str, Any] = {"trt_fp16_enable": precision == "fp16"}
+    if digest:
+        cache = engine_cache(digest, precision)
+        cache.mkdir(parents=True, exist_ok=True)
+        options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(cache)}
+    return options
+
+
+def session_options(threads: int | None) -> Any:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads or min(MAX_DEFAULT_THREADS, usable_cores())
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.inter_op.allow_spinning", "0")
+    return options
+
+
+class Session:
+    def __init__(self, path: Path, processor: Processor, digest: str = "") -> None:
+        """`digest` is the file's SHA-256, under which TensorRT's engines are kept."""
+        wanted = processor.wanted
+        installed = [name for name in wanted if _is_installed(name)] or ["cpu"]
+        try:
+            providers = [(PROVIDERS[name], provider_options(name, digest, processor.precision)) for name in installed]
+            self._session = ort.InferenceSession(str(path), session_options(processor.threads), providers=providers)
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise InputError(f"{path}: ONNX Runtime {RUNTIME_VERSION} cannot load it: {_gist(error)}") from None
+        self._session.disable_fallback()
+        active = self._session.get_providers()[0]
+        self.provider = next(name for name, long_name in PROVIDERS.items() if long_name == active)
+        self.precision = "fp16" if self.provider == "tensorrt" and processor.precision != "fp32" else "fp32"
+        self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
+        self.outputs: list[str] = [tensor.name for tensor in self._session.get_outputs()]
+        self.warnings: list[str] = []
+        if self.provider != wanted[0]:
+            why = "could not start" if wanted[0] in installed else "is not in this build of ONNX Runtime"
+            if self.provider not in wanted:
+                raise EdgenetError(f'{wanted[0]} {why}. Install a GPU build, or add "cpu" to the node\'s providers.')
+            self.warnings.append(f"Falling back to {self.provider}: {wanted[0]} {why}.")
+        if processor.precision == "fp16" and self.precision != "fp16":
+            self.warnings.append(f"Running in fp32: fp16 needs tensorrt, and the provider is {self.provider}.")
+
+    def run(self, tensors: Tensors) -> dict[str, NDArray[Any]]:
+        """Takes the tensors that it needs and ignores the rest."""
+        try:
+            values = self._session.run(self.outputs, {name: tensors[name] for name in self.inputs})
+        except KeyError as missing:
+            raise RunFailed(f"the tensor {missing} is missing") from None
+        except Exception as error:
+            raise RunFailed(_gist(error)) from None
+        return dict(zip(self.outputs, values, strict=True))
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split(" : ", 3)[-1].split())[:400]

@@ -1,0 +1,25 @@
+"""Errors that a user can act on. The class says who is at fault, and so the exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EdgenetError(Exception):
+    """Something outside the user's files failed: a broker, a process, a processor."""
+
+    exit_status = 1
+
+
+class InputError(EdgenetError):
+    """A file, option or value that the user gave is wrong."""
+
+    exit_status = 2
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows a refused name: the nearest valid one, or else some of them."""
+    by_folded = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=0.7):
+        return f"Did you mean {by_folded[close[0]]}?"
+    names = list(by_folded.values())
+    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."

@@ -1,0 +1,1 @@
+"""The topology file: its schema, who may pass work to whom, and everything that can be wrong with it."""

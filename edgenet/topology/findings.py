@@ -1,0 +1,119 @@
+"""Mistakes that no single key shows: values that contradict each other, the model, or the shape."""
+
+import re
+from collections.abc import Iterator
+
+from edgenet.errors import suggest
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import MAX_NODES, NAME_PATTERN, NAME_RULE
+
+MAX_BROKERS = 8
+
+
+def mistakes(topology: Topology) -> list[str]:
+    if len(topology.nodes) > MAX_NODES:
+        return [f"has {len(topology.nodes)} nodes, but the limit is {MAX_NODES}."]
+    structure = [*_nodes(topology), *_shape(topology)]
+    return [*_brokers(topology), *_policy(topology), *(structure or _dead_ends(topology))]
+
+
+def cautions(topology: Topology) -> list[str]:
+    """Legal, but probably not what was meant."""
+    rules = topology.policy.queue
+    notes = []
+    if topology.policy.scheduler != "local":
+        used = {node for nodes in _runners(topology) for node in nodes}
+        notes += [f"{node} never gets work: no token can reach it." for node in topology.nodes if node not in used]
+    if topology.policy.adapt != "none" and rules.t_queue3 > rules.input_queue_size:
+        notes.append(
+            f"policy.queue.t_queue3 ({rules.t_queue3}) is above input_queue_size ({rules.input_queue_size}), "
+            "so a node that works alone never notices overload."
+        )
+    return notes
+
+
+def _brokers(topology: Topology) -> Iterator[str]:
+    if len(topology.file.brokers) > MAX_BROKERS:
+        yield f"brokers has {len(topology.file.brokers)} entries, but the limit is {MAX_BROKERS}."
+    for index, text in enumerate(topology.file.brokers):
+        try:
+            BrokerAddress.parse(text)
+        except ValueError as error:
+            yield f"brokers[{index}] {error}."
+
+
+def _policy(topology: Topology) -> Iterator[str]:
+    policy, rules, early = topology.policy, topology.policy.queue, topology.stage_count - 1
+    if isinstance(policy.threshold, list) and len(policy.threshold) not in (early, early + 1):
+        yield (
+            f"policy.threshold has {len(policy.threshold)} values, but the model has {early} early exits. "
+            "Give one for each, or a single number."
+        )
+    elif policy.adapt == "threshold":
+        low, high, start = topology.threshold_min, topology.threshold_max, policy.threshold_start
+        if low > high:
+            yield f"policy.threshold_min is {low:g}, but must not be above the threshold, {high:g}."
+        elif start is not None and not low <= start <= high:
+            limits = f"threshold_min and threshold ({low:g} and {high:g})"
+            yield f"policy.threshold_start is {start:g}, but must be between {limits}."
+    if not rules.t_queue1 <= rules.t_queue2 <= rules.t_queue3:
+        given = f"{rules.t_queue1}, {rules.t_queue2} and {rules.t_queue3}"
+        yield f"policy.queue.t_queue1, t_queue2 and t_queue3 are {given}, but each must be at least the one before."
+
+
+def _nodes(topology: Topology) -> Iterator[str]:
+    last = topology.stage_count - 1
+    for name, node in topology.file.nodes.items():
+        if not re.match(NAME_PATTERN, name):
+            yield f'the node name "{name}" must be {NAME_RULE}.'
+        if beyond := [stage for stage in node.stages if stage > last]:
+            yield f"nodes.{name}.stages has {beyond[0]}, but the model's stages are 0 to {last}."
+        if node.role == "source" and 0 not in topology.stages(name):
+            yield f"nodes.{name} is a source, so it must hold stage 0. Add 0 to its stages."
+    if not topology.sources:
+        yield 'no node takes inputs. Give one role = "source".'
+
+
+def _shape(topology: Topology) -> Iterator[str]:
+    file = topology.file
+    if file.shape == "server" and not topology.servers:
+        yield 'shape is "server", but no node has role = "server".'
+    if file.shape != "custom" and file.links:
+        yield f'[[links]] needs shape = "custom", but shape is "{file.shape}".'
+    for index, link in enumerate(file.links):
+        for key, name in (("from", link.sender), ("to", link.receiver)):
+            if name not in file.nodes:
+                yield f'links[{index}].{key} is "{name}", which is not a node. {suggest(name, file.nodes)}'
+        if link.sender == link.receiver:
+            yield f"links[{index}] leads from {link.sender} to itself."
+
+
+def _runners(topology: Topology) -> list[set[str]]:
+    """For each stage, the nodes that can come to run it."""
+    runners = [set(topology.sources)]
+    for stage in range(1, topology.stage_count):
+        holders = {node for node in topology.nodes if stage in topology.stages(node)}
+        reached = runners[-1] & holders
+        for node in runners[-1]:
+            if reached != holders and topology.policy.scheduler != "local":
+                reached.update(topology.next_hops(node, holders.__contains__))
+        runners.append(reached)
+    return runners
+
+
+def _dead_ends(topology: Topology) -> Iterator[str]:
+    for stage, nodes in enumerate(_runners(topology)[:-1], start=1):
+        stuck = [node for node in topology.nodes if node in nodes and stage not in topology.stages(node)]
+        if stuck and topology.policy.scheduler == "local":
+            yield (
+                f'stage {stage} cannot be reached from {stuck[0]}: scheduler = "local" passes nothing on. '
+                f"Add {stage} to its stages."
+            )
+        elif stuck := [node for node in stuck if not any(topology.hops_for(node, stage))]:
+            yield (
+                f"stage {stage} cannot be reached from {', '.join(stuck[:5])}: no node that it may pass work to "
+                f"holds it. Add {stage} to the stages of such a node."
+            )
+        if stuck:
+            return

@@ -1,0 +1,128 @@
+"""A topology with its defaults filled in: what each node holds, and who may pass work to whom."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec import structs
+
+from edgenet.errors import InputError, suggest
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.topology.schema import Emulate, Policy, TopologyFile
+
+THESIS_THRESHOLD_MIN = 0.5
+
+
+@dataclass(frozen=True)
+class Topology:
+    file: TopologyFile
+    # The path or built-in name that the user gave, for messages.
+    title: str
+    # The bundle's defaults: one for each stage but the last.
+    model_thresholds: tuple[float, ...]
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def policy(self) -> Policy:
+        return self.file.policy
+
+    @property
+    def stage_count(self) -> int:
+        return len(self.model_thresholds) + 1
+
+    @cached_property
+    def nodes(self) -> list[str]:
+        return list(self.file.nodes)
+
+    @cached_property
+    def sources(self) -> list[str]:
+        return [name for name, node in self.file.nodes.items() if node.role == "source"]
+
+    @cached_property
+    def servers(self) -> list[str]:
+        return [name for name, node in self.file.nodes.items() if node.role == "server"]
+
+    @cached_property
+    def brokers(self) -> list[BrokerAddress]:
+        return list(dict.fromkeys(BrokerAddress.parse(text) for text in self.file.brokers))
+
+    @cached_property
+    def thresholds(self) -> tuple[float, ...]:
+        """For each early exit, its threshold, which adaptation may lower but never raise."""
+        given = self.policy.threshold
+        if given is None:
+            return self.model_thresholds
+        if isinstance(given, list):
+            return tuple(given[: self.stage_count - 1])
+        return (given,) * (self.stage_count - 1)
+
+    @property
+    def threshold_max(self) -> float:
+        return max(self.thresholds, default=1.0)
+
+    @property
+    def threshold_min(self) -> float:
+        given, start = self.policy.threshold_min, self.policy.threshold_start
+        return min(THESIS_THRESHOLD_MIN, self.threshold_max, 1 if start is None else start) if given is None else given
+
+    @property
+    def codec(self) -> str:
+        return "raw" if self.policy.codec == "auto" else self.policy.codec
+
+    @property
+    def emulated(self) -> bool:
+        return any(any(structs.astuple(self.emulation(node))) for node in self.nodes)
+
+    def require_node(self, name: str) -> None:
+        if name not in self.file.nodes:
+            raise InputError(f"{self.title}: has no node {name}. {suggest(name, self.nodes)}")
+
+    def require_source(self, name: str) -> None:
+        self.require_node(name)
+        if name not in self.sources:
+            role = self.file.nodes[name].role
+            raise InputError(f"{self.title}: {name} is a {role} and takes no inputs. {suggest('', self.sources)}")
+
+    def only_source(self) -> str:
+        if len(self.sources) > 1:
+            raise InputError(f"{self.title}: has several sources, so name the node. {suggest('', self.sources)}")
+        return self.sources[0]
+
+    def stages(self, node: str) -> frozenset[int]:
+        return frozenset(self.file.nodes[node].stages or range(self.stage_count))
+
+    def emulation(self, node: str) -> Emulate:
+        own = {key: value for key, value in structs.asdict(self.file.nodes[node].emulate).items() if value is not None}
+        return structs.replace(self.file.emulate, **own)
+
+    def receivers(self, node: str) -> list[str]:
+        """Every node that `node` could ever pass work to, nearest successor first."""
+        if self.file.shape == "custom":
+            return list(dict.fromkeys(link.receiver for link in self.file.links if link.sender == node))
+        if self.file.shape == "server":
+            return [] if self.file.nodes[node].role == "server" else self.servers
+        place = self.nodes.index(node)
+        return self.nodes[place + 1 :] + self.nodes[:place]
+
+    def senders(self, node: str) -> list[str]:
+        """Every node that could ever pass work to `node`."""
+        if self.file.shape == "custom":
+            return list(dict.fromkeys(link.sender for link in self.file.links if link.receiver == node))
+        if self.file.shape == "server":
+            devices = [name for name, other in self.file.nodes.items() if other.role != "server"]
+            return devices if node in self.servers else []
+        return self.receivers(node)
+
+    def next_hops(self, node: str, able: Callable[[str], bool]) -> Iterator[str]:
+        """Where a token may go now, given which nodes are `able` to run its stage. A ring allows only the first."""
+        for receiver in filter(able, self.receivers(node)):
+            yield receiver
+            if self.file.shape == "ring":
+                return
+
+    def hops_for(self, node: str, stage: int) -> Iterator[str]:
+        """`next_hops` while every node is alive."""
+        return self.next_hops(node, lambda other: stage in self.stages(other))

@@ -1,0 +1,54 @@
+"""Finds a topology by path or built-in name, applies `--set`, and opens the model that it names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from edgenet import tomlfile
+from edgenet.bundle.manifest import Bundle, open_bundle
+from edgenet.errors import InputError, suggest
+from edgenet.release import TOPOLOGIES
+from edgenet.topology.findings import mistakes
+from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import TopologyFile
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in TOPOLOGIES.glob("*.toml"))
+
+
+def load_topology(name_or_path: str | Path, settings: Sequence[str] = ()) -> tuple[Topology, Bundle]:
+    title = str(name_or_path)
+    path = _locate(title)
+    table = tomlfile.read_table(path)
+    name_key, model_key, nodes_key = (tomlfile.spelled_in(table, key) for key in ("name", "model", "nodes"))
+    table.setdefault(name_key, re.sub(r"[^\w-]+", "-", path.stem).strip("-_")[:64] or "fleet")
+    model_in_file = table.get(model_key)
+    _check_node_names(title, table.get(nodes_key), settings)
+    tomlfile.apply_settings(table, settings)
+    file = tomlfile.convert(table, TopologyFile, title)
+    # A path typed on the command line starts from the current folder, as every other one there does.
+    bundle = open_bundle(file.model, path.parent if file.model == model_in_file else Path())
+    topology = Topology(file, title, bundle.manifest.thresholds)
+    tomlfile.refuse(title, mistakes(topology))
+    return topology, bundle
+
+
+def _locate(title: str) -> Path:
+    path = Path(title).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    if title.removesuffix(".toml") in built_in_names():
+        return TOPOLOGIES / f"{path.stem}.toml"
+    raise InputError(f"{title}: is neither a file nor a built-in topology. {suggest(path.stem, built_in_names())}")
+
+
+def _check_node_names(title: str, nodes: object, settings: Sequence[str]) -> None:
+    """A mistyped name would otherwise add a node in silence. Setting `role` adds one on purpose."""
+    keys = [setting.partition("=")[0].strip().lower().split(".") for setting in settings]
+    named = [key for key in keys if len(key) > 2 and key[0] == "nodes"]
+    if isinstance(nodes, dict):
+        known = {name.lower() for name in nodes} | {key[1] for key in named if key[2] == "role"}
+        for key in named:
+            if key[1] not in known:
+                raise InputError(f"--set {'.'.join(key)}: {title} has no node {key[1]}. {suggest(key[1], nodes)}")

@@ -1,0 +1,88 @@
+"""Every key of the topology file, with its type, range and default. docs/topology.md says what each means."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+# Names become topic levels and file names, so they hold nothing that MQTT, a shell or a dotted key treats specially.
+NAME_PATTERN = r"^[^\W_][\w-]{0,63}\Z"
+NAME_RULE = "1 to 64 letters, digits, - or _, starting with a letter or digit"
+MAX_NODES = 4096
+
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Step = Annotated[float, Meta(ge=0, le=0.99)]
+Length = Annotated[int, Meta(ge=1, le=10_000)]
+Duration = Annotated[float, Meta(ge=0, le=3_600_000)]
+Period = Annotated[float, Meta(ge=0.01, le=3_600_000)]
+
+Provider = Literal["tensorrt", "cuda", "cpu"]
+Precision = Literal["auto", "fp32", "fp16"]
+
+
+class QueueRules(Struct, frozen=True, kw_only=True):
+    """The thesis's coefficients, under its names."""
+
+    t_queue1: Length = 10
+    t_queue2: Length = 30
+    t_queue3: Length = 60
+    t_out_queue: Length = 50
+    t_queue_j: Length = 50
+    output_load_threshold: Annotated[int, Meta(ge=0, le=10_000)] = 25
+    a: Step = 0.2
+    b: Step = 0.1
+    c: Step = 0.2
+    s1_ms: Duration = 400
+    s2_ms: Annotated[float, Meta(ge=1, le=3_600_000)] = 100
+    min_interval_ms: Period = 0.1
+    input_queue_size: Length = 60
+    output_queue_size: Length = 60
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    scheduler: Literal["queue", "local"] = "queue"
+    adapt: Literal["threshold", "interval", "none"] = "threshold"
+    threshold: Fraction | list[Fraction] | None = None
+    threshold_start: Fraction | None = None
+    threshold_min: Fraction | None = None
+    interval_start_ms: Period = 50
+    deadline_ms: Duration = 0
+    on_time_ms: Period = 500
+    give_up_s: Annotated[float, Meta(ge=0.01, le=3600)] = 30
+    share_inputs: bool = False
+    codec: Literal["auto", "raw", "uint8"] = "auto"
+    gossip_ms: Annotated[float, Meta(ge=20, le=60_000)] = 250
+    queue: QueueRules = QueueRules()
+
+
+class Emulate(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    model_ms: Duration | None = None
+    link_mbit: Annotated[float, Meta(ge=0, le=1_000_000)] | None = None
+    link_delay_ms: Duration | None = None
+    loss: Fraction | None = None
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    role: Literal["source", "worker", "server"] = "worker"
+    stages: list[Annotated[int, Meta(ge=0, le=10_000)]] = []
+    providers: list[Provider] = []
+    precision: Precision = "auto"
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    buffer_mb: Annotated[float, Meta(ge=1, le=4096)] = 64
+    emulate: Emulate = Emulate()
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    sender: str = field(name="from")
+    receiver: str = field(name="to")
+
+
+class TopologyFile(Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    name: Annotated[str, Meta(pattern=NAME_PATTERN, description=NAME_RULE)]
+    shape: Literal["mesh", "ring", "server", "custom"] = "mesh"
+    model: str = "demo"
+    brokers: list[str] = []
+    policy: Policy = Policy()
+    nodes: dict[str, Node]
+    links: list[Link] = []
+    emulate: Emulate = Emulate()

@@ -1,0 +1,68 @@
+"""The process that holds a local broker, and ends it when its own standard input closes.
+
+The pipe closes however the parent ends, even by SIGKILL. Arguments: host, port, and Mosquitto's path or "".
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+
+def mosquitto_config(host: str, port: int) -> str:
+    lines = [
+        f"listener {port} {host}",
+        "allow_anonymous true",
+        "set_tcp_nodelay true",
+        "max_packet_size 40000000",  # 2.1 would stop at 2 MB, which is less than a camera's picture.
+        "persistence false",
+        "log_dest stderr",
+        "log_type error",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _when_orphaned(action: Callable[[], None]) -> None:
+    def wait() -> None:
+        while os.read(0, 4096):
+            pass
+        action()
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _keep_mosquitto(program: str, host: str, port: int) -> int:
+    with tempfile.TemporaryDirectory(prefix="edgenet-broker-") as folder:
+        config = Path(folder, "mosquitto.conf")
+        config.write_text(mosquitto_config(host, port))
+        broker = subprocess.Popen([program, "-c", str(config)], stdin=subprocess.DEVNULL)
+        signal.signal(signal.SIGTERM, lambda *_: broker.kill())
+        _when_orphaned(broker.kill)
+        return broker.wait()
+
+
+def _keep_amqtt(host: str, port: int) -> int:
+    import asyncio
+    import logging
+
+    from amqtt.broker import Broker
+
+    async def serve() -> None:
+        bind = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        anonymous = {"amqtt.plugins.authentication.AnonymousAuthPlugin": {"allow_anonymous": True}}
+        await Broker({"listeners": {"default": {"type": "tcp", "bind": bind}}, "plugins": anonymous}).start()
+        await asyncio.Event().wait()
+
+    logging.disable()
+    _when_orphaned(lambda: os._exit(0))
+    asyncio.run(serve())
+    return 0
+
+
+if __name__ == "__main__":
+    _host, _port, _program = sys.argv[1:]
+    sys.exit(_keep_mosquitto(_program, _host, int(_port)) if _program else _keep_amqtt(_host, int(_port)))

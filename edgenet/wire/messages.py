@@ -1,0 +1,151 @@
+"""The messages between agents. Decoders ignore fields they do not know, so a later release may add some."""
+
+from typing import Annotated, TypeVar, cast
+
+import msgspec
+from msgspec import Meta, Struct
+
+from edgenet.wire.tensors import Malformed, WireTensor
+
+MAX_SMALL_BYTES = 64 << 10
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Ms = Annotated[float, Meta(ge=0, le=1e12)]
+Name = Annotated[str, Meta(max_length=256)]
+Path = Annotated[tuple[Name, ...], Meta(max_length=64)]
+
+
+class Verdict(Struct, frozen=True):
+    """What one exit said."""
+
+    exit: Count
+    label: Count
+    confidence: Annotated[float, Meta(ge=0, le=1)]
+
+
+class Token(Struct, frozen=True, kw_only=True):
+    """All that a node needs to carry on with a request that it has never seen."""
+
+    origin: Name
+    boot: Name
+    request: Count
+    attempt: Count
+    model: Name
+    stage: Count
+    best: Verdict | None = None
+    path: Path = ()
+    remaining_ms: Ms
+    tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] = ()
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    """Goes straight to the origin: the end of a request, or with `refused`, the end of one attempt."""
+
+    boot: Name
+    request: Count
+    attempt: Count
+    best: Verdict | None = None
+    path: Path = ()
+    refused: Name | None = None
+
+
+class Chunk(Struct, frozen=True, kw_only=True):
+    """A piece of one message on an interface edge. With no data it is a probe, which only states the offset."""
+
+    stream: Name
+    # The sender's byte count before this chunk, and before the message that it belongs to.
+    offset: Count
+    start: Count
+    # The whole message's length; in a probe, the length of the one that waits for credit.
+    size: Count
+    data: bytes = b""
+
+
+class Credit(Struct, frozen=True, kw_only=True, tag="credit"):
+    edge: Name = "work"
+    stream: Name
+    seen: Count
+    limit: Count
+    # The receiver's input queue by stage, as it stood with everything up to `seen` counted.
+    queued: tuple[Count, ...] = ()
+
+
+class Ping(Struct, frozen=True, kw_only=True, tag="ping"):
+    sent_ms: Ms
+    padding: bytes = b""
+
+
+class Pong(Struct, frozen=True, kw_only=True, tag="pong"):
+    sent_ms: Ms
+
+
+class Vitals(Struct, frozen=True, kw_only=True):
+    cpu_percent: float | None = None
+    memory_percent: float | None = None
+    process_mb: float | None = None
+    temperature_c: float | None = None
+
+
+class State(Struct, frozen=True, kw_only=True):
+    """Gossip. It travels as JSON so that any MQTT client can read it."""
+
+    boot: Name
+    sequence: Count
+    release: Name = ""
+    model: Name
+    provider: Name = ""
+    precision: Name = ""
+    emulated: bool = False
+    gossip_ms: Ms = 250
+    max_token_bytes: Count = 32 << 20
+    stages: tuple[Count, ...]
+    queued: tuple[Count, ...] = ()
+    input_queue: Count = 0
+    output_queue: Count = 0
+    backlog_ms: Ms = 0
+    stage_ms: tuple[Ms, ...] = ()
+    link_ms: dict[Name, Ms] = {}
+    threshold: float = 1
+    interval_ms: Ms | None = None
+    vitals: Vitals = Vitals()
+    counts: dict[Name, Count] = {}
+
+
+class _Typed(Struct):
+    type: str
+
+
+Control = Credit | Ping | Pong
+M = TypeVar("M", bound=Struct)
+
+_CONTROL: dict[str, type[Struct]] = {"credit": Credit, "ping": Ping, "pong": Pong}
+_BROKEN = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+pack = msgspec.msgpack.encode
+pack_state = msgspec.json.encode
+
+
+def unpack(payload: bytes, kind: type[M]) -> M:
+    try:
+        return msgspec.msgpack.decode(payload, type=kind)
+    except _BROKEN as error:
+        raise Malformed(str(error)) from None
+
+
+def unpack_control(payload: bytes) -> Control | None:
+    """None for a type that only a later release knows."""
+    kind = _CONTROL.get(unpack(_small(payload), _Typed).type)
+    return cast(Control, unpack(payload, kind)) if kind else None
+
+
+def unpack_state(payload: bytes) -> State:
+    try:
+        return msgspec.json.decode(_small(payload), type=State)
+    except _BROKEN as error:
+        raise Malformed(str(error)) from None
+
+
+def _small(payload: bytes) -> bytes:
+    if len(payload) > MAX_SMALL_BYTES:
+        raise Malformed(f"{len(payload)} bytes is over the limit of {MAX_SMALL_BYTES}")
+    return payload

@@ -1,0 +1,92 @@
+"""Named, typed tensors as bytes: `raw` is exact, `uint8` is per-channel quantisation followed by zstd."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+import zstandard
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+MAX_TENSOR_BYTES = 256 << 20
+
+_NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+DTYPES = {name: np.dtype(name).newbyteorder("<") for name in (*_NAMES, "float16", "float32", "float64")}
+_SCALE = DTYPES["float32"]
+
+Tensors: TypeAlias = Mapping[str, NDArray[Any]]
+
+
+class Malformed(Exception):
+    """Bytes from the network that break the protocol or one of its limits."""
+
+
+class WireTensor(Struct, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(max_length=1024)]
+    dtype: str
+    shape: Annotated[tuple[Annotated[int, Meta(ge=0, le=MAX_TENSOR_BYTES)], ...], Meta(max_length=8)]
+    codec: str = "raw"
+    data: bytes
+
+
+def encode(tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
+    return tuple(_encode(name, array, codec) for name, array in tensors.items())
+
+
+def _encode(name: str, array: NDArray[Any], codec: str) -> WireTensor:
+    data = _quantise(array) if codec == "uint8" and array.dtype.kind == "f" and array.size else None
+    return WireTensor(
+        name=name,
+        dtype=array.dtype.name,
+        shape=array.shape,
+        codec="raw" if data is None else "uint8",
+        data=array.astype(DTYPES[array.dtype.name], copy=False).tobytes() if data is None else data,
+    )
+
+
+def decode(tensors: Iterable[WireTensor]) -> dict[str, NDArray[Any]]:
+    arrays = {}
+    budget = MAX_TENSOR_BYTES
+    for tensor in tensors:
+        if tensor.dtype not in DTYPES or tensor.codec not in ("raw", "uint8"):
+            raise Malformed(f"unknown type or codec in tensor {tensor.name!r}")
+        dtype = DTYPES[tensor.dtype]
+        budget -= math.prod(tensor.shape) * dtype.itemsize
+        if budget < 0:
+            raise Malformed(f"the tensors of one message may take at most {MAX_TENSOR_BYTES >> 20} MiB")
+        try:
+            flat = np.frombuffer(tensor.data, dtype) if tensor.codec == "raw" else _dequantise(tensor)
+            arrays[tensor.name] = flat.reshape(tensor.shape).astype(dtype, copy=False)
+        except (ValueError, zstandard.ZstdError) as error:
+            raise Malformed(f"tensor {tensor.name!r}: {error}") from None
+    return arrays
+
+
+def _groups(shape: tuple[int, ...]) -> int:
+    """How many scales a tensor gets: one for each row of its first two axes, unless the rows are too short to pay."""
+    return math.prod(shape[:2]) if math.prod(shape[2:]) >= 16 else 1
+
+
+def _quantise(array: NDArray[Any]) -> bytes | None:
+    """None where 8 bits cannot stand for the values, as with the infinities of an attention mask."""
+    with np.errstate(all="ignore"):
+        rows = array.reshape(_groups(array.shape), -1).astype(np.float32, copy=False)
+        low = rows.min(axis=1, keepdims=True)
+        step = (rows.max(axis=1, keepdims=True) - low) / np.float32(255)
+        if not np.isfinite(step).all():
+            return None
+        levels = np.rint((rows - low) / np.where(step > 0, step, np.float32(1))).clip(0, 255).astype(np.uint8)
+    return low.astype(_SCALE).tobytes() + step.astype(_SCALE).tobytes() + zstandard.compress(levels.tobytes(), 1)
+
+
+def _dequantise(tensor: WireTensor) -> NDArray[Any]:
+    groups = _groups(tensor.shape)
+    low, step = np.frombuffer(tensor.data, _SCALE, 2 * groups).reshape(2, groups, 1)
+    frame = tensor.data[2 * groups * _SCALE.itemsize :]
+    if zstandard.frame_content_size(frame) != math.prod(tensor.shape):
+        raise ValueError("the compressed size does not match the shape")
+    levels = np.frombuffer(zstandard.decompress(frame), np.uint8).reshape(groups, -1)
+    with np.errstate(all="ignore"):
+        values: NDArray[Any] = levels * step + low
+    return values
