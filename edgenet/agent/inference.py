@@ -17,6 +17,8 @@ from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
 from edgenet.wire.tensors import Malformed, Tensors
 
+MAX_CATCH_UP_MS = 10.0
+
 
 class Inference:
     def __init__(self, topology: Topology, bundle: Bundle, node: str, threads: int | None) -> None:
@@ -32,6 +34,7 @@ class Inference:
             self.warnings.append(f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
         self._orders: queue.SimpleQueue[ev.RunStage | ev.PackTensors | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
+        self._late_ms = 0.0
 
     def order(self, work: ev.RunStage | ev.PackTensors) -> None:
         self._orders.put(work)
@@ -68,7 +71,10 @@ class Inference:
         return ev.TensorsPacked(packed)
 
     def _wait_until(self, at_ms: float) -> None:
+        """A wait that ends late shortens the next, so that a busy machine emulates the same speed as an idle one."""
+        at_ms -= self._late_ms
         self._stopped.wait((at_ms - now_ms()) / 1000)
+        self._late_ms = min(MAX_CATCH_UP_MS, max(0.0, now_ms() - at_ms))
 
     def stop(self) -> None:
         self._stopped.set()

@@ -105,6 +105,10 @@ class Runtime:
         with self._lock:
             return self._core.state()
 
+    def peer_states(self) -> dict[str, State]:
+        with self._lock:
+            return {peer.name: peer.state for peer in self._core.exchange.peers}
+
     def missing_peers(self) -> list[str]:
         with self._lock:
             return self._core.exchange.peers.missing()

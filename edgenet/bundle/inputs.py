@@ -93,7 +93,9 @@ def _walk(root: Path) -> Iterator[str]:
         here = Path(folder).relative_to(root)
         above = {(root / parent).resolve() for parent in (here, *here.parents)}
         # A link back to a folder above would never end.
-        subfolders[:] = [name for name in subfolders if not _is_hidden(name) and Path(folder, name).resolve() not in above]
+        subfolders[:] = [
+            name for name in subfolders if not _is_hidden(name) and Path(folder, name).resolve() not in above
+        ]
         prefix = "".join(f"{part}/" for part in here.parts)
         yield from (prefix + name for name in files)
 

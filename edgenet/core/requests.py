@@ -11,9 +11,7 @@ from edgenet.core.exchange import Identity
 from edgenet.core.queues import Job
 from edgenet.topology.schema import Policy
 from edgenet.wire.messages import Verdict
-from edgenet.wire.results import Reason, Result
-
-_ERRORS = (Reason.BAD_INPUT, Reason.TOO_LARGE)
+from edgenet.wire.results import Reason, Result, answer_fields
 
 
 @dataclass(slots=True, eq=False)
@@ -86,12 +84,10 @@ class Requests:
         result = Result(
             id=f"{self._me.node}-{self._me.boot}-{request.number}",
             input=request.name,
-            status="ok" if reason is None else "degraded" if best else "error" if reason in _ERRORS else "dropped",
+            status="ok" if reason is None else "degraded" if best else reason.status,
             reason=reason.value if reason else None,
             detail=detail,
-            label=self._me.labels[best.label] if best else None,
-            confidence=round(best.confidence, 6) if best else None,
-            exit=best.exit if best else None,
+            **answer_fields(best, self._me.labels),
             path=request.path,
             latency_ms=round(now_ms - request.arrived_ms, 3),
             model=self._me.model,

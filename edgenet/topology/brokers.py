@@ -23,9 +23,9 @@ class BrokerAddress:
             raise ValueError("holds a login, which does not belong in a topology file")
         try:
             url = urlsplit(text.strip() if "://" in text else f"mqtt://{text.strip()}")
-            host = url.hostname or ""
+            host, default_port = url.hostname or "", _DEFAULT_PORTS[url.scheme]
             if host.encode("idna") and " " not in host and url.port != 0 and not url.path.strip("/"):
-                return cls(host, url.port or _DEFAULT_PORTS[url.scheme], url.scheme == "mqtts")
+                return cls(host, url.port or default_port, url.scheme == "mqtts")
         except (ValueError, KeyError):
             pass
         raise ValueError(f'is "{text}", but must look like mqtt://HOST:1883 or mqtts://HOST:8883')

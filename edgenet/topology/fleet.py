@@ -86,6 +86,10 @@ class Topology:
             role = self.file.nodes[name].role
             raise InputError(f"{self.title}: {name} is a {role} and takes no inputs. {suggest('', self.sources)}")
 
+    def require_broker(self) -> None:
+        if not self.brokers:
+            raise InputError(f"{self.title}: names no broker. Add one, or pass --set brokers=mqtt://HOST:PORT.")
+
     def only_source(self) -> str:
         if len(self.sources) > 1:
             raise InputError(f"{self.title}: has several sources, so name the node. {suggest('', self.sources)}")

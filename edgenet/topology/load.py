@@ -17,9 +17,12 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in TOPOLOGIES.glob("*.toml"))
 
 
-def load_topology(name_or_path: str | Path, settings: Sequence[str] = ()) -> tuple[Topology, Bundle]:
+def load_topology(
+    name_or_path: str | Path, settings: Sequence[str] = (), built_in: bool = False
+) -> tuple[Topology, Bundle]:
+    """A file goes before a built-in topology of the same name, unless `built_in` is set."""
     title = str(name_or_path)
-    path = _locate(title)
+    path = TOPOLOGIES / f"{title}.toml" if built_in else _locate(title)
     table = tomlfile.read_table(path)
     name_key, model_key, nodes_key = (tomlfile.spelled_in(table, key) for key in ("name", "model", "nodes"))
     table.setdefault(name_key, re.sub(r"[^\w-]+", "-", path.stem).strip("-_")[:64] or "fleet")

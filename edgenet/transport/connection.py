@@ -6,6 +6,7 @@ import secrets
 import socket
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,10 +15,12 @@ from paho.mqtt import client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
+from edgenet.errors import EdgenetError
 from edgenet.topology.brokers import BrokerAddress
 
 KEEPALIVE_S = 20
 RECONNECT_S = 1
+CONNECT_S = 6
 # paho queues QoS 0 without limit, however slow the link is.
 MAX_UNSENT_BYTES = 48 << 20
 _BYTES_PER_ENTRY = 2048
@@ -81,7 +84,7 @@ class Connection:
 
     def close(self) -> None:
         """Sends what is queued and then the will, which a broker omits after a goodbye. Waits a second at most."""
-        self._on_change = self._on_message = lambda *_: None
+        self._on_change, self._on_message = lambda: None, lambda *_: None
         if self._will:
             self.publish(*self._will, retain=True)
         was_up, self.up = self.up, False
@@ -128,7 +131,7 @@ class Connection:
             self._guarded(self._on_change)
 
     def _on_publish(self, _client: mqtt.Client, _data: object, message: mqtt.MQTTMessage) -> None:
-        self._guarded(lambda: self._on_message(message.topic, message.payload, message.retain))
+        self._guarded(lambda: self._on_message(message.topic, bytes(message.payload), message.retain))
 
     def _guarded(self, call: Callable[[], None]) -> None:
         """An exception would end paho's thread and leave a connection that looks alive and hears nothing."""
@@ -146,3 +149,19 @@ def _has_left(info: mqtt.MQTTMessageInfo) -> bool:
         return info.is_published()
     except (RuntimeError, ValueError):  # paho has given up on it.
         return True
+
+
+def connect(brokers: Sequence[BrokerAddress], filters: Sequence[str], on_message: OnMessage) -> list[Connection]:
+    """For a command that cannot go on without a broker: waits until each has answered or failed once."""
+    connections = [Connection(broker, filters, on_message, lambda: None) for broker in brokers]
+    for connection in connections:
+        connection.start()
+    give_up = time.monotonic() + CONNECT_S
+    while time.monotonic() < give_up and not all(one.up or one.problem for one in connections):
+        time.sleep(0.01)
+    if not any(connection.up for connection in connections):
+        complaints = " ".join(connection.complaint() for connection in connections)
+        for connection in connections:
+            connection.close()
+        raise EdgenetError(f"{complaints} Start one with `edgenet broker run`, or correct `brokers` in the topology.")
+    return connections

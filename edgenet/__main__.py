@@ -1,0 +1,3 @@
+from edgenet.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""The `edgenet` command: a file for each verb. A verb imports what it needs only when it runs."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from edgenet.cli import agent, broker, check, demo, model, replay, run, trace
+from edgenet.cli.output import complain, log_to_terminal
+from edgenet.errors import EdgenetError
+from edgenet.release import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _verb in (demo.demo, check.check, agent.agent, run.run, replay.replay, trace.trace):
+    app.command()(_verb)
+app.add_typer(model.app, name="model")
+app.add_typer(broker.app, name="broker")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"edgenet {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _edgenet(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the release.")] = False,
+) -> None:
+    """Share early-exit inference among edge devices over MQTT."""
+
+
+def main() -> None:
+    # NumPy would start an idle thread, with buffers of its own, for every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    log_to_terminal()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="edgenet")
+    except EdgenetError as error:
+        complain(str(error))
+        sys.exit(error.exit_status)
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+        sys.exit(EdgenetError.exit_status)

@@ -1,0 +1,57 @@
+"""Arguments and options that several verbs share."""
+
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from edgenet.lab.feed import Feed
+
+
+class ArrivalKind(str, Enum):
+    POISSON = "poisson"
+    FIXED = "fixed"
+
+
+class BrokerKind(str, Enum):
+    AUTO = "auto"
+    MOSQUITTO = "mosquitto"
+    AMQTT = "amqtt"
+
+
+TopologyName = Annotated[str, Argument(metavar="TOPOLOGY", help="A topology file, or a built-in name such as mesh3.")]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Overrides a key of the file. May be repeated.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
+Broker = Annotated[
+    BrokerKind,
+    Option(case_sensitive=False, envvar="EDGENET_BROKER", help="The broker to start; auto prefers Mosquitto."),
+]
+
+Inputs = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="Pictures in a folder or zip; class folders give the truth. Default: the demo's."),
+]
+Rate = Annotated[float | None, Option(metavar="R", help="Arrivals a second at each source.")]
+Arrivals = Annotated[ArrivalKind, Option(case_sensitive=False, help="How arrivals at --rate are spread.")]
+Trace = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Arrival times from a CSV file. With no rate or trace, inputs go as accepted."),
+]
+Count = Annotated[
+    int | None, Option(min=1, max=10**12, metavar="N", help="Inputs in all. Default: the trace, or each picture once.")
+]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="S", help="Fixes the arrivals and the pictures' order.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="Where to write results.jsonl, summary.json and report.html.")]
+
+
+def feed_of(
+    inputs: Path | None, rate: float | None, arrivals: ArrivalKind, trace: Path | None, count: int | None, seed: int
+) -> "Feed":
+    from edgenet.lab.feed import Feed
+
+    inputs_text, trace_text = (str(path) if path else None for path in (inputs, trace))
+    return Feed(inputs=inputs_text, rate=rate, arrivals=arrivals.value, trace=trace_text, count=count, seed=seed)

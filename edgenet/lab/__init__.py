@@ -1,0 +1,1 @@
+"""Experiments: traces, feeds, fleets on one machine, and the files that record a run."""

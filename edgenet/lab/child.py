@@ -1,0 +1,108 @@
+"""One node of a local fleet, as a process of its own.
+
+It reads a `Launch` and later the start time from its standard input, writes a `News` line whenever it has any, and
+stops when that input closes, which happens however its parent ends.
+"""
+
+import logging
+import os
+import sys
+import threading
+
+import msgspec
+from msgspec import Struct
+
+from edgenet.agent.runtime import Runtime
+from edgenet.bundle.manifest import open_bundle
+from edgenet.errors import EdgenetError
+from edgenet.lab.feed import Feed, Schedule
+from edgenet.lab.player import Player
+from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import TopologyFile
+from edgenet.wire.messages import State
+from edgenet.wire.results import Result
+
+READING_GAP_S = 0.1
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    topology: TopologyFile
+    bundle: str
+    node: str
+    feed: Feed
+    threads: int
+
+
+class News(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    result: Result | None = None
+    state: State | None = None
+    # With a state: whether it has found its broker and all its peers, and whether its feed has ended.
+    ready: bool = False
+    done: bool = False
+    warning: str = ""
+    error: str = ""
+    exit_status: int = 1
+
+
+class _Parent(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        # Whatever a library prints goes to standard error, and cannot break a line of news.
+        self._pipe = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._writing = threading.Lock()
+
+    def tell(self, news: News) -> None:
+        try:
+            with self._writing:
+                self._pipe.write(msgspec.json.encode(news) + b"\n")
+                self._pipe.flush()
+        except BrokenPipeError:
+            os._exit(1)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.tell(News(warning=self.format(record)))
+
+
+def _serve(launch: Launch, parent: _Parent) -> None:
+    bundle = open_bundle(launch.bundle)
+    topology = Topology(launch.topology, launch.topology.name, bundle.manifest.thresholds)
+    runtime = Runtime(topology, bundle, launch.node, launch.feed.seed, launch.threads)
+    player = None
+    if launch.node in topology.sources:
+        schedule = Schedule(launch.feed, bundle.manifest.labels, topology.sources)
+        player = Player(runtime, schedule, lambda result: parent.tell(News(result=result)))
+    orphaned = threading.Event()
+
+    def listen() -> None:
+        while start_ms := os.read(0, 64):
+            if player:
+                player.start(float(start_ms))
+        orphaned.set()
+
+    threading.Thread(target=listen, daemon=True).start()
+    runtime.start()
+    try:
+        while not orphaned.wait(READING_GAP_S):
+            if failure := runtime.failure or (player and player.failure):
+                raise failure
+            ready = runtime.network.connected and not runtime.missing_peers()
+            parent.tell(News(state=runtime.state(), ready=ready, done=player is None or player.done.is_set()))
+    finally:
+        player.stop() if player else runtime.close()
+
+
+def main() -> int:
+    parent = _Parent()
+    logging.getLogger("edgenet").addHandler(parent)
+    try:
+        if line := sys.stdin.buffer.readline():
+            _serve(msgspec.json.decode(line, type=Launch), parent)
+    except EdgenetError as error:
+        parent.tell(News(error=str(error), exit_status=error.exit_status))
+        return error.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

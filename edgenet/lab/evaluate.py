@@ -1,0 +1,64 @@
+"""The one-process reference: each input runs stage after stage until an exit is confident. No queue, no network."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from edgenet.agent.alarms import now_ms
+from edgenet.bundle.inputs import TooLarge, printable
+from edgenet.bundle.manifest import Bundle, open_bundle
+from edgenet.engine.sessions import Processor, RunFailed
+from edgenet.engine.stages import Engine
+from edgenet.errors import InputError
+from edgenet.lab.recorder import Recorder
+from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import Node, Policy, TopologyFile
+from edgenet.wire.messages import Verdict
+from edgenet.wire.results import Reason, Result, answer_fields
+from edgenet.wire.tensors import Tensors
+
+
+def one_process(model: str, threshold: str | None) -> tuple[Topology, Bundle]:
+    """The topology of the reference: a single node whose thresholds never move."""
+    bundle = open_bundle(model)
+    early = bundle.stage_count - 1
+    try:
+        given = [float(word) for word in threshold.strip("[]").split(",")] if threshold is not None else None
+    except ValueError:
+        given = []
+    if given is not None and (len(given) not in (1, early, early + 1) or not all(0 <= value <= 1 for value in given)):
+        raise InputError(f"--threshold is {threshold}, but must be one number between 0 and 1, or {early} with commas.")
+    policy = Policy(scheduler="local", adapt="none", threshold=given[0] if given and len(given) == 1 else given)
+    file = TopologyFile(name=bundle.manifest.name, model=model, policy=policy, nodes={"local": Node(role="source")})
+    return Topology(file, model, bundle.manifest.thresholds), bundle
+
+
+def classify(engine: Engine, tensors: Tensors, thresholds: Sequence[float]) -> Verdict | None:
+    for stage, threshold in enumerate([*thresholds, -1.0]):
+        tensors, verdict = engine.run(stage, tensors)
+        if verdict and verdict.confidence > threshold:
+            break
+    return verdict
+
+
+def evaluate(bundle: Bundle, recorder: Recorder) -> None:
+    topology, inputs = recorder.topology, recorder.schedule.inputs
+    node = topology.only_source()
+    own = topology.file.nodes[node]
+    engine = Engine(bundle, Processor(own.providers, own.precision, own.threads))
+    recorder.providers[node] = f"{engine.provider} {engine.precision}"
+    for text in engine.warnings:
+        recorder.warn(text)
+    start_ms = now_ms()
+    for number, (_, _, name) in enumerate(recorder.schedule):
+        at_ms = now_ms()
+        result = Result(id=f"{node}-{number}", input=printable(name), status="ok", model=bundle.model_id, node=node)
+        try:
+            verdict = classify(engine, engine.prepare(inputs.read(name)), topology.thresholds)
+            path = (node,) * (verdict.exit + 1 if verdict else 0)
+            result = replace(result, path=path, **answer_fields(verdict, bundle.manifest.labels))
+        except (InputError, RunFailed) as error:
+            reason = {TooLarge: Reason.TOO_LARGE, RunFailed: Reason.STAGE_FAILED}.get(type(error), Reason.BAD_INPUT)
+            result = replace(result, status=reason.status, reason=reason.value, detail=str(error))
+        times = {"latency_ms": round(now_ms() - at_ms, 3), "arrival_s": round((at_ms - start_ms) / 1000, 6)}
+        recorder.add_result(replace(result, truth=inputs.truth(name), **times))

@@ -1,0 +1,80 @@
+"""What `edgenet check` says of a valid file: in words for a person, and as data for a script."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
+from edgenet.engine.sessions import Processor
+from edgenet.engine.stages import Engine
+from edgenet.errors import InputError
+from edgenet.topology.findings import cautions
+from edgenet.topology.fleet import Topology
+from edgenet.topology.load import built_in_names, load_topology
+
+
+class Explanation(NamedTuple):
+    facts: dict[str, str]
+    data: dict[str, Any]
+
+
+def explain(name: str, settings: Sequence[str]) -> Explanation:
+    path = Path(name).expanduser()
+    is_folder = path.is_dir() and (name not in built_in_names() or (path / MANIFEST).exists())
+    if not (name == "demo" or is_folder or path.name == MANIFEST):
+        return _topology(*load_topology(name, settings))
+    if settings:
+        raise InputError(f"--set changes a topology, but {name} is a bundle.")
+    return _bundle(open_bundle(path.parent if path.name == MANIFEST else name))
+
+
+def _some(items: Iterable[object], limit: int = 12) -> str:
+    words = [f"{item:g}" if isinstance(item, float) else str(item) for item in items]
+    return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
+
+
+def _topology(topology: Topology, bundle: Bundle) -> Explanation:
+    policy, local = topology.policy, topology.policy.scheduler == "local"
+    floor = f", falling to {topology.threshold_min:g} under load" if policy.adapt == "threshold" else ""
+    facts = {
+        "Fleet": f"{topology.name}, in the {topology.file.shape} shape",
+        "Model": f"{bundle.manifest.name} ({bundle.model_id}), stages 0 to {bundle.stage_count - 1}",
+        "Brokers": _some(topology.brokers) or "none named: `edgenet run` starts its own",
+        "Policy": f"scheduler {policy.scheduler}, adapt {policy.adapt}, codec {topology.codec}",
+        "Thresholds": _some(topology.thresholds) + floor if topology.thresholds else "none: there is one stage",
+    }
+    nodes = {}
+    for name, node in topology.file.nodes.items():
+        stages = sorted(topology.stages(name))
+        hops = (hop for stage in range(1, topology.stage_count) for hop in topology.hops_for(name, stage))
+        receivers = [] if local else list(dict.fromkeys(hops))
+        emulated = ", ".join(f"{key} {value:g}" for key, value in msgspec.to_builtins(topology.emulation(name)).items())
+        passes = f"passes work to {_some(receivers)}" if receivers else "passes nothing on"
+        facts[f"Node {name}"] = f"{node.role}; stages {_some(stages)}; {passes}" + (
+            emulated and f"; emulates {emulated}"
+        )
+        nodes[name] = {"role": node.role, "stages": stages, "passes_to": receivers}
+    warnings = cautions(topology)
+    facts |= {f"Warning {number}": text for number, text in enumerate(warnings, start=1)}
+    data = {"kind": "topology", "name": topology.name, "model": bundle.model_id, "thresholds": topology.thresholds}
+    return Explanation(facts, data | {"nodes": nodes, "warnings": warnings, "settings": topology.file})
+
+
+def _bundle(bundle: Bundle) -> Explanation:
+    manifest = bundle.manifest
+    engine = Engine(bundle, Processor(["cpu"]))
+    facts = {
+        "Model": f"{manifest.name} ({bundle.model_id}); its files match their hashes, and run",
+        "Input": f"{manifest.preprocess.width} x {manifest.preprocess.height}, {manifest.preprocess.channels}",
+        "Labels": _some(manifest.labels),
+        "Thresholds": _some(manifest.thresholds),
+    }
+    stages = []
+    for index, (ms, tensors) in enumerate(zip(engine.stage_ms, engine.examples, strict=True)):
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        facts[f"Stage {index}"] = f"takes {size:,} bytes, and {ms:.2f} ms on this CPU"
+        stages.append({"input_bytes": size, "ms": round(ms, 3)})
+    data = {"kind": "bundle", "name": manifest.name, "model": bundle.model_id, "thresholds": manifest.thresholds}
+    return Explanation(facts, data | {"labels": manifest.labels, "stages": stages, "about": manifest.about})

@@ -1,0 +1,77 @@
+"""Plays a schedule into an agent in the same process, so that the feed puts no load on the network."""
+
+import threading
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from edgenet.agent.alarms import now_ms
+from edgenet.agent.runtime import Runtime, Ticket
+from edgenet.bundle.inputs import printable
+from edgenet.errors import InputError
+from edgenet.lab.feed import Arrival, Schedule
+from edgenet.wire.results import Result
+
+
+class Player:
+    def __init__(self, runtime: Runtime, schedule: Schedule, on_result: Callable[[Result], None]) -> None:
+        self._runtime, self._schedule, self._on_result = runtime, schedule, on_result
+        self._answered = threading.Semaphore(0)
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
+        # Set once every input that was played has its result.
+        self.done = threading.Event()
+        self.failure: InputError | None = None
+
+    def start(self, start_ms: float) -> None:
+        self._thread = threading.Thread(target=self._play, args=(start_ms,), name="feed", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Closes the agent too, which ends the inputs that are still open."""
+        self._stopped.set()
+        self._runtime.close()
+        if self._thread:
+            self._thread.join()
+
+    def _play(self, start_ms: float) -> None:
+        played = 0
+        try:
+            for arrival in self._schedule:
+                if arrival.node == self._runtime.node:
+                    if not self._offer(arrival, start_ms):
+                        break
+                    played += 1
+        except InputError as error:  # The trace changed after it was checked.
+            self.failure = error
+        for _ in range(played):
+            self._answered.acquire()
+        self.done.set()
+
+    def _offer(self, arrival: Arrival, start_ms: float) -> bool:
+        inputs, taken = self._schedule.inputs, threading.Event()
+        data, fault = None, None
+        try:
+            data = inputs.read(arrival.name)
+        except InputError as error:
+            fault = error
+        due_ms = None if arrival.time_s is None else start_ms + arrival.time_s * 1000
+        if self._stopped.wait(0 if due_ms is None else (due_ms - now_ms()) / 1000):
+            return False
+        arrived_ms = due_ms or now_ms()
+
+        def on_accept() -> None:
+            nonlocal arrived_ms
+            arrived_ms = now_ms()
+            taken.set()
+
+        def on_result(result: Result) -> None:
+            taken.set()
+            try:
+                self._on_result(replace(result, arrival_s=round((arrived_ms - start_ms) / 1000, 6)))
+            finally:
+                self._answered.release()
+
+        ticket = Ticket(on_result, on_accept, inputs.truth(arrival.name))
+        self._runtime.take(printable(arrival.name), data, ticket, due_ms, fault)
+        return due_ms is not None or taken.wait()

@@ -1,0 +1,164 @@
+"""Feeds agents that are already running, as any MQTT client could, and times their results on this machine's clock."""
+
+import contextlib
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from edgenet.agent.alarms import now_ms
+from edgenet.bundle.inputs import TooLarge, printable
+from edgenet.bundle.manifest import Bundle
+from edgenet.errors import EdgenetError, InputError
+from edgenet.lab.feed import Arrival
+from edgenet.lab.recorder import Recorder
+from edgenet.transport.connection import Connection, connect
+from edgenet.wire.messages import unpack_state
+from edgenet.wire.results import Reason, Result
+from edgenet.wire.tensors import Malformed
+from edgenet.wire.topics import Kind, Topics
+
+FIND_MS = 10_000.0
+# How long after the origin must have given up its result may still be on the way.
+GRACE_MS = 2000.0
+# Offers that one source has not yet accepted. More than one, so that it never waits for the next.
+WINDOW = 8
+
+
+@dataclass
+class _Sent:
+    arrival: Arrival
+    # When it was due or, for an offer, when it was accepted.
+    at_ms: float
+    accepted: bool
+
+
+def unheeded(settings: Sequence[str]) -> list[str]:
+    """A warning for each `--set` that only an agent could act on."""
+    keys = [setting.partition("=")[0].strip() for setting in settings]
+    own = ("name", "model", "brokers", "policy.on_time_ms")
+    return [f"--set {key} does not change agents that are running." for key in keys if key.lower() not in own]
+
+
+class Replay:
+    def __init__(self, bundle: Bundle, recorder: Recorder) -> None:
+        self._bundle, self._recorder = bundle, recorder
+        self._topology, self._schedule = recorder.topology, recorder.schedule
+        self._topics = Topics(self._topology.name)
+        policy = self._topology.policy
+        self._patience_ms = (policy.deadline_ms or policy.give_up_s * 1000) + GRACE_MS
+        self._changed = threading.Condition()
+        self._open: dict[str, _Sent] = {}
+        self._offers: Counter[str] = Counter()
+        self._accepted_ms: dict[str, float] = {}
+        self._start_ms = float("inf")
+        self._swept_ms = 0.0
+        self._connections: list[Connection] = []
+
+    def run(self) -> None:
+        topics, sources = self._topics, self._schedule.sources
+        self._topology.require_broker()
+        kinds: tuple[Kind, ...] = ("results", "accepted")
+        filters = [topics.of("+", "state"), *(topics.of(node, kind) for node in sources for kind in kinds)]
+        self._connections = connect(self._topology.brokers, filters, self._on_message)
+        try:
+            with self._changed:
+                self._find_sources()
+            self._start_ms = now_ms()
+            run = secrets.token_hex(4)
+            for number, arrival in enumerate(self._schedule):
+                self._send(f"{run}-{number}", arrival)
+            with self._changed:
+                while self._open:
+                    self._wait(100)
+        finally:
+            with self._changed:
+                for key in list(self._open):
+                    self._drop(key, Reason.STOPPED)
+            for connection in self._connections:
+                connection.close()
+
+    def _find_sources(self) -> None:
+        states, sources = self._recorder.states, self._schedule.sources
+        timeout_s = (FIND_MS + 2 * self._topology.policy.gossip_ms) / 1000
+        if not self._changed.wait_for(lambda: all(node in states for node in sources), timeout_s):
+            node = next(node for node in sources if node not in states)
+            command = f"edgenet agent {self._topology.title} --node {node}"
+            raise EdgenetError(f"{node} of the fleet {self._topology.name} is not online. Start it with `{command}`.")
+        for node in sources:
+            if states[node].model != self._bundle.model_id:
+                text = f"{node} runs model {states[node].model}, but the topology names {self._bundle.model_id}."
+                self._recorder.warn(text)
+
+    def _send(self, key: str, arrival: Arrival) -> None:
+        data, fault = b"", None
+        try:
+            data = self._schedule.inputs.read(arrival.name)
+        except InputError as error:
+            fault = error
+        with self._changed:
+            if arrival.time_s is None:
+                while self._offers[arrival.node] >= WINDOW:
+                    self._wait(100)
+                self._offers[arrival.node] += 1
+                self._open[key] = _Sent(arrival, now_ms(), accepted=False)
+            else:
+                due_ms = self._start_ms + arrival.time_s * 1000
+                while (wait_ms := due_ms - now_ms()) > 0:
+                    self._wait(min(100, wait_ms))
+                self._open[key] = _Sent(arrival, due_ms, accepted=True)
+            if fault:
+                self._drop(key, Reason.TOO_LARGE if isinstance(fault, TooLarge) else Reason.BAD_INPUT, str(fault))
+                return
+        topic = self._topics.of(arrival.node, "offer" if arrival.time_s is None else "input", key)
+        for connection in self._connections:
+            if connection.publish(topic, data):
+                return
+
+    def _wait(self, ms: float) -> None:
+        self._changed.wait(ms / 1000)
+        if now_ms() - self._swept_ms >= 100:
+            self._swept_ms = now_ms()
+            for key, sent in list(self._open.items()):
+                # An offer's turn has not come while its source is still accepting those before it.
+                since_ms = sent.at_ms if sent.accepted else max(sent.at_ms, self._accepted_ms.get(sent.arrival.node, 0))
+                if self._swept_ms - since_ms > self._patience_ms:
+                    self._drop(key, Reason.NO_RESULT)
+
+    def _on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        address = self._topics.parse(topic)
+        if address is None or retained or address.node not in self._topology.file.nodes:
+            return
+        with self._changed, contextlib.suppress(Malformed, msgspec.DecodeError, UnicodeDecodeError):
+            self._changed.notify()
+            if address.kind == "state":
+                self._recorder.add_state(address.node, unpack_state(payload), (now_ms() - self._start_ms) / 1000)
+            elif address.kind == "accepted" and (sent := self._open.get(payload.decode())) and not sent.accepted:
+                self._offers[sent.arrival.node] -= 1
+                sent.accepted = True
+                sent.at_ms = self._accepted_ms[sent.arrival.node] = now_ms()
+            elif address.kind == "results":
+                result = msgspec.json.decode(payload, type=Result)
+                if result.input in self._open:
+                    self._record(result.input, result)
+
+    def _drop(self, key: str, reason: Reason, detail: str | None = None) -> None:
+        node = self._open[key].arrival.node
+        result = Result(id=f"{node}-{key}", input=key, status=reason.status, reason=reason.value, detail=detail)
+        self._record(key, replace(result, model=self._bundle.model_id, node=node))
+
+    def _record(self, key: str, result: Result) -> None:
+        sent = self._open.pop(key)
+        self._offers[sent.arrival.node] -= not sent.accepted
+        timed = replace(
+            result,
+            input=printable(sent.arrival.name),
+            truth=self._schedule.inputs.truth(sent.arrival.name),
+            latency_ms=round(now_ms() - sent.at_ms, 3),
+            arrival_s=round((sent.at_ms - self._start_ms) / 1000, 6),
+        )
+        self._recorder.add_result(timed)

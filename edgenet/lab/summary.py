@@ -1,0 +1,145 @@
+"""The figures of a run: `summary.json`, and the tally of results that they come from."""
+
+import platform
+from array import array
+from collections import Counter
+from importlib.metadata import version
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from edgenet.engine.sessions import RUNTIME_VERSION
+from edgenet.release import VERSION
+from edgenet.wire.results import Reason, Result
+
+NO_EXIT = -1
+_NOT_TAKEN = (Reason.PACED.value, Reason.QUEUE_FULL.value)
+
+Mode = Literal["real", "emulated"]
+
+
+class Latency(Struct, frozen=True):
+    p50: float | None = None
+    p99: float | None = None
+    mean: float | None = None
+    max: float | None = None
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """docs/results.md defines each field."""
+
+    format: int = 1
+    name: str
+    mode: Mode
+    inputs: int
+    ok: int
+    degraded: int
+    dropped: int
+    error: int
+    reasons: dict[str, int]
+    labelled: int
+    accuracy: float | None
+    on_time_accuracy: float | None
+    on_time_ms: float
+    throughput_per_s: float
+    interval_ms: float | None
+    duration_s: float
+    latency_ms: Latency
+    exits: list[int]
+    stages_run: dict[str, int]
+    complete: bool
+    warnings: list[str]
+    model: str
+    seed: int
+    feed: dict[str, Any]
+    settings: dict[str, Any]
+    providers: dict[str, str]
+    versions: dict[str, str]
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("numpy", "paho-mqtt", "pillow")}
+    return {"edgenet": VERSION, "python": platform.python_version(), "onnxruntime": RUNTIME_VERSION, **libraries}
+
+
+class Tally:
+    """Keeps 17 bytes of each result, which is what percentiles and plots need."""
+
+    def __init__(self, exit_count: int, on_time_ms: float) -> None:
+        self.exit_count, self.on_time_ms = exit_count, on_time_ms
+        self.arrival_s, self.latency_ms, self.exit = array("d"), array("d"), array("b")
+        self.statuses: Counter[str] = Counter()
+        self.stages_run: Counter[str] = Counter()
+        self.labelled = self.right = 0
+        self._right_on_time = 0
+        self._reasons: Counter[str] = Counter()
+        # For each source, how many inputs it took, and when the first and the last arrived.
+        self._taken: dict[str, tuple[int, float, float]] = {}
+
+    def __len__(self) -> int:
+        return len(self.exit)
+
+    def add(self, result: Result) -> None:
+        at_s = result.arrival_s or 0.0
+        self.arrival_s.append(at_s)
+        self.latency_ms.append(result.latency_ms)
+        self.exit.append(NO_EXIT if result.exit is None else result.exit)
+        self.statuses[result.status] += 1
+        self.stages_run.update(result.path)
+        if result.reason:
+            self._reasons[result.reason] += 1
+        if result.truth is not None:
+            self.labelled += 1
+            self.right += result.label == result.truth
+            self._right_on_time += result.label == result.truth and result.latency_ms <= self.on_time_ms
+        if result.reason not in _NOT_TAKEN:
+            count, first_s, last_s = self._taken.get(result.node, (0, at_s, at_s))
+            self._taken[result.node] = (count + 1, min(first_s, at_s), max(last_s, at_s))
+
+    def figures(self) -> dict[str, Any]:
+        """The fields of `Summary` that follow from the results alone."""
+        arrival_s, latency_ms, exits = np.array(self.arrival_s), np.array(self.latency_ms), np.array(self.exit)
+        answered = exits != NO_EXIT
+        waits = latency_ms[answered]
+        latency, duration_s = Latency(), 0.0
+        if len(waits):
+            figures = (*np.percentile(waits, (50, 99)), waits.mean(), waits.max())
+            latency = Latency(*(round(float(ms), 3) for ms in figures))
+            duration_s = float(max(arrival_s.max(), (arrival_s[answered] + waits / 1000).max()) - arrival_s.min())
+        gaps_ms = [(last - first) * 1000 / (count - 1) for count, first, last in self._taken.values() if count > 1]
+        return {
+            "inputs": len(self),
+            **{status: self.statuses[status] for status in ("ok", "degraded", "dropped", "error")},
+            "reasons": dict(self._reasons.most_common()),
+            "labelled": self.labelled,
+            "accuracy": round(self.right / self.labelled, 6) if self.labelled else None,
+            "on_time_accuracy": round(self._right_on_time / self.labelled, 6) if self.labelled else None,
+            "on_time_ms": self.on_time_ms,
+            "throughput_per_s": round(len(waits) / duration_s, 3) if duration_s else 0.0,
+            "interval_ms": round(sum(gaps_ms) / len(gaps_ms), 3) if gaps_ms else None,
+            "duration_s": round(duration_s, 3),
+            "latency_ms": latency,
+            "exits": np.bincount(exits[answered], minlength=self.exit_count).tolist(),
+            "stages_run": dict(sorted(self.stages_run.items())),
+        }
+
+
+def percent(fraction: float | None) -> str:
+    return "not scored" if fraction is None else f"{fraction:.1%}"
+
+
+def headline(summary: Summary) -> dict[str, str]:
+    """What the terminal and the report both show first."""
+    latency = summary.latency_ms
+    others = [f"{getattr(summary, status)} {status}" for status in ("degraded", "dropped", "error")]
+    reasons = ", ".join(f"{reason} {count}" for reason, count in summary.reasons.items())
+    return {
+        "Inputs": f"{summary.inputs}: {summary.ok} ok, {', '.join(others)}" + (f" ({reasons})" if reasons else ""),
+        "Accuracy": percent(summary.accuracy),
+        f"Right within {summary.on_time_ms:g} ms": percent(summary.on_time_accuracy),
+        "Answers a second": f"{summary.throughput_per_s:.1f}",
+        "Latency": "no answers" if latency.p50 is None else f"p50 {latency.p50:.1f} ms, p99 {latency.p99:.1f} ms",
+        "Answers by exit": ", ".join(map(str, summary.exits)),
+        "Stages by node": ", ".join(f"{node} {count}" for node, count in list(summary.stages_run.items())[:12]),
+    }

@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from programs import Programs
+
+from edgenet.transport.broker import LocalBroker, find_mosquitto
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def programs(tmp_path):
+    with Programs(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def mosquitto():
+    if not find_mosquitto():
+        pytest.skip("Mosquitto is not installed")
+
+
+@pytest.fixture(params=["mosquitto", "amqtt"])
+def broker_kind(request):
+    if request.param == "mosquitto":
+        request.getfixturevalue("mosquitto")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def broker():
+    """Mosquitto if it is installed. Tests keep apart by their fleet's name."""
+    with LocalBroker() as local:
+        yield local.address

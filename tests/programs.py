@@ -1,0 +1,104 @@
+"""Runs the `edgenet` command as a user would, and listens on a broker as any client could."""
+
+import json
+import queue
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+
+from edgenet.release import DEMO_IMAGES
+from edgenet.transport.connection import connect
+
+PATIENCE_S = 90
+
+
+def until(condition):
+    give_up = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def results_in(folder):
+    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+def summary_in(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def demo_pictures(count):
+    """Names and bytes, of every class."""
+    with zipfile.ZipFile(DEMO_IMAGES) as archive:
+        names = [name for name in archive.namelist() if name.endswith(".png")]
+        return {name: archive.read(name) for name in names[:: len(names) // count][:count]}
+
+
+def save_pictures(folder, count):
+    for name, data in demo_pictures(count).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def sets(**settings):
+    """`policy__adapt="none"` becomes `--set policy.adapt=none`."""
+    return [word for key, value in settings.items() for word in ("--set", f"{key.replace('__', '.')}={value}")]
+
+
+class Programs:
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            process.wait()
+
+    def run(self, *words, status=0):
+        command = [sys.executable, "-m", "edgenet", *map(str, words)]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == status, done.stderr
+        return done
+
+    def start(self, *words, program=(sys.executable, "-m", "edgenet")):
+        """The process, with a `said()` for all that it has printed."""
+        log = self.folder / f"process{len(self._started)}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen([*program, *map(str, words)], cwd=self.folder, stdout=file, stderr=file)
+        process.said = log.read_text
+        self._started.append(process)
+        return process
+
+    def interrupt(self, process):
+        process.send_signal(signal.SIGINT)
+        status = process.wait(PATIENCE_S)
+        assert "Traceback" not in process.said(), process.said()
+        return status
+
+
+class Listener:
+    def __init__(self, broker, *filters):
+        self.messages = queue.SimpleQueue()
+        (self._connection,) = connect([broker], filters, lambda topic, payload, _: self.messages.put((topic, payload)))
+        self.publish = self._connection.publish
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._connection.close()
+
+    def next(self, wanted=lambda topic, payload: True):
+        give_up = time.monotonic() + PATIENCE_S
+        while not wanted(*(message := self.messages.get(timeout=max(0, give_up - time.monotonic())))):
+            pass
+        return message[1]

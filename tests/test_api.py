@@ -1,0 +1,93 @@
+import io
+import json
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+from PIL import Image
+from programs import Listener, demo_pictures, until
+
+import edgenet
+
+PICTURES = demo_pictures(40)
+PICTURE = next(iter(PICTURES.values()))
+
+
+def test_the_public_names():
+    assert edgenet.__all__ == ["Agent", "EdgenetError", "InputError", "Result", "__version__"]
+    assert all(getattr(edgenet, name) for name in edgenet.__all__)
+
+
+def test_every_form_of_an_image_gets_the_same_answer_with_no_broker(tmp_path):
+    (tmp_path / "a.png").write_bytes(PICTURE)
+    image = Image.open(io.BytesIO(PICTURE))
+    forms = [tmp_path / "a.png", str(tmp_path / "a.png"), PICTURE, image, np.asarray(image.convert("RGB"))]
+    with edgenet.Agent("single") as agent:
+        results = [agent.infer(form) for form in forms]
+    assert len({(result.status, result.label, result.confidence, result.exit) for result in results}) == 1
+    assert (results[0].status, results[0].input) == ("ok", str(tmp_path / "a.png"))
+
+
+def test_a_bad_image_is_a_result_and_a_bad_node_is_an_exception():
+    with edgenet.Agent("single", node="cam1") as agent:
+        assert {agent.infer(bad).status for bad in (b"text", "missing.png", 7, np.zeros(3))} == {"error"}
+        assert agent.infer(bytes(33 << 20)).reason == "too_large"
+        assert agent.infer(PICTURE).status == "ok"
+    with pytest.raises(edgenet.InputError, match="Did you mean cam1"):
+        edgenet.Agent("single", node="cam")
+
+
+def test_submit_waits_for_room_and_copies_its_frame():
+    frame = np.zeros((28, 28), np.uint8)
+    with edgenet.Agent("single", settings={"policy.adapt": "none"}) as agent:
+        expected = [agent.infer(data).confidence for data in PICTURES.values()]
+        futures = []
+        for data in list(PICTURES.values()) * 10:
+            frame[:] = Image.open(io.BytesIO(data))
+            futures.append(agent.submit(frame))
+        assert isinstance(futures[0], Future)
+        assert [future.result().confidence for future in futures] == expected * 10
+
+
+def test_closing_ends_every_future():
+    with edgenet.Agent("single", settings={"emulate.model_ms": 600_000}) as agent:
+        futures = [agent.submit(PICTURE, wait=False) for _ in range(61)]
+    reasons = [future.result(0).reason for future in [*futures, agent.submit(PICTURE)]]
+    assert reasons == ["stopped"] * 60 + ["queue_full", "stopped"]
+
+
+@pytest.mark.parametrize("codec", ["raw", "uint8"])
+def test_a_node_with_only_the_first_stage_gets_the_rest_from_a_peer(broker, codec):
+    settings = {
+        "name": f"api-{codec}",
+        "brokers": [str(broker)],
+        "nodes.cam1.stages": [0],
+        "nodes.server1.stages": [1, 2, 3],
+    }
+    settings |= {"policy.threshold": 1, "policy.adapt": "none", "policy.codec": codec}
+    with (
+        Listener(broker, f"edgenet/v1/api-{codec}/#") as listener,
+        edgenet.Agent("server", "server1", settings=settings),
+        edgenet.Agent("server", "cam1", settings=settings) as agent,
+    ):
+        assert agent.wait_for_peers(60)
+        result = agent.infer(PICTURE)
+        assert (result.status, result.path) == ("ok", ("cam1", "server1", "server1", "server1"))
+        token = listener.next(lambda topic, payload: topic.endswith("cam1/work/server1") and len(payload) > 500)
+        assert codec.encode() in token
+        assert PICTURE not in token
+        assert json.loads(listener.next(lambda topic, _: topic.endswith("cam1/results")))["id"] == result.id
+
+
+def test_the_topics_of_a_node(broker):
+    base = "edgenet/v1/topics/cam1"
+    with Listener(broker, f"{base}/results", f"{base}/status", f"{base}/state") as listener:
+        listener.publish(f"{base}/input/old", PICTURE, retain=True)
+        with edgenet.Agent("single", settings={"name": "topics", "brokers": [str(broker)]}):
+            assert listener.next(lambda topic, _: topic.endswith("status")) == b"online"
+            state = json.loads(listener.next(lambda topic, _: topic.endswith("state")))
+            assert min(state["stage_ms"]) > 0
+            until(lambda: json.loads(listener.next(lambda t, _: t.endswith("state")))["vitals"]["process_mb"])
+            listener.publish(f"{base}/input/gate/é 1.png", PICTURE)
+            assert json.loads(listener.next(lambda topic, _: topic.endswith("results")))["input"] == "gate/é 1.png"
+        assert listener.next(lambda topic, _: topic.endswith("status")) == b"offline"

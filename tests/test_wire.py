@@ -1,0 +1,77 @@
+import contextlib
+
+import msgspec
+import numpy as np
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from edgenet.wire import messages
+from edgenet.wire.tensors import DTYPES, Malformed, WireTensor, decode, encode
+from edgenet.wire.topics import Topics
+
+
+def token_with(tensors):
+    return messages.Token(
+        origin="a", boot="b", request=1, attempt=0, model="m", stage=1, remaining_ms=5.0, tensors=tensors
+    )
+
+
+@given(arrays(st.sampled_from(list(DTYPES)), array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4)))
+def test_raw_keeps_name_type_shape_and_bits(array):
+    token = messages.unpack(messages.pack(token_with(encode({"é/1": array.T}, "raw"))), messages.Token)
+    back = decode(token.tensors)["é/1"]
+    assert (back.dtype, back.shape, back.tobytes()) == (array.dtype, array.T.shape, array.T.tobytes())
+
+
+def test_uint8_is_within_half_a_step_of_each_channel_and_a_quarter_the_size():
+    scales = np.logspace(-3, 3, 16).reshape(1, 16, 1, 1)
+    array = (np.random.default_rng(0).normal(size=(1, 16, 14, 14)) * scales).astype(np.float32)
+    (packed,) = encode({"x": array}, "uint8")
+    step = np.ptp(array, axis=(2, 3), keepdims=True) / 255
+    assert (abs(decode([packed])["x"] - array) <= 0.501 * step).all()
+    assert len(packed.data) < array.nbytes / 3.7
+
+
+@pytest.mark.parametrize("array", [np.arange(900, dtype=np.int64), np.array([0, -np.inf], np.float32), np.ones(5)])
+def test_uint8_leaves_exact_what_it_cannot_or_need_not_round(array):
+    assert np.array_equal(decode(encode({"x": array}, "uint8"))["x"], array)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dtype": "object", "shape": (1,), "data": bytes(8)},
+        {"dtype": "float32", "shape": (3,), "data": bytes(8)},
+        {"dtype": "float32", "shape": (2**20, 2**20), "data": b""},
+        {"dtype": "float32", "shape": (4,), "codec": "uint8", "data": bytes(8) + zstandard.compress(bytes(10**7))},
+        {"dtype": "float32", "shape": (1,), "codec": "magic", "data": bytes(4)},
+    ],
+)
+def test_a_tensor_that_lies_is_refused(fields):
+    with pytest.raises(Malformed):
+        decode([WireTensor(name="x", **fields)])
+
+
+@given(st.integers(0, 400), st.integers(0, 255))
+def test_a_changed_byte_is_refused_or_stays_within_the_declared_shape(place, byte):
+    data = bytearray(messages.pack(token_with(encode({"x": np.arange(128.0).reshape(1, 2, 64)}, "uint8"))))
+    data[place % len(data)] = byte
+    with contextlib.suppress(Malformed):
+        token = messages.unpack(bytes(data), messages.Token)
+        assert [array.shape for array in decode(token.tensors).values()] == [one.shape for one in token.tensors]
+
+
+def test_fields_and_control_messages_of_a_later_release_are_ignored():
+    later = msgspec.to_builtins(token_with(())) | {"novelty": [1]}
+    assert messages.unpack(messages.pack(later), messages.Token) == token_with(())
+    assert messages.unpack_control(messages.pack({"type": "novelty"})) is None
+
+
+def test_topics():
+    topics = Topics("yard")
+    assert topics.of("cam1", "work", "nano2") == "edgenet/v1/yard/cam1/work/nano2"
+    assert topics.parse("edgenet/v1/yard/cam1/input/cat/1.jpg") == ("cam1", "input", "cat/1.jpg")
+    assert topics.parse("edgenet/v1/barn/cam1/state") is None
