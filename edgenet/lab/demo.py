@@ -12,17 +12,19 @@ from edgenet.topology.load import load_topology
 MODEL_MS = 40
 RATE = 80
 COUNT = 1000
+THRESHOLD_MIN = 0.85
 
 FLEETS = {"single": "One device", "mesh3": "A mesh of three"}
 INTRODUCTION = (
     f"{COUNT:,} pictures of clothes arrive at one camera, {RATE} a second. Each device is a process that runs the\n"
-    f"real model, slowed to emulate a board that needs {MODEL_MS} ms for all of it."
+    f"real model, slowed to emulate a board that needs {MODEL_MS} ms for all of it. Under load, both fleets\n"
+    f"lower their threshold as far as {THRESHOLD_MIN}, and beyond that drop pictures."
 )
 
 
 def prepare(name: str, seed: int, out: Path | None) -> tuple[Bundle, Recorder]:
     emulation = [f"emulate.model_ms={MODEL_MS}", "emulate.link_mbit=100", "emulate.link_delay_ms=1"]
-    topology, bundle = load_topology(name, emulation, built_in=True)
+    topology, bundle = load_topology(name, [*emulation, f"policy.threshold_min={THRESHOLD_MIN}"], built_in=True)
     schedule = Schedule(Feed(rate=RATE, count=COUNT, seed=seed), bundle.manifest.labels, topology.sources)
     return bundle, Recorder(topology, bundle, schedule, out and out / name)
 
