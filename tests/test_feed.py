@@ -76,6 +76,7 @@ def test_one_column_with_decimal_commas(trace):
         ("time_s\n2\n1\n", "line 3 .* never go back"),
         ("time_s\n-1\n", "line 2 .* start at 0"),
         ("time_s\nnan\n", "must be seconds"),
+        ("time_s\n0\n#DIV/0!\n", "line 3 .* must be seconds"),
         ("time_s\n03/01/2026 10:00\n", "ISO 8601"),
         ("time_s\n0.5\n1,200\n", "Use one mark"),
         ("time_s,node\n0,5,cam1\n", "more cells than the header"),

@@ -17,7 +17,7 @@ from edgenet.wire.messages import Verdict
 from edgenet.wire.tensors import Tensors, WireTensor
 
 INPUT = "image"
-WARM_UP_RUNS = 30
+WARM_UP_RUNS = 500
 WARM_UP_MS = 150.0
 
 

@@ -19,6 +19,8 @@ COLUMNS = ("time_s", "input", "node")
 SEPARATORS = ",;\t| "
 MAX_TITLE_LINES = 50
 MAX_LINE_CHARS = 1 << 16
+# Not a spreadsheet's #N/A or #REF!, which stands where a value was.
+_COMMENT = re.compile(r"#(?![A-Z][A-Z/0]*[!?]?\Z)")
 # No trace waits three years for its first input: a larger time is Unix time, and counts from the first row.
 UNIX_TIME_FROM_S = 1e8
 
@@ -97,7 +99,7 @@ def _rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for raw_cells in reader:
         cells, line = [cell.strip() for cell in raw_cells], header_line + reader.line_num
-        if not any(cells) or cells[0].startswith("#") or not "".join(cells).strip(SEPARATORS):
+        if not any(cells) or _COMMENT.match(cells[0]) or not "".join(cells).strip(SEPARATORS):
             continue
         row = dict(zip(columns, cells, strict=False))
         try:
