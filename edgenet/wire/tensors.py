@@ -77,7 +77,8 @@ def _quantise(array: NDArray[Any]) -> bytes | None:
         if not np.isfinite(step).all():
             return None
         levels = np.rint((rows - low) / np.where(step > 0, step, np.float32(1))).clip(0, 255).astype(np.uint8)
-    return low.astype(_SCALE).tobytes() + step.astype(_SCALE).tobytes() + zstandard.compress(levels.tobytes(), 1)
+    scales = np.concatenate([low, step]).astype(_SCALE)
+    return b"".join([scales.tobytes(), zstandard.compress(levels.tobytes(), 1)])
 
 
 def _dequantise(tensor: WireTensor) -> NDArray[Any]:
