@@ -10,7 +10,6 @@ from edgenet.engine.sessions import Processor, RunFailed, provider_options, sess
 from edgenet.engine.slowdown import Slowdown
 from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError
-from edgenet.lab.evaluate import classify
 
 without_gpu = pytest.mark.skipif(Processor().wanted != ["cpu"], reason="this ONNX Runtime has a GPU provider")
 
@@ -22,7 +21,7 @@ def engine():
 
 def test_the_demo_models_last_exit_is_right_on_most_of_its_sample(engine):
     labels, pictures = open_bundle("demo").manifest.labels, demo_pictures(1000)
-    verdicts = {name: classify(engine, engine.prepare(data), [1, 1, 1]) for name, data in pictures.items()}
+    verdicts = {name: engine.infer(engine.prepare(data), [1, 1, 1])[1] for name, data in pictures.items()}
     assert {verdict.exit for verdict in verdicts.values()} == {3}
     assert sum(name.startswith(labels[verdict.label] + "/") for name, verdict in verdicts.items()) >= 900
 

@@ -13,8 +13,9 @@ from PIL import Image
 
 from edgenet.agent.alarms import now_ms
 from edgenet.agent.runtime import Runtime, Ticket
+from edgenet.bundle.arrays import Input
 from edgenet.bundle.inputs import printable, read_input
-from edgenet.bundle.pictures import Picture, open_picture
+from edgenet.bundle.pictures import open_picture
 from edgenet.core.node import MAX_WAITING
 from edgenet.errors import EdgenetError, InputError
 from edgenet.topology.load import load_topology
@@ -53,11 +54,14 @@ class Agent:
         """Whether every node that this one may pass work to came online in time. The agent works without them."""
         return not self._runtime.wait_for_peers(timeout_s)
 
-    def infer(self, image: Picture, *, name: str | None = None) -> Result:
-        """Takes a path, encoded bytes, a PIL image or a uint8 array in RGB order. A bad one gives an `error` result."""
+    def infer(self, image: Input, *, name: str | None = None) -> Result:
+        """Takes a path, encoded bytes, a PIL image or a uint8 array in RGB order. A bad one gives an `error` result.
+
+        A model that is no classifier also takes its input arrays, in a dict by name.
+        """
         return self.submit(image, name=name).result()
 
-    def submit(self, image: Picture, *, name: str | None = None, wait: bool = True) -> "Future[Result]":
+    def submit(self, image: Input, *, name: str | None = None, wait: bool = True) -> "Future[Result]":
         """Blocks while the node is full. With `wait=False` such an input is dropped instead, as a camera needs."""
         runtime = self._runtime
         runtime.topology.require_source(runtime.node)
@@ -83,12 +87,16 @@ class Agent:
         return future
 
 
-def _snapshot(image: object) -> Picture:
+def _snapshot(image: object) -> Input:
     """A copy that stays as it is when the caller reuses its buffer or file for the next frame."""
     if isinstance(image, str | os.PathLike):
         return read_input(Path(image))
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
-    if isinstance(image, np.ndarray | Image.Image):
+    if isinstance(image, np.ndarray):
+        return image.copy()
+    if isinstance(image, Mapping) and all(isinstance(array, np.ndarray) for array in image.values()):
+        return {name: array.copy() for name, array in image.items()}
+    if isinstance(image, Image.Image):
         return open_picture(image).copy()
     raise InputError(f"a {type(image).__name__} is not a picture: pass a path, bytes, a PIL image or an array")

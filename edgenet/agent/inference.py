@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import cast
 
 from edgenet.agent.alarms import now_ms
+from edgenet.bundle.arrays import Input
 from edgenet.bundle.manifest import Bundle
-from edgenet.bundle.pictures import Picture
 from edgenet.core import events as ev
 from edgenet.engine.sessions import Processor, RunFailed
 from edgenet.engine.slowdown import Slowdown
@@ -15,7 +15,7 @@ from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
-from edgenet.wire.tensors import Malformed, Tensors
+from edgenet.wire.tensors import Malformed, Tensors, encode
 
 MAX_CATCH_UP_MS = 10.0
 
@@ -35,6 +35,7 @@ class Inference:
         self._orders: queue.SimpleQueue[ev.RunStage | ev.PackTensors | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
         self._late_ms = 0.0
+        self._output_stage = None if bundle.manifest.labels else bundle.stage_count - 1
 
     def order(self, work: ev.RunStage | ev.PackTensors) -> None:
         self._orders.put(work)
@@ -52,7 +53,7 @@ class Inference:
     def _run_stage(self, work: ev.RunStage) -> ev.Event:
         started_ms, slow = now_ms(), self._slowdown
         if work.stage == 0:
-            tensors = self.engine.prepare(cast(Picture, work.data))
+            tensors = self.engine.prepare(cast(Input, work.data))
         elif work.data is None:
             tensors = self.engine.unpack(work.stage, work.packed)
         else:
@@ -61,7 +62,8 @@ class Inference:
         if slow:
             unpack_ms = slow.unpack_ms[work.stage] if work.data is None else 0.0
             self._wait_until(started_ms + unpack_ms + slow.stage_ms[work.stage])
-        return ev.StageFinished(passed, verdict, now_ms() - started_ms)
+        outputs = encode(passed, "raw") if work.stage == self._output_stage else None
+        return ev.StageFinished(passed, verdict, now_ms() - started_ms, outputs)
 
     def _pack(self, work: ev.PackTensors) -> ev.Event:
         started_ms = now_ms()

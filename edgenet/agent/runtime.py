@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import msgspec
 
@@ -24,7 +25,7 @@ from edgenet.core.node import Core
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State
-from edgenet.wire.results import Reason, Result
+from edgenet.wire.results import Reason, Result, for_topic
 
 log = logging.getLogger("edgenet")
 
@@ -57,8 +58,8 @@ class Runtime:
         self._lock = threading.Lock()
         self.network = Network(topology, node, self._from_network, for_link)
         self._timer = Alarms()
-        self._results: queue.SimpleQueue[tuple[Callable[[Result], None], Result] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._results: queue.SimpleQueue[ev.Deliver | None] = queue.SimpleQueue()
+        self._threads: dict[str, threading.Thread] = {}
         self._stopping = threading.Event()
         # Set if one of the threads has died, after which the node takes no more work.
         self.failure: EdgenetError | None = None
@@ -74,7 +75,7 @@ class Runtime:
         for name, job in jobs.items():
             thread = threading.Thread(target=self._watch, args=(job,), name=name, daemon=True)
             thread.start()
-            self._threads.append(thread)
+            self._threads[name] = thread
         self.network.start()
 
     def close(self) -> None:
@@ -85,11 +86,15 @@ class Runtime:
                 return
             self._stopping.set()
             self._results.put(None)
-        self.network.close()
         self._inference.stop()
         self._timer.stop()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
+        self._join("outputs")  # The last results go out before the connections close.
+        self.network.close()
+        self._join(*self._threads)
+
+    def _join(self, *names: str) -> None:
+        for name in names:
+            if (thread := self._threads.get(name)) and thread is not threading.current_thread():
                 thread.join()
 
     def take(
@@ -146,17 +151,14 @@ class Runtime:
                         self._timer.add(at_ms, partial(self._handle, ev.TimerFired()), replace=True)
                     case ev.Accept(Ticket(on_accept=on_accept)) if on_accept:
                         on_accept()
-                    case ev.Deliver(Ticket(on_result=on_result, truth=truth), result):
-                        result = msgspec.structs.replace(result, truth=truth)
-                        self.network.publish(ev.Publish("results", "", msgspec.json.encode(result)))
-                        if on_result and self._stopping.is_set():
-                            late.append((on_result, result))
-                        elif on_result:
-                            self._results.put((on_result, result))
+                    case ev.Deliver() if self._stopping.is_set():
+                        late.append(order)
+                    case ev.Deliver():
+                        self._results.put(order)
                     case ev.Tell(text, warning):
                         log.log(logging.WARNING if warning else logging.INFO, "%s: %s", self.node, text)
-        for on_result, result in late:
-            on_result(result)
+        for order in late:
+            self._deliver(order)
 
     def _gossip(self) -> None:
         while True:
@@ -166,9 +168,16 @@ class Runtime:
 
     def _hand_out(self) -> None:
         """A thread of its own, so that a user's slow callback holds up neither inference nor the network."""
-        while item := self._results.get():
-            on_result, result = item
-            on_result(result)
+        while order := self._results.get():
+            self._deliver(order)
+
+    def _deliver(self, order: ev.Deliver) -> None:
+        ticket = cast(Ticket, order.ticket)
+        result = msgspec.structs.replace(order.result, truth=ticket.truth)
+        if self.network.connected:
+            self.network.publish(ev.Publish("results", "", for_topic(result)))
+        if ticket.on_result:
+            ticket.on_result(result)
 
     def _watch(self, job: Callable[[], None]) -> None:
         try:

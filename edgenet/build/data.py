@@ -1,64 +1,103 @@
 """The pictures a build learns from, resized once into a file and split into training, validation and test."""
 
+import errno
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torchvision
 from numpy.typing import NDArray
 
-from edgenet.build.progress import track
-from edgenet.build.recipe import Recipe
+from edgenet.build.listing import NO_CLASS, TEST, TRAIN, VALIDATION, Listing
+from edgenet.build.progress import Notes, say, track
 from edgenet.build.rows import Rows
+from edgenet.build.work import fingerprint
+from edgenet.bundle.inputs import printable
 from edgenet.bundle.pictures import Preprocess
-from edgenet.errors import EdgenetError, InputError, suggest
+from edgenet.errors import InputError
 
 MAX_VALIDATION = 5000
+MIN_PICTURES = 10
+MAX_NAMED = 100
+
+_BROKEN = -2
+
+Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class DataSet:
     pixels: Rows
     preprocess: Preprocess
-    labels: list[str]
-    truth: NDArray[np.int64]
-    train: NDArray[np.int64]
-    validation: NDArray[np.int64]
-    test: NDArray[np.int64]
+    # For each row, the index of its label among the model's, or NO_CLASS.
+    truth: Indices
+    train: Indices
+    validation: Indices
+    test: Indices
+    key: str
 
-    def batch(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+    def batch(self, rows: Sequence[int] | Indices) -> NDArray[np.float32]:
         return self.preprocess.normalise(self.pixels.read(rows))
 
 
-def load_data(recipe: Recipe, preprocess: Preprocess, work: Path) -> DataSet:
-    learn, test = (_torchvision_set(recipe, train) for train in (True, False))
-    pixels = Rows(work / "pixels.u8", (preprocess.height, preprocess.width, preprocess.depth), np.uint8)
-    pixels.truncate(0)
-    truth = []
-    for part, title in ((learn, "Reading training pictures"), (test, "Reading test pictures")):
-        for index in track(range(len(part)), title):
-            picture, label = part[index]
-            pixels.append(preprocess.pixels(picture))
-            truth.append(label)
-    order = np.random.default_rng(recipe.seed).permutation(len(learn))
-    held = min(MAX_VALIDATION, len(learn) // 5)
+def load_data(
+    listing: Listing, preprocess: Preprocess, label_of: Sequence[int], seed: int, work: Path, notes: Notes
+) -> DataSet:
+    """`label_of` maps the listing's classes to the model's labels. It is empty if they are not to be used."""
+    key = fingerprint(listing.key, preprocess)
+    pixels = Rows(work / f"pixels-{key}", (preprocess.height, preprocess.width, preprocess.depth), np.uint8)
+    classes = _read(listing, preprocess, pixels, Rows(work / f"classes-{key}", (), np.int64))
+    broken = np.flatnonzero(classes == _BROKEN)
+    if len(broken):
+        names = ", ".join(printable(listing.name(row)) for row in broken[:MAX_NAMED])
+        notes.warn(f"Skipped {len(broken)} unreadable pictures: {names}{', ...' * (len(broken) > MAX_NAMED)}")
+    usable, truth = classes != _BROKEN, np.full(len(classes), NO_CLASS)
+    if label_of:
+        if len(strays := np.flatnonzero(classes == NO_CLASS)):
+            example = printable(listing.name(strays[0]))
+            notes.warn(f"Skipped {len(strays)} pictures that are in no class of the training set, such as {example}.")
+        usable = classes >= 0
+        truth[usable] = np.array(label_of)[classes[usable]]
+    parts = np.array(listing.parts)
+    train, validation, test = (np.flatnonzero(usable & (parts == part)) for part in (TRAIN, VALIDATION, TEST))
+    if len(train) < MIN_PICTURES:
+        raise InputError(f"There are {len(train)} usable pictures to train on, but a build needs {MIN_PICTURES}.")
+    chance = np.random.default_rng(seed)
+    if not len(validation):
+        order = _interleaved(chance.permutation(train), truth)
+        held = min(MAX_VALIDATION, len(train) // 5)
+        train, validation = order[held:], order[:held]
+    validation = chance.permutation(validation)[:MAX_VALIDATION]
+    say(f"Pictures: {len(train):,} to train on, {len(validation):,} for validation, {len(test):,} for the test")
     return DataSet(
-        pixels,
-        preprocess,
-        labels=recipe.labels or list(learn.classes),
-        truth=np.array(truth, np.int64),
-        train=np.sort(order[held:]),
-        validation=np.sort(order[:held]),
-        test=np.arange(len(learn), len(truth)),
+        pixels, preprocess, truth, chance.permutation(train), validation, test, fingerprint(key, label_of, seed)
     )
 
 
-def _torchvision_set(recipe: Recipe, train: bool) -> Any:
-    name = recipe.images.removeprefix("torchvision:")
-    if name not in torchvision.datasets.__all__:
-        raise InputError(f"images: torchvision has no data set {name}. {suggest(name, torchvision.datasets.__all__)}")
-    try:
-        return getattr(torchvision.datasets, name)(recipe.data_dir, train=train, download=True)
-    except (OSError, RuntimeError) as error:
-        raise EdgenetError(f"{name} is not in {recipe.data_dir} and cannot be downloaded: {error}") from None
+def _interleaved(rows: Indices, truth: Indices) -> Indices:
+    """In an order whose every start holds each class in proportion, and never a class's only picture."""
+    place = np.empty(len(rows))
+    for label in np.unique(truth[rows]):
+        members = np.flatnonzero(truth[rows] == label)
+        place[members] = (np.arange(len(members)) + 0.5) / len(members)
+    return rows[np.argsort(place, kind="stable")]
+
+
+def _read(listing: Listing, preprocess: Preprocess, pixels: Rows, classes: Rows) -> Indices:
+    count, done = len(listing.parts), min(len(pixels), len(classes))
+    pixels.truncate(done)
+    classes.truncate(done)
+    needed = (count - done) * int(np.prod(pixels.shape))
+    if needed > shutil.disk_usage(pixels.path.parent).free:
+        raise OSError(errno.ENOSPC, f"the resized pictures need {needed / 1e9:.1f} GB here", str(pixels.path.parent))
+    for row in track(range(done, count), "Reading pictures"):
+        try:
+            picture, label = listing.read(row)
+            resized = preprocess.pixels(picture)
+        except InputError as error:
+            say(f"Skipping {ascii(listing.name(row))[1:-1]}: {error}")
+            resized, label = np.zeros(pixels.shape, np.uint8), _BROKEN
+        pixels.append(resized)
+        classes.append(np.array(label))
+    return classes.read(range(count))

@@ -9,36 +9,48 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from edgenet.build.data import DataSet
+from edgenet.build.backbones import TorchBackbone
+from edgenet.build.chain import Columns, run_all, step_of
+from edgenet.build.data import DataSet, Indices
+from edgenet.build.export import export
+from edgenet.build.frontier import Exit, fit_temperature
+from edgenet.build.network import ExitNetwork
+from edgenet.build.placement import last_useful, place
 from edgenet.build.recipe import Heads, Recipe, Training
-from edgenet.build.training import best_device, train
-from edgenet.errors import InputError, suggest
+from edgenet.build.survey import survey
+from edgenet.build.tapped import Tapped, spread_blocks
+from edgenet.build.taps import has_channels_last, pooling
+from edgenet.build.task import Task
+from edgenet.build.training import best_device, plan_of, train
+from edgenet.build.work import fingerprint
+from edgenet.bundle.manifest import PICTURE_INPUT
+from edgenet.cut.graft import Graft
+from edgenet.errors import InputError
+
+EPOCHS = 20
+FROM_SCRATCH_RATE, FINE_TUNING_RATE = 0.004, 0.0005
+SPARE_EXITS = 2
 
 
-class Tapped(nn.Module):
-    """A backbone that also returns the outputs of the named modules, ahead of its own."""
-
-    def __init__(self, backbone: nn.Module, names: Sequence[str]) -> None:
+class _Head(nn.Module):
+    def __init__(self, shape: tuple[int, ...], classes: int, design: Heads) -> None:
         super().__init__()
-        modules = dict(backbone.named_modules())
-        for name in names:
-            if name not in modules:
-                raise InputError(f"exits: the backbone has no module {name}. {suggest(name, filter(None, modules))}")
-        self.backbone = backbone
-        self.names = list(names)
+        self._channels_last = has_channels_last(shape)
+        channels, *sides = self._as_map(torch.zeros(shape)).shape[1:]
+        grid, kernel, strides = pooling(channels, sides, design.grid)
+        width = channels * grid**2
+        layers: list[nn.Module] = [nn.AvgPool2d(kernel, strides), nn.Flatten(), nn.BatchNorm1d(width)]
+        if design.hidden:
+            layers += [nn.Linear(width, design.hidden), nn.ReLU()]
+        self.layers = nn.Sequential(*layers, nn.Linear(design.hidden or width, classes))
 
-    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        taps: list[Tensor] = []
-        hooks = [
-            self.backbone.get_submodule(name).register_forward_hook(lambda _m, _i, output: taps.append(output))
-            for name in self.names
-        ]
-        try:
-            scores = self.backbone(image)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return (*taps, scores)
+    def _as_map(self, tap: Tensor) -> Tensor:
+        tap = tap.movedim(-1, 1) if self._channels_last else tap
+        return tap if tap.ndim == 4 else tap.unsqueeze(3)
+
+    def forward(self, tap: Tensor) -> Tensor:
+        logits: Tensor = self.layers(self._as_map(tap))
+        return logits
 
 
 class WithExits(nn.Module):
@@ -49,19 +61,11 @@ class WithExits(nn.Module):
         self.tapped = tapped.eval()
         with torch.no_grad():
             taps = tapped(example)[:-1]
-        self.heads = nn.ModuleList(_head(tap.shape[1], classes, design) for tap in taps)
+        self.heads = nn.ModuleList(_Head(tuple(tap.shape), classes, design) for tap in taps)
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         *taps, scores = self.tapped(image)
         return (*(head(tap) for head, tap in zip(self.heads, taps, strict=True)), scores)
-
-
-def _head(channels: int, classes: int, design: Heads) -> nn.Module:
-    width = channels * design.grid**2
-    layers: list[nn.Module] = [nn.AdaptiveAvgPool2d(design.grid), nn.Flatten(), nn.BatchNorm1d(width)]
-    if design.hidden:
-        layers += [nn.Linear(width, design.hidden), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(design.hidden or width, classes))
 
 
 def joint_loss(scores: Sequence[Tensor], truth: Tensor, weights: Sequence[float]) -> Tensor:
@@ -70,7 +74,38 @@ def joint_loss(scores: Sequence[Tensor], truth: Tensor, weights: Sequence[float]
     return torch.stack(terms).sum()
 
 
-def train_jointly(network: WithExits, data: DataSet, recipe: Recipe, work: Path) -> None:
+def train_jointly(backbone: TorchBackbone, task: Task, data: DataSet, recipe: Recipe, work: Path) -> ExitNetwork:
+    torch.manual_seed(recipe.seed)
+    if not task.keeps_head:
+        backbone.renew_head(len(task.labels))
+    example = torch.from_numpy(data.batch(data.train[:2]))
+    names = recipe.exits or spread_blocks(backbone.network, example, recipe.max_exits + SPARE_EXITS)
+    tapped = Tapped(backbone.network, names, example)
+    network = WithExits(tapped, example, len(task.labels), recipe.heads)
+    key = fingerprint(task.key, data.key, names, recipe.heads, recipe.training)
+    _fit(network, data, recipe, work / f"joint-{key}.safetensors")
+    logits = [f"exit{index}" for index in range(len(tapped.names) + 1)]
+    model = export(network, {PICTURE_INPUT: example}, logits)
+    _, costs = survey(model, {PICTURE_INPUT: data.batch(data.train[:1])})
+    whole, kept = costs.up_to(logits[-1:]), list(range(len(logits)))
+    if not recipe.exits:
+        truth = data.truth[data.validation]
+        scores = run_all([step_of(model)], logits, data, data.validation, "Measuring each exit")
+        exits = [Exit.of(one, truth, fit_temperature(one, truth)) for one in scores]
+        heads = [costs.up_to([name, logits[-1]]) / whole - 1 for name in logits]
+        depths = [costs.up_to([name]) / whole - head for name, head in zip(logits, heads, strict=True)]
+        kept = place(exits, depths, heads, recipe.max_exits, kept[-1] if task.keeps_head else last_useful(exits))
+
+    def expected(images: NDArray[np.float32]) -> Columns:
+        with torch.no_grad():
+            scores = network(torch.from_numpy(images))
+        return [scores[index].numpy() for index in kept]
+
+    places = [[*tapped.names, "the backbone's head"][index] for index in kept]
+    return ExitNetwork(Graft(model).giving([logits[index] for index in kept]), places, whole, expected)
+
+
+def _fit(network: WithExits, data: DataSet, recipe: Recipe, saved: Path) -> None:
     exits = len(network.heads) + 1
     weights = recipe.training.exit_weights or [1.0] * exits
     if len(weights) != exits:
@@ -78,12 +113,14 @@ def train_jointly(network: WithExits, data: DataSet, recipe: Recipe, work: Path)
     device = best_device()
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def loss_of(rows: NDArray[np.int64]) -> Tensor:
+    def loss_of(rows: Indices) -> Tensor:
         images = _augment(torch.from_numpy(data.batch(rows)), recipe.training)
         images = images.to(device, memory_format=torch.channels_last)
         return joint_loss(network(images), torch.from_numpy(data.truth[rows]).to(device), weights)
 
-    train("Training", network, loss_of, data.train, recipe.training, recipe.seed, work / "joint.safetensors")
+    rate = FROM_SCRATCH_RATE if recipe.weights.lower() == "none" else FINE_TUNING_RATE
+    plan = plan_of(recipe.training, len(data.train), EPOCHS, rate)
+    train("Training", network, loss_of, data.train, plan, recipe.seed, saved)
     network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 

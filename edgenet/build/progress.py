@@ -1,5 +1,6 @@
 """What a build tells the person who waits for it."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -16,6 +17,17 @@ def say(text: str) -> None:
     _console.print(text)
 
 
+class Notes:
+    """Warnings, which are shown as they arise and kept in the bundle."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        logging.getLogger("edgenet").warning("%s", text)
+
+
 def track(steps: Sequence[T], title: str) -> Iterator[T]:
     """A bar on a terminal; in a log, a line every half minute."""
     started = shown = time.monotonic()
@@ -27,5 +39,5 @@ def track(steps: Sequence[T], title: str) -> Iterator[T]:
                 shown = time.monotonic()
                 say(f"{title}: {done / len(steps):.0%}")
             yield step
-    if steps:
+    if time.monotonic() - started > 1:
         say(f"{title}: done in {time.monotonic() - started:.0f} s")

@@ -1,20 +1,25 @@
 """What to build: the recipe file's schema. Options on the command line fill the same keys."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from edgenet import tomlfile
+from edgenet.build.labels import read_labels
+from edgenet.build.preprocessing import PictureOptions
 from edgenet.bundle.manifest import Threshold
-from edgenet.bundle.pictures import Channels, Side
+from edgenet.errors import InputError
+from edgenet.release import MODELS
+
+DATA_SET = "torchvision:"
 
 
 class Training(Struct, frozen=True, kw_only=True):
-    epochs: Annotated[int, Meta(ge=1, le=10_000)] = 20
+    epochs: Annotated[int, Meta(ge=1, le=10_000)] | None = None
     batch: Annotated[int, Meta(ge=2, le=4096)] = 128
-    learning_rate: Annotated[float, Meta(ge=1e-6, le=1)] = 0.004
+    learning_rate: Annotated[float, Meta(ge=1e-6, le=1)] | None = None
     weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.05
     # The thesis's c_e: one for each exit, the last included. Default: all 1.
     exit_weights: list[Annotated[float, Meta(ge=0, le=1000)]] = []
@@ -23,32 +28,54 @@ class Training(Struct, frozen=True, kw_only=True):
 
 
 class Heads(Struct, frozen=True, kw_only=True):
-    grid: Annotated[int, Meta(ge=1, le=8)] = 2
-    hidden: Annotated[int, Meta(ge=0, le=8192)] = 512
+    # The most cells along each side that a feature map is pooled to.
+    grid: Annotated[int, Meta(ge=1, le=8)] = 4
+    hidden: Annotated[int, Meta(ge=0, le=8192)] = 256
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class Recipe(PictureOptions, frozen=True, kw_only=True):
     format: Literal[1] = 1
     name: str = ""
     backbone: str
     backbone_options: dict[str, Any] = {}
-    weights: Literal["none"] = "none"
+    # "hub", "none" or a file.
+    weights: str = "hub"
     images: str
     data_dir: str = "data"
     labels: list[str] = []
-    size: Side
-    channels: Channels = "rgb"
-    mean: list[float] = []
-    std: list[float] = []
-    method: Literal["joint"] = "joint"
-    exits: list[str]
-    threshold: Threshold = 0.9
+    method: Literal["auto", "frozen", "joint", "distill"] = "auto"
+    head: Literal["auto", "keep", "new"] = "auto"
+    exits: list[str] = []
+    max_exits: Annotated[int, Meta(ge=1, le=8)] = 3
+    max_accuracy_loss: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    threshold: Threshold | None = None
+    int8: bool = False
+    bottleneck: bool = False
+    bottleneck_bytes: Annotated[int, Meta(ge=64, le=1 << 24)] | None = None
+    bottleneck_steps: Annotated[int, Meta(ge=1, le=10**6)] = 100
     seed: Annotated[int, Meta(ge=0, le=2**31)] = 0
     heads: Heads = Heads()
     training: Training = Training()
 
 
-def load_recipe(path: Path, settings: Iterable[str] = ()) -> Recipe:
-    table = tomlfile.read_table(path)
+def load_recipe(name: str | None, options: Mapping[str, object], settings: Iterable[str] = ()) -> Recipe:
+    """`name` is a file, or one of the recipes that ship. Paths in a file start from its folder."""
+    table: dict[str, Any] = {}
+    if name:
+        path, shipped = Path(name).expanduser(), MODELS / f"{name}.toml"
+        table = tomlfile.read_table(shipped if shipped.is_file() and not path.is_file() else path)
+        _anchor(table, path.parent)
+    table |= {tomlfile.spelled_in(table, key): value for key, value in options.items() if value not in (None, [])}
     tomlfile.apply_settings(table, settings)
-    return tomlfile.convert(table, Recipe, str(path))
+    if missing := [f"--{key}" for key in ("backbone", "images") if tomlfile.spelled_in(table, key) not in table]:
+        raise InputError(f"Give {' and '.join(missing)}, as an option or in a recipe file.")
+    if isinstance(labels := table.get(key := tomlfile.spelled_in(table, "labels")), str):
+        table[key] = read_labels(labels)
+    return tomlfile.convert(table, Recipe, name or "model build")
+
+
+def _anchor(table: dict[str, Any], folder: Path) -> None:
+    for name in ("backbone", "weights", "images", "data_dir", "labels"):
+        value = table.get(key := tomlfile.spelled_in(table, name))
+        if isinstance(value, str) and (name == "data_dir" or (folder / value).exists()):
+            table[key] = str(folder / Path(value).expanduser())

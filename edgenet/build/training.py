@@ -1,7 +1,9 @@
-"""The one training loop: seeded, shown as a bar, and saved after each epoch so that it can go on after a stop."""
+"""The one training loop: seeded, shown as a bar, and saved between epochs so that it can go on after a stop."""
 
 import math
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +14,27 @@ from torch import Tensor, nn
 
 from edgenet.build.progress import track
 from edgenet.build.recipe import Training
+from edgenet.errors import EdgenetError
+
+MIN_STEPS = 200
+MAX_DEFAULT_EPOCHS = 60
+SAVE_GAP_S = 20.0
 
 BatchLoss = Callable[[NDArray[np.int64]], Tensor]
+
+
+@dataclass(frozen=True)
+class Plan:
+    epochs: int
+    batch: int
+    learning_rate: float
+    weight_decay: float
+
+
+def plan_of(given: Training, rows: int, epochs: int, learning_rate: float) -> Plan:
+    """What the recipe gives, or else these defaults. A small data set gets more epochs, for enough steps."""
+    epochs = max(epochs, min(MAX_DEFAULT_EPOCHS, MIN_STEPS // max(1, rows // given.batch)))
+    return Plan(given.epochs or epochs, given.batch, given.learning_rate or learning_rate, given.weight_decay)
 
 
 def best_device() -> torch.device:
@@ -21,7 +42,7 @@ def best_device() -> torch.device:
 
 
 def train(
-    title: str, module: nn.Module, loss_of: BatchLoss, rows: NDArray[np.int64], plan: Training, seed: int, saved: Path
+    title: str, module: nn.Module, loss_of: BatchLoss, rows: NDArray[np.int64], plan: Plan, seed: int, saved: Path
 ) -> None:
     """Fits `module` to `loss_of(some of the rows)`. A resumed run ends with the weights of an unbroken one."""
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -32,6 +53,7 @@ def train(
     optimiser = torch.optim.AdamW(groups, fused=True)
     batches = max(1, len(rows) // plan.batch)
     done = _restore(saved, module, optimiser)
+    saved_s = time.monotonic()
     module.train()
     for step in track(range(done * batches, plan.epochs * batches), title):
         epoch, batch = divmod(step, batches)
@@ -41,10 +63,14 @@ def train(
         for group in optimiser.param_groups:
             group["lr"] = plan.learning_rate * _schedule((step + 0.5) / (plan.epochs * batches))
         optimiser.zero_grad()
-        torch.autograd.backward(loss_of(order[batch]))
+        loss = loss_of(order[batch])
+        if not loss.isfinite():
+            raise EdgenetError(f"{title} diverged. Lower training.learning_rate, or check --mean and --std.")
+        torch.autograd.backward(loss)
         optimiser.step()
-        if batch == batches - 1:
+        if batch == batches - 1 and (epoch + 1 == plan.epochs or time.monotonic() - saved_s > SAVE_GAP_S):
             _save(saved, epoch + 1, module, optimiser)
+            saved_s = time.monotonic()
     module.eval()
 
 

@@ -36,7 +36,9 @@ def fold_label(text: str) -> str:
 
 
 class InputSet:
-    def __init__(self, path: Path, labels: Sequence[str] = ()) -> None:
+    def __init__(self, path: Path, labels: Sequence[str] = (), tensors: bool = False) -> None:
+        """With `tensors`, NumPy's files count too."""
+        suffixes = (*SUFFIXES, ".npz", ".npy") if tensors else SUFFIXES
         self.path = path = path.expanduser()
         self._archive: zipfile.ZipFile | None = None
         self._root = path if path.is_dir() else path.parent
@@ -53,9 +55,9 @@ class InputSet:
                 found = [path.name]
         except (OSError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: cannot be read: {error}.") from None
-        self.names = sorted(name for name in found if name.lower().endswith(SUFFIXES) and not _is_hidden(name))
+        self.names = sorted(name for name in found if name.lower().endswith(suffixes) and not _is_hidden(name))
         if not self.names:
-            raise InputError(f"{path}: holds no pictures. Their names must end in {', '.join(SUFFIXES)}.")
+            raise InputError(f"{path}: holds no inputs. Their names must end in {', '.join(suffixes)}.")
 
     def read(self, name: str) -> bytes:
         if self._archive is None:
@@ -66,6 +68,16 @@ class InputSet:
             return self._archive.read(name)
         except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"cannot be read: {error}") from None
+
+    def stamp(self, name: str) -> tuple[int, int]:
+        """Changes when the file does."""
+        if self._archive:
+            return self._archive.getinfo(name).file_size, self._archive.getinfo(name).CRC
+        try:
+            status = (self._root / name).stat()
+        except OSError:
+            return 0, 0
+        return status.st_size, status.st_mtime_ns
 
     def truth(self, name: str) -> str | None:
         """The label that the nearest of its folders is named after."""

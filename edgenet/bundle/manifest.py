@@ -8,12 +8,15 @@ from typing import Annotated, Any
 
 import msgspec
 
+from edgenet.bundle.arrays import TensorSpec
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import InputError
 from edgenet.release import DEMO_BUNDLE
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+EXAMPLE = "example.npz"
+PICTURE_INPUT = "image"
 MAX_STAGES = 64
 MAX_MANIFEST_BYTES = 16 << 20
 
@@ -22,23 +25,45 @@ FileName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*\Z"
 Threshold = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
+class Bottleneck(msgspec.Struct, frozen=True, kw_only=True):
+    """Two models that turn one tensor of a stage's input into a short `code` and back, for a link."""
+
+    tensor: str
+    encoder: FileName
+    decoder: FileName
+
+
+class OperatingPoint(msgspec.Struct, frozen=True, kw_only=True):
+    """Thresholds, and what they gave on validation data. `compute` is a share of the whole network's."""
+
+    thresholds: tuple[Threshold, ...]
+    accuracy: float
+    compute: float
+
+
 class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     file: FileName
-    # The tensors that are alive after this stage: what a token carries to the next one.
+    # The tensors that are alive after this stage: what a token carries to the next one, or the model's outputs.
     passes: tuple[str, ...] = ()
     # The output that holds this stage's class scores, if it ends in an exit.
     logits: str | None = None
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    bottleneck: Bottleneck | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str
-    labels: tuple[str, ...]
-    preprocess: Preprocess
+    # Empty for a model that is no classifier. It has no exits, and answers with its output tensors.
+    labels: tuple[str, ...] = ()
+    # How a picture becomes the first input; None for a model that takes no pictures.
+    preprocess: Preprocess | None = None
+    # What a model with no labels takes. A classifier takes one tensor, PICTURE_INPUT.
+    inputs: tuple[TensorSpec, ...] = ()
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
     # One for each stage but the last, which always answers.
     thresholds: tuple[Threshold, ...]
+    frontier: tuple[OperatingPoint, ...] = ()
     files: dict[FileName, str] = {}
     # How it was made and what it scored. Nothing that runs reads this.
     about: dict[str, Any] = {}
@@ -46,10 +71,19 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if len(self.thresholds) != len(self.stages) - 1:
             raise ValueError(f"{len(self.stages)} stages need {len(self.stages) - 1} thresholds")
+        if self.labels and not (self.preprocess and self.stages[-1].logits):
+            raise ValueError("a classifier needs preprocess, and logits in its last stage")
+        if not self.labels and not (self.inputs and EXAMPLE in (self.files or [EXAMPLE])):
+            raise ValueError(f"a model with no labels needs inputs and {EXAMPLE}")
 
     @property
     def model_files(self) -> list[str]:
-        return [stage.file for stage in self.stages]
+        codecs = [stage.bottleneck for stage in self.stages if stage.bottleneck]
+        return [stage.file for stage in self.stages] + [name for one in codecs for name in (one.encoder, one.decoder)]
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs] or [PICTURE_INPUT]
 
 
 @dataclass(frozen=True)
@@ -63,7 +97,12 @@ class Bundle:
         manifest = self.manifest
         digests = [manifest.files[name] for name in manifest.model_files]
         exits = [(stage.passes, stage.logits, stage.temperature) for stage in manifest.stages]
-        essence = [digests, exits, manifest.labels, msgspec.structs.astuple(manifest.preprocess)]
+        essence = [
+            digests,
+            exits,
+            manifest.labels,
+            manifest.preprocess and msgspec.structs.astuple(manifest.preprocess),
+        ]
         return hashlib.sha256(msgspec.json.encode(essence)).hexdigest()[:12]
 
     @property
@@ -80,7 +119,7 @@ def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundl
     path = folder / MANIFEST
     if not path.is_file():
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
-        raise InputError(f"{folder} {problem}. A model is `demo` or a folder made by `edgenet model build`.")
+        raise InputError(f"{folder} {problem}. A model is `demo` or a folder made by `edgenet model`.")
     try:
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise InputError(f"{path}: is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB.")

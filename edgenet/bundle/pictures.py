@@ -38,6 +38,11 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         if {len(self.mean), len(self.std)} - {1, self.depth} or 0 in self.std:
             raise ValueError(f"mean and std each need 1 or {self.depth} values, and no std may be 0")
 
+    def __str__(self) -> str:
+        fitted = "stretched" if self.resize == "stretch" else f"cropped ({self.crop_fraction:g})"
+        mean, std = (" ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
+        return f"{self.channels} pictures {fitted} to {self.width} x {self.height}; mean {mean} and std {std} of 0..1"
+
     @property
     def depth(self) -> int:
         return 1 if self.channels == "gray" else 3

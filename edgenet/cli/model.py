@@ -1,34 +1,138 @@
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from edgenet.cli import options as o
 from edgenet.cli.output import print_facts, print_json
-from edgenet.errors import EdgenetError
+from edgenet.errors import EdgenetError, InputError
 
-app = typer.Typer(no_args_is_help=True, help="Make and score bundles.")
+app = typer.Typer(no_args_is_help=True, help="Make, cut and score bundles.")
+
+Size = Annotated[int | None, Option(metavar="PX", help="The side of the square that pictures are resized to.")]
+Mean = Annotated[str | None, Option(metavar="R,G,B", help="Taken off each pixel, in the model's channel order.")]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="What each pixel is then divided by.")]
+PixelMax = Annotated[int | None, Option(metavar="1|255", help="What white is before --mean and --std. Default: 1.")]
+Channels = Annotated[str | None, Option(metavar="rgb|bgr|gray", help="The channel order that the model takes.")]
+Resize = Annotated[str | None, Option(metavar="stretch|crop", help="How a picture is fitted to the size.")]
+
+
+def _picture_options(**given: Any) -> dict[str, Any]:
+    for key in ("mean", "std"):
+        given[key] = given[key] and given[key].strip("[]()").replace(",", " ").split()
+    return {key: value for key, value in given.items() if value is not None}
+
+
+@contextlib.contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise EdgenetError(f'This needs {error.name}. In a clone of edgenet, run: pip install ".[{extra}]"') from None
 
 
 @app.command()
 def build(
-    recipe: Annotated[Path, Argument(help="A recipe file.")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to make.")],
+    recipe: Annotated[
+        str | None, Argument(help="A recipe file, or a shipped one such as resnet50. Options win.")
+    ] = None,
+    backbone: Annotated[
+        str | None, Option(metavar="NAME_OR_FILE", help="timm/NAME, torchvision/NAME, or an ONNX classifier.")
+    ] = None,
+    images: Annotated[
+        str | None, Option(metavar="DIR", help="Class folders, a flat folder, or torchvision:DATA_SET.")
+    ] = None,
+    weights: Annotated[str | None, Option(metavar="hub|none|FILE", help="Safetensors or a state dict.")] = None,
+    labels: Annotated[str | None, Option(metavar="FILE|A,B", help="Class names, in the outputs' order.")] = None,
+    method: Annotated[
+        str | None, Option(metavar="frozen|joint|distill", help="Default: frozen with labels, distill without.")
+    ] = None,
+    head: Annotated[
+        str | None, Option(metavar="keep|new", help="Whether the backbone's head is the last exit.")
+    ] = None,
+    exits: Annotated[
+        str | None, Option(metavar="A,B", help="Modules or tensors to put exits after. Default: chosen by measuring.")
+    ] = None,
+    max_accuracy_loss: Annotated[
+        float | None, Option(metavar="POINTS", help="What the default thresholds may cost. Default: 1.")
+    ] = None,
+    int8: Annotated[bool | None, Option("--int8/--no-int8", help="Quantise the stages that can bear it.")] = None,
+    bottleneck: Annotated[
+        bool | None, Option("--bottleneck/--no-bottleneck", help="Train a codec for the first token.")
+    ] = None,
+    size: Size = None,
+    mean: Mean = None,
+    std: Std = None,
+    pixel_max: PixelMax = None,
+    channels: Channels = None,
+    resize: Resize = None,
+    seed: Annotated[int | None, Option(metavar="S", help="Fixes the split and the training.")] = None,
+    keep_work: Annotated[bool, Option("--keep-work", help="Keep BUNDLE.work, which speeds up the next build.")] = False,
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
-    """Train a model with early exits, and write it as a bundle."""
+    """Give a classifier early exits, and write it as a bundle. Run it again to go on after an interruption."""
     from edgenet.build.recipe import load_recipe
+    from edgenet.lab.explain import build_facts
 
-    plan = load_recipe(recipe, settings or [])
-    try:
+    options = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
+    options |= {"backbone": backbone, "images": images, "weights": weights, "labels": labels, "method": method}
+    options |= {"head": head, "exits": exits and exits.replace(",", " ").split(), "int8": int8, "seed": seed}
+    options |= {"max_accuracy_loss": max_accuracy_loss, "bottleneck": bottleneck}
+    plan = load_recipe(recipe, options, settings or [])
+    with _needing("train"):
         from edgenet.build.pipeline import build_bundle
-    except ModuleNotFoundError as error:
-        raise EdgenetError(f'Building needs {error.name}. In a clone, run: pip install ".[train]"') from None
-    bundle = build_bundle(plan, out)
-    about = bundle.manifest.about
-    print_json(about) if as_json else print_facts(f"Wrote {out} ({bundle.model_id}).", {})
+    try:
+        bundle = build_bundle(plan, out, keep_work)
+    except KeyboardInterrupt:
+        raise EdgenetError("Stopped. The same command goes on from here.") from None
+    if as_json:
+        print_json({"model": bundle.model_id, "thresholds": bundle.manifest.thresholds, **bundle.manifest.about})
+    else:
+        print_facts(f"Wrote {out} ({bundle.model_id}).", build_facts(bundle.manifest))
+
+
+@app.command()
+def split(
+    file: Annotated[Path, Argument(help="Any ONNX model.")],
+    list_cuts: Annotated[bool, Option("--list", help="Show each valid cut and its bytes.")] = False,
+    stages: Annotated[int | None, Option(min=1, max=64, metavar="N", help="Stages of about equal compute.")] = None,
+    at: Annotated[list[int] | None, Option(metavar="CUT", help="A cut's number from --list. May be repeated.")] = None,
+    out: Annotated[Path | None, Option(metavar="BUNDLE", help="The folder to make.")] = None,
+    shape: Annotated[
+        list[str] | None, Option(metavar="NAME=1,3,H,W", help="An input's usual shape, where the file leaves it open.")
+    ] = None,
+    example: Annotated[Path | None, Option(metavar="FILE", help="A picture or .npz file to run it on.")] = None,
+    share_inputs: Annotated[bool, Option("--share-inputs", help="Let --stages cut where an input crosses.")] = False,
+    size: Size = None,
+    mean: Mean = None,
+    std: Std = None,
+    pixel_max: PixelMax = None,
+    channels: Channels = None,
+    resize: Resize = None,
+    as_json: o.Json = False,
+) -> None:
+    """Cut an ONNX model into a bundle with no exits, which answers with its output tensors."""
+    from edgenet import tomlfile
+    from edgenet.build.preprocessing import PictureOptions
+
+    if [list_cuts, stages is not None, bool(at)].count(True) != 1 or list_cuts == bool(out):
+        raise InputError("Give --list; or --stages N or --at CUT, with --out BUNDLE.")
+    with _needing("plan"):
+        from edgenet.build.split import PlainModel
+    given = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
+    model = PlainModel(file, tomlfile.convert(given, PictureOptions, "model split"), shape or [], example)
+    cuts = model.choose(stages, at or [], share_inputs) if out else model.cuts
+    title = f"Wrote {out} ({model.write(cuts, out).model_id}), cut at:" if out else f"{file} has {len(cuts)} cuts."
+    numbers = {id(cut): number for number, cut in enumerate(model.cuts)}
+    if as_json:
+        print_json({"cuts": [{"cut": numbers[id(cut)], **vars(cut)} for cut in cuts], "warnings": model.notes.warnings})
+    else:
+        print_facts(title, {str(numbers[id(cut)]): str(cut) for cut in cuts})
 
 
 @app.command("eval")
@@ -38,6 +142,9 @@ def evaluate(
     threshold: Annotated[
         str | None, Option(metavar="T", help="One for all exits, or a list such as 0.9,0.8,0.7. Default: the bundle's.")
     ] = None,
+    codec: Annotated[
+        o.CodecKind, Option(case_sensitive=False, help="Encode every token, as if each crossed a link.")
+    ] = o.CodecKind.RAW,
     count: o.Count = None,
     seed: o.Seed = 0,
     out: o.Out = None,
@@ -49,7 +156,7 @@ def evaluate(
     from edgenet.lab.feed import schedule_at
     from edgenet.lab.recorder import Recorder
 
-    alone, model = reference.one_process(bundle, threshold)
+    alone, model = reference.one_process(bundle, threshold, codec.value)
     feed = o.feed_of(inputs, None, o.ArrivalKind.POISSON, None, count, seed)
     recorder = Recorder(alone, model, schedule_at(None, alone, model, feed), out)
     watch(recorder, lambda: reference.evaluate(model, recorder), out, as_json)

@@ -21,6 +21,12 @@ class BrokerKind(str, Enum):
     AMQTT = "amqtt"
 
 
+class CodecKind(str, Enum):
+    RAW = "raw"
+    UINT8 = "uint8"
+    BOTTLENECK = "bottleneck"
+
+
 TopologyName = Annotated[str, Argument(metavar="TOPOLOGY", help="A topology file, or a built-in name such as mesh3.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Overrides a key of the file. May be repeated.")

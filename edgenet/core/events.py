@@ -28,6 +28,8 @@ class StageFinished:
     data: object
     verdict: Verdict | None
     elapsed_ms: float
+    # From the last stage of a model that is no classifier.
+    outputs: tuple[WireTensor, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,18 @@
 """This node's side of every conversation with its peers: gossip, probes, credit, tokens and answers."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from edgenet.core.answers import AnswerParts, in_parts
 from edgenet.core.events import Instruction, MessageArrived, Publish, Tell
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import JobQueue
 from edgenet.edge.reader import EdgeReaders
 from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
-from edgenet.wire.messages import Answer, Chunk, Credit, Ping, Pong, State, Token, Verdict
-from edgenet.wire.tensors import Malformed
+from edgenet.wire.messages import Answer, Chunk, Credit, Outputs, Ping, Pong, State, Token, Verdict
+from edgenet.wire.tensors import Malformed, Tensors, WireTensor, decode
 
 PING_GAP_MS = 1000.0
 PING_PADDING = bytes(50 * 50 * 4)  # The thesis times a link with a 50 x 50 matrix.
@@ -38,6 +39,12 @@ class TokenRead:
     size: int
 
 
+@dataclass(frozen=True)
+class AnswerRead:
+    answer: Answer
+    outputs: Tensors | None = None
+
+
 class Exchange:
     def __init__(
         self,
@@ -53,8 +60,9 @@ class Exchange:
         self.peers = PeerTable(topology, me.node, me.boot, me.model)
         buffer_bytes = int(topology.file.nodes[me.node].buffer_mb * 2**20)
         self.readers = EdgeReaders(topology.senders(me.node), buffer_bytes, counts)
+        self._answer_parts = AnswerParts()
 
-    def receive(self, message: MessageArrived, now_ms: float) -> TokenRead | Answer | None:
+    def receive(self, message: MessageArrived, now_ms: float) -> TokenRead | AnswerRead | None:
         """Handles what concerns only the peers, and returns what concerns a request."""
         sender, kind, to = message.address
         if sender == self._me.node or to not in ("", self._me.node):
@@ -66,9 +74,7 @@ class Exchange:
             if kind == "work":
                 return self._on_chunk(sender, messages.unpack(message.payload, Chunk), message.broker)
             if kind == "answer":
-                answer = messages.unpack(message.payload, Answer)
-                self._check(answer.best, required=answer.refused is None)
-                return answer
+                return self._on_answer(sender, messages.unpack(message.payload, Answer))
             if kind == "state":
                 self._on_state(sender, messages.unpack_state(message.payload), message.broker, now_ms)
             elif kind == "control":
@@ -84,6 +90,14 @@ class Exchange:
             raise Malformed("an answer with no verdict")
         if verdict and (verdict.label >= len(self._me.labels) or verdict.exit >= self._topology.stage_count):
             raise Malformed("a verdict that this model cannot give")
+
+    def _on_answer(self, sender: str, answer: Answer) -> AnswerRead | None:
+        if self._me.labels or answer.refused is not None:
+            self._check(answer.best, required=answer.refused is None)
+            return AnswerRead(answer)
+        self._check(answer.best)
+        whole = self._answer_parts.add(sender, answer)
+        return None if whole is None else AnswerRead(answer, decode(messages.unpack(whole, Outputs).tensors))
 
     def _on_chunk(self, sender: str, chunk: Chunk, broker: int) -> TokenRead | None:
         if sender not in self.readers:
@@ -141,6 +155,7 @@ class Exchange:
     def _lose(self, peer: Peer, why: str) -> None:
         self.peers.remove(peer)
         self.readers.close(peer.name)
+        self._answer_parts.forget(peer.name)
         self._emit(Tell(f"{peer.name} {why}."))
         self._on_lost(peer.name)
 
@@ -166,7 +181,9 @@ class Exchange:
         for chunk in peer.writer.write(messages.pack(token), tag=token.stage):
             self._emit(Publish("work", peer.name, messages.pack(chunk), peer.broker))
 
-    def send_answer(self, token: Token, refused: str | None = None) -> None:
+    def send_answer(
+        self, token: Token, refused: str | None = None, outputs: Sequence[WireTensor] | None = None
+    ) -> None:
         answer = Answer(
             boot=token.boot,
             request=token.request,
@@ -175,7 +192,8 @@ class Exchange:
             path=token.path,
             refused=refused,
         )
-        self._emit(Publish("answer", token.origin, messages.pack(answer), self._route(token.origin)))
+        for part in [answer] if outputs is None else in_parts(answer, messages.pack(Outputs(tuple(outputs)))):
+            self._emit(Publish("answer", token.origin, messages.pack(part), self._route(token.origin)))
 
     def _route(self, name: str, fallback: int | None = None) -> int | None:
         peer = self.peers.get(name)

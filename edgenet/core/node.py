@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from edgenet.core import events as ev
 from edgenet.core.adaptation import Adaptation
+from edgenet.core.answers import MAX_OUTPUT_BYTES
 from edgenet.core.exchange import Exchange, Identity, TokenRead
 from edgenet.core.peers import Peer
 from edgenet.core.queues import Job, JobQueue
@@ -18,6 +19,7 @@ from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
 from edgenet.wire.messages import Answer, State, Token, Vitals
 from edgenet.wire.results import Reason
+from edgenet.wire.tensors import Tensors, decode
 
 SWEEP_MS = 100.0
 MAX_WAITING = 256
@@ -89,7 +91,7 @@ class Core:
                 if isinstance(received, TokenRead):
                     self._on_token(received, event.broker, now_ms)
                 elif received:
-                    self._on_answer(received, now_ms)
+                    self._on_answer(received.answer, received.outputs, now_ms)
             case ev.BrokerChanged(connected=True):
                 self._gossip()
             case ev.BrokerChanged(broker):
@@ -197,10 +199,13 @@ class Core:
         request = self._own_request(token)
         is_last = token.stage == self._topology.stage_count
         if is_last or (verdict and self.adaptation.is_confident(stage, verdict.confidence)):
-            if request:
-                self.requests.answer(request, best, path, now_ms)
+            outputs = finished.outputs
+            if outputs and sum(len(tensor.data) for tensor in outputs) > MAX_OUTPUT_BYTES:
+                self._abandon(token, Reason.STAGE_FAILED, now_ms, f"outputs over {MAX_OUTPUT_BYTES >> 20} MiB")
+            elif request:
+                self.requests.answer(request, best, path, None if outputs is None else decode(outputs), now_ms)
             elif token.origin != self._me.node:
-                self.exchange.send_answer(token)
+                self.exchange.send_answer(token, outputs=outputs)
             return
         if request:
             request.saw(best, path)
@@ -221,14 +226,14 @@ class Core:
 
     # Answers and second attempts
 
-    def _on_answer(self, answer: Answer, now_ms: float) -> None:
+    def _on_answer(self, answer: Answer, outputs: Tensors | None, now_ms: float) -> None:
         request = self.requests.get(answer.boot, answer.request)
         if request is None:
             self.counts["late_answer"] += 1
         elif answer.refused is None:
             if request.checkpoint:
                 self._slowest_ms = max(self._slowest_ms, now_ms - request.sent_ms)
-            self.requests.answer(request, answer.best, answer.path, now_ms)
+            self.requests.answer(request, answer.best, answer.path, outputs, now_ms)
         else:
             request.saw(answer.best, answer.path)
             self._on_refusal(request, answer.attempt, answer.refused, now_ms)

@@ -12,6 +12,7 @@ from edgenet.core.queues import Job
 from edgenet.topology.schema import Policy
 from edgenet.wire.messages import Verdict
 from edgenet.wire.results import Reason, Result, answer_fields
+from edgenet.wire.tensors import Tensors
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +26,7 @@ class Request:
     failures: int = 0
     best: Verdict | None = None
     path: tuple[str, ...] = ()
+    outputs: Tensors | None = None
     # While its token is away: the job as it left, to try again from, and where and when it went.
     checkpoint: Job | None = None
     sent_to: str = ""
@@ -72,8 +74,10 @@ class Requests:
         while self.next_expiry_ms <= now_ms:
             self.close(self._open[self._expiries[0][1]], now_ms, self.expiry_reason)
 
-    def answer(self, request: Request, verdict: Verdict | None, path: tuple[str, ...], now_ms: float) -> None:
-        request.best, request.path = verdict, path
+    def answer(
+        self, request: Request, verdict: Verdict | None, path: tuple[str, ...], outputs: Tensors | None, now_ms: float
+    ) -> None:
+        request.best, request.path, request.outputs = verdict, path, outputs
         self.close(request, now_ms)
 
     def close(self, request: Request, now_ms: float, reason: Reason | None = None, detail: str | None = None) -> None:
@@ -88,6 +92,7 @@ class Requests:
             reason=reason.value if reason else None,
             detail=detail,
             **answer_fields(best, self._me.labels),
+            outputs=None if request.outputs is None else dict(request.outputs),
             path=request.path,
             latency_ms=round(now_ms - request.arrived_ms, 3),
             model=self._me.model,

@@ -1,22 +1,25 @@
 """A bundle's stages, loaded and warm: what an agent's inference thread and `model eval` both run."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edgenet.bundle.manifest import Bundle
-from edgenet.bundle.pictures import Picture
+from edgenet.bundle.arrays import Input, given_arrays
+from edgenet.bundle.manifest import EXAMPLE, Bundle
 from edgenet.engine.sessions import Processor, RunFailed, Session
 from edgenet.errors import InputError
 from edgenet.wire import tensors as codecs
 from edgenet.wire.messages import Verdict
 from edgenet.wire.tensors import Tensors, WireTensor
 
-INPUT = "image"
+# An encoder takes TENSOR and gives CODE; a decoder does the reverse.
+TENSOR, CODE = "tensor", "code"
 WARM_UP_RUNS = 500
 WARM_UP_MS = 150.0
 
@@ -28,41 +31,62 @@ class Engine:
         """Loads the `held` stages, or all. With `time_all` it also times, and then lets go of, the others."""
         self._manifest = manifest = bundle.manifest
         held = range(bundle.stage_count) if held is None else held
-        self._sessions: dict[int, Session] = {}
+        self._sessions: dict[str, Session] = {}
         self.stage_ms = [0.0] * bundle.stage_count
-        # What a token carries into each stage, on a picture of noise.
+        # What a token carries into each stage, for a picture of noise or the bundle's example.
         self.examples: list[Tensors] = []
-        shape = (manifest.preprocess.height, manifest.preprocess.width, 3)
-        tensors = self.prepare(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
+        tensors = self.prepare(_example(bundle))
         for index, stage in enumerate(manifest.stages[: None if time_all else max(held) + 1]):
             runs_on = processor if index in held or time_all else Processor(["cpu"], threads=processor.threads)
-            self._sessions[index] = Session(bundle.folder / stage.file, runs_on, manifest.files[stage.file])
+            self._sessions[stage.file] = Session(bundle.folder / stage.file, runs_on, manifest.files[stage.file])
             self.examples.append(tensors)
-            try:
+            with _damage_to(bundle, index):
                 self.stage_ms[index] = least_ms(self.run, index, tensors)
                 tensors, _ = self.run(index, tensors)
-            except RunFailed as error:
-                raise InputError(f"The bundle {bundle.folder} does not run: stage {index}: {error}.") from None
             if index not in held:
-                del self._sessions[index]
-        sessions = self._sessions.values()
+                del self._sessions[stage.file]
+        sessions = list(self._sessions.values())
         self.provider = "+".join(dict.fromkeys(session.provider for session in sessions))
         self.precision = "+".join(dict.fromkeys(session.precision for session in sessions))
         self.warnings = list(dict.fromkeys(text for session in sessions for text in session.warnings))
+        for index, example in enumerate([*self.examples, tensors][: bundle.stage_count]):
+            if bottleneck := manifest.stages[index].bottleneck:
+                for file in (bottleneck.encoder, bottleneck.decoder):
+                    self._sessions[file] = Session(bundle.folder / file, processor, manifest.files[file])
+                with _damage_to(bundle, index):
+                    self.unpack(index, self.pack(index, example, "bottleneck"))
 
-    def prepare(self, picture: Picture) -> Tensors:
-        return {INPUT: self._manifest.preprocess.tensor(picture)}
+    def prepare(self, data: Input) -> Tensors:
+        manifest = self._manifest
+        if manifest.inputs and (arrays := given_arrays(data, manifest.inputs, bool(manifest.preprocess))) is not None:
+            return arrays
+        if manifest.preprocess is None or isinstance(data, Mapping):
+            takes = "pictures" if manifest.preprocess else f"{', '.join(manifest.input_names)} in an .npz file"
+            raise InputError(f"this model takes {takes}")
+        return {manifest.input_names[0]: manifest.preprocess.tensor(data)}
 
     def run(self, index: int, tensors: Tensors) -> tuple[Tensors, Verdict | None]:
         """The tensors that are alive after the stage, and what its exit says."""
         stage = self._manifest.stages[index]
-        known = {**tensors, **self._sessions[index].run(tensors)}
+        known = {**tensors, **self._sessions[stage.file].run(tensors)}
         try:
             passed = {name: known[name] for name in stage.passes}
             scores = known[stage.logits] if stage.logits else None
         except KeyError as missing:
             raise RunFailed(f"the tensor {missing} is missing") from None
         return passed, None if scores is None else self._verdict(index, scores, stage.temperature)
+
+    def infer(
+        self, tensors: Tensors, thresholds: Sequence[float], codec: str = "raw"
+    ) -> tuple[Tensors, Verdict | None]:
+        """Stage after stage until an exit is confident, with every token encoded as if it crossed a link."""
+        for index, threshold in enumerate([*thresholds, -1.0]):
+            if index and codec != "raw":
+                tensors = self.unpack(index, self.pack(index, tensors, codec))
+            tensors, verdict = self.run(index, tensors)
+            if verdict and verdict.confidence > threshold:
+                break
+        return tensors, verdict
 
     def _verdict(self, exit: int, scores: NDArray[Any], temperature: float) -> Verdict:
         """The confidence is the highest softmax probability, as in the thesis."""
@@ -75,11 +99,36 @@ class Engine:
         return Verdict(exit, label, 1 / float(np.exp((scores - scores[label]) / temperature).sum()))
 
     def pack(self, index: int, tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
-        """Encodes the input of a stage for a link."""
-        return codecs.encode(tensors, codec)
+        """Encodes the input of a stage for a link. What a bottleneck does not cover goes as uint8."""
+        bottleneck = self._manifest.stages[index].bottleneck
+        if codec != "bottleneck" or bottleneck is None:
+            return codecs.encode(tensors, "raw" if codec == "raw" else "uint8")
+        code = self._sessions[bottleneck.encoder].run({TENSOR: tensors[bottleneck.tensor]})
+        rest = {name: array for name, array in tensors.items() if name != bottleneck.tensor}
+        return (replace(codecs.encode(code, "raw")[0], codec=codec), *codecs.encode(rest, "uint8"))
 
     def unpack(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
-        return codecs.decode(packed)
+        bottleneck = self._manifest.stages[index].bottleneck
+        if bottleneck is None or not packed or packed[0].codec != "bottleneck":
+            return codecs.decode(packed)
+        tensors = codecs.decode([replace(packed[0], codec="raw", name=CODE), *packed[1:]])
+        decoded = self._sessions[bottleneck.decoder].run({CODE: tensors.pop(CODE)})
+        return {**tensors, bottleneck.tensor: decoded[TENSOR]}
+
+
+def _example(bundle: Bundle) -> Input:
+    preprocess = bundle.manifest.preprocess
+    if bundle.manifest.inputs or preprocess is None:
+        return (bundle.folder / EXAMPLE).read_bytes()
+    return np.random.default_rng(0).integers(0, 256, (preprocess.height, preprocess.width, 3), np.uint8)
+
+
+@contextlib.contextmanager
+def _damage_to(bundle: Bundle, stage: int) -> Iterator[None]:
+    try:
+        yield
+    except (RunFailed, KeyError) as error:
+        raise InputError(f"The bundle {bundle.folder} does not run: stage {stage}: {error}.") from None
 
 
 def least_ms(work: Callable[..., object], *arguments: object) -> float:

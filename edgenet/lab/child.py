@@ -20,7 +20,7 @@ from edgenet.lab.player import Player
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import TopologyFile
 from edgenet.wire.messages import State
-from edgenet.wire.results import Result
+from edgenet.wire.results import Result, to_json
 
 READING_GAP_S = 0.1
 
@@ -55,7 +55,7 @@ class _Parent(logging.Handler):
     def tell(self, news: News) -> None:
         try:
             with self._writing:
-                self._pipe.write(msgspec.json.encode(news) + b"\n")
+                self._pipe.write(to_json(news) + b"\n")
                 self._pipe.flush()
         except BrokenPipeError:
             os._exit(1)

@@ -1,6 +1,6 @@
 """The one-process reference: each input runs stage after stage until an exit is confident. No queue, no network."""
 
-from collections.abc import Sequence
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -11,14 +11,14 @@ from edgenet.engine.sessions import Processor, RunFailed
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.lab.recorder import Recorder
+from edgenet.tomlfile import refuse
+from edgenet.topology.findings import model_mistakes
 from edgenet.topology.fleet import Topology
-from edgenet.topology.schema import Node, Policy, TopologyFile
-from edgenet.wire.messages import Verdict
+from edgenet.topology.schema import Codec, Node, Policy, TopologyFile
 from edgenet.wire.results import Reason, Result, answer_fields
-from edgenet.wire.tensors import Tensors
 
 
-def one_process(model: str, threshold: str | None) -> tuple[Topology, Bundle]:
+def one_process(model: str, threshold: str | None, codec: str = "raw") -> tuple[Topology, Bundle]:
     """The topology of the reference: a single node whose thresholds never move."""
     bundle = open_bundle(model)
     early = bundle.stage_count - 1
@@ -28,17 +28,12 @@ def one_process(model: str, threshold: str | None) -> tuple[Topology, Bundle]:
         given = []
     if given is not None and (len(given) not in (1, early, early + 1) or not all(0 <= value <= 1 for value in given)):
         raise InputError(f"--threshold is {threshold}, but must be one number between 0 and 1, or {early} with commas.")
-    policy = Policy(scheduler="local", adapt="none", threshold=given[0] if given and len(given) == 1 else given)
+    limits = given[0] if given and len(given) == 1 else given
+    policy = Policy(scheduler="local", adapt="none", threshold=limits, codec=cast(Codec, codec))
     file = TopologyFile(name=bundle.manifest.name, model=model, policy=policy, nodes={"local": Node(role="source")})
-    return Topology(file, model, bundle.manifest.thresholds), bundle
-
-
-def classify(engine: Engine, tensors: Tensors, thresholds: Sequence[float]) -> Verdict | None:
-    for stage, threshold in enumerate([*thresholds, -1.0]):
-        tensors, verdict = engine.run(stage, tensors)
-        if verdict and verdict.confidence > threshold:
-            break
-    return verdict
+    topology = Topology(file, model, bundle.manifest.thresholds)
+    refuse(model, list(model_mistakes(topology, bundle.manifest)))
+    return topology, bundle
 
 
 def evaluate(bundle: Bundle, recorder: Recorder) -> None:
@@ -54,9 +49,10 @@ def evaluate(bundle: Bundle, recorder: Recorder) -> None:
         at_ms = now_ms()
         result = Result(id=f"{node}-{number}", input=printable(name), status="ok", model=bundle.model_id, node=node)
         try:
-            verdict = classify(engine, engine.prepare(inputs.read(name)), topology.thresholds)
-            path = (node,) * (verdict.exit + 1 if verdict else 0)
-            result = replace(result, path=path, **answer_fields(verdict, bundle.manifest.labels))
+            tensors, verdict = engine.infer(engine.prepare(inputs.read(name)), topology.thresholds, topology.codec)
+            path = (node,) * (verdict.exit + 1 if verdict else bundle.stage_count)
+            answer = answer_fields(verdict, bundle.manifest.labels) or {"outputs": tensors}
+            result = replace(result, path=path, **answer)
         except (InputError, RunFailed) as error:
             reason = {TooLarge: Reason.TOO_LARGE, RunFailed: Reason.STAGE_FAILED}.get(type(error), Reason.BAD_INPUT)
             result = replace(result, status=reason.status, reason=reason.value, detail=str(error))

@@ -43,7 +43,7 @@ class Schedule:
         elif feed.arrivals != "poisson":
             raise InputError("--arrivals needs --rate.")
         self.feed, self.sources = feed, list(sources)
-        self.inputs = InputSet(DEMO_IMAGES if feed.inputs is None else Path(feed.inputs), labels)
+        self.inputs = InputSet(DEMO_IMAGES if feed.inputs is None else Path(feed.inputs), labels, tensors=not labels)
         self._nodes = _Spellings([*sources, *skipped], "source")
         self._pictures = _Spellings(self.inputs.names if feed.trace else [], f"picture in {self.inputs.path}")
         self._count = feed.count if feed.count or feed.trace else len(self.inputs.names)

@@ -15,7 +15,7 @@ from edgenet.lab.report import Reading, render_report
 from edgenet.lab.summary import Summary, Tally, versions
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State
-from edgenet.wire.results import Result
+from edgenet.wire.results import Result, to_json
 
 # Per node. A longer run keeps every second reading, and so on.
 MAX_READINGS = 1000
@@ -57,7 +57,7 @@ class Recorder:
             self.tally.add(result)
             try:
                 if self._out:
-                    self._open_results(self._out).write(msgspec.json.encode(result) + b"\n")
+                    self._open_results(self._out).write(to_json(result) + b"\n")
             except OSError as error:
                 self._failure = error
 

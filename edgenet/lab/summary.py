@@ -84,7 +84,8 @@ class Tally:
         at_s = result.arrival_s or 0.0
         self.arrival_s.append(at_s)
         self.latency_ms.append(result.latency_ms)
-        self.exit.append(NO_EXIT if result.exit is None else result.exit)
+        no_exit = self.exit_count - 1 if result.status == "ok" else NO_EXIT  # Output tensors count as the last exit.
+        self.exit.append(no_exit if result.exit is None else result.exit)
         self.statuses[result.status] += 1
         self.stages_run.update(result.path)
         if result.reason:

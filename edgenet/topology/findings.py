@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from edgenet.bundle.manifest import Manifest
 from edgenet.errors import suggest
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.fleet import Topology
@@ -16,6 +17,15 @@ def mistakes(topology: Topology) -> list[str]:
         return [f"has {len(topology.nodes)} nodes, but the limit is {MAX_NODES}."]
     structure = [*_nodes(topology), *_shape(topology)]
     return [*_brokers(topology), *_policy(topology), *(structure or _dead_ends(topology))]
+
+
+def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
+    policy = topology.policy
+    if policy.codec == "bottleneck" and not any(stage.bottleneck for stage in manifest.stages):
+        yield 'the codec is "bottleneck", but the model has none. Build it with --bottleneck.'
+    carried = [name for stage in manifest.stages[:-1] for name in stage.passes if name in manifest.input_names]
+    if carried and not policy.share_inputs and policy.scheduler != "local" and len(topology.nodes) > 1:
+        yield f"the model's tokens carry its input {carried[0]}. Set policy.share_inputs = true to let it leave."
 
 
 def cautions(topology: Topology) -> list[str]:

@@ -8,7 +8,7 @@ from edgenet import tomlfile
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.errors import InputError, suggest
 from edgenet.release import TOPOLOGIES
-from edgenet.topology.findings import mistakes
+from edgenet.topology.findings import mistakes, model_mistakes
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import TopologyFile
 
@@ -33,7 +33,7 @@ def load_topology(
     # A path typed on the command line starts from the current folder, as every other one there does.
     bundle = open_bundle(file.model, path.parent if file.model == model_in_file else Path())
     topology = Topology(file, title, bundle.manifest.thresholds)
-    tomlfile.refuse(title, mistakes(topology))
+    tomlfile.refuse(title, [*mistakes(topology), *model_mistakes(topology, bundle.manifest)])
     return topology, bundle
 
 

@@ -16,6 +16,7 @@ Duration = Annotated[float, Meta(ge=0, le=3_600_000)]
 Period = Annotated[float, Meta(ge=0.01, le=3_600_000)]
 
 Provider = Literal["tensorrt", "cuda", "cpu"]
+Codec = Literal["auto", "raw", "uint8", "bottleneck"]
 Precision = Literal["auto", "fp32", "fp16"]
 
 
@@ -49,7 +50,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     on_time_ms: Period = 500
     give_up_s: Annotated[float, Meta(ge=0.01, le=3600)] = 30
     share_inputs: bool = False
-    codec: Literal["auto", "raw", "uint8"] = "auto"
+    codec: Codec = "auto"
     gossip_ms: Annotated[float, Meta(ge=20, le=60_000)] = 250
     queue: QueueRules = QueueRules()
 

@@ -47,6 +47,14 @@ class Answer(Struct, frozen=True, kw_only=True):
     best: Verdict | None = None
     path: Path = ()
     refused: Name | None = None
+    # The output tensors of a model that is no classifier, packed, and spread over this many answers in a row.
+    parts: Count = 0
+    part: Count = 0
+    data: bytes = b""
+
+
+class Outputs(Struct, frozen=True):
+    tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)]
 
 
 class Chunk(Struct, frozen=True, kw_only=True):

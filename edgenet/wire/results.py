@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from edgenet.wire.messages import Verdict
+
+MAX_TOPIC_BYTES = 1_000_000
 
 
 class Reason(str, Enum):
@@ -38,6 +41,8 @@ class Result(Struct, frozen=True, kw_only=True):
     label: str | None = None
     confidence: float | None = None
     exit: int | None = None
+    # In place of a label, from a model that is no classifier: arrays in Python, nested lists in JSON.
+    outputs: dict[str, Any] | None = None
     path: tuple[str, ...] = ()
     latency_ms: float = 0.0
     model: str = ""
@@ -45,6 +50,18 @@ class Result(Struct, frozen=True, kw_only=True):
     # The source that took the input and, in a run, when it arrived, in seconds from the run's start.
     node: str = ""
     arrival_s: float | None = None
+
+
+to_json = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode
+
+
+def for_topic(result: Result) -> bytes:
+    """A broker disconnects a client whose packet is too large, so the largest outputs are left out."""
+    values = sum(array.size for array in (result.outputs or {}).values())
+    if values <= MAX_TOPIC_BYTES // 2 and len(payload := to_json(result)) <= MAX_TOPIC_BYTES:
+        return payload
+    detail = f"the outputs are over the topic's limit of {MAX_TOPIC_BYTES:,} bytes"
+    return to_json(msgspec.structs.replace(result, outputs=None, detail=detail))
 
 
 def answer_fields(verdict: Verdict | None, labels: Sequence[str]) -> dict[str, Any]:

@@ -1,0 +1,121 @@
+"""Calibration: a temperature for each exit, and the thresholds that buy the most accuracy for their compute."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgenet.bundle.manifest import OperatingPoint
+
+# What a whole network's compute is worth in accuracy, from "anything for speed" to "nothing".
+PRICES = tuple(np.geomspace(4, 0.002, 48))
+MAX_GAP = 0.02
+# One-sided 95%.
+MARGIN_ERRORS = 1.645
+
+
+@dataclass(frozen=True)
+class Exit:
+    """What one exit said of each picture in a set."""
+
+    confidence: NDArray[np.float64]
+    right: NDArray[np.bool_]
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.right.mean())
+
+    @classmethod
+    def of(cls, logits: NDArray[Any], truth: NDArray[np.int64], temperature: float) -> "Exit":
+        spread = np.exp((logits - logits.max(axis=1, keepdims=True)) / temperature).sum(axis=1, dtype=np.float64)
+        return cls(1 / spread, logits.argmax(axis=1) == truth)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Exit"]) -> "Exit":
+        return cls(np.concatenate([part.confidence for part in parts]), np.concatenate([part.right for part in parts]))
+
+
+def fit_temperature(logits: NDArray[Any], truth: NDArray[np.int64]) -> float:
+    """The one with the least cross-entropy. One picture's worth of doubt keeps a flawless exit's from going to 0."""
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    doubt = 1 / (len(truth) + 2)
+    wanted = (1 - doubt) * shifted[np.arange(len(truth)), truth].mean() + doubt * shifted.mean()
+    low, high = 0.05, 20.0
+    for _ in range(16):  # The loss is convex in 1 / temperature, so its slope changes sign once.
+        middle = math.sqrt(low * high)
+        weights = np.exp(shifted / middle)
+        expected = ((weights * shifted).sum(axis=1) / weights.sum(axis=1)).mean()
+        low, high = (middle, high) if expected > wanted else (low, middle)
+    return round(math.sqrt(low * high), 4)
+
+
+def outcome(exits: Sequence[Exit], thresholds: Sequence[float]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """For each picture, the exit that answers, and whether it is right."""
+    confident = [exit.confidence > threshold for exit, threshold in zip(exits, [*thresholds, -1.0], strict=True)]
+    taken = np.argmax(confident, axis=0)
+    return taken, np.array([exit.right for exit in exits])[taken, np.arange(len(taken))]
+
+
+def point_at(exits: Sequence[Exit], costs: Sequence[float], thresholds: Sequence[float]) -> OperatingPoint:
+    taken, right = outcome(exits, thresholds)
+    accuracy, compute = (round(float(values.mean()), 5) for values in (right, np.array(costs)[taken]))
+    return OperatingPoint(thresholds=tuple(thresholds), accuracy=accuracy, compute=compute)
+
+
+def frontier(exits: Sequence[Exit], costs: Sequence[float], prices: Sequence[float] = PRICES) -> list[OperatingPoint]:
+    """From the cheapest point to the most accurate. `costs` are the compute up to and including each exit."""
+    orders = [np.argsort(-exit.confidence) for exit in exits[:-1]]
+    thresholds = [0.0] * len(orders)
+    points = [point_at(exits, costs, thresholds), point_at(exits, costs, [1.0] * len(orders))]
+    # Each search starts where the last ended, and goes one exit at a time. So that none sticks, both ways round.
+    for price in (*prices, *reversed(prices)):
+        worth = [exit.right - price * cost for exit, cost in zip(exits, costs, strict=True)]
+        for _ in range(2):
+            onward = worth[-1]
+            for index in reversed(range(len(orders))):
+                confidence, order = exits[index].confidence, orders[index]
+                arrives = np.ones(len(order), bool)
+                for earlier in range(index):
+                    arrives &= exits[earlier].confidence <= thresholds[earlier]
+                order = order[arrives[order]] if arrives.any() else order
+                thresholds[index] = _best_cut(confidence[order], (worth[index] - onward)[order])
+                onward = np.where(confidence > thresholds[index], worth[index], onward)
+        points.append(point_at(exits, costs, thresholds))
+    corners = _undominated(points)
+    for one, other in pairwise(corners):  # A price only ever finds the corners of the hull.
+        between = np.linspace(one.thresholds, other.thresholds, 2 + int((other.compute - one.compute) / MAX_GAP))
+        corners = [*corners, *(point_at(exits, costs, row.round(6).tolist()) for row in between[1:-1])]
+    return _undominated(corners)
+
+
+def _undominated(points: Sequence[OperatingPoint]) -> list[OperatingPoint]:
+    best: list[OperatingPoint] = []
+    for point in sorted(points, key=lambda point: (point.compute, -point.accuracy)):
+        if not best or point.accuracy > best[-1].accuracy:
+            best.append(point)
+    return best
+
+
+def _best_cut(falling: NDArray[np.float64], gain: NDArray[np.float64]) -> float:
+    """The threshold above which leaving gains the most in all."""
+    leaving = int(np.concatenate([[0.0], np.cumsum(gain)]).argmax())
+    if leaving in (0, len(falling)):
+        return 1.0 if leaving == 0 else 0.0
+    return round(float(falling[leaving - 1] + falling[leaving]) / 2, 6)
+
+
+def default_point(
+    exits: Sequence[Exit], costs: Sequence[float], points: Sequence[OperatingPoint], max_loss: float
+) -> OperatingPoint:
+    """The cheapest that loses at most `max_loss` against the last exit, with room for the luck of the sample."""
+    last = exits[-1].right
+    for point in points:
+        _, right = outcome(exits, point.thresholds)
+        error = math.sqrt(1 + np.count_nonzero(right != last)) / len(last)
+        if last.mean() - right.mean() + MARGIN_ERRORS * error <= max_loss:
+            return point
+    return point_at(exits, costs, [1.0] * (len(exits) - 1))

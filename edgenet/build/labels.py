@@ -1,0 +1,63 @@
+"""A model's class names, in the order of its outputs, from an option or from a file as people keep one."""
+
+import json
+import re
+from pathlib import Path
+
+from edgenet.errors import InputError
+
+MAX_FILE_BYTES = 8 << 20
+
+_NUMBERED = re.compile(r"\{?\s*(\d+)\s*[\s,;:|=]\s*(\S.*?)[,}]?")
+
+
+def read_labels(text: str) -> list[str]:
+    """`text` is a file's path, or the names with commas between them."""
+    if "," in text and not (len(text) < 255 and Path(text).exists()):
+        return [name.strip() for name in text.split(",")]
+    path = Path(text).expanduser()
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"--labels {path}: is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+        content = path.read_text(encoding="utf-8-sig")
+        labels = _from_json(content) if path.suffix.lower() == ".json" else _from_lines(content)
+    except OSError as error:
+        raise InputError(f"--labels {path}: cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"--labels {path}: is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"--labels {path}: {error}.") from None
+    if len(labels) < 2:
+        raise InputError(f"--labels {path}: needs at least two names, one on each line.")
+    return labels
+
+
+def _from_json(content: str) -> list[str]:
+    value = json.loads(content)
+    value = value.get("id2label", value) if isinstance(value, dict) else value
+    if isinstance(value, list) and all(isinstance(name, str) for name in value):
+        return value
+    if isinstance(value, dict) and all(isinstance(number, int) for number in value.values()):
+        return _in_order([(number, name) for name, number in value.items()])
+    if isinstance(value, dict) and all(key.isdigit() and isinstance(name, str) for key, name in value.items()):
+        return _in_order([(int(key), name) for key, name in value.items()])
+    raise ValueError("must hold a list of names, or a table between names and their numbers")
+
+
+def _from_lines(content: str) -> list[str]:
+    lines = [bare for line in content.splitlines() if (bare := line.strip(" \t,;\xa0")) and not bare.startswith("#")]
+    if len(lines) == 1:
+        lines = re.split(r"\s*[,;\t]\s*", lines[0])
+    matches = [_NUMBERED.fullmatch(line.replace('"', "")) for line in lines]
+    first = next((place for place, match in enumerate(matches) if match), len(lines))
+    # What stands above a numbered list is its title and header.
+    if first <= 3 and len(lines) - first > 1 and all(matches[first:]):
+        return _in_order([(int(match[1]), match[2].strip("' ")) for match in matches if match])
+    return [line.strip('"') for line in lines]
+
+
+def _in_order(pairs: list[tuple[int, str]]) -> list[str]:
+    numbers = sorted(number for number, _ in pairs)
+    if numbers and (numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers)))):
+        raise ValueError("its numbers must count from 0 or 1, with none missing or repeated")
+    return [name for _, name in sorted(pairs)]

@@ -1,0 +1,43 @@
+"""Which of the candidate exits to keep, from their measured accuracy and cost."""
+
+from collections.abc import Sequence
+from itertools import combinations, pairwise
+
+import numpy as np
+
+from edgenet.build.frontier import PRICES, Exit, frontier
+
+# A fleet at rest, under load and overloaded: the accuracy that each gives up.
+LOSSES = (0.01, 0.03, 0.08, 0.15)
+# What one more exit must save, as a share of the whole network's compute, and what more stages must add in accuracy.
+MIN_SAVING = 0.01
+MIN_GAIN = 0.002
+
+
+def last_useful(exits: Sequence[Exit]) -> int:
+    """The stages after it buy nothing."""
+    best = max(exit.accuracy for exit in exits)
+    return next(index for index, exit in enumerate(exits) if exit.accuracy >= best - MIN_GAIN)
+
+
+def place(exits: Sequence[Exit], depths: Sequence[float], heads: Sequence[float], most: int, last: int) -> list[int]:
+    """At most `most` early exits, each more accurate than the one before, and then `last`.
+
+    `depths` is the backbone's compute up to each candidate, and `heads` is that of its own head.
+    """
+
+    def compute_needed(early: tuple[int, ...]) -> float:
+        chosen = [*early, last]
+        costs = np.array([depths[index] for index in chosen]) + np.cumsum([heads[index] for index in chosen])
+        points = frontier([exits[index] for index in chosen], costs.tolist(), PRICES[::2])
+        accuracy, compute = [point.accuracy for point in points], [point.compute for point in points]
+        needed = np.interp([exits[last].accuracy - loss for loss in LOSSES], accuracy, compute)
+        return float(needed.mean()) + MIN_SAVING * len(early)
+
+    choices = [
+        early
+        for count in range(most + 1)
+        for early in combinations(range(last), count)
+        if all(exits[before].accuracy < exits[after].accuracy for before, after in pairwise(early))
+    ]
+    return [*min(choices, key=compute_needed), last]

@@ -1,0 +1,73 @@
+"""How a model wants its pictures: what its file or hub says, overridden by what the user says."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
+
+from edgenet.bundle.arrays import TensorSpec
+from edgenet.bundle.pictures import Channels, Interpolation, Preprocess, Resize, Side
+from edgenet.errors import InputError
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+class PictureOptions(Struct, frozen=True, kw_only=True):
+    size: Side | None = None
+    channels: Channels | None = None
+    mean: list[float] = []
+    std: list[float] = []
+    # What white is before `mean` and `std` apply.
+    pixel_max: Literal[1, 255] = 1
+    resize: Resize | None = None
+    crop_fraction: Annotated[float, Meta(ge=0.1, le=1)] | None = None
+    interpolation: Interpolation | None = None
+
+    @property
+    def normalises(self) -> bool:
+        return bool(self.mean or self.std or self.pixel_max != 1)
+
+
+def declared_by(spec: TensorSpec) -> dict[str, Any] | None:
+    """The fields of `Preprocess` that an input's shape fixes; None if it is no picture."""
+    if len(spec.shape) != 4 or spec.shape[0] not in (None, 1):
+        return None
+    for layout, depth, sides in (("nchw", spec.shape[1], spec.shape[2:]), ("nhwc", spec.shape[3], spec.shape[1:3])):
+        if depth in (1, 3):
+            fixed = {key: side for key, side in zip(("height", "width"), sides, strict=True) if side}
+            return {"layout": layout, "channels": "gray" if depth == 1 else "rgb", **fixed}
+    return None
+
+
+def resolve(options: PictureOptions, defaults: dict[str, Any], fixed: dict[str, Any]) -> Preprocess:
+    """`fixed` is what the model's input shape leaves no choice about."""
+    given = {
+        key: value for key, value in structs.asdict(options).items() if value and key in Preprocess.__struct_fields__
+    }
+    if options.normalises:
+        if max(options.mean + options.std, default=0) > 2 * options.pixel_max:
+            raise InputError("mean and std are for pixels of 0 to 1. For values such as 123.7, add --pixel-max 255.")
+        given["mean"], given["std"] = (
+            tuple(value / options.pixel_max for value in values) for values in (options.mean or [0], options.std or [1])
+        )
+    if options.crop_fraction:
+        given.setdefault("resize", "crop")
+    if options.size:
+        given |= {"height": options.size, "width": options.size}
+    fields = defaults | fixed | given
+    if "height" not in fields or "width" not in fields:
+        raise InputError("The model does not say how large its pictures are. Give --size.")
+    if any(fields[key] != fixed.get(key, fields[key]) for key in ("height", "width")):
+        raise InputError(
+            f"--size is {options.size}, but the model takes only {fixed.get('width')} x {fixed.get('height')}."
+        )
+    if "channels" in fixed and (fields["channels"] == "gray") != (fixed["channels"] == "gray"):
+        raise InputError(f"--channels is {fields['channels']}, but the model takes {fixed['channels']} pictures.")
+    for key in {"mean", "std"} & (fields.keys() - given.keys()):
+        # Published figures are in RGB order.
+        values = tuple(fields[key])
+        orders = {"gray": (sum(values) / len(values),), "bgr": values[::-1]}
+        fields[key] = orders.get(fields.get("channels", "rgb"), values)
+    try:
+        return Preprocess(**fields)
+    except ValueError as error:
+        raise InputError(f"{error}.") from None

@@ -1,0 +1,170 @@
+"""`model split`: any ONNX model as a bundle of stages with no exits. It needs no torch."""
+
+import math
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from edgenet.build.preprocessing import PictureOptions, declared_by, resolve
+from edgenet.build.progress import Notes
+from edgenet.build.survey import session_of, survey
+from edgenet.build.work import Work
+from edgenet.bundle.arrays import MAX_ARRAY_BYTES, Arrays, TensorSpec, given_arrays
+from edgenet.bundle.inputs import read_input
+from edgenet.bundle.manifest import EXAMPLE, MAX_STAGES, Bundle, Manifest, Stage, seal
+from edgenet.bundle.pictures import Preprocess
+from edgenet.cut.files import input_specs, load_model
+from edgenet.cut.flow import Flow
+from edgenet.cut.parts import split
+from edgenet.cut.points import Cut, balanced, find_cuts
+from edgenet.engine.sessions import Processor, RunFailed, Session
+from edgenet.engine.stages import Engine
+from edgenet.errors import EdgenetError, InputError, suggest
+
+DEFAULT_SIDE = 224
+DEFAULT_LENGTH = 16
+
+
+class PlainModel:
+    def __init__(self, path: Path, pictures: PictureOptions, shapes: Sequence[str], example: Path | None) -> None:
+        self._path, self._is_scaled = path, pictures.normalises
+        model, warnings = load_model(path)
+        self.notes = Notes()
+        for text in warnings:
+            self.notes.warn(text)
+        self.specs = input_specs(Flow(model))
+        self.preprocess = _preprocess(self.specs, pictures)
+        self.example = self._read_example(example) if example else _made_up(self.specs, shapes, self.preprocess)
+        try:
+            self._flow, costs = survey(model, self.example)
+        except RunFailed as error:
+            tried = "; ".join(f"{name} {list(array.shape)}" for name, array in self.example.items())
+            raise InputError(f"{path}: does not run on {tried}: {error}. Give --shape or --example.") from None
+        weights = {tensor.name for tensor in model.graph.initializer}
+        if strange := [name for name in self._flow.outputs if name not in costs.seen and name not in weights]:
+            raise InputError(f"{path}: its output {strange[0]} is not a tensor of numbers, so no token can hold it.")
+        self.cuts = find_cuts(self._flow, costs)
+
+    def _read_example(self, path: Path) -> Arrays:
+        try:
+            data = read_input(path)
+            arrays = given_arrays(data, self.specs, bool(self.preprocess))
+            if arrays is None and self.preprocess is None:
+                raise InputError("the model takes no pictures, so this must be an .npz file")
+            return arrays or {self.specs[0].name: self.preprocess.tensor(data)}  # type: ignore[union-attr]
+        except InputError as error:
+            raise InputError(f"--example {path}: {error}.") from None
+
+    def choose(self, stages: int | None, at: Sequence[int], share_inputs: bool) -> list[Cut]:
+        if beyond := [number for number in at if not 0 <= number < len(self.cuts)]:
+            raise InputError(f"--at {beyond[0]}: the cuts are numbered 0 to {len(self.cuts) - 1}. See --list.")
+        if stages is None:
+            return [self.cuts[number] for number in sorted(set(at))]
+        usable = [cut for cut in self.cuts if share_inputs or not cut.carries_input]
+        if len(usable) < stages - 1:
+            why = " The others would carry an input; --share-inputs allows that." * (len(usable) < len(self.cuts))
+            raise InputError(f"{self._path}: has {len(usable)} usable cuts, too few for {stages} stages.{why}")
+        return balanced(usable, stages)
+
+    def write(self, cuts: Sequence[Cut], out: Path) -> Bundle:
+        if len(cuts) >= MAX_STAGES:
+            raise InputError(f"A bundle has at most {MAX_STAGES} stages.")
+        outputs = self._flow.outputs
+        if self.preprocess and not self._is_scaled:
+            self.notes.warn(
+                "Pictures will reach the model as values of 0 to 1. If it needs others, give --mean and --std."
+            )
+        with Work(out).open() as work:
+            stages = []
+            for index, part in enumerate(split(self._flow, [*(cut.tensors for cut in cuts), outputs], outputs)):
+                passes = tuple(outputs) if index == len(cuts) else part.passes
+                stages.append(Stage(file=f"stage{index}.onnx", passes=passes))
+                onnx.save(part.model, work.staging / stages[-1].file)
+            _save_example(work.staging / EXAMPLE, self.example)
+            manifest = Manifest(
+                name=out.resolve().name,
+                preprocess=self.preprocess,
+                inputs=tuple(self.specs),
+                stages=tuple(stages),
+                thresholds=(1.0,) * len(cuts),
+                about={
+                    "source": self._path.name,
+                    "cut_bytes": [cut.bytes for cut in cuts],
+                    "warnings": self.notes.warnings,
+                },
+            )
+            staged = seal(work.staging, manifest)
+            self._verify(staged)
+            return work.install(staged)
+
+    def _verify(self, bundle: Bundle) -> None:
+        """Against the user's file as it is, or as it was converted if ONNX Runtime cannot load that."""
+        try:
+            source = Session(self._path, Processor(["cpu"]))
+        except InputError:
+            source = session_of(self._flow.model)
+        chained, _ = Engine(bundle, Processor(["cpu"])).infer(self.example, bundle.manifest.thresholds)
+        once, again = source.run(self.example), source.run(self.example)
+        for name, expected in once.items():
+            got = chained[name]
+            if not _close(expected, again[name]):
+                self.notes.warn(f"The output {name} is random, so its values could not be checked.")
+            elif not _close(expected, got):
+                raise EdgenetError(f"The chained stages do not give the model's own {name}. Try other cuts with --at.")
+
+
+def _close(expected: NDArray[Any], got: NDArray[Any]) -> bool:
+    if expected.shape != got.shape or expected.dtype.kind != "f":
+        return np.array_equal(expected, got)
+    share = 2e-2 if expected.dtype == np.float16 else 1e-3
+    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return np.allclose(got, expected, rtol=share, atol=share * scale, equal_nan=True)
+
+
+def _save_example(path: Path, arrays: Arrays) -> None:
+    """`np.savez` would take a tensor named `file` for its own argument, and stamp the time."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w") as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _preprocess(specs: Sequence[TensorSpec], pictures: PictureOptions) -> Preprocess | None:
+    fixed = declared_by(specs[0]) if len(specs) == 1 and specs[0].dtype == "float32" else None
+    if fixed is None and pictures != PictureOptions():
+        raise InputError(
+            "Picture options need a model whose one input is a float32 picture. This one takes .npz files."
+        )
+    return None if fixed is None else resolve(pictures, {"height": DEFAULT_SIDE, "width": DEFAULT_SIDE}, fixed)
+
+
+def _made_up(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Preprocess | None) -> Arrays:
+    """Noise for floats, and ones for integers, which are usually ids, masks or counts."""
+    given, names = {}, [spec.name for spec in specs]
+    for text in shapes:
+        name, _, sizes = text.rpartition("=")
+        if not re.fullmatch(r"\d+([,x]\d+)*", sizes) or (name := name or names[0]) not in names:
+            raise InputError(f"--shape {text}: expected NAME=1,3,224,224 for an input. {suggest(name, names)}")
+        given[name] = tuple(map(int, re.split("[,x]", sizes)))
+    chance = np.random.default_rng(0)
+    if preprocess and not given:
+        return {
+            names[0]: preprocess.tensor(chance.integers(0, 256, (preprocess.height, preprocess.width, 3), np.uint8))
+        }
+    arrays = {}
+    for spec in specs:
+        other = DEFAULT_SIDE if declared_by(spec) else DEFAULT_LENGTH
+        shape = given.get(spec.name) or tuple(size or (other if axis else 1) for axis, size in enumerate(spec.shape))
+        if math.prod(shape) * np.dtype(spec.dtype).itemsize > MAX_ARRAY_BYTES:
+            raise InputError(
+                f"The input {spec.name} of {list(shape)} is over the limit of {MAX_ARRAY_BYTES >> 20} MiB."
+            )
+        values = chance.random(shape) if spec.dtype.startswith("float") else np.ones(shape)
+        arrays[spec.name] = np.asarray(values).astype(spec.dtype)
+    return given_arrays(arrays, specs, takes_pictures=False) or {}

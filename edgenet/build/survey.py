@@ -1,0 +1,61 @@
+"""Runs an ONNX model that is still in memory, and learns its tensors' types and shapes from one run."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import ModelProto, ValueInfoProto, helper
+
+from edgenet.cut.files import CARRIED
+from edgenet.cut.flow import Flow
+from edgenet.cut.points import Costs, Seen
+from edgenet.engine.sessions import Processor, Session
+from edgenet.errors import InputError
+from edgenet.wire.tensors import DTYPES, Tensors
+
+CPU = Processor(["cpu"])
+
+
+def session_of(model: ModelProto, processor: Processor = CPU) -> Session:
+    with tempfile.TemporaryDirectory(prefix="edgenet-") as folder:
+        path = Path(folder, "model.onnx")
+        onnx.save(model, path)
+        try:
+            return Session(path, processor)
+        except InputError as error:
+            raise InputError(str(error).replace(str(path), "The model")) from None
+
+
+def with_outputs(model: ModelProto, names: list[str]) -> ModelProto:
+    """A copy that gives these tensors. ONNX Runtime works out their types."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    known = {tensor.name: tensor for tensor in (*model.graph.value_info, *model.graph.output)}
+    copy.graph.ClearField("output")
+    copy.graph.output.extend(known.get(name, ValueInfoProto(name=name)) for name in names)
+    return copy
+
+
+def survey(model: ModelProto, example: Tensors) -> tuple[Flow, Costs]:
+    """Inference of shapes stops at custom operators and computed shapes; a run does not."""
+    flow = Flow(onnx.shape_inference.infer_shapes(model))
+    names = [name for node in flow.nodes for name in node.output if name and _may_be_plain(flow.types.get(name))]
+    values = {**example, **session_of(with_outputs(model, names or flow.outputs)).run(example)}
+    seen = {
+        name: Seen(value.dtype, value.shape)
+        for name, value in values.items()
+        if isinstance(value, np.ndarray) and value.dtype.name in DTYPES and value.ndim <= 8
+    }
+    for name, one in seen.items():
+        if name not in flow.types or not flow.types[name].type.tensor_type.HasField("shape"):
+            kind = helper.np_dtype_to_tensor_dtype(one.dtype)
+            flow.types[name] = helper.make_tensor_value_info(name, kind, [None] * len(one.shape))
+    return flow, Costs(flow, seen)
+
+
+def _may_be_plain(declared: ValueInfoProto | None) -> bool:
+    """Whether it could be a tensor that NumPy holds."""
+    if declared is None or declared.type.WhichOneof("value") is None:
+        return True
+    return declared.type.tensor_type.elem_type in CARRIED

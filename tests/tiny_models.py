@@ -1,0 +1,50 @@
+"""Pictures and ONNX models that are small enough to make in a test."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from PIL import Image
+
+COLOURS = ("blue", "green", "red")
+
+
+def colour_picture(chance, colour, side=16):
+    """Noise, with one channel raised by anything from a little to a lot."""
+    pixels = chance.integers(0, 130, (side, side, 3))
+    pixels[..., 2 - COLOURS.index(colour)] += chance.integers(30, 125)
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def save_colours(folder, each, flat=False, seed=0):
+    chance = np.random.default_rng(seed)
+    for colour in COLOURS:
+        place = folder if flat else folder / colour
+        place.mkdir(parents=True, exist_ok=True)
+        for number in range(each):
+            colour_picture(chance, colour).save(place / f"{colour}{number}.png")
+    return folder
+
+
+def save_model(path, text, weights=None, opset=17, **how):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in (weights or {}).items())
+    onnx.save(model, path, **how)
+    return path
+
+
+def save_colour_model(path, batch="n", softmax=False, nhwc_bytes=False):
+    """Six convolutions that pass the picture along among noise, and a head that names the brightest channel."""
+    chance = np.random.default_rng(0)
+    weights = {"head": np.zeros((3, 16), np.float32)}
+    weights["head"][:, :3] = 20 * np.eye(3)[::-1]
+    lines = ["f = Cast<to=1>(x)", "r0 = Transpose<perm=[0,3,1,2]>(f)"] if nhwc_bytes else ["r0 = Identity(x)"]
+    for layer in range(1, 7):
+        kernel = chance.normal(0, 0.1, (16, 3 if layer == 1 else 16, 3, 3)).astype(np.float32)
+        kernel[:3] = 0
+        kernel[range(3), range(3), 1, 1] = 1
+        weights |= {f"w{layer}": kernel, f"b{layer}": np.zeros(16, np.float32)}
+        lines += [f"c{layer} = Conv<pads=[1,1,1,1]>(r{layer - 1}, w{layer}, b{layer})", f"r{layer} = Relu(c{layer})"]
+    lines += ["p = GlobalAveragePool(r6)", "row = Flatten(p)", "s = Gemm<transB=1>(row, head)"]
+    lines += ["y = Softmax(s)" if softmax else "y = Identity(s)"]
+    taken = f"uint8[{batch},16,16,3]" if nhwc_bytes else f"float[{batch},3,16,16]"
+    return save_model(path, f"({taken} x) => (float[{batch},3] y) {{ {' '.join(lines)} }}", weights)
