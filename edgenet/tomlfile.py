@@ -1,9 +1,10 @@
 """Reads a TOML file that a user wrote into msgspec structs, and words every mistake in it at once."""
 
+import functools
 import json
 import re
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -62,6 +63,12 @@ def apply_settings(table: dict[str, Any], settings: Iterable[str]) -> None:
         inner[spelled_in(inner, leaf)] = value
 
 
+def as_settings(values: Mapping[str, object]) -> list[str]:
+    """Python values as `--set` takes them."""
+    encode = msgspec.json.Encoder(enc_hook=str).encode
+    return [f"{key}={encode(value).decode()}" for key, value in values.items()]
+
+
 def spelled_in(table: dict[str, Any], key: str) -> str:
     """The key as this table spells it."""
     return key if key in table else next((other for other in table if _fold(other) == _fold(key)), key)
@@ -83,8 +90,15 @@ def _fold(key: str) -> str:
     return key.lower().replace("-", "_")
 
 
+_type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
+_fields: Callable[[Any], tuple[msgspec.structs.FieldInfo, ...]] = functools.cache(msgspec.structs.fields)
+
+
 def _convert(value: Any, annotation: Any, where: str, findings: list[str]) -> Any:
-    info = inspect.type_info(annotation)
+    info = _type_info(annotation)
+    if isinstance(info, inspect.UnionType) and isinstance(value, dict):
+        tables = [kind for kind in info.types if isinstance(kind, inspect.StructType)]
+        info = tables[0] if tables else info
     if isinstance(info, inspect.StructType) and isinstance(value, dict):
         return _convert_struct(value, info.cls, where, findings)
     if isinstance(info, inspect.DictType) and isinstance(value, dict):
@@ -105,7 +119,7 @@ def _convert(value: Any, annotation: Any, where: str, findings: list[str]) -> An
 
 
 def _convert_struct(table: dict[str, Any], kind: type[S], where: str, findings: list[str]) -> S | None:
-    fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    fields = {field.encode_name: field for field in _fields(kind)}
     prefix = f"{where}." if where else ""
     before = len(findings)
     values: dict[str, Any] = {}

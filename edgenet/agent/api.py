@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
-import msgspec
 import numpy as np
 from PIL import Image
 
@@ -18,6 +17,7 @@ from edgenet.bundle.inputs import printable, read_input
 from edgenet.bundle.pictures import open_picture
 from edgenet.core.node import MAX_WAITING
 from edgenet.errors import EdgenetError, InputError
+from edgenet.tomlfile import as_settings
 from edgenet.topology.load import load_topology
 from edgenet.wire.results import Result
 
@@ -32,9 +32,7 @@ class Agent:
     def __init__(
         self, topology: str | os.PathLike[str], node: str | None = None, *, settings: Mapping[str, object] | None = None
     ) -> None:
-        encode = msgspec.json.Encoder(enc_hook=str).encode
-        pairs = [f"{key}={encode(value).decode()}" for key, value in (settings or {}).items()]
-        fleet, bundle = load_topology(os.fspath(topology), pairs)
+        fleet, bundle = load_topology(os.fspath(topology), as_settings(settings or {}))
         self._runtime = Runtime(fleet, bundle, node or fleet.only_source())
         self._numbers = itertools.count()
         self._places = threading.Semaphore(MAX_WAITING // 2)

@@ -15,7 +15,7 @@ from edgenet.transport.connection import Connection
 from edgenet.wire.topics import Topics
 
 # These travel on a second connection to each broker, so that gossip, credit and answers never wait behind them.
-BULK = ("work", "input", "offer")
+BULK = ("work", "edge", "input", "offer")
 
 log = logging.getLogger("edgenet")
 
@@ -35,6 +35,7 @@ class Network:
         small = [topics.of("+", "state"), topics.of("+", "status")]
         small += [topics.of("+", "answer", node), topics.of("+", "control", node)]
         bulk = [topics.of("+", "work", node), topics.of(node, "input", "#"), topics.of(node, "offer", "#")]
+        bulk.append(topics.of("+", "edge", f"{node}/+"))
         self._pairs: list[tuple[Connection, Connection]] = []
         for index, broker in enumerate(topology.brokers):
             on_message, on_change = partial(self._on_message, index), partial(self._on_change, index)

@@ -42,14 +42,14 @@ class PlainModel:
         self.preprocess = _preprocess(self.specs, pictures)
         self.example = self._read_example(example) if example else _made_up(self.specs, shapes, self.preprocess)
         try:
-            self._flow, costs = survey(model, self.example)
+            self.flow, costs = survey(model, self.example)
         except RunFailed as error:
             tried = "; ".join(f"{name} {list(array.shape)}" for name, array in self.example.items())
             raise InputError(f"{path}: does not run on {tried}: {error}. Give --shape or --example.") from None
         weights = {tensor.name for tensor in model.graph.initializer}
-        if strange := [name for name in self._flow.outputs if name not in costs.seen and name not in weights]:
+        if strange := [name for name in self.flow.outputs if name not in costs.seen and name not in weights]:
             raise InputError(f"{path}: its output {strange[0]} is not a tensor of numbers, so no token can hold it.")
-        self.cuts = find_cuts(self._flow, costs)
+        self.cuts = find_cuts(self.flow, costs)
 
     def _read_example(self, path: Path) -> Arrays:
         try:
@@ -75,14 +75,14 @@ class PlainModel:
     def write(self, cuts: Sequence[Cut], out: Path) -> Bundle:
         if len(cuts) >= MAX_STAGES:
             raise InputError(f"A bundle has at most {MAX_STAGES} stages.")
-        outputs = self._flow.outputs
+        outputs = self.flow.outputs
         if self.preprocess and not self._is_scaled:
             self.notes.warn(
                 "Pictures will reach the model as values of 0 to 1. If it needs others, give --mean and --std."
             )
         with Work(out).open() as work:
             stages = []
-            for index, part in enumerate(split(self._flow, [*(cut.tensors for cut in cuts), outputs], outputs)):
+            for index, part in enumerate(split(self.flow, [*(cut.tensors for cut in cuts), outputs], outputs)):
                 passes = tuple(outputs) if index == len(cuts) else part.passes
                 stages.append(Stage(file=f"stage{index}.onnx", passes=passes))
                 onnx.save(part.model, work.staging / stages[-1].file)
@@ -108,7 +108,7 @@ class PlainModel:
         try:
             source = Session(self._path, Processor(["cpu"]))
         except InputError:
-            source = session_of(self._flow.model)
+            source = session_of(self.flow.model)
         chained, _ = Engine(bundle, Processor(["cpu"])).infer(self.example, bundle.manifest.thresholds)
         once, again = source.run(self.example), source.run(self.example)
         for name, expected in once.items():

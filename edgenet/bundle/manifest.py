@@ -143,14 +143,14 @@ def _damage(folder: Path, manifest: Manifest) -> list[str]:
     for name, digest in manifest.files.items():
         if not (folder / name).is_file():
             damage.append(f"{name} is missing")
-        elif _sha256(folder / name) != digest:
+        elif sha256_of(folder / name) != digest:
             damage.append(f"{name} does not match its SHA-256")
     return damage
 
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:
     """The bundle that the files in `folder` make. It is not on disk as one until `write_manifest`."""
-    files = {path.name: _sha256(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
+    files = {path.name: sha256_of(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
     return Bundle(folder, msgspec.structs.replace(manifest, files=files))
 
 
@@ -158,7 +158,7 @@ def write_manifest(bundle: Bundle) -> None:
     (bundle.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(bundle.manifest)) + b"\n")
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

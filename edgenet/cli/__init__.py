@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from edgenet.cli import agent, broker, check, demo, model, replay, run, trace
+from edgenet.cli import agent, broker, check, demo, graph, model, replay, run, trace
 from edgenet.cli.output import complain, log_to_terminal
 from edgenet.errors import EdgenetError
 from edgenet.release import VERSION
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for _verb in (demo.demo, check.check, agent.agent, run.run, replay.replay, trace.trace):
     app.command()(_verb)
 app.add_typer(model.app, name="model")
+app.add_typer(graph.app, name="graph")
 app.add_typer(broker.app, name="broker")
 
 

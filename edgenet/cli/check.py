@@ -1,6 +1,7 @@
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from edgenet.cli import options as o
 from edgenet.cli.output import print_facts, print_json
@@ -8,15 +9,19 @@ from edgenet.errors import InputError
 
 
 def check(
-    file: Annotated[str, Argument(help="A topology's file or built-in name, or a bundle's folder or `demo`.")],
+    file: Annotated[str, Argument(help="A topology's file or name, a graph file, or a bundle's folder or `demo`.")],
+    draw: Annotated[Path | None, Option(metavar="FILE.svg", help="Draw a graph, or a bundle's.")] = None,
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
-    """Validate a topology or a bundle, and explain it."""
+    """Validate a topology, a bundle or a graph, and explain it."""
+    from edgenet.dataflow.files import is_graph_file
     from edgenet.lab.explain import explain
+    from edgenet.lab.explain_graph import explain_graph
 
     try:
-        explanation = explain(file, settings or [])
+        is_graph = draw or is_graph_file(Path(file).expanduser())
+        explanation = explain_graph(file, settings or [], draw) if is_graph else explain(file, settings or [])
     except InputError as error:
         if as_json:
             print_json({"valid": False, "errors": str(error).splitlines()})

@@ -108,8 +108,8 @@ class EdgeReaders:
         unreported = edge.seen - edge.reported
         return edge.news >= NEWS_PER_CREDIT or unreported >= min(UNCONFIRMED_BYTES, self._share) // 4 or edge.wanted > 0
 
-    def credit(self, sender: str, queued: tuple[int, ...] = ()) -> Credit | None:
-        """Grants what the buffer allows. None until the sender has opened a stream."""
+    def credit(self, sender: str, queued: tuple[int, ...] = (), name: str = "work") -> Credit | None:
+        """Grants what the buffer allows, on the edge of that name. None until the sender has opened a stream."""
         edge = self._edges[sender]
         if not edge.stream:
             return None
@@ -122,7 +122,7 @@ class EdgeReaders:
         if edge.limit - edge.seen >= edge.wanted:
             edge.wanted = 0
         edge.news, edge.reported = 0, edge.seen
-        return Credit(stream=edge.stream, seen=edge.seen, limit=edge.limit, queued=queued)
+        return Credit(edge=name, stream=edge.stream, seen=edge.seen, limit=edge.limit, queued=queued)
 
     def _lendable(self, to: str) -> int:
         self._borrowers = {name for name in self._borrowers if self._edges[name].claim > self._share}

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 from numpy.typing import NDArray
 
+from edgenet.bundle.manifest import sha256_of
 from edgenet.errors import EdgenetError, InputError
 from edgenet.wire.tensors import Tensors
 
@@ -26,6 +27,8 @@ ort.set_default_logger_severity(4)
 
 RUNTIME_VERSION: str = ort.__version__
 PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+# Where a provider's tensors can stay between two models.
+DEVICES = {"tensorrt": "cuda", "cuda": "cuda"}
 MAX_DEFAULT_THREADS = 4
 
 _JETPACK_RELEASE = Path("/etc/nv_tegra_release")
@@ -110,6 +113,8 @@ class Session:
         self.precision = "fp16" if self.provider == "tensorrt" and processor.precision != "fp32" else "fp32"
         self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
         self.outputs: list[str] = [tensor.name for tensor in self._session.get_outputs()]
+        self.ranks: dict[str, int] = {tensor.name: len(tensor.shape) for tensor in self._session.get_inputs()}
+        self.device = DEVICES.get(self.provider)
         self.warnings: list[str] = []
         if self.provider != wanted[0]:
             why = "could not start" if wanted[0] in installed else "is not in this build of ONNX Runtime"
@@ -118,6 +123,29 @@ class Session:
             self.warnings.append(f"Falling back to {self.provider}: {wanted[0]} {why}.")
         if processor.precision == "fp16" and self.precision != "fp16":
             self.warnings.append(f"Running in fp32: fp16 needs tensorrt, and the provider is {self.provider}.")
+
+    @classmethod
+    def of_file(cls, path: Path, processor: Processor) -> "Session":
+        """For a file that no manifest gives a hash of."""
+        return cls(path, processor, sha256_of(path) if "tensorrt" in processor.wanted else "")
+
+    def run_resident(self, tensors: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
+        """As `run`, but the `kept` outputs stay on the device, and inputs may be such outputs."""
+        try:
+            binding = self._session.io_binding()
+            for name in self.inputs:
+                if isinstance(tensors[name], ort.OrtValue):
+                    binding.bind_ortvalue_input(name, tensors[name])
+                else:
+                    binding.bind_cpu_input(name, tensors[name])
+            for name in self.outputs:
+                binding.bind_output(name, self.device if name in kept else "cpu")
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            made = dict(zip(self.outputs, binding.get_outputs(), strict=True))
+        except Exception as error:
+            raise RunFailed(_gist(error)) from None
+        return {name: value if name in kept else value.numpy() for name, value in made.items()}
 
     def run(self, tensors: Tensors) -> dict[str, NDArray[Any]]:
         """Takes the tensors that it needs and ignores the rest."""

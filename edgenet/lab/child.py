@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct
@@ -44,15 +45,18 @@ class News(Struct, frozen=True, kw_only=True, omit_defaults=True):
     exit_status: int = 1
 
 
-class _Parent(logging.Handler):
-    def __init__(self) -> None:
+class Parent(logging.Handler):
+    """The pipe to the process that started this one. It also takes the log's warnings."""
+
+    def __init__(self, as_news: Callable[[str], Struct]) -> None:
         super().__init__(logging.WARNING)
+        self._as_news = as_news
         # Whatever a library prints goes to standard error, and cannot break a line of news.
         self._pipe = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         self._writing = threading.Lock()
 
-    def tell(self, news: News) -> None:
+    def tell(self, news: Struct) -> None:
         try:
             with self._writing:
                 self._pipe.write(to_json(news) + b"\n")
@@ -61,10 +65,10 @@ class _Parent(logging.Handler):
             os._exit(1)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.tell(News(warning=self.format(record)))
+        self.tell(self._as_news(self.format(record)))
 
 
-def _serve(launch: Launch, parent: _Parent) -> None:
+def _serve(launch: Launch, parent: Parent) -> None:
     bundle = open_bundle(launch.bundle)
     topology = Topology(launch.topology, launch.topology.name, bundle.manifest.thresholds)
     runtime = Runtime(topology, bundle, launch.node, launch.feed.seed, launch.threads)
@@ -93,7 +97,7 @@ def _serve(launch: Launch, parent: _Parent) -> None:
 
 
 def main() -> int:
-    parent = _Parent()
+    parent = Parent(lambda text: News(warning=text))
     logging.getLogger("edgenet").addHandler(parent)
     try:
         if line := sys.stdin.buffer.readline():

@@ -52,7 +52,8 @@ class Result(Struct, frozen=True, kw_only=True):
     arrival_s: float | None = None
 
 
-to_json = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode
+# Arrays become lists. Whatever else a dataflow actor returns that JSON has no type for becomes its text.
+to_json = msgspec.json.Encoder(enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)).encode
 
 
 def for_topic(result: Result) -> bytes:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Kind = Literal["input", "offer", "accepted", "results", "status", "state", "work", "answer", "control"]
+Kind = Literal["input", "offer", "accepted", "results", "status", "state", "work", "edge", "answer", "control"]
 
 
 class Address(NamedTuple):

@@ -1,0 +1,146 @@
+"""Measures the dataflow figures of docs/benchmarks.md. It needs the `train` extra and an idle machine of two cores."""
+
+import multiprocessing
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+import torchvision
+
+from edgenet.build.export import export
+from edgenet.dataflow import Graph, analyse, load_graph, run
+from edgenet.dataflow.analysis import Checked
+from edgenet.dataflow.interface import OutputPorts
+from edgenet.dataflow.nodes import GraphNode, edge_name
+from edgenet.engine.sessions import Processor, Session
+from edgenet.transport.broker import LocalBroker
+
+EXAMPLES = Path(__file__).parent.parent / "examples" / "dataflow"
+IMAGES, ROUNDS = 40, 5
+
+
+def steady_ms(graph: Graph, count: int) -> float:
+    """The time for one iteration, without loading and without the first few."""
+    times: list[float] = []
+    run(graph, count=count + 4, on_output=lambda _: times.append(time.perf_counter()))
+    return 1000 * (times[-1] - times[3]) / count
+
+
+def in_turn(contenders: dict[str, Callable[[], float]]) -> None:
+    """Each is given as a ratio to the first, round by round, so that a slow minute hits all alike."""
+    rounds = [[measure() for measure in contenders.values()] for _ in range(ROUNDS)]
+    for place, name in enumerate(contenders):
+        ms, ratio = (statistics.median(row[place] / (row[0] if by else 1) for row in rounds) for by in (False, True))
+        print(f"  {name}: {ms:.2f} ms, {ratio:.3f} of the first's time")
+
+
+def resnet(path: Path) -> None:
+    onnx.save(export(torchvision.models.resnet50(), {"image": torch.zeros(2, 3, 224, 224)}, ["scores"]), path)
+    image = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)
+    session = Session(path, Processor(["cpu"], threads=1))
+
+    def bare() -> float:
+        started = time.perf_counter()
+        for _ in range(IMAGES):
+            session.run({"image": image})
+        return 1000 * (time.perf_counter() - started) / IMAGES
+
+    def as_actors(thread: str | None, **how: object) -> Callable[[], float]:
+        graph = Graph()
+        graph.actor("camera", lambda: image)
+        graph.onnx("net", path, **how)
+        graph.actor("label", lambda scores: int(scores.argmax()))
+        graph.edge("camera.image", "net.image")
+        graph.edge("net.scores", "label.scores")
+        graph.map("net", cores=1, providers=["cpu"], thread=thread)
+        return lambda: steady_ms(graph, IMAGES)
+
+    print("ResNet-50 at 224 px")
+    merged = as_actors("one", parts="operators", merge=[(0, 121)])
+    contenders = {"bare loop": bare, "merged": merged, "two parts on two cores": as_actors(None, parts=2)}
+    in_turn(contenders | {"an actor for each operator": as_actors("one", parts="operators")})
+
+
+def adaptive_cnn() -> None:
+    def at(moving: float) -> Callable[[], float]:
+        settings: dict[str, object] = {"actors.camera.args.moving": moving, "actors.camera.args.batches": 204}
+        settings |= {f"mapping.layers{number}.cores": 1 for number in range(4)}
+        graph = load_graph(EXAMPLES / "adaptive_cnn.toml", settings=settings)
+        return lambda: steady_ms(graph, 200)
+
+    print("The adaptive CNN, for a batch of 24")
+    in_turn({f"{moving:.1%} of frames": at(moving) for moving in (1, 0.5, 0.25, 0.125, 0)})
+
+
+def analysis() -> None:
+    graph, previous = Graph(), "source.out"
+    graph.actor("source", print)
+    for number in range(125):
+        q, x, a, y = (f"{role}{number}" for role in "qxay")
+        for name in (q, x, a, y):
+            graph.actor(name, print)
+        for source, sink in ((previous, q), (f"{q}.out", x), (f"{x}.out", a), (f"{a}.out", y)):
+            graph.edge(source, f"{sink}.in")
+        graph.control(f"{q}.run", [f"{x}.out", f"{a}.in", f"{a}.out", f"{y}.in"])
+        previous = f"{y}.out"
+    started = time.perf_counter()
+    found = analyse(graph)
+    print(f"501 actors in 125 switches: {time.perf_counter() - started:.3f} s, {len(found.findings)} findings")
+
+
+def star(devices: int, broker: str) -> Checked:
+    graph = Graph(f"star{devices}")
+    graph.actor("sense", print)
+    graph.actor("count", lambda token: True)
+    graph.edge("sense.token", "count.token")
+    graph.distribute(devices=devices, brokers=broker)
+    return Checked(graph)
+
+
+def be_devices(devices: int, broker: str, rounds: int) -> None:
+    """Each sends 1 KB in every round, on connections of its own."""
+    checked = star(devices, broker)
+    ports = [
+        OutputPorts(f"star{devices}", checked.network, name, edge_name(checked)) for name in checked.network.devices
+    ]
+    for one in ports:
+        one.start()
+    for one in ports:
+        one.wait_for_servers(30)
+    for _ in range(rounds):
+        for one in ports:
+            one.write(np.zeros(256, np.float32))
+        time.sleep(0.05)
+    for one in ports:
+        one.flush(30)
+
+
+def server_overhead(devices: int, broker: str, rounds: int = 100) -> None:
+    """All the CPU time of a server whose actor does nothing: MQTT, credit, decoding and scheduling."""
+    used: list[float] = []
+    server = GraphNode(star(devices, broker), "server1", None, lambda _: used.append(time.process_time()))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    senders = multiprocessing.get_context("spawn").Process(target=be_devices, args=(devices, broker, rounds))
+    senders.start()
+    senders.join()
+    server.stop()
+    thread.join()
+    print(f"  {devices} devices: {1e6 * (used[-1] - used[0]) / len(used):.0f} us a token; {len(used):,} tokens")
+
+
+if __name__ == "__main__":
+    analysis()
+    adaptive_cnn()
+    with tempfile.TemporaryDirectory() as folder:
+        resnet(Path(folder, "resnet50.onnx"))
+    with LocalBroker() as local:
+        print(f"Server overhead over {local.name}")
+        for count in (16, 32, 64, 128):
+            server_overhead(count, str(local.address))

@@ -1,0 +1,120 @@
+"""Proves a graph free of deadlock and bounded in memory, or lists all that stands in the way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import networkx as nx
+
+from edgenet.dataflow.bridges import Bridges, directed
+from edgenet.dataflow.graph import Contents, Graph
+from edgenet.dataflow.network import BadCut, NetworkGraph, build_network
+from edgenet.dataflow.rules import find_links, names, rule_findings
+from edgenet.dataflow.wiring import Channel, Finding, Wiring, structure_findings
+from edgenet.tomlfile import refuse
+
+
+@dataclass(frozen=True)
+class Analysis:
+    # Each has `rule`, `actors`, `problem` and `remedy`. A graph with none is sound.
+    findings: list[Finding]
+    # The most tokens that its FIFOs and firing actors can hold at once; and their bytes, if every edge gives its size.
+    max_tokens: int = 0
+    max_bytes: int | None = None
+    # The edges at which it may be cut, each as `actor.port -> actor.port`.
+    cuts: list[str] = field(default_factory=list)
+
+
+def analyse(graph: Graph) -> Analysis:
+    """It runs none of the actors' code."""
+    return Checked(graph).analysis
+
+
+class Checked:
+    """An analysis, with what the runtime and the drawing need of it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.contents = contents = Contents.of(graph)
+        self.wiring: Wiring | None = None
+        self.network: NetworkGraph | None = None
+        if findings := structure_findings(contents):
+            self.analysis = Analysis(findings)
+            return
+        self.wiring = wiring = Wiring(contents)
+        self.links = find_links(wiring)
+        findings = [*rule_findings(wiring, self.links), *_deadlocks(wiring), *_actor_findings(wiring)]
+        cuts = []
+        pieces = list(nx.weakly_connected_components(directed(wiring)))
+        for piece in sorted(pieces, key=len)[:-1]:
+            problem = f"nothing joins {names(sorted(piece))} to the rest"
+            findings.append(
+                Finding("Structure", tuple(sorted(piece)), problem, "Add an edge, or make it a graph of its own.")
+            )
+        if len(pieces) == 1:
+            bridges = Bridges(wiring)
+            cuts = [str(channel) for channel in wiring.edges if bridges.is_safe(channel)]
+            try:
+                self.network = build_network(wiring, bridges)
+            except BadCut as refusal:
+                findings.append(refusal.finding)
+        held = [(most_held(wiring, channel), channel.token_bytes) for channel in wiring.channels]
+        sizes = [count * size for count, size in held if size is not None]
+        self.analysis = Analysis(
+            findings, sum(count for count, _ in held), sum(sizes) if len(sizes) == len(held) else None, cuts
+        )
+
+    def require_sound(self) -> Wiring:
+        refuse(self.contents.name, list(map(str, self.analysis.findings)))
+        assert self.wiring is not None
+        return self.wiring
+
+
+def most_held(wiring: Wiring, channel: Channel) -> int:
+    """A firing reserves room for its outputs before it starts, but its inputs have left their FIFO."""
+    return channel.capacity + channel.rate * wiring.graph.placement(channel.sink.actor).parallel
+
+
+def _deadlocks(wiring: Wiring) -> Iterator[Finding]:
+    """With symmetric rates, each actor fires once in an iteration, or not at all.
+
+    So a reader waits for the same iteration's writer unless the delay covers a firing, and a writer for the same
+    iteration's reader unless there is room for one. The graph stops exactly if such waits form a cycle. The highest
+    rates are the worst case: a lower one only removes waits.
+    """
+    waits: nx.DiGraph[str] = nx.DiGraph()
+    for channel in wiring.channels:
+        writer, reader = channel.source.actor, channel.sink.actor
+        least = max(channel.delay, channel.rate + channel.delay % channel.rate)
+        if channel.capacity < least:
+            problem = f"{channel} has capacity {channel.capacity}, with rate {channel.rate} and delay {channel.delay}"
+            yield Finding("Deadlock", (writer, reader), problem, f"Raise its capacity to {least} or more.")
+        elif channel.delay < channel.rate:
+            waits.add_edge(writer, reader, channel=channel, is_full=False)
+        elif channel.capacity - channel.delay < channel.rate and not waits.has_edge(reader, writer):
+            waits.add_edge(reader, writer, channel=channel, is_full=True)
+    for group in nx.strongly_connected_components(waits):
+        if len(group) > 1 or waits.has_edge(min(group), min(group)):
+            cycle = [pair[:2] for pair in nx.find_cycle(waits.subgraph(group), min(group))]
+            actors = tuple(actor for actor, _ in cycle)
+            steps = [waits.edges[pair] for pair in cycle]
+            last = steps[-1]["channel"]
+            if full := next((step["channel"] for step in steps if step["is_full"]), None):
+                remedy = f"Raise the capacity of {full} to {full.delay + full.rate}."
+            else:
+                remedy = f"Give one of its edges a delay, such as {last.rate} on {last}."
+            yield Finding(
+                "Deadlock", actors, f"each of {names(actors)} waits for the one before it, in a cycle", remedy
+            )
+
+
+def _actor_findings(wiring: Wiring) -> Iterator[Finding]:
+    for name, actor in wiring.graph.actors.items():
+        inputs, outputs = (
+            [one.sink.name for one in wiring.inputs[name]],
+            [one.source.name for one in wiring.outputs[name]],
+        )
+        for problem, remedy in actor.behaviour.faults(inputs, outputs):
+            yield Finding("Actor", (name,), f"{name} {problem}", remedy)
+        placement = wiring.graph.placement(name)
+        if placement.parallel > 1 and (not actor.stateless or not inputs or placement.thread):
+            remedy = "Only an actor that is stateless, has inputs and names no thread can."
+            yield Finding("Mapping", (name,), f"{name} cannot fire {placement.parallel} times at once", remedy)

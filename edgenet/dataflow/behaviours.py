@@ -1,0 +1,239 @@
+"""What an actor does when it fires: run Python code, an ONNX model, or a fleet."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from edgenet.engine.sessions import Processor, Session
+from edgenet.errors import InputError, suggest
+
+Values = Mapping[str, Any]
+Faults = Iterator[tuple[str, str]]
+
+log = logging.getLogger("edgenet")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where one actor stands in its graph."""
+
+    name: str
+    processor: Processor
+    inputs: tuple[str, ...]
+    # The control tokens that it reads, and its outputs, those of controls included.
+    controls: tuple[str, ...]
+    outputs: tuple[str, ...]
+    # The ports that move a sequence of tokens in each firing, and not one bare token.
+    batched: frozenset[str]
+
+
+class Instance:
+    """An actor that has been initialised for one run."""
+
+    # The accelerator that it computes on, and the outputs that may stay in that one's memory.
+    device: str | None = None
+    resident: Collection[str] = ()
+
+    def fire(self, values: Values) -> Any:
+        """Takes each input and control by name. Gives each output by name, or if it has none, the graph's output."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        pass
+
+
+class Behaviour:
+    def faults(self, inputs: Collection[str], outputs: Collection[str]) -> Faults:
+        """What is wrong with it, given these ports, and the remedy."""
+        return iter(())
+
+    def initialise(self, setting: Setting) -> Instance:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`file.py:name` or `module:name`. It is imported only on a node that runs the actor."""
+
+    text: str
+    folder: Path
+
+    def load(self) -> Any:
+        place, _, name = self.text.rpartition(":")
+        module = (
+            _module_at((self.folder / place).resolve()) if place.endswith(".py") else importlib.import_module(place)
+        )
+        if not hasattr(module, name):
+            raise InputError(f"{place} has no {name}. {suggest(name, (one for one in vars(module) if one[0] != '_'))}")
+        return getattr(module, name)
+
+
+@functools.cache
+def _module_at(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"edgenet_actors_{path.stem}", path)
+    assert spec is not None and spec.loader is not None  # noqa: PT018
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@dataclass(frozen=True)
+class PythonBehaviour(Behaviour):
+    code: Any
+    args: dict[str, Any]
+
+    def faults(self, inputs: Collection[str], outputs: Collection[str]) -> Faults:
+        if isinstance(self.code, Reference):
+            place = self.code.text.rpartition(":")[0]
+            if not place:
+                yield f'has python = "{self.code.text}"', "Write FILE.py:NAME or MODULE:NAME."
+            elif place.endswith(".py") and not (self.code.folder / place).is_file():
+                yield f"needs {self.code.folder / place}, which is not there", "Paths start from the graph's folder."
+        elif not callable(self.code) and not hasattr(self.code, "fire"):
+            yield f"is a {type(self.code).__name__}", "Give a function, or a class or object with `fire`."
+
+    def initialise(self, setting: Setting) -> Instance:
+        return _Python(self.code.load() if isinstance(self.code, Reference) else self.code, self.args, setting)
+
+
+class _Python(Instance):
+    def __init__(self, code: Any, args: dict[str, Any], setting: Setting) -> None:
+        is_class = inspect.isclass(code)
+        self._object: Any = code(**args) if is_class else code
+        function: Any = getattr(self._object, "fire", self._object)
+        self._outputs, self._names = setting.outputs, list(setting.inputs)
+        if setting.controls:
+            parameters = inspect.signature(function).parameters
+            takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+            self._names += [name for name in setting.controls if takes_any or name in parameters]
+        getattr(self._object, "initialise", lambda: None)()
+        self._call: Callable[..., Any] = functools.partial(function, **({} if is_class else args))
+        self._generator: Any = None
+        if inspect.isgeneratorfunction(function) and not setting.inputs:
+            self._generator = self._call()
+            self._call = self._generator.__next__
+
+    def fire(self, values: Values) -> Any:
+        made = self._call(**{name: values[name] for name in self._names})
+        return {self._outputs[0]: made} if len(self._outputs) == 1 else made
+
+    def finish(self) -> None:
+        if self._generator:
+            self._generator.close()
+        getattr(self._object, "finish", lambda: None)()
+
+
+@dataclass(frozen=True)
+class OnnxBehaviour(Behaviour):
+    path: Path
+    # For a part of a model: its input and output tensors, and the temporary folder that holds it.
+    tensors: tuple[list[str], list[str]] | None = None
+    folder: object = None
+
+    def faults(self, inputs: Collection[str], outputs: Collection[str]) -> Faults:
+        if self.tensors is None:
+            try:
+                session = Session(self.path, Processor(["cpu"], threads=1))
+            except InputError as error:
+                yield f"has no model: {str(error).rstrip('.')}", "Paths start from the graph's folder."
+                return
+        takes, gives = self.tensors or (session.inputs, session.outputs)
+        for name in (name for name in takes if name not in inputs):
+            yield f"has no edge to its input {name}", "Add one."
+        for ports, known, side in ((inputs, takes, "input"), (outputs, gives, "output")):
+            for name in (name for name in ports if name not in known):
+                yield f"has no {side} {name}", suggest(name, known)
+
+    def initialise(self, setting: Setting) -> Instance:
+        return _Onnx(Session.of_file(self.path, setting.processor), setting)
+
+
+@dataclass(frozen=True)
+class Resident:
+    """One firing's tokens, left in an accelerator's memory for the next ONNX actor."""
+
+    value: Any
+    count: int
+    is_nested: bool
+
+    def __len__(self) -> int:
+        return self.count
+
+
+class _Onnx(Instance):
+    """A batch of tokens is one call. They are its rows; or, if each has a batch axis already, they are joined."""
+
+    def __init__(self, session: Session, setting: Setting) -> None:
+        self._session, self._setting, self.device = session, setting, session.device
+        for text in session.warnings:
+            log.warning("%s: %s", setting.name, text)
+
+    def fire(self, values: Values) -> Any:
+        session, batched = self._session, self._setting.batched
+        tensors, count, is_nested, is_resident = {}, 1, False, bool(self.resident)
+        for name in session.inputs:
+            value = values[name]
+            count = len(value) if name in batched else count
+            if isinstance(value, Resident):
+                tensors[name], is_nested, is_resident = value.value, value.is_nested, True
+                continue
+            # A list of one becomes a view; only a longer list has to be stacked.
+            array = np.asarray(value[0])[np.newaxis] if name in batched and count == 1 else np.asarray(value)
+            if name in batched and array.ndim > session.ranks[name] > 0:
+                array, is_nested = array.reshape(-1, *array.shape[2:]), True
+            tensors[name] = array
+        made: dict[str, Any]
+        made = session.run_resident(tensors, self.resident) if is_resident else session.run(tensors)
+        for name, value in made.items():
+            if name in self.resident:
+                made[name] = Resident(value, count, is_nested)
+            elif is_nested and name in batched:
+                made[name] = value.reshape(count, -1, *value.shape[1:])
+        return made
+
+
+@dataclass(frozen=True)
+class FleetBehaviour(Behaviour):
+    topology: str
+    node: str | None
+    settings: dict[str, object]
+
+    def faults(self, inputs: Collection[str], outputs: Collection[str]) -> Faults:
+        if len(inputs) != 1 or len(set(outputs)) > 1:
+            yield (
+                f"has {len(inputs)} inputs and {len(set(outputs))} outputs",
+                "A fleet has one input, and one output or none.",
+            )
+
+    def initialise(self, setting: Setting) -> Instance:
+        return _Fleet(self, setting)
+
+
+class _Fleet(Instance):
+    def __init__(self, behaviour: FleetBehaviour, setting: Setting) -> None:
+        from edgenet.agent.api import Agent
+
+        self._setting = setting
+        self._agent = Agent(behaviour.topology, behaviour.node, settings=behaviour.settings)
+        self._agent.wait_for_peers(5)
+
+    def fire(self, values: Values) -> Any:
+        (port,) = self._setting.inputs
+        is_batch = port in self._setting.batched
+        futures = [self._agent.submit(picture) for picture in (values[port] if is_batch else [values[port]])]
+        results = [msgspec.structs.asdict(future.result()) for future in futures]
+        made = results if is_batch else results[0]
+        return dict.fromkeys(self._setting.outputs, made) or made
+
+    def finish(self) -> None:
+        self._agent.close()

@@ -1,0 +1,140 @@
+"""An application graph as its author wrote it. `analyse` says whether it is sound."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from edgenet import tomlfile
+from edgenet.dataflow import schema
+from edgenet.dataflow.behaviours import Behaviour, FleetBehaviour, OnnxBehaviour, PythonBehaviour
+from edgenet.errors import InputError
+from edgenet.topology.schema import NAME_PATTERN, NAME_RULE
+
+S = TypeVar("S", bound=Struct)
+
+
+@dataclass(frozen=True)
+class Actor:
+    behaviour: Behaviour
+    stateless: bool = False
+    # The name under which it was added, if it is one of the parts of an ONNX model.
+    whole: str | None = None
+
+
+class Graph:
+    """A port is written `actor.port`, and exists by being named in an edge. Keywords are those of a graph file."""
+
+    def __init__(self, name: str = "graph") -> None:
+        self.name = _checked(name)
+        self._actors: dict[str, Actor] = {}
+        self._edges: list[schema.Edge] = []
+        self._controls: list[schema.Control] = []
+        self._mapping: dict[str, schema.Placement] = {}
+        self._network: schema.Network | None = None
+        # For each port of a model in parts, the ports of the parts that stand for it.
+        self._aliases: dict[str, list[str]] = {}
+
+    def actor(self, name: str, code: object, *, args: Mapping[str, Any] | None = None, stateless: bool = False) -> None:
+        """`code` is a function, a generator function, or a class or object with `fire`."""
+        self._add(name, Actor(PythonBehaviour(code, dict(args or {})), stateless))
+
+    def onnx(
+        self, name: str, path: str | os.PathLike[str], *, parts: int | str = 1, merge: Sequence[Sequence[int]] = ()
+    ) -> None:
+        """Its ports are the model's tensors. In several parts, its actors are NAME-0, NAME-1 and so on."""
+        keys = _keys(schema.ActorKeys, f"actor {name}", {"parts": parts, "merge": [list(pair) for pair in merge]})
+        if keys.parts == 1 and not keys.merge:
+            self._add(name, Actor(OnnxBehaviour(Path(path)), stateless=True))
+            return
+        try:
+            from edgenet.dataflow.operators import take_apart
+        except ModuleNotFoundError as error:
+            raise InputError(f'actor {name}: parts needs {error.name}: pip install ".[plan]"') from None
+        pieces = take_apart(name, Path(path), keys)
+        for part, behaviour in pieces.actors.items():
+            self._add(part, Actor(behaviour, stateless=True, whole=name))
+        self._edges += pieces.edges
+        self._aliases |= pieces.aliases
+
+    def fleet(
+        self,
+        name: str,
+        topology: str | os.PathLike[str],
+        node: str | None = None,
+        *,
+        settings: Mapping[str, object] | None = None,
+    ) -> None:
+        """A source's agent as an actor: it takes pictures, and gives each one's result as a dict."""
+        self._add(name, Actor(FleetBehaviour(os.fspath(topology), node, dict(settings or {})), stateless=True))
+
+    def edge(self, source: str, sink: str, **keys: Any) -> None:
+        """Takes `rate`, `capacity`, `delay`, `initial` and `token_bytes`."""
+        self._edges.append(_keys(schema.Edge, f"edge from {source}", {"from": source, "to": sink, **keys}))
+
+    def control(self, source: str, ports: Sequence[str], **keys: Any) -> None:
+        """Each token from `source` sets these ports' rate. Takes `rates`, `delay`, `initial` and `capacity`."""
+        self._controls.append(_keys(schema.Control, f"control {source}", {"from": source, "ports": ports, **keys}))
+
+    def map(self, actor: str, **keys: Any) -> None:
+        """Takes `node`, `thread`, `parallel`, `providers`, `precision` and `cores`."""
+        self._mapping[actor] = _keys(schema.Placement, f"mapping of {actor}", keys)
+
+    def distribute(self, **keys: Any) -> None:
+        """Takes `cut`, `devices`, `servers`, `send`, `brokers`, `buffer_mb` and `emulate`."""
+        self._network = _keys(schema.Network, "network", keys)
+
+    def _add(self, name: str, actor: Actor) -> None:
+        if _checked(name) in self._actors:
+            raise InputError(f"There is an actor named {name} already.")
+        if len(self._actors) >= schema.MAX_ACTORS:
+            raise InputError(f"A graph has at most {schema.MAX_ACTORS:,} actors.")
+        self._actors[name] = actor
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What the rest of this package reads of a graph, with each model's parts wired in."""
+
+    name: str
+    actors: dict[str, Actor]
+    edges: list[schema.Edge]
+    controls: list[schema.Control]
+    mapping: dict[str, schema.Placement]
+    network: schema.Network | None
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Contents":
+        aliases = graph._aliases
+        edges = [
+            replace(edge, source=aliases.get(edge.source, [edge.source])[0], sink=sink)
+            for edge in graph._edges
+            for sink in aliases.get(edge.sink, [edge.sink])
+        ]
+        controls = [
+            replace(control, ports=[port for name in control.ports for port in aliases.get(name, [name])])
+            for control in graph._controls
+        ]
+        return cls(graph.name, dict(graph._actors), edges, controls, dict(graph._mapping), graph._network)
+
+    def placement(self, actor: str) -> schema.Placement:
+        whole = self.actors[actor].whole or ""
+        return self.mapping.get(actor) or self.mapping.get(whole) or schema.Placement()
+
+
+def _checked(name: str) -> str:
+    if not isinstance(name, str) or not re.match(NAME_PATTERN, name):
+        raise InputError(f"The name {name!r} must be {NAME_RULE}.")
+    return name
+
+
+def _keys(kind: type[S], title: str, given: Mapping[str, Any]) -> S:
+    listed = {
+        key: list(value) if isinstance(value, tuple) and key != "initial" else value for key, value in given.items()
+    }
+    return tomlfile.convert(listed, kind, title)
