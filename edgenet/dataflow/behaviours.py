@@ -192,8 +192,7 @@ class _Onnx(Instance):
             if name in batched and array.ndim > session.ranks[name] > 0:
                 array, is_nested = array.reshape(-1, *array.shape[2:]), True
             tensors[name] = array
-        made: dict[str, Any]
-        made = session.run_resident(tensors, self.resident) if is_resident else session.run(tensors)
+        made: dict[str, Any] = dict(session.run_resident(tensors, self.resident) if is_resident else session.run(tensors))
         for name, value in made.items():
             if name in self.resident:
                 made[name] = Resident(value, count, is_nested)
