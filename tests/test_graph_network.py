@@ -168,3 +168,16 @@ def test_a_token_keeps_its_types_and_is_never_pickled():
         values.pack(values.Numbered(0, threading.Lock()))
     with pytest.raises(Malformed):
         values.unpack(b"\x82\xa5index\x00\xa5value\xd4\x02\x00")
+
+
+def test_ctrl_c_on_a_local_network_loses_no_token(programs, tmp_path):
+    small = ["--set", "network.devices=1", "--set", "network.servers=1", "--set", "bundle.rate=200"]
+    process = programs.start("graph", "run", CLASSIFIER, *small, "--out", "out")
+    until(lambda: outputs_in(tmp_path / "out"))
+    assert programs.interrupt(process) == 0
+    nodes = json.loads((tmp_path / "out" / "summary.json").read_text())["nodes"]
+    assert (
+        len(outputs_in(tmp_path / "out"))
+        == nodes["device1"]["firings"]["camera"]
+        == nodes["server1"]["firings"]["answers"]
+    )

@@ -158,6 +158,13 @@ def test_check_lists_findings_and_draws_a_refused_graph(programs, tmp_path):
     assert "bytes" in programs.run("check", EXAMPLES / "predistortion.toml").stdout
 
 
+def test_a_fleet_that_is_not_there_is_a_finding():
+    graph = graph_of("a.o>b.i")
+    graph.fleet("f", "nowhere.toml")
+    graph.edge("a.o", "f.picture")
+    assert "neither a file nor a built-in topology" in analyse(graph).findings[0].problem
+
+
 def test_a_wrong_key_is_named():
     with pytest.raises(InputError, match=r"dealy is not a known key\. Did you mean delay"):
         Graph().edge("a.o", "b.i", dealy=1)

@@ -256,13 +256,68 @@ def test_a_model_gives_its_outputs_however_it_is_taken_apart(branchy, monkeypatc
     assert (bool(kept), "y" in kept, "b" in kept) == (resident and actors > 1, False, False)
 
 
-@pytest.mark.parametrize("shape", [(3, 4), (3, 1, 4)])
-def test_a_batch_is_one_call_whether_or_not_its_tokens_have_a_batch_axis(branchy, shape):
+@pytest.mark.parametrize("parts", [1, 2, "operators"])
+@pytest.mark.parametrize("shape", [(3, 4), (3, 1, 4), (3, 2, 4)])
+def test_a_batch_is_one_call_whether_or_not_its_tokens_have_a_batch_axis(branchy, shape, parts):
     batch = np.random.default_rng(1).normal(size=shape).astype(np.float32)
-    (got,) = run(around(branchy, [list(batch)], rate=3))["sink"]
-    np.testing.assert_array_equal(
-        got["y"], Session(branchy, Processor(["cpu"])).run({"x": batch.reshape(3, 4)})["y"].reshape(shape)
+    (got,) = run(around(branchy, [list(batch)], rate=3, parts=parts))["sink"]
+    expected = Session(branchy, Processor(["cpu"])).run({"x": batch.reshape(-1, 4)})["y"].reshape(shape)
+    np.testing.assert_allclose(got["y"], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("parts", [1, 2, "operators"])
+def test_a_model_in_parts_is_switched_and_mapped_under_its_own_name(branchy, parts):
+    graph = Graph()
+    graph.actor("count", iter([2, 0, 4]).__next__)
+    graph.actor("open", lambda n: np.ones((n, 4), np.float32))
+    graph.onnx("net", branchy, parts=parts)
+    graph.actor("close", lambda y, b: len(y) + len(b))
+    for source, sink in (("open.x", "net.x"), ("net.y", "close.y"), ("net.b", "close.b")):
+        graph.edge(source, sink)
+    graph.control("count.n", ["open.x", "net.x", "net.y", "net.b", "close.y", "close.b"], rates=[0, 4])
+    graph.map("net", cores=1)
+    if parts != 1:
+        graph.map("net-0", thread="first")
+        placement = Checked(graph).contents.placement("net-0")
+        assert (placement.cores, placement.thread) == (1, "first")
+    assert run(graph) == {"close": [4, 0, 8]}
+
+
+def test_a_source_that_opens_a_switch_ends_like_any_other():
+    def source():
+        yield from ([1], [2])
+
+    graph = Graph()
+    for name, code in {"always": lambda: 1, "source": source, "sink": lambda x: sum(x)}.items():
+        graph.actor(name, code)
+    graph.edge("source.out", "sink.x")
+    graph.control("always.n", ["source.out", "sink.x"])
+    assert run(graph) == {"sink": [1, 2]}
+
+
+def test_the_first_error_is_the_one_that_is_reported():
+    class Source:
+        fire = finish = staticmethod(lambda: 1 / 0)
+
+    class Sink:
+        def initialise(self):
+            raise OSError("no disk")
+
+        fire = print
+
+    with pytest.raises(ActorError, match="a1 failed to initialise: OSError: no disk"):
+        run(line(Source, Sink))
+
+
+def test_actors_import_their_neighbours_and_print_beside_the_json(programs, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "neighbour.py").write_text("VALUE = 7")
+    (tmp_path / "app" / "a.py").write_text(
+        "import neighbour\ndef only():\n    print('hello')\n    return neighbour.VALUE"
     )
+    (tmp_path / "app" / "g.toml").write_text('actors.only.python = "a.py:only"')
+    done = programs.run("graph", "run", "app/g.toml", "--count", 1, "--json")
+    assert (json.loads(done.stdout)["value"], done.stderr.split()[0]) == (7, "hello")
 
 
 def example(name):

@@ -49,7 +49,11 @@ class PlainModel:
         weights = {tensor.name for tensor in model.graph.initializer}
         if strange := [name for name in self.flow.outputs if name not in costs.seen and name not in weights]:
             raise InputError(f"{path}: its output {strange[0]} is not a tensor of numbers, so no token can hold it.")
-        self.cuts = find_cuts(self.flow, costs)
+        self.cuts, self._seen = find_cuts(self.flow, costs), costs.seen
+
+    def bytes_of(self, tensor: str) -> int | None:
+        seen = self._seen.get(tensor)
+        return seen and seen.size * seen.dtype.itemsize
 
     def _read_example(self, path: Path) -> Arrays:
         try:

@@ -1,4 +1,5 @@
 import contextlib
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from typer import Argument, Option
 
 from edgenet.cli import options as o
 from edgenet.cli.output import complain, plain
-from edgenet.errors import EdgenetError
+from edgenet.errors import EdgenetError, InputError
 
 app = typer.Typer(no_args_is_help=True, help="Run dataflow graphs.")
 
@@ -32,21 +33,26 @@ def run(
     from edgenet.lab.graph_results import GraphResults
     from edgenet.lab.graphs import Launch, LocalNetwork
 
+    if inputs and Path(graph).is_file() and "bundle" not in map(str.lower, tomlfile.read_table(Path(graph))):
+        raise InputError(f"--inputs feeds a bundle, and {graph} has none. Give its source's args with --set.")
     settings = [*(settings or []), *(tomlfile.as_settings({"bundle.inputs": inputs}) if inputs else [])]
     application = read_graph(graph, settings)
     checked = Checked(application)
     checked.require_sound()
-    results = GraphResults(application.name, out)
+    results, stdout = GraphResults(application.name, out), sys.stdout
 
     def show(output: Output) -> None:
         line = results.add(output).decode()
         if out is None:
             where = " ".join(filter(None, [output.node, output.device and f"from {output.device}", output.actor]))
             value = msgspec.json.decode(line, type=dict[str, msgspec.Raw])["value"]
-            print(line if as_json else plain(f"{where} {output.index}: {bytes(value).decode()}"), flush=True)
+            print(
+                line if as_json else plain(f"{where} {output.index}: {bytes(value).decode()}"), file=stdout, flush=True
+            )
 
     runner: GraphNode | LocalNetwork
-    with contextlib.suppress(KeyboardInterrupt):
+    # What actors print must not break the JSON.
+    with contextlib.suppress(KeyboardInterrupt), contextlib.redirect_stdout(sys.stderr if as_json else stdout):
         if checked.network and node is None:
             runner = LocalNetwork(checked.network, show)
             try:

@@ -108,10 +108,8 @@ def _deadlocks(wiring: Wiring) -> Iterator[Finding]:
 
 def _actor_findings(wiring: Wiring) -> Iterator[Finding]:
     for name, actor in wiring.graph.actors.items():
-        inputs, outputs = (
-            [one.sink.name for one in wiring.inputs[name]],
-            [one.source.name for one in wiring.outputs[name]],
-        )
+        inputs = {one.sink.name: wiring.rates(one.sink, one) for one in wiring.inputs[name]}
+        outputs = {one.source.name: wiring.rates(one.source, one) for one in wiring.outputs[name]}
         for problem, remedy in actor.behaviour.faults(inputs, outputs):
             yield Finding("Actor", (name,), f"{name} {problem}", remedy)
         placement = wiring.graph.placement(name)

@@ -16,8 +16,12 @@ import numpy as np
 
 from edgenet.engine.sessions import Processor, Session
 from edgenet.errors import InputError, suggest
+from edgenet.tomlfile import as_settings
+from edgenet.topology.load import load_topology
 
 Values = Mapping[str, Any]
+# For each port, its lowest and highest rate.
+Ports = Mapping[str, tuple[int, int]]
 Faults = Iterator[tuple[str, str]]
 
 log = logging.getLogger("edgenet")
@@ -53,7 +57,7 @@ class Instance:
 
 
 class Behaviour:
-    def faults(self, inputs: Collection[str], outputs: Collection[str]) -> Faults:
+    def faults(self, inputs: Ports, outputs: Ports) -> Faults:
         """What is wrong with it, given these ports, and the remedy."""
         return iter(())
 
@@ -80,6 +84,8 @@ class Reference:
 
 @functools.cache
 def _module_at(path: Path) -> Any:
+    if str(path.parent) not in sys.path:  # So that it can import the files beside it.
+        sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(f"edgenet_actors_{path.stem}", path)
     assert spec is not None and spec.loader is not None  # noqa: PT018
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -92,7 +98,7 @@ class PythonBehaviour(Behaviour):
     code: Any
     args: dict[str, Any]
 
-    def faults(self, inputs: Collection[str], outputs: Collection[str]) -> Faults:
+    def faults(self, inputs: Ports, outputs: Ports) -> Faults:
         if isinstance(self.code, Reference):
             place = self.code.text.rpartition(":")[0]
             if not place:
@@ -119,7 +125,9 @@ class _Python(Instance):
         getattr(self._object, "initialise", lambda: None)()
         self._call: Callable[..., Any] = functools.partial(function, **({} if is_class else args))
         self._generator: Any = None
-        if inspect.isgeneratorfunction(function) and not setting.inputs:
+        if inspect.isgeneratorfunction(function):
+            if self._names:
+                raise InputError(f"a generator cannot be given {self._names[0]}. Make it a class with `fire`")
             self._generator = self._call()
             self._call = self._generator.__next__
 
@@ -128,7 +136,7 @@ class _Python(Instance):
         return {self._outputs[0]: made} if len(self._outputs) == 1 else made
 
     def finish(self) -> None:
-        if self._generator:
+        if self._generator and not self._generator.gi_running:
             self._generator.close()
         getattr(self._object, "finish", lambda: None)()
 
@@ -136,17 +144,23 @@ class _Python(Instance):
 @dataclass(frozen=True)
 class OnnxBehaviour(Behaviour):
     path: Path
-    # For a part of a model: its input and output tensors, and the temporary folder that holds it.
+    # For a part of a model: its input and output tensors, those that only other parts read, and its temporary folder.
     tensors: tuple[list[str], list[str]] | None = None
+    inner: frozenset[str] = frozenset()
     folder: object = None
 
-    def faults(self, inputs: Collection[str], outputs: Collection[str]) -> Faults:
+    def faults(self, inputs: Ports, outputs: Ports) -> Faults:
         if self.tensors is None:
             try:
                 session = Session(self.path, Processor(["cpu"], threads=1))
             except InputError as error:
                 yield f"has no model: {str(error).rstrip('.')}", "Paths start from the graph's folder."
                 return
+            for name, (lowest, highest) in inputs.items():
+                if session.batches.get(name) == 1 < highest:
+                    yield f"takes a batch of exactly 1 at {name}, not {highest}", "Export it with an open batch axis."
+                if lowest == 0 and any(rates != (0, highest) for rates in (*inputs.values(), *outputs.values())):
+                    yield f"would be run on an empty {name}", "Close the switch with a Python actor."
         takes, gives = self.tensors or (session.inputs, session.outputs)
         for name in (name for name in takes if name not in inputs):
             yield f"has no edge to its input {name}", "Add one."
@@ -155,12 +169,12 @@ class OnnxBehaviour(Behaviour):
                 yield f"has no {side} {name}", suggest(name, known)
 
     def initialise(self, setting: Setting) -> Instance:
-        return _Onnx(Session.of_file(self.path, setting.processor), setting)
+        return _Onnx(Session.of_file(self.path, setting.processor), setting, self.inner)
 
 
 @dataclass(frozen=True)
 class Resident:
-    """One firing's tokens, left in an accelerator's memory for the next ONNX actor."""
+    """One firing's tokens, as one tensor for the next ONNX actor, perhaps in an accelerator's memory."""
 
     value: Any
     count: int
@@ -173,7 +187,9 @@ class Resident:
 class _Onnx(Instance):
     """A batch of tokens is one call. They are its rows; or, if each has a batch axis already, they are joined."""
 
-    def __init__(self, session: Session, setting: Setting) -> None:
+    def __init__(self, session: Session, setting: Setting, inner: Collection[str]) -> None:
+        # What passes between a model's parts need have no row for each token.
+        self._wrapped = setting.batched.intersection(inner)
         self._session, self._setting, self.device = session, setting, session.device
         for text in session.warnings:
             log.warning("%s: %s", setting.name, text)
@@ -185,16 +201,18 @@ class _Onnx(Instance):
             value = values[name]
             count = len(value) if name in batched else count
             if isinstance(value, Resident):
-                tensors[name], is_nested, is_resident = value.value, value.is_nested, True
+                tensors[name], is_nested, is_resident = value.value, value.is_nested, bool(self.device)
                 continue
             # A list of one becomes a view; only a longer list has to be stacked.
             array = np.asarray(value[0])[np.newaxis] if name in batched and count == 1 else np.asarray(value)
             if name in batched and array.ndim > session.ranks[name] > 0:
                 array, is_nested = array.reshape(-1, *array.shape[2:]), True
             tensors[name] = array
-        made: dict[str, Any] = dict(session.run_resident(tensors, self.resident) if is_resident else session.run(tensors))
+        made: dict[str, Any] = dict(
+            session.run_resident(tensors, self.resident) if is_resident else session.run(tensors)
+        )
         for name, value in made.items():
-            if name in self.resident:
+            if name in self.resident or name in self._wrapped:
                 made[name] = Resident(value, count, is_nested)
             elif is_nested and name in batched:
                 made[name] = value.reshape(count, -1, *value.shape[1:])
@@ -207,10 +225,15 @@ class FleetBehaviour(Behaviour):
     node: str | None
     settings: dict[str, object]
 
-    def faults(self, inputs: Collection[str], outputs: Collection[str]) -> Faults:
-        if len(inputs) != 1 or len(set(outputs)) > 1:
+    def faults(self, inputs: Ports, outputs: Ports) -> Faults:
+        try:
+            topology, _ = load_topology(self.topology, as_settings(self.settings))
+            topology.require_source(self.node or topology.only_source())
+        except InputError as error:
+            yield f"has no fleet: {str(error).rstrip('.')}", "Correct the topology, or the actor's args."
+        if len(inputs) != 1 or len(outputs) > 1:
             yield (
-                f"has {len(inputs)} inputs and {len(set(outputs))} outputs",
+                f"has {len(inputs)} inputs and {len(outputs)} outputs",
                 "A fleet has one input, and one output or none.",
             )
 

@@ -144,4 +144,5 @@ class Running:
 def _bytes_in(token: Any) -> int:
     if isinstance(token, dict | list | tuple):
         return sum(map(_bytes_in, token.values() if isinstance(token, dict) else token))
-    return len(token) if isinstance(token, bytes | str) else int(getattr(token, "nbytes", 0))
+    token = token.encode(errors="replace") if isinstance(token, str) else token
+    return len(token) if isinstance(token, bytes) else int(getattr(token, "nbytes", 0))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from edgenet import tomlfile
 from edgenet.dataflow import schema
@@ -17,6 +17,8 @@ from edgenet.errors import InputError
 from edgenet.topology.schema import NAME_PATTERN, NAME_RULE
 
 S = TypeVar("S", bound=Struct)
+
+_UNMAPPED = schema.Placement()
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Graph:
         self._network: schema.Network | None = None
         # For each port of a model in parts, the ports of the parts that stand for it.
         self._aliases: dict[str, list[str]] = {}
+        # By such a model's first input, the edges between its parts.
+        self._inner: dict[str, list[schema.Edge]] = {}
 
     def actor(self, name: str, code: object, *, args: Mapping[str, Any] | None = None, stateless: bool = False) -> None:
         """`code` is a function, a generator function, or a class or object with `fire`."""
@@ -59,7 +63,7 @@ class Graph:
         pieces = take_apart(name, Path(path), keys)
         for part, behaviour in pieces.actors.items():
             self._add(part, Actor(behaviour, stateless=True, whole=name))
-        self._edges += pieces.edges
+        self._inner[next(iter(pieces.aliases))] = pieces.edges
         self._aliases |= pieces.aliases
 
     def fleet(
@@ -116,15 +120,32 @@ class Contents:
             for edge in graph._edges
             for sink in aliases.get(edge.sink, [edge.sink])
         ]
+        inner_ports: dict[str, list[str]] = {}
+        for entrance, inner in graph._inner.items():
+            # Between its parts, tokens move as they do into the model.
+            rate = next((edge.rate for edge in graph._edges if edge.sink == entrance), None)
+            edges += [replace(edge, rate=rate) for edge in inner]
+            inner_ports[entrance] = [port for edge in inner for port in (edge.source, edge.sink)]
+
+        def spread(name: str) -> list[str]:
+            return aliases.get(name, [name]) + inner_ports.get(name, [])
+
         controls = [
-            replace(control, ports=[port for name in control.ports for port in aliases.get(name, [name])])
+            replace(control, ports=list(dict.fromkeys(port for name in control.ports for port in spread(name))))
             for control in graph._controls
         ]
-        return cls(graph.name, dict(graph._actors), edges, controls, dict(graph._mapping), graph._network)
+        network = graph._network
+        if network and network.cut:
+            ends = (end.strip() for end in network.cut.split("->"))
+            network = replace(network, cut=" -> ".join(aliases.get(end, [end])[0] for end in ends))
+        return cls(graph.name, dict(graph._actors), edges, controls, dict(graph._mapping), network)
 
     def placement(self, actor: str) -> schema.Placement:
-        whole = self.actors[actor].whole or ""
-        return self.mapping.get(actor) or self.mapping.get(whole) or schema.Placement()
+        """A part of a model takes the model's keys, but for those that it sets itself."""
+        own, whole = (self.mapping.get(name or "", _UNMAPPED) for name in (actor, self.actors[actor].whole))
+        if whole is _UNMAPPED:
+            return own
+        return replace(whole, **{key: value for key, value in asdict(own).items() if value != getattr(_UNMAPPED, key)})
 
 
 def _checked(name: str) -> str:

@@ -17,7 +17,7 @@ from edgenet.dataflow.behaviours import PythonBehaviour
 from edgenet.dataflow.graph import Actor, Graph
 from edgenet.dataflow.interface import InputPorts, OutputPorts
 from edgenet.dataflow.network import NetworkGraph
-from edgenet.dataflow.runtime import Runtime
+from edgenet.dataflow.runtime import ActorError, Runtime
 from edgenet.dataflow.wiring import Port, Wiring
 from edgenet.errors import InputError, suggest
 
@@ -82,7 +82,7 @@ class GraphNode:
 
     def _one_side(self, checked: Checked, node: str) -> Wiring:
         whole, network = checked.contents, _require_node(checked, node)
-        cut = network.partition
+        cut = self._cut = network.partition
         (edge,) = (edge for edge in whole.edges if edge.sink == str(cut.sink))
         code: Callable[..., Any]
         if node in network.devices:
@@ -140,6 +140,10 @@ class GraphNode:
             self._runtime.run(go_online, self._drain)
             if isinstance(ports, OutputPorts):
                 ports.flush(FLUSH_S)
+        except ActorError as error:
+            if error.actor != INTERFACE or error.__cause__ is None:
+                raise
+            raise ActorError(self._cut.source.actor, f"to send on {self._cut}", error.__cause__) from error.__cause__
         finally:
             self._duration_s = time.monotonic() - started
             if ports:

@@ -42,10 +42,12 @@ def take_apart(name: str, path: Path, keys: schema.ActorKeys) -> Pieces:
             [tensor.name for tensor in part.model.graph.output],
         )
         onnx.save(part.model, file)
-        pieces.actors[actor] = OnnxBehaviour(file, (takes, gives), folder)
+        pieces.actors[actor] = OnnxBehaviour(file, (takes, gives), frozenset(gives) - set(flow.outputs), folder)
         for tensor in takes:
             if tensor in maker:
-                pieces.edges.append(schema.Edge(source=f"{maker[tensor]}.{tensor}", sink=f"{actor}.{tensor}"))
+                size = model.bytes_of(tensor) if all(None not in spec.shape for spec in model.specs) else None
+                source, sink = f"{maker[tensor]}.{tensor}", f"{actor}.{tensor}"
+                pieces.edges.append(schema.Edge(source=source, sink=sink, token_bytes=size))
             else:
                 pieces.aliases.setdefault(f"{name}.{tensor}", []).append(f"{actor}.{tensor}")
         maker |= dict.fromkeys(gives, actor)

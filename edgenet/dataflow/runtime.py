@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import re
 import threading
 import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from edgenet.dataflow.behaviours import Instance
@@ -22,7 +24,8 @@ class ActorError(EdgenetError):
     """An actor failed. `actor` is its name, and `__cause__` is what it raised."""
 
     def __init__(self, actor: str, when: str, error: BaseException) -> None:
-        frames = [one for one in traceback.extract_tb(error.__traceback__) if "edgenet/dataflow/" not in one.filename]
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [one for one in stack if not re.search(r"edgenet/(dataflow|wire)/|importlib", one.filename)]
         is_worded = isinstance(error, EdgenetError) or (isinstance(error, ValueError) and not frames)
         place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames and not is_worded else ""
         text = str(error) if is_worded else f"{type(error).__name__}: {error}"
@@ -67,11 +70,12 @@ class Runtime:
             for name, actor in self.actors.items():
                 with _blaming(name, "to initialise"):
                     self._instances[name] = self._wiring.graph.actors[name].behaviour.initialise(actor.setting)
-                stack.callback(self._finish, name)
+                stack.push(partial(self._finish, name))
             self._keep_on_devices()
             on_ready()
-            threads = self._start()
+            threads: list[threading.Thread] = []
             try:
+                self._start(threads)
                 self._over.wait()
             except KeyboardInterrupt:
                 self.stop()
@@ -95,12 +99,12 @@ class Runtime:
             ready = {actor for _, waiting in self._teams.values() for actor in waiting}
             self._limit = max(actor.started + (actor in ready) for actor in self.actors.values())
 
-    def _finish(self, name: str) -> None:
+    def _finish(self, name: str, _kind: object, earlier: BaseException | None, _traceback: object) -> None:
         try:
             with _blaming(name, "to finish"):
                 self._instances[name].finish()
         except ActorError:
-            if self._failure is None:  # The first error is the one that explains the rest.
+            if not isinstance(earlier, Exception):  # The first error is the one that explains the rest.
                 raise
 
     def _keep_on_devices(self) -> None:
@@ -113,20 +117,21 @@ class Runtime:
                 leaves[channel.source.name] |= not stays
             instance.resident = {port for port, must_leave in leaves.items() if not must_leave}
 
-    def _start(self) -> list[threading.Thread]:
-        threads = []
-        widths = {self._team_of[actor]: actor.placement.parallel for actor in self.actors.values()}
+    def _start(self, threads: list[threading.Thread]) -> None:
+        """Nothing fires until every thread stands, so that an early Ctrl-C finds all or none of them at work."""
+        widths = {self._team_of[actor]: (actor.name, actor.placement.parallel) for actor in self.actors.values()}
         with self.lock:
-            for actor in self.actors.values():
-                self._offer(actor)
-            if not self._open:
-                self._end()
-        for team, width in widths.items():
-            name = team if isinstance(team, str) else next(iter(team))  # type: ignore[call-overload]
-            threads += [threading.Thread(target=self._work, args=(team,), name=name, daemon=True) for _ in range(width)]
-        for thread in threads:
-            thread.start()
-        return threads
+            try:
+                for team, (name, width) in widths.items():
+                    for _ in range(width):
+                        thread = threading.Thread(target=self._work, args=(team,), name=name, daemon=True)
+                        thread.start()
+                        threads.append(thread)
+                for actor in self.actors.values():
+                    self._offer(actor)
+            finally:
+                if not self._open:
+                    self._end()
 
     def _offer(self, actor: Running) -> None:
         """An actor that is ready stays so until it fires: only it reads its inputs and writes its outputs."""
@@ -167,7 +172,7 @@ class Runtime:
         try:
             actor.fire(self._instances[actor.name], firing)
         except (Exception, SystemExit) as error:
-            if actor.reads or not isinstance(error, StopIteration):
+            if actor.setting.inputs or not isinstance(error, StopIteration):
                 raise ActorError(actor.name, f"in firing {firing.number}", error) from error
         elapsed = time.perf_counter() - started
         with self.lock:

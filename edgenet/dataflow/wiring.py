@@ -171,6 +171,10 @@ class Wiring:
             capacity = control.capacity or delay + max(STATELESS_FIRINGS, len(actors))
             yield Channel(source, Port(actor, source.name), 1, capacity, delay, initial, 8, is_control=True)
 
+    def rates(self, port: Port, channel: Channel) -> tuple[int, int]:
+        control = self.control_of.get(port)
+        return control.rates[0] if control else channel.rate, channel.rate
+
     def ports(self, actor: str) -> list[Port]:
         return [one.sink for one in self.inputs[actor]] + [one.source for one in self.outputs[actor]]
 

@@ -114,6 +114,7 @@ class Session:
         self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
         self.outputs: list[str] = [tensor.name for tensor in self._session.get_outputs()]
         self.ranks: dict[str, int] = {tensor.name: len(tensor.shape) for tensor in self._session.get_inputs()}
+        self.batches: dict[str, object] = {one.name: one.shape[0] for one in self._session.get_inputs() if one.shape}
         self.device = DEVICES.get(self.provider)
         self.warnings: list[str] = []
         if self.provider != wanted[0]:

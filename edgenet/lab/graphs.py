@@ -65,14 +65,21 @@ class LocalNetwork:
                 log.info("Started %s on %s.", local.name, local.address)
                 launch = Launch(launch.graph, [*launch.settings, f"network.brokers={local.address}"], launch.count)
             stack.callback(self._stop)
-            self._launch(network.servers, Launch(launch.graph, launch.settings, None))
-            self._listen(lambda: {*network.servers} <= self._ready | self._ended)
-            if not self._ended.issuperset(network.servers):
-                self._launch(network.devices, launch)
-                self._listen(lambda: self._ended.issuperset(network.devices) or self._ended.issuperset(network.servers))
-            for child in self._children.values():
-                _tell(child, b"end\n")
-            self._listen(lambda: self._ended.issuperset(self._children))
+            with contextlib.suppress(KeyboardInterrupt):  # The first Ctrl-C ends it in good order, as below.
+                self._launch(network.servers, Launch(launch.graph, launch.settings, None))
+                self._listen(lambda: {*network.servers} <= self._ready | self._ended)
+                if not self._ended.issuperset(network.servers):
+                    self._launch(network.devices, launch)
+                    self._listen(lambda: any(map(self._ended.issuperset, (network.devices, network.servers))))
+            for nodes in (network.devices, network.servers):
+                self._end([node for node in nodes if node in self._children])
+
+    def _end(self, nodes: Sequence[str]) -> None:
+        # Only once it is ready has a node read its first line, and can tell this one from that.
+        self._listen(lambda: {*nodes} <= self._ready | self._ended)
+        for node in nodes:
+            _tell(self._children[node], b"end\n")
+        self._listen(lambda: self._ended.issuperset(nodes))
 
     def _launch(self, nodes: Sequence[str], launch: Launch) -> None:
         for node in nodes:
@@ -144,8 +151,10 @@ def _be_a_node(node: str) -> None:
             os._exit(1)
 
         threading.Thread(target=listen, daemon=True).start()
-        runner.run(lambda: parent.tell(News(ready=True)))
-        parent.tell(News(report=runner.report()))
+        try:
+            runner.run(lambda: parent.tell(News(ready=True)))
+        finally:
+            parent.tell(News(report=runner.report()))
     except EdgenetError as error:
         parent.tell(News(error=str(error)))
 
