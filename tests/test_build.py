@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from tiny_models import COLOURS, colour_picture, save_colour_model, save_colours
 
 from edgenet.build import features, training
+from edgenet.build.backbones import load_backbone
 from edgenet.build.data import load_data
 from edgenet.build.listing import list_pictures
 from edgenet.build.pipeline import build_bundle
@@ -122,7 +123,9 @@ def test_stages_that_buy_nothing_are_dropped(build):
         ({"mean": [0.5], "std": [-0.2]}, "near chance"),
         ({"labels": "blue,green"}, "has 2 names, .* but the backbone has 3 outputs"),
         ({"labels": "blue,green,rede"}, "The class folder red is no label. Did you mean rede"),
-        ({"mean": [123.7, 116.3, 103.5]}, "add --pixel-max 255"),
+        ({"mean": [123.7, 116.3, 103.5], "std": [58]}, "add --pixel-max 255"),
+        ({"mean": [0.5]}, "Give --mean and --std together"),
+        ({**TINY, "backbone_options": {"num_classes": 1}, "method": "distill"}, "has one output"),
         ({"size": 32}, "takes only 16 x 16"),
         ({"method": "joint"}, "needs a torchvision or timm backbone"),
         ({"exits": ["r9"]}, "r9 is not a feature map"),
@@ -162,6 +165,33 @@ def test_a_users_own_resnet_keeps_its_head(build, tmp_path, colours):
     torch.save(network, tmp_path / "whole.pt")
     with pytest.raises(InputError, match="A pickled model could run code"):
         build(**own, weights=str(tmp_path / "whole.pt"))
+
+
+def test_own_weights_with_a_wrapped_head_load_and_those_with_none_have_none_to_keep(build, tmp_path):
+    network = torchvision.models.resnet18()
+    network.fc = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(512, 3))
+    save_file(network.state_dict(), tmp_path / "w.safetensors")
+    own = {"backbone": "resnet18", "weights": str(tmp_path / "w.safetensors"), "size": 32}
+    images = torch.rand(2, 3, 32, 32)
+    assert torch.equal(load_backbone(load_recipe(None, own | {"images": "x"})).scores(images), network.eval()(images))
+    network.fc = torch.nn.Identity()
+    save_file(network.state_dict(), tmp_path / "w.safetensors")
+    with pytest.raises(InputError, match=r"none to keep\. Use --head new"):
+        build(**own)
+
+
+def test_a_transformer_with_two_heads_trains_jointly_and_gets_a_bottleneck(build):
+    options = {"depth": 2, "embed_dim": 24, "patch_size": 2}
+    deit = {
+        "backbone": "timm/deit_tiny_distilled_patch16_224",
+        "weights": "none",
+        "size": 16,
+        "backbone_options": options,
+    }
+    settings = ["training.epochs=3", "bottleneck_steps=2", "bottleneck_bytes=64"]
+    about = build(*settings, **deit, method="joint", exits=["blocks.0"], bottleneck=True).manifest.about
+    assert about["bottleneck"]["bytes"] == 66, "a byte for each token is the least"
+    assert min(about["test"]["exit_accuracy"]) > 0.8
 
 
 def stop_after(monkeypatch, module, name, calls):
@@ -216,7 +246,8 @@ def test_cached_features_outlast_a_stop_and_the_gpu_path_gives_the_same(build, m
 
 
 def read(folder, work, side=8):
-    listing, notes = list_pictures(load_recipe(None, {"backbone": "x", "images": str(folder)})), Notes()
+    notes = Notes()
+    listing = list_pictures(load_recipe(None, {"backbone": "x", "images": str(folder)}), notes)
     work.mkdir(exist_ok=True)
     data = load_data(listing, Preprocess(height=side, width=side), range(len(listing.classes)), 0, work, notes)
     return listing, data, notes.warnings
@@ -250,6 +281,8 @@ def test_a_folder_as_people_keep_one(tmp_path):
     ("folders", "classes", "sizes"),
     [
         ("Train/a Train/b Valid/A TEST/b", ["a", "b"], (20, 10, 10)),
+        ("training_set/a training_set/b test_set/a eval/b", ["a", "b"], (20, 10, 10)),
+        ("car ship train/steam train/diesel", ["car", "ship", "train"], (32, 8, 0)),
         ("car train", ["car", "train"], (16, 4, 0)),
         ("train/a train/b extra", ["a", "b"], (16, 4, 0)),
         ("train test", [], (8, 2, 10)),
@@ -283,7 +316,6 @@ def test_a_torchvision_data_set_by_name(tmp_path):
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(
             np.array([2049, count], ">i4").tobytes() + bytes(range(10)) * (count // 10)
         )
-    listing = list_pictures(
-        load_recipe(None, {"backbone": "x", "images": "torchvision:mnist", "data_dir": str(tmp_path)})
-    )
+    recipe = load_recipe(None, {"backbone": "x", "images": "torchvision:mnist", "data_dir": str(tmp_path)})
+    listing = list_pictures(recipe, Notes())
     assert (len(listing.classes), listing.parts.count(0), len(listing.parts), listing.read(37)[1]) == (10, 30, 40, 7)

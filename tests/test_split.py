@@ -93,6 +93,12 @@ def test_what_cannot_be_cut_is_refused_with_the_reason(tmp_path, text, message):
         plain(save_model(tmp_path / "m.onnx", text, W)).choose(2, [], False)
 
 
+def test_a_shape_sets_the_size_of_pictures(tmp_path):
+    path = save_model(tmp_path / "m.onnx", "(float[n,3,h,w] x) => (float[n,3,h,w] y) { a = Relu(x) y = Neg(a) }")
+    preprocess = PlainModel(path, PictureOptions(), ["x=1,3,48,64"], None).preprocess
+    assert (preprocess.height, preprocess.width) == (48, 64)
+
+
 def test_a_folder_that_is_no_bundle_is_never_overwritten(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     model = plain(save_colour_model(tmp_path / "m.onnx"))

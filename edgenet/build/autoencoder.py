@@ -33,7 +33,7 @@ class Layout:
             side += 1
         self._side = side
         self.values = self.channels * side * side
-        self.patch_bytes = min(budget // self._count(side), self.values)
+        self.patch_bytes = max(1, min(budget // self._count(side), self.values))
 
     def _count(self, side: int) -> int:
         return math.prod(-(-length // side) for length in self._sides)

@@ -28,6 +28,8 @@ class TorchBackbone:
     # The fields of `Preprocess` that its publisher gives.
     published: dict[str, Any]
     labels: list[str] = field(default_factory=list)
+    # False if its weights were loaded without their head.
+    has_own_head: bool = True
 
     def scores(self, images: Tensor) -> Tensor:
         try:
@@ -41,6 +43,9 @@ class TorchBackbone:
         return scores
 
     def renew_head(self, classes: int) -> None:
+        if hasattr(self.network, "reset_classifier"):  # timm's, which knows of networks with two heads.
+            self.network.reset_classifier(classes)  # type: ignore[operator]
+            return
         name, old = _classifier(self.network)
         new = (
             nn.Linear(old.in_features, classes)
@@ -104,13 +109,17 @@ def _from_timm(name: str, recipe: Recipe, pretrained: bool) -> TorchBackbone:
     published |= {"resize": "crop", "crop_fraction": min(1.0, about.crop_pct), "interpolation": about.interpolation}
     is_imagenet = pretrained and about.num_classes == 1000
     labels = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"] if is_imagenet else []
-    return TorchBackbone(network, published, list(labels))
+    return TorchBackbone(network, published, list(labels), not pretrained or network.num_classes == about.num_classes)
 
 
 def _from_torchvision(name: str, recipe: Recipe, pretrained: bool) -> TorchBackbone:
     weights = torchvision.models.get_model_weights(name).DEFAULT
+    options = dict(recipe.backbone_options)
+    if name in ("googlenet", "inception_v3") and not pretrained:
+        # As the published ones are made, which a user's own weights nearly always come from. No state dict says so.
+        options = {"transform_input": True, "aux_logits": False, "init_weights": False} | options
     with _downloading(name):
-        network = torchvision.models.get_model(name, weights=weights if pretrained else None, **recipe.backbone_options)
+        network = torchvision.models.get_model(name, weights=weights if pretrained else None, **options)
     about = weights.transforms()
     side = about.crop_size[0]
     published = IMAGENET | {"mean": about.mean, "std": about.std, "height": side, "width": side, "resize": "crop"}
@@ -128,8 +137,17 @@ def _load_own(backbone: TorchBackbone, path: Path, title: str) -> None:
     # DataParallel, torch.compile and Lightning each put a prefix on every name.
     prefix = min((key.removesuffix(first) for key in state if f".{key}".endswith(f".{first}")), key=len, default="")
     state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    if (head := state.get(f"{_classifier(backbone.network)[0]}.weight")) is not None:
-        backbone.renew_head(len(head))
+    name = _classifier(backbone.network)[0]
+    state = {key: value for key, value in state.items() if not key.lower().startswith("aux")}
+    own_head = [key for key in state if key.startswith(f"{name}.")]
+    if len(own_head) == 2 and state[max(own_head)].ndim > 1:  # One layer, perhaps wrapped with a dropout.
+        head = {f"{name}.{key.rpartition('.')[2]}": state.pop(key) for key in own_head}
+        state |= head
+        backbone.renew_head(len(state[f"{name}.weight"]))
+    elif f"{name}.weight" not in state:
+        backbone.has_own_head = False
+        state = {key: value for key, value in state.items() if key not in own_head}
+        state |= backbone.network.get_submodule(name).state_dict(prefix=f"{name}.")
     wanted = {key: value for key, value in backbone.network.state_dict().items() if "num_batches_tracked" not in key}
     faults = [f"{key} is missing" for key in wanted if key not in state]
     faults += [f"{key} has the wrong shape" for key in wanted if key in state and state[key].shape != wanted[key].shape]

@@ -52,9 +52,16 @@ class Codec:
         return step
 
 
-def require_trainable(backbone: ModelProto) -> None:
+def require_trainable(backbone: ModelProto, data: DataSet) -> None:
     if lacking := unsupported(backbone):
         raise InputError(f"--bottleneck cannot be trained through this backbone's {', '.join(lacking)}. Leave it out.")
+    flow = Flow(backbone)
+    try:
+        Replica(flow, torch.device("cpu"))({PICTURE_INPUT: torch.from_numpy(data.batch(data.train[:2]))}, flow.outputs)
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"--bottleneck cannot be trained through this backbone: {str(error)[:120]}. Leave it out."
+        ) from None
 
 
 class BottleneckTrainer:

@@ -1,6 +1,8 @@
 """Which pictures a build has: each one's class, if any, and whether its owner set it aside for validation or test."""
 
 import inspect
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,17 +10,20 @@ from typing import Any
 
 import torchvision
 
+from edgenet.build.progress import Notes
 from edgenet.build.recipe import DATA_SET, Recipe
 from edgenet.build.work import fingerprint
-from edgenet.bundle.inputs import InputSet, fold_label
+from edgenet.bundle.inputs import InputSet, fold_label, printable
 from edgenet.bundle.pictures import Picture
 from edgenet.errors import EdgenetError, InputError, suggest
 
 TRAIN, VALIDATION, TEST = range(3)
 NO_CLASS = -1
 
-_PARTS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
-_PARTS |= dict.fromkeys(("val", "valid", "validation"), VALIDATION)
+# As in train, Training_Set, seg_train or "test data".
+_PART = re.compile(
+    r"(?:\w+_)?(?:(train(?:ing)?)|(val|valid|validation|eval|dev)|test(?:ing)?)(?:[ _-]?(?:set|data|images))?"
+)
 
 
 @dataclass(frozen=True)
@@ -33,26 +38,42 @@ class Listing:
     key: str
 
 
-def list_pictures(recipe: Recipe) -> Listing:
+def list_pictures(recipe: Recipe, notes: Notes) -> Listing:
     if recipe.images.lower().startswith(DATA_SET):
         return _data_set(recipe.images[len(DATA_SET) :], recipe)
-    return _folder(InputSet(Path(recipe.images)))
+    return _folder(InputSet(Path(recipe.images)), notes)
 
 
-def _folder(inputs: InputSet) -> Listing:
+def _part(folder: str) -> int | None:
+    match = _PART.fullmatch(folder.lower())
+    return match and (TRAIN if match[1] else VALIDATION if match[2] else TEST)
+
+
+def _folder(inputs: InputSet, notes: Notes) -> Listing:
     names = inputs.names
     # Folders that hold everything, as the top of an archive does, say nothing.
     depth = 0
     while names[0].count("/") > depth and len({name.split("/")[depth] for name in names}) == 1:
         depth += 1
-    tops = {name.split("/")[depth].lower() for name in names if name.count("/") > depth}
-    is_split = any(_PARTS.get(top) == TRAIN for top in tops) and (len(tops & _PARTS.keys()) > 1 or _nests(names, depth))
-    parts, folders = [], []
+    inside: dict[str, set[str]] = defaultdict(set)
+    for name in names:
+        if steps := name.split("/")[depth:-1]:
+            inside[steps[0]].update(steps[1:2])
+    part_of = {top: part for top in inside if (part := _part(top)) is not None}
+    # With no `val` or `test` beside it, `train` is a class like `car`, unless only it has folders of its own.
+    is_alone = len(inside) < 3 and all(len(inside[top]) > 1 if top in part_of else not inside[top] for top in inside)
+    is_split = TRAIN in part_of.values() and (len(set(part_of.values())) > 1 or is_alone)
     if is_split:
-        names = [name for name in names if name.split("/")[depth].lower() in _PARTS]
+        if others := sorted(inside.keys() - part_of.keys()):
+            notes.warn(f"Skipped {printable(', '.join(others[:20]))}: only train, val and test folders count here.")
+        names = [name for name in names if name.count("/") > depth and name.split("/")[depth] in part_of]
+    elif len(inside) > 1 and len(shared := set.intersection(*inside.values())) > 1:
+        example = printable(f"{min(inside)}, and not those inside them, such as {min(shared)}")
+        notes.warn(f"The classes are taken to be the top folders, such as {example}. If not, name them train and test.")
+    parts, folders = [], []
     for name in names:
         steps = name.split("/")[depth:-1]
-        parts.append(_PARTS[steps.pop(0).lower()] if is_split else TRAIN)
+        parts.append(part_of[steps.pop(0)] if is_split else TRAIN)
         folders.append(steps[0] if steps else "")
     spelling = {fold_label(folder): folder for folder, part in zip(folders, parts, strict=True) if part == TRAIN}
     # Sorted as torchvision's ImageFolder sorts them, which is the order of most trained heads.
@@ -66,11 +87,6 @@ def _folder(inputs: InputSet) -> Listing:
         name=names.__getitem__,
         key=fingerprint([(ascii(name), inputs.stamp(name)) for name in names]),
     )
-
-
-def _nests(names: list[str], depth: int) -> bool:
-    """Whether `train` holds folders. Without any, and with no `test` beside it, it is a class like `car`."""
-    return all(name.count("/") > depth + 1 for name in names if name.split("/")[depth].lower() in _PARTS)
 
 
 def _data_set(name: str, recipe: Recipe) -> Listing:

@@ -37,7 +37,7 @@ def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
     work, notes = Work(out), Notes()
     # The optimiser's moments decay into denormal numbers, which a CPU is many times slower on.
     torch.set_flush_denormal(True)
-    listing = list_pictures(recipe)
+    listing = list_pictures(recipe, notes)
     task = settle(recipe, listing.classes, notes)
     with work.open(keep_work):
         data = load_data(listing, task.preprocess, task.label_of, recipe.seed, work.folder, notes)
@@ -107,7 +107,7 @@ class _Build:
             if is_judged:
                 self.about["original_accuracy"] = round(judge(original, data, self._notes), 5)
             if recipe.bottleneck:
-                require_trainable(original)
+                require_trainable(original, data)
         if is_joint:
             assert isinstance(task.source, TorchBackbone)
             return train_jointly(task.source, task, data, recipe, self._work)

@@ -44,6 +44,8 @@ def resolve(options: PictureOptions, defaults: dict[str, Any], fixed: dict[str, 
         key: value for key, value in structs.asdict(options).items() if value and key in Preprocess.__struct_fields__
     }
     if options.normalises:
+        if bool(options.mean) != bool(options.std):
+            raise InputError("Give --mean and --std together. For none of one, write --mean 0 or --std 1.")
         if max(options.mean + options.std, default=0) > 2 * options.pixel_max:
             raise InputError("mean and std are for pixels of 0 to 1. For values such as 123.7, add --pixel-max 255.")
         given["mean"], given["std"] = (

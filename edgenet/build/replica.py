@@ -84,7 +84,8 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Abs": torch.abs, "Add": operator.add, "Erf": torch.erf, "Exp": torch.exp, "HardSwish": F.hardswish,
     "Identity": lambda x: x, "Log": torch.log, "MatMul": torch.matmul, "Max": torch.maximum, "Mul": operator.mul,
     "Neg": torch.neg, "Pow": torch.pow, "Reciprocal": torch.reciprocal, "Relu": torch.relu, "Sigmoid": torch.sigmoid,
-    "Sign": torch.sign, "Softplus": F.softplus, "Sub": operator.sub, "Tanh": torch.tanh, "Where": torch.where,
+    "Sign": torch.sign,
+    "Round": torch.round, "Softplus": F.softplus, "Sub": operator.sub, "Tanh": torch.tanh, "Where": torch.where,
     "Equal": torch.eq, "Dropout": lambda x, *_: x,
     "Div": lambda x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
     "Clip": lambda x, low=None, high=None: x.clamp(*(end if end is None else float(end) for end in (low, high))),
@@ -147,7 +148,10 @@ class Replica(nn.Module):
                 value = helper.get_attribute_value(node.attribute[0])
                 arrays[node.output[0]] = numpy_helper.to_array(value) if node.attribute[0].name == "value" else value
         self._weights = {name: _placed(torch.tensor(array), device) for name, array in arrays.items()}
-        self._takes_batches = not flow.types[flow.inputs[0]].type.tensor_type.shape.dim[0].dim_value
+        shapes = [arrays.get(node.input[1]) for node in flow.nodes if node.op_type == "Reshape"]
+        # An open batch axis may still meet a Reshape to a batch of 1.
+        is_fixed = any(shape is not None and np.ravel(shape)[:1].tolist() == [1] for shape in shapes)
+        self._takes_batches = not (is_fixed or flow.types[flow.inputs[0]].type.tensor_type.shape.dim[0].dim_value)
 
     def forward(self, given: dict[str, Tensor], wanted: Sequence[str]) -> list[Tensor]:
         """The `wanted` tensors, computed from the `given` ones, which may be any of the graph's."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edgenet.build.preprocessing import PictureOptions, declared_by, resolve
@@ -41,6 +42,12 @@ class PlainModel:
         self.specs = input_specs(Flow(model))
         self.preprocess = _preprocess(self.specs, pictures)
         self.example = self._read_example(example) if example else _made_up(self.specs, shapes, self.preprocess)
+        if self.preprocess:  # Pictures get the size of --shape or of the example's array.
+            (shape,) = (array.shape for array in self.example.values())
+            height, width = shape[2:] if self.preprocess.layout == "nchw" else shape[1:3]
+            if pictures.size and (height, width) != (pictures.size,) * 2:
+                raise InputError(f"--size is {pictures.size}, but the shape given is {list(shape)}. Give only one.")
+            self.preprocess = replace(self.preprocess, height=height, width=width)
         try:
             self.flow, costs = survey(model, self.example)
         except RunFailed as error:

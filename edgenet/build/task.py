@@ -45,15 +45,22 @@ def settle(recipe: Recipe, classes: list[str], notes: Notes) -> Task:
     if is_random and method != "joint":
         notes.warn("The backbone has random weights, and only --method joint trains them.")
     if keeps_head:
-        published = source.labels if isinstance(source, TorchBackbone) else []
+        if outputs < 2:
+            raise InputError("The backbone has one output, and an exit needs a score for each class. Use --head new.")
+        if isinstance(source, TorchBackbone) and not source.has_own_head:
+            raise InputError(
+                "These weights hold no head that fits this backbone, so there is none to keep. Use --head new."
+            )
+        published = source.labels if isinstance(source, TorchBackbone) and len(source.labels) == outputs else []
         labels, label_of = _own_labels(recipe, classes, outputs, published, method, notes)
     else:
         labels, label_of = _matched(recipe.labels or classes, classes)
     if isinstance(source, TorchBackbone) and not keeps_head:
         # A new head owes nothing to the publisher's crop, so it sees the whole picture.
         preprocess = resolve(recipe, source.published | {"resize": "stretch", "crop_fraction": 1.0}, {})
+    shown = ascii(", ".join(labels[:5]))[1:-1] + ", ..." * (len(labels) > 5)
     last = "the backbone's own head" if keeps_head else "a new head"
-    say(f"Method: {method}; the last exit is {last}, with {len(labels)} classes\nInput: {preprocess}")
+    say(f"Method: {method}; the last exit is {last}, with {len(labels)} classes ({shown})\nInput: {preprocess}")
     files = [Path(name).expanduser() for name in (recipe.backbone, recipe.weights)]
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
     key = fingerprint(recipe.backbone, recipe.weights, recipe.backbone_options, stamps, keeps_head, len(labels), method)
