@@ -51,8 +51,8 @@ def test_a_handful_of_pictures_vouches_for_no_early_exit():
 def test_placement_skips_a_useless_exit_a_costly_head_and_a_useless_tail():
     exits, depths = exits_of(0.01, 2, 2.1, 9, 9, 5), [0.15, 0.2, 0.25, 0.7, 0.9, 1.0]
     assert last_useful(exits) == 3
-    assert place(exits, depths, [0.01] * 6, most=3, last=3) == [1, 3]
-    assert place(exits, depths, [0.01, 0.3, 0.01, 0.01, 0.01, 0.01], most=3, last=3) == [2, 3]
+    assert place(exits, depths, [0.01] * 6, most=3, last=3, max_loss=0.01) == [1, 3]
+    assert place(exits, depths, [0.01, 0.3, 0.01, 0.01, 0.01, 0.01], most=3, last=3, max_loss=0.01) == [2, 3]
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,9 @@ def _from_timm(name: str, recipe: Recipe, pretrained: bool) -> TorchBackbone:
     published |= {"resize": "crop", "crop_fraction": min(1.0, about.crop_pct), "interpolation": about.interpolation}
     is_imagenet = pretrained and about.num_classes == 1000
     labels = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"] if is_imagenet else []
-    return TorchBackbone(network, published, list(labels), not pretrained or network.num_classes == about.num_classes)
+    return TorchBackbone(
+        network, published, list(labels), not pretrained or bool(network.num_classes == about.num_classes)
+    )
 
 
 def _from_torchvision(name: str, recipe: Recipe, pretrained: bool) -> TorchBackbone:

@@ -20,12 +20,15 @@ from edgenet.cut.graft import Graft
 DROPOUT = 0.2
 SMOOTHING = 0.05
 SAMPLE = 2048
+# In distillation: of matching every logit, which says far more about a picture than its label does.
+LOGIT_WEIGHT = 15.0
 
 
 class Head(nn.Module):
-    def __init__(self, sample: Tensor, hidden: int, classes: int) -> None:
+    def __init__(self, sample: Tensor, hidden: int, classes: int, dropout: float) -> None:
         """Features are standardised by the `sample`. One that hardly varies there is not blown up."""
         super().__init__()
+        self._dropout = dropout
         deviation = sample.std(0)
         self.mean = nn.Parameter(sample.mean(0), requires_grad=False)
         self.scale = nn.Parameter(1 / (deviation + 0.25 * deviation.mean() + 1e-6), requires_grad=False)
@@ -35,7 +38,7 @@ class Head(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         row = (features - self.mean) * self.scale
         for index, layer in enumerate(self.layers):
-            row = layer(functional.dropout(row.relu() if index else row, DROPOUT, self.training))
+            row = layer(functional.dropout(row.relu() if index else row, self._dropout, self.training))
         return row
 
     def add_to(self, graft: Graft, features: Sequence[str], output: str) -> None:
@@ -63,14 +66,20 @@ class Lessons:
     def fit(self, title: str, taps: Sequence[int], rows: Indices, recipe: Recipe, plan: Plan, saved: Path) -> Head:
         torch.manual_seed(recipe.seed)
         device = best_device()
-        head = Head(self.read(taps, rows[:SAMPLE]), recipe.heads.hidden, self.classes).to(device)
+        head = Head(self.read(taps, rows[:SAMPLE]), recipe.heads.hidden, self.classes, 0 if self.teacher else DROPOUT)
+        if self.teacher:
+            usual = torch.from_numpy(self.teacher.read(rows[:SAMPLE])).float()
+            head.get_parameter(f"layers.{len(head.layers) - 1}.bias").data.copy_(usual.mean(0))
+            variance = float(usual.var(0).mean()) + 1e-6
+        head.to(device)
 
         def loss_of(batch: Indices) -> Tensor:
             logits, truth = head(self.read(taps, batch).to(device)), torch.from_numpy(self.truth[batch]).to(device)
             if self.teacher is None:
                 return functional.cross_entropy(logits, truth, label_smoothing=SMOOTHING)
-            soft = torch.from_numpy(self.teacher.read(batch)).to(device).float().softmax(1)
-            return functional.cross_entropy(logits, truth) + functional.cross_entropy(logits, soft)
+            wanted = torch.from_numpy(self.teacher.read(batch)).to(device).float()
+            labelling = functional.cross_entropy(logits, truth) + functional.cross_entropy(logits, wanted.softmax(1))
+            return labelling / 2 + LOGIT_WEIGHT * functional.mse_loss(logits, wanted) / variance
 
         train(title, head, loss_of, rows, plan, recipe.seed, saved)
         return head.cpu()

@@ -7,10 +7,10 @@ import numpy as np
 
 from edgenet.build.frontier import PRICES, Exit, frontier
 
-# A fleet at rest, under load and overloaded: the accuracy that each gives up.
-LOSSES = (0.01, 0.03, 0.08, 0.15)
+# What a fleet under more and more load gives up. Together these count as much as the default's loss.
+LOSSES = (0.03, 0.08, 0.15)
 # What one more exit must save, as a share of the whole network's compute, and what more stages must add in accuracy.
-MIN_SAVING = 0.01
+MIN_SAVING = 0.002
 MIN_GAIN = 0.002
 
 
@@ -20,7 +20,9 @@ def last_useful(exits: Sequence[Exit]) -> int:
     return next(index for index, exit in enumerate(exits) if exit.accuracy >= best - MIN_GAIN)
 
 
-def place(exits: Sequence[Exit], depths: Sequence[float], heads: Sequence[float], most: int, last: int) -> list[int]:
+def place(
+    exits: Sequence[Exit], depths: Sequence[float], heads: Sequence[float], most: int, last: int, max_loss: float
+) -> list[int]:
     """At most `most` early exits, each more accurate than the one before, and then `last`.
 
     `depths` is the backbone's compute up to each candidate, and `heads` is that of its own head.
@@ -31,8 +33,8 @@ def place(exits: Sequence[Exit], depths: Sequence[float], heads: Sequence[float]
         costs = np.array([depths[index] for index in chosen]) + np.cumsum([heads[index] for index in chosen])
         points = frontier([exits[index] for index in chosen], costs.tolist(), PRICES[::2])
         accuracy, compute = [point.accuracy for point in points], [point.compute for point in points]
-        needed = np.interp([exits[last].accuracy - loss for loss in LOSSES], accuracy, compute)
-        return float(needed.mean()) + MIN_SAVING * len(early)
+        needed = np.interp([exits[last].accuracy - loss for loss in (max_loss, *LOSSES)], accuracy, compute)
+        return float(needed[0] + needed[1:].mean()) / 2 + MIN_SAVING * len(early)
 
     choices = [
         early

@@ -65,9 +65,8 @@ def _slice(
 ) -> Tensor:
     index = [slice(None)] * x.ndim
     for place, axis in enumerate(range(len(starts)) if axes is None else axes.tolist()):
-        index[axis] = slice(
-            int(starts[place]), min(int(ends[place]), x.shape[axis]), 1 if steps is None else int(steps[place])
-        )
+        start, end = (max(-x.shape[axis], min(int(one[place]), x.shape[axis])) for one in (starts, ends))
+        index[axis] = slice(start, end, 1 if steps is None else int(steps[place]))
     return x[tuple(index)]
 
 
