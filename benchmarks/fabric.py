@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 EDGENET = [sys.executable, "-m", "edgenet"]
-EXITS_OFF = ["--set", "policy.threshold=1", "--set", "emulate.model_ms=40"]
+EXITS_OFF = ["--set", "policy.scheduler=queue", "--set", "policy.threshold=1", "--set", "emulate.model_ms=40"]
 
 
 def report(*words: object) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from edgenet.core.choices import Choice, Scheduler, Step
 from edgenet.errors import EdgenetError, InputError
 from edgenet.release import VERSION as __version__
 
@@ -9,7 +10,7 @@ if TYPE_CHECKING:
     from edgenet.agent.api import Agent
     from edgenet.wire.results import Result
 
-__all__ = ["Agent", "EdgenetError", "InputError", "Result", "__version__"]
+__all__ = ["Agent", "Choice", "EdgenetError", "InputError", "Result", "Scheduler", "Step", "__version__"]
 
 
 def __getattr__(name: str) -> object:

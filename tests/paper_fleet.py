@@ -18,6 +18,7 @@ LABELS = ("exit0", "exit1", "exit2", "exit3")
 
 
 def topology_of(name, **settings):
+    settings = {"policy__scheduler": "queue"} | settings
     return load_topology(name, [f"{key.replace('__', '.')}={value}" for key, value in settings.items()])[0]
 
 
@@ -86,7 +87,7 @@ class PaperFleet:
                 data = struct.unpack("4d", packed[0].data) if data is None else data
                 self._at(self.stage_ms, core, ev.StageFinished(data, Verdict(stage, stage, data[stage]), self.stage_ms))
             case ev.PackTensors(stage, data):
-                assert stage > 0, "an input left its device"
+                assert stage > 0 or self.topology.policy.share_inputs, "an input left its device"
                 tensor = WireTensor(name="x", dtype="float64", shape=(4,), data=struct.pack("4d", *data))
                 self._at(0, core, ev.TensorsPacked((tensor,)))
             case ev.Publish(kind, to, payload):

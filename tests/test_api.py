@@ -14,7 +14,7 @@ PICTURE = next(iter(PICTURES.values()))
 
 
 def test_the_public_names():
-    assert edgenet.__all__ == ["Agent", "EdgenetError", "InputError", "Result", "__version__"]
+    assert " ".join(edgenet.__all__) == "Agent Choice EdgenetError InputError Result Scheduler Step __version__"
     assert all(getattr(edgenet, name) for name in edgenet.__all__)
 
 
@@ -50,7 +50,7 @@ def test_submit_waits_for_room_and_copies_its_frame():
 
 
 def test_closing_ends_every_future():
-    with edgenet.Agent("single", settings={"emulate.model_ms": 600_000}) as agent:
+    with edgenet.Agent("single", settings={"emulate.model_ms": 600_000, "policy.scheduler": "local"}) as agent:
         futures = [agent.submit(PICTURE, wait=False) for _ in range(61)]
     reasons = [future.result(0).reason for future in [*futures, agent.submit(PICTURE)]]
     assert reasons == ["stopped"] * 60 + ["queue_full", "stopped"]
@@ -64,7 +64,7 @@ def test_a_node_with_only_the_first_stage_gets_the_rest_from_a_peer(broker, code
         "nodes.cam1.stages": [0],
         "nodes.server1.stages": [1, 2, 3],
     }
-    settings |= {"policy.threshold": 1, "policy.adapt": "none", "policy.codec": codec}
+    settings |= {"policy.threshold": 1, "policy.adapt": "none", "policy.codec": codec, "policy.deadline_ms": 0}
     with (
         Listener(broker, f"edgenet/v1/api-{codec}/#") as listener,
         edgenet.Agent("server", "server1", settings=settings),

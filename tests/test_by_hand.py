@@ -29,7 +29,7 @@ def start_agent(programs, node, *more):
 @pytest.mark.parametrize("order", ["cam1 nano2 broker", "nano2 broker cam1", "broker cam1 nano2"])
 def test_any_order_of_starting_works(programs, tmp_path, order):
     port = free_port()
-    write_topology(tmp_path, f"mqtt://127.0.0.1:{port}", "yard", "[policy]\nthreshold = 1")
+    write_topology(tmp_path, f"mqtt://127.0.0.1:{port}", "yard", "[policy]\nthreshold = 1\ndeadline_ms = 0")
     agents = {}
     for name in order.split():
         if name == "broker":
@@ -58,8 +58,11 @@ def test_mosquitto_pub_and_sub(programs, tmp_path, broker):
     assert (result["input"], result["label"]) == ("a1", name.split("/")[0])
 
 
-def test_load_lowers_the_threshold_and_rest_restores_it(programs, tmp_path, broker):
-    write_topology(tmp_path, broker, "load", "[emulate]\nmodel_ms = 40")
+@pytest.mark.parametrize("scheduler", ["queue", "deadline"])
+def test_load_lowers_the_threshold_and_rest_restores_it(programs, tmp_path, broker, scheduler):
+    write_topology(
+        tmp_path, broker, "load", f'[emulate]\nmodel_ms = 40\n[policy]\nscheduler = "{scheduler}"\nthreshold_min = 0.5'
+    )
     start_agent(programs, "cam1", *sets(nodes__cam1__stages=[0, 1, 2, 3]))
     with Listener(broker, "edgenet/v1/load/cam1/state") as listener:
         assert json.loads(listener.next())["threshold"] == 0.9
@@ -85,7 +88,7 @@ def test_replay_records_what_a_dead_source_never_answers(programs, tmp_path, bro
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports PSS")
 def test_an_agent_that_has_played_a_feed_is_small_and_has_no_torch(programs, tmp_path, broker):
-    write_topology(tmp_path, broker, "small")
+    write_topology(tmp_path, broker, "small", "[policy]\ndeadline_ms = 0")
     agents = [start_agent(programs, "nano2"), start_agent(programs, "cam1", "--out", "out")]
     until(lambda: "the feed has ended" in agents[1].said())
     assert summary_in(tmp_path / "out")["ok"] == 1000

@@ -7,8 +7,8 @@ from programs import demo_pictures
 from edgenet.bundle.manifest import open_bundle
 from edgenet.engine import sessions
 from edgenet.engine.sessions import Processor, RunFailed, provider_options, session_options
-from edgenet.engine.slowdown import Slowdown
 from edgenet.engine.stages import Engine
+from edgenet.engine.timings import Timings
 from edgenet.errors import EdgenetError
 
 without_gpu = pytest.mark.skipif(Processor().wanted != ["cpu"], reason="this ONNX Runtime has a GPU provider")
@@ -44,10 +44,11 @@ def test_tensors_that_do_not_fit_fail_the_stage(engine):
 
 
 def test_one_slowdown_makes_all_stages_together_take_model_ms(engine):
-    slow = Slowdown(engine, 102, "uint8")
+    real = Timings.of(engine, ["uint8"])
+    slow, factor = real.slowed(102), 102 / sum(engine.stage_ms)
     assert sum(slow.stage_ms) == pytest.approx(102)
-    assert np.divide(slow.stage_ms, engine.stage_ms) == pytest.approx(slow.factor)
-    assert min(slow.pack_ms[1:] + slow.unpack_ms[1:]) > 0
+    assert np.divide(slow.stage_ms, engine.stage_ms) == pytest.approx(factor)
+    assert slow.codecs[1]["uint8"].pack_ms == pytest.approx(factor * real.codecs[1]["uint8"].pack_ms)
 
 
 def test_sessions_are_tuned_and_quiet():

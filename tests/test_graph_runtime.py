@@ -374,7 +374,20 @@ def test_the_predistortion_filter_matches_a_plain_loop_and_lowers_distortion():
 
 def test_a_bundles_graph_gives_the_fleets_answers(programs, tmp_path):
     (save_pictures(tmp_path / "in", 60) / "broken.png").write_text("no picture")
-    programs.run("run", "mesh3", "--inputs", "in", "--set", "policy.adapt=none", "--out", "fleet")
+    programs.run(
+        "run",
+        "mesh3",
+        "--inputs",
+        "in",
+        "--set",
+        "policy.adapt=none",
+        "--set",
+        "policy.deadline_ms=0",
+        "--set",
+        "policy.codec=raw",
+        "--out",
+        "fleet",
+    )
     lines = programs.run("graph", "run", "demo", "--inputs", "in", "--json").stdout.splitlines()
     fields = ("input", "status", "label", "exit", "confidence")
     fleet, graph = (

@@ -24,6 +24,7 @@ def reference(tmp_path_factory):
 def run_frozen(programs, topology, reference, *more):
     """Promise 3. The devices are slowed so that queues form, and work moves, on a machine of any speed."""
     frozen = sets(policy__adapt="none", policy__codec="raw", policy__threshold=0.9, emulate__model_ms=12)
+    frozen += sets(policy__deadline_ms=0)
     programs.run("run", topology, "--count", COUNT, "--out", "out", *frozen, *more)
     results = results_in(programs.folder / "out")
     assert len({result["id"] for result in results}) == len(results) == COUNT
@@ -36,7 +37,9 @@ def run_frozen(programs, topology, reference, *more):
 def test_a_built_in_fleet_answers_as_one_process_does(programs, reference, name):
     topology, _ = load_topology(name)
     moves = run_frozen(programs, name, reference)
-    assert {node for move in moves for node in move} == (set() if name == "single" else set(topology.nodes))
+    assert bool(moves) == (name != "single")
+    if not topology.plans:  # A planner uses only as many peers as it needs.
+        assert {node for move in moves for node in move} == set(topology.nodes)
     if topology.file.shape == "ring":
         assert moves <= set(pairwise(topology.nodes * 2))
     if topology.file.shape == "server":
@@ -105,7 +108,7 @@ def test_the_demo_overloads_one_device_and_shares_the_same_trace_among_three(pro
     ]
     assert len(traces[0] & traces[1]) == one["inputs"]
     assert one["mode"] == mesh["mode"] == "emulated"
-    assert one["reasons"]["queue_full"] > 0
+    assert one["dropped"] > 0
     assert len(mesh["stages_run"]) == 3
     assert f"{one['accuracy']:.1%}" in done.stdout
     assert f"{mesh['accuracy']:.1%}" in done.stdout

@@ -113,7 +113,7 @@ def test_the_commands_list_cut_run_and_score(programs, tmp_path):
     cuts = json.loads(programs.run("model", "split", "m.onnx", "--list", "--json").stdout)["cuts"]
     assert {cut["bytes"] for cut in cuts if cut["after"] == "Relu"} == {16 * 16 * 16 * 4}
     programs.run("model", "split", "m.onnx", "--stages", 3, "--out", "bundle")
-    fleet = ["--set", "model=bundle", "--set", "nodes.cam1.stages=[0]"]
+    fleet = ["--set", "model=bundle", "--set", "nodes.cam1.stages=[0]", "--set", "policy.deadline_ms=0"]
     programs.run("run", "server", *fleet, "--inputs", "in", "--out", "fleet")
     programs.run("model", "eval", "bundle", "--inputs", "in", "--out", "alone")
     shared, alone = ({r["input"]: r["outputs"]["y"] for r in results_in(tmp_path / out)} for out in ("fleet", "alone"))
@@ -127,6 +127,7 @@ def test_outputs_larger_than_a_packet_come_home_whole(tmp_path, broker):
     model = plain(save_model(tmp_path / "m.onnx", text, W))
     model.write(model.cuts, tmp_path / "bundle")
     settings = {"name": "large", "model": tmp_path / "bundle", "brokers": str(broker), "nodes.cam1.stages": [0]}
+    settings["policy.deadline_ms"] = 0
     x = np.tile(X, (100_000, 1))
     with edgenet.Agent("server", "server1", settings=settings), edgenet.Agent("server", settings=settings) as cam:
         assert cam.wait_for_peers()

@@ -29,6 +29,7 @@ def through_a_fleet(path, image, broker, name):
     model = PlainModel(path, PictureOptions(), ["image=" + ",".join(map(str, image.shape))], None)
     folder = model.write(model.choose(3, [], False), path.with_suffix("")).folder
     settings = {"name": name, "model": folder, "brokers": str(broker), "nodes.cam1.stages": [0]}
+    settings["policy.deadline_ms"] = 0
     with edgenet.Agent("server", "server1", settings=settings), edgenet.Agent("server", settings=settings) as cam:
         assert cam.wait_for_peers()
         result = cam.infer({"image": image})

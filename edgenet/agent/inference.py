@@ -9,9 +9,10 @@ from edgenet.agent.alarms import now_ms
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.manifest import Bundle
 from edgenet.core import events as ev
+from edgenet.core.exchange import CodecCost, Identity
 from edgenet.engine.sessions import Processor, RunFailed
-from edgenet.engine.slowdown import Slowdown
 from edgenet.engine.stages import Engine
+from edgenet.engine.timings import Timings
 from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
@@ -20,18 +21,29 @@ from edgenet.wire.tensors import Malformed, Tensors, encode
 MAX_CATCH_UP_MS = 10.0
 
 
+def identity_of(topology: Topology, bundle: Bundle, node: str, boot: str, timings: Timings) -> Identity:
+    held = topology.stages(node)
+    stage_ms = tuple(ms if stage in held else 0.0 for stage, ms in enumerate(timings.stage_ms))
+    codecs = [
+        {name: CodecCost(one.size, one.pack_ms, one.unpack_ms) for name, one in own.items()} for own in timings.codecs
+    ]
+    return Identity(node, boot, bundle.model_id, bundle.manifest.labels, stage_ms, codecs=codecs)
+
+
 class Inference:
     def __init__(self, topology: Topology, bundle: Bundle, node: str, threads: int | None) -> None:
         own, held, model_ms = topology.file.nodes[node], topology.stages(node), topology.emulation(node).model_ms
         processor = Processor(own.providers, own.precision, own.threads or threads)
         self.engine = Engine(bundle, processor, held, time_all=bool(model_ms))
-        self._slowdown = Slowdown(self.engine, model_ms, topology.codec) if model_ms else None
-        times = (self._slowdown or self.engine).stage_ms
-        self.stage_ms = tuple(ms if stage in held else 0.0 for stage, ms in enumerate(times))
+        self.timings = Timings.of(self.engine, topology.codecs)
         self.warnings = list(self.engine.warnings)
-        if self._slowdown and self._slowdown.factor < 1:
-            real_ms = sum(self.engine.stage_ms)
+        if model_ms and (real_ms := sum(self.engine.stage_ms)) > model_ms:
             self.warnings.append(f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
+        self.timings = self.timings.slowed(model_ms) if model_ms else self.timings
+        self._slowdown = self.timings if model_ms else None
+        if topology.deadline_ms and 0 in held and (first_ms := self.timings.stage_ms[0]) > topology.deadline_ms / 1.2:
+            text = f"Stage 0 takes {first_ms:.0f} ms here, and the deadline is {topology.deadline_ms:g} ms."
+            self.warnings.append(f"{text} Raise policy.deadline_ms, or set it to 0.")
         self._orders: queue.SimpleQueue[ev.RunStage | ev.PackTensors | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
         self._late_ms = 0.0
@@ -52,24 +64,22 @@ class Inference:
 
     def _run_stage(self, work: ev.RunStage) -> ev.Event:
         started_ms, slow = now_ms(), self._slowdown
-        if work.stage == 0:
-            tensors = self.engine.prepare(cast(Input, work.data))
-        elif work.data is None:
-            tensors = self.engine.unpack(work.stage, work.packed)
-        else:
-            tensors = cast(Tensors, work.data)
+        tensors = self.engine.unpack(work.stage, work.packed) if work.data is None else self._tensors(work)
         passed, verdict = self.engine.run(work.stage, tensors)
         if slow:
-            unpack_ms = slow.unpack_ms[work.stage] if work.data is None else 0.0
+            unpack_ms = slow.unpack_ms(work.stage, work.packed[0].codec) if work.packed else 0.0
             self._wait_until(started_ms + unpack_ms + slow.stage_ms[work.stage])
         outputs = encode(passed, "raw") if work.stage == self._output_stage else None
         return ev.StageFinished(passed, verdict, now_ms() - started_ms, outputs)
 
+    def _tensors(self, work: ev.RunStage | ev.PackTensors) -> Tensors:
+        return cast(Tensors, work.data) if work.stage else self.engine.prepare(cast(Input, work.data))
+
     def _pack(self, work: ev.PackTensors) -> ev.Event:
         started_ms = now_ms()
-        packed = self.engine.pack(work.stage, cast(Tensors, work.data), work.codec)
+        packed = self.engine.pack(work.stage, self._tensors(work), work.codec)
         if self._slowdown:
-            self._wait_until(started_ms + self._slowdown.pack_ms[work.stage])
+            self._wait_until(started_ms + self._slowdown.codecs[work.stage][work.codec].pack_ms)
         return ev.TensorsPacked(packed)
 
     def _wait_until(self, at_ms: float) -> None:

@@ -7,20 +7,20 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
 import msgspec
 
 from edgenet.agent.alarms import Alarms, now_ms
-from edgenet.agent.inference import Inference
+from edgenet.agent.inference import Inference, identity_of
 from edgenet.agent.network import Network
+from edgenet.agent.schedulers import own_scheduler
 from edgenet.agent.vitals import read_vitals
 from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
 from edgenet.bundle.manifest import Bundle
 from edgenet.core import events as ev
-from edgenet.core.exchange import Identity
 from edgenet.core.node import Core
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
@@ -51,10 +51,10 @@ class Runtime:
         self.warnings = [f"{node}: {text}" for text in self._inference.warnings]
         for text in self.warnings:
             log.warning("%s", text)
-        labels, stage_ms = bundle.manifest.labels, self._inference.stage_ms
-        me = Identity(node, secrets.token_hex(4), bundle.model_id, labels, stage_ms, engine.provider, engine.precision)
+        me = identity_of(topology, bundle, node, secrets.token_hex(4), self._inference.timings)
+        me = replace(me, provider=engine.provider, precision=engine.precision)
         for_core, for_link = (random.Random(None if seed is None else f"{seed}/{node}/{use}") for use in range(2))
-        self._core = Core(topology, me, for_core, now_ms())
+        self._core = Core(topology, me, for_core, now_ms(), own_scheduler(topology))
         self._lock = threading.Lock()
         self.network = Network(topology, node, self._from_network, for_link)
         self._timer = Alarms()

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from edgenet.cli import agent, broker, check, demo, graph, model, replay, run, trace
+from edgenet.cli import agent, broker, check, demo, graph, model, replay, run, simulate, trace
 from edgenet.cli.output import complain, log_to_terminal
 from edgenet.errors import EdgenetError
 from edgenet.release import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _verb in (demo.demo, check.check, agent.agent, run.run, replay.replay, trace.trace):
+for _verb in (demo.demo, check.check, agent.agent, run.run, replay.replay, simulate.simulate, trace.trace):
     app.command()(_verb)
 app.add_typer(model.app, name="model")
 app.add_typer(graph.app, name="graph")

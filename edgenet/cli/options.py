@@ -52,6 +52,13 @@ Count = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="S", help="Fixes the arrivals and the pictures' order.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="Where to write results.jsonl, summary.json and report.html.")]
+Sweep = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY=A,B", help="A run for each value of a topology key, or of rate, count or trace. May be repeated."
+    ),
+]
+Repeat = Annotated[int, Option(min=1, metavar="N", help="Runs of each case, with successive seeds.")]
 
 
 def feed_of(

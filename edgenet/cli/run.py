@@ -1,3 +1,5 @@
+from functools import partial
+
 from edgenet.cli import options as o
 
 
@@ -10,18 +12,17 @@ def run(
     count: o.Count = None,
     seed: o.Seed = 0,
     out: o.Out = None,
+    sweep: o.Sweep = None,
+    repeat: o.Repeat = 1,
     settings: o.Settings = None,
     broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
 ) -> None:
     """Run every node as a process on this machine, and play a feed."""
-    from edgenet.cli.watch import watch
-    from edgenet.lab.feed import schedule_at
+    from edgenet.cli.runs import play_all
     from edgenet.lab.local import run_locally
-    from edgenet.lab.recorder import Recorder
-    from edgenet.topology.load import load_topology
 
-    fleet, bundle = load_topology(topology, settings or [])
-    schedule = schedule_at(None, fleet, bundle, o.feed_of(inputs, rate, arrivals, trace, count, seed))
-    recorder = Recorder(fleet, bundle, schedule, out)
-    watch(recorder, lambda: run_locally(bundle, recorder, broker.value), out, as_json)
+    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
+    play_all(
+        partial(run_locally, broker=broker.value), topology, settings or [], feed, sweep or [], repeat, out, as_json
+    )

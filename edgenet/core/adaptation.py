@@ -14,10 +14,12 @@ class Adaptation:
         self._rules = policy.queue
         self._ceilings = topology.thresholds
         self._low, self._high = topology.threshold_min, topology.threshold_max
-        start = policy.threshold_start if policy.adapt == "threshold" else None
+        # A planner lowers thresholds by itself, request by request.
+        adapt = "none" if topology.plans and policy.adapt == "threshold" else policy.adapt
+        start = policy.threshold_start if adapt == "threshold" else None
         self.threshold = self._high if start is None else start
         self.interval_ms = policy.interval_start_ms if policy.adapt == "interval" else None
-        self.due_ms = math.inf if policy.adapt == "none" else now_ms + self._rules.s2_ms
+        self.due_ms = math.inf if adapt == "none" else now_ms + self._rules.s2_ms
         self.next_input_ms = -math.inf
 
     def is_confident(self, exit: int, confidence: float) -> bool:

@@ -1,14 +1,17 @@
 """This node's side of every conversation with its peers: gossip, probes, credit, tokens and answers."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from edgenet.core.answers import AnswerParts, in_parts
 from edgenet.core.events import Instruction, MessageArrived, Publish, Tell
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import JobQueue
 from edgenet.edge.reader import EdgeReaders
+from edgenet.release import VERSION
 from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
 from edgenet.wire.messages import Answer, Chunk, Credit, Outputs, Ping, Pong, State, Token, Verdict
@@ -16,6 +19,13 @@ from edgenet.wire.tensors import Malformed, Tensors, WireTensor, decode
 
 PING_GAP_MS = 1000.0
 PING_PADDING = bytes(50 * 50 * 4)  # The thesis times a link with a 50 x 50 matrix.
+
+
+@dataclass(frozen=True)
+class CodecCost:
+    size: float
+    pack_ms: float
+    unpack_ms: float
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class Identity:
     stage_ms: tuple[float, ...]
     provider: str = "cpu"
     precision: str = "fp32"
+    # For each stage's input, as far as this node can make it: the codecs that it may leave in.
+    codecs: Sequence[Mapping[str, CodecCost]] = ()
 
 
 @dataclass(frozen=True)
@@ -54,9 +66,11 @@ class Exchange:
         counts: Counter[str],
         emit: Callable[[Instruction], None],
         on_lost: Callable[[str], None],
+        backlog_ms: Callable[[], float],
     ) -> None:
         self._topology, self._me, self._inputs = topology, me, inputs
         self._counts, self._emit, self._on_lost = counts, emit, on_lost
+        self._backlog_ms = backlog_ms
         self.peers = PeerTable(topology, me.node, me.boot, me.model)
         buffer_bytes = int(topology.file.nodes[me.node].buffer_mb * 2**20)
         self.readers = EdgeReaders(topology.senders(me.node), buffer_bytes, counts)
@@ -74,7 +88,7 @@ class Exchange:
             if kind == "work":
                 return self._on_chunk(sender, messages.unpack(message.payload, Chunk), message.broker)
             if kind == "answer":
-                return self._on_answer(sender, messages.unpack(message.payload, Answer))
+                return self._on_answer(sender, messages.unpack(message.payload, Answer), now_ms)
             if kind == "state":
                 self._on_state(sender, messages.unpack_state(message.payload), message.broker, now_ms)
             elif kind == "control":
@@ -91,7 +105,9 @@ class Exchange:
         if verdict and (verdict.label >= len(self._me.labels) or verdict.exit >= self._topology.stage_count):
             raise Malformed("a verdict that this model cannot give")
 
-    def _on_answer(self, sender: str, answer: Answer) -> AnswerRead | None:
+    def _on_answer(self, sender: str, answer: Answer, now_ms: float) -> AnswerRead | None:
+        if peer := self.peers.get(sender):
+            peer.reported(answer.backlog_ms, now_ms)
         if self._me.labels or answer.refused is not None:
             self._check(answer.best, required=answer.refused is None)
             return AnswerRead(answer)
@@ -133,15 +149,38 @@ class Exchange:
         peer.heard_ms[broker] = now_ms
         if state.sequence >= peer.state.sequence:
             peer.state, peer.queued = state, state.queued
+            peer.reported(state.backlog_ms, now_ms)
 
     def _on_control(self, sender: str, control: messages.Control | None, broker: int, now_ms: float) -> None:
         peer = self.peers.get(sender)
         if isinstance(control, Ping):
-            self._emit(Publish("control", sender, messages.pack(Pong(sent_ms=control.sent_ms)), broker))
+            self._emit(
+                Publish(
+                    "control", sender, messages.pack(Pong(sent_ms=control.sent_ms, size=len(control.padding))), broker
+                )
+            )
         elif peer and isinstance(control, Pong) and control.sent_ms <= now_ms:
-            peer.timed_link(now_ms - control.sent_ms, now_ms)
+            peer.timed_link(now_ms - control.sent_ms, control.size, now_ms)
         elif peer and isinstance(control, Credit) and control.edge == "work" and peer.writer.on_credit(control):
             peer.queued = control.queued
+            peer.reported(control.backlog_ms, now_ms)
+
+    def introduction(self) -> State:
+        """The part of this node's gossip that says what it is and whom it reaches."""
+        me, links = self._me, [peer for peer in self.peers if peer.round_trips][:64]
+        return State(
+            boot=me.boot,
+            sequence=0,
+            release=VERSION,
+            model=me.model,
+            provider=me.provider,
+            precision=me.precision,
+            emulated=self._topology.emulated,
+            gossip_ms=self._topology.policy.gossip_ms,
+            max_token_bytes=self.readers.max_message_bytes,
+            stages=tuple(sorted(self._topology.stages(me.node))),
+            link_ms={peer.name: round(peer.link_ms, 3) for peer in links},
+        )
 
     def broker_lost(self, broker: int) -> None:
         for peer in self.peers:
@@ -166,8 +205,9 @@ class Exchange:
             self.probe(peer, now_ms)
             if now_ms - peer.pinged_ms >= PING_GAP_MS:
                 peer.pinged_ms = now_ms
-                ping = Ping(sent_ms=now_ms, padding=PING_PADDING)
-                self._emit(Publish("control", peer.name, messages.pack(ping), peer.broker))
+                for padding in (b"", PING_PADDING) if self._topology.plans else (PING_PADDING,):
+                    ping = Ping(sent_ms=now_ms, padding=padding)
+                    self._emit(Publish("control", peer.name, messages.pack(ping), peer.broker))
 
     def probe(self, peer: Peer, now_ms: float) -> None:
         if chunk := peer.writer.probe(now_ms):
@@ -175,6 +215,7 @@ class Exchange:
 
     def grant(self, sender: str, broker: int | None = None) -> None:
         if self.readers.credit_is_due(sender) and (credit := self.readers.credit(sender, tuple(self._inputs.by_stage))):
+            credit = replace(credit, backlog_ms=self._backlog_ms())
             self._emit(Publish("control", sender, messages.pack(credit), self._route(sender, broker)))
 
     def send_token(self, peer: Peer, token: Token) -> None:
@@ -191,6 +232,7 @@ class Exchange:
             best=None if token.model != self._me.model else token.best,
             path=token.path,
             refused=refused,
+            backlog_ms=self._backlog_ms(),
         )
         for part in [answer] if outputs is None else in_parts(answer, messages.pack(Outputs(tuple(outputs)))):
             self._emit(Publish("answer", token.origin, messages.pack(part), self._route(token.origin)))

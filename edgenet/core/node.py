@@ -3,23 +3,26 @@
 import math
 import random
 from collections import Counter, deque
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from edgenet.core import events as ev
 from edgenet.core.adaptation import Adaptation
 from edgenet.core.answers import MAX_OUTPUT_BYTES
+from edgenet.core.audits import Audits
+from edgenet.core.choices import Choice, Scheduler
 from edgenet.core.exchange import Exchange, Identity, TokenRead
-from edgenet.core.peers import Peer
+from edgenet.core.outbox import Outbox
+from edgenet.core.planner import Planner
 from edgenet.core.queues import Job, JobQueue
 from edgenet.core.requests import Request, Requests
 from edgenet.core.schedulers import make_scheduler
-from edgenet.release import VERSION
 from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
 from edgenet.wire.messages import Answer, State, Token, Vitals
 from edgenet.wire.results import Reason
-from edgenet.wire.tensors import Tensors, decode
+from edgenet.wire.tensors import FILE, Tensors, WireTensor, decode
 
 SWEEP_MS = 100.0
 MAX_WAITING = 256
@@ -32,7 +35,10 @@ SMOOTHING = 0.1
 
 
 class Core:
-    def __init__(self, topology: Topology, me: Identity, chance: random.Random, now_ms: float) -> None:
+    def __init__(
+        self, topology: Topology, me: Identity, chance: random.Random, now_ms: float, scheduler: Scheduler | None = None
+    ) -> None:
+        """`scheduler` is the user's own, if the topology names one."""
         policy, rules = topology.policy, topology.policy.queue
         self._topology, self._me = topology, me
         self._stages = topology.stages(me.node)
@@ -43,9 +49,29 @@ class Core:
         self.inputs = JobQueue(rules.input_queue_size, topology.stage_count)
         self.outputs = JobQueue(rules.output_queue_size, topology.stage_count)
         self.adaptation = Adaptation(topology, now_ms)
-        self.requests = Requests(me, policy, self.counts, self._out.append)
-        self.exchange = Exchange(topology, me, self.inputs, self.counts, self._out.append, self._on_peer_lost)
+        self.requests = Requests(me, topology, self.counts, self._out.append)
+        self.exchange = Exchange(
+            topology, me, self.inputs, self.counts, self._out.append, self._on_peer_lost, self._backlog_ms
+        )
         self._scheduler = make_scheduler(policy, chance)
+        self._planner: Planner | None = None
+        if topology.plans:
+            self._planner = Planner(
+                topology, me, self._stage_ms, self.inputs, self.exchange.peers, self.counts, scheduler
+            )
+        queues = (self.inputs, self.outputs)
+        self._outbox = Outbox(
+            self._stages,
+            *queues,
+            self.exchange,
+            self.requests,
+            self._scheduler,
+            self._planner,
+            self.counts,
+            self._abandon,
+        )
+        agreement = self._planner and self._planner.agreement
+        self._audits = Audits(agreement, topology.stage_count) if agreement else None
         # Inputs with no schedule, and jobs that came back, until the queues have a place for them.
         self._waiting: deque[ev.InputArrived] = deque()
         self._returned: deque[Job] = deque()
@@ -72,13 +98,15 @@ class Core:
 
     def _on_event(self, event: ev.Event, now_ms: float) -> None:
         match event:
+            case ev.StageFinished() | ev.WorkFailed() if self._audits and self._audits.is_running:
+                self._out += self._audits.end(event, is_idle=not self.inputs)
             case ev.StageFinished():
                 self._on_stage_finished(event, now_ms)
             case ev.TensorsPacked(tensors):
                 job = self._take_running()
-                header = len(messages.pack(job.token))
-                job.size = header + sum(len(tensor.data) + 4 * len(tensor.name) + 160 for tensor in tensors) + 32
-                job.token = replace(job.token, tensors=tensors)
+                job.hold_packed(tensors)
+                if self._planner:
+                    self._planner.packed(job)
             case ev.WorkFailed(reason, detail):
                 job = self._take_running()
                 self._dequeue(job)
@@ -128,17 +156,47 @@ class Core:
     def _obstacle(self, now_ms: float) -> Reason | None:
         if now_ms < self.adaptation.next_input_ms:
             return Reason.PACED
-        if self.inputs.full or self._returned or len(self.requests) >= self._max_open:
+        if (self.inputs.full and not self._planner) or self._returned or len(self.requests) >= self._max_open:
             return Reason.QUEUE_FULL
         return None
 
-    def _admit(self, arrival: ev.InputArrived, now_ms: float) -> None:
-        me, request = self._me, self.requests.open(arrival, now_ms)
+    def _first_job(self, data: object, number: int, expires_ms: float) -> Job:
+        me, floor = self._me, self._audits.agreement.floor if self._audits else 0.0
         token = Token(
-            origin=me.node, boot=me.boot, request=request.number, attempt=0, model=me.model, stage=0, remaining_ms=0.0
+            origin=me.node, boot=me.boot, request=number, attempt=0, model=me.model, stage=0, remaining_ms=0.0
         )
-        self.inputs.add(Job(token, request.expires_ms, arrival.data))
+        return Job(replace(token, floor=floor), expires_ms, data)
+
+    def _can_take_waiting(self, now_ms: float) -> bool:
+        if not self._waiting or self._obstacle(now_ms):
+            return False
+        job = self._first_job(self._waiting[0].data, 0, now_ms + self.requests.life_ms)
+        return not self._planner or self._planner.has_room(job, self.outputs, now_ms)
+
+    def _admit(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        request = self.requests.open(arrival, now_ms)
+        job = self._first_job(arrival.data, request.number, request.expires_ms)
+        if self._audits:
+            self._audits.offer(arrival.data)
+        if self._planner:
+            self._follow(job, self._planner.place(job, None, self.outputs, now_ms), now_ms)
+        else:
+            self.inputs.add(job)
         self.adaptation.input_taken(now_ms)
+
+    def _follow(self, job: Job, place: Choice | Reason | None, now_ms: float) -> None:
+        """Does with a job as the planner has decided."""
+        if place is None:
+            self._answer(job.token, None, now_ms)
+        elif isinstance(place, Reason):
+            self._abandon(job.token, place, now_ms)
+        elif place.codec is None:
+            self.inputs.add(job)
+        else:
+            job.target, job.codec = place.node, place.codec
+            if job.stage == 0 and isinstance(job.data, bytes):
+                job.hold_packed((WireTensor(name=FILE, dtype="uint8", shape=(len(job.data),), data=job.data),))
+            self.outputs.add(job)
 
     # Tokens
 
@@ -148,12 +206,12 @@ class Core:
         refusal = None
         if token.model != self._me.model:
             refusal = "other_model"
-        elif token.stage not in self._stages or token.stage == 0:
+        elif token.stage not in self._stages or (token.stage == 0 and not self._topology.policy.share_inputs):
             refusal = Reason.NO_ROUTE.value
         elif not self.inputs.has_room_for(token.stage):
             refusal = Reason.QUEUE_FULL.value
-        request = self._own_request(token)
-        if refusal or not self._is_wanted(job, now_ms):
+        request = self.requests.of(token)
+        if refusal or not self.requests.wants(job, now_ms):
             self.exchange.readers.release(read.sender, read.size)
             self.counts[f"refused_{refusal}" if refusal else "stale_token"] += 1
             if refusal and request:
@@ -168,15 +226,6 @@ class Core:
                 request.checkpoint = None
         self.exchange.grant(read.sender, broker)
 
-    def _own_request(self, token: Token) -> Request | None:
-        return self.requests.get(token.boot, token.request) if token.origin == self._me.node else None
-
-    def _is_wanted(self, job: Job, now_ms: float) -> bool:
-        if job.token.origin != self._me.node:
-            return now_ms < job.expires_ms
-        request = self._own_request(job.token)
-        return request is not None and request.attempt == job.token.attempt
-
     def _take_running(self) -> Job:
         job, self._running = self._running, None
         assert job is not None, "the engine reported work that it was not given"
@@ -189,39 +238,54 @@ class Core:
             self.exchange.grant(job.sender)
 
     def _on_stage_finished(self, finished: ev.StageFinished, now_ms: float) -> None:
-        job = self._take_running()
+        job, planner = self._take_running(), self._planner
         self._dequeue(job)
         stage, verdict = job.stage, finished.verdict
-        self._stage_ms[stage] += SMOOTHING * (finished.elapsed_ms - self._stage_ms[stage])
+        elapsed_ms = max(0.0, finished.elapsed_ms - (planner.unpack_ms(job) if planner else 0.0))
+        self._stage_ms[stage] += SMOOTHING * (elapsed_ms - self._stage_ms[stage])
         self.counts["stages_run"] += 1
+        if self._audits:
+            self._audits.worked(elapsed_ms)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
         token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
-        request = self._own_request(token)
-        is_last = token.stage == self._topology.stage_count
-        if is_last or (verdict and self.adaptation.is_confident(stage, verdict.confidence)):
-            outputs = finished.outputs
-            if outputs and sum(len(tensor.data) for tensor in outputs) > MAX_OUTPUT_BYTES:
-                self._abandon(token, Reason.STAGE_FAILED, now_ms, f"outputs over {MAX_OUTPUT_BYTES >> 20} MiB")
-            elif request:
-                self.requests.answer(request, best, path, None if outputs is None else decode(outputs), now_ms)
-            elif token.origin != self._me.node:
-                self.exchange.send_answer(token, outputs=outputs)
-            return
+        following = Job(token, job.expires_ms, finished.data, codec=self._topology.codec)
+        request, queued = self.requests.of(token), len(self.inputs)
         if request:
             request.saw(best, path)
-        # A second attempt stays home if it can: the first showed that the way out is not safe.
-        stays = token.stage in self._stages and (
-            (request is not None and token.attempt > 0)
-            or not self.exchange.peers.hops(token.stage)
-            or not self._scheduler.offloads(len(self.inputs), len(self.outputs))
-        )
-        (self.inputs if stays else self.outputs).add(Job(token, job.expires_ms, finished.data))
+        if token.stage == self._topology.stage_count or (
+            verdict and self.adaptation.is_confident(stage, verdict.confidence)
+        ):
+            self._answer(token, finished.outputs, now_ms)
+        elif planner:
+            self._follow(
+                following,
+                planner.place(following, verdict.confidence if verdict else None, self.outputs, now_ms),
+                now_ms,
+            )
+        else:
+            # A second attempt stays home if it can: the first showed that the way out is not safe.
+            stays = token.stage in self._stages and (
+                (request is not None and token.attempt > 0)
+                or not self.exchange.peers.hops(token.stage)
+                or not self._scheduler.offloads(len(self.inputs), len(self.outputs))
+            )
+            (self.inputs if stays else self.outputs).add(following)
+        if planner:
+            planner.ran(job, stayed=len(self.inputs) > queued)
+
+    def _answer(self, token: Token, outputs: tuple[WireTensor, ...] | None, now_ms: float) -> None:
+        if outputs and sum(len(tensor.data) for tensor in outputs) > MAX_OUTPUT_BYTES:
+            self._abandon(token, Reason.STAGE_FAILED, now_ms, f"outputs over {MAX_OUTPUT_BYTES >> 20} MiB")
+        elif request := self.requests.of(token):
+            self.requests.answer(request, token.best, token.path, None if outputs is None else decode(outputs), now_ms)
+        elif token.origin != self._me.node:
+            self.exchange.send_answer(token, outputs=outputs)
 
     def _abandon(self, token: Token, reason: Reason, now_ms: float, detail: str | None = None) -> None:
         """This node can take the token no further."""
         if token.origin != self._me.node:
             self.exchange.send_answer(token, reason.value)
-        elif (request := self._own_request(token)) and request.attempt == token.attempt:
+        elif (request := self.requests.of(token)) and request.attempt == token.attempt:
             self.requests.close(request, now_ms, reason, detail)
 
     # Answers and second attempts
@@ -240,6 +304,9 @@ class Core:
 
     def _on_refusal(self, request: Request, attempt: int, why: str, now_ms: float) -> None:
         if attempt != request.attempt or request.checkpoint is None:
+            return
+        if why in (Reason.DEADLINE.value, Reason.SHED.value):
+            self.requests.close(request, now_ms, Reason(why))
             return
         request.failures += why != Reason.QUEUE_FULL.value
         if request.failures < MAX_FAILURES:
@@ -266,15 +333,18 @@ class Core:
     def _on_timer(self, now_ms: float) -> None:
         self._timer_ms = math.inf
         if now_ms >= self.adaptation.due_ms:
-            self.adaptation.step(len(self.inputs) + len(self.outputs), now_ms)
+            queued = len(self.inputs) + len(self.outputs)
+            if self._planner:  # It keeps queues short, so its pressure stands in for their length.
+                queued = math.ceil(2 * self._planner.pressure * self._topology.policy.queue.t_queue3)
+            self.adaptation.step(queued, now_ms)
         if now_ms < self._sweep_ms:
             return
         self._sweep_ms = now_ms + SWEEP_MS
         self.exchange.sweep(now_ms)
         for job in [*self.inputs, *self.outputs]:
-            if job is not self._running and not self._is_wanted(job, now_ms):
+            if job is not self._running and not self.requests.wants(job, now_ms):
                 self._discard(job)
-        self._returned = deque(job for job in self._returned if self._is_wanted(job, now_ms))
+        self._returned = deque(job for job in self._returned if self.requests.wants(job, now_ms))
         patience_ms = self._patience_ms()
         for request in self.requests:
             if request.checkpoint and now_ms - request.sent_ms > patience_ms:
@@ -282,11 +352,7 @@ class Core:
 
     def _patience_ms(self) -> float:
         """How long a token may be away: twice what its stages could take at the back of the longest queue."""
-        waits = (
-            peer.state.backlog_ms + (peer.state.output_queue + 1) * peer.compute_ms + peer.link_ms
-            for peer in self.exchange.peers
-        )
-        worst_ms = max(waits, default=0.0) * (self._topology.stage_count - 1)
+        worst_ms = self.exchange.peers.longest_wait_ms() * (self._topology.stage_count - 1)
         self._slowest_ms = max(0.98 * self._slowest_ms, worst_ms)
         return min(MIN_PATIENCE_MS + 2 * self._slowest_ms, self._topology.policy.give_up_s * 1000 / 3)
 
@@ -297,14 +363,15 @@ class Core:
     # After every event: move whatever can move.
 
     def _advance(self, now_ms: float) -> None:
-        self._send_outputs(now_ms)
+        self._outbox.send(self._running, now_ms)
         if self._returned:
             self._requeue()
-            self._send_outputs(now_ms)
-        while self._waiting and not self._obstacle(now_ms):
+            self._outbox.send(self._running, now_ms)
+        while self._can_take_waiting(now_ms):
             self._out.append(ev.Accept(self._waiting[0].ticket))
             self._admit(self._waiting.popleft(), now_ms)
-        if self._running is None:
+            self._outbox.send(self._running, now_ms)
+        if self._running is None and not (self._audits and self._audits.is_running):
             self._start_work(now_ms)
         paced = self._waiting and now_ms < self.adaptation.next_input_ms
         next_input_ms = self.adaptation.next_input_ms if paced else math.inf
@@ -320,60 +387,29 @@ class Core:
                 self._returned.remove(job)
                 queue.add(job)
 
-    def _send_outputs(self, now_ms: float) -> None:
-        blocked: set[int] = set()
-        for job in list(self.outputs):
-            if job.stage in blocked or job is self._running:
-                continue
-            holds = job.stage in self._stages
-            hops = [peer for peer in self.exchange.peers.hops(job.stage) if job.size <= peer.state.max_token_bytes]
-            if not hops and not holds:
-                self.outputs.remove(job)
-                self._abandon(job.token, Reason.NO_ROUTE, now_ms)
-            elif not hops and not self.inputs.full:
-                self.outputs.remove(job)
-                self.inputs.add(job)
-            elif not (job.size and self._send(job, hops, not holds, now_ms)):
-                blocked.add(job.stage)
-
-    def _send(self, job: Job, hops: list[Peer], must_leave: bool, now_ms: float) -> bool:
-        candidates = []
-        for peer in hops:
-            if peer.writer.has_room(job.size):
-                candidates.append(peer.candidate(job.stage, must_leave))
-            else:
-                self.exchange.probe(peer, now_ms)
-        name = self._scheduler.pick(candidates, len(self.outputs))
-        if name is None:
-            return False
-        self.outputs.remove(job)
-        if not self._is_wanted(job, now_ms):
-            self.counts["stale_token"] += 1
-            return True
-        remaining_ms = max(0.0, float(job.expires_ms - now_ms))
-        chosen = next(peer for peer in hops if peer.name == name)
-        self.exchange.send_token(chosen, replace(job.token, remaining_ms=remaining_ms))
-        self.counts["tokens_out"] += 1
-        if request := self._own_request(job.token):
-            checkpoint = Job(replace(job.token, tensors=()), job.expires_ms, job.data)
-            request.checkpoint, request.sent_to, request.sent_ms = checkpoint, name, now_ms
-        return True
-
     def _start_work(self, now_ms: float) -> None:
         if job := next((job for job in self.outputs if not job.size), None):
             self._running = job
-            self._out.append(ev.PackTensors(job.stage, job.data, self._topology.codec))
+            self._out.append(ev.PackTensors(job.stage, job.data, job.codec))
             return
         # Rather than stand idle, take back a token that no peer has room for.
         if not self.inputs and (job := next((job for job in self.outputs if job.stage in self._stages), None)):
             self.outputs.remove(job)
             self.inputs.add(job)
-        while job := next(filter(self._can_start, self.inputs), None):
-            if self._is_wanted(job, now_ms):
+        if self._audits and (audit := self._audits.start(is_idle=not self.inputs)):
+            self._out.append(audit)
+            return
+        planner = self._planner
+        while job := (planner.next_of if planner else _first)(filter(self._can_start, self.inputs)):
+            if not self.requests.wants(job, now_ms):
+                self._discard(job)
+            elif planner and self._topology.deadline_ms and planner.is_too_late(job, now_ms):
+                self._dequeue(job)
+                self._abandon(job.token, Reason.DEADLINE, now_ms)
+            else:
                 self._running = job
                 self._out.append(ev.RunStage(job.stage, job.data, job.token.tensors if job.data is None else ()))
                 return
-            self._discard(job)
 
     def _can_start(self, job: Job) -> bool:
         """A stage whose successor is held elsewhere waits until its output would have a place."""
@@ -383,32 +419,33 @@ class Core:
 
     # Gossip
 
+    def _backlog_ms(self) -> float:
+        if self._planner:
+            return round(self._planner.backlog_ms(), 3)
+        return round(sum(n * ms for n, ms in zip(self.inputs.by_stage, self._stage_ms, strict=True)), 3)
+
     def _gossip(self) -> None:
         self._sequence += 1
         self._out.append(ev.Publish("state", "", messages.pack_state(self.state())))
 
     def state(self) -> State:
         me, interval_ms = self._me, self.adaptation.interval_ms
-        links = [peer for peer in self.exchange.peers if peer.round_trips][:64]
-        return State(
-            boot=me.boot,
+        return replace(
+            self.exchange.introduction(),
             sequence=self._sequence,
-            release=VERSION,
-            model=me.model,
-            provider=me.provider,
-            precision=me.precision,
-            emulated=self._topology.emulated,
-            gossip_ms=self._topology.policy.gossip_ms,
-            max_token_bytes=self.exchange.readers.max_message_bytes,
-            stages=tuple(sorted(self._stages)),
             queued=tuple(self.inputs.by_stage),
             input_queue=len(self.inputs),
             output_queue=len(self.outputs),
-            backlog_ms=round(sum(n * ms for n, ms in zip(self.inputs.by_stage, self._stage_ms, strict=True)), 3),
+            backlog_ms=self._backlog_ms(),
+            work_ms=tuple(round(ms, 3) for ms in self._planner.work_ms) if self._planner else (),
+            agreement=self._audits.agreement.measured if self._audits else None,
             stage_ms=tuple(round(ms, 3) for ms in self._stage_ms),
-            link_ms={peer.name: round(peer.link_ms, 3) for peer in links},
-            threshold=round(self.adaptation.threshold, 4),
+            threshold=round((self._planner or self.adaptation).threshold, 4),
             interval_ms=round(interval_ms, 3) if interval_ms and me.node in self._topology.sources else None,
             vitals=self._vitals,
             counts={name: count for name, count in self.counts.items() if count},
         )
+
+
+def _first(jobs: Iterator[Job]) -> Job | None:
+    return next(jobs, None)

@@ -12,6 +12,7 @@ from edgenet.wire.messages import State
 LINK_WINDOW_MS = 5000.0  # The thesis's moving average.
 MIN_SILENCE_MS = 1000.0
 SILENT_PERIODS = 3.5
+REFILL_MS = 100.0
 
 
 @dataclass(eq=False)
@@ -22,7 +23,20 @@ class Peer:
     queued: tuple[int, ...] = ()
     heard_ms: dict[int, float] = field(default_factory=dict)
     round_trips: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))
+    # Of pings with no padding, which only a planner sends.
+    bare_trips: deque[float] = field(default_factory=lambda: deque(maxlen=8))
     pinged_ms: float = float("-inf")
+    # One way, for a small message and for each further byte.
+    latency_ms: float = 0.0
+    ms_per_byte: float = 0.0
+    # When it will have worked off what it has, and when its link will be free.
+    busy_until_ms: float = float("-inf")
+    link_free_ms: float = float("-inf")
+    # By how much its reports have lately exceeded that: the work that others keep giving it.
+    foreign_ms: float = 0.0
+    reported_ms: float = float("-inf")
+    # When each token that was sent there arrives, and the work that it brings.
+    _on_the_way: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=256))
 
     @property
     def broker(self) -> int:
@@ -38,10 +52,40 @@ class Peer:
         timed = [ms for ms in self.state.stage_ms if ms]
         return sum(timed) / max(1, len(timed))
 
-    def timed_link(self, round_trip_ms: float, now_ms: float) -> None:
+    def timed_link(self, round_trip_ms: float, size: int, now_ms: float) -> None:
+        if not size:
+            self.bare_trips.append(round_trip_ms)
+            self.latency_ms = min(self.bare_trips) / 2
+            return
         self.round_trips.append((now_ms, round_trip_ms))
         while self.round_trips[0][0] < now_ms - LINK_WINDOW_MS:
             self.round_trips.popleft()
+        # The quickest of each kind, because waiting only ever adds to a round trip.
+        self.ms_per_byte = max(0.0, min(ms for _, ms in self.round_trips) - 2 * self.latency_ms) / size
+
+    def expect(self, arrival_ms: float, work_ms: float) -> None:
+        self._on_the_way.append((arrival_ms, work_ms))
+        self.busy_until_ms = max(self.busy_until_ms, arrival_ms) + work_ms
+
+    def backlog_ms(self, now_ms: float) -> float:
+        """What it had is being worked off, while others fill it again as they have lately."""
+        return max(0.0, self.busy_until_ms - now_ms) + max(0.0, self.foreign_ms) * min(
+            1.0, (now_ms - self.reported_ms) / REFILL_MS
+        )
+
+    def reported(self, backlog_ms: float | None, now_ms: float) -> None:
+        """Its report cannot count the tokens that had not reached it when it was made."""
+        if backlog_ms is None:
+            return
+        made_ms = now_ms - self.latency_ms
+        while self._on_the_way and self._on_the_way[0][0] <= made_ms:
+            self._on_the_way.popleft()
+        coming_ms = sum(work_ms for _, work_ms in self._on_the_way)
+        expected_ms = max(0.0, self.busy_until_ms - coming_ms - made_ms)
+        self.foreign_ms += 0.5 * (min(backlog_ms, backlog_ms - expected_ms) - self.foreign_ms)
+        self.busy_until_ms, self.reported_ms = made_ms + backlog_ms, made_ms
+        for arrival_ms, work_ms in self._on_the_way:
+            self.busy_until_ms = max(self.busy_until_ms, arrival_ms) + work_ms
 
     def candidate(self, stage: int, must_leave: bool) -> Candidate:
         # Count our own sends now: the peer's next report is up to a gossip period away.
@@ -97,6 +141,11 @@ class PeerTable:
 
     def uses(self, peer: Peer) -> bool:
         return peer.name in self.receivers and peer.state.model == self._model
+
+    def longest_wait_ms(self) -> float:
+        """What one stage could take at the back of the longest queue."""
+        waits = (one.state.backlog_ms + (one.state.output_queue + 1) * one.compute_ms + one.link_ms for one in self)
+        return max(waits, default=0.0)
 
     def missing(self) -> list[str]:
         """The nodes that this one may pass work to, and cannot yet."""

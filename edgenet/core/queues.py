@@ -4,7 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from edgenet.wire import messages
 from edgenet.wire.messages import Token
+from edgenet.wire.tensors import WireTensor
 
 
 @dataclass(slots=True, eq=False)
@@ -20,10 +24,18 @@ class Job:
     # The peer whose credit it holds, and how much of it.
     sender: str = ""
     held_bytes: int = 0
+    # How it is to leave and, if a planner has chosen that already, for which peer.
+    codec: str = "raw"
+    target: str = ""
 
     @property
     def stage(self) -> int:
         return self.token.stage
+
+    def hold_packed(self, tensors: tuple[WireTensor, ...]) -> None:
+        header = len(messages.pack(self.token))
+        self.size = header + sum(len(tensor.data) + 4 * len(tensor.name) + 160 for tensor in tensors) + 32
+        self.token = replace(self.token, tensors=tensors)
 
 
 class JobQueue:

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from edgenet.core.events import Deliver, InputArrived, Instruction
 from edgenet.core.exchange import Identity
 from edgenet.core.queues import Job
-from edgenet.topology.schema import Policy
-from edgenet.wire.messages import Verdict
+from edgenet.topology.fleet import Topology
+from edgenet.wire.messages import Token, Verdict
 from edgenet.wire.results import Reason, Result, answer_fields
 from edgenet.wire.tensors import Tensors
+
+EARLY_MS = 8.0
 
 
 @dataclass(slots=True, eq=False)
@@ -39,10 +41,16 @@ class Request:
 
 
 class Requests:
-    def __init__(self, me: Identity, policy: Policy, counts: Counter[str], emit: Callable[[Instruction], None]) -> None:
+    def __init__(
+        self, me: Identity, topology: Topology, counts: Counter[str], emit: Callable[[Instruction], None]
+    ) -> None:
         self._me, self._counts, self._emit = me, counts, emit
-        self._life_ms = policy.deadline_ms or policy.give_up_s * 1000
-        self.expiry_reason = Reason.DEADLINE if policy.deadline_ms else Reason.GAVE_UP
+        deadline_ms = topology.deadline_ms
+        # A planner ends a request just ahead of its deadline, so that the best answer so far is still on time.
+        self.life_ms = (
+            deadline_ms - topology.plans * min(EARLY_MS, deadline_ms / 20) or topology.policy.give_up_s * 1000
+        )
+        self.expiry_reason = Reason.DEADLINE if deadline_ms else Reason.GAVE_UP
         self._open: dict[int, Request] = {}
         self._expiries: list[tuple[float, int]] = []
         self._numbers = 0
@@ -56,9 +64,18 @@ class Requests:
     def get(self, boot: str, number: int) -> Request | None:
         return self._open.get(number) if boot == self._me.boot else None
 
+    def of(self, token: Token) -> Request | None:
+        return self.get(token.boot, token.request) if token.origin == self._me.node else None
+
+    def wants(self, job: Job, now_ms: float) -> bool:
+        if job.token.origin != self._me.node:
+            return now_ms < job.expires_ms
+        request = self.of(job.token)
+        return request is not None and request.attempt == job.token.attempt
+
     def open(self, arrival: InputArrived, now_ms: float) -> Request:
         arrived_ms = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms
-        request = Request(self._numbers, arrival.ticket, arrival.name, arrived_ms, arrived_ms + self._life_ms)
+        request = Request(self._numbers, arrival.ticket, arrival.name, arrived_ms, arrived_ms + self.life_ms)
         self._numbers += 1
         self._open[request.number] = request
         heapq.heappush(self._expiries, (request.expires_ms, request.number))

@@ -1,4 +1,4 @@
-"""Policy, apart from mechanism: whether a token leaves this node, and for which peer."""
+"""The thesis's policy, apart from mechanism: whether a token leaves this node, and for which peer."""
 
 import random
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Candidate:
         return self.compute_ms * self.input_queue + self.link_ms
 
 
-class Scheduler(Protocol):
+class ThesisScheduler(Protocol):
     def offloads(self, input_queue: int, output_queue: int) -> bool:
         """Whether an unfinished token goes to the output queue, given the other tokens in each queue."""
 
@@ -67,5 +67,5 @@ class QueueScheduler:
         return None
 
 
-def make_scheduler(policy: Policy, chance: random.Random) -> Scheduler:
+def make_scheduler(policy: Policy, chance: random.Random) -> ThesisScheduler:
     return LocalScheduler() if policy.scheduler == "local" else QueueScheduler(policy.queue, chance)

@@ -64,12 +64,15 @@ def _is_installed(provider: str) -> bool:
     return PROVIDERS[provider] in ort.get_available_providers()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgenet"
+
+
 def engine_cache(digest: str, precision: str) -> Path:
     """TensorRT names an engine by the graph's structure alone, so each set of weights needs a folder to itself."""
     jetpack = _JETPACK_RELEASE.read_text().split(",")[:2] if _JETPACK_RELEASE.exists() else []
     system = "".join(filter(str.isalnum, "".join([*jetpack, platform.release()])))
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "edgenet" / "tensorrt" / f"{digest[:16]}-{precision}-ort{RUNTIME_VERSION}-{system}"
+    return cache_folder() / "tensorrt" / f"{digest[:16]}-{precision}-ort{RUNTIME_VERSION}-{system}"
 
 
 def provider_options(provider: str, digest: str, precision: str) -> dict[str, Any]:

@@ -45,11 +45,13 @@ class Engine:
                 tensors, _ = self.run(index, tensors)
             if index not in held:
                 del self._sessions[stage.file]
+        if len(self.examples) < bundle.stage_count:
+            self.examples.append(tensors)
         sessions = list(self._sessions.values())
         self.provider = "+".join(dict.fromkeys(session.provider for session in sessions))
         self.precision = "+".join(dict.fromkeys(session.precision for session in sessions))
         self.warnings = list(dict.fromkeys(text for session in sessions for text in session.warnings))
-        for index, example in enumerate([*self.examples, tensors][: bundle.stage_count]):
+        for index, example in enumerate(self.examples):
             if bottleneck := manifest.stages[index].bottleneck:
                 for file in (bottleneck.encoder, bottleneck.decoder):
                     self._sessions[file] = Session(bundle.folder / file, processor, manifest.files[file])
@@ -98,6 +100,9 @@ class Engine:
             raise RunFailed(f"exit {exit} gave scores that are not finite")
         return Verdict(exit, label, 1 / float(np.exp((scores - scores[label]) / temperature).sum()))
 
+    def has_bottleneck(self, index: int) -> bool:
+        return self._manifest.stages[index].bottleneck is not None
+
     def pack(self, index: int, tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
         """Encodes the input of a stage for a link. What a bottleneck does not cover goes as uint8."""
         bottleneck = self._manifest.stages[index].bottleneck
@@ -109,6 +114,8 @@ class Engine:
 
     def unpack(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
         bottleneck = self._manifest.stages[index].bottleneck
+        if index == 0 and packed and packed[0].name == codecs.FILE:
+            return self.prepare(packed[0].data)
         if bottleneck is None or not packed or packed[0].codec != "bottleneck":
             return codecs.decode(packed)
         tensors = codecs.decode([replace(packed[0], codec="raw", name=CODE), *packed[1:]])

@@ -28,6 +28,7 @@ READING_GAP_S = 0.1
 
 class Launch(Struct, frozen=True, kw_only=True):
     topology: TopologyFile
+    title: str
     bundle: str
     node: str
     feed: Feed
@@ -70,7 +71,7 @@ class Parent(logging.Handler):
 
 def _serve(launch: Launch, parent: Parent) -> None:
     bundle = open_bundle(launch.bundle)
-    topology = Topology(launch.topology, launch.topology.name, bundle.manifest.thresholds)
+    topology = Topology.for_model(launch.topology, launch.title, bundle.manifest)
     runtime = Runtime(topology, bundle, launch.node, launch.feed.seed, launch.threads)
     player = None
     if launch.node in topology.sources:

@@ -31,7 +31,7 @@ def one_process(model: str, threshold: str | None, codec: str = "raw") -> tuple[
     limits = given[0] if given and len(given) == 1 else given
     policy = Policy(scheduler="local", adapt="none", threshold=limits, codec=cast(Codec, codec))
     file = TopologyFile(name=bundle.manifest.name, model=model, policy=policy, nodes={"local": Node(role="source")})
-    topology = Topology(file, model, bundle.manifest.thresholds)
+    topology = Topology.for_model(file, model, bundle.manifest)
     refuse(model, list(model_mistakes(topology, bundle.manifest)))
     return topology, bundle
 

@@ -42,7 +42,8 @@ def _topology(topology: Topology, bundle: Bundle) -> Explanation:
         "Fleet": f"{topology.name}, in the {topology.file.shape} shape",
         "Model": f"{bundle.manifest.name} ({bundle.model_id}), stages 0 to {bundle.stage_count - 1}",
         "Brokers": _some(topology.brokers) or "none named: `edgenet run` starts its own",
-        "Policy": f"scheduler {policy.scheduler}, adapt {policy.adapt}, codec {topology.codec}",
+        "Policy": f"scheduler {policy.scheduler}, adapt {policy.adapt}, codec {' or '.join(topology.codecs)}",
+        "Deadline": f"{topology.deadline_ms:g} ms" if topology.deadline_ms else "none",
         "Thresholds": _some(topology.thresholds) + floor if topology.thresholds else "none: there is one stage",
     }
     nodes = {}

@@ -74,7 +74,14 @@ class _Processes:
             self._readers[-1].start()
         feed = self._recorder.schedule.feed
         for node, child in self._children.items():
-            launch = Launch(topology=topology.file, bundle=str(bundle.folder), node=node, feed=feed, threads=threads)
+            launch = Launch(
+                topology=topology.file,
+                title=topology.title,
+                bundle=str(bundle.folder),
+                node=node,
+                feed=feed,
+                threads=threads,
+            )
             _send(child, msgspec.json.encode(launch) + b"\n")
         while len(self._latest) < len(self._children):
             self._take_news()

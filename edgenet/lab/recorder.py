@@ -10,9 +10,10 @@ import msgspec
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError, InputError
+from edgenet.lab.advice import advice
 from edgenet.lab.feed import Schedule
 from edgenet.lab.report import Reading, render_report
-from edgenet.lab.summary import Summary, Tally, versions
+from edgenet.lab.summary import Mode, Summary, Tally, versions
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State
 from edgenet.wire.results import Result, to_json
@@ -32,6 +33,7 @@ class Recorder:
         self.tally = Tally(bundle.stage_count, topology.policy.on_time_ms)
         self.states: dict[str, State] = {}
         self.providers: dict[str, str] = {}
+        self.mode: Mode | None = None
         self.warnings: list[str] = []
         self._readings: dict[str, list[Reading]] = {}
         self._gap_s = 0.05
@@ -84,14 +86,16 @@ class Recorder:
         topology, feed = self.topology, self.schedule.feed
         in_effect = msgspec.to_builtins(topology.file)
         in_effect["policy"] |= {"threshold": topology.thresholds, "threshold_min": topology.threshold_min}
+        in_effect["policy"]["deadline_ms"] = topology.deadline_ms
         with self._lock:
             emulated = any(state.emulated for state in self.states.values())
             summary = Summary(
                 name=topology.name,
-                mode="emulated" if emulated else "real",
+                mode=self.mode or ("emulated" if emulated else "real"),
                 **self.tally.figures(),
                 complete=len(self.tally) == self.schedule.total,
                 warnings=self.warnings,
+                advice=list(advice(topology, self.states, self.tally)),
                 model=self._bundle.model_id,
                 seed=feed.seed,
                 feed=msgspec.structs.asdict(feed),

@@ -50,7 +50,7 @@ class Replay:
         self._topology, self._schedule = recorder.topology, recorder.schedule
         self._topics = Topics(self._topology.name)
         policy = self._topology.policy
-        self._patience_ms = (policy.deadline_ms or policy.give_up_s * 1000) + GRACE_MS
+        self._patience_ms = (self._topology.deadline_ms or policy.give_up_s * 1000) + GRACE_MS
         self._changed = threading.Condition()
         self._open: dict[str, _Sent] = {}
         self._offers: Counter[str] = Counter()

@@ -16,7 +16,7 @@ from edgenet.wire.results import Reason, Result
 NO_EXIT = -1
 _NOT_TAKEN = (Reason.PACED.value, Reason.QUEUE_FULL.value)
 
-Mode = Literal["real", "emulated"]
+Mode = Literal["real", "emulated", "simulated"]
 
 
 class Latency(Struct, frozen=True):
@@ -50,6 +50,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     stages_run: dict[str, int]
     complete: bool
     warnings: list[str]
+    advice: list[str]
     model: str
     seed: int
     feed: dict[str, Any]
@@ -71,6 +72,7 @@ class Tally:
         self.arrival_s, self.latency_ms, self.exit = array("d"), array("d"), array("b")
         self.statuses: Counter[str] = Counter()
         self.stages_run: Counter[str] = Counter()
+        self.offered: Counter[str] = Counter()
         self.labelled = self.right = 0
         self._right_on_time = 0
         self._reasons: Counter[str] = Counter()
@@ -87,6 +89,7 @@ class Tally:
         no_exit = self.exit_count - 1 if result.status == "ok" else NO_EXIT  # Output tensors count as the last exit.
         self.exit.append(no_exit if result.exit is None else result.exit)
         self.statuses[result.status] += 1
+        self.offered[result.node] += 1
         self.stages_run.update(result.path)
         if result.reason:
             self._reasons[result.reason] += 1
@@ -143,4 +146,5 @@ def headline(summary: Summary) -> dict[str, str]:
         "Latency": "no answers" if latency.p50 is None else f"p50 {latency.p50:.1f} ms, p99 {latency.p99:.1f} ms",
         "Answers by exit": ", ".join(map(str, summary.exits)),
         "Stages by node": ", ".join(f"{node} {count}" for node, count in list(summary.stages_run.items())[:12]),
+        **({"Advice": " ".join(summary.advice[:4])} if summary.advice else {}),
     }

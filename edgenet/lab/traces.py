@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -41,6 +41,40 @@ def arrival_times(rate: float, arrivals: str, seed: int, source: int = 0) -> Ite
         return (round(index / rate, 6) for index in itertools.count())
     gaps = (-math.log(1 - chance.random()) / rate for _ in itertools.count())
     return (round(time_s, 6) for time_s in itertools.accumulate(gaps))
+
+
+def shaped(times: Iterable[float], rate: float, steps: Sequence[str], burst: str | None) -> Iterator[float]:
+    """Stretches and squeezes time, so that arrivals at `rate` come at the rates of the steps and bursts."""
+    changes = sorted(_numbers("--step", "SECONDS:RATE", text) for text in steps)
+    every_s, length_s, factor = _numbers("--burst", "EVERY:SECONDS:FACTOR", burst) if burst else (math.inf, 0.0, 1.0)
+    if length_s >= every_s or every_s < 0.001 or factor < 0.001:
+        raise InputError(f"--burst {burst}: a burst must be shorter than its period, and its factor 0.001 or more.")
+    if changes and changes[-1][1] < 1e-6:
+        raise InputError("--step: the last rate must be above 0, or the trace would never end.")
+
+    def warp() -> Iterator[float]:
+        now_s, done_s, pace, bursts = 0.0, 0.0, 1.0, 1
+        for time_s in times:
+            while True:
+                while changes and changes[0][0] <= now_s:
+                    pace = changes.pop(0)[1] / rate
+                if now_s >= bursts * every_s + length_s:
+                    bursts += 1
+                is_burst = now_s >= bursts * every_s
+                until_s = min(changes[0][0] if changes else math.inf, bursts * every_s + length_s * is_burst)
+                speed = pace * (factor if is_burst else 1.0)
+                if speed and now_s + (time_s - done_s) / speed <= until_s:
+                    break
+                now_s, done_s = until_s, done_s + (until_s - now_s) * speed
+            yield now_s + (time_s - done_s) / speed
+
+    return warp()
+
+
+def _numbers(option: str, form: str, text: str) -> list[float]:
+    if not re.fullmatch(":".join([r"\d{1,9}(\.\d+)?"] * len(form.split(":"))), text.strip()):
+        raise InputError(f"{option} {text}: expected {form}, all numbers.")
+    return [float(part) for part in text.split(":")]
 
 
 def write_trace(file: TextIO, times: Iterable[float]) -> None:

@@ -23,6 +23,11 @@ def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
     policy = topology.policy
     if policy.codec == "bottleneck" and not any(stage.bottleneck for stage in manifest.stages):
         yield 'the codec is "bottleneck", but the model has none. Build it with --bottleneck.'
+    if policy.min_agreement:
+        if policy.scheduler != "deadline" or policy.adapt != "threshold" or not manifest.labels:
+            yield 'policy.min_agreement needs a classifier, scheduler = "deadline" and adapt = "threshold".'
+        if partial := [node for node in topology.sources if len(topology.stages(node)) < topology.stage_count]:
+            yield f"policy.min_agreement is measured on each source, so {partial[0]} must hold every stage."
     carried = [name for stage in manifest.stages[:-1] for name in stage.passes if name in manifest.input_names]
     if carried and not policy.share_inputs and policy.scheduler != "local" and len(topology.nodes) > 1:
         yield f"the model's tokens carry its input {carried[0]}. Set policy.share_inputs = true to let it leave."
@@ -35,7 +40,7 @@ def cautions(topology: Topology) -> list[str]:
     if topology.policy.scheduler != "local":
         used = {node for nodes in _runners(topology) for node in nodes}
         notes += [f"{node} never gets work: no token can reach it." for node in topology.nodes if node not in used]
-    if topology.policy.adapt != "none" and rules.t_queue3 > rules.input_queue_size:
+    if not topology.plans and topology.policy.adapt != "none" and rules.t_queue3 > rules.input_queue_size:
         notes.append(
             f"policy.queue.t_queue3 ({rules.t_queue3}) is above input_queue_size ({rules.input_queue_size}), "
             "so a node that works alone never notices overload."

@@ -6,11 +6,13 @@ from functools import cached_property
 
 from msgspec import structs
 
+from edgenet.bundle.manifest import Manifest, OperatingPoint
 from edgenet.errors import InputError, suggest
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.schema import Emulate, Policy, TopologyFile
 
 THESIS_THRESHOLD_MIN = 0.5
+DEFAULT_DEADLINE_MS = 500.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,13 @@ class Topology:
     title: str
     # The bundle's defaults: one for each stage but the last.
     model_thresholds: tuple[float, ...]
+    frontier: tuple[OperatingPoint, ...] = ()
+    # Another model's outputs may not bear rounded tokens, so only its user can choose a lossy codec.
+    is_classifier: bool = True
+
+    @classmethod
+    def for_model(cls, file: TopologyFile, title: str, model: Manifest) -> "Topology":
+        return cls(file, title, model.thresholds, model.frontier, bool(model.labels))
 
     @property
     def name(self) -> str:
@@ -66,13 +75,32 @@ class Topology:
     @property
     def threshold_min(self) -> float:
         given, start = self.policy.threshold_min, self.policy.threshold_start
+        if self.plans:
+            return given or 0.0
         return min(THESIS_THRESHOLD_MIN, self.threshold_max, 1 if start is None else start) if given is None else given
+
+    @property
+    def plans(self) -> bool:
+        """Whether the scheduler is one that plans by time: `deadline`, or a user's own."""
+        return self.policy.scheduler not in ("queue", "local")
+
+    @property
+    def deadline_ms(self) -> float:
+        """0 for none."""
+        given = self.policy.deadline_ms
+        return (DEFAULT_DEADLINE_MS if self.plans else 0.0) if given is None else given
+
+    @property
+    def codecs(self) -> list[str]:
+        """Those that a token may be sent in."""
+        chooses = self.plans and self.policy.codec == "auto" and self.is_classifier
+        return ["raw", "uint8", "bottleneck"] if chooses else [self.codec]
 
     @property
     def codec(self) -> str:
         return "raw" if self.policy.codec == "auto" else self.policy.codec
 
-    @property
+    @cached_property
     def emulated(self) -> bool:
         return any(any(structs.astuple(self.emulation(node))) for node in self.nodes)
 

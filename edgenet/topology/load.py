@@ -32,7 +32,7 @@ def load_topology(
     file = tomlfile.convert(table, TopologyFile, title)
     # A path typed on the command line starts from the current folder, as every other one there does.
     bundle = open_bundle(file.model, path.parent if file.model == model_in_file else Path())
-    topology = Topology(file, title, bundle.manifest.thresholds)
+    topology = Topology.for_model(file, title, bundle.manifest)
     tomlfile.refuse(title, [*mistakes(topology), *model_mistakes(topology, bundle.manifest)])
     return topology, bundle
 

@@ -2,11 +2,13 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 # Names become topic levels and file names, so they hold nothing that MQTT, a shell or a dotted key treats specially.
 NAME_PATTERN = r"^[^\W_][\w-]{0,63}\Z"
 NAME_RULE = "1 to 64 letters, digits, - or _, starting with a letter or digit"
+SCHEDULER_PATTERN = r"^((?i:deadline|queue|local)|[\w.]+:\w+)\Z"
+SCHEDULER_RULE = '"deadline", "queue", "local" or "module:Class"'
 MAX_NODES = 4096
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -40,19 +42,24 @@ class QueueRules(Struct, frozen=True, kw_only=True):
 
 
 class Policy(Struct, frozen=True, kw_only=True):
-    scheduler: Literal["queue", "local"] = "queue"
+    scheduler: Annotated[str, Meta(pattern=SCHEDULER_PATTERN, description=SCHEDULER_RULE)] = "deadline"
     adapt: Literal["threshold", "interval", "none"] = "threshold"
     threshold: Fraction | list[Fraction] | None = None
     threshold_start: Fraction | None = None
     threshold_min: Fraction | None = None
     interval_start_ms: Period = 50
-    deadline_ms: Duration = 0
+    min_agreement: Fraction | None = None
+    deadline_ms: Duration | None = None
     on_time_ms: Period = 500
     give_up_s: Annotated[float, Meta(ge=0.01, le=3600)] = 30
     share_inputs: bool = False
     codec: Codec = "auto"
     gossip_ms: Annotated[float, Meta(ge=20, le=60_000)] = 250
     queue: QueueRules = QueueRules()
+
+    def __post_init__(self) -> None:
+        if ":" not in self.scheduler:
+            structs.force_setattr(self, "scheduler", self.scheduler.lower())
 
 
 class Emulate(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -35,6 +35,8 @@ class Token(Struct, frozen=True, kw_only=True):
     best: Verdict | None = None
     path: Path = ()
     remaining_ms: Ms
+    # How far down its ladder of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
+    floor: Annotated[float, Meta(ge=0, le=1)] = 0.0
     tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] = ()
 
 
@@ -47,6 +49,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     best: Verdict | None = None
     path: Path = ()
     refused: Name | None = None
+    backlog_ms: Ms | None = None
     # The output tensors of a model that is no classifier, packed, and spread over this many answers in a row.
     parts: Count = 0
     part: Count = 0
@@ -76,6 +79,7 @@ class Credit(Struct, frozen=True, kw_only=True, tag="credit"):
     limit: Count
     # The receiver's input queue by stage, as it stood with everything up to `seen` counted.
     queued: tuple[Count, ...] = ()
+    backlog_ms: Ms | None = None
 
 
 class Ping(Struct, frozen=True, kw_only=True, tag="ping"):
@@ -85,6 +89,8 @@ class Ping(Struct, frozen=True, kw_only=True, tag="ping"):
 
 class Pong(Struct, frozen=True, kw_only=True, tag="pong"):
     sent_ms: Ms
+    # The length of the ping's padding.
+    size: Count = 0
 
 
 class Vitals(Struct, frozen=True, kw_only=True):
@@ -112,9 +118,11 @@ class State(Struct, frozen=True, kw_only=True):
     output_queue: Count = 0
     backlog_ms: Ms = 0
     stage_ms: tuple[Ms, ...] = ()
+    work_ms: tuple[Ms, ...] = ()
     link_ms: dict[Name, Ms] = {}
     threshold: float = 1
     interval_ms: Ms | None = None
+    agreement: float | None = None
     vitals: Vitals = Vitals()
     counts: dict[Name, Count] = {}
 

@@ -17,6 +17,7 @@ class Reason(str, Enum):
 
     QUEUE_FULL = "queue_full"
     PACED = "paced"
+    SHED = "shed"
     DEADLINE = "deadline"
     GAVE_UP = "gave_up"
     NO_ROUTE = "no_route"

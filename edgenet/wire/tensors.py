@@ -15,6 +15,9 @@ _NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"
 DTYPES = {name: np.dtype(name).newbyteorder("<") for name in (*_NAMES, "float16", "float32", "float64")}
 _SCALE = DTYPES["float32"]
 
+# The name of a tensor that holds an input's file as it came. No ONNX tensor has it.
+FILE = ""
+
 Tensors: TypeAlias = Mapping[str, NDArray[Any]]
 
 

@@ -1,0 +1,53 @@
+"""What `run` and `simulate` share: one run, or a sweep of them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from edgenet.bundle.manifest import Bundle
+from edgenet.cli.output import complain, plain, print_json
+from edgenet.cli.watch import live_view, watch
+from edgenet.errors import EdgenetError
+from edgenet.lab.feed import Feed, schedule_at
+from edgenet.lab.recorder import Recorder
+from edgenet.lab.sweep import as_csv, cases_of, rows_of
+from edgenet.topology.load import load_topology
+
+Play = Callable[[Bundle, Recorder], None]
+
+
+def play_all(
+    play: Play,
+    topology: str,
+    settings: list[str],
+    feed: Feed,
+    sweeps: list[str],
+    repeat: int,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    if not sweeps and repeat == 1:
+        fleet, bundle = load_topology(topology, settings)
+        recorder = Recorder(fleet, bundle, schedule_at(None, fleet, bundle, feed), out)
+        watch(recorder, lambda: play(bundle, recorder), out, as_json)
+        return
+    cases = cases_of(sweeps, repeat)
+    for case in cases:  # A mistake in the last case must not show only after the first have run.
+        schedule_at(None, *load_topology(topology, [*settings, *case.settings]), case.feed(feed, 0))
+    try:
+        for number, case in enumerate(cases, start=1):
+            fleet, bundle = load_topology(topology, [*settings, *case.settings])
+            for turn in range(repeat):
+                complain(
+                    f"Case {number} of {len(cases)}, run {turn + 1}: " + " ".join(map("=".join, case.values.items()))
+                )
+                schedule = schedule_at(None, fleet, bundle, case.feed(feed, turn))
+                recorder = Recorder(fleet, bundle, schedule, out and out / f"case{number}-run{turn + 1}")
+                with live_view(recorder):
+                    play(bundle, recorder)
+                case.summaries.append(recorder.finish())
+                if out:
+                    (out / "sweep.csv").write_text(as_csv(cases), encoding="utf-8")
+    except KeyboardInterrupt:
+        raise EdgenetError("Stopped. The table has the runs that ended.") from None
+    finally:
+        print_json(list(rows_of(cases))) if as_json else print(plain(as_csv(cases)), end="")

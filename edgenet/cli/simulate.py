@@ -1,0 +1,23 @@
+from edgenet.cli import options as o
+
+
+def simulate(
+    topology: o.TopologyName,
+    inputs: o.Inputs = None,
+    rate: o.Rate = None,
+    arrivals: o.Arrivals = o.ArrivalKind.POISSON,
+    trace: o.Trace = None,
+    count: o.Count = None,
+    seed: o.Seed = 0,
+    out: o.Out = None,
+    sweep: o.Sweep = None,
+    repeat: o.Repeat = 1,
+    settings: o.Settings = None,
+    as_json: o.Json = False,
+) -> None:
+    """As `run`, on a fake clock: the agents' own core, with answers recorded from the real model."""
+    from edgenet.cli.runs import play_all
+    from edgenet.lab.simulate import Simulation
+
+    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
+    play_all(lambda *run: Simulation(*run).run(), topology, settings or [], feed, sweep or [], repeat, out, as_json)

@@ -1,0 +1,52 @@
+"""Runs a sample of inputs through every stage beside the real work, for the accuracy floor."""
+
+from edgenet.core import events as ev
+from edgenet.core.agreement import BUSY_SHARE, Agreement
+from edgenet.wire.messages import Verdict
+
+
+class Audits:
+    """One at a time, on the newest input, which is chosen before anything is known of it."""
+
+    def __init__(self, agreement: Agreement, stage_count: int) -> None:
+        self.agreement, self._stage_count = agreement, stage_count
+        self.is_running = False
+        self._next: object = None
+        self._data: object = None
+        self._verdicts: list[Verdict | None] = []
+        self._owed_ms = 0.0
+        self._was_short = False
+
+    def offer(self, data: object) -> None:
+        self._next = data
+
+    def worked(self, elapsed_ms: float) -> None:
+        self._owed_ms = min(elapsed_ms, self._owed_ms + BUSY_SHARE * elapsed_ms)
+
+    def start(self, is_idle: bool) -> ev.RunStage | None:
+        if not is_idle and self._owed_ms <= 0:
+            return None
+        if self._data is None:
+            self._data, self._next, self._verdicts = self._next, None, []
+        self.is_running = self._data is not None
+        return ev.RunStage(len(self._verdicts), self._data) if self.is_running else None
+
+    def end(self, event: ev.StageFinished | ev.WorkFailed, is_idle: bool) -> list[ev.Instruction]:
+        self.is_running, self._data = False, None
+        if isinstance(event, ev.WorkFailed):
+            return []
+        self._owed_ms -= 0 if is_idle else (1 - BUSY_SHARE) * event.elapsed_ms
+        self._verdicts.append(event.verdict)
+        if len(self._verdicts) < self._stage_count:
+            self._data = event.data
+            return []
+        news: list[ev.Instruction] = []
+        if self.agreement.add(self._verdicts):
+            news.append(
+                ev.Tell("The scene has changed: early answers agree less. Raising the thresholds.", warning=True)
+            )
+        if self.agreement.is_short and not self._was_short:
+            text = f"Only {self.agreement.measured:.0%} of answers agree with the last exit, at the highest thresholds."
+            news.append(ev.Tell(f"{text} Raise policy.threshold.", warning=True))
+        self._was_short = self.agreement.is_short
+        return news

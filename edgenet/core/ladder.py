@@ -1,0 +1,35 @@
+"""The thresholds that a node steps down through as its backlog grows, from the model's frontier."""
+
+import bisect
+from collections.abc import Sequence
+
+from edgenet.topology.fleet import Topology
+
+# With no frontier, one level for all exits, in even steps.
+PLAIN_RUNGS = 20
+PLAIN_LOWEST = 0.3
+
+
+class Ladder:
+    """A height of 1 is the topology's thresholds, and 0 the cheapest. Between them, height is in step with compute."""
+
+    def __init__(self, topology: Topology) -> None:
+        top, floor = topology.thresholds, topology.policy.threshold_min or 0.0
+        points = [(point.compute, point.thresholds) for point in topology.frontier]
+        if not points:
+            low = min(max(PLAIN_LOWEST, floor), topology.threshold_max)
+            levels = (low + (topology.threshold_max - low) * rung / PLAIN_RUNGS for rung in range(PLAIN_RUNGS + 1))
+            points = [(level, (level,) * len(top)) for level in levels]
+        rungs: dict[float, tuple[float, ...]] = {}
+        for compute, thresholds in points:
+            rungs[compute] = tuple(min(high, max(floor, one)) for one, high in zip(thresholds, top, strict=True))
+            if rungs[compute] == top:
+                break
+        else:
+            rungs[points[-1][0] + 0.01] = top
+        least, span = min(rungs), max(rungs) - min(rungs)
+        self.heights = [(compute - least) / span if span else 1.0 for compute in rungs]
+        self.rungs = list(rungs.values())
+
+    def at(self, height: float) -> Sequence[float]:
+        return self.rungs[max(0, bisect.bisect_right(self.heights, height + 1e-9) - 1)]

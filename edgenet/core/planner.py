@@ -1,0 +1,267 @@
+"""The mechanism under a scheduler that plans by time: estimates each choice, and orders this node's own work."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from edgenet.core.agreement import Agreement
+from edgenet.core.choices import Choice, Scheduler, Step
+from edgenet.core.deadline import DeadlineScheduler
+from edgenet.core.exchange import CodecCost, Identity
+from edgenet.core.peers import Peer, PeerTable
+from edgenet.core.queues import Job, JobQueue
+from edgenet.topology.fleet import Topology
+from edgenet.wire.results import Reason
+
+# The weight of the newest observation in a moving average.
+SMOOTHING = 0.02
+# What a stage may take beyond its estimate, as a share of it; and what a token costs a node besides its tensors.
+SLACK = 0.15
+HANDLING_MS = 0.3
+
+
+class Planner:
+    def __init__(
+        self,
+        topology: Topology,
+        me: Identity,
+        stage_ms: list[float],
+        inputs: JobQueue,
+        peers: PeerTable,
+        counts: Counter[str],
+        scheduler: Scheduler | None,
+    ) -> None:
+        """`stage_ms` is the core's own list, which it keeps up to date."""
+        self._topology, self._me, self._stage_ms = topology, me, stage_ms
+        self._inputs, self._peers, self._counts = inputs, peers, counts
+        self._held, self._queue_size = topology.stages(me.node), topology.policy.queue.input_queue_size
+        self._own = DeadlineScheduler(topology)
+        self._scheduler = scheduler or self._own
+        wanted = topology.policy.min_agreement if me.node in topology.sources else None
+        self.agreement = Agreement(self._own.ladder, wanted) if wanted else None
+        self._codecs = [dict(costs) for costs in me.codecs] + [{}] * topology.stage_count
+        # For each stage, how often a token goes on here after it, and so the work that one at that stage still means.
+        self._goes_on = [0.5 * (stage + 1 in self._held) for stage in range(topology.stage_count)]
+        self.work_ms = [0.0] * topology.stage_count
+        self._served_ms: dict[str, float] = {}
+        self._uplink_free_ms = -math.inf
+        self._refresh()
+
+    # Learning
+
+    def ran(self, job: Job, stayed: bool) -> None:
+        self._goes_on[job.stage] += SMOOTHING * (stayed - self._goes_on[job.stage])
+        self._refresh()
+
+    def _refresh(self) -> None:
+        onward_ms = 0.0
+        for stage in reversed(range(len(self.work_ms))):
+            onward_ms = self.work_ms[stage] = self._stage_ms[stage] + self._goes_on[stage] * onward_ms
+
+    def packed(self, job: Job) -> None:
+        if cost := self._codecs[job.stage].get(job.codec):
+            self._codecs[job.stage][job.codec] = replace(cost, size=cost.size + 0.2 * (job.size - cost.size))
+
+    def sent(self, job: Job, peer: Peer, now_ms: float) -> float:
+        """Returns when it should arrive."""
+        size = job.size
+        self._uplink_free_ms = max(now_ms, self._uplink_free_ms) + size * self._uplink_ms_per_byte()
+        peer.link_free_ms = max(now_ms, peer.link_free_ms) + size * peer.ms_per_byte / 2
+        arrival_ms = max(peer.link_free_ms, self._uplink_free_ms, now_ms + size * peer.ms_per_byte) + peer.latency_ms
+        peer.expect(arrival_ms, self._work_at(peer, job.stage, job.codec))
+        return arrival_ms
+
+    def _uplink_ms_per_byte(self) -> float:
+        """A hop crosses this node's link and the peer's, so its own takes at most half of the quickest hop's time."""
+        return min((peer.ms_per_byte for peer in self._peers if peer.round_trips), default=0.0) / 2
+
+    # This node's queue
+
+    def unpack_ms(self, job: Job) -> float:
+        cost = (
+            self._codecs[job.stage].get(job.token.tensors[0].codec) if job.data is None and job.token.tensors else None
+        )
+        return cost.unpack_ms if cost else 0.0
+
+    def backlog_ms(self, origin: str | None = None) -> float:
+        """All of it; or as much as a new job from that origin would wait for, given that origins take turns."""
+        by_origin: dict[str, float] = {}
+        for job in self._inputs:
+            by_origin[job.token.origin] = (
+                by_origin.get(job.token.origin, 0.0) + self.work_ms[job.stage] + self.unpack_ms(job)
+            )
+        turn_ms = math.inf if origin is None else by_origin.get(origin, 0.0) + self.work_ms[0]
+        return sum(min(ms, turn_ms) for ms in by_origin.values())
+
+    def next_of(self, jobs: Iterable[Job]) -> Job | None:
+        """The origin that has had least of this node's time, and of its jobs, the one that is due first."""
+        first: dict[str, Job] = {}
+        for job in jobs:
+            if job.token.origin not in first or job.expires_ms < first[job.token.origin].expires_ms:
+                first[job.token.origin] = job
+        # One that was away saves nothing up.
+        least_ms = min((self._served_ms[origin] for origin in first if origin in self._served_ms), default=0.0)
+        self._served_ms = {origin: self._served_ms.get(origin, least_ms) for origin in first}
+        if not first:
+            return None
+        job = min(first.values(), key=lambda job: (self._served_ms[job.token.origin], job.expires_ms))
+        self._served_ms[job.token.origin] += self._stage_ms[job.stage]
+        return job
+
+    def is_too_late(self, job: Job, now_ms: float) -> bool:
+        return now_ms + self._stage_ms[job.stage] + self.unpack_ms(job) + self._home_ms(job) > job.expires_ms
+
+    def _home_ms(self, job: Job) -> float:
+        """A whole round trip, to be safe: an answer that is just too late has cost its compute for nothing."""
+        origin = self._peers.get(job.token.origin)
+        return origin.link_ms if origin else 0.0
+
+    # Choosing
+
+    def place(
+        self, job: Job, confidence: float | None, waiting: Iterable[Job], now_ms: float
+    ) -> Choice | Reason | None:
+        """Where the job's stage is to run, or why nowhere. None if the scheduler is content with the last exit.
+
+        `waiting` are the jobs that have been placed with peers and not yet sent.
+        """
+        options = self._options(job, list(waiting), now_ms)
+        in_time = [choice for choice, end_ms in options if now_ms + end_ms <= job.expires_ms]
+        self._own.floor = job.token.floor
+        if self.agreement and job.stage == 0:
+            # An answer cut short could be under the floor, so take only what can be finished.
+            in_time = [
+                one
+                for one in in_time
+                if now_ms + one.wait_ms + sum(self._stage_ms) <= job.expires_ms or not one.wait_ms
+            ]
+        step = Step(
+            stage=job.stage,
+            confidence=confidence,
+            remaining_ms=job.expires_ms - now_ms if self._topology.deadline_ms else math.inf,
+        )
+        if self._is_link_bound([choice for choice, _ in options], now_ms):
+            self._counts["link_bound"] += 1
+        if in_time:
+            choice = self._scheduler.choose(step, in_time)
+            if choice is not None and not any(choice is one for one in in_time):
+                raise ValueError(f"the scheduler must return one of its choices or None, not {choice!r:.80}")
+            return choice if choice or job.token.best else Reason.SHED
+        if not options:
+            return Reason.QUEUE_FULL if job.stage == 0 or self._peers.hops(job.stage) else Reason.NO_ROUTE
+        is_content = self._scheduler is self._own and not self._own.choose(step, [choice for choice, _ in options])
+        return None if is_content else Reason.DEADLINE if self._topology.deadline_ms else Reason.GAVE_UP
+
+    def _is_link_bound(self, choices: list[Choice], now_ms: float) -> bool:
+        """Even the best choice is under pressure, while a peer stands idle."""
+        if not choices or not self._own.pressure(self._own.best(choices).wait_ms, 0):
+            return False
+        peers = (self._peers.get(choice.node) for choice in choices)
+        return any(peer and not peer.backlog_ms(now_ms) for peer in peers)
+
+    def has_room(self, job: Job, waiting: Iterable[Job], now_ms: float) -> bool:
+        """For an input that can wait: whether taking it now would cost no accuracy."""
+        choices = [choice for choice, _ in self._options(job, list(waiting), now_ms)]
+        if not choices:
+            return False
+        best = self._own.best(choices)
+        # Two at least, so that the next is at hand when a stage ends.
+        return (
+            not self._own.pressure(1.5 * best.wait_ms, 1.5 * best.fill)
+            or (len(self._inputs) < 2 and best.finish_ms < (job.expires_ms - now_ms) / 2)
+            or not best.wait_ms
+        )
+
+    @property
+    def pressure(self) -> float:
+        return self._own.pressure(self.backlog_ms(), len(self._inputs) / self._queue_size)
+
+    @property
+    def threshold(self) -> float:
+        """The highest that this node would apply to work that stays here."""
+        self._own.floor = self.agreement.floor if self.agreement else 0.0
+        return max(self._own.thresholds(self.backlog_ms(), len(self._inputs) / self._queue_size), default=1.0)
+
+    def _options(self, job: Job, waiting: list[Job], now_ms: float) -> list[tuple[Choice, float]]:
+        """Each with the time from now until the origin would know what the stage's exit says."""
+        stage, options = job.stage, []
+        here_ms = self.backlog_ms(job.token.origin) + sum(map(self._pack_ms, waiting))
+        if stage in self._held and (stage > 0 or not self._inputs.full):
+            wait_ms = here_ms
+            fill = len(self._inputs) / self._queue_size
+            here = Choice(
+                node=self._me.node, codec=None, wait_ms=wait_ms, finish_ms=wait_ms + self.work_ms[stage], fill=fill
+            )
+            # A job that is under way is due before those behind it, and so goes first.
+            ahead_ms = wait_ms if stage == 0 else 0.0
+            options.append((here, ahead_ms + (1 + SLACK) * self._stage_ms[stage] + self._home_ms(job)))
+        # A second attempt stays home if it can: the first showed that the way out is not safe.
+        if (job.token.attempt and options) or len(waiting) >= self._topology.policy.queue.output_queue_size:
+            return options
+        if stage == 0 and not self._topology.policy.share_inputs:
+            return options
+        codecs = self._codecs[stage] or {self._topology.codec: CodecCost(0, 0, 0)}
+        if stage == 0:
+            codecs = {"raw": CodecCost(len(job.data), 0, 0)} if isinstance(job.data, bytes) else codecs
+        uplink_ms = (
+            max(0.0, self._uplink_free_ms - now_ms) + sum(map(self._size_of, waiting)) * self._uplink_ms_per_byte()
+        )
+        for peer in self._peers.hops(stage):
+            promised = [other for other in waiting if other.target == peer.name]
+            fill = (sum(peer.queued) + len(peer.writer.unconfirmed) + len(promised)) / self._queue_size
+            if fill < 1 and (peer.writer.open or stage not in self._held):
+                link_ms = max(uplink_ms, peer.link_free_ms - now_ms)
+                busy_ms = peer.backlog_ms(now_ms) + sum(self._work_at(peer, one.stage, one.codec) for one in promised)
+                for codec, cost in codecs.items():
+                    if cost.size <= peer.state.max_token_bytes:
+                        options.append(self._option_at(peer, stage, codec, cost, here_ms, link_ms, busy_ms, fill))
+        return options
+
+    def _option_at(
+        self,
+        peer: Peer,
+        stage: int,
+        codec: str,
+        cost: CodecCost,
+        here_ms: float,
+        link_ms: float,
+        busy_ms: float,
+        fill: float,
+    ) -> tuple[Choice, float]:
+        travel_ms = HANDLING_MS + cost.pack_ms + cost.size * peer.ms_per_byte + peer.latency_ms
+        # The peer works off its backlog while the token travels.
+        wait_ms = max(link_ms, busy_ms - travel_ms)
+        start_ms = wait_ms + travel_ms + peer.latency_ms
+        # Encoding takes this node's time as running would, and decoding the peer's: each queue counts in part.
+        work_ms = max(self.work_ms[stage], _at(peer.state.work_ms, stage), 1e-3)
+        there_ms = self._unpack_at(peer, stage, codec) + cost.size * peer.ms_per_byte
+        wait_ms += (cost.pack_ms * here_ms + there_ms * busy_ms) / work_ms
+        finish_ms = wait_ms + travel_ms + peer.latency_ms + self._work_at(peer, stage, codec)
+        choice = Choice(node=peer.name, codec=codec, wait_ms=wait_ms, finish_ms=finish_ms, fill=fill)
+        return choice, start_ms + (1 + SLACK) * (_at(peer.state.stage_ms, stage) + self._unpack_at(peer, stage, codec))
+
+    def _pack_ms(self, job: Job) -> float:
+        cost = self._codecs[job.stage].get(job.codec)
+        return cost.pack_ms if cost and not job.size else 0.0
+
+    def _size_of(self, job: Job) -> float:
+        cost = self._codecs[job.stage].get(job.codec)
+        return job.size or (cost.size if cost else 0.0)
+
+    def _unpack_at(self, peer: Peer, stage: int, codec: str) -> float:
+        """This node's own time, scaled by how the two compare on the stages that both hold."""
+        cost = self._codecs[stage].get(codec)
+        if not cost or not cost.unpack_ms:
+            return 0.0
+        both = [
+            (theirs, ours) for theirs, ours in zip(peer.state.stage_ms, self._stage_ms, strict=False) if theirs and ours
+        ]
+        return cost.unpack_ms * (sum(theirs for theirs, _ in both) / sum(ours for _, ours in both) if both else 1.0)
+
+    def _work_at(self, peer: Peer, stage: int, codec: str) -> float:
+        return _at(peer.state.work_ms or peer.state.stage_ms, stage) + self._unpack_at(peer, stage, codec)
+
+
+def _at(times: tuple[float, ...], stage: int) -> float:
+    return times[stage] if stage < len(times) else 0.0

@@ -1,0 +1,184 @@
+"""A whole fleet of real cores on a fake clock. Stages give recorded answers; links are the emulated ones."""
+
+import heapq
+import itertools
+import random
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from msgspec import structs
+
+from edgenet.agent.inference import identity_of
+from edgenet.agent.network import BULK
+from edgenet.agent.schedulers import own_scheduler
+from edgenet.bundle.inputs import printable
+from edgenet.bundle.manifest import Bundle
+from edgenet.core import events as ev
+from edgenet.core.node import Core
+from edgenet.edge.emulated import EmulatedLink
+from edgenet.engine.timings import Timings
+from edgenet.lab.feed import Arrival
+from edgenet.lab.recorder import Recorder
+from edgenet.lab.recording import Recording
+from edgenet.wire.messages import Vitals
+from edgenet.wire.results import Reason
+from edgenet.wire.tensors import WireTensor
+from edgenet.wire.topics import Address
+
+# Through a broker on an unlimited link; and about what a topic adds to a message.
+HOP_MS = 0.15
+TOPIC_BYTES = 40
+MEET_PERIODS = 3
+# What stands in for a picture or a token's tensors: the input's number, and whether a bottleneck has changed it.
+_STAND_IN = struct.Struct("I?")
+
+
+@dataclass
+class _Node:
+    name: str
+    core: Core
+    timings: Timings
+    outward: EmulatedLink
+    inward: EmulatedLink
+    timer: object = None
+
+
+@dataclass
+class _Ticket:
+    name: str
+    arrived_ms: float
+    # The rest of a feed with no schedule, until this input is taken.
+    rest: Iterator[Arrival] | None
+
+
+class Simulation:
+    def __init__(self, bundle: Bundle, recorder: Recorder) -> None:
+        self._recorder, self._schedule = recorder, recorder.schedule
+        topology, seed = recorder.topology, recorder.schedule.feed.seed
+        recording = Recording(bundle)
+        records = recording.records(self._schedule.inputs, (arrival.name for arrival in self._schedule))
+        self._numbers, self._records = {name: number for number, name in enumerate(records)}, list(records.values())
+        self._gossip_ms = topology.policy.gossip_ms
+        self._now_ms, self._start_ms = 0.0, 1500 + MEET_PERIODS * self._gossip_ms
+        self._due: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self._nodes: dict[str, _Node] = {}
+        measured = recording.timings().only(topology.codecs)
+        for name in topology.nodes:
+            emulate, chance = topology.emulation(name), random.Random(f"{seed}/{name}")
+            timings = measured.slowed(emulate.model_ms) if emulate.model_ms else measured
+            me = replace(identity_of(topology, bundle, name, "0", timings), provider="simulated")
+            link = (emulate.link_mbit or 0, emulate.link_delay_ms or 0, emulate.loss or 0)
+            core = Core(topology, me, chance, self._now_ms, own_scheduler(topology))
+            self._nodes[name] = _Node(name, core, timings, EmulatedLink(*link, chance), EmulatedLink(*link, chance))
+            self._at(self._now_ms + chance.random() * self._gossip_ms, partial(self._gossip, self._nodes[name]))
+        recorder.mode = "simulated"
+
+    def run(self) -> None:
+        for name in self._schedule.sources:
+            self._at(self._start_ms, partial(self._feed, self._nodes[name], self._arrivals_at(name)))
+        tally, total = self._recorder.tally, self._schedule.total
+        while len(tally) < total:
+            self._now_ms, _, call = heapq.heappop(self._due)
+            call()
+        for node in self._nodes.values():
+            self._recorder.add_state(node.name, node.core.state(), self._in_run_s(self._now_ms))
+
+    def _arrivals_at(self, node: str) -> Iterator[Arrival]:
+        return (arrival for arrival in self._schedule if arrival.node == node)
+
+    def _in_run_s(self, at_ms: float) -> float:
+        return round((at_ms - self._start_ms) / 1000, 6)
+
+    def _at(self, at_ms: float, call: Callable[[], None]) -> None:
+        heapq.heappush(self._due, (max(at_ms, self._now_ms), next(self._order), call))
+
+    def _gossip(self, node: _Node) -> None:
+        self._handle(node, ev.GossipDue(Vitals()))
+        self._recorder.add_state(node.name, node.core.state(), self._in_run_s(self._now_ms))
+        self._at(self._now_ms + self._gossip_ms, partial(self._gossip, node))
+
+    def _feed(self, node: _Node, arrivals: Iterator[Arrival]) -> None:
+        if arrival := next(arrivals, None):
+            self._at(self._start_ms + 1000 * (arrival.time_s or 0), partial(self._arrive, node, arrival, arrivals))
+
+    def _arrive(self, node: _Node, arrival: Arrival, rest: Iterator[Arrival]) -> None:
+        number, is_paced = self._numbers[arrival.name], arrival.time_s is not None
+        record = self._records[number]
+        data, fault = _stand_in(number, False, record.size), (Reason.BAD_INPUT, record.error) if record.error else None
+        ticket = _Ticket(arrival.name, self._now_ms, None if is_paced else rest)
+        self._handle(
+            node, ev.InputArrived(ticket, printable(arrival.name), data, self._now_ms if is_paced else None, fault)
+        )
+        if is_paced:
+            self._feed(node, rest)
+
+    def _handle(self, node: _Node, event: ev.Event) -> None:
+        for order in node.core.handle(event, self._now_ms):
+            match order:
+                case ev.Publish():
+                    self._publish(node, order)
+                case ev.SetTimer(at_ms):
+                    node.timer = order
+                    self._at(at_ms, partial(self._fire, node, order))
+                case ev.RunStage():
+                    self._run_stage(node, order)
+                case ev.PackTensors(stage, bytes() as data, codec):
+                    self._pack(node, stage, data, codec)
+                case ev.Accept(_Ticket() as ticket):
+                    ticket.arrived_ms = self._now_ms
+                    self._release(node, ticket)
+                case ev.Deliver(_Ticket() as ticket, result):
+                    self._release(node, ticket)
+                    truth, arrival_s = self._schedule.inputs.truth(ticket.name), self._in_run_s(ticket.arrived_ms)
+                    self._recorder.add_result(structs.replace(result, truth=truth, arrival_s=arrival_s))
+                case ev.Tell(text, warning=True):
+                    self._recorder.warn(f"{node.name}: {text}")
+
+    def _release(self, node: _Node, ticket: _Ticket) -> None:
+        rest, ticket.rest = ticket.rest, None
+        if rest:
+            self._feed(node, rest)
+
+    def _fire(self, node: _Node, timer: ev.SetTimer) -> None:
+        if node.timer is timer:
+            self._handle(node, ev.TimerFired())
+
+    def _run_stage(self, node: _Node, order: ev.RunStage) -> None:
+        data = order.data if isinstance(order.data, bytes) else order.packed[0].data
+        number, is_coded = _STAND_IN.unpack_from(data)
+        record, stage, timings = self._records[number], order.stage, node.timings
+        elapsed_ms = timings.stage_ms[stage] + (timings.unpack_ms(stage, order.packed[0].codec) if order.packed else 0)
+        verdict = (record.coded if is_coded else record.exact)[stage]
+        outputs = () if verdict is None and stage == len(record.exact) - 1 else None
+        finished = ev.StageFinished(_STAND_IN.pack(number, is_coded), verdict, elapsed_ms, outputs)
+        self._at(self._now_ms + elapsed_ms, partial(self._handle, node, finished))
+
+    def _pack(self, node: _Node, stage: int, data: bytes, codec: str) -> None:
+        number, is_coded = _STAND_IN.unpack_from(data)
+        cost = node.timings.codecs[stage][codec]
+        is_coding = codec == "bottleneck" and stage == 1
+        size = cost.size if codec == "raw" or is_coding else self._records[number].uint8_bytes[stage]
+        tensor = WireTensor(
+            name="x", dtype="uint8", shape=(), codec=codec, data=_stand_in(number, is_coded or is_coding, size)
+        )
+        self._at(self._now_ms + cost.pack_ms, partial(self._handle, node, ev.TensorsPacked((tensor,))))
+
+    def _publish(self, node: _Node, order: ev.Publish) -> None:
+        at_ms = node.outward.arrival_ms(TOPIC_BYTES + len(order.payload), order.kind in BULK, self._now_ms)
+        if at_ms is not None:
+            self._at(at_ms + HOP_MS, partial(self._relay, node, order))
+
+    def _relay(self, sender: _Node, order: ev.Publish) -> None:
+        message = ev.MessageArrived(Address(sender.name, order.kind, order.to), order.payload)
+        for node in [self._nodes[order.to]] if order.to else self._nodes.values():
+            if node is not sender:
+                at_ms = node.inward.arrival_ms(TOPIC_BYTES + len(order.payload), order.kind in BULK, self._now_ms)
+                if at_ms is not None:
+                    self._at(at_ms, partial(self._handle, node, message))
+
+
+def _stand_in(number: int, is_coded: bool, size: int) -> bytes:
+    return _STAND_IN.pack(number, is_coded).ljust(size, b"\0")

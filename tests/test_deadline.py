@@ -1,0 +1,224 @@
+"""The deadline scheduler and the accuracy floor: real cores on a fake clock, with the demo model's recorded answers."""
+
+import csv
+import json
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from paper_fleet import HARD, PaperFleet
+from programs import demo_pictures, results_in, sets, summary_in
+
+import edgenet
+from edgenet.bundle.manifest import OperatingPoint
+from edgenet.bundle.pictures import open_picture
+from edgenet.core.agreement import Agreement
+from edgenet.core.ladder import Ladder
+from edgenet.engine.timings import CodecTimes, Timings
+from edgenet.lab.feed import Feed, schedule_at
+from edgenet.lab.recorder import Recorder
+from edgenet.lab.recording import Recording
+from edgenet.lab.simulate import Simulation
+from edgenet.lab.traces import arrival_times, shaped
+from edgenet.topology.fleet import Topology
+from edgenet.topology.load import load_topology
+from edgenet.wire.messages import Verdict
+
+EXAMPLE = Path(__file__).parent.parent / "examples" / "scheduler" / "fleet.toml"
+SHARED = {"policy__share_inputs": "true"}
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """Four stages of 10 ms, whatever this machine measures. A token has 20 KB raw, and 5 KB in uint8."""
+    codecs = {"raw": CodecTimes(20_000, 0, 0), "uint8": CodecTimes(5000, 0.5, 0.5)}
+    monkeypatch.setattr(Recording, "timings", lambda _: Timings([10.0] * 4, [codecs] * 4))
+
+    def run(name, rate, count=1000, trace=None, **settings):
+        topology, bundle = load_topology(name, sets(**{"emulate__link_mbit": 50} | settings)[1::2])
+        recorder = Recorder(
+            topology, bundle, schedule_at(None, topology, bundle, Feed(rate=rate, count=count, trace=trace)), None
+        )
+        run.results, add = [], recorder.add_result
+        recorder.add_result = lambda result: (run.results.append(result), add(result))
+        Simulation(bundle, recorder).run()
+        run.counts = sum((Counter(state.counts) for state in recorder.states.values()), Counter())
+        assert len({result.id for result in run.results}) == len(run.results) == count
+        assert not run.counts["malformed"]
+        return recorder.finish()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"), [("single", 20), ("single", 70), ("single", 200), ("mesh3", 90), ("ring3", 90), ("server", 90)]
+)
+def test_it_answers_on_time_and_never_does_worse_than_the_thesis(simulate, name, rate):
+    ours, theirs = simulate(name, rate), simulate(name, rate, policy__scheduler="queue")
+    assert ours.latency_ms.max <= 500
+    assert ours.on_time_accuracy >= theirs.on_time_accuracy - 0.003
+
+
+def test_thresholds_fall_with_the_load_unless_frozen(simulate):
+    idle, busy, frozen = simulate("single", 5), simulate("single", 80), simulate("single", 80, policy__adapt="none")
+    assert busy.exits[0] > idle.exits[0] + 150
+    assert busy.dropped < 20 < 150 < frozen.dropped
+    assert all(one.confidence > 0.9 or one.exit == 3 for one in simulate.results if one.status == "ok")
+
+
+def test_sharing_inputs_lifts_the_cap_of_the_sources_first_stage(simulate):
+    alone = simulate("mesh3", 180)
+    assert {result.path[0] for result in simulate.results if result.path} == {"cam1"}
+    assert "cam1's first stage is the bottleneck" in alone.advice[0]
+    shared = simulate("mesh3", 180, **SHARED)
+    assert alone.on_time_accuracy < 0.55 < 0.88 < shared.on_time_accuracy
+    assert shared.advice == []
+
+
+@pytest.mark.parametrize("newcomer", ["model_ms=400", "link_mbit=1"])
+@pytest.mark.parametrize("how", [{}, SHARED], ids=["unshared", "shared"])
+def test_a_slow_or_distant_newcomer_costs_under_half_a_point(simulate, newcomer, how):
+    key, value = newcomer.split("=")
+    added = {"nodes__pi__role": "worker", f"nodes__pi__emulate__{key}": value}
+    before, after = (
+        simulate("mesh3", 160 if how else 85, 2000, **how, **more).on_time_accuracy for more in ({}, added)
+    )
+    assert after > before - 0.005
+
+
+def test_the_codec_follows_the_link(simulate):
+    simulate("server", 80, emulate__link_mbit=10_000)
+    assert simulate.counts["sent_raw"] > 3 * simulate.counts["sent_uint8"]
+    simulate("server", 80, emulate__link_mbit=5)
+    assert simulate.counts["sent_uint8"] > 3 * simulate.counts["sent_raw"] + 20
+    assert "link is the bottleneck" in simulate("server", 65, emulate__link_mbit=0.3).advice[0]
+
+
+def test_a_flood_from_one_source_does_not_starve_another(simulate, tmp_path):
+    rows = sorted([(at / 400, "cam1") for at in range(2000)] + [(at / 20, "nano2") for at in range(100)])
+    (tmp_path / "t.csv").write_text("time_s,node\n" + "".join(f"{at},{node}\n" for at, node in rows))
+    simulate("mesh3", None, 2100, str(tmp_path / "t.csv"), nodes__nano2__role="source", **SHARED)
+    answered = Counter(result.node for result in simulate.results if result.label)
+    assert answered["nano2"] >= 98
+    assert answered["cam1"] > 1200
+
+
+@pytest.mark.parametrize("adapt", ["none", "threshold", "interval"])
+def test_a_feed_that_can_wait_runs_at_capacity_and_loses_nothing(simulate, adapt):
+    summary = simulate("mesh3", None, 3000, policy__adapt=adapt, policy__threshold=1, **SHARED)
+    assert summary.dropped == 0
+    assert summary.exits[3] > 0.97 * 3000
+    assert summary.throughput_per_s > 0.85 * 75
+
+
+def test_a_stage_that_would_end_too_late_is_not_started():
+    fleet = PaperFleet("single", stage_ms=200, policy__scheduler="deadline")
+    fleet.feed([HARD])
+    fleet.run(1000)
+    ((_, result),) = fleet.results
+    assert (result.status, result.reason, result.exit, result.latency_ms) == ("degraded", "deadline", 1, 400)
+
+
+@pytest.mark.parametrize("name", ["mesh3", "ring3", "server"])
+def test_every_input_ends_once_and_on_time_when_messages_and_a_peer_are_lost(name):
+    fleet, chance = PaperFleet(name, policy__scheduler="deadline", **SHARED), np.random.default_rng(0)
+    fleet.copies = lambda *_: chance.choice([0, 1, 2], p=[0.05, 0.9, 0.05])
+    fleet.feed([HARD] * 300, gap_ms=15)
+    fleet.run(2000)
+    fleet.kill(fleet.topology.nodes[1])
+    fleet.run(4000)
+    assert sorted(int(result.input) for _, result in fleet.results) == list(range(300))
+    assert max(result.latency_ms for _, result in fleet.results) <= 500
+    assert sum(result.label is not None for _, result in fleet.results) > 180
+
+
+def ladder_of(top, *points):
+    topology, _ = load_topology("single", [f"policy.threshold={top}"])
+    frontier = tuple(OperatingPoint(thresholds=(level,) * 3, accuracy=0, compute=compute) for compute, level in points)
+    return Ladder(Topology(topology.file, "", topology.model_thresholds, frontier))
+
+
+def test_the_ladder_is_the_frontier_below_the_topologys_thresholds():
+    ladder = ladder_of([0.9, 0.7, 0.9], (0.1, 0.0), (0.2, 0.8), (0.5, 0.95), (0.9, 1.0))
+    assert [ladder.at(height) for height in (0, 0.24, 0.25, 1)] == [
+        (0, 0, 0),
+        (0, 0, 0),
+        (0.8, 0.7, 0.8),
+        (0.9, 0.7, 0.9),
+    ]
+
+
+def test_the_floor_sheds_inputs_before_answers_fall_under_it(simulate):
+    simulate("single", 1, policy__threshold=1, policy__adapt="none", policy__deadline_ms=0)
+    last = {result.input: result.label for result in simulate.results}
+
+    def agreement(**floor):
+        simulate("single", 150, 9000, **floor)
+        return np.mean([result.label == last[result.input] for result in simulate.results if result.label])
+
+    assert agreement() < 0.92
+    assert agreement(policy__min_agreement=0.97) >= 0.97
+
+
+def test_the_floor_rises_soon_after_the_scene_changes():
+    floor, chance = Agreement(ladder_of(0.9), 0.95), np.random.default_rng(0)
+
+    def audit(wrong_below):
+        confidence = chance.uniform(0.3, 1)
+        return floor.add([Verdict(0, int(confidence < wrong_below), confidence), None, None, Verdict(3, 0, 1)])
+
+    assert floor.floor == 1
+    assert not any(audit(0.4) for _ in range(400))
+    assert floor.floor < 0.3
+    assert any(audit(0.8) for _ in range(20))
+    for _ in range(100):
+        audit(0.8)
+    assert floor.floor > 0.7
+
+
+def test_one_seed_gives_one_simulation(programs, tmp_path):
+    for out, seed in (("a", 1), ("b", 1), ("c", 2)):
+        programs.run("simulate", "thesis-b", "--rate", 40, "--count", 200, "--seed", seed, "--out", out)
+    assert results_in(tmp_path / "a") == results_in(tmp_path / "b") != results_in(tmp_path / "c")
+    assert summary_in(tmp_path / "a")["mode"] == "simulated"
+
+
+@pytest.mark.parametrize("verb", ["simulate", "run"])
+def test_a_users_scheduler_in_a_sweep(programs, tmp_path, verb):
+    sweep = ["--sweep", "policy.scheduler=round_robin:RoundRobin,deadline", "--repeat", 2]
+    done = programs.run(
+        verb, EXAMPLE, "--rate", 30, "--arrivals", "fixed", "--count", 30, *sweep, "--out", "out", "--json"
+    )
+    own = Counter(result["path"][0] for result in results_in(tmp_path / "out" / "case1-run1") if result["path"])
+    assert min(own[node] for node in ("cam1", "nano2", "pi3")) >= 5
+    rows = list(csv.DictReader((tmp_path / "out" / "sweep.csv").read_text().splitlines()))
+    assert [(row["policy.scheduler"], row["runs"]) for row in rows] == [
+        ("round_robin:RoundRobin", "2"),
+        ("deadline", "2"),
+    ]
+    both = [summary_in(tmp_path / "out" / f"case2-run{turn}")["accuracy"] for turn in (1, 2)]
+    assert [json.loads(done.stdout)[1][key] for key in ("accuracy", "accuracy_sd")] == pytest.approx(
+        [np.mean(both), np.std(both, ddof=1)], abs=1e-5
+    )
+
+
+def test_shared_files_and_arrays_are_answered_alike_on_a_peer(broker):
+    pictures = list(demo_pictures(20).values())
+    settings = {"name": "shared", "brokers": str(broker), "policy.share_inputs": True, "policy.adapt": "none"}
+    settings |= {"policy.deadline_ms": 0, "policy.codec": "raw", "nodes.cam1.emulate.model_ms": 400}
+    with edgenet.Agent("single", settings={"policy.deadline_ms": 0}) as alone:
+        expected = [alone.infer(picture).confidence for picture in pictures]
+    with edgenet.Agent("server", "server1", settings=settings), edgenet.Agent("server", settings=settings) as cam:
+        assert cam.wait_for_peers()
+        results = [cam.infer(picture) for picture in (*pictures, *map(open_picture, pictures), b"no picture")]
+    assert [result.confidence for result in results[:-1]] == pytest.approx(expected * 2, abs=1e-5)
+    assert {result.path[0] for result in results[:-1]} == {"server1"}
+    assert (results[-1].status, results[-1].reason) == ("error", "bad_input")
+
+
+def test_a_trace_with_steps_and_bursts():
+    times = shaped(arrival_times(10, "fixed", 0), 10, ["4:0", "5:30"], "8:1:3")
+    assert np.bincount(np.fromiter(times, float, 400).astype(int))[:11] == pytest.approx(
+        [10] * 4 + [0, 30, 30, 30, 90, 30, 30], abs=1
+    )
