@@ -112,6 +112,24 @@ def test_a_feed_that_can_wait_runs_at_capacity_and_loses_nothing(simulate, adapt
     assert summary.throughput_per_s > 0.85 * 75
 
 
+@pytest.mark.parametrize("deadline_ms", [0, 500])
+def test_a_feed_that_can_wait_waits_for_a_slower_server_too(simulate, deadline_ms):
+    apart = {"nodes__cam1__stages": [0], "nodes__cam1__emulate__model_ms": 2, "nodes__server1__stages": [1, 2, 3]}
+    summary = simulate("server", None, policy__threshold=1, policy__deadline_ms=deadline_ms, **apart)
+    assert summary.ok == 1000
+    assert summary.exits[3] > 950
+    assert summary.throughput_per_s > 0.9 * 1000 / 30
+
+
+def test_one_long_pause_does_not_shut_a_node_for_good():
+    fleet = PaperFleet("single", policy__scheduler="deadline")
+    for stage_ms in (20_000, 10):
+        fleet.stage_ms = stage_ms
+        fleet.feed([HARD])
+        fleet.run(30_000)
+    assert [result.status for _, result in fleet.results] == ["dropped", "ok"]
+
+
 def test_a_stage_that_would_end_too_late_is_not_started():
     fleet = PaperFleet("single", stage_ms=200, policy__scheduler="deadline")
     fleet.feed([HARD])
@@ -201,6 +219,13 @@ def test_a_users_scheduler_in_a_sweep(programs, tmp_path, verb):
     assert [json.loads(done.stdout)[1][key] for key in ("accuracy", "accuracy_sd")] == pytest.approx(
         [np.mean(both), np.std(both, ddof=1)], abs=1e-5
     )
+
+
+@pytest.mark.parametrize("verb", ["simulate", "run"])
+def test_a_users_scheduler_that_fails_is_named(programs, tmp_path, verb):
+    (tmp_path / "mine.py").write_text("class Broken:\n    def choose(self, step, choices):\n        return 1 / 0")
+    done = programs.run(verb, "single", "--count", 3, "--set", "policy.scheduler=mine:Broken", status=2)
+    assert "The scheduler mine:Broken failed: ZeroDivisionError" in done.stderr
 
 
 def test_shared_files_and_arrays_are_answered_alike_on_a_peer(broker):

@@ -3,7 +3,6 @@
 import math
 import random
 from collections import Counter, deque
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -15,7 +14,7 @@ from edgenet.core.choices import Choice, Scheduler
 from edgenet.core.exchange import Exchange, Identity, TokenRead
 from edgenet.core.outbox import Outbox
 from edgenet.core.planner import Planner
-from edgenet.core.queues import Job, JobQueue
+from edgenet.core.queues import Job, JobQueue, first_of
 from edgenet.core.requests import Request, Requests
 from edgenet.core.schedulers import make_scheduler
 from edgenet.topology.fleet import Topology
@@ -171,7 +170,7 @@ class Core:
         if not self._waiting or self._obstacle(now_ms):
             return False
         job = self._first_job(self._waiting[0].data, 0, now_ms + self.requests.life_ms)
-        return not self._planner or self._planner.has_room(job, self.outputs, now_ms)
+        return not (self._planner and len(self.requests)) or self._planner.has_room(job, self.outputs, now_ms)
 
     def _admit(self, arrival: ev.InputArrived, now_ms: float) -> None:
         request = self.requests.open(arrival, now_ms)
@@ -271,7 +270,7 @@ class Core:
             )
             (self.inputs if stays else self.outputs).add(following)
         if planner:
-            planner.ran(job, stayed=len(self.inputs) > queued)
+            planner.ran(job, len(self.inputs) > queued, now_ms)
 
     def _answer(self, token: Token, outputs: tuple[WireTensor, ...] | None, now_ms: float) -> None:
         if outputs and sum(len(tensor.data) for tensor in outputs) > MAX_OUTPUT_BYTES:
@@ -341,6 +340,8 @@ class Core:
             return
         self._sweep_ms = now_ms + SWEEP_MS
         self.exchange.sweep(now_ms)
+        if self._planner:
+            self._planner.forget(now_ms)
         for job in [*self.inputs, *self.outputs]:
             if job is not self._running and not self.requests.wants(job, now_ms):
                 self._discard(job)
@@ -400,7 +401,7 @@ class Core:
             self._out.append(audit)
             return
         planner = self._planner
-        while job := (planner.next_of if planner else _first)(filter(self._can_start, self.inputs)):
+        while job := (planner.next_of if planner else first_of)(filter(self._can_start, self.inputs)):
             if not self.requests.wants(job, now_ms):
                 self._discard(job)
             elif planner and self._topology.deadline_ms and planner.is_too_late(job, now_ms):
@@ -445,7 +446,3 @@ class Core:
             vitals=self._vitals,
             counts={name: count for name, count in self.counts.items() if count},
         )
-
-
-def _first(jobs: Iterator[Job]) -> Job | None:
-    return next(jobs, None)

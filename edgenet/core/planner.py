@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+from msgspec import structs
+
 from edgenet.core.agreement import Agreement
 from edgenet.core.choices import Choice, Scheduler, Step
 from edgenet.core.deadline import DeadlineScheduler
 from edgenet.core.exchange import CodecCost, Identity
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import Job, JobQueue
+from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
 
@@ -19,6 +22,8 @@ SMOOTHING = 0.02
 # What a stage may take beyond its estimate, as a share of it; and what a token costs a node besides its tensors.
 SLACK = 0.15
 HANDLING_MS = 0.3
+# After so long unused, a stage's time falls back to what it was at warm-up.
+STALE_MS = 2000.0
 
 
 class Planner:
@@ -44,14 +49,23 @@ class Planner:
         # For each stage, how often a token goes on here after it, and so the work that one at that stage still means.
         self._goes_on = [0.5 * (stage + 1 in self._held) for stage in range(topology.stage_count)]
         self.work_ms = [0.0] * topology.stage_count
+        self._ran_ms = [-math.inf] * topology.stage_count
         self._served_ms: dict[str, float] = {}
         self._uplink_free_ms = -math.inf
         self._refresh()
 
     # Learning
 
-    def ran(self, job: Job, stayed: bool) -> None:
+    def ran(self, job: Job, stayed: bool, now_ms: float) -> None:
+        self._ran_ms[job.stage] = now_ms
         self._goes_on[job.stage] += SMOOTHING * (stayed - self._goes_on[job.stage])
+        self._refresh()
+
+    def forget(self, now_ms: float) -> None:
+        """One long pause must not make a stage look too slow for good: nothing would ever run it and find out."""
+        for stage, warm_ms in enumerate(self._me.stage_ms):
+            if now_ms - self._ran_ms[stage] > STALE_MS and self._stage_ms[stage] > warm_ms:
+                self._stage_ms[stage] += 0.1 * (warm_ms - self._stage_ms[stage])
         self._refresh()
 
     def _refresh(self) -> None:
@@ -144,14 +158,26 @@ class Planner:
         if self._is_link_bound([choice for choice, _ in options], now_ms):
             self._counts["link_bound"] += 1
         if in_time:
-            choice = self._scheduler.choose(step, in_time)
-            if choice is not None and not any(choice is one for one in in_time):
-                raise ValueError(f"the scheduler must return one of its choices or None, not {choice!r:.80}")
+            choice = self._ask(step, in_time)
             return choice if choice or job.token.best else Reason.SHED
+        if not options and job.stage and self._peers.hops(job.stage):
+            # It cannot run here and every peer is full, so it waits in the output queue for the first with room.
+            unplaced = Choice(node="", codec=self._topology.codec, wait_ms=math.inf, finish_ms=math.inf, fill=1.0)
+            return self._own.choose(step, [unplaced])
         if not options:
-            return Reason.QUEUE_FULL if job.stage == 0 or self._peers.hops(job.stage) else Reason.NO_ROUTE
+            return Reason.NO_ROUTE if job.stage else Reason.QUEUE_FULL
         is_content = self._scheduler is self._own and not self._own.choose(step, [choice for choice, _ in options])
         return None if is_content else Reason.DEADLINE if self._topology.deadline_ms else Reason.GAVE_UP
+
+    def _ask(self, step: Step, choices: list[Choice]) -> Choice | None:
+        name = self._topology.policy.scheduler
+        try:
+            choice = self._scheduler.choose(step, choices)
+        except Exception as error:
+            raise InputError(f"The scheduler {name} failed: {type(error).__name__}: {error}.") from error
+        if choice is not None and not any(choice is one for one in choices):
+            raise InputError(f"The scheduler {name} must return one of its choices or None, not {choice!r:.80}.")
+        return choice
 
     def _is_link_bound(self, choices: list[Choice], now_ms: float) -> bool:
         """Even the best choice is under pressure, while a peer stands idle."""
@@ -161,17 +187,22 @@ class Planner:
         return any(peer and not peer.backlog_ms(now_ms) for peer in peers)
 
     def has_room(self, job: Job, waiting: Iterable[Job], now_ms: float) -> bool:
-        """For an input that can wait: whether taking it now would cost no accuracy."""
-        choices = [choice for choice, _ in self._options(job, list(waiting), now_ms)]
-        if not choices:
-            return False
-        best = self._own.best(choices)
+        """For an input that can wait: whether it would now cost no accuracy, here or at a stage held elsewhere."""
+        waiting, left_ms = list(waiting), job.expires_ms - now_ms
+        away = next((stage for stage in range(len(self.work_ms)) if stage not in self._held), None)
+        if away is not None and self._peers.hops(away):
+            later = Job(structs.replace(job.token, stage=away), job.expires_ms)
+            # What is queued here is on its way there too.
+            if self._inputs or not self._is_easy(self._options(later, waiting, now_ms)):
+                return False
+        options = self._options(job, waiting, now_ms)
         # Two at least, so that the next is at hand when a stage ends.
-        return (
-            not self._own.pressure(1.5 * best.wait_ms, 1.5 * best.fill)
-            or (len(self._inputs) < 2 and best.finish_ms < (job.expires_ms - now_ms) / 2)
-            or not best.wait_ms
-        )
+        has_few = len(self._inputs) < 2 and any(choice.finish_ms < left_ms / 2 for choice, _ in options)
+        return has_few or self._is_easy(options)
+
+    def _is_easy(self, options: list[tuple[Choice, float]]) -> bool:
+        best = self._own.best([choice for choice, _ in options]) if options else None
+        return best is not None and not self._own.pressure(1.5 * best.wait_ms, 1.5 * best.fill)
 
     @property
     def pressure(self) -> float:

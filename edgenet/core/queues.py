@@ -67,3 +67,7 @@ class JobQueue:
     def remove(self, job: Job) -> None:
         self._jobs.remove(job)
         self.by_stage[job.stage] -= 1
+
+
+def first_of(jobs: Iterator[Job]) -> Job | None:
+    return next(jobs, None)
