@@ -63,6 +63,8 @@ def test_placement_skips_a_useless_exit_a_costly_head_and_a_useless_tail():
         ("l.txt", "# pets\n0 cat\n1 great dane\n"),
         ("l.txt", "{0: 'cat',\n 1: 'great dane'}"),
         ("l.csv", 'My pets;\nid;name\n2;"great dane"\n1;cat\n;\n'),
+        ("l.csv", "Name,id,seen\ngreat dane,1.0,yes\ncat,0.0,no\n"),
+        ("l.tsv", "cat\ngreat dane\n"),
         ("l.json", '["cat", "great dane"]'),
         ("l.JSON", '{"great dane": 1, "cat": 0}'),
         ("config.json", '{"id2label": {"1": "great dane", "0": "cat"}}'),

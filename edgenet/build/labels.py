@@ -1,5 +1,7 @@
 """A model's class names, in the order of its outputs, from an option or from a file as people keep one."""
 
+import csv
+import io
 import json
 import re
 from pathlib import Path
@@ -9,6 +11,8 @@ from edgenet.errors import InputError
 MAX_FILE_BYTES = 8 << 20
 
 _NUMBERED = re.compile(r"\{?\s*(\d+)\s*[\s,;:|=]\s*(\S.*?)[,}]?")
+_WHOLE = re.compile(r"\d+([.,]0+)?")
+_HEADER = re.compile(r"(?i)((class|label|display|category)[ _]?)?(name|label|class|category)s?")
 
 
 def read_labels(text: str) -> list[str]:
@@ -20,12 +24,14 @@ def read_labels(text: str) -> list[str]:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"--labels {path}: is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
         content = path.read_text(encoding="utf-8-sig")
-        labels = _from_json(content) if path.suffix.lower() == ".json" else _from_lines(content)
+        labels = {".json": _from_json, ".csv": _from_table, ".tsv": _from_table}.get(path.suffix.lower(), _from_lines)(
+            content
+        )
     except OSError as error:
         raise InputError(f"--labels {path}: cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"--labels {path}: is not UTF-8 text. Save it as UTF-8.") from None
-    except ValueError as error:
+    except (ValueError, csv.Error) as error:
         raise InputError(f"--labels {path}: {error}.") from None
     if len(labels) < 2:
         raise InputError(f"--labels {path}: needs at least two names, one on each line.")
@@ -42,6 +48,28 @@ def _from_json(content: str) -> list[str]:
     if isinstance(value, dict) and all(key.isdigit() and isinstance(name, str) for key, name in value.items()):
         return _in_order([(int(key), name) for key, name in value.items()])
     raise ValueError("must hold a list of names, or a table between names and their numbers")
+
+
+def _from_table(content: str) -> list[str]:
+    """A column of names, and perhaps one of numbers, under any title."""
+    reader = csv.reader(io.StringIO(content), delimiter=max("\t;|,", key=content.count), skipinitialspace=True)
+    rows = [cells for row in reader if any(cells := [cell.strip() for cell in row]) and not cells[0].startswith("#")]
+    found = ((at, place) for at, row in enumerate(rows) for place, cell in enumerate(row) if _HEADER.fullmatch(cell))
+    header, column = next(found, (-1, None))
+    rows = rows[header + 1 :]
+    if len(rows) == 1 and column is None:
+        return rows[0]
+    if len({len(row) for row in rows}) != 1 or (column or 0) >= len(rows[0]):
+        raise ValueError("needs rows of equal length, under a header that calls one column `name`")
+    columns = list(zip(*rows, strict=True))
+    numbers = next((cells for cells in columns if all(map(_WHOLE.fullmatch, cells))), None)
+    texts = [cells for cells in columns if cells is not numbers and any(cells)]
+    if column is not None and columns[column] is not numbers:
+        texts = [columns[column]]
+    if len(texts) != 1 or not all(texts[0]):
+        raise ValueError("needs one column with a name in each row. Put the header `name` above it")
+    order = [int(re.split("[.,]", cell)[0]) for cell in numbers] if numbers else range(len(rows))
+    return _in_order(list(zip(order, texts[0], strict=True)))
 
 
 def _from_lines(content: str) -> list[str]:
