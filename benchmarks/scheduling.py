@@ -8,11 +8,12 @@ import numpy as np
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
-from edgenet.lab.feed import Feed, schedule_at
+from edgenet.lab.feed import schedule_at
 from edgenet.lab.recorder import Recorder
 from edgenet.lab.recording import Recording
 from edgenet.lab.simulate import Simulation
 from edgenet.topology.load import load_topology
+from edgenet.wire.experiments import Feed
 
 MODEL_MS = 102
 BOARDS = [f"emulate.model_ms={MODEL_MS}", "emulate.link_mbit=50", "emulate.link_delay_ms=2"]

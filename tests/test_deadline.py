@@ -16,13 +16,14 @@ from edgenet.bundle.pictures import open_picture
 from edgenet.core.agreement import Agreement
 from edgenet.core.ladder import Ladder
 from edgenet.engine.timings import CodecTimes, Timings
-from edgenet.lab.feed import Feed, schedule_at
+from edgenet.lab.feed import schedule_at
 from edgenet.lab.recorder import Recorder
 from edgenet.lab.recording import Recording
 from edgenet.lab.simulate import Simulation
 from edgenet.lab.traces import arrival_times, shaped
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import load_topology
+from edgenet.wire.experiments import Feed
 from edgenet.wire.messages import Verdict
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "scheduler" / "fleet.toml"

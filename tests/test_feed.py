@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from edgenet.errors import InputError
-from edgenet.lab.feed import Feed, Schedule
+from edgenet.lab.feed import Schedule
 from edgenet.lab.traces import arrival_times, read_trace, write_trace
+from edgenet.wire.experiments import Feed
 
 
 @pytest.fixture

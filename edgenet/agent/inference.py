@@ -2,17 +2,17 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from edgenet.agent.alarms import now_ms
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.manifest import Bundle
 from edgenet.core import events as ev
-from edgenet.core.exchange import CodecCost, Identity
+from edgenet.core.exchange import Identity
 from edgenet.engine.sessions import Processor, RunFailed
 from edgenet.engine.stages import Engine
-from edgenet.engine.timings import Timings
+from edgenet.engine.timings import ALL_CODECS, Timings
 from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
@@ -24,10 +24,14 @@ MAX_CATCH_UP_MS = 10.0
 def identity_of(topology: Topology, bundle: Bundle, node: str, boot: str, timings: Timings) -> Identity:
     held = topology.stages(node)
     stage_ms = tuple(ms if stage in held else 0.0 for stage, ms in enumerate(timings.stage_ms))
-    codecs = [
-        {name: CodecCost(one.size, one.pack_ms, one.unpack_ms) for name, one in own.items()} for own in timings.codecs
+    return Identity(node, boot, bundle.model_id, bundle.manifest.labels, stage_ms, codecs=_costs(timings))
+
+
+def _costs(timings: Timings) -> list[dict[str, ev.CodecCost]]:
+    return [
+        {name: ev.CodecCost(one.size, one.pack_ms, one.unpack_ms) for name, one in own.items()}
+        for own in timings.codecs
     ]
-    return Identity(node, boot, bundle.model_id, bundle.manifest.labels, stage_ms, codecs=codecs)
 
 
 class Inference:
@@ -35,12 +39,11 @@ class Inference:
         own, held, model_ms = topology.file.nodes[node], topology.stages(node), topology.emulation(node).model_ms
         processor = Processor(own.providers, own.precision, own.threads or threads)
         self.engine = Engine(bundle, processor, held, time_all=bool(model_ms))
-        self.timings = Timings.of(self.engine, topology.codecs)
+        self._model_ms = model_ms
+        self._time(topology.codecs)
         self.warnings = list(self.engine.warnings)
         if model_ms and (real_ms := sum(self.engine.stage_ms)) > model_ms:
             self.warnings.append(f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
-        self.timings = self.timings.slowed(model_ms) if model_ms else self.timings
-        self._slowdown = self.timings if model_ms else None
         if topology.deadline_ms and 0 in held and (first_ms := self.timings.stage_ms[0]) > topology.deadline_ms / 1.2:
             text = f"Stage 0 takes {first_ms:.0f} ms here, and the deadline is {topology.deadline_ms:g} ms."
             self.warnings.append(f"{text} Raise policy.deadline_ms, or set it to 0.")
@@ -48,6 +51,16 @@ class Inference:
         self._stopped = threading.Event()
         self._late_ms = 0.0
         self._output_stage = None if bundle.manifest.labels else bundle.stage_count - 1
+
+    def _time(self, codecs: Sequence[str]) -> None:
+        self._timed, measured = set(codecs), Timings.of(self.engine, codecs)
+        self.timings = measured.slowed(self._model_ms) if self._model_ms else measured
+
+    def costs_of(self, codecs: Sequence[str]) -> list[dict[str, ev.CodecCost]]:
+        """Times first those that the node did not start with."""
+        if not self._timed.issuperset(codecs):
+            self._time(ALL_CODECS)
+        return _costs(self.timings.only(codecs))
 
     def order(self, work: ev.RunStage | ev.PackTensors) -> None:
         self._orders.put(work)
@@ -63,11 +76,11 @@ class Inference:
             report(event)
 
     def _run_stage(self, work: ev.RunStage) -> ev.Event:
-        started_ms, slow = now_ms(), self._slowdown
+        started_ms, slow = now_ms(), self.timings
         tensors = self.engine.unpack(work.stage, work.packed) if work.data is None else self._tensors(work)
         passed, verdict = self.engine.run(work.stage, tensors)
-        if slow:
-            unpack_ms = slow.unpack_ms(work.stage, work.packed[0].codec) if work.packed else 0.0
+        if self._model_ms:
+            unpack_ms = slow.codec(work.stage, work.packed[0].codec).unpack_ms if work.packed else 0.0
             self._wait_until(started_ms + unpack_ms + slow.stage_ms[work.stage])
         outputs = encode(passed, "raw") if work.stage == self._output_stage else None
         return ev.StageFinished(passed, verdict, now_ms() - started_ms, outputs)
@@ -78,8 +91,8 @@ class Inference:
     def _pack(self, work: ev.PackTensors) -> ev.Event:
         started_ms = now_ms()
         packed = self.engine.pack(work.stage, self._tensors(work), work.codec)
-        if self._slowdown:
-            self._wait_until(started_ms + self._slowdown.codecs[work.stage][work.codec].pack_ms)
+        if self._model_ms:
+            self._wait_until(started_ms + self.timings.codec(work.stage, work.codec).pack_ms)
         return ev.TensorsPacked(packed)
 
     def _wait_until(self, at_ms: float) -> None:

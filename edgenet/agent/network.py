@@ -12,7 +12,7 @@ from edgenet.core import events as ev
 from edgenet.edge.emulated import EmulatedLink
 from edgenet.topology.fleet import Topology
 from edgenet.transport.connection import Connection
-from edgenet.wire.topics import Topics
+from edgenet.wire.topics import OPERATOR, Topics
 
 # These travel on a second connection to each broker, so that gossip, credit and answers never wait behind them.
 BULK = ("work", "edge", "input", "offer")
@@ -33,7 +33,7 @@ class Network:
         self._status = topics.of(node, "status")
         self.counts: Counter[str] = Counter()
         small = [topics.of("+", "state"), topics.of("+", "status")]
-        small += [topics.of("+", "answer", node), topics.of("+", "control", node)]
+        small += [topics.of("+", "answer", node), topics.of("+", "control", node), topics.of(OPERATOR, "experiment")]
         bulk = [topics.of("+", "work", node), topics.of(node, "input", "#"), topics.of(node, "offer", "#")]
         bulk.append(topics.of("+", "edge", f"{node}/+"))
         self._pairs: list[tuple[Connection, Connection]] = []

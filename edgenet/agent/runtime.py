@@ -14,6 +14,7 @@ from typing import cast
 import msgspec
 
 from edgenet.agent.alarms import Alarms, now_ms
+from edgenet.agent.experiments import Experiments
 from edgenet.agent.inference import Inference, identity_of
 from edgenet.agent.network import Network
 from edgenet.agent.schedulers import own_scheduler
@@ -24,19 +25,23 @@ from edgenet.core import events as ev
 from edgenet.core.node import Core
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
-from edgenet.wire.messages import State
+from edgenet.wire.experiments import unpack_experiment
+from edgenet.wire.messages import Confirmation, State, pack
 from edgenet.wire.results import Reason, Result, for_topic
+from edgenet.wire.tensors import Malformed
+from edgenet.wire.topics import OPERATOR
 
 log = logging.getLogger("edgenet")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Ticket:
     """Who waits for an input. `on_accept` runs under the core's lock; `on_result` runs on the outputs thread."""
 
     on_result: Callable[[Result], None] | None = None
     on_accept: Callable[[], None] | None = None
     truth: str | None = None
+    arrival_s: float | None = None
 
 
 class Runtime:
@@ -57,6 +62,7 @@ class Runtime:
         self._core = Core(topology, me, for_core, now_ms(), own_scheduler(topology))
         self._lock = threading.Lock()
         self.network = Network(topology, node, self._from_network, for_link)
+        self.experiments = Experiments(topology, bundle.manifest, node, self._retune, self._confirm)
         self._timer = Alarms()
         self._results: queue.SimpleQueue[ev.Deliver | None] = queue.SimpleQueue()
         self._threads: dict[str, threading.Thread] = {}
@@ -69,6 +75,7 @@ class Runtime:
             "inference": partial(self._inference.run, self._handle),
             "adaptation": self._timer.run,
             "gossip": self._gossip,
+            "control": self.experiments.run,
             "link": self.network.delays.run,
             "outputs": self._hand_out,
         }
@@ -87,6 +94,7 @@ class Runtime:
             self._stopping.set()
             self._results.put(None)
         self._inference.stop()
+        self.experiments.stop()
         self._timer.stop()
         self._join("outputs")  # The last results go out before the connections close.
         self.network.close()
@@ -126,8 +134,13 @@ class Runtime:
         return missing
 
     def _from_network(self, event: ev.MessageArrived | ev.BrokerChanged) -> None:
-        if isinstance(event, ev.BrokerChanged) or event.address.kind not in ("input", "offer"):
+        if isinstance(event, ev.BrokerChanged) or event.address.kind not in ("input", "offer", "experiment"):
             self._handle(event)
+        elif event.address.node == OPERATOR:
+            try:
+                self.experiments.hear(unpack_experiment(event.payload))
+            except Malformed:
+                self.network.counts["malformed_order"] += 1
         elif event.address.node == self.node:
             _, kind, name = event.address
             fault = None if self.node in self.topology.sources else EdgenetError(f"{self.node} is not a source")
@@ -136,6 +149,14 @@ class Runtime:
             else:
                 accepted = partial(self.network.publish, ev.Publish("accepted", "", name.encode(), event.broker))
                 self.take(name, event.payload, Ticket(on_accept=accepted), None, fault)
+
+    def _retune(self, topology: Topology) -> None:
+        change = ev.PolicyChanged(topology, self._inference.costs_of(topology.codecs), own_scheduler(topology))
+        self.topology = topology
+        self._handle(change)
+
+    def _confirm(self, reply: Confirmation) -> None:
+        self.network.publish(ev.Publish("control", OPERATOR, pack(reply)))
 
     def _handle(self, event: ev.Event) -> None:
         late = []
@@ -173,7 +194,7 @@ class Runtime:
 
     def _deliver(self, order: ev.Deliver) -> None:
         ticket = cast(Ticket, order.ticket)
-        result = msgspec.structs.replace(order.result, truth=ticket.truth)
+        result = msgspec.structs.replace(order.result, truth=ticket.truth, arrival_s=ticket.arrival_s)
         if self.network.connected:
             self.network.publish(ev.Publish("results", "", for_topic(result)))
         if ticket.on_result:

@@ -1,5 +1,6 @@
 import contextlib
 import logging
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -25,7 +26,7 @@ def agent(
     from edgenet.agent.runtime import Runtime
     from edgenet.lab.feed import schedule_at
     from edgenet.lab.recorder import Recorder
-    from edgenet.lab.serve import play_on, serve
+    from edgenet.lab.serve import open_feed, play_on, serve
     from edgenet.topology.load import load_topology
 
     fleet, bundle = load_topology(topology, settings or [])
@@ -39,6 +40,7 @@ def agent(
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Runtime(fleet, bundle, node)) as runtime:
         state, log = runtime.state(), logging.getLogger("edgenet")
         log.info("%s: model %s is loaded on %s, stages %s.", node, state.model, state.provider, list(state.stages))
+        runtime.experiments.open_feed = partial(open_feed, runtime, bundle)
         runtime.start()
         if recorder:
             from edgenet.cli.watch import watch

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from edgenet.lab.feed import Feed
+    from edgenet.wire.experiments import Feed
 
 
 class ArrivalKind(str, Enum):
@@ -64,7 +64,7 @@ Repeat = Annotated[int, Option(min=1, metavar="N", help="Runs of each case, with
 def feed_of(
     inputs: Path | None, rate: float | None, arrivals: ArrivalKind, trace: Path | None, count: int | None, seed: int
 ) -> "Feed":
-    from edgenet.lab.feed import Feed
+    from edgenet.wire.experiments import Feed
 
     inputs_text, trace_text = (str(path) if path else None for path in (inputs, trace))
     return Feed(inputs=inputs_text, rate=rate, arrivals=arrivals.value, trace=trace_text, count=count, seed=seed)

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -15,19 +16,16 @@ def replay(
     count: o.Count = None,
     seed: o.Seed = 0,
     out: o.Out = None,
+    sweep: o.Sweep = None,
+    repeat: o.Repeat = 1,
+    on_node: Annotated[bool, Option("--on-node", help="The source plays the feed from its own disk.")] = False,
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
-    """Feed agents that are already running."""
-    from edgenet.cli.watch import watch
-    from edgenet.lab.feed import schedule_at
-    from edgenet.lab.recorder import Recorder
-    from edgenet.lab.replay import Replay, unheeded
-    from edgenet.topology.load import load_topology
+    """Feed agents that are already running. Policy keys given with --set hold for this run only."""
+    from edgenet.cli.runs import play_all
+    from edgenet.lab.replay import replay
 
-    fleet, bundle = load_topology(topology, settings or [])
-    schedule = schedule_at(node, fleet, bundle, o.feed_of(inputs, rate, arrivals, trace, count, seed))
-    recorder = Recorder(fleet, bundle, schedule, out)
-    for text in unheeded(settings or []):
-        recorder.warn(text)
-    watch(recorder, Replay(bundle, recorder).run, out, as_json)
+    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
+    play = partial(replay, node=node, on_node=on_node, afresh=bool(sweep) or repeat > 1)
+    play_all(play, topology, settings or [], feed, sweep or [], repeat, out, as_json, node)

@@ -1,5 +1,3 @@
-from functools import partial
-
 from edgenet.cli import options as o
 
 
@@ -23,6 +21,5 @@ def run(
     from edgenet.lab.local import run_locally
 
     feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
-    play_all(
-        partial(run_locally, broker=broker.value), topology, settings or [], feed, sweep or [], repeat, out, as_json
-    )
+    options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)
+    play_all(lambda bundle, recorder, _: run_locally(bundle, recorder, broker.value), *options)

@@ -1,4 +1,4 @@
-"""What `run` and `simulate` share: one run, or a sweep of them."""
+"""What `run`, `replay` and `simulate` share: one run, or a sweep of them."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,12 +7,14 @@ from edgenet.bundle.manifest import Bundle
 from edgenet.cli.output import complain, plain, print_json
 from edgenet.cli.watch import live_view, watch
 from edgenet.errors import EdgenetError
-from edgenet.lab.feed import Feed, schedule_at
+from edgenet.lab.feed import schedule_at
 from edgenet.lab.recorder import Recorder
 from edgenet.lab.sweep import as_csv, cases_of, rows_of
 from edgenet.topology.load import load_topology
+from edgenet.wire.experiments import Feed
 
-Play = Callable[[Bundle, Recorder], None]
+# It also gets the settings of its case.
+Play = Callable[[Bundle, Recorder, list[str]], None]
 
 
 def play_all(
@@ -24,15 +26,16 @@ def play_all(
     repeat: int,
     out: Path | None,
     as_json: bool,
+    node: str | None = None,
 ) -> None:
     if not sweeps and repeat == 1:
         fleet, bundle = load_topology(topology, settings)
-        recorder = Recorder(fleet, bundle, schedule_at(None, fleet, bundle, feed), out)
-        watch(recorder, lambda: play(bundle, recorder), out, as_json)
+        recorder = Recorder(fleet, bundle, schedule_at(node, fleet, bundle, feed), out)
+        watch(recorder, lambda: play(bundle, recorder, settings), out, as_json)
         return
     cases = cases_of(sweeps, repeat)
     for case in cases:  # A mistake in the last case must not show only after the first have run.
-        schedule_at(None, *load_topology(topology, [*settings, *case.settings]), case.feed(feed, 0))
+        schedule_at(node, *load_topology(topology, [*settings, *case.settings]), case.feed(feed, 0))
     try:
         for number, case in enumerate(cases, start=1):
             fleet, bundle = load_topology(topology, [*settings, *case.settings])
@@ -40,10 +43,10 @@ def play_all(
                 complain(
                     f"Case {number} of {len(cases)}, run {turn + 1}: " + " ".join(map("=".join, case.values.items()))
                 )
-                schedule = schedule_at(None, fleet, bundle, case.feed(feed, turn))
+                schedule = schedule_at(node, fleet, bundle, case.feed(feed, turn))
                 recorder = Recorder(fleet, bundle, schedule, out and out / f"case{number}-run{turn + 1}")
                 with live_view(recorder):
-                    play(bundle, recorder)
+                    play(bundle, recorder, [*settings, *case.settings])
                 case.summaries.append(recorder.finish())
                 if out:
                     (out / "sweep.csv").write_text(as_csv(cases), encoding="utf-8")

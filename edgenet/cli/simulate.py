@@ -20,4 +20,5 @@ def simulate(
     from edgenet.lab.simulate import Simulation
 
     feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
-    play_all(lambda *run: Simulation(*run).run(), topology, settings or [], feed, sweep or [], repeat, out, as_json)
+    options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)
+    play_all(lambda bundle, recorder, _: Simulation(bundle, recorder).run(), *options)

@@ -10,7 +10,6 @@ class Audits:
 
     def __init__(self, agreement: Agreement, stage_count: int) -> None:
         self.agreement, self._stage_count = agreement, stage_count
-        self.is_running = False
         self._next: object = None
         self._data: object = None
         self._verdicts: list[Verdict | None] = []
@@ -28,11 +27,10 @@ class Audits:
             return None
         if self._data is None:
             self._data, self._next, self._verdicts = self._next, None, []
-        self.is_running = self._data is not None
-        return ev.RunStage(len(self._verdicts), self._data) if self.is_running else None
+        return None if self._data is None else ev.RunStage(len(self._verdicts), self._data)
 
     def end(self, event: ev.StageFinished | ev.WorkFailed, is_idle: bool) -> list[ev.Instruction]:
-        self.is_running, self._data = False, None
+        self._data = None
         if isinstance(event, ev.WorkFailed):
             return []
         self._owed_ms -= 0 if is_idle else (1 - BUSY_SHARE) * event.elapsed_ms

@@ -3,8 +3,11 @@
 Pictures and local tensors are `object`s here: the core holds them and hands them back, but never looks inside.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from edgenet.core.choices import Scheduler
+from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import Verdict, Vitals
 from edgenet.wire.results import Reason, Result
 from edgenet.wire.tensors import WireTensor
@@ -64,6 +67,22 @@ class GossipDue:
 
 
 @dataclass(frozen=True, slots=True)
+class CodecCost:
+    size: float
+    pack_ms: float
+    unpack_ms: float
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyChanged:
+    """The same nodes and shape under another policy. Adaptation starts again."""
+
+    topology: Topology
+    codecs: Sequence[Mapping[str, CodecCost]] = ()
+    scheduler: Scheduler | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class TimerFired:
     pass
 
@@ -81,6 +100,7 @@ Event = (
     | MessageArrived
     | BrokerChanged
     | GossipDue
+    | PolicyChanged
     | TimerFired
     | Stopping
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from edgenet.core.answers import AnswerParts, in_parts
-from edgenet.core.events import Instruction, MessageArrived, Publish, Tell
+from edgenet.core.events import CodecCost, Instruction, MessageArrived, Publish, Tell
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import JobQueue
 from edgenet.edge.reader import EdgeReaders
@@ -19,13 +19,6 @@ from edgenet.wire.tensors import Malformed, Tensors, WireTensor, decode
 
 PING_GAP_MS = 1000.0
 PING_PADDING = bytes(50 * 50 * 4)  # The thesis times a link with a 50 x 50 matrix.
-
-
-@dataclass(frozen=True)
-class CodecCost:
-    size: float
-    pack_ms: float
-    unpack_ms: float
 
 
 @dataclass(frozen=True)
@@ -75,6 +68,10 @@ class Exchange:
         buffer_bytes = int(topology.file.nodes[me.node].buffer_mb * 2**20)
         self.readers = EdgeReaders(topology.senders(me.node), buffer_bytes, counts)
         self._answer_parts = AnswerParts()
+
+    def tune(self, topology: Topology) -> None:
+        self._topology = topology
+        self.peers.tune(topology)
 
     def receive(self, message: MessageArrived, now_ms: float) -> TokenRead | AnswerRead | None:
         """Handles what concerns only the peers, and returns what concerns a request."""

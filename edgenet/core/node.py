@@ -1,5 +1,6 @@
 """The core's one entry point, and the life of a token on this node: queue, stage, exit, and on to the next."""
 
+import dataclasses
 import math
 import random
 from collections import Counter, deque
@@ -9,26 +10,25 @@ from msgspec.structs import replace
 from edgenet.core import events as ev
 from edgenet.core.adaptation import Adaptation
 from edgenet.core.answers import MAX_OUTPUT_BYTES
+from edgenet.core.attempts import Attempts
 from edgenet.core.audits import Audits
 from edgenet.core.choices import Choice, Scheduler
 from edgenet.core.exchange import Exchange, Identity, TokenRead
 from edgenet.core.outbox import Outbox
 from edgenet.core.planner import Planner
 from edgenet.core.queues import Job, JobQueue, first_of
-from edgenet.core.requests import Request, Requests
+from edgenet.core.requests import Requests
 from edgenet.core.schedulers import make_scheduler
 from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
-from edgenet.wire.messages import Answer, State, Token, Vitals
+from edgenet.wire.messages import State, Token, Vitals
 from edgenet.wire.results import Reason
-from edgenet.wire.tensors import FILE, Tensors, WireTensor, decode
+from edgenet.wire.tensors import FILE, WireTensor, decode
 
 SWEEP_MS = 100.0
 MAX_WAITING = 256
 # Beyond the places in the two queues: requests whose tokens are with peers.
 MAX_AWAY = 4096
-MAX_FAILURES = 3
-MIN_PATIENCE_MS = 1000.0
 # The weight of the newest stage time in its moving average.
 SMOOTHING = 0.1
 
@@ -38,49 +38,45 @@ class Core:
         self, topology: Topology, me: Identity, chance: random.Random, now_ms: float, scheduler: Scheduler | None = None
     ) -> None:
         """`scheduler` is the user's own, if the topology names one."""
-        policy, rules = topology.policy, topology.policy.queue
-        self._topology, self._me = topology, me
+        self._me, self._chance = me, chance
         self._stages = topology.stages(me.node)
         self._stage_ms = list(me.stage_ms)
-        self._max_open = rules.input_queue_size + rules.output_queue_size + MAX_AWAY
         self._out: list[ev.Instruction] = []
         self.counts: Counter[str] = Counter()
-        self.inputs = JobQueue(rules.input_queue_size, topology.stage_count)
-        self.outputs = JobQueue(rules.output_queue_size, topology.stage_count)
-        self.adaptation = Adaptation(topology, now_ms)
-        self.requests = Requests(me, topology, self.counts, self._out.append)
+        self.inputs, self.outputs = JobQueue(topology.stage_count), JobQueue(topology.stage_count)
+        self.requests = Requests(me, self.counts, self._out.append)
+        self._attempts = Attempts(self.requests, self.counts)
         self.exchange = Exchange(
-            topology, me, self.inputs, self.counts, self._out.append, self._on_peer_lost, self._backlog_ms
+            topology, me, self.inputs, self.counts, self._out.append, self._attempts.on_peer_lost, self._backlog_ms
         )
-        self._scheduler = make_scheduler(policy, chance)
-        self._planner: Planner | None = None
-        if topology.plans:
-            self._planner = Planner(
-                topology, me, self._stage_ms, self.inputs, self.exchange.peers, self.counts, scheduler
-            )
-        queues = (self.inputs, self.outputs)
-        self._outbox = Outbox(
-            self._stages,
-            *queues,
-            self.exchange,
-            self.requests,
-            self._scheduler,
-            self._planner,
-            self.counts,
-            self._abandon,
-        )
-        agreement = self._planner and self._planner.agreement
-        self._audits = Audits(agreement, topology.stage_count) if agreement else None
-        # Inputs with no schedule, and jobs that came back, until the queues have a place for them.
+        self._tune(topology, scheduler, now_ms)
+        # Inputs with no schedule, until the queues have a place for them.
         self._waiting: deque[ev.InputArrived] = deque()
-        self._returned: deque[Job] = deque()
+        # The engine works either on a job or for these audits.
+        self._auditing: Audits | None = None
         self._running: Job | None = None
-        self._slowest_ms = 0.0
         self._sequence = 0
         self._vitals = Vitals()
         self._sweep_ms = now_ms
         self._timer_ms = math.inf
         self._stopped = False
+
+    def _tune(self, topology: Topology, scheduler: Scheduler | None, now_ms: float) -> None:
+        """Makes afresh all that follows from the policy. Tokens and requests stay where they are."""
+        self._topology, rules, peers = topology, topology.policy.queue, self.exchange.peers
+        self._max_open = rules.input_queue_size + rules.output_queue_size + MAX_AWAY
+        self.inputs.size, self.outputs.size = rules.input_queue_size, rules.output_queue_size
+        self.requests.tune(topology)
+        self.exchange.tune(topology)
+        self.adaptation = Adaptation(topology, now_ms)
+        self._scheduler = make_scheduler(topology.policy, self._chance)
+        self._planner: Planner | None = None
+        if topology.plans:
+            self._planner = Planner(topology, self._me, self._stage_ms, self.inputs, peers, self.counts, scheduler)
+        books = (self._stages, self.inputs, self.outputs, self.exchange, self.requests)
+        self._outbox = Outbox(*books, self._scheduler, self._planner, self.counts, self._abandon)
+        agreement = self._planner and self._planner.agreement
+        self._audits = Audits(agreement, topology.stage_count) if agreement else None
 
     def handle(self, event: ev.Event, now_ms: float) -> list[ev.Instruction]:
         # First, so that no answer counts as on time because the timer was late.
@@ -97,8 +93,9 @@ class Core:
 
     def _on_event(self, event: ev.Event, now_ms: float) -> None:
         match event:
-            case ev.StageFinished() | ev.WorkFailed() if self._audits and self._audits.is_running:
-                self._out += self._audits.end(event, is_idle=not self.inputs)
+            case ev.StageFinished() | ev.WorkFailed() if self._auditing:
+                self._out += self._auditing.end(event, is_idle=not self.inputs)
+                self._auditing = None
             case ev.StageFinished():
                 self._on_stage_finished(event, now_ms)
             case ev.TensorsPacked(tensors):
@@ -118,7 +115,7 @@ class Core:
                 if isinstance(received, TokenRead):
                     self._on_token(received, event.broker, now_ms)
                 elif received:
-                    self._on_answer(received.answer, received.outputs, now_ms)
+                    self._attempts.on_answer(received.answer, received.outputs, now_ms)
             case ev.BrokerChanged(connected=True):
                 self._gossip()
             case ev.BrokerChanged(broker):
@@ -126,6 +123,10 @@ class Core:
             case ev.GossipDue(vitals, counts):
                 self._vitals = vitals
                 self.counts |= Counter(counts)
+                self._gossip()
+            case ev.PolicyChanged(topology, codecs, scheduler):
+                self._me = dataclasses.replace(self._me, codecs=codecs)
+                self._tune(topology, scheduler, now_ms)
                 self._gossip()
             case ev.TimerFired():
                 self._on_timer(now_ms)
@@ -155,7 +156,7 @@ class Core:
     def _obstacle(self, now_ms: float) -> Reason | None:
         if now_ms < self.adaptation.next_input_ms:
             return Reason.PACED
-        if (self.inputs.full and not self._planner) or self._returned or len(self.requests) >= self._max_open:
+        if (self.inputs.full and not self._planner) or self._attempts.returned or len(self.requests) >= self._max_open:
             return Reason.QUEUE_FULL
         return None
 
@@ -214,7 +215,7 @@ class Core:
             self.exchange.readers.release(read.sender, read.size)
             self.counts[f"refused_{refusal}" if refusal else "stale_token"] += 1
             if refusal and request:
-                self._on_refusal(request, token.attempt, refusal, now_ms)
+                self._attempts.on_refusal(request, token.attempt, refusal, now_ms)
             elif refusal and token.origin != self._me.node:
                 self.exchange.send_answer(token, refusal)
         else:
@@ -287,46 +288,6 @@ class Core:
         elif (request := self.requests.of(token)) and request.attempt == token.attempt:
             self.requests.close(request, now_ms, reason, detail)
 
-    # Answers and second attempts
-
-    def _on_answer(self, answer: Answer, outputs: Tensors | None, now_ms: float) -> None:
-        request = self.requests.get(answer.boot, answer.request)
-        if request is None:
-            self.counts["late_answer"] += 1
-        elif answer.refused is None:
-            if request.checkpoint:
-                self._slowest_ms = max(self._slowest_ms, now_ms - request.sent_ms)
-            self.requests.answer(request, answer.best, answer.path, outputs, now_ms)
-        else:
-            request.saw(answer.best, answer.path)
-            self._on_refusal(request, answer.attempt, answer.refused, now_ms)
-
-    def _on_refusal(self, request: Request, attempt: int, why: str, now_ms: float) -> None:
-        if attempt != request.attempt or request.checkpoint is None:
-            return
-        if why in (Reason.DEADLINE.value, Reason.SHED.value):
-            self.requests.close(request, now_ms, Reason(why))
-            return
-        request.failures += why != Reason.QUEUE_FULL.value
-        if request.failures < MAX_FAILURES:
-            self._retry(request)
-        else:
-            failed = why == Reason.STAGE_FAILED.value
-            self.requests.close(request, now_ms, Reason.STAGE_FAILED if failed else Reason.NO_ROUTE)
-
-    def _on_peer_lost(self, name: str) -> None:
-        for request in self.requests:
-            if request.sent_to == name:
-                self._retry(request)
-
-    def _retry(self, request: Request) -> None:
-        job, request.checkpoint = request.checkpoint, None
-        if job:
-            request.attempt += 1
-            job.token = replace(job.token, attempt=request.attempt)
-            self._returned.append(job)
-            self.counts["retries"] += 1
-
     # Time
 
     def _on_timer(self, now_ms: float) -> None:
@@ -345,17 +306,7 @@ class Core:
         for job in [*self.inputs, *self.outputs]:
             if job is not self._running and not self.requests.wants(job, now_ms):
                 self._discard(job)
-        self._returned = deque(job for job in self._returned if self.requests.wants(job, now_ms))
-        patience_ms = self._patience_ms()
-        for request in self.requests:
-            if request.checkpoint and now_ms - request.sent_ms > patience_ms:
-                self._retry(request)
-
-    def _patience_ms(self) -> float:
-        """How long a token may be away: twice what its stages could take at the back of the longest queue."""
-        worst_ms = self.exchange.peers.longest_wait_ms() * (self._topology.stage_count - 1)
-        self._slowest_ms = max(0.98 * self._slowest_ms, worst_ms)
-        return min(MIN_PATIENCE_MS + 2 * self._slowest_ms, self._topology.policy.give_up_s * 1000 / 3)
+        self._attempts.sweep(self._topology, self.exchange.peers, now_ms)
 
     def _discard(self, job: Job) -> None:
         self._dequeue(job)
@@ -365,14 +316,14 @@ class Core:
 
     def _advance(self, now_ms: float) -> None:
         self._outbox.send(self._running, now_ms)
-        if self._returned:
+        if self._attempts.returned:
             self._requeue()
             self._outbox.send(self._running, now_ms)
         while self._can_take_waiting(now_ms):
             self._out.append(ev.Accept(self._waiting[0].ticket))
             self._admit(self._waiting.popleft(), now_ms)
             self._outbox.send(self._running, now_ms)
-        if self._running is None and not (self._audits and self._audits.is_running):
+        if self._running is None and self._auditing is None:
             self._start_work(now_ms)
         paced = self._waiting and now_ms < self.adaptation.next_input_ms
         next_input_ms = self.adaptation.next_input_ms if paced else math.inf
@@ -382,10 +333,10 @@ class Core:
             self._out.append(ev.SetTimer(due_ms))
 
     def _requeue(self) -> None:
-        for job in list(self._returned):
+        for job in list(self._attempts.returned):
             queue = self.inputs if job.stage in self._stages else self.outputs
             if not queue.full:
-                self._returned.remove(job)
+                self._attempts.returned.remove(job)
                 queue.add(job)
 
     def _start_work(self, now_ms: float) -> None:
@@ -398,6 +349,7 @@ class Core:
             self.outputs.remove(job)
             self.inputs.add(job)
         if self._audits and (audit := self._audits.start(is_idle=not self.inputs)):
+            self._auditing = self._audits
             self._out.append(audit)
             return
         planner = self._planner

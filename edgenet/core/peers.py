@@ -98,12 +98,16 @@ class PeerTable:
     """Holds live peers only: a reading that expires takes its peer with it."""
 
     def __init__(self, topology: Topology, node: str, boot: str, model: str) -> None:
-        self._topology = topology
         self._node, self._boot, self._model = node, boot, model
         self._live: dict[str, Peer] = {}
         self._hops: dict[int, list[Peer]] = {}
         self._streams = 0
-        self.receivers = frozenset(() if topology.policy.scheduler == "local" else topology.receivers(node))
+        self.tune(topology)
+
+    def tune(self, topology: Topology) -> None:
+        self._topology = topology
+        self.receivers = frozenset(() if topology.policy.scheduler == "local" else topology.receivers(self._node))
+        self._hops.clear()
 
     def __iter__(self) -> Iterator[Peer]:
         return iter(list(self._live.values()))

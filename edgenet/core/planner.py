@@ -10,7 +10,8 @@ from msgspec import structs
 from edgenet.core.agreement import Agreement
 from edgenet.core.choices import Choice, Scheduler, Step
 from edgenet.core.deadline import DeadlineScheduler
-from edgenet.core.exchange import CodecCost, Identity
+from edgenet.core.events import CodecCost
+from edgenet.core.exchange import Identity
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import Job, JobQueue
 from edgenet.errors import InputError

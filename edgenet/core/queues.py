@@ -41,8 +41,8 @@ class Job:
 class JobQueue:
     """First in, first out. A job stays in its queue while it runs, so going round again never needs a new place."""
 
-    def __init__(self, size: int, stage_count: int) -> None:
-        self._size = size
+    def __init__(self, stage_count: int) -> None:
+        self.size = 0
         self._jobs: deque[Job] = deque()
         self.by_stage = [0] * stage_count
 
@@ -54,7 +54,7 @@ class JobQueue:
 
     @property
     def full(self) -> bool:
-        return len(self._jobs) >= self._size
+        return len(self._jobs) >= self.size
 
     def has_room_for(self, stage: int) -> bool:
         """A full queue still takes one job of each stage it lacks, so that deeper work can always drain."""

@@ -41,19 +41,19 @@ class Request:
 
 
 class Requests:
-    def __init__(
-        self, me: Identity, topology: Topology, counts: Counter[str], emit: Callable[[Instruction], None]
-    ) -> None:
+    def __init__(self, me: Identity, counts: Counter[str], emit: Callable[[Instruction], None]) -> None:
         self._me, self._counts, self._emit = me, counts, emit
+        self._open: dict[int, Request] = {}
+        self._expiries: list[tuple[float, int]] = []
+        self._numbers = 0
+
+    def tune(self, topology: Topology) -> None:
         deadline_ms = topology.deadline_ms
         # A planner ends a request just ahead of its deadline, so that the best answer so far is still on time.
         self.life_ms = (
             deadline_ms - topology.plans * min(EARLY_MS, deadline_ms / 20) or topology.policy.give_up_s * 1000
         )
         self.expiry_reason = Reason.DEADLINE if deadline_ms else Reason.GAVE_UP
-        self._open: dict[int, Request] = {}
-        self._expiries: list[tuple[float, int]] = []
-        self._numbers = 0
 
     def __len__(self) -> int:
         return len(self._open)

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from edgenet.engine.stages import Engine, least_ms
 
+ALL_CODECS = ("raw", "uint8", "bottleneck")
+
 
 class CodecTimes(Struct, frozen=True):
     size: int
@@ -52,6 +54,6 @@ class Timings(Struct, frozen=True):
         ]
         return Timings([factor * ms for ms in self.stage_ms], codecs)
 
-    def unpack_ms(self, stage: int, codec: str) -> float:
+    def codec(self, stage: int, codec: str) -> CodecTimes:
         own = self.codecs[stage]
-        return own.get(codec, next(iter(own.values()))).unpack_ms
+        return own.get(codec) or own.get("uint8") or next(iter(own.values()))

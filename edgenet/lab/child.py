@@ -16,10 +16,11 @@ from msgspec import Struct
 from edgenet.agent.runtime import Runtime
 from edgenet.bundle.manifest import open_bundle
 from edgenet.errors import EdgenetError
-from edgenet.lab.feed import Feed, Schedule
+from edgenet.lab.feed import Schedule
 from edgenet.lab.player import Player
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import TopologyFile
+from edgenet.wire.experiments import Feed
 from edgenet.wire.messages import State
 from edgenet.wire.results import Result, to_json
 

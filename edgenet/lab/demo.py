@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from edgenet.bundle.manifest import Bundle
-from edgenet.lab.feed import Feed, Schedule
+from edgenet.lab.feed import Schedule
 from edgenet.lab.recorder import Recorder
 from edgenet.lab.summary import Summary, percent
 from edgenet.topology.load import load_topology
+from edgenet.wire.experiments import Feed
 
 MODEL_MS = 40
 RATE = 80

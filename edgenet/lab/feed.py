@@ -1,5 +1,6 @@
 """What a run is fed: which picture arrives at which source, and when. One seed gives one schedule everywhere."""
 
+import hashlib
 import heapq
 import itertools
 import random
@@ -7,23 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import InputError, suggest
 from edgenet.lab.traces import Row, arrival_times, read_trace
 from edgenet.release import DEMO_IMAGES
 from edgenet.topology.fleet import Topology
-
-
-class Feed(Struct, frozen=True, kw_only=True):
-    inputs: str | None = None
-    rate: float | None = None
-    arrivals: str = "poisson"
-    trace: str | None = None
-    count: int | None = None
-    seed: int = 0
+from edgenet.wire.experiments import Feed
 
 
 class Arrival(NamedTuple):
@@ -53,6 +44,10 @@ class Schedule:
             self.total = sum(1 for _ in self)
             if feed.count and self.total < feed.count:
                 self.cautions.append(f"--count is {feed.count}, but {feed.trace} has only {self.total} arrivals.")
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(ascii([self.total, self.sources, self.inputs.names]).encode()).hexdigest()[:16]
 
     def __iter__(self) -> Iterator[Arrival]:
         shuffled = list(self.inputs.names)

@@ -3,8 +3,6 @@
 import threading
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from edgenet.agent.alarms import now_ms
 from edgenet.agent.runtime import Runtime, Ticket
 from edgenet.bundle.inputs import printable
@@ -14,8 +12,11 @@ from edgenet.wire.results import Result
 
 
 class Player:
-    def __init__(self, runtime: Runtime, schedule: Schedule, on_result: Callable[[Result], None]) -> None:
-        self._runtime, self._schedule, self._on_result = runtime, schedule, on_result
+    def __init__(
+        self, runtime: Runtime, schedule: Schedule, on_result: Callable[[Result], None], run: str | None = None
+    ) -> None:
+        """In an operator's `run`, inputs are named as `replay` numbers them."""
+        self._runtime, self._schedule, self._on_result, self._run = runtime, schedule, on_result, run
         self._answered = threading.Semaphore(0)
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
@@ -27,9 +28,12 @@ class Player:
         self._thread = threading.Thread(target=self._play, args=(start_ms,), name="feed", daemon=True)
         self._thread.start()
 
+    def cancel(self) -> None:
+        self._stopped.set()
+
     def stop(self) -> None:
         """Closes the agent too, which ends the inputs that are still open."""
-        self._stopped.set()
+        self.cancel()
         self._runtime.close()
         if self._thread:
             self._thread.join()
@@ -37,9 +41,10 @@ class Player:
     def _play(self, start_ms: float) -> None:
         played = 0
         try:
-            for arrival in self._schedule:
+            for number, arrival in enumerate(self._schedule):
                 if arrival.node == self._runtime.node:
-                    if not self._offer(arrival, start_ms):
+                    name = f"{self._run}-{number}" if self._run else printable(arrival.name)
+                    if not self._offer(name, arrival, start_ms):
                         break
                     played += 1
         except InputError as error:  # The trace changed after it was checked.
@@ -48,7 +53,7 @@ class Player:
             self._answered.acquire()
         self.done.set()
 
-    def _offer(self, arrival: Arrival, start_ms: float) -> bool:
+    def _offer(self, name: str, arrival: Arrival, start_ms: float) -> bool:
         inputs, taken = self._schedule.inputs, threading.Event()
         data, fault = None, None
         try:
@@ -58,20 +63,20 @@ class Player:
         due_ms = None if arrival.time_s is None else start_ms + arrival.time_s * 1000
         if self._stopped.wait(0 if due_ms is None else (due_ms - now_ms()) / 1000):
             return False
-        arrived_ms = due_ms or now_ms()
 
         def on_accept() -> None:
-            nonlocal arrived_ms
-            arrived_ms = now_ms()
+            ticket.arrival_s = round((now_ms() - start_ms) / 1000, 6)
             taken.set()
 
         def on_result(result: Result) -> None:
             taken.set()
             try:
-                self._on_result(replace(result, arrival_s=round((arrived_ms - start_ms) / 1000, 6)))
+                self._on_result(result)
             finally:
                 self._answered.release()
 
-        ticket = Ticket(on_result, on_accept, inputs.truth(arrival.name))
-        self._runtime.take(printable(arrival.name), data, ticket, due_ms, fault)
+        ticket = Ticket(
+            on_result, on_accept, inputs.truth(arrival.name), round(((due_ms or now_ms()) - start_ms) / 1000, 6)
+        )
+        self._runtime.take(name, data, ticket, due_ms, fault)
         return due_ms is not None or taken.wait()

@@ -13,7 +13,7 @@ from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import Bundle
 from edgenet.engine.sessions import Processor, RunFailed, cache_folder
 from edgenet.engine.stages import Engine
-from edgenet.engine.timings import Timings
+from edgenet.engine.timings import ALL_CODECS, Timings
 from edgenet.errors import InputError
 from edgenet.wire.messages import Verdict
 from edgenet.wire.tensors import Tensors
@@ -42,7 +42,7 @@ class Recording:
     def timings(self) -> Timings:
         path = self._folder / "timings.json"
         if not path.exists():
-            _write(path, msgspec.json.encode(Timings.of(self._engine, ["raw", "uint8", "bottleneck"])))
+            _write(path, msgspec.json.encode(Timings.of(self._engine, ALL_CODECS)))
         return msgspec.json.decode(path.read_bytes(), type=Timings)
 
     def records(self, inputs: InputSet, names: Iterable[str]) -> dict[str, Record]:

@@ -14,19 +14,23 @@ from edgenet.agent.alarms import now_ms
 from edgenet.bundle.inputs import TooLarge, printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError, InputError
+from edgenet.lab.experiment import Conductor, own_feed, split_settings
 from edgenet.lab.feed import Arrival
 from edgenet.lab.recorder import Recorder
 from edgenet.transport.connection import Connection, connect
-from edgenet.wire.messages import unpack_state
+from edgenet.wire.experiments import Experiment, OwnFeed
+from edgenet.wire.messages import Confirmation, unpack, unpack_state
 from edgenet.wire.results import Reason, Result
 from edgenet.wire.tensors import Malformed
-from edgenet.wire.topics import Kind, Topics
+from edgenet.wire.topics import OPERATOR, Kind, Topics
 
 FIND_MS = 10_000.0
 # How long after the origin must have given up its result may still be on the way.
 GRACE_MS = 2000.0
 # Offers that one source has not yet accepted. More than one, so that it never waits for the next.
 WINDOW = 8
+# With --on-node: inputs whose results are awaited, and results that came before that.
+MAX_EXPECTED = 50_000
 
 
 @dataclass
@@ -37,22 +41,31 @@ class _Sent:
     accepted: bool
 
 
-def unheeded(settings: Sequence[str]) -> list[str]:
-    """A warning for each `--set` that only an agent could act on."""
-    keys = [setting.partition("=")[0].strip() for setting in settings]
-    own = ("name", "model", "brokers", "policy.on_time_ms")
-    return [f"--set {key} does not change agents that are running." for key in keys if key.lower() not in own]
+def replay(
+    bundle: Bundle, recorder: Recorder, settings: Sequence[str], node: str | None, on_node: bool, afresh: bool
+) -> None:
+    sent, warnings = split_settings(settings)
+    for text in warnings:
+        recorder.warn(text)
+    feed = own_feed(recorder.schedule, node) if on_node else None
+    Replay(bundle, recorder, sent if sent or afresh else None, feed).run()
 
 
 class Replay:
-    def __init__(self, bundle: Bundle, recorder: Recorder) -> None:
-        self._bundle, self._recorder = bundle, recorder
+    def __init__(self, bundle: Bundle, recorder: Recorder, settings: list[str] | None, feed: OwnFeed | None) -> None:
+        """With `settings`, even none, the nodes start afresh under them. With a `feed`, the sources play it."""
+        self._bundle, self._recorder, self._on_node = bundle, recorder, feed is not None
+        self._run, self._conductor = secrets.token_hex(4), None
+        if settings is not None or feed:
+            order = Experiment(id=self._run, phase="prepare", settings=settings or [], feed=feed)
+            self._conductor = Conductor(order, self._publish_order, recorder.warn)
         self._topology, self._schedule = recorder.topology, recorder.schedule
         self._topics = Topics(self._topology.name)
         policy = self._topology.policy
         self._patience_ms = (self._topology.deadline_ms or policy.give_up_s * 1000) + GRACE_MS
         self._changed = threading.Condition()
         self._open: dict[str, _Sent] = {}
+        self._early: dict[str, Result] = {}
         self._offers: Counter[str] = Counter()
         self._accepted_ms: dict[str, float] = {}
         self._start_ms = float("inf")
@@ -64,17 +77,18 @@ class Replay:
         self._topology.require_broker()
         kinds: tuple[Kind, ...] = ("results", "accepted")
         filters = [topics.of("+", "state"), *(topics.of(node, kind) for node in sources for kind in kinds)]
+        filters += [topics.of("+", "control", OPERATOR)] if self._conductor else []
         self._connections = connect(self._topology.brokers, filters, self._on_message)
         try:
             with self._changed:
                 self._find_sources()
-            self._start_ms = now_ms()
-            run = secrets.token_hex(4)
-            for number, arrival in enumerate(self._schedule):
-                self._send(f"{run}-{number}", arrival)
-            with self._changed:
-                while self._open:
-                    self._wait(100)
+            with self._conductor.in_force(list(self._recorder.states)) if self._conductor else contextlib.nullcontext():
+                self._start_ms = now_ms()
+                for number, arrival in enumerate(self._schedule):
+                    (self._expect if self._on_node else self._send)(f"{self._run}-{number}", arrival)
+                with self._changed:
+                    while self._open:
+                        self._wait(100)
         finally:
             with self._changed:
                 for key in list(self._open):
@@ -93,6 +107,24 @@ class Replay:
             if states[node].model != self._bundle.model_id:
                 text = f"{node} runs model {states[node].model}, but the topology names {self._bundle.model_id}."
                 self._recorder.warn(text)
+        if self._conductor:
+            nodes, wait_s = self._topology.nodes, 3 * max(state.gossip_ms for state in states.values()) / 1000
+            self._changed.wait_for(lambda: len(states) == len(nodes), wait_s)
+
+    def _publish_order(self, payload: bytes) -> None:
+        for connection in self._connections:
+            connection.publish(self._topics.of(OPERATOR, "experiment"), payload)
+
+    def _expect(self, key: str, arrival: Arrival) -> None:
+        """Keeps a little ahead of the source that plays it."""
+        with self._changed:
+            due_ms = now_ms() if arrival.time_s is None else self._start_ms + arrival.time_s * 1000
+            while due_ms - now_ms() > GRACE_MS or (arrival.time_s is None and len(self._open) >= MAX_EXPECTED):
+                self._wait(100)
+            self._offers[arrival.node] += arrival.time_s is None
+            self._open[key] = _Sent(arrival, due_ms, accepted=arrival.time_s is not None)
+            if early := self._early.pop(key, None):
+                self._record(key, early)
 
     def _send(self, key: str, arrival: Arrival) -> None:
         data, fault = b"", None
@@ -145,6 +177,12 @@ class Replay:
                 result = msgspec.json.decode(payload, type=Result)
                 if result.input in self._open:
                     self._record(result.input, result)
+                elif self._on_node and result.input.startswith(self._run) and len(self._early) < MAX_EXPECTED:
+                    self._early[result.input] = result
+                if self._on_node:
+                    self._accepted_ms[address.node] = now_ms()
+            elif address.kind == "control" and self._conductor:
+                self._conductor.hear(address.node, unpack(payload, Confirmation))
 
     def _drop(self, key: str, reason: Reason, detail: str | None = None) -> None:
         node = self._open[key].arrival.node
@@ -154,11 +192,8 @@ class Replay:
     def _record(self, key: str, result: Result) -> None:
         sent = self._open.pop(key)
         self._offers[sent.arrival.node] -= not sent.accepted
-        timed = replace(
-            result,
-            input=printable(sent.arrival.name),
-            truth=self._schedule.inputs.truth(sent.arrival.name),
-            latency_ms=round(now_ms() - sent.at_ms, 3),
-            arrival_s=round((sent.at_ms - self._start_ms) / 1000, 6),
-        )
-        self._recorder.add_result(timed)
+        if result.arrival_s is None:  # A source that plays a feed times it too.
+            arrival_s = round((sent.at_ms - self._start_ms) / 1000, 6)
+            result = replace(result, latency_ms=round(now_ms() - sent.at_ms, 3), arrival_s=arrival_s)
+        name = sent.arrival.name
+        self._recorder.add_result(replace(result, input=printable(name), truth=self._schedule.inputs.truth(name)))

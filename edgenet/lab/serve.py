@@ -1,12 +1,17 @@
 """One device's agent in the foreground, with or without a feed of its own."""
 
 import logging
+import os
 import time
 
 from edgenet.agent.alarms import now_ms
 from edgenet.agent.runtime import Runtime
+from edgenet.bundle.manifest import Bundle
+from edgenet.errors import InputError
+from edgenet.lab.feed import schedule_at
 from edgenet.lab.player import Player
 from edgenet.lab.recorder import Recorder
+from edgenet.wire.experiments import OwnFeed
 
 PEERS_S = 5
 POLL_S = 0.1
@@ -19,6 +24,15 @@ def serve(runtime: Runtime) -> None:
     while not runtime.failure:
         time.sleep(POLL_S)
     raise runtime.failure
+
+
+def open_feed(runtime: Runtime, bundle: Bundle, run: str, order: OwnFeed) -> Player:
+    """For `replay --on-node`."""
+    present = (one for one in order.spellings if all(os.path.exists(path) for path in (one.inputs, one.trace) if path))
+    schedule = schedule_at(order.node, runtime.topology, bundle, next(present, order.spellings[0]))
+    if schedule.digest != order.digest:
+        raise InputError("its pictures, its trace or its sources are not the same as here. Copy them again.")
+    return Player(runtime, schedule, lambda _: None, run)
 
 
 def play_on(runtime: Runtime, recorder: Recorder) -> None:

@@ -150,7 +150,8 @@ class Simulation:
         data = order.data if isinstance(order.data, bytes) else order.packed[0].data
         number, is_coded = _STAND_IN.unpack_from(data)
         record, stage, timings = self._records[number], order.stage, node.timings
-        elapsed_ms = timings.stage_ms[stage] + (timings.unpack_ms(stage, order.packed[0].codec) if order.packed else 0)
+        elapsed_ms = timings.stage_ms[stage]
+        elapsed_ms += timings.codec(stage, order.packed[0].codec).unpack_ms if order.packed else 0
         verdict = (record.coded if is_coded else record.exact)[stage]
         outputs = () if verdict is None and stage == len(record.exact) - 1 else None
         finished = ev.StageFinished(_STAND_IN.pack(number, is_coded), verdict, elapsed_ms, outputs)

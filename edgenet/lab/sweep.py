@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from edgenet.errors import InputError
-from edgenet.lab.feed import Feed
 from edgenet.lab.summary import Summary
+from edgenet.wire.experiments import Feed
 
 MAX_RUNS = 10_000
 FIGURES = ("accuracy", "on_time_accuracy", "throughput_per_s", "interval_ms", "p50_ms", "p99_ms", "degraded", "dropped")

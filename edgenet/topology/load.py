@@ -4,13 +4,19 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 from edgenet import tomlfile
-from edgenet.bundle.manifest import Bundle, open_bundle
+from edgenet.bundle.manifest import Bundle, Manifest, open_bundle
 from edgenet.errors import InputError, suggest
 from edgenet.release import TOPOLOGIES
 from edgenet.topology.findings import mistakes, model_mistakes
 from edgenet.topology.fleet import Topology
-from edgenet.topology.schema import TopologyFile
+from edgenet.topology.schema import Policy, TopologyFile
+
+
+class _PolicyAlone(msgspec.Struct):
+    policy: Policy
 
 
 def built_in_names() -> list[str]:
@@ -35,6 +41,22 @@ def load_topology(
     topology = Topology.for_model(file, title, bundle.manifest)
     tomlfile.refuse(title, [*mistakes(topology), *model_mistakes(topology, bundle.manifest)])
     return topology, bundle
+
+
+def with_policy(own: Topology, manifest: Manifest, settings: Sequence[str]) -> Topology:
+    """Applies settings that came over the network, which can neither run code nor let pictures leave the node."""
+    table = {"policy": msgspec.to_builtins(own.policy)}
+    tomlfile.apply_settings(table, settings)
+    if len(table) > 1:
+        raise InputError("only policy keys can change while it runs.")
+    policy = tomlfile.convert(table, _PolicyAlone, own.title).policy
+    if ":" in policy.scheduler and policy.scheduler != own.policy.scheduler:
+        raise InputError("a scheduler of your own can be named only in the node's file, or on its command line.")
+    if policy.share_inputs and not own.policy.share_inputs:
+        raise InputError("policy.share_inputs can be turned on only in the node's file, or on its command line.")
+    topology = Topology.for_model(msgspec.structs.replace(own.file, policy=policy), own.title, manifest)
+    tomlfile.refuse(own.title, [*mistakes(topology), *model_mistakes(topology, manifest)])
+    return topology
 
 
 def _locate(title: str) -> Path:

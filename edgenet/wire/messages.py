@@ -93,6 +93,14 @@ class Pong(Struct, frozen=True, kw_only=True, tag="pong"):
     size: Count = 0
 
 
+class Confirmation(Struct, frozen=True, kw_only=True, tag="confirmation"):
+    """A node's reply to an operator's order."""
+
+    id: Name
+    phase: Name = ""
+    refused: str | None = None
+
+
 class Vitals(Struct, frozen=True, kw_only=True):
     cpu_percent: float | None = None
     memory_percent: float | None = None

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Kind = Literal["input", "offer", "accepted", "results", "status", "state", "work", "edge", "answer", "control"]
+Kind = Literal[
+    "input", "offer", "accepted", "results", "status", "state", "work", "edge", "answer", "control", "experiment"
+]
+# Stands where a node's name would, for an operator.
+OPERATOR = "_control"
 
 
 class Address(NamedTuple):
