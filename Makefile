@@ -4,7 +4,11 @@ VENV ?= .venv
 EXTRAS ?= test,train
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+# For `make bench`: a bundle, and class folders of pictures that it was not built from.
+BUNDLE ?= reference
+PICTURES ?= cifar10/test
+
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/edgenet demo
@@ -17,6 +21,9 @@ lint: $(VENV)/.has-lint,test,train
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/bench.py "$(BUNDLE)" "$(PICTURES)" $(ARGS)
 
 $(VENV)/.has-base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

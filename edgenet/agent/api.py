@@ -67,20 +67,19 @@ class Agent:
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else str(next(self._numbers))
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
-        taken = threading.Event()
-        future.add_done_callback(lambda _: taken.set())
         data: object = None
         fault: EdgenetError | None = None
         try:
             data = _snapshot(image)
         except InputError as error:
             fault = error
-        ticket = Ticket(future.set_result, taken.set)
         if not wait or fault:
-            runtime.take(printable(name), data, ticket, now_ms(), fault)
+            runtime.take(printable(name), data, Ticket(future.set_result), now_ms(), fault)
             return future
+        taken = threading.Event()
+        future.add_done_callback(lambda _: taken.set())
         with self._places:
-            runtime.take(printable(name), data, ticket, None)
+            runtime.take(printable(name), data, Ticket(future.set_result, taken.set), None)
             taken.wait()
         return future
 

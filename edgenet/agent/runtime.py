@@ -195,10 +195,12 @@ class Runtime:
     def _deliver(self, order: ev.Deliver) -> None:
         ticket = cast(Ticket, order.ticket)
         result = msgspec.structs.replace(order.result, truth=ticket.truth, arrival_s=ticket.arrival_s)
-        if self.network.connected:
-            self.network.publish(ev.Publish("results", "", for_topic(result)))
+        # Encoded first, because the result's owner may change its arrays; but the owner need not wait for the socket.
+        payload = for_topic(result) if self.network.connected else None
         if ticket.on_result:
             ticket.on_result(result)
+        if payload:
+            self.network.publish(ev.Publish("results", "", payload))
 
     def _watch(self, job: Callable[[], None]) -> None:
         try:

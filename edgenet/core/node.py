@@ -323,7 +323,7 @@ class Core:
             self._out.append(ev.Accept(self._waiting[0].ticket))
             self._admit(self._waiting.popleft(), now_ms)
             self._outbox.send(self._running, now_ms)
-        if self._running is None and self._auditing is None:
+        if self._running is None and self._auditing is None and (self.inputs or self.outputs or self._audits):
             self._start_work(now_ms)
         paced = self._waiting and now_ms < self.adaptation.next_input_ms
         next_input_ms = self.adaptation.next_input_ms if paced else math.inf

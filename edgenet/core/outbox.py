@@ -33,6 +33,8 @@ class Outbox:
         self._scheduler, self._planner = scheduler, planner
 
     def send(self, running: Job | None, now_ms: float) -> None:
+        if not self._outputs:
+            return
         blocked: set[int] = set()
         for job in list(self._outputs):
             if job.stage in blocked or job is running:

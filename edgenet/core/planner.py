@@ -115,6 +115,9 @@ class Planner:
         for job in jobs:
             if job.token.origin not in first or job.expires_ms < first[job.token.origin].expires_ms:
                 first[job.token.origin] = job
+        if len(first) == 1:
+            self._served_ms.clear()
+            return first.popitem()[1]
         # One that was away saves nothing up.
         least_ms = min((self._served_ms[origin] for origin in first if origin in self._served_ms), default=0.0)
         self._served_ms = {origin: self._served_ms.get(origin, least_ms) for origin in first}

@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
+import math
 import secrets
+import selectors
 import socket
-import sys
+import ssl
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from paho.mqtt import client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
@@ -21,6 +23,8 @@ from edgenet.topology.brokers import BrokerAddress
 KEEPALIVE_S = 20
 RECONNECT_S = 1
 CONNECT_S = 6
+CLOSE_S = 1
+POLL_S = 0.5
 # paho queues QoS 0 without limit, however slow the link is.
 MAX_UNSENT_BYTES = 48 << 20
 _BYTES_PER_ENTRY = 2048
@@ -32,7 +36,11 @@ OnChange = Callable[[], None]
 
 
 class Connection:
-    """Callbacks run on the connection's own thread. `on_message` gets the topic, the payload and the retain flag."""
+    """Callbacks run on the connection's own thread. `on_message` gets the topic, the payload and the retain flag.
+
+    It drives paho by hand, under one lock, so that whoever publishes also writes to the socket. Waking paho's thread
+    for each message would take as long as the message's way through the broker.
+    """
 
     def __init__(
         self,
@@ -50,13 +58,15 @@ class Connection:
         self._unsent: deque[tuple[mqtt.MQTTMessageInfo, int]] = deque()
         self._unsent_bytes = 0
         self._lock = threading.Lock()
-        self._closed = threading.Event()
+        # What paho has reported under the lock, to be passed on outside it.
+        self._news: deque[Callable[[], None]] = deque()
+        self._closing = threading.Event()
+        self._bell: socket.socket | None = None
+        self._thread = threading.Thread(target=self._keep_connected, name="network", daemon=True)
         # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
         self._client = client = mqtt.Client(CallbackAPIVersion.VERSION2, f"edgenet{secrets.token_hex(8)}")
-        client.reconnect_delay_set(RECONNECT_S, RECONNECT_S)
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
-        client.on_connect_fail = self._on_connect_fail
         client.on_subscribe = self._on_subscribe
         client.on_disconnect = self._on_disconnect
         client.on_message = self._on_publish
@@ -66,8 +76,7 @@ class Connection:
             client.tls_set()
 
     def start(self) -> None:
-        self._client.connect_async(self.broker.host, self.broker.port, KEEPALIVE_S)
-        self._client.loop_start()
+        self._thread.start()
 
     def publish(self, topic: str, payload: bytes, retain: bool = False) -> bool:
         """Never blocks. False if the message was dropped here."""
@@ -78,26 +87,85 @@ class Connection:
             if not self.up or self._unsent_bytes + size > MAX_UNSENT_BYTES:
                 return False
             info = self._client.publish(topic, payload, retain=retain)
-            self._unsent.append((info, size))
-            self._unsent_bytes += size
+            if self._client.want_write():
+                self._unsent.append((info, size))
+                self._unsent_bytes += size
+            if self._unsent or not self.up:
+                self._ring()
             return not info.rc
 
     def close(self) -> None:
         """Sends what is queued and then the will, which a broker omits after a goodbye. Waits a second at most."""
-        self._on_change, self._on_message = lambda: None, lambda *_: None
         if self._will:
             self.publish(*self._will, retain=True)
-        was_up, self.up = self.up, False
-        self._closed.clear()
-        self._client.disconnect()
-        # `loop_stop` waits without limit for a thread that may be stuck on a dead link.
-        threading.Thread(target=self._stop_loop, daemon=True).start()
-        if was_up:
-            self._closed.wait(1)
+        with self._lock:
+            self._closing.set()
+            was_up, self.up = self.up, False
+            if was_up:
+                self._client.disconnect()
+            self._ring()
+        if was_up and threading.current_thread() is not self._thread:
+            self._thread.join(CLOSE_S)
 
-    def _stop_loop(self) -> None:
-        with contextlib.suppress(AttributeError):  # paho forgets a thread that ends while it is being stopped.
-            self._client.loop_stop()
+    def _ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if self._bell:
+                self._bell.send(b".")
+
+    def _keep_connected(self) -> None:
+        while not self._closing.is_set():
+            try:
+                self._client.connect(self.broker.host, self.broker.port, KEEPALIVE_S)
+                self._serve()
+            except OSError as error:
+                with self._lock:
+                    self._changed(False, str(error.strerror or error or "no answer"))
+            self._pass_on()
+            self._closing.wait(RECONNECT_S)
+
+    def _serve(self) -> None:
+        """Until the connection ends."""
+        client, give_up = self._client, math.inf
+        if (sock := cast(socket.socket | None, client.socket())) is None:
+            return
+        bell, ear = socket.socketpair()
+        bell.setblocking(False)
+        with bell, ear, sock, selectors.DefaultSelector() as selector:
+            selector.register(ear, selectors.EVENT_READ)
+            key, self._bell = selector.register(sock, selectors.EVENT_READ), bell
+            try:
+                while time.monotonic() < give_up:
+                    with self._lock:
+                        if client.socket() is None:
+                            return
+                        if self._closing.is_set():
+                            give_up = min(give_up, time.monotonic() + CLOSE_S * client.want_write())
+                        wanted = selectors.EVENT_READ | selectors.EVENT_WRITE * client.want_write()
+                        key = key if wanted == key.events else selector.modify(sock, wanted)
+                        is_buffered = isinstance(sock, ssl.SSLSocket) and sock.pending()
+                    if any(ready.fileobj is ear for ready, _ in selector.select(0 if is_buffered else POLL_S)):
+                        ear.recv(4096)
+                    self._exchange()
+            finally:
+                with self._lock:
+                    self._bell = None
+                    self._changed(False, self.problem or "the connection was closed")
+
+    def _exchange(self) -> None:
+        with self._lock:
+            self._client.loop_read()
+            if self._client.want_write():
+                self._client.loop_write()
+            self._client.loop_misc()
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        """An exception would end this thread and leave a connection that looks alive and hears nothing."""
+        while self._news and not self._closing.is_set():
+            try:
+                self._news.popleft()()
+            except Exception:
+                log.exception("Failed to handle an event from %s.", self.broker)
 
     def _on_socket_open(self, _client: mqtt.Client, _data: object, sock: Any) -> None:
         with contextlib.suppress(OSError):
@@ -109,36 +177,22 @@ class Connection:
         else:
             client.subscribe([(topic, 0) for topic in self._filters])
 
-    def _on_connect_fail(self, _client: mqtt.Client, _data: object) -> None:
-        error = sys.exc_info()[1]  # paho calls this from its handler, and passes nothing on.
-        self._changed(False, str(getattr(error, "strerror", None) or error or "no answer"))
-
     def _on_subscribe(self, _c: mqtt.Client, _data: object, _mid: int, codes: list[ReasonCode], _more: object) -> None:
         refused = any(code.is_failure for code in codes)
         self._changed(not refused, "it refused a subscription" if refused else "")
 
     def _on_disconnect(self, *_: object) -> None:
-        self._closed.set()
         self._changed(False, self.problem or "the connection was closed")
 
     def _changed(self, up: bool, problem: str) -> None:
-        with self._lock:
-            self._unsent.clear()
-            self._unsent_bytes = 0
-            is_news = (up, problem) != (self.up, self.problem)
+        self._unsent.clear()
+        self._unsent_bytes = 0
+        if (up, problem) != (self.up, self.problem) and not self._closing.is_set():
             self.up, self.problem = up, problem
-        if is_news:
-            self._guarded(self._on_change)
+            self._news.append(self._on_change)
 
     def _on_publish(self, _client: mqtt.Client, _data: object, message: mqtt.MQTTMessage) -> None:
-        self._guarded(lambda: self._on_message(message.topic, bytes(message.payload), message.retain))
-
-    def _guarded(self, call: Callable[[], None]) -> None:
-        """An exception would end paho's thread and leave a connection that looks alive and hears nothing."""
-        try:
-            call()
-        except Exception:
-            log.exception("Failed to handle an event from %s.", self.broker)
+        self._news.append(lambda: self._on_message(message.topic, bytes(message.payload), message.retain))
 
     def complaint(self) -> str:
         return f"Cannot reach the broker {self.broker}: {self.problem or 'no answer'}."

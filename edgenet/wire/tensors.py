@@ -13,6 +13,8 @@ MAX_TENSOR_BYTES = 256 << 20
 
 _NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPES = {name: np.dtype(name).newbyteorder("<") for name in (*_NAMES, "float16", "float32", "float64")}
+# NumPy works a name out anew each time, which takes longer than copying a small tensor.
+_NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
 _SCALE = DTYPES["float32"]
 
 # The name of a tensor that holds an input's file as it came. No ONNX tensor has it.
@@ -39,12 +41,13 @@ def encode(tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
 
 def _encode(name: str, array: NDArray[Any], codec: str) -> WireTensor:
     data = _quantise(array) if codec == "uint8" and array.dtype.kind == "f" and array.size else None
+    dtype = _NAME_OF.get(array.dtype) or array.dtype.name
     return WireTensor(
         name=name,
-        dtype=array.dtype.name,
+        dtype=dtype,
         shape=array.shape,
         codec="raw" if data is None else "uint8",
-        data=array.astype(DTYPES[array.dtype.name], copy=False).tobytes() if data is None else data,
+        data=array.astype(DTYPES[dtype], copy=False).tobytes() if data is None else data,
     )
 
 

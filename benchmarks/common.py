@@ -1,0 +1,88 @@
+"""What the parts of `make bench` share: the emulated boards, running a fleet, and writing tables and plots."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgenet import plots
+from edgenet.lab.feed import schedule_at
+from edgenet.lab.local import run_locally
+from edgenet.lab.recorder import Recorder
+from edgenet.lab.simulate import Simulation
+from edgenet.lab.summary import Summary
+from edgenet.topology.load import load_topology
+from edgenet.wire.experiments import Feed
+
+HERE = Path(__file__).parent
+EDGENET = [sys.executable, "-m", "edgenet"]
+MODEL_MS = 102
+ON_TIME_MS = 500
+BOARDS = [f"emulate.model_ms={MODEL_MS}", "emulate.link_mbit=50", "emulate.link_delay_ms=2"]
+SHARED = "policy.share_inputs=true"
+EXITS_OFF = ["policy.threshold=1", "policy.adapt=none"]
+FLEETS = {1: "single", 3: "mesh3", 5: "mesh5"}
+RATES = (20, 50, 100)
+
+
+@dataclass(frozen=True)
+class Bench:
+    bundle: str
+    pictures: str
+    report: Path
+
+    def run(self, topology: str, settings: Sequence[str], real: bool = False, **feed: Any) -> Summary:
+        """In the simulator, or with `real`, as processes."""
+        fleet, bundle = load_topology(topology, [f"model={self.bundle}", *settings], built_in=True)
+        recorder = Recorder(fleet, bundle, schedule_at(None, fleet, bundle, Feed(inputs=self.pictures, **feed)), None)
+        run_locally(bundle, recorder) if real else Simulation(bundle, recorder).run()
+        return recorder.finish()
+
+    def say(self, text: str) -> None:
+        print(f"{text}\n", flush=True)
+        with self.report.open("a") as file:
+            file.write(f"{text}\n\n")
+
+    def table(self, title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+        lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)]
+        self.say(f"## {title}\n\n" + "\n".join(lines))
+
+    def plot(self, name: str, series: Mapping[str, plots.Points], x_label: str, y_label: str) -> None:
+        x_max = max(x for points in series.values() for x, _ in points)
+        self.report.with_name(f"{name}.svg").write_text(plots.lines(series, x_label, y_label, x_max))
+        self.say(f"![{y_label}]({name}.svg)")
+
+
+def points(share: float | None) -> str:
+    return f"{100 * (share or 0):.1f}"
+
+
+def as_options(settings: Iterable[str]) -> list[str]:
+    return [word for setting in settings for word in ("--set", setting)]
+
+
+@contextlib.contextmanager
+def running(*commands: Sequence[object]) -> Iterator[list["subprocess.Popen[bytes]"]]:
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for command in commands:
+            process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        yield processes
+
+
+def on_ray(*words: object) -> Any:
+    """Runs ray_peer.py with no network but loopback, and returns what it reports."""
+    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    command = [*alone, sys.executable, str(HERE / "ray_peer.py"), *map(str, words)]
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(HERE.resolve())}
+    done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"Ray Serve did not run:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,78 @@
+"""With no emulation and exits off: what an agent costs, what a second core brings, and what batches would."""
+
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from common import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running
+
+from edgenet.bundle.inputs import InputSet
+from edgenet.bundle.manifest import open_bundle
+from edgenet.engine.sessions import Processor, RunFailed, Session
+from edgenet.engine.stages import Engine, least_ms
+from edgenet.transport.broker import LocalBroker
+
+COUNT, ROUNDS, BATCH = 300, 5, 4
+
+
+def bare_per_s(bench: Bench, engine: Engine) -> float:
+    """From each file's bytes to its label."""
+    inputs = InputSet(Path(bench.pictures), [])
+    pictures, started = [inputs.read(name) for name in inputs.names[:COUNT]], time.perf_counter()
+    for picture in pictures:
+        engine.infer(engine.prepare(picture), [1.0] * (len(engine.stage_ms) - 1))
+    return len(pictures) / (time.perf_counter() - started)
+
+
+def agents_per_s(bench: Bench, broker: str, count: int) -> float:
+    """Each agent is held to a core of its own. The broker has to share them."""
+    settings = as_options([f"model={bench.bundle}", f"brokers={broker}", SHARED, *EXITS_OFF])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "cores.toml")
+        path.write_text('[nodes.n0]\nrole = "source"\n' + "[nodes.n1]\n" * (count - 1))
+        source, *peers = (
+            ["taskset", "-c", str(core), *EDGENET, "agent", str(path), "--node", f"n{core}", *settings]
+            for core in range(count)
+        )
+        feed = ["--inputs", bench.pictures, "--count", str(count * COUNT), "--exit-when-done", "--json"]
+        with running(*peers):
+            summary = json.loads(subprocess.run([*source, *feed], capture_output=True, check=True).stdout)
+    return summary["throughput_per_s"] * summary["ok"] / summary["inputs"]
+
+
+def batch_gain(bench: Bench, engine: Engine) -> list[str]:
+    bundle, gains = open_bundle(bench.bundle), []
+    for stage, one in zip(bundle.manifest.stages, engine.examples, strict=True):
+        session = Session(bundle.folder / stage.file, Processor(["cpu"], threads=1))
+        several = {name: np.concatenate([array] * BATCH) for name, array in one.items()}
+        try:
+            gains.append(f"{least_ms(session.run, several) / BATCH / least_ms(session.run, one):.2f}")
+        except RunFailed:
+            gains.append("takes no batch")
+    return gains
+
+
+def measure(bench: Bench) -> None:
+    engine = Engine(open_bundle(bench.bundle), Processor(["cpu"], threads=1))
+    with LocalBroker() as local:
+        address = str(local.address)
+        rounds = [
+            (bare_per_s(bench, engine), agents_per_s(bench, address, 1), agents_per_s(bench, address, 2))
+            for _ in range(ROUNDS)
+        ]
+    ratios = {
+        "A bare ONNX Runtime loop, pictures a second": [bare for bare, _, _ in rounds],
+        "One agent's time over the loop's": [bare / one for bare, one, _ in rounds],
+        "Two agents' throughput over one's": [two / one for _, one, two in rounds],
+    }
+    rows = [
+        (name, f"{statistics.median(each):.3f}", f"{min(each):.3f} to {max(each):.3f}") for name, each in ratios.items()
+    ]
+    bench.table("Real cores", ("", f"Median of {ROUNDS}", "Range"), rows)
+    bench.say(
+        f"By stage, a picture's time in a batch of {BATCH} over its time alone: {', '.join(batch_gain(bench, engine))}."
+    )
