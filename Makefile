@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 BUNDLE ?= reference
 PICTURES ?= cifar10/test
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench faults
 
 demo: $(VENV)/.has-base
 	$(BIN)/edgenet demo
@@ -21,6 +21,10 @@ lint: $(VENV)/.has-lint,test,train
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+SEEDS ?= 10000
+faults: $(VENV)/.has-base
+	$(BIN)/python tests/faults.py $(SEEDS)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/bench.py "$(BUNDLE)" "$(PICTURES)" $(ARGS)

@@ -86,9 +86,11 @@ class Programs:
 
 
 class Listener:
-    def __init__(self, broker, *filters):
+    def __init__(self, broker, *filters, credentials=None):
         self.messages = queue.SimpleQueue()
-        (self._connection,) = connect([broker], filters, lambda topic, payload, _: self.messages.put((topic, payload)))
+        (self._connection,) = connect(
+            [broker], filters, lambda topic, payload, _: self.messages.put((topic, payload)), credentials
+        )
         self.publish = self._connection.publish
 
     def __enter__(self):

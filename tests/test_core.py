@@ -99,7 +99,7 @@ def test_gossip_carries_measured_stage_and_link_times():
     fleet.stage_ms = 20
     fleet.feed([HARD] * 60, gap_ms=100)
     fleet.run(7000)
-    state = fleet.cores["cam1"].state()
+    state = fleet.cores["cam1"].state(fleet.now_ms)
     assert state.link_ms == {"nano2": 6, "nano3": 6}
     assert state.stage_ms == pytest.approx([20] * 4, abs=0.1)
 

@@ -15,7 +15,7 @@ from edgenet.agent.runtime import Runtime, Ticket
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.inputs import printable, read_input
 from edgenet.bundle.pictures import open_picture
-from edgenet.core.node import MAX_WAITING
+from edgenet.core.intake import MAX_WAITING
 from edgenet.errors import EdgenetError, InputError
 from edgenet.tomlfile import as_settings
 from edgenet.topology.load import load_topology
@@ -26,14 +26,22 @@ class Agent:
     """One node of a fleet. It serves its peers from the moment it is made until it is closed.
 
     `topology` is a file or a built-in name. `node` may be left out if the topology has only one source.
-    `settings` overrides the file as `--set` does, for example `{"policy.threshold": 0.8}`.
+    `settings` overrides the file as `--set` does, for example `{"policy.threshold": 0.8}`. `credentials` is a folder,
+    as for `--credentials`.
     """
 
     def __init__(
-        self, topology: str | os.PathLike[str], node: str | None = None, *, settings: Mapping[str, object] | None = None
+        self,
+        topology: str | os.PathLike[str],
+        node: str | None = None,
+        *,
+        settings: Mapping[str, object] | None = None,
+        credentials: str | os.PathLike[str] | None = None,
     ) -> None:
         fleet, bundle = load_topology(os.fspath(topology), as_settings(settings or {}))
-        self._runtime = Runtime(fleet, bundle, node or fleet.only_source())
+        self._runtime = Runtime(
+            fleet, bundle, node or fleet.only_source(), credentials=Path(credentials) if credentials else None
+        )
         self._numbers = itertools.count()
         self._places = threading.Semaphore(MAX_WAITING // 2)
         self._runtime.start()

@@ -72,7 +72,7 @@ class Inference:
             except InputError as error:
                 event = ev.WorkFailed(Reason.BAD_INPUT, str(error))
             except (RunFailed, Malformed, MemoryError) as error:
-                event = ev.WorkFailed(Reason.STAGE_FAILED, str(error) or "out of memory")
+                event = ev.WorkFailed(Reason.STAGE_FAILED, str(error) or "out of memory", isinstance(error, Malformed))
             report(event)
 
     def _run_stage(self, work: ev.RunStage) -> ev.Event:

@@ -4,18 +4,25 @@ import logging
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from edgenet.agent.alarms import Alarms, now_ms
+from edgenet.bundle.inputs import MAX_INPUT_BYTES
 from edgenet.core import events as ev
 from edgenet.edge.emulated import EmulatedLink
 from edgenet.topology.fleet import Topology
+from edgenet.transport.client import Oversized
 from edgenet.transport.connection import Connection
-from edgenet.wire.topics import OPERATOR, Topics
+from edgenet.transport.credentials import find_credentials
+from edgenet.wire.topics import OPERATOR, Kind, Topics
 
 # These travel on a second connection to each broker, so that gossip, credit and answers never wait behind them.
 BULK = ("work", "edge", "input", "offer")
+_GOSSIP: tuple[Kind, ...] = ("state", "status")
+# The largest input, under the longest topic.
+MAX_BULK_PACKET = MAX_INPUT_BYTES + (1 << 17)
 
 log = logging.getLogger("edgenet")
 
@@ -27,20 +34,25 @@ class Network:
         node: str,
         report: Callable[[ev.MessageArrived | ev.BrokerChanged], None],
         chance: random.Random,
+        credentials: Path | None = None,
     ) -> None:
         self._node, self._report = node, report
         self._topics = topics = Topics(topology.name)
         self._status = topics.of(node, "status")
-        self.counts: Counter[str] = Counter()
-        small = [topics.of("+", "state"), topics.of("+", "status")]
-        small += [topics.of("+", "answer", node), topics.of("+", "control", node), topics.of(OPERATOR, "experiment")]
+        self.counts: Counter[str] = Counter(unsent=0, oversized=0, malformed_order=0)
+        self._always = [topics.of("+", "answer", node), topics.of("+", "control", node)]
+        self._always.append(topics.of(OPERATOR, "experiment"))
+        small = self._filters([node] if topology.is_large else ["+"])
+        login = find_credentials(credentials, topology.brokers, node)
         bulk = [topics.of("+", "work", node), topics.of(node, "input", "#"), topics.of(node, "offer", "#")]
         bulk.append(topics.of("+", "edge", f"{node}/+"))
         self._pairs: list[tuple[Connection, Connection]] = []
         for index, broker in enumerate(topology.brokers):
             on_message, on_change = partial(self._on_message, index), partial(self._on_change, index)
-            with_will = Connection(broker, small, on_message, on_change, will=(self._status, b"offline"))
-            self._pairs.append((with_will, Connection(broker, bulk, on_message, on_change)))
+            with_will = Connection(broker, small, on_message, on_change, (self._status, b"offline"), login)
+            self._pairs.append(
+                (with_will, Connection(broker, bulk, on_message, on_change, None, login, MAX_BULK_PACKET))
+            )
         self._up: set[int] = set()
         self._complained: set[int] = set()
         self._changing = threading.Lock()
@@ -59,6 +71,13 @@ class Network:
             for connection in pair:
                 connection.start()
 
+    def _filters(self, names: Sequence[str]) -> list[str]:
+        return [*self._always, *(self._topics.of(name, kind) for name in names for kind in _GOSSIP)]
+
+    def follow(self, names: Sequence[str]) -> None:
+        for small, _ in self._pairs:
+            small.listen(self._filters([self._node, *names]))
+
     def publish(self, order: ev.Publish) -> None:
         topic = self._topics.of(self._node, order.kind, order.to)
         for pair in self._pairs if order.broker is None else [self._pairs[order.broker]]:
@@ -73,10 +92,11 @@ class Network:
         address = self._topics.parse(topic)
         if address is None or retained:
             return
+        self.counts["oversized"] += isinstance(payload, Oversized)
         if topic == self._status and payload == b"offline":
             # The will of this node's last connection, which the broker has only now given up on.
             self._pairs[broker][0].publish(self._status, b"online", retain=True)
-        elif address.node != self._node or address.kind in BULK:
+        elif address.node != self._node or address.kind in (*BULK, "state"):
             arrive = partial(self._report, ev.MessageArrived(address, payload, broker))
             self._cross(self._inward, address.kind, len(topic) + len(payload), arrive)
 

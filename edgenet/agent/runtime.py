@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 import msgspec
@@ -25,11 +26,14 @@ from edgenet.core import events as ev
 from edgenet.core.node import Core
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
+from edgenet.transport.client import Oversized
 from edgenet.wire.experiments import unpack_experiment
 from edgenet.wire.messages import Confirmation, State, pack
 from edgenet.wire.results import Reason, Result, for_topic
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import OPERATOR
+
+MAX_DRAIN_MS, DRAIN_GRACE_MS = 10_000.0, 300.0
 
 log = logging.getLogger("edgenet")
 
@@ -46,7 +50,13 @@ class Ticket:
 
 class Runtime:
     def __init__(
-        self, topology: Topology, bundle: Bundle, node: str, seed: int | None = None, threads: int | None = None
+        self,
+        topology: Topology,
+        bundle: Bundle,
+        node: str,
+        seed: int | None = None,
+        threads: int | None = None,
+        credentials: Path | None = None,
     ) -> None:
         """Loads and warms the stages. Nothing touches the network until `start`."""
         topology.require_node(node)
@@ -61,7 +71,7 @@ class Runtime:
         for_core, for_link = (random.Random(None if seed is None else f"{seed}/{node}/{use}") for use in range(2))
         self._core = Core(topology, me, for_core, now_ms(), own_scheduler(topology))
         self._lock = threading.Lock()
-        self.network = Network(topology, node, self._from_network, for_link)
+        self.network = Network(topology, node, self._from_network, for_link, credentials)
         self.experiments = Experiments(topology, bundle.manifest, node, self._retune, self._confirm)
         self._timer = Alarms()
         self._results: queue.SimpleQueue[ev.Deliver | None] = queue.SimpleQueue()
@@ -84,6 +94,16 @@ class Runtime:
             thread.start()
             self._threads[name] = thread
         self.network.start()
+
+    def drain(self) -> None:
+        """Takes no more inputs, asks its peers to send no more, and returns when its work is done or time is up."""
+        self._handle(ev.Draining())
+        give_up_ms, idle_since_ms = now_ms() + MAX_DRAIN_MS, now_ms()
+        # Tokens that were sent before the peers heard of it are still to come.
+        while now_ms() < min(give_up_ms, idle_since_ms + DRAIN_GRACE_MS * self.network.connected + 1):
+            time.sleep(0.01)
+            with self._lock:
+                idle_since_ms = idle_since_ms if self._core.is_idle or self.failure else now_ms()
 
     def close(self) -> None:
         """Ends each open request as `stopped`, signs off, and waits for the threads."""
@@ -116,7 +136,7 @@ class Runtime:
 
     def state(self) -> State:
         with self._lock:
-            return self._core.state()
+            return self._core.state(now_ms())
 
     def peer_states(self) -> dict[str, State]:
         with self._lock:
@@ -136,6 +156,8 @@ class Runtime:
     def _from_network(self, event: ev.MessageArrived | ev.BrokerChanged) -> None:
         if isinstance(event, ev.BrokerChanged) or event.address.kind not in ("input", "offer", "experiment"):
             self._handle(event)
+        elif self._core.exchange.mirror.stands_by:
+            return
         elif event.address.node == OPERATOR:
             try:
                 self.experiments.hear(unpack_experiment(event.payload))
@@ -144,6 +166,8 @@ class Runtime:
         elif event.address.node == self.node:
             _, kind, name = event.address
             fault = None if self.node in self.topology.sources else EdgenetError(f"{self.node} is not a source")
+            if isinstance(event.payload, Oversized):
+                fault = TooLarge(event.payload.size)
             if kind == "input":
                 self.take(name, event.payload, Ticket(), now_ms(), fault)
             else:
@@ -168,6 +192,8 @@ class Runtime:
                         self._inference.order(order)
                     case ev.Publish():
                         self.network.publish(order)
+                    case ev.Follow(names):
+                        self.network.follow(names)
                     case ev.SetTimer(at_ms):
                         self._timer.add(at_ms, partial(self._handle, ev.TimerFired()), replace=True)
                     case ev.Accept(Ticket(on_accept=on_accept)) if on_accept:

@@ -20,6 +20,7 @@ def agent(
     out: o.Out = None,
     exit_when_done: Annotated[bool, Option("--exit-when-done", help="Stop when the feed has its results.")] = False,
     settings: o.Settings = None,
+    credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
     """Run one device's agent until it is stopped. Any feed option makes it play a feed first."""

@@ -1,14 +1,17 @@
 import contextlib
+import shlex
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from edgenet.cli import options as o
+from edgenet.cli.output import print_facts, print_json
 from edgenet.errors import EdgenetError
 
-app = typer.Typer(no_args_is_help=True, help="Start an MQTT broker.")
+app = typer.Typer(no_args_is_help=True, help="Start an MQTT broker, or write a secured set-up for one.")
 
 
 @app.command()
@@ -28,3 +31,39 @@ def run(
         while local.running:
             time.sleep(0.2)
         raise EdgenetError(f"{local.name} ended unexpectedly.")
+
+
+@app.command()
+def init(
+    topology: Annotated[str, Argument(metavar="TOPOLOGY", help="A topology file or name, or a cut graph's file.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the set-up is, or is to be. Keep it private.")],
+    client: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Add one who sends inputs, and reads results.")
+    ] = None,
+    operator: Annotated[list[str] | None, Option(metavar="NAME", help="Add one who may also watch and steer.")] = None,
+    revoke: Annotated[list[str] | None, Option(metavar="NAME", help="Shut this identity out.")] = None,
+    renew: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Give it a new key, and revoke its old one.")
+    ] = None,
+    at: Annotated[str | None, Option(metavar="PATH", help="Where DIR/broker will be on the broker's machine.")] = None,
+    settings: o.Settings = None,
+    credentials: o.Credentials = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a Mosquitto set-up with TLS, an identity for each party, and ACLs. Run it again to add or revoke."""
+    from edgenet.lab.parties import parties_of
+    from edgenet.transport.setup import Setup
+
+    fleet, brokers, nodes = parties_of(topology, settings or [])
+    named = {"node": nodes, "client": client or [], "operator": operator or []}
+    parties = [(name, role) for role, names in named.items() for name in names]
+    outcome = Setup(out).write(fleet, brokers, parties, revoke or [], renew or [], at)
+    if as_json:
+        print_json(outcome)
+        return
+    facts = {"Added": outcome.added, "Kept": outcome.kept, "Shut out": outcome.revoked}
+    steps = {f"Broker {address}": f"mosquitto -c {shlex.quote(path)}" for address, path in outcome.brokers.items()}
+    steps["Each party"] = f"gets its own folder of {out / 'identities'}, for --credentials"
+    if outcome.kept or outcome.revoked:
+        steps["Running brokers"] = "need the new files, and a restart"
+    print_facts(f"{out} secures {fleet}.", {key: ", ".join(names) for key, names in facts.items() if names} | steps)

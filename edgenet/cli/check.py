@@ -11,7 +11,9 @@ from edgenet.errors import InputError
 def check(
     file: Annotated[str, Argument(help="A topology's file or name, a graph file, or a bundle's folder or `demo`.")],
     draw: Annotated[Path | None, Option(metavar="FILE.svg", help="Draw a graph, or a bundle's.")] = None,
+    rate: Annotated[float, Option(min=0, max=1e6, metavar="R", help="Inputs a second, for the bandwidth.")] = 10,
     settings: o.Settings = None,
+    credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
     """Validate a topology, a bundle or a graph, and explain it."""
@@ -21,7 +23,7 @@ def check(
 
     try:
         is_graph = draw or is_graph_file(Path(file).expanduser())
-        explanation = explain_graph(file, settings or [], draw) if is_graph else explain(file, settings or [])
+        explanation = explain_graph(file, settings or [], draw) if is_graph else explain(file, settings or [], rate)
     except InputError as error:
         if as_json:
             print_json({"valid": False, "errors": str(error).splitlines()})

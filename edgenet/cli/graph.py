@@ -22,6 +22,7 @@ def run(
     inputs: o.Inputs = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write outputs.jsonl and summary.json there.")] = None,
     settings: o.Settings = None,
+    credentials: o.Credentials = None,
     broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
 ) -> None:

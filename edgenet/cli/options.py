@@ -1,5 +1,6 @@
 """Arguments and options that several verbs share."""
 
+import os
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -30,6 +31,18 @@ class CodecKind(str, Enum):
 TopologyName = Annotated[str, Argument(metavar="TOPOLOGY", help="A topology file, or a built-in name such as mesh3.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Overrides a key of the file. May be repeated.")
+]
+
+
+def _pass_on(folder: Path | None) -> None:
+    """Through the environment, which also reaches the processes that the command starts."""
+    if folder:
+        os.environ["EDGENET_CREDENTIALS"] = str(folder)
+
+
+Credentials = Annotated[
+    Path | None,
+    Option(metavar="DIR", envvar="EDGENET_CREDENTIALS", callback=_pass_on, help="A folder from `edgenet broker init`."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 Broker = Annotated[

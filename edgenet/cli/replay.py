@@ -20,6 +20,7 @@ def replay(
     repeat: o.Repeat = 1,
     on_node: Annotated[bool, Option("--on-node", help="The source plays the feed from its own disk.")] = False,
     settings: o.Settings = None,
+    credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
     """Feed agents that are already running. Policy keys given with --set hold for this run only."""

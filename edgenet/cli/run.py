@@ -13,6 +13,7 @@ def run(
     sweep: o.Sweep = None,
     repeat: o.Repeat = 1,
     settings: o.Settings = None,
+    credentials: o.Credentials = None,
     broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
 ) -> None:

@@ -13,6 +13,7 @@ def simulate(
     sweep: o.Sweep = None,
     repeat: o.Repeat = 1,
     settings: o.Settings = None,
+    credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
     """As `run`, on a fake clock: the agents' own core, with answers recorded from the real model."""

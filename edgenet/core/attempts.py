@@ -17,8 +17,8 @@ MIN_PATIENCE_MS = 1000.0
 
 
 class Attempts:
-    def __init__(self, requests: Requests, counts: Counter[str]) -> None:
-        self._requests, self._counts = requests, counts
+    def __init__(self, requests: Requests, peers: PeerTable, counts: Counter[str]) -> None:
+        self._requests, self._peers, self._counts = requests, peers, counts
         # Jobs that came back, until the queues have a place for them.
         self.returned: deque[Job] = deque()
         self._slowest_ms = 0.0
@@ -30,6 +30,8 @@ class Attempts:
         elif answer.refused is None:
             if request.checkpoint:
                 self._slowest_ms = max(self._slowest_ms, now_ms - request.sent_ms)
+                if peer := self._peers.get(request.sent_to):
+                    peer.trust.worked()
             self._requests.answer(request, answer.best, answer.path, outputs, now_ms)
         else:
             request.saw(answer.best, answer.path)
@@ -41,12 +43,19 @@ class Attempts:
         if why in (Reason.DEADLINE.value, Reason.SHED.value):
             self._requests.close(request, now_ms, Reason(why))
             return
-        request.failures += why != Reason.QUEUE_FULL.value
+        if why != Reason.QUEUE_FULL.value:
+            request.failures += 1
+        if why not in (Reason.QUEUE_FULL.value, Reason.BAD_INPUT.value):
+            self._blame(request, now_ms)
         if request.failures < MAX_FAILURES:
             self._retry(request)
         else:
             failed = why == Reason.STAGE_FAILED.value
             self._requests.close(request, now_ms, Reason.STAGE_FAILED if failed else Reason.NO_ROUTE)
+
+    def _blame(self, request: Request, now_ms: float) -> None:
+        if peer := self._peers.get(request.sent_to):
+            peer.trust.failed(now_ms)
 
     def on_peer_lost(self, name: str) -> None:
         for request in self._requests:
@@ -61,11 +70,12 @@ class Attempts:
             self.returned.append(job)
             self._counts["retries"] += 1
 
-    def sweep(self, topology: Topology, peers: PeerTable, now_ms: float) -> None:
+    def sweep(self, topology: Topology, now_ms: float) -> None:
         """A token may be away for twice what its stages could take at the back of the longest queue."""
         self.returned = deque(job for job in self.returned if self._requests.wants(job, now_ms))
-        self._slowest_ms = max(0.98 * self._slowest_ms, peers.longest_wait_ms() * (topology.stage_count - 1))
+        self._slowest_ms = max(0.98 * self._slowest_ms, self._peers.longest_wait_ms() * (topology.stage_count - 1))
         patience_ms = min(MIN_PATIENCE_MS + 2 * self._slowest_ms, topology.policy.give_up_s * 1000 / 3)
         for request in self._requests:
-            if request.checkpoint and now_ms - request.sent_ms > patience_ms:
+            if request.checkpoint and now_ms > min(request.sent_ms + patience_ms, request.overdue_ms):
+                self._blame(request, now_ms)
                 self._retry(request)

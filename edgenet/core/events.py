@@ -25,6 +25,10 @@ class InputArrived:
     # Set for an input that is known to be bad already, so that it still gets its one result.
     fault: tuple[Reason, str] | None = None
 
+    @property
+    def size(self) -> int:
+        return len(self.data) if isinstance(self.data, bytes) else 0
+
 
 @dataclass(frozen=True, slots=True)
 class StageFinished:
@@ -44,6 +48,8 @@ class TensorsPacked:
 class WorkFailed:
     reason: Reason
     detail: str
+    # The token's fault, and none of this node's.
+    is_malformed: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +94,11 @@ class TimerFired:
 
 
 @dataclass(frozen=True, slots=True)
+class Draining:
+    """Take no more inputs, have peers send no more, and finish what is here."""
+
+
+@dataclass(frozen=True, slots=True)
 class Stopping:
     pass
 
@@ -102,6 +113,7 @@ Event = (
     | GossipDue
     | PolicyChanged
     | TimerFired
+    | Draining
     | Stopping
 )
 
@@ -135,6 +147,13 @@ class Publish:
 
 
 @dataclass(frozen=True, slots=True)
+class Follow:
+    """In a large fleet: the only nodes whose gossip and status are wanted."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Accept:
     """An input that was waiting has been taken, and its latency counts from now."""
 
@@ -162,4 +181,4 @@ class Tell:
     warning: bool = False
 
 
-Instruction = RunStage | PackTensors | Publish | Accept | Deliver | SetTimer | Tell
+Instruction = RunStage | PackTensors | Publish | Follow | Accept | Deliver | SetTimer | Tell

@@ -1,5 +1,6 @@
 """This node's side of every conversation with its peers: gossip, probes, credit, tokens and answers."""
 
+import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from edgenet.core.answers import AnswerParts, in_parts
-from edgenet.core.events import CodecCost, Instruction, MessageArrived, Publish, Tell
+from edgenet.core.events import CodecCost, Follow, Instruction, MessageArrived, Publish, Tell
+from edgenet.core.mirror import Mirror
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import JobQueue
 from edgenet.edge.reader import EdgeReaders
@@ -17,7 +19,9 @@ from edgenet.wire import messages
 from edgenet.wire.messages import Answer, Chunk, Credit, Outputs, Ping, Pong, State, Token, Verdict
 from edgenet.wire.tensors import Malformed, Tensors, WireTensor, decode
 
-PING_GAP_MS = 1000.0
+# A peer that many nodes send to is pinged less often by each.
+PING_GAP_MS, PING_GAP_PER_SENDER_MS = 1000.0, 100.0
+IDLE_EDGE_MS = 5000.0
 PING_PADDING = bytes(50 * 50 * 4)  # The thesis times a link with a 50 x 50 matrix.
 
 
@@ -60,14 +64,20 @@ class Exchange:
         emit: Callable[[Instruction], None],
         on_lost: Callable[[str], None],
         backlog_ms: Callable[[], float],
+        chance: random.Random,
+        now_ms: float,
     ) -> None:
         self._topology, self._me, self._inputs = topology, me, inputs
         self._counts, self._emit, self._on_lost = counts, emit, on_lost
         self._backlog_ms = backlog_ms
-        self.peers = PeerTable(topology, me.node, me.boot, me.model)
+        self.peers = PeerTable(topology, me.node, me.boot, me.model, chance, now_ms)
+        self.mirror = Mirror(topology, me.boot, counts, emit, now_ms)
         buffer_bytes = int(topology.file.nodes[me.node].buffer_mb * 2**20)
         self.readers = EdgeReaders(topology.senders(me.node), buffer_bytes, counts)
-        self._answer_parts = AnswerParts()
+        self._answer_parts = AnswerParts(counts)
+        self._tidied_ms = now_ms
+        if topology.is_large:
+            emit(Follow(tuple(self.peers.following.names)))
 
     def tune(self, topology: Topology) -> None:
         self._topology = topology
@@ -76,7 +86,8 @@ class Exchange:
     def receive(self, message: MessageArrived, now_ms: float) -> TokenRead | AnswerRead | None:
         """Handles what concerns only the peers, and returns what concerns a request."""
         sender, kind, to = message.address
-        if sender == self._me.node or to not in ("", self._me.node):
+        is_own = sender == self._me.node
+        if to not in ("", self._me.node) or (kind != "state" if is_own else self.mirror.stands_by):
             return None
         if sender not in self._topology.file.nodes:
             self._counts["unknown_node"] += 1
@@ -85,8 +96,10 @@ class Exchange:
             if kind == "work":
                 return self._on_chunk(sender, messages.unpack(message.payload, Chunk), message.broker)
             if kind == "answer":
-                return self._on_answer(sender, messages.unpack(message.payload, Answer), now_ms)
-            if kind == "state":
+                return self._on_answer(sender, messages.unpack(message.payload, Answer), message.broker, now_ms)
+            if is_own:
+                self.mirror.hear(messages.unpack_state(message.payload), message.broker, now_ms)
+            elif kind == "state" and self.peers.listens_to(sender):
                 self._on_state(sender, messages.unpack_state(message.payload), message.broker, now_ms)
             elif kind == "control":
                 self._on_control(sender, messages.unpack_control(message.payload), message.broker, now_ms)
@@ -102,14 +115,14 @@ class Exchange:
         if verdict and (verdict.label >= len(self._me.labels) or verdict.exit >= self._topology.stage_count):
             raise Malformed("a verdict that this model cannot give")
 
-    def _on_answer(self, sender: str, answer: Answer, now_ms: float) -> AnswerRead | None:
+    def _on_answer(self, sender: str, answer: Answer, broker: int, now_ms: float) -> AnswerRead | None:
         if peer := self.peers.get(sender):
             peer.reported(answer.backlog_ms, now_ms)
         if self._me.labels or answer.refused is not None:
             self._check(answer.best, required=answer.refused is None)
             return AnswerRead(answer)
         self._check(answer.best)
-        whole = self._answer_parts.add(sender, answer)
+        whole = self._answer_parts.add(sender, broker, answer)
         return None if whole is None else AnswerRead(answer, decode(messages.unpack(whole, Outputs).tensors))
 
     def _on_chunk(self, sender: str, chunk: Chunk, broker: int) -> TokenRead | None:
@@ -133,8 +146,12 @@ class Exchange:
 
     def _on_state(self, sender: str, state: State, broker: int, now_ms: float) -> None:
         peer = self.peers.get(sender)
-        if peer and (peer.state.boot, peer.state.model) != (state.boot, state.model):
-            self._lose(peer, "restarted")
+        if peer and peer.state.boot != state.boot:
+            # A twin's, or a straggler. If the peer has restarted, its will or its silence ends this entry first.
+            self._counts["other_boot"] += 1
+            return
+        if peer and peer.state.model != state.model:
+            self._lose(peer, "has another model now")
             peer = None
         if peer is None:
             peer = self.peers.add(sender, state)
@@ -147,6 +164,14 @@ class Exchange:
         if state.sequence >= peer.state.sequence:
             peer.state, peer.queued = state, state.queued
             peer.reported(state.backlog_ms, now_ms)
+            self._judge(peer, now_ms)
+
+    def _judge(self, peer: Peer, now_ms: float) -> None:
+        if self.peers.uses(peer) and self.peers.judge(peer, now_ms):
+            if peer.fault:
+                self._emit(Tell(f"{peer.name} {peer.fault}. Working around it.", warning=not peer.state.draining))
+            elif not peer.trust.is_lost:
+                self._emit(Tell(f"{peer.name} takes work again."))
 
     def _on_control(self, sender: str, control: messages.Control | None, broker: int, now_ms: float) -> None:
         peer = self.peers.get(sender)
@@ -162,7 +187,7 @@ class Exchange:
             peer.queued = control.queued
             peer.reported(control.backlog_ms, now_ms)
 
-    def introduction(self) -> State:
+    def introduction(self, now_ms: float) -> State:
         """The part of this node's gossip that says what it is and whom it reaches."""
         me, links = self._me, [peer for peer in self.peers if peer.round_trips][:64]
         return State(
@@ -174,6 +199,8 @@ class Exchange:
             precision=me.precision,
             emulated=self._topology.emulated,
             gossip_ms=self._topology.policy.gossip_ms,
+            uptime_ms=round(max(0.0, now_ms - self.mirror.started_ms)),
+            senders=len(self.readers),
             max_token_bytes=self.readers.max_message_bytes,
             stages=tuple(sorted(self._topology.stages(me.node))),
             link_ms={peer.name: round(peer.link_ms, 3) for peer in links},
@@ -191,16 +218,23 @@ class Exchange:
     def _lose(self, peer: Peer, why: str) -> None:
         self.peers.remove(peer)
         self.readers.close(peer.name)
-        self._answer_parts.forget(peer.name)
         self._emit(Tell(f"{peer.name} {why}."))
         self._on_lost(peer.name)
 
     def sweep(self, now_ms: float) -> None:
         for peer in self.peers.silent(now_ms):
             self._lose(peer, "has gone silent")
+        self.mirror.sweep(now_ms)
+        if self.peers.review(now_ms):
+            self._emit(Follow(tuple(self.peers.following.names)))
+        if now_ms - self._tidied_ms >= IDLE_EDGE_MS:
+            self._tidied_ms = now_ms
+            self.readers.close_idle()
         for peer in filter(self.peers.uses, self.peers):
+            self._judge(peer, now_ms)
             self.probe(peer, now_ms)
-            if now_ms - peer.pinged_ms >= PING_GAP_MS:
+            gap_ms = PING_GAP_PER_SENDER_MS * peer.state.senders if peer.round_trips else 0
+            if now_ms - peer.pinged_ms >= max(PING_GAP_MS, gap_ms):
                 peer.pinged_ms = now_ms
                 for padding in (b"", PING_PADDING) if self._topology.plans else (PING_PADDING,):
                     ping = Ping(sent_ms=now_ms, padding=padding)
@@ -213,7 +247,9 @@ class Exchange:
     def grant(self, sender: str, broker: int | None = None) -> None:
         if self.readers.credit_is_due(sender) and (credit := self.readers.credit(sender, tuple(self._inputs.by_stage))):
             credit = replace(credit, backlog_ms=self._backlog_ms())
-            self._emit(Publish("control", sender, messages.pack(credit), self._route(sender, broker)))
+            self._emit(
+                Publish("control", sender, messages.pack(credit), self._route(sender) if broker is None else broker)
+            )
 
     def send_token(self, peer: Peer, token: Token) -> None:
         for chunk in peer.writer.write(messages.pack(token), tag=token.stage):
@@ -234,6 +270,7 @@ class Exchange:
         for part in [answer] if outputs is None else in_parts(answer, messages.pack(Outputs(tuple(outputs)))):
             self._emit(Publish("answer", token.origin, messages.pack(part), self._route(token.origin)))
 
-    def _route(self, name: str, fallback: int | None = None) -> int | None:
+    def _route(self, name: str) -> int | None:
+        """A node that is not followed may be on any broker."""
         peer = self.peers.get(name)
-        return peer.broker if peer else fallback
+        return peer.broker if peer else None

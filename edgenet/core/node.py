@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import random
-from collections import Counter, deque
+from collections import Counter
 
 from msgspec.structs import replace
 
@@ -14,11 +14,13 @@ from edgenet.core.attempts import Attempts
 from edgenet.core.audits import Audits
 from edgenet.core.choices import Choice, Scheduler
 from edgenet.core.exchange import Exchange, Identity, TokenRead
+from edgenet.core.intake import MAX_HELD_BYTES, Intake
 from edgenet.core.outbox import Outbox
 from edgenet.core.planner import Planner
 from edgenet.core.queues import Job, JobQueue, first_of
 from edgenet.core.requests import Requests
 from edgenet.core.schedulers import make_scheduler
+from edgenet.core.trust import Trust
 from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
 from edgenet.wire.messages import State, Token, Vitals
@@ -26,7 +28,8 @@ from edgenet.wire.results import Reason
 from edgenet.wire.tensors import FILE, WireTensor, decode
 
 SWEEP_MS = 100.0
-MAX_WAITING = 256
+# A stage that has taken so long, and so many times its usual time, has hung.
+HUNG_MS, HUNG_TIMES = 1000.0, 10
 # Beyond the places in the two queues: requests whose tokens are with peers.
 MAX_AWAY = 4096
 # The weight of the newest stage time in its moving average.
@@ -45,16 +48,15 @@ class Core:
         self.counts: Counter[str] = Counter()
         self.inputs, self.outputs = JobQueue(topology.stage_count), JobQueue(topology.stage_count)
         self.requests = Requests(me, self.counts, self._out.append)
-        self._attempts = Attempts(self.requests, self.counts)
-        self.exchange = Exchange(
-            topology, me, self.inputs, self.counts, self._out.append, self._attempts.on_peer_lost, self._backlog_ms
-        )
+        self._intake = Intake(self.requests)
+        feedback = (self.counts, self._out.append, lambda name: self._attempts.on_peer_lost(name), self._backlog_ms)
+        self.exchange: Exchange = Exchange(topology, me, self.inputs, *feedback, chance, now_ms)
+        self._attempts: Attempts = Attempts(self.requests, self.exchange.peers, self.counts)
         self._tune(topology, scheduler, now_ms)
-        # Inputs with no schedule, until the queues have a place for them.
-        self._waiting: deque[ev.InputArrived] = deque()
         # The engine works either on a job or for these audits.
         self._auditing: Audits | None = None
         self._running: Job | None = None
+        self._hung_ms, self._own_trust = math.inf, Trust()
         self._sequence = 0
         self._vitals = Vitals()
         self._sweep_ms = now_ms
@@ -82,7 +84,8 @@ class Core:
         # First, so that no answer counts as on time because the timer was late.
         self.requests.expire(now_ms)
         if isinstance(event, ev.InputArrived):
-            self._on_input(event, now_ms)
+            if self._intake.admits(event, self._obstacle(now_ms), now_ms):
+                self._admit(event, now_ms)
         elif not self._stopped:
             self._on_event(event, now_ms)
         if not self._stopped:
@@ -103,60 +106,45 @@ class Core:
                 job.hold_packed(tensors)
                 if self._planner:
                     self._planner.packed(job)
-            case ev.WorkFailed(reason, detail):
-                job = self._take_running()
-                self._dequeue(job)
-                if reason is Reason.STAGE_FAILED and not self.counts["failed_here"]:
-                    self._out.append(ev.Tell(f"Stage {job.stage} failed: {detail}", warning=True))
-                self.counts["failed_here"] += reason is Reason.STAGE_FAILED
-                self._abandon(job.token, reason, now_ms, detail)
+            case ev.WorkFailed():
+                self._on_work_failed(event, now_ms)
             case ev.MessageArrived():
                 received = self.exchange.receive(event, now_ms)
                 if isinstance(received, TokenRead):
                     self._on_token(received, event.broker, now_ms)
                 elif received:
                     self._attempts.on_answer(received.answer, received.outputs, now_ms)
-            case ev.BrokerChanged(connected=True):
-                self._gossip()
-            case ev.BrokerChanged(broker):
-                self.exchange.broker_lost(broker)
+            case ev.BrokerChanged(broker, connected):
+                self.exchange.mirror.broker_changed(broker, connected, now_ms)
+                self._gossip(now_ms) if connected else self.exchange.broker_lost(broker)
             case ev.GossipDue(vitals, counts):
                 self._vitals = vitals
                 self.counts |= Counter(counts)
-                self._gossip()
+                self._gossip(now_ms)
             case ev.PolicyChanged(topology, codecs, scheduler):
                 self._me = dataclasses.replace(self._me, codecs=codecs)
                 self._tune(topology, scheduler, now_ms)
-                self._gossip()
+                self._gossip(now_ms)
             case ev.TimerFired():
                 self._on_timer(now_ms)
+            case ev.Draining():
+                self._intake.is_closed = True
+                self._gossip(now_ms)
             case ev.Stopping():
                 self._stopped = True
-                for arrival in self._waiting:
-                    self.requests.open(arrival, now_ms)
-                for request in self.requests:
-                    self.requests.close(request, now_ms, Reason.STOPPED)
+                self._intake.stop(now_ms)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.inputs or self.outputs or self.requests or self._intake.first)
 
     # Inputs
-
-    def _on_input(self, arrival: ev.InputArrived, now_ms: float) -> None:
-        fault: tuple[Reason, str | None] | None = (Reason.STOPPED, None) if self._stopped else arrival.fault
-        if fault is None and arrival.scheduled_ms is None:
-            if len(self._waiting) < MAX_WAITING:
-                self._waiting.append(arrival)
-                return
-            fault = (Reason.QUEUE_FULL, None)
-        elif fault is None and (obstacle := self._obstacle(now_ms)):
-            fault = (obstacle, None)
-        if fault:
-            self.requests.close(self.requests.open(arrival, now_ms), now_ms, *fault)
-        else:
-            self._admit(arrival, now_ms)
 
     def _obstacle(self, now_ms: float) -> Reason | None:
         if now_ms < self.adaptation.next_input_ms:
             return Reason.PACED
-        if (self.inputs.full and not self._planner) or self._attempts.returned or len(self.requests) >= self._max_open:
+        is_over_limit = len(self.requests) >= self._max_open or self.requests.held_bytes >= MAX_HELD_BYTES
+        if (self.inputs.full and not self._planner) or self._attempts.returned or is_over_limit:
             return Reason.QUEUE_FULL
         return None
 
@@ -168,9 +156,9 @@ class Core:
         return Job(replace(token, floor=floor), expires_ms, data)
 
     def _can_take_waiting(self, now_ms: float) -> bool:
-        if not self._waiting or self._obstacle(now_ms):
+        if not (first := self._intake.first) or self._obstacle(now_ms):
             return False
-        job = self._first_job(self._waiting[0].data, 0, now_ms + self.requests.life_ms)
+        job = self._first_job(first.data, 0, now_ms + self.requests.life_ms)
         return not (self._planner and len(self.requests)) or self._planner.has_room(job, self.outputs, now_ms)
 
     def _admit(self, arrival: ev.InputArrived, now_ms: float) -> None:
@@ -227,7 +215,7 @@ class Core:
         self.exchange.grant(read.sender, broker)
 
     def _take_running(self) -> Job:
-        job, self._running = self._running, None
+        job, self._running, self._hung_ms = self._running, None, math.inf
         assert job is not None, "the engine reported work that it was not given"
         return job
 
@@ -237,6 +225,21 @@ class Core:
             self.exchange.readers.release(job.sender, job.held_bytes)
             self.exchange.grant(job.sender)
 
+    def _on_work_failed(self, failure: ev.WorkFailed, now_ms: float) -> None:
+        job = self._take_running()
+        self._dequeue(job)
+        if failure.is_malformed:
+            self.counts["malformed"] += 1
+        elif failure.reason is Reason.STAGE_FAILED:
+            if not self.counts["failed_here"]:
+                self._out.append(ev.Tell(f"Stage {job.stage} failed: {failure.detail}", warning=True))
+            self.counts["failed_here"] += 1
+            was_benched = self._own_trust.is_benched(now_ms)
+            self._own_trust.failed(now_ms)
+            if self._own_trust.is_benched(now_ms) and not was_benched:
+                self._gossip(now_ms)
+        self._abandon(job.token, failure.reason, now_ms, failure.detail)
+
     def _on_stage_finished(self, finished: ev.StageFinished, now_ms: float) -> None:
         job, planner = self._take_running(), self._planner
         self._dequeue(job)
@@ -244,6 +247,7 @@ class Core:
         elapsed_ms = max(0.0, finished.elapsed_ms - (planner.unpack_ms(job) if planner else 0.0))
         self._stage_ms[stage] += SMOOTHING * (elapsed_ms - self._stage_ms[stage])
         self.counts["stages_run"] += 1
+        self._own_trust.worked()
         if self._audits:
             self._audits.worked(elapsed_ms)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
@@ -306,7 +310,7 @@ class Core:
         for job in [*self.inputs, *self.outputs]:
             if job is not self._running and not self.requests.wants(job, now_ms):
                 self._discard(job)
-        self._attempts.sweep(self._topology, self.exchange.peers, now_ms)
+        self._attempts.sweep(self._topology, now_ms)
 
     def _discard(self, job: Job) -> None:
         self._dequeue(job)
@@ -320,12 +324,13 @@ class Core:
             self._requeue()
             self._outbox.send(self._running, now_ms)
         while self._can_take_waiting(now_ms):
-            self._out.append(ev.Accept(self._waiting[0].ticket))
-            self._admit(self._waiting.popleft(), now_ms)
+            arrival = self._intake.take()
+            self._out.append(ev.Accept(arrival.ticket))
+            self._admit(arrival, now_ms)
             self._outbox.send(self._running, now_ms)
         if self._running is None and self._auditing is None and (self.inputs or self.outputs or self._audits):
             self._start_work(now_ms)
-        paced = self._waiting and now_ms < self.adaptation.next_input_ms
+        paced = self._intake.first and now_ms < self.adaptation.next_input_ms
         next_input_ms = self.adaptation.next_input_ms if paced else math.inf
         due_ms = min(self._sweep_ms, self.adaptation.due_ms, self.requests.next_expiry_ms, next_input_ms)
         if due_ms < self._timer_ms:
@@ -360,7 +365,7 @@ class Core:
                 self._dequeue(job)
                 self._abandon(job.token, Reason.DEADLINE, now_ms)
             else:
-                self._running = job
+                self._running, self._hung_ms = job, now_ms + max(HUNG_MS, HUNG_TIMES * self._stage_ms[job.stage])
                 self._out.append(ev.RunStage(job.stage, job.data, job.token.tensors if job.data is None else ()))
                 return
 
@@ -377,14 +382,17 @@ class Core:
             return round(self._planner.backlog_ms(), 3)
         return round(sum(n * ms for n, ms in zip(self.inputs.by_stage, self._stage_ms, strict=True)), 3)
 
-    def _gossip(self) -> None:
+    def _gossip(self, now_ms: float) -> None:
         self._sequence += 1
-        self._out.append(ev.Publish("state", "", messages.pack_state(self.state())))
+        if not self.exchange.mirror.stands_by:
+            self._out.append(ev.Publish("state", "", messages.pack_state(self.state(now_ms))))
 
-    def state(self) -> State:
+    def state(self, now_ms: float) -> State:
         me, interval_ms = self._me, self.adaptation.interval_ms
         return replace(
-            self.exchange.introduction(),
+            self.exchange.introduction(now_ms),
+            draining=self._intake.is_closed,
+            ailing=now_ms > self._hung_ms or self._own_trust.is_benched(now_ms),
             sequence=self._sequence,
             queued=tuple(self.inputs.by_stage),
             input_queue=len(self.inputs),

@@ -1,5 +1,6 @@
 """Takes tokens from the output queue to peers: where a planner placed them, or else by the thesis's rules."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 
@@ -89,3 +90,7 @@ class Outbox:
         if request := self._requests.of(job.token):
             checkpoint = Job(replace(job.token, tensors=()), job.expires_ms, job.data, codec=job.codec)
             request.checkpoint, request.sent_to, request.sent_ms = checkpoint, peer.name, now_ms
+            request.overdue_ms = self._planner.overdue_ms(job, peer, now_ms) if self._planner else math.inf
+            peer.trust.tried(now_ms)
+            if peer.trust.is_lost:
+                self._exchange.peers.judge(peer, now_ms)

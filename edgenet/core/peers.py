@@ -1,10 +1,13 @@
 """What this node knows of the others: who is alive, on which broker, how loaded, and how far away."""
 
+import random
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from edgenet.core.following import Following
 from edgenet.core.schedulers import Candidate
+from edgenet.core.trust import Trust
 from edgenet.edge.writer import EdgeWriter
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State
@@ -13,6 +16,14 @@ LINK_WINDOW_MS = 5000.0  # The thesis's moving average.
 MIN_SILENCE_MS = 1000.0
 SILENT_PERIODS = 3.5
 REFILL_MS = 100.0
+# How often a node in a large fleet looks at whom it follows, in silences; and the backlog at which it tries another.
+REVIEW_SILENCES = 2
+BUSY_MS = 100.0
+
+
+def silence_ms(gossip_ms: float) -> float:
+    """After which a node is taken for gone."""
+    return max(MIN_SILENCE_MS, SILENT_PERIODS * gossip_ms)
 
 
 @dataclass(eq=False)
@@ -35,13 +46,28 @@ class Peer:
     # By how much its reports have lately exceeded that: the work that others keep giving it.
     foreign_ms: float = 0.0
     reported_ms: float = float("-inf")
+    trust: Trust = field(default_factory=Trust)
+    # Why it gets no work that could go elsewhere, as the rest of a sentence.
+    fault: str = ""
+    # How many brokers have been given up on, because nothing sent through them was answered; and when the last.
+    detours: int = 0
+    detoured_ms: float = float("-inf")
     # When each token that was sent there arrives, and the work that it brings.
     _on_the_way: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=256))
 
     @property
     def broker(self) -> int:
         """The first in file order on which it was lately heard. Keeping to one keeps an edge in order."""
-        return min(self.heard_ms)
+        return sorted(self.heard_ms)[self.detours % len(self.heard_ms)] if self.detours else min(self.heard_ms)
+
+    def fault_at(self, now_ms: float) -> str:
+        if self.state.draining:
+            return "is about to stop"
+        if self.state.ailing:
+            return "reports that its stages fail or hang"
+        if now_ms - self.writer.asked_ms > MIN_SILENCE_MS:
+            return "does not answer on its work topic: the link to it is too slow or down, or an ACL denies it"
+        return "keeps losing or failing tokens" if self.trust.is_benched(now_ms) else ""
 
     @property
     def link_ms(self) -> float:
@@ -97,16 +123,20 @@ class Peer:
 class PeerTable:
     """Holds live peers only: a reading that expires takes its peer with it."""
 
-    def __init__(self, topology: Topology, node: str, boot: str, model: str) -> None:
+    def __init__(
+        self, topology: Topology, node: str, boot: str, model: str, chance: random.Random, now_ms: float
+    ) -> None:
         self._node, self._boot, self._model = node, boot, model
         self._live: dict[str, Peer] = {}
         self._hops: dict[int, list[Peer]] = {}
         self._streams = 0
+        self._reviewed_ms = now_ms
+        self.following = Following(topology, node, chance, now_ms)
         self.tune(topology)
 
     def tune(self, topology: Topology) -> None:
         self._topology = topology
-        self.receivers = frozenset(() if topology.policy.scheduler == "local" else topology.receivers(self._node))
+        self.receivers = frozenset(() if topology.policy.scheduler == "local" else self.following.names)
         self._hops.clear()
 
     def __iter__(self) -> Iterator[Peer]:
@@ -114,6 +144,9 @@ class PeerTable:
 
     def get(self, name: str) -> Peer | None:
         return self._live.get(name)
+
+    def listens_to(self, name: str) -> bool:
+        return not self._topology.is_large or name in self.following.names
 
     def add(self, name: str, state: State) -> Peer:
         self._streams += 1
@@ -128,19 +161,42 @@ class PeerTable:
     def silent(self, now_ms: float) -> list[Peer]:
         """Forgets the brokers on which a peer has gone quiet, and returns the peers that are left with none."""
         for peer in self._live.values():
-            since_ms = now_ms - max(MIN_SILENCE_MS, SILENT_PERIODS * peer.state.gossip_ms)
+            since_ms = now_ms - silence_ms(peer.state.gossip_ms)
             peer.heard_ms = {broker: at_ms for broker, at_ms in peer.heard_ms.items() if at_ms >= since_ms}
         return [peer for peer in self._live.values() if not peer.heard_ms]
 
+    def judge(self, peer: Peer, now_ms: float) -> bool:
+        """True if its fault has changed."""
+        if now_ms - max(peer.writer.asked_ms, peer.detoured_ms) > MIN_SILENCE_MS / 2:
+            peer.detours, peer.detoured_ms = peer.detours + 1, now_ms
+        before, peer.fault = peer.fault, peer.fault_at(now_ms)
+        if peer.fault != before:
+            self._hops.clear()
+        return peer.fault != before
+
+    def review(self, now_ms: float) -> bool:
+        """In a large fleet, swaps the silent and the busiest for others. True if those that it follows have changed."""
+        period_ms = silence_ms(self._topology.policy.gossip_ms)
+        if not self._topology.is_large or now_ms - self._reviewed_ms < REVIEW_SILENCES * period_ms:
+            return False
+        self._reviewed_ms = now_ms
+        fit = {peer.name: peer.state.backlog_ms for peer in self if not peer.fault and peer.state.model == self._model}
+        spare = max((name for name in fit if fit[name] > BUSY_MS), key=fit.__getitem__, default=None)
+        if not self.following.review(fit.__contains__, spare, now_ms - period_ms, now_ms):
+            return False
+        self._live = {name: peer for name, peer in self._live.items() if self.listens_to(name)}
+        self.tune(self._topology)
+        return True
+
     def hops(self, stage: int) -> list[Peer]:
-        """The live peers that a token for this stage may go to."""
-
-        def able(name: str) -> bool:
-            peer = self._live.get(name)
-            return name in self.receivers and peer is not None and self.uses(peer) and stage in peer.state.stages
-
+        """The live peers that a token for this stage may go to. One with a fault is a last resort."""
         if stage not in self._hops:
-            self._hops[stage] = [self._live[name] for name in self._topology.next_hops(self._node, able)]
+            able = {peer.name: peer for peer in self if self.uses(peer) and stage in peer.state.stages}
+            names = {name for name, peer in able.items() if not peer.fault}
+            if not names and stage not in self._topology.stages(self._node):
+                names = {name for name, peer in able.items() if not peer.state.draining}
+            hops = self._topology.next_hops(self._node, names.__contains__, self.following.names)
+            self._hops[stage] = [able[name] for name in hops]
         return self._hops[stage]
 
     def uses(self, peer: Peer) -> bool:

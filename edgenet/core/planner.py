@@ -25,6 +25,7 @@ SLACK = 0.15
 HANDLING_MS = 0.3
 # After so long unused, a stage's time falls back to what it was at warm-up.
 STALE_MS = 2000.0
+OVERDUE_MS = 100.0
 
 
 class Planner:
@@ -87,6 +88,13 @@ class Planner:
         peer.expect(arrival_ms, self._work_at(peer, job.stage, job.codec))
         return arrival_ms
 
+    def overdue_ms(self, job: Job, peer: Peer, now_ms: float) -> float:
+        """When a token that was just sent is better taken for lost, so that a second attempt can meet the deadline."""
+        rest = range(job.stage, len(self._stage_ms))
+        if not self._topology.deadline_ms or not all(stage in peer.state.stages for stage in rest):
+            return math.inf
+        return now_ms + OVERDUE_MS + 2 * (peer.backlog_ms(now_ms) + sum(peer.state.stage_ms[job.stage :]))
+
     def _uplink_ms_per_byte(self) -> float:
         """A hop crosses this node's link and the peer's, so its own takes at most half of the quickest hop's time."""
         return min((peer.ms_per_byte for peer in self._peers if peer.round_trips), default=0.0) / 2
@@ -133,6 +141,8 @@ class Planner:
     def _home_ms(self, job: Job) -> float:
         """A whole round trip, to be safe: an answer that is just too late has cost its compute for nothing."""
         origin = self._peers.get(job.token.origin)
+        if origin is None and job.token.origin != self._me.node:  # It is not followed, so it counts as the farthest.
+            return max((peer.link_ms for peer in self._peers), default=0.0)
         return origin.link_ms if origin else 0.0
 
     # Choosing

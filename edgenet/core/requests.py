@@ -24,6 +24,7 @@ class Request:
     name: str
     arrived_ms: float
     expires_ms: float
+    size: int
     attempt: int = 0
     failures: int = 0
     best: Verdict | None = None
@@ -33,6 +34,8 @@ class Request:
     checkpoint: Job | None = None
     sent_to: str = ""
     sent_ms: float = 0.0
+    # When a planner would no longer expect an answer.
+    overdue_ms: float = math.inf
 
     def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
         """A deeper exit is taken to know better."""
@@ -46,6 +49,7 @@ class Requests:
         self._open: dict[int, Request] = {}
         self._expiries: list[tuple[float, int]] = []
         self._numbers = 0
+        self.held_bytes = 0
 
     def tune(self, topology: Topology) -> None:
         deadline_ms = topology.deadline_ms
@@ -75,7 +79,10 @@ class Requests:
 
     def open(self, arrival: InputArrived, now_ms: float) -> Request:
         arrived_ms = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms
-        request = Request(self._numbers, arrival.ticket, arrival.name, arrived_ms, arrived_ms + self.life_ms)
+        request = Request(
+            self._numbers, arrival.ticket, arrival.name, arrived_ms, arrived_ms + self.life_ms, arrival.size
+        )
+        self.held_bytes += arrival.size
         self._numbers += 1
         self._open[request.number] = request
         heapq.heappush(self._expiries, (request.expires_ms, request.number))
@@ -100,6 +107,7 @@ class Requests:
     def close(self, request: Request, now_ms: float, reason: Reason | None = None, detail: str | None = None) -> None:
         """The only way out of the table, so no request can end twice."""
         del self._open[request.number]
+        self.held_bytes -= request.size
         best = request.best
         self._counts[reason.value if reason else "ok"] += 1
         result = Result(

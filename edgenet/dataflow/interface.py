@@ -15,7 +15,7 @@ from edgenet.core import events as ev
 from edgenet.dataflow.network import NetworkGraph
 from edgenet.edge.reader import EdgeReaders
 from edgenet.edge.writer import IDLE_PROBE_GAP_MS, PROBE_GAP_MS, EdgeWriter
-from edgenet.topology.fleet import Topology
+from edgenet.topology.fleet import SMALL_FLEET, Topology
 from edgenet.topology.schema import Node, TopologyFile
 from edgenet.wire import messages, values
 from edgenet.wire.messages import Chunk, Credit
@@ -39,6 +39,8 @@ class _Ports:
         self._is_closed = False
         self.counts: Counter[str] = Counter()
         self._network = Network(Topology(file, name, ()), node, self._on_event, random.Random())
+        if len(nodes) > SMALL_FLEET:
+            self._network.follow(graph.devices if node in graph.servers else graph.servers)
 
     def start(self) -> None:
         threading.Thread(target=self._network.delays.run, name="link", daemon=True).start()

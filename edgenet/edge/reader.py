@@ -1,6 +1,6 @@
 """The receiving ends of all of a node's interface edges: reassembly, order, duplicates, and one shared buffer."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ from edgenet.wire.messages import Chunk, Credit
 
 # So many messages arrived or consumed make a credit worth sending before the next periodic one.
 NEWS_PER_CREDIT = 8
+MAX_PARTS = 20_000
 
 
 @dataclass
@@ -20,28 +21,37 @@ class _Inbound:
     # Bytes of whole messages that were read and not yet released.
     held: int = 0
     parts: list[bytes] = field(default_factory=list)
+    parts_bytes: int = 0
     parts_span: tuple[int, int] = (0, 0)
     news: int = 0
     reported: int = 0
 
+    def clear_parts(self) -> None:
+        self.parts, self.parts_bytes = [], 0
+
     @property
     def claim(self) -> int:
         """The most of the buffer that this sender can come to fill with no further grant."""
-        return self.held + sum(map(len, self.parts)) + max(0, self.limit - self.seen)
+        return self.held + self.parts_bytes + max(0, self.limit - self.seen)
 
 
 class EdgeReaders:
     """Half the buffer is split evenly among the senders. The other half is lent to those with larger messages."""
 
     def __init__(self, senders: Collection[str], buffer_bytes: int, counts: Counter[str]) -> None:
-        self._edges = {sender: _Inbound() for sender in senders}
+        self._senders = frozenset(senders)
+        self._edges: defaultdict[str, _Inbound] = defaultdict(_Inbound)
+        self._heard: set[str] = set()
         self.max_message_bytes = buffer_bytes // 2
         self._share = self.max_message_bytes // max(1, len(senders))
         self._borrowers: set[str] = set()
         self._counts = counts
 
     def __contains__(self, sender: str) -> bool:
-        return sender in self._edges
+        return sender in self._senders
+
+    def __len__(self) -> int:
+        return len(self._edges)
 
     @property
     def claimed_bytes(self) -> int:
@@ -50,6 +60,7 @@ class EdgeReaders:
     def read(self, sender: str, chunk: Chunk) -> bytes | None:
         """The message that this chunk completes. Its bytes count against the sender until `release`."""
         edge = self._edges[sender]
+        self._heard.add(sender)
         if not chunk.data:
             self._on_probe(edge, chunk)
             return None
@@ -65,12 +76,17 @@ class EdgeReaders:
         edge.seen = end
         if not edge.parts and chunk.offset != chunk.start:
             return None
+        # A piece costs memory beyond its bytes, so a message must not come in crumbs.
+        if len(edge.parts) > MAX_PARTS:
+            self._lose(edge)
+            return None
         edge.parts.append(chunk.data)
+        edge.parts_bytes += len(chunk.data)
         edge.parts_span = (chunk.start, chunk.size)
         if end < chunk.start + chunk.size:
             return None
         message = b"".join(edge.parts)
-        edge.parts.clear()
+        edge.clear_parts()
         edge.held += len(message)
         edge.wanted = 0
         edge.news += 1
@@ -86,13 +102,13 @@ class EdgeReaders:
         edge.news = NEWS_PER_CREDIT
 
     def _lose(self, edge: _Inbound) -> None:
-        edge.parts.clear()
+        edge.clear_parts()
         self._counts["lost_on_edge"] += 1
 
     def _restart(self, edge: _Inbound, stream: str, offset: int) -> None:
         edge.stream, edge.wanted = stream, 0
         edge.seen = edge.limit = edge.reported = offset
-        edge.parts.clear()
+        edge.clear_parts()
 
     def release(self, sender: str, size: int) -> None:
         self._edges[sender].held -= size
@@ -102,6 +118,15 @@ class EdgeReaders:
         """Takes back the grant of a sender that is gone. If it returns, its next probe starts afresh."""
         if sender in self._edges:
             self._restart(self._edges[sender], "", 0)
+
+    def close_idle(self) -> None:
+        """Those that have sent nothing, not even a probe, since the last call."""
+        for sender in self._edges.keys() - self._heard:
+            self.close(sender)
+            if not self._edges[sender].held:
+                del self._edges[sender]
+                self._borrowers.discard(sender)
+        self._heard.clear()
 
     def credit_is_due(self, sender: str) -> bool:
         edge = self._edges[sender]
@@ -113,7 +138,7 @@ class EdgeReaders:
         edge = self._edges[sender]
         if not edge.stream:
             return None
-        used = edge.held + sum(map(len, edge.parts))
+        used = edge.held + edge.parts_bytes
         room = self._share - used
         if edge.wanted > room and used + edge.wanted - self._share <= self._lendable(sender):
             room = edge.wanted

@@ -22,6 +22,8 @@ class EdgeWriter:
         self._unconfirmed: deque[tuple[int, int]] = deque()
         self._wanted = 0
         self._probed_ms = -math.inf
+        # When the oldest probe that still has no answer went out.
+        self.asked_ms = math.inf
 
     @property
     def open(self) -> bool:
@@ -59,15 +61,16 @@ class EdgeWriter:
             return False
         self._seen = credit.seen
         self._limit = credit.limit
+        self.asked_ms = math.inf
         while self._unconfirmed and self._unconfirmed[0][0] <= self._seen:
             self._unconfirmed.popleft()
         return True
 
     def probe(self, now_ms: float) -> Chunk | None:
         """States the offset, often while the two ends may be out of step. It must travel behind the chunks."""
-        in_step = self.open and self._seen == self._sent and not self._wanted
+        in_step = self.open and self._seen == self._sent and not self._wanted and self.asked_ms == math.inf
         if now_ms - self._probed_ms < (IDLE_PROBE_GAP_MS if in_step else PROBE_GAP_MS):
             return None
-        self._probed_ms = now_ms
+        self._probed_ms, self.asked_ms = now_ms, min(self.asked_ms, now_ms)
         wanted, self._wanted = self._wanted, 0
         return Chunk(stream=self.stream, offset=self._sent, start=self._sent, size=wanted)

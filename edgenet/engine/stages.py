@@ -32,6 +32,8 @@ class Engine:
         self._manifest = manifest = bundle.manifest
         held = range(bundle.stage_count) if held is None else held
         self._sessions: dict[str, Session] = {}
+        # As at warm-up.
+        self._code_shapes: dict[int, tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
         # What a token carries into each stage, for a picture of noise or the bundle's example.
         self.examples: list[Tensors] = []
@@ -114,11 +116,16 @@ class Engine:
 
     def unpack(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
         bottleneck = self._manifest.stages[index].bottleneck
+        limit = codecs.MAX_TENSOR_BYTES
+        if not self._manifest.inputs:  # Its pictures all get one size, and so its tokens hardly vary.
+            limit = min(limit, 4 * sum(array.nbytes for array in self.examples[index].values()))
         if index == 0 and packed and packed[0].name == codecs.FILE:
             return self.prepare(packed[0].data)
         if bottleneck is None or not packed or packed[0].codec != "bottleneck":
-            return codecs.decode(packed)
-        tensors = codecs.decode([replace(packed[0], codec="raw", name=CODE), *packed[1:]])
+            return codecs.decode(packed, limit)
+        tensors = codecs.decode([replace(packed[0], codec="raw", name=CODE), *packed[1:]], limit)
+        if self._code_shapes.setdefault(index, packed[0].shape) != packed[0].shape:
+            raise codecs.Malformed("a bottleneck's code of the wrong shape")
         decoded = self._sessions[bottleneck.decoder].run({CODE: tensors.pop(CODE)})
         return {**tensors, bottleneck.tensor: decoded[TENSOR]}
 

@@ -10,9 +10,11 @@ from edgenet.bundle.manifest import MANIFEST, Bundle, Manifest, open_bundle
 from edgenet.engine.sessions import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
+from edgenet.lab.bandwidth import bandwidth
 from edgenet.topology.findings import cautions
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import built_in_names, load_topology
+from edgenet.topology.weak_points import WeakPoint, weak_points
 
 
 class Explanation(NamedTuple):
@@ -20,11 +22,11 @@ class Explanation(NamedTuple):
     data: dict[str, Any]
 
 
-def explain(name: str, settings: Sequence[str]) -> Explanation:
+def explain(name: str, settings: Sequence[str], rate: float) -> Explanation:
     path = Path(name).expanduser()
     is_folder = path.is_dir() and (name not in built_in_names() or (path / MANIFEST).exists())
     if not (name == "demo" or is_folder or path.name == MANIFEST):
-        return _topology(*load_topology(name, settings))
+        return _topology(*load_topology(name, settings), rate)
     if settings:
         raise InputError(f"--set changes a topology, but {name} is a bundle.")
     return _bundle(open_bundle(path.parent if path.name == MANIFEST else name))
@@ -35,7 +37,7 @@ def _some(items: Iterable[object], limit: int = 12) -> str:
     return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
 
 
-def _topology(topology: Topology, bundle: Bundle) -> Explanation:
+def _topology(topology: Topology, bundle: Bundle, rate: float) -> Explanation:
     policy, local = topology.policy, topology.policy.scheduler == "local"
     floor = f", falling to {topology.threshold_min:g} under load" if policy.adapt == "threshold" else ""
     facts = {
@@ -47,9 +49,12 @@ def _topology(topology: Topology, bundle: Bundle) -> Explanation:
         "Thresholds": _some(topology.thresholds) + floor if topology.thresholds else "none: there is one stage",
     }
     nodes = {}
+    holders = [
+        {name for name in topology.nodes if stage in topology.stages(name)} for stage in range(1, topology.stage_count)
+    ]
     for name, node in topology.file.nodes.items():
         stages = sorted(topology.stages(name))
-        hops = (hop for stage in range(1, topology.stage_count) for hop in topology.hops_for(name, stage))
+        hops = (hop for able in holders for hop in topology.next_hops(name, able.__contains__))
         receivers = [] if local else list(dict.fromkeys(hops))
         emulated = ", ".join(f"{key} {value:g}" for key, value in msgspec.to_builtins(topology.emulation(name)).items())
         passes = f"passes work to {_some(receivers)}" if receivers else "passes nothing on"
@@ -57,10 +62,27 @@ def _topology(topology: Topology, bundle: Bundle) -> Explanation:
             emulated and f"; emulates {emulated}"
         )
         nodes[name] = {"role": node.role, "stages": stages, "passes_to": receivers}
+    points, need = weak_points(topology), bandwidth(topology, bundle, rate)
+    facts["Single points of failure"] = "; ".join(map(_in_words, points[:12])) or "none but each source, for its inputs"
+    for stage, sizes in enumerate(need.token_bytes, start=1):
+        facts[f"Token to stage {stage}"] = ", ".join(f"{codec} {size:,} bytes" for codec, size in sizes.items())
+    source, broker = (
+        " to ".join(dict.fromkeys(f"{one:,.1f}" for one in span)) for span in (need.source_mbit, need.broker_mbit)
+    )
+    facts["Bandwidth"] = (
+        f"at {rate:g} inputs/s that all leave their source once, {source} Mbit/s from each source and {broker} "
+        f"each way at the broker; {need.idle_mbit:.2f} for an idle node"
+    )
     warnings = cautions(topology)
     facts |= {f"Warning {number}": text for number, text in enumerate(warnings, start=1)}
     data = {"kind": "topology", "name": topology.name, "model": bundle.model_id, "thresholds": topology.thresholds}
-    return Explanation(facts, data | {"nodes": nodes, "warnings": warnings, "settings": topology.file})
+    more: dict[str, Any] = {"nodes": nodes, "single_points_of_failure": points, "bandwidth": need}
+    return Explanation(facts, data | more | {"warnings": warnings, "settings": topology.file})
+
+
+def _in_words(point: WeakPoint) -> str:
+    harm = f"{_some(point.cuts_short, 5)} cannot reach the last exit" if point.cuts_short else "each node works alone"
+    return f"without the {point.kind} {point.name}, {harm}"
 
 
 def _bundle(bundle: Bundle) -> Explanation:

@@ -21,7 +21,7 @@ from edgenet.lab.child import Parent
 from edgenet.lab.local import MAX_PROCESSES, STOP_S
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.transport.broker import LocalBroker
-from edgenet.transport.connection import connect
+from edgenet.transport.connection import require_reach
 
 log = logging.getLogger("edgenet")
 
@@ -58,8 +58,7 @@ class LocalNetwork:
         network = self._network
         with contextlib.ExitStack() as stack:
             if brokers := network.settings.brokers:
-                for connection in connect(list(map(BrokerAddress.parse, brokers)), ["edgenet/v1/_"], lambda *_: None):
-                    connection.close()
+                require_reach(list(map(BrokerAddress.parse, brokers)), network.devices[0])
             else:
                 local = stack.enter_context(LocalBroker(broker))
                 log.info("Started %s on %s.", local.name, local.address)

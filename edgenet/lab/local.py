@@ -19,8 +19,7 @@ from edgenet.lab.child import Launch, News
 from edgenet.lab.recorder import Recorder
 from edgenet.topology.fleet import Topology
 from edgenet.transport.broker import LocalBroker
-from edgenet.transport.connection import connect
-from edgenet.wire.topics import Topics
+from edgenet.transport.connection import require_reach
 
 MAX_PROCESSES = 256
 MEET_MS = 15_000.0
@@ -45,8 +44,7 @@ def run_locally(bundle: Bundle, recorder: Recorder, broker: str = "auto") -> Non
 @contextlib.contextmanager
 def _with_broker(topology: Topology, choice: str) -> Iterator[Topology]:
     if topology.brokers:
-        for connection in connect(topology.brokers, [Topics(topology.name).of("+", "status")], lambda *_: None):
-            connection.close()
+        require_reach(topology.brokers, topology.nodes[0])
         yield topology
         return
     with LocalBroker(choice) as broker:

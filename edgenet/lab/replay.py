@@ -18,6 +18,7 @@ from edgenet.lab.experiment import Conductor, own_feed, split_settings
 from edgenet.lab.feed import Arrival
 from edgenet.lab.recorder import Recorder
 from edgenet.transport.connection import Connection, connect
+from edgenet.transport.credentials import find_credentials
 from edgenet.wire.experiments import Experiment, OwnFeed
 from edgenet.wire.messages import Confirmation, unpack, unpack_state
 from edgenet.wire.results import Reason, Result
@@ -70,6 +71,7 @@ class Replay:
         self._accepted_ms: dict[str, float] = {}
         self._start_ms = float("inf")
         self._swept_ms = 0.0
+        self._was_answered = False
         self._connections: list[Connection] = []
 
     def run(self) -> None:
@@ -78,10 +80,15 @@ class Replay:
         kinds: tuple[Kind, ...] = ("results", "accepted")
         filters = [topics.of("+", "state"), *(topics.of(node, kind) for node in sources for kind in kinds)]
         filters += [topics.of("+", "control", OPERATOR)] if self._conductor else []
-        self._connections = connect(self._topology.brokers, filters, self._on_message)
+        login = find_credentials(None, self._topology.brokers, None)
+        role = login and login.role
+        if role == "node" or (role == "client" and self._conductor):
+            raise InputError(f"These credentials are a {role}'s, and the broker's ACL lets only an operator do this.")
+        self._connections = connect(self._topology.brokers, filters, self._on_message, login)
         try:
-            with self._changed:
-                self._find_sources()
+            if role != "client":  # It may not read gossip.
+                with self._changed:
+                    self._find_sources()
             with self._conductor.in_force(list(self._recorder.states)) if self._conductor else contextlib.nullcontext():
                 self._start_ms = now_ms()
                 for number, arrival in enumerate(self._schedule):
@@ -89,6 +96,8 @@ class Replay:
                 with self._changed:
                     while self._open:
                         self._wait(100)
+            if not self._was_answered:
+                self._recorder.warn("No result came: the source is offline, or the broker's ACL denies this login.")
         finally:
             with self._changed:
                 for key in list(self._open):
@@ -102,7 +111,10 @@ class Replay:
         if not self._changed.wait_for(lambda: all(node in states for node in sources), timeout_s):
             node = next(node for node in sources if node not in states)
             command = f"edgenet agent {self._topology.title} --node {node}"
-            raise EdgenetError(f"{node} of the fleet {self._topology.name} is not online. Start it with `{command}`.")
+            hint = "" if states else " If it is running, the broker's ACL denies this login its gossip."
+            raise EdgenetError(
+                f"{node} of the fleet {self._topology.name} is not online. Start it with `{command}`.{hint}"
+            )
         for node in sources:
             if states[node].model != self._bundle.model_id:
                 text = f"{node} runs model {states[node].model}, but the topology names {self._bundle.model_id}."
@@ -175,6 +187,7 @@ class Replay:
                 sent.at_ms = self._accepted_ms[sent.arrival.node] = now_ms()
             elif address.kind == "results":
                 result = msgspec.json.decode(payload, type=Result)
+                self._was_answered = True
                 if result.input in self._open:
                     self._record(result.input, result)
                 elif self._on_node and result.input.startswith(self._run) and len(self._early) < MAX_EXPECTED:

@@ -1,5 +1,6 @@
 """One device's agent in the foreground, with or without a feed of its own."""
 
+import contextlib
 import logging
 import os
 import time
@@ -20,10 +21,17 @@ log = logging.getLogger("edgenet")
 
 
 def serve(runtime: Runtime) -> None:
-    """Ends only by an exception: Ctrl-C, or the failure of one of the agent's threads."""
-    while not runtime.failure:
-        time.sleep(POLL_S)
-    raise runtime.failure
+    """Until a signal, after which it drains; or until one of the agent's threads fails."""
+    with contextlib.suppress(KeyboardInterrupt):
+        while not runtime.failure:
+            time.sleep(POLL_S)
+        raise runtime.failure
+    _drain(runtime)
+
+
+def _drain(runtime: Runtime) -> None:
+    log.info("%s: finishing its work. A second signal stops it at once.", runtime.node)
+    runtime.drain()
 
 
 def open_feed(runtime: Runtime, bundle: Bundle, run: str, order: OwnFeed) -> Player:
@@ -52,6 +60,10 @@ def play_on(runtime: Runtime, recorder: Recorder) -> None:
                 raise failure
             if is_done:
                 return
-    except BaseException:
+    except BaseException as error:
+        with contextlib.suppress(KeyboardInterrupt):
+            player.cancel()
+            if isinstance(error, KeyboardInterrupt):
+                _drain(runtime)
         player.stop()
         raise

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import random
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,6 +44,10 @@ class _Node:
     outward: EmulatedLink
     inward: EmulatedLink
     timer: object = None
+    follows: tuple[str, ...] = ()
+    # Messages that have reached it, and their bytes.
+    heard: int = 0
+    heard_bytes: int = 0
 
 
 @dataclass
@@ -61,30 +66,31 @@ class Simulation:
         records = recording.records(self._schedule.inputs, (arrival.name for arrival in self._schedule))
         self._numbers, self._records = {name: number for number, name in enumerate(records)}, list(records.values())
         self._gossip_ms = topology.policy.gossip_ms
-        self._now_ms, self._start_ms = 0.0, 1500 + MEET_PERIODS * self._gossip_ms
+        self.now_ms, self._start_ms = 0.0, 1500 + MEET_PERIODS * self._gossip_ms
         self._due: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._nodes: dict[str, _Node] = {}
+        self.nodes: dict[str, _Node] = {}
+        self._followers: defaultdict[str, dict[str, _Node]] = defaultdict(dict)
         measured = recording.timings().only(topology.codecs)
         for name in topology.nodes:
             emulate, chance = topology.emulation(name), random.Random(f"{seed}/{name}")
             timings = measured.slowed(emulate.model_ms) if emulate.model_ms else measured
             me = replace(identity_of(topology, bundle, name, "0", timings), provider="simulated")
             link = (emulate.link_mbit or 0, emulate.link_delay_ms or 0, emulate.loss or 0)
-            core = Core(topology, me, chance, self._now_ms, own_scheduler(topology))
-            self._nodes[name] = _Node(name, core, timings, EmulatedLink(*link, chance), EmulatedLink(*link, chance))
-            self._at(self._now_ms + chance.random() * self._gossip_ms, partial(self._gossip, self._nodes[name]))
+            core = Core(topology, me, chance, self.now_ms, own_scheduler(topology))
+            self.nodes[name] = _Node(name, core, timings, EmulatedLink(*link, chance), EmulatedLink(*link, chance))
+            self._at(self.now_ms + chance.random() * self._gossip_ms, partial(self._gossip, self.nodes[name]))
         recorder.mode = "simulated"
 
     def run(self) -> None:
         for name in self._schedule.sources:
-            self._at(self._start_ms, partial(self._feed, self._nodes[name], self._arrivals_at(name)))
+            self._at(self._start_ms, partial(self._feed, self.nodes[name], self._arrivals_at(name)))
         tally, total = self._recorder.tally, self._schedule.total
         while len(tally) < total:
-            self._now_ms, _, call = heapq.heappop(self._due)
+            self.now_ms, _, call = heapq.heappop(self._due)
             call()
-        for node in self._nodes.values():
-            self._recorder.add_state(node.name, node.core.state(), self._in_run_s(self._now_ms))
+        for node in self.nodes.values():
+            self._recorder.add_state(node.name, node.core.state(self.now_ms), self._in_run_s(self.now_ms))
 
     def _arrivals_at(self, node: str) -> Iterator[Arrival]:
         return (arrival for arrival in self._schedule if arrival.node == node)
@@ -93,12 +99,12 @@ class Simulation:
         return round((at_ms - self._start_ms) / 1000, 6)
 
     def _at(self, at_ms: float, call: Callable[[], None]) -> None:
-        heapq.heappush(self._due, (max(at_ms, self._now_ms), next(self._order), call))
+        heapq.heappush(self._due, (max(at_ms, self.now_ms), next(self._order), call))
 
     def _gossip(self, node: _Node) -> None:
         self._handle(node, ev.GossipDue(Vitals()))
-        self._recorder.add_state(node.name, node.core.state(), self._in_run_s(self._now_ms))
-        self._at(self._now_ms + self._gossip_ms, partial(self._gossip, node))
+        self._recorder.add_state(node.name, node.core.state(self.now_ms), self._in_run_s(self.now_ms))
+        self._at(self.now_ms + self._gossip_ms, partial(self._gossip, node))
 
     def _feed(self, node: _Node, arrivals: Iterator[Arrival]) -> None:
         if arrival := next(arrivals, None):
@@ -108,18 +114,24 @@ class Simulation:
         number, is_paced = self._numbers[arrival.name], arrival.time_s is not None
         record = self._records[number]
         data, fault = _stand_in(number, False, record.size), (Reason.BAD_INPUT, record.error) if record.error else None
-        ticket = _Ticket(arrival.name, self._now_ms, None if is_paced else rest)
+        ticket = _Ticket(arrival.name, self.now_ms, None if is_paced else rest)
         self._handle(
-            node, ev.InputArrived(ticket, printable(arrival.name), data, self._now_ms if is_paced else None, fault)
+            node, ev.InputArrived(ticket, printable(arrival.name), data, self.now_ms if is_paced else None, fault)
         )
         if is_paced:
             self._feed(node, rest)
 
     def _handle(self, node: _Node, event: ev.Event) -> None:
-        for order in node.core.handle(event, self._now_ms):
+        for order in node.core.handle(event, self.now_ms):
             match order:
                 case ev.Publish():
                     self._publish(node, order)
+                case ev.Follow(names):
+                    for name in node.follows:
+                        del self._followers[name][node.name]
+                    for name in names:
+                        self._followers[name][node.name] = node
+                    node.follows = names
                 case ev.SetTimer(at_ms):
                     node.timer = order
                     self._at(at_ms, partial(self._fire, node, order))
@@ -128,7 +140,7 @@ class Simulation:
                 case ev.PackTensors(stage, bytes() as data, codec):
                     self._pack(node, stage, data, codec)
                 case ev.Accept(_Ticket() as ticket):
-                    ticket.arrived_ms = self._now_ms
+                    ticket.arrived_ms = self.now_ms
                     self._release(node, ticket)
                 case ev.Deliver(_Ticket() as ticket, result):
                     self._release(node, ticket)
@@ -155,7 +167,7 @@ class Simulation:
         verdict = (record.coded if is_coded else record.exact)[stage]
         outputs = () if verdict is None and stage == len(record.exact) - 1 else None
         finished = ev.StageFinished(_STAND_IN.pack(number, is_coded), verdict, elapsed_ms, outputs)
-        self._at(self._now_ms + elapsed_ms, partial(self._handle, node, finished))
+        self._at(self.now_ms + elapsed_ms, partial(self._handle, node, finished))
 
     def _pack(self, node: _Node, stage: int, data: bytes, codec: str) -> None:
         number, is_coded = _STAND_IN.unpack_from(data)
@@ -165,18 +177,20 @@ class Simulation:
         tensor = WireTensor(
             name="x", dtype="uint8", shape=(), codec=codec, data=_stand_in(number, is_coded or is_coding, size)
         )
-        self._at(self._now_ms + cost.pack_ms, partial(self._handle, node, ev.TensorsPacked((tensor,))))
+        self._at(self.now_ms + cost.pack_ms, partial(self._handle, node, ev.TensorsPacked((tensor,))))
 
     def _publish(self, node: _Node, order: ev.Publish) -> None:
-        at_ms = node.outward.arrival_ms(TOPIC_BYTES + len(order.payload), order.kind in BULK, self._now_ms)
+        at_ms = node.outward.arrival_ms(TOPIC_BYTES + len(order.payload), order.kind in BULK, self.now_ms)
         if at_ms is not None:
             self._at(at_ms + HOP_MS, partial(self._relay, node, order))
 
     def _relay(self, sender: _Node, order: ev.Publish) -> None:
         message = ev.MessageArrived(Address(sender.name, order.kind, order.to), order.payload)
-        for node in [self._nodes[order.to]] if order.to else self._nodes.values():
+        listeners = self._followers[sender.name] if self._recorder.topology.is_large else self.nodes
+        for node in [self.nodes[order.to]] if order.to else listeners.values():
             if node is not sender:
-                at_ms = node.inward.arrival_ms(TOPIC_BYTES + len(order.payload), order.kind in BULK, self._now_ms)
+                node.heard, node.heard_bytes = node.heard + 1, node.heard_bytes + len(order.payload)
+                at_ms = node.inward.arrival_ms(TOPIC_BYTES + len(order.payload), order.kind in BULK, self.now_ms)
                 if at_ms is not None:
                     self._at(at_ms, partial(self._handle, node, message))
 

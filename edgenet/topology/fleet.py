@@ -1,6 +1,6 @@
 """A topology with its defaults filled in: what each node holds, and who may pass work to whom."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,8 @@ from edgenet.topology.schema import Emulate, Policy, TopologyFile
 
 THESIS_THRESHOLD_MIN = 0.5
 DEFAULT_DEADLINE_MS = 500.0
+# Up to so many nodes, each hears the gossip of all.
+SMALL_FLEET = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Topology:
     @cached_property
     def nodes(self) -> list[str]:
         return list(self.file.nodes)
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.file.nodes) > SMALL_FLEET
 
     @cached_property
     def sources(self) -> list[str]:
@@ -148,9 +154,9 @@ class Topology:
             return devices if node in self.servers else []
         return self.receivers(node)
 
-    def next_hops(self, node: str, able: Callable[[str], bool]) -> Iterator[str]:
+    def next_hops(self, node: str, able: Callable[[str], bool], among: Iterable[str] | None = None) -> Iterator[str]:
         """Where a token may go now, given which nodes are `able` to run its stage. A ring allows only the first."""
-        for receiver in filter(able, self.receivers(node)):
+        for receiver in filter(able, self.receivers(node) if among is None else among):
             yield receiver
             if self.file.shape == "ring":
                 return

@@ -14,11 +14,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from paho.mqtt import client as mqtt
-from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
 from edgenet.errors import EdgenetError
 from edgenet.topology.brokers import BrokerAddress
+from edgenet.transport.client import Client, in_words
+from edgenet.transport.credentials import Credentials, find_credentials
 
 KEEPALIVE_S = 20
 RECONNECT_S = 1
@@ -28,6 +29,8 @@ POLL_S = 0.5
 # paho queues QoS 0 without limit, however slow the link is.
 MAX_UNSENT_BYTES = 48 << 20
 _BYTES_PER_ENTRY = 2048
+MAX_SMALL_PACKET = 1 << 20
+_BAD_LOGIN = (134, 135)
 
 log = logging.getLogger("edgenet")
 
@@ -49,12 +52,14 @@ class Connection:
         on_message: OnMessage,
         on_change: OnChange,
         will: tuple[str, bytes] | None = None,
+        credentials: Credentials | None = None,
+        max_bytes: int = MAX_SMALL_PACKET,
     ) -> None:
         self.broker = broker
         # True once the subscriptions stand. Until then, `problem` says why the last attempt failed.
         self.up = False
         self.problem = ""
-        self._filters, self._on_message, self._on_change, self._will = filters, on_message, on_change, will
+        self._filters, self._on_message, self._on_change, self._will = list(filters), on_message, on_change, will
         self._unsent: deque[tuple[mqtt.MQTTMessageInfo, int]] = deque()
         self._unsent_bytes = 0
         self._lock = threading.Lock()
@@ -64,7 +69,7 @@ class Connection:
         self._bell: socket.socket | None = None
         self._thread = threading.Thread(target=self._keep_connected, name="network", daemon=True)
         # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
-        self._client = client = mqtt.Client(CallbackAPIVersion.VERSION2, f"edgenet{secrets.token_hex(8)}")
+        self._client = client = Client(f"edgenet{secrets.token_hex(8)}", max_bytes)
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
@@ -73,7 +78,9 @@ class Connection:
         if will:
             client.will_set(*will, retain=True)
         if broker.tls:
-            client.tls_set()
+            client.tls_set_context(credentials.tls if credentials else ssl.create_default_context())
+        if credentials and credentials.login:
+            client.username_pw_set(*credentials.login)
 
     def start(self) -> None:
         self._thread.start()
@@ -93,6 +100,17 @@ class Connection:
             if self._unsent or not self.up:
                 self._ring()
             return not info.rc
+
+    def listen(self, filters: Sequence[str]) -> None:
+        """To these from now on, in place of the earlier ones."""
+        with self._lock:
+            before, self._filters = set(self._filters), list(filters)
+            if self._client.is_connected():
+                if added := [(topic, 0) for topic in filters if topic not in before]:
+                    self._client.subscribe(added)
+                if dropped := list(before.difference(filters)):
+                    self._client.unsubscribe(dropped)
+                self._ring()
 
     def close(self) -> None:
         """Sends what is queued and then the will, which a broker omits after a goodbye. Waits a second at most."""
@@ -119,7 +137,7 @@ class Connection:
                 self._serve()
             except OSError as error:
                 with self._lock:
-                    self._changed(False, str(error.strerror or error or "no answer"))
+                    self._changed(False, in_words(error))
             self._pass_on()
             self._closing.wait(RECONNECT_S)
 
@@ -149,7 +167,7 @@ class Connection:
             finally:
                 with self._lock:
                     self._bell = None
-                    self._changed(False, self.problem or "the connection was closed")
+                    self._ended()
 
     def _exchange(self) -> None:
         with self._lock:
@@ -173,26 +191,33 @@ class Connection:
 
     def _on_connect(self, client: mqtt.Client, _data: object, _flags: object, code: ReasonCode, _more: object) -> None:
         if code.is_failure:
-            self._changed(False, f"it refused the connection ({code})")
+            self._changed(False, f"it refused the {'login' if code.value in _BAD_LOGIN else 'connection'} ({code})")
         else:
-            client.subscribe([(topic, 0) for topic in self._filters])
+            client.subscribe([(topic, 0) for topic in self._filters]) if self._filters else self._changed(True, "")
 
     def _on_subscribe(self, _c: mqtt.Client, _data: object, _mid: int, codes: list[ReasonCode], _more: object) -> None:
         refused = any(code.is_failure for code in codes)
-        self._changed(not refused, "it refused a subscription" if refused else "")
+        self._changed(not refused, "its ACL denies a subscription" if refused else "")
 
     def _on_disconnect(self, *_: object) -> None:
-        self._changed(False, self.problem or "the connection was closed")
+        self._ended()
+
+    def _ended(self) -> None:
+        error, self._client.error = self._client.error, None
+        closed = "the connection was closed" if self.up else "it closed the connection: check mqtt:// against mqtts://"
+        self._changed(False, in_words(error) if isinstance(error, ssl.SSLError) else self.problem or closed)
 
     def _changed(self, up: bool, problem: str) -> None:
-        self._unsent.clear()
-        self._unsent_bytes = 0
+        if not up:
+            self._unsent.clear()
+            self._unsent_bytes = 0
         if (up, problem) != (self.up, self.problem) and not self._closing.is_set():
             self.up, self.problem = up, problem
             self._news.append(self._on_change)
 
     def _on_publish(self, _client: mqtt.Client, _data: object, message: mqtt.MQTTMessage) -> None:
-        self._news.append(lambda: self._on_message(message.topic, bytes(message.payload), message.retain))
+        payload = self._client.payload_of(message)
+        self._news.append(lambda: self._on_message(message.topic, payload, message.retain))
 
     def complaint(self) -> str:
         return f"Cannot reach the broker {self.broker}: {self.problem or 'no answer'}."
@@ -205,9 +230,14 @@ def _has_left(info: mqtt.MQTTMessageInfo) -> bool:
         return True
 
 
-def connect(brokers: Sequence[BrokerAddress], filters: Sequence[str], on_message: OnMessage) -> list[Connection]:
+def connect(
+    brokers: Sequence[BrokerAddress],
+    filters: Sequence[str],
+    on_message: OnMessage,
+    credentials: Credentials | None = None,
+) -> list[Connection]:
     """For a command that cannot go on without a broker: waits until each has answered or failed once."""
-    connections = [Connection(broker, filters, on_message, lambda: None) for broker in brokers]
+    connections = [Connection(broker, filters, on_message, lambda: None, None, credentials) for broker in brokers]
     for connection in connections:
         connection.start()
     give_up = time.monotonic() + CONNECT_S
@@ -217,5 +247,12 @@ def connect(brokers: Sequence[BrokerAddress], filters: Sequence[str], on_message
         complaints = " ".join(connection.complaint() for connection in connections)
         for connection in connections:
             connection.close()
+        if any(word in complaints for word in ("login", "certificate", "ACL")):
+            raise EdgenetError(f"{complaints} Check --credentials.")
         raise EdgenetError(f"{complaints} Start one with `edgenet broker run`, or correct `brokers` in the topology.")
     return connections
+
+
+def require_reach(brokers: Sequence[BrokerAddress], node: str) -> None:
+    for connection in connect(brokers, [], lambda *_: None, find_credentials(None, brokers, node)):
+        connection.close()

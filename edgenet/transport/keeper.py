@@ -12,18 +12,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-
-def mosquitto_config(host: str, port: int) -> str:
-    lines = [
-        f"listener {port} {host}",
-        "allow_anonymous true",
-        "set_tcp_nodelay true",
-        "max_packet_size 40000000",  # 2.1 would stop at 2 MB, which is less than a camera's picture.
-        "persistence false",
-        "log_dest stderr",
-        "log_type error",
-    ]
-    return "\n".join(lines) + "\n"
+from edgenet.transport.mosquitto import open_config
 
 
 def _when_orphaned(action: Callable[[], None]) -> None:
@@ -38,7 +27,7 @@ def _when_orphaned(action: Callable[[], None]) -> None:
 def _keep_mosquitto(program: str, host: str, port: int) -> int:
     with tempfile.TemporaryDirectory(prefix="edgenet-broker-") as folder:
         config = Path(folder, "mosquitto.conf")
-        config.write_text(mosquitto_config(host, port))
+        config.write_text(open_config(host, port))
         broker = subprocess.Popen([program, "-c", str(config)], stdin=subprocess.DEVNULL)
         signal.signal(signal.SIGTERM, lambda *_: broker.kill())
         _when_orphaned(broker.kill)

@@ -119,6 +119,12 @@ class State(Struct, frozen=True, kw_only=True):
     precision: Name = ""
     emulated: bool = False
     gossip_ms: Ms = 250
+    uptime_ms: Ms = 0
+    # It is about to stop; or its stages keep failing, or one has hung.
+    draining: bool = False
+    ailing: bool = False
+    # How many nodes have an edge open to it.
+    senders: Count = 0
     max_token_bytes: Count = 32 << 20
     stages: tuple[Count, ...]
     queued: tuple[Count, ...] = ()

@@ -51,16 +51,16 @@ def _encode(name: str, array: NDArray[Any], codec: str) -> WireTensor:
     )
 
 
-def decode(tensors: Iterable[WireTensor]) -> dict[str, NDArray[Any]]:
+def decode(tensors: Iterable[WireTensor], max_bytes: int = MAX_TENSOR_BYTES) -> dict[str, NDArray[Any]]:
     arrays = {}
-    budget = MAX_TENSOR_BYTES
+    budget = max_bytes
     for tensor in tensors:
         if tensor.dtype not in DTYPES or tensor.codec not in ("raw", "uint8"):
             raise Malformed(f"unknown type or codec in tensor {tensor.name!r}")
         dtype = DTYPES[tensor.dtype]
         budget -= math.prod(tensor.shape) * dtype.itemsize
         if budget < 0:
-            raise Malformed(f"the tensors of one message may take at most {MAX_TENSOR_BYTES >> 20} MiB")
+            raise Malformed(f"the tensors of one message may take at most {max_bytes:,} bytes")
         try:
             flat = np.frombuffer(tensor.data, dtype) if tensor.codec == "raw" else _dequantise(tensor)
             arrays[tensor.name] = flat.reshape(tensor.shape).astype(dtype, copy=False)

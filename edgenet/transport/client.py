@@ -1,0 +1,55 @@
+"""paho's client, with a limit on what it takes in and a memory of why a read failed.
+
+paho has an option for neither, so this leans on two of its private names. tests/test_limits.py holds them.
+"""
+
+import ssl
+
+from paho.mqtt import client as mqtt
+from paho.mqtt.enums import CallbackAPIVersion
+
+# What is kept of a packet that is too large: enough for the longest topic.
+_HEAD_BYTES = 1 << 17
+
+
+class Oversized(bytes):
+    """Stands for a payload that was thrown away as it arrived. It is empty."""
+
+    size = 0
+
+
+class Client(mqtt.Client):
+    def __init__(self, client_id: str, max_bytes: int) -> None:
+        super().__init__(CallbackAPIVersion.VERSION2, client_id)
+        self._max_bytes = max_bytes
+        self.error: OSError | None = None
+
+    def _sock_recv(self, bufsize: int) -> bytes:
+        if self._in_packet["remaining_length"] > self._max_bytes:
+            del self._in_packet["packet"][_HEAD_BYTES:]
+            bufsize = min(bufsize, _HEAD_BYTES)
+        try:
+            return super()._sock_recv(bufsize)
+        except ssl.SSLError as error:
+            self.error = error
+            raise
+
+    def payload_of(self, message: mqtt.MQTTMessage) -> bytes:
+        """While paho hands the message over."""
+        if self._in_packet["remaining_length"] <= self._max_bytes:
+            return bytes(message.payload)
+        stand_in = Oversized()
+        stand_in.size = self._in_packet["remaining_length"]
+        return stand_in
+
+
+def in_words(error: OSError) -> str:
+    """Why a connection failed, as the end of a sentence about the broker."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
+    if isinstance(error, ssl.SSLError):
+        reason = (getattr(error, "reason", None) or "closed").lower().replace("_", " ")
+        if "alert" in reason:
+            return f"it refused the login, for want of a certificate that it accepts ({reason})"
+        return f"TLS failed ({reason}): check mqtt:// against mqtts://, and the certificate"
+    return str(error.strerror or error or "no answer")

@@ -1,0 +1,67 @@
+"""What a program shows a broker, and how it knows the broker: the files of one folder."""
+
+import os
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from edgenet.errors import InputError, suggest
+from edgenet.topology.brokers import BrokerAddress
+
+VARIABLE = "EDGENET_CREDENTIALS"
+IDENTITIES = "identities"
+AUTHORITY, CERTIFICATE, KEY, ROLE = "ca.crt", "identity.crt", "identity.key", "role"
+USERNAME, PASSWORD = "username", "password"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    tls: ssl.SSLContext
+    login: tuple[str, str | None] | None = field(repr=False)
+    # As `broker init` gave it: node, client or operator.
+    role: str | None
+
+
+def find_credentials(given: Path | None, brokers: Sequence[BrokerAddress], node: str | None) -> Credentials | None:
+    """From `given`, or else the environment. Of a whole set-up, it takes the node's or, for None, an operator's."""
+    text = given or os.environ.get(VARIABLE)
+    if not text or not brokers:
+        return None
+    folder = Path(text).expanduser()
+    try:
+        if (folder / IDENTITIES).is_dir():
+            folder = _identity_in(folder / IDENTITIES, node)
+        return _read(folder, brokers)
+    except ssl.SSLError:
+        raise InputError(f"{folder}: a certificate or key there is damaged, or they do not belong together.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{folder}: {USERNAME} and {PASSWORD} must be UTF-8 text.") from None
+    except OSError as error:
+        raise InputError(f"The credentials in {folder} cannot be read: {error.strerror}.") from None
+
+
+def _identity_in(folder: Path, node: str | None) -> Path:
+    roles = {path.name: _line(path / ROLE) for path in sorted(folder.iterdir())}
+    names = [name for name, role in roles.items() if (name == node if node else role == "operator")]
+    if not names:
+        wanted = node or "an operator"
+        raise InputError(f"{folder}: has no identity for {wanted}. {suggest(node or '', roles)}")
+    return folder / names[0]
+
+
+def _read(folder: Path, brokers: Sequence[BrokerAddress]) -> Credentials:
+    files = {path.name for path in folder.iterdir()}
+    if not files & {AUTHORITY, CERTIFICATE, USERNAME}:
+        raise InputError(f"{folder}: holds no credentials. `edgenet broker init` makes them.")
+    if USERNAME not in files and not any(broker.tls for broker in brokers):
+        raise InputError(f"{folder}: holds certificates, but no broker is named as mqtts://.")
+    tls = ssl.create_default_context(cafile=folder / AUTHORITY if AUTHORITY in files else None)
+    if CERTIFICATE in files:
+        tls.load_cert_chain(folder / CERTIFICATE, folder / KEY)
+    username = _line(folder / USERNAME)
+    return Credentials(tls, (username, _line(folder / PASSWORD)) if username else None, _line(folder / ROLE))
+
+
+def _line(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8-sig").strip("\r\n") if path.is_file() else None

@@ -1,0 +1,343 @@
+"""Real cores behind brokers that lose, repeat and reorder, with a checker for each promise.
+
+python tests/faults.py SEEDS [FIRST] runs that many on every core, and names the seeds that broke a promise.
+"""
+
+import heapq
+import itertools
+import multiprocessing
+import random
+import struct
+import sys
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+
+from edgenet.core import events as ev
+from edgenet.core.exchange import Identity
+from edgenet.core.node import Core
+from edgenet.topology.findings import mistakes
+from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import Link, Node, Policy, QueueRules, TopologyFile
+from edgenet.wire.messages import Verdict, Vitals
+from edgenet.wire.results import Reason
+from edgenet.wire.tensors import WireTensor
+from edgenet.wire.topics import Address
+
+STAGES, THRESHOLD, STAGE_MS = 4, 0.9, 10.0
+LABELS = tuple(map(str, range(101)))
+PICTURE = b"PICTURE!"
+# A picture or an activation: its kind, the input's number, and the model that made it.
+DATA = struct.Struct("8sIB")
+STORM_MS = 2500
+
+
+class Broken(AssertionError):
+    def __init__(self, promise, text):
+        super().__init__(f"promise {promise}: {text}")
+        self.promise = promise
+
+
+def hold(promise, condition, text):
+    if not condition:
+        raise Broken(promise, text)
+
+
+def verdict_of(number, stage):
+    return Verdict(stage, (7 * number + stage) % len(LABELS), 0.95 if (number * 5 + stage * 3) % 7 == 0 else 0.5)
+
+
+def exit_of(number):
+    return next((stage for stage in range(STAGES) if verdict_of(number, stage).confidence > THRESHOLD), STAGES - 1)
+
+
+def any_topology(chance):
+    while True:
+        names = [f"n{number}" for number in range(chance.randint(2, 4))]
+        shape, scheduler = chance.choice(["mesh", "ring", "server", "custom"]), chance.choice(["deadline", "queue"])
+        nodes = {"n0": Node(role="source", stages=chance.choice([[], [], [0], [0, 1]]), buffer_mb=1)}
+        for name in names[1:]:
+            role = chance.choice(["source", "server", "server"])
+            stages = chance.choice([[], [], [0, 1] if role == "source" else [2, 3]])
+            nodes[name] = Node(role=role, stages=stages, buffer_mb=chance.choice([1, 64]))
+        pairs = [pair for pair in itertools.permutations(names, 2) if shape == "custom" and chance.random() < 0.6]
+        size = chance.choice([4, 60])
+        policy = Policy(
+            scheduler=scheduler,
+            adapt="none",
+            codec="raw",
+            deadline_ms=chance.choice([0, 500]),
+            give_up_s=3,
+            share_inputs=chance.random() < 0.3,
+            queue=QueueRules(input_queue_size=size, output_queue_size=size),
+        )
+        brokers = [f"mqtt://broker{number}" for number in range(chance.randint(1, 2))]
+        links = [Link(sender=sender, receiver=receiver) for sender, receiver in pairs]
+        file = TopologyFile(name="storm", shape=shape, nodes=nodes, policy=policy, brokers=brokers, links=links)
+        if not mistakes(topology := Topology(file, "storm", (THRESHOLD,) * (STAGES - 1))):
+            return topology
+
+
+@dataclass(eq=False)
+class Board:
+    name: str
+    core: Core
+    model: int
+    is_alive: bool = True
+    paused_until_ms: float = 0.0
+    # How much longer than usual a stage takes; 0 makes it fail.
+    slowness: float = 1.0
+    timer: object = None
+    follows: tuple = ()
+    outcomes: Counter = field(default_factory=Counter)
+
+
+@dataclass
+class Input:
+    board: Board
+    arrived_ms: float
+    result: object = None
+
+
+class World:
+    def __init__(self, topology, seed=0, token_bytes=100):
+        self.topology, self.chance, self.token_bytes = topology, random.Random(seed), token_bytes
+        self.now_ms, self.loss, self.repeats, self.jitter_ms = 0.0, 0.0, 0.0, 0.0
+        self.boards, self.inputs, self.told = {}, [], []
+        # Brokers that are down; and (node, broker, "out" or "in") for each direction of a link that is cut.
+        self.down, self.cuts = set(), set()
+        self.twins = defaultdict(list)
+        self._due, self._order = [], itertools.count()
+        self._life_ms = topology.deadline_ms or 1000 * topology.policy.give_up_s
+        for name in topology.nodes:
+            self.boot(name)
+
+    def after(self, ms, call, *arguments):
+        heapq.heappush(self._due, (self.now_ms + ms, next(self._order), call, arguments))
+
+    def run(self, ms):
+        end_ms = self.now_ms + ms
+        while self._due and self._due[0][0] <= end_ms:
+            self.now_ms, _, call, arguments = heapq.heappop(self._due)
+            call(*arguments)
+        self.now_ms = end_ms
+
+    def boot(self, name, model=0):
+        held = self.topology.stages(name)
+        times = tuple(STAGE_MS * (stage in held) for stage in range(STAGES))
+        me = Identity(name, f"{self.chance.getrandbits(32):x}", f"model{model}", LABELS, times)
+        board = Board(name, Core(self.topology, me, random.Random(me.boot), self.now_ms), model)
+        self.boards[name] = board
+        self.twins[name] = [*(twin for twin in self.twins[name] if twin.is_alive), board]
+        self._gossip(board)
+        return board
+
+    def crash(self, name, with_will=True):
+        self.boards[name].is_alive = False
+        if with_will:
+            self._publish(name, ev.Publish("status", "", b"offline"))
+
+    def set_broker(self, broker, is_up):
+        (self.down.discard if is_up else self.down.add)(broker)
+        for board in self.boards.values():
+            self.handle(board, ev.BrokerChanged(broker, is_up))
+
+    def feed(self, name, is_scheduled=True):
+        board, number = self.boards[name], len(self.inputs)
+        if board.is_alive:
+            self.inputs.append(Input(board, self.now_ms))
+            at_ms = self.now_ms if is_scheduled else None
+            self.handle(board, ev.InputArrived(number, str(number), DATA.pack(PICTURE, number, 0), at_ms))
+
+    def _gossip(self, board):
+        if board.is_alive:
+            self.handle(board, ev.GossipDue(Vitals()))
+            self.after(max(self.topology.policy.gossip_ms, board.paused_until_ms - self.now_ms), self._gossip, board)
+
+    def _fire(self, board, timer):
+        if board.timer is timer:
+            self.handle(board, ev.TimerFired())
+
+    def handle(self, board, event):
+        if not board.is_alive:
+            return
+        if self.now_ms < board.paused_until_ms:
+            self.after(board.paused_until_ms - self.now_ms + 1e-6, self.handle, board, event)
+            return
+        for order in board.core.handle(event, self.now_ms):
+            self._carry_out(board, order)
+        core, rules = board.core, self.topology.policy.queue
+        # Under a planner, a token may also come back from a full output queue, and each node may have some on the way.
+        most = 2 * (rules.input_queue_size + rules.output_queue_size) + STAGES
+        hold(5, len(core.inputs) + len(core.outputs) <= most, "the queues outgrew their limit")
+        buffer_bytes = self.topology.file.nodes[board.name].buffer_mb * 2**20
+        hold(5, core.exchange.readers.claimed_bytes <= buffer_bytes, "the grants outgrew the buffer")
+
+    def _carry_out(self, board, order):
+        match order:
+            case ev.Publish():
+                is_private = self.topology.policy.share_inputs or PICTURE not in order.payload[:400]
+                hold(6, is_private, "a picture was published")
+                self._publish(board.name, order)
+            case ev.SetTimer(at_ms):
+                board.timer = order
+                self.after(max(0.0, at_ms - self.now_ms), self._fire, board, order)
+            case ev.RunStage(stage, data, packed):
+                _, number, model = DATA.unpack_from(packed[0].data if data is None else data)
+                hold(4, stage == 0 or model == board.model, "two models ran stages of one input")
+                ms, made = STAGE_MS * board.slowness, DATA.pack(b"features", number, board.model)
+                done = ev.StageFinished(made, verdict_of(number + 50 * board.model, stage), ms)
+                self.after(ms, self.handle, board, done if ms else ev.WorkFailed(Reason.STAGE_FAILED, "planned"))
+            case ev.PackTensors(_, data):
+                tensor = WireTensor(name="x", dtype="uint8", shape=(), data=data.ljust(self.token_bytes))
+                self.after(0.1, self.handle, board, ev.TensorsPacked((tensor,)))
+            case ev.Follow(names):
+                board.follows = names
+            case ev.Accept(number):
+                self.inputs[number].arrived_ms = self.now_ms
+            case ev.Deliver(number, result):
+                self._check_result(board, number, result)
+            case ev.Tell(text):
+                self.told.append(f"{board.name}: {text}")
+
+    def _check_result(self, board, number, result):
+        taken = self.inputs[number]
+        hold(1, taken.result is None, f"input {number} ended twice")
+        is_in_time = self.now_ms <= max(taken.arrived_ms + self._life_ms, board.paused_until_ms) + 50
+        hold(1, is_in_time, f"input {number} ended late")
+        taken.result = result
+        board.outcomes[result.reason or "ok"] += 1
+        if result.label is not None:
+            is_own = result.label == LABELS[verdict_of(number + 50 * board.model, result.exit).label]
+            hold(4, is_own, f"input {number} got another's answer")
+        if result.status == "ok":
+            hold(3, result.exit == exit_of(number + 50 * board.model), f"input {number} left at the wrong exit")
+
+    def _publish(self, sender, order):
+        chance = self.chance
+        for broker in range(len(self.topology.brokers)) if order.broker is None else [order.broker]:
+            if broker in self.down or (sender, broker, "out") in self.cuts:
+                continue
+            message = ev.MessageArrived(Address(sender, order.kind, order.to), order.payload, broker)
+            for name in [order.to] if order.to else self.boards:
+                for board in self.twins[name]:
+                    is_heard = order.to or name == sender or not self.topology.is_large or sender in board.follows
+                    if is_heard and (name, broker, "in") not in self.cuts and chance.random() >= self.loss:
+                        for _ in range(1 + (chance.random() < self.repeats)):
+                            self.after(1 + self.jitter_ms * chance.random() ** 4, self.handle, board, message)
+
+    def check_books(self):
+        for number, taken in enumerate(self.inputs):
+            hold(1, taken.result or not taken.board.is_alive, f"input {number} never ended")
+        for board in self.boards.values():
+            counted = {reason: board.core.counts[reason] for reason in board.outcomes}
+            hold(5, counted == board.outcomes, "an outcome was not counted under its reason")
+
+
+class Storm(World):
+    """Faults for a while; then every link is cut; then all is healed, and the fleet must work as if new."""
+
+    def __init__(self, seed):
+        chance = random.Random(seed)
+        super().__init__(any_topology(chance), seed, chance.choice([100, 100, 100, 250_000]))
+
+    def play(self):
+        self.run(400)
+        self._rage()
+        self._isolate()
+        self._heal()
+
+    def _rage(self):
+        chance = self.chance
+        self.loss, self.repeats = chance.choice([0, chance.uniform(0, 0.3)]), chance.choice([0, chance.uniform(0, 0.3)])
+        self.jitter_ms = chance.choice([0, 20, 600])
+        for source in self.topology.sources:
+            start_ms, span_ms = chance.choice([(0, STORM_MS), (chance.uniform(0, 2000), 300)])
+            for _ in range(chance.choice([10, 40])):
+                self.after(start_ms + chance.uniform(0, span_ms), self.feed, source)
+        faults = [self._crash, self._crash, self._pause, self._partition, self._lose_broker, self._ail, self._forge]
+        for _ in range(chance.randint(1, 4)):
+            at_ms = chance.uniform(0, STORM_MS - 100)
+            lasting_ms = chance.uniform(0, STORM_MS - at_ms)
+            self.after(at_ms, chance.choice(faults), chance.choice(self.topology.nodes), lasting_ms)
+        self.run(STORM_MS + 1)
+
+    def _crash(self, name, ms):
+        if self.boards[name].is_alive:
+            self.crash(name, with_will=self.chance.random() < 0.5)
+            self.after(ms, self.boot, name, int(self.chance.random() < 0.3))
+
+    def _pause(self, name, ms):
+        self.boards[name].paused_until_ms = max(self.boards[name].paused_until_ms, self.now_ms + ms)
+
+    def _partition(self, name, ms):
+        cut = (name, self.chance.randrange(len(self.topology.brokers)), self.chance.choice(["out", "in"]))
+        self.cuts.add(cut)
+        self.after(ms, self.cuts.discard, cut)
+
+    def _lose_broker(self, _, ms):
+        broker = self.chance.randrange(len(self.topology.brokers))
+        self.set_broker(broker, False)
+        self.after(ms, self.set_broker, broker, True)
+
+    def _ail(self, name, ms):
+        self.boards[name].slowness = self.chance.choice([0, 20])
+        self.after(ms, partial(setattr, self.boards[name], "slowness", 1))
+
+    def _forge(self, name, _):
+        for kind in ("work", "answer", "state", "control"):
+            to = "" if kind == "state" else self.chance.choice(self.topology.nodes)
+            self._publish(name, ev.Publish(kind, to, self.chance.randbytes(self.chance.randrange(40))))
+
+    def _isolate(self):
+        self.cuts = set(itertools.product(self.boards, range(len(self.topology.brokers)), ["out"]))
+        self.run(self._life_ms + 1800 * bool(self.topology.deadline_ms))
+        self.check_books()
+        first = len(self.inputs)
+        for source in self.topology.sources:
+            self.feed(source)
+        self.run(100)
+        for number, taken in enumerate(self.inputs[first:], start=first):
+            held = self.topology.stages(taken.board.name)
+            deepest = next((stage for stage in range(STAGES) if stage not in held), STAGES) - 1
+            wanted = min(deepest, exit_of(number + 50 * taken.board.model))
+            hold(2, taken.result and taken.result.exit == wanted, f"left alone, a source gave {taken.result}")
+
+    def _heal(self):
+        self.loss, self.repeats, self.jitter_ms, self.cuts = 0, 0, 0, set()
+        for name in [name for name, board in self.boards.items() if board.model]:
+            self.crash(name)
+            self.boot(name)
+        self.run(700)
+        for board in self.boards.values():
+            peers = board.core.exchange.peers
+            hold(2, not peers.missing() and not any(peer.fault for peer in peers), f"{board.name} did not rejoin")
+        first = len(self.inputs)
+        for turn, source in itertools.product(range(6), self.topology.sources):
+            self.after(25 * turn, self.feed, source, False)
+        self.run(200)
+        while not all(taken.result for taken in self.inputs[first:]) and self.now_ms < 20_000:
+            self.run(100)
+        self.check_books()
+        for taken in self.inputs[first:]:
+            is_excused = self.topology.deadline_ms and taken.result.reason == "deadline" and taken.result.label
+            hold(3, taken.result.status == "ok" or is_excused, f"a healed fleet gave {taken.result}")
+
+
+def trouble_with(seed):
+    try:
+        Storm(seed).play()
+    except Exception as error:
+        return f"Seed {seed}: {error!r}"
+    return None
+
+
+def main(count, first=0):
+    with multiprocessing.Pool() as pool:
+        troubles = list(filter(None, pool.imap(trouble_with, range(first, first + count), 20)))
+    print(*troubles[:50], f"{count - len(troubles):,} of {count:,} seeds kept every promise.", sep="\n")
+    return bool(troubles)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

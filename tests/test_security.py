@@ -1,0 +1,198 @@
+"""`broker init`, on a real Mosquitto: who gets in, and what each may do there."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+
+import pytest
+from programs import Listener, Programs, demo_pictures, summary_in, until
+
+import edgenet
+from edgenet.errors import EdgenetError, InputError
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.transport.broker import find_mosquitto, free_port
+from edgenet.transport.connection import connect
+from edgenet.transport.credentials import find_credentials
+from edgenet.transport.setup import Setup
+
+NODES = [("cam1", "node"), ("nano2", "node"), ("nano3", "node")]
+PICTURE = next(iter(demo_pictures(1).values()))
+ROOT = "edgenet/v1/yard"
+
+pytestmark = pytest.mark.skipif(not find_mosquitto(), reason="Mosquitto is not installed")
+
+
+class Yard:
+    def __init__(self, folder, programs):
+        self.folder, self.programs, self.keys = folder, programs, folder / "keys"
+        self.address, self.topology = BrokerAddress("127.0.0.1", free_port(), tls=True), folder / "yard.toml"
+        nodes = '[nodes.cam1]\nrole = "source"\nstages = [0]\n[nodes.nano2]\n[nodes.nano3]'
+        self.topology.write_text(f'brokers = "{self.address}"\n[policy]\nthreshold = 1\ndeadline_ms = 0\n{nodes}')
+        programs.run("broker", "init", self.topology, "--out", self.keys)
+        self.start()
+
+    def start(self):
+        self.broker = self.programs.start("-c", self.keys / "mosquitto.conf", program=[find_mosquitto()])
+        until(lambda: self.broker.poll() or self.is_listening())
+
+    def is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex((self.address.host, self.address.port)) == 0
+
+    def login(self, name):
+        return find_credentials(self.keys / "identities" / name, [self.address], None)
+
+    def listener(self, name, *filters):
+        return Listener(self.address, *filters, credentials=self.login(name))
+
+
+@pytest.fixture(scope="module")
+def yard(tmp_path_factory):
+    with Programs(folder := tmp_path_factory.mktemp("yard")) as programs:
+        yield Yard(folder, programs)
+
+
+def test_a_secured_fleet_answers_a_client_and_obeys_only_an_operator(yard, programs, tmp_path):
+    agents = [
+        programs.start("agent", yard.topology, "--node", "cam1", "--credentials", yard.keys),
+        programs.start("agent", yard.topology, "--node", "nano2", "--credentials", yard.keys / "identities" / "nano2"),
+    ]
+    until(lambda: "nano2 is online" in agents[0].said())
+    client, change = ["--credentials", yard.keys / "identities" / "client"], ["--set", "policy.threshold=0"]
+    programs.run("replay", yard.topology, "--count", 10, *client, "--out", "client")
+    assert summary_in(tmp_path / "client")["exits"] == [0, 0, 0, 10]
+    assert "only an operator" in programs.run("replay", yard.topology, *client, *change, status=2).stderr
+    programs.run("replay", yard.topology, "--count", 10, "--credentials", yard.keys, *change, "--out", "operator")
+    assert summary_in(tmp_path / "operator")["exits"] == [10, 0, 0, 0]
+    said = [agent.said() for agent in agents] + [path.read_text() for path in (tmp_path / "client").iterdir()]
+    assert not any("PRIVATE KEY" in text or "ACL" in text for text in said)
+
+
+def test_run_takes_the_whole_set_up(yard, programs):
+    done = programs.run("run", yard.topology, "--count", 10, "--credentials", yard.keys, "--json")
+    assert json.loads(done.stdout)["ok"] == 10
+
+
+# Each topic's one writer, and its readers.
+RIGHTS = {
+    "cam1/input/1": ({"client", "operator"}, {"cam1"}),
+    "cam1/offer/a/b": ({"client", "operator"}, {"cam1"}),
+    "cam1/results": ({"cam1"}, {"client", "operator"}),
+    "cam1/state": ({"cam1"}, {"cam1", "nano2", "nano3", "operator"}),
+    "cam1/status": ({"cam1"}, {"cam1", "nano2", "nano3", "operator"}),
+    "cam1/work/nano2": ({"cam1"}, {"nano2"}),
+    "cam1/edge/nano2/x": ({"cam1"}, {"nano2"}),
+    "nano2/answer/cam1": ({"nano2"}, {"cam1"}),
+    "nano2/control/cam1": ({"nano2"}, {"cam1"}),
+    "nano2/control/_control": ({"nano2"}, {"operator"}),
+    "_control/experiment": ({"operator"}, {"cam1", "nano2", "nano3", "operator"}),
+    "_control/input/1": (set(), set()),
+}
+
+
+def test_each_topic_has_its_writers_and_readers_and_no_others(yard):
+    names = ("cam1", "nano2", "nano3", "client", "operator")
+    parties = {name: yard.listener(name, "#") for name in names}
+    for name, party in parties.items():
+        for topic in RIGHTS:
+            party.publish(f"{ROOT}/{topic}", f"from {name}".encode())
+        party.publish(f"{ROOT}/{'cam1/input/end' if name in names[3:] else f'{name}/state'}", b"sent")
+    heard = {name: [] for name in names}
+
+    def hear(name, mark, count):
+        for _ in range(count):
+            parties[name].next(lambda topic, payload: heard[name].append((topic, payload)) or payload == mark)
+
+    # Once cam1 has heard each party's last message, the broker has dealt with all before it.
+    hear("cam1", b"sent", len(names))
+    for topic in ("results", "state"):
+        parties["cam1"].publish(f"{ROOT}/cam1/{topic}", b"end")
+    for name, party in parties.items():
+        hear(name, b"end", 1)
+        party.__exit__()
+    seen = {(topic, data, name) for name in names for topic, data in heard[name] if data.startswith(b"from")}
+    assert seen == {
+        (f"{ROOT}/{topic}", f"from {writer}".encode(), reader)
+        for topic, (writers, readers) in RIGHTS.items()
+        for writer in writers
+        for reader in readers
+    }
+
+
+def complaint(address, credentials):
+    with pytest.raises(EdgenetError) as caught:
+        connect([address], ["#"], lambda *_: None, credentials)
+    return str(caught.value)
+
+
+def test_strangers_are_kept_out_and_told_why(yard, tmp_path):
+    assert "its certificate is not trusted" in complaint(yard.address, None)
+    assert "mqtts://" in complaint(BrokerAddress("127.0.0.1", yard.address.port), None)
+    assert "not trusted" in complaint(BrokerAddress("localhost", yard.address.port, True), yard.login("client"))
+    Setup(tmp_path / "other").write("yard", [yard.address], NODES)
+    forged, bare = tmp_path / "other" / "identities" / "cam1", tmp_path / "bare"
+    bare.mkdir()
+    for folder in (forged, bare):
+        shutil.copy(yard.keys / "broker" / "ca.crt", folder)
+        assert "it refused the login" in complaint(yard.address, find_credentials(folder, [yard.address], None))
+
+
+def test_an_acl_that_denies_an_agent_is_named(yard, caplog):
+    with edgenet.Agent(yard.topology, "cam1", credentials=yard.keys / "identities" / "nano2") as agent:
+        until(lambda: "its ACL denies it" in caplog.text)
+        assert agent.infer(PICTURE).exit == 0
+
+
+def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
+    yard = Yard(tmp_path, programs)
+    init = ["broker", "init", yard.topology, "--out", yard.keys, "--json"]
+    before = {path: path.read_bytes() for path in yard.keys.rglob("*") if path.suffix in (".crt", ".key")}
+    assert not any(path.stat().st_mode & 0o077 for path in before)
+    stolen = yard.login("nano3")
+    outcome = json.loads(programs.run(*init, "--client", "phone", "--revoke", "nano3").stdout)
+    assert (outcome["added"], outcome["revoked"]) == (["phone"], ["nano3"])
+    assert all(path.read_bytes() == data for path, data in before.items() if path.parent.name != "nano3")
+    assert json.loads(programs.run(*init).stdout)["revoked"] == ["nano3"]
+    assert json.loads(programs.run(*init, "--renew", "nano3").stdout)["added"] == ["nano3"]
+    yard.broker.send_signal(signal.SIGTERM)
+    yard.broker.wait()
+    yard.start()
+    assert "revoked" in complaint(yard.address, stolen)
+    for name in ("phone", "nano3", "cam1"):
+        yard.listener(name, "#").__exit__()
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"brokers": [BrokerAddress("a", 1883)]}, "mqtts://"),
+        ({"parties": [("operator", "node")]}, "cannot be both"),
+        ({"parties": [("a\nuser b", "client")]}, "must be 1 to 64"),
+        ({"parties": [("../up", "client")]}, "must be 1 to 64"),
+        ({"revoke": ["cam2"]}, "Did you mean cam1"),
+        ({"at": "/a\nallow_anonymous true"}, "on one line"),
+    ],
+)
+def test_a_wrong_request_writes_nothing(tmp_path, change, text):
+    with pytest.raises(InputError, match=text):
+        Setup(tmp_path).write(
+            **{"fleet": "yard", "brokers": [BrokerAddress("a", 8883, True)], "parties": NODES} | change
+        )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_password_comes_from_files_and_a_wrong_one_is_named(programs, tmp_path):
+    address = BrokerAddress("127.0.0.1", free_port())
+    subprocess.run(["mosquitto_passwd", "-b", "-c", tmp_path / "users", "yard", "right"], check=True)
+    (tmp_path / "m.conf").write_text(f"user root\nlistener {address.port} 127.0.0.1\npassword_file {tmp_path}/users")
+    broker = programs.start("-c", tmp_path / "m.conf", program=[find_mosquitto()])
+    until(lambda: "running" in broker.said())
+    (tmp_path / "username").write_text("yard\r\n", encoding="utf-8-sig")
+    (tmp_path / "password").write_text("wrong\n")
+    said = complaint(address, find_credentials(tmp_path, [address], None))
+    assert "it refused the login" in said
+    assert "wrong" not in said
+    (tmp_path / "password").write_text("right\n")
+    Listener(address, "#", credentials=find_credentials(tmp_path, [address], None)).__exit__()
