@@ -54,9 +54,8 @@ def restart(broker: LocalBroker) -> None:
 
 
 def main() -> None:
-    print(
-        f"| Fault | Inputs/s | One outcome each | `ok`, from {GRACE_S} s after | Not `ok` in all |\n|---|---|---|---|---|"
-    )
+    print(f"| Fault | Inputs/s | One outcome each | `ok`, from {GRACE_S} s after | Not `ok` in all |")
+    print("|---|---|---|---|---|")
     with LocalBroker("mosquitto") as one, LocalBroker("mosquitto") as two:
         first, second = str(one.address), str(two.address)
         for number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):

@@ -62,6 +62,7 @@ def saved(**arrays):
     return file.getvalue()
 
 
+Image.init()  # Or the first broken picture loads every plug-in, under the memory cap.
 DEMO = open_bundle("demo").manifest
 DECODERS = {
     "chunk": (lambda data: messages.unpack(data, Chunk), messages.pack(Chunk(stream="s", offset=0, start=0, size=9))),

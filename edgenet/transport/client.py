@@ -1,6 +1,6 @@
-"""paho's client, with a limit on what it takes in and a memory of why a read failed.
+"""paho's client, with a limit on what it takes in, and its failures in words.
 
-paho has an option for neither, so this leans on two of its private names. tests/test_limits.py holds them.
+paho has no option for a limit, so this leans on two of its private names. tests/test_limits.py holds them.
 """
 
 import ssl
@@ -10,6 +10,8 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 # What is kept of a packet that is too large: enough for the longest topic.
 _HEAD_BYTES = 1 << 17
+UNKNOWN_CERTIFICATE = "it refused the login: the certificate is missing, revoked or from another authority"
+WRONG_SCHEME = "it closed the connection: check mqtt:// against mqtts://"
 
 
 class Oversized(bytes):
@@ -22,17 +24,12 @@ class Client(mqtt.Client):
     def __init__(self, client_id: str, max_bytes: int) -> None:
         super().__init__(CallbackAPIVersion.VERSION2, client_id)
         self._max_bytes = max_bytes
-        self.error: OSError | None = None
 
     def _sock_recv(self, bufsize: int) -> bytes:
         if self._in_packet["remaining_length"] > self._max_bytes:
             del self._in_packet["packet"][_HEAD_BYTES:]
             bufsize = min(bufsize, _HEAD_BYTES)
-        try:
-            return super()._sock_recv(bufsize)
-        except ssl.SSLError as error:
-            self.error = error
-            raise
+        return super()._sock_recv(bufsize)
 
     def payload_of(self, message: mqtt.MQTTMessage) -> bytes:
         """While paho hands the message over."""
@@ -50,6 +47,6 @@ def in_words(error: OSError) -> str:
     if isinstance(error, ssl.SSLError):
         reason = (getattr(error, "reason", None) or "closed").lower().replace("_", " ")
         if "alert" in reason:
-            return f"it refused the login, for want of a certificate that it accepts ({reason})"
+            return UNKNOWN_CERTIFICATE
         return f"TLS failed ({reason}): check mqtt:// against mqtts://, and the certificate"
     return str(error.strerror or error or "no answer")

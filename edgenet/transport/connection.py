@@ -18,7 +18,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from edgenet.errors import EdgenetError
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.client import Client, in_words
+from edgenet.transport.client import UNKNOWN_CERTIFICATE, WRONG_SCHEME, Client, in_words
 from edgenet.transport.credentials import Credentials, find_credentials
 
 KEEPALIVE_S = 20
@@ -59,6 +59,8 @@ class Connection:
         # True once the subscriptions stand. Until then, `problem` says why the last attempt failed.
         self.up = False
         self.problem = ""
+        # What it would mean if the connection ended now.
+        self._reason = ""
         self._filters, self._on_message, self._on_change, self._will = list(filters), on_message, on_change, will
         self._unsent: deque[tuple[mqtt.MQTTMessageInfo, int]] = deque()
         self._unsent_bytes = 0
@@ -132,6 +134,8 @@ class Connection:
 
     def _keep_connected(self) -> None:
         while not self._closing.is_set():
+            # TLS 1.3 judges a client after the handshake, and the reset often overtakes the alert that says why.
+            self._reason = UNKNOWN_CERTIFICATE if self.broker.tls else WRONG_SCHEME
             try:
                 self._client.connect(self.broker.host, self.broker.port, KEEPALIVE_S)
                 self._serve()
@@ -191,21 +195,23 @@ class Connection:
 
     def _on_connect(self, client: mqtt.Client, _data: object, _flags: object, code: ReasonCode, _more: object) -> None:
         if code.is_failure:
-            self._changed(False, f"it refused the {'login' if code.value in _BAD_LOGIN else 'connection'} ({code})")
+            self._reason = f"it refused the {'login' if code.value in _BAD_LOGIN else 'connection'} ({code})"
+            self._changed(False, self._reason)
         else:
+            self._reason = "the connection was closed"
             client.subscribe([(topic, 0) for topic in self._filters]) if self._filters else self._changed(True, "")
 
     def _on_subscribe(self, _c: mqtt.Client, _data: object, _mid: int, codes: list[ReasonCode], _more: object) -> None:
         refused = any(code.is_failure for code in codes)
-        self._changed(not refused, "its ACL denies a subscription" if refused else "")
+        if refused:
+            self._reason = "its ACL denies a subscription"
+        self._changed(not refused, self._reason if refused else "")
 
     def _on_disconnect(self, *_: object) -> None:
         self._ended()
 
     def _ended(self) -> None:
-        error, self._client.error = self._client.error, None
-        closed = "the connection was closed" if self.up else "it closed the connection: check mqtt:// against mqtts://"
-        self._changed(False, in_words(error) if isinstance(error, ssl.SSLError) else self.problem or closed)
+        self._changed(False, self._reason)
 
     def _changed(self, up: bool, problem: str) -> None:
         if not up:
