@@ -5,10 +5,13 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from edgenet import plots
 from edgenet.lab.feed import schedule_at
@@ -16,7 +19,11 @@ from edgenet.lab.local import run_locally
 from edgenet.lab.recorder import Recorder
 from edgenet.lab.simulate import Simulation
 from edgenet.lab.summary import Summary
+from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.load import load_topology
+from edgenet.transport import credentials
+from edgenet.transport.broker import find_mosquitto, free_port
+from edgenet.transport.setup import Setup
 from edgenet.wire.experiments import Feed
 
 HERE = Path(__file__).parent
@@ -75,6 +82,18 @@ def running(*commands: Sequence[object]) -> Iterator[list["subprocess.Popen[byte
             processes.append(stack.enter_context(process))
             stack.callback(process.terminate)
         yield processes
+
+
+@contextlib.contextmanager
+def secured_broker(fleets: Sequence[str], nodes: Sequence[str]) -> Iterator[BrokerAddress]:
+    """Mosquitto as `broker init` sets it up. Meanwhile, every agent that is started finds its identity."""
+    address = BrokerAddress("127.0.0.1", free_port(), tls=True)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, {credentials.VARIABLE: folder}):
+        for fleet in fleets:
+            Setup(Path(folder)).write(fleet, [address], [(node, "node") for node in nodes])
+        with running([find_mosquitto(), "-c", Path(folder, "mosquitto.conf")]):
+            time.sleep(1)
+            yield address
 
 
 def on_ray(*words: object) -> Any:

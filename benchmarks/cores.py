@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running
+from common import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running, secured_broker
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
@@ -44,6 +44,18 @@ def agents_per_s(bench: Bench, broker: str, count: int) -> float:
     return summary["throughput_per_s"] * summary["ok"] / summary["inputs"]
 
 
+def one_round(bench: Bench, engine: Engine, broker: str) -> dict[str, float]:
+    bare, one, two = bare_per_s(bench, engine), agents_per_s(bench, broker, 1), agents_per_s(bench, broker, 2)
+    with secured_broker(["cores"], ["n0", "n1"]) as address:
+        secured = agents_per_s(bench, str(address), 2)
+    return {
+        "A bare ONNX Runtime loop, pictures a second": bare,
+        "One agent's time over the loop's": bare / one,
+        "Two agents' throughput over one's": two / one,
+        "The same, the two with TLS": secured / one,
+    }
+
+
 def batch_gain(bench: Bench, engine: Engine) -> list[str]:
     bundle, gains = open_bundle(bench.bundle), []
     for stage, one in zip(bundle.manifest.stages, engine.examples, strict=True):
@@ -59,16 +71,8 @@ def batch_gain(bench: Bench, engine: Engine) -> list[str]:
 def measure(bench: Bench) -> None:
     engine = Engine(open_bundle(bench.bundle), Processor(["cpu"], threads=1))
     with LocalBroker() as local:
-        address = str(local.address)
-        rounds = [
-            (bare_per_s(bench, engine), agents_per_s(bench, address, 1), agents_per_s(bench, address, 2))
-            for _ in range(ROUNDS)
-        ]
-    ratios = {
-        "A bare ONNX Runtime loop, pictures a second": [bare for bare, _, _ in rounds],
-        "One agent's time over the loop's": [bare / one for bare, one, _ in rounds],
-        "Two agents' throughput over one's": [two / one for _, one, two in rounds],
-    }
+        rounds = [one_round(bench, engine, str(local.address)) for _ in range(ROUNDS)]
+    ratios = {name: [one[name] for one in rounds] for name in rounds[0]}
     rows = [
         (name, f"{statistics.median(each):.3f}", f"{min(each):.3f} to {max(each):.3f}") for name, each in ratios.items()
     ]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from common import EDGENET, Bench, on_ray, running
+from common import EDGENET, Bench, on_ray, running, secured_broker
 from paho.mqtt import client as mqtt
 
 import edgenet
@@ -116,8 +116,14 @@ def agents(broker: str) -> Iterator[tuple[Send, Send]]:
 
 
 def ours() -> dict[str, list[float]]:
-    with LocalBroker() as local, paho_echo(local.address.port) as echo, agents(str(local.address)) as (hop, alone):
-        sends = {"Bare paho echo": echo, "edgenet": hop, "edgenet, with no hop": alone}
+    with (
+        LocalBroker() as local,
+        paho_echo(local.address.port) as echo,
+        agents(str(local.address)) as (hop, alone),
+        secured_broker(["hop"], ["cam1", "nano2"]) as address,
+        agents(str(address)) as (secured, _),
+    ):
+        sends = {"Bare paho echo": echo, "edgenet": hop, "edgenet, TLS": secured, "edgenet, with no hop": alone}
         rounds = [[(one_ms(send), per_s(send)) for send in sends.values()] for _ in range(ROUNDS)]
     return dict(zip(sends, np.median(rounds, axis=0).tolist(), strict=True))
 

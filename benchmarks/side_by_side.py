@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from common import BOARDS, FLEETS, HERE, RATES, SHARED, Bench, on_ray, points, running
+from common import BOARDS, FLEETS, HERE, RATES, SHARED, Bench, on_ray, points, running, secured_broker
 from workers import SECONDS, connected, play, schedule_of
 
 from edgenet.transport.broker import LocalBroker
@@ -36,7 +36,7 @@ def shared_subscription(bench: Bench, devices: int, exits: bool) -> Iterator[tup
 
 def measure(bench: Bench) -> None:
     shares: dict[str, dict[tuple[int, int], float]] = {"edgenet": {}}
-    checks = []
+    checks, secured = [], []
     for devices, fleet in FLEETS.items():
         for rate in RATES:
             feed = {"rate": rate, "count": rate * SECONDS}
@@ -44,6 +44,11 @@ def measure(bench: Bench) -> None:
             shares["edgenet"][devices, rate] = runs[0].on_time_accuracy
             rates = [f"{run.throughput_per_s:.1f}" for run in runs]
             checks.append((devices, rate, *rates, *(points(run.on_time_accuracy) for run in runs)))
+            if devices == 3:
+                with secured_broker([fleet], ["cam1", "nano2", "nano3"]) as address:
+                    run = bench.run(fleet, [*BOARDS, SHARED, f"brokers={address}"], True, **feed)
+                secured.append((rate, points(runs[0].on_time_accuracy), points(run.on_time_accuracy)))
+    bench.table("On-time accuracy of three emulated boards, with TLS", ("Inputs/s", "Plain", "TLS"), secured)
     header = ("Devices", "Inputs/s", "Answers/s, real", "Simulated", "On time, real", "Simulated")
     bench.table("The simulator against real processes", header, checks)
     workers = [row for count in FLEETS for exits in (False, True) for row in shared_subscription(bench, count, exits)]
