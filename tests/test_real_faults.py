@@ -2,11 +2,14 @@
 
 import json
 import signal
+import socket
 
 import pytest
 from programs import Listener, demo_pictures, results_in, summary_in, until
 
 import edgenet
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.transport import connection
 from edgenet.transport.broker import LocalBroker
 
 PICTURE = next(iter(demo_pictures(1).values()))
@@ -84,3 +87,16 @@ def test_a_fleet_too_large_to_hear_all_its_gossip(programs, tmp_path, broker):
     programs.start("agent", path, "--node", "b")
     with edgenet.Agent(path) as agent:
         until(lambda: served_by(agent) == {"b"})
+
+
+def test_a_broker_that_never_confirms_a_subscription_is_tried_again(monkeypatch):
+    monkeypatch.setattr(connection, "SUBSCRIBE_S", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(30)
+        stuck = connection.Connection(BrokerAddress(*server.getsockname()), ["a"], print, lambda: None)
+        stuck.start()
+        with server.accept()[0] as first:
+            first.sendall(b"\x20\x02\x00\x00")  # CONNACK
+            with server.accept()[0]:
+                assert (stuck.up, stuck.problem) == (False, "it does not answer")
+                stuck.close()

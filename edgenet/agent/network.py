@@ -119,9 +119,10 @@ class Network:
                 small.publish(self._status, b"online", retain=True)
                 self._report(ev.BrokerChanged(broker, True))
             elif not (small.up and bulk.up):
-                if small.problem and broker not in self._complained:
+                failed = small if small.problem else bulk
+                if failed.problem and broker not in self._complained:
                     self._complained.add(broker)
-                    log.warning("%s: %s Going on without it, and trying again.", self._node, small.complaint())
+                    log.warning("%s: %s Going on without it, and trying again.", self._node, failed.complaint())
                 if broker in self._up:
                     self._up.remove(broker)
                     self._report(ev.BrokerChanged(broker, False))

@@ -24,6 +24,8 @@ from edgenet.transport.credentials import Credentials, find_credentials
 KEEPALIVE_S = 20
 RECONNECT_S = 1
 CONNECT_S = 6
+# amqtt, when clients arrive together, can leave one whose pings it answers and whose subscriptions it never does.
+SUBSCRIBE_S = 4
 CLOSE_S = 1
 POLL_S = 0.5
 # paho queues QoS 0 without limit, however slow the link is.
@@ -147,7 +149,7 @@ class Connection:
 
     def _serve(self) -> None:
         """Until the connection ends."""
-        client, give_up = self._client, math.inf
+        client, give_up, up_by = self._client, math.inf, time.monotonic() + SUBSCRIBE_S
         if (sock := cast(socket.socket | None, client.socket())) is None:
             return
         bell, ear = socket.socketpair()
@@ -162,6 +164,9 @@ class Connection:
                             return
                         if self._closing.is_set():
                             give_up = min(give_up, time.monotonic() + CLOSE_S * client.want_write())
+                        elif not self.up and time.monotonic() > up_by:
+                            self._reason = self.problem or "it does not answer"
+                            return
                         wanted = selectors.EVENT_READ | selectors.EVENT_WRITE * client.want_write()
                         key = key if wanted == key.events else selector.modify(sock, wanted)
                         is_buffered = isinstance(sock, ssl.SSLSocket) and sock.pending()
