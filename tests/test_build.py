@@ -1,6 +1,7 @@
 """`model build` on tiny networks and ResNet-18."""
 
 import json
+import math
 import tracemalloc
 
 import numpy as np
@@ -64,6 +65,12 @@ def answers(bundle, pictures, threshold=1.0):
 
 def one_of_each():
     return [colour_picture(np.random.default_rng(5), colour) for colour in COLOURS]
+
+
+def test_a_build_that_fails_leaves_the_callers_arithmetic_as_it_was(build, tmp_path):
+    with pytest.raises(InputError):
+        build(images=str(tmp_path / "missing"))
+    assert math.ulp(0.0) * 2 > 0
 
 
 def test_one_command_gives_a_bundle_that_a_fleet_runs_through_its_bottleneck(programs, tmp_path, colours):

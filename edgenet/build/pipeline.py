@@ -1,5 +1,7 @@
 """`model build` from end to end."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,10 +35,19 @@ from edgenet.release import VERSION
 INT8_SHARE = 0.5
 
 
+@contextlib.contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """The optimiser's moments decay into denormal numbers, which a CPU is many times slower on."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@_denormals_flushed()
 def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
     work, notes = Work(out), Notes()
-    # The optimiser's moments decay into denormal numbers, which a CPU is many times slower on.
-    torch.set_flush_denormal(True)
     listing = list_pictures(recipe, notes)
     task = settle(recipe, listing.classes, notes)
     with work.open(keep_work):
