@@ -79,6 +79,15 @@ def test_a_second_agent_with_one_name_is_reported_and_takes_over(programs, tmp_p
         working.kill()
         until(lambda: "Taking over" in spare.said())
         until(lambda: served_by(agent) == {"a"})
+        third = programs.start("agent", path, "--node", "a")
+        until(lambda: "Standing by" in third.said())
+        with Listener(broker, "edgenet/v1/twins/a/status") as status:
+            third.terminate()
+            third.wait()
+            status.publish("edgenet/v1/twins/a/status", b"end")
+            heard = []
+            status.next(lambda _, payload: heard.append(payload) or payload == b"end")
+        assert b"offline" not in heard
 
 
 def test_a_fleet_too_large_to_hear_all_its_gossip(programs, tmp_path, broker):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 
 import pytest
+from cryptography.hazmat.primitives import serialization as pem
 from programs import Listener, Programs, demo_pictures, summary_in, until
 
 import edgenet
@@ -151,6 +152,9 @@ def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
     before = {path: path.read_bytes() for path in yard.keys.rglob("*") if path.suffix in (".crt", ".key")}
     assert not any(path.stat().st_mode & 0o077 for path in before)
     stolen = yard.login("nano3")
+    running = programs.start("agent", yard.topology, "--node", "nano3", "--credentials", yard.keys)
+    until(lambda: "connected to" in running.said())
+    assert "Did you mean cam1" in programs.run(*init, "--revoke", "cam2", status=2).stderr
     outcome = json.loads(programs.run(*init, "--client", "phone", "--revoke", "nano3").stdout)
     assert (outcome["added"], outcome["revoked"]) == (["phone"], ["nano3"])
     assert all(path.read_bytes() == data for path, data in before.items() if path.parent.name != "nano3")
@@ -160,6 +164,7 @@ def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
     yard.broker.wait()
     yard.start()
     assert "revoked" in complaint(yard.address, stolen)
+    until(lambda: "refused the login" in running.said())
     for name in ("phone", "nano3", "cam1"):
         yard.listener(name, "#").__exit__()
 
@@ -171,7 +176,7 @@ def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
         ({"parties": [("operator", "node")]}, "cannot be both"),
         ({"parties": [("a\nuser b", "client")]}, "must be 1 to 64"),
         ({"parties": [("../up", "client")]}, "must be 1 to 64"),
-        ({"revoke": ["cam2"]}, "Did you mean cam1"),
+        ({"revoke": ["cam1"]}, "holds no set-up"),
         ({"at": "/a\nallow_anonymous true"}, "on one line"),
     ],
 )
@@ -181,6 +186,43 @@ def test_a_wrong_request_writes_nothing(tmp_path, change, text):
             **{"fleet": "yard", "brokers": [BrokerAddress("a", 8883, True)], "parties": NODES} | change
         )
     assert not list(tmp_path.iterdir())
+
+
+def test_two_fleets_in_one_folder_keep_their_own_brokers_and_nodes(tmp_path):
+    def write(fleet, host, node):
+        (path,) = Setup(tmp_path).write(fleet, [BrokerAddress(host, 8883, True)], [(node, "node")]).brokers.values()
+        return path.rpartition("/")[2]
+
+    assert write("yard", "a", "cam1") == "mosquitto.conf"
+    assert write("barn", "b", "cam2") == "mosquitto2.conf"
+    assert write("yard", "moved", "cam1") == "mosquitto.conf"
+    rights = {part.split()[0]: part for part in (tmp_path / "broker" / "acl").read_text().split("\nuser ")}
+    fleets = {name: [one for one in ("yard", "barn") if f"/{one}/" in rights[name]] for name in ("cam1", "client")}
+    assert fleets == {"cam1": ["yard"], "client": ["yard", "barn"]}
+
+
+@pytest.mark.parametrize(
+    ("files", "text"),
+    [
+        ({"identity.key": None}, "holds identity.crt, but no identity.key"),
+        ({"identity.crt": None}, "holds identity.key, but no identity.crt"),
+        ({"password": "x"}, "holds password, but no username"),
+        ({"username": "a", "Password.txt": "x"}, "Password.txt: must be named password"),
+        ({"username": "a\r\nb"}, "one line only"),
+        ({"username": " \n"}, "is empty"),
+        ({"identity.key": "locked"}, "has a passphrase"),
+    ],
+)
+def test_a_mistake_in_a_credentials_folder_is_named(yard, tmp_path, files, text):
+    folder = shutil.copytree(yard.keys / "identities" / "cam1", tmp_path / "cam1")
+    for name, content in files.items():
+        if content == "locked":
+            key = pem.load_pem_private_key((folder / name).read_bytes(), None)
+            lock = pem.BestAvailableEncryption(b"secret")
+            content = key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, lock).decode()
+        (folder / name).write_text(content) if content else (folder / name).unlink()
+    with pytest.raises(InputError, match=text):
+        find_credentials(folder, [yard.address], None)
 
 
 def test_a_password_comes_from_files_and_a_wrong_one_is_named(programs, tmp_path):

@@ -3,7 +3,7 @@
 import logging
 import random
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -54,7 +54,7 @@ class Network:
                 (with_will, Connection(broker, bulk, on_message, on_change, None, login, MAX_BULK_PACKET))
             )
         self._up: set[int] = set()
-        self._complained: set[int] = set()
+        self._complained: defaultdict[int, set[str]] = defaultdict(set)
         self._changing = threading.Lock()
         emulate = topology.emulation(node)
         link = (emulate.link_mbit or 0, emulate.link_delay_ms or 0, emulate.loss or 0)
@@ -114,22 +114,22 @@ class Network:
             small, bulk = self._pairs[broker]
             if small.up and bulk.up and broker not in self._up:
                 self._up.add(broker)
-                self._complained.discard(broker)
+                self._complained[broker].clear()
                 log.info("%s: connected to %s.", self._node, small.broker)
                 small.publish(self._status, b"online", retain=True)
                 self._report(ev.BrokerChanged(broker, True))
             elif not (small.up and bulk.up):
                 failed = small if small.problem else bulk
-                if failed.problem and broker not in self._complained:
-                    self._complained.add(broker)
+                if failed.problem and failed.problem not in self._complained[broker]:
+                    self._complained[broker].add(failed.problem)
                     log.warning("%s: %s Going on without it, and trying again.", self._node, failed.complaint())
                 if broker in self._up:
                     self._up.remove(broker)
                     self._report(ev.BrokerChanged(broker, False))
 
-    def close(self) -> None:
+    def close(self, sign_off: bool = True) -> None:
         # First, so that the results of a stopping agent are not lost on its emulated link.
         self.delays.stop(flush=True)
         for small, bulk in self._pairs:
             bulk.close()
-            small.close()
+            small.close(sign_off)

@@ -117,7 +117,8 @@ class Runtime:
         self.experiments.stop()
         self._timer.stop()
         self._join("outputs")  # The last results go out before the connections close.
-        self.network.close()
+        # The name of one that stands by is its twin's, and must not be marked offline.
+        self.network.close(sign_off=not self._core.exchange.mirror.stands_by)
         self._join(*self._threads)
 
     def _join(self, *names: str) -> None:
@@ -231,7 +232,7 @@ class Runtime:
     def _watch(self, job: Callable[[], None]) -> None:
         try:
             job()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             name = threading.current_thread().name
             log.exception("%s: the %s thread failed.", self.node, name)
             self.failure = EdgenetError(f"{self.node} stopped: its {name} thread failed with {error!r}.")

@@ -28,14 +28,18 @@ class Attempts:
         if request is None:
             self._counts["late_answer"] += 1
         elif answer.refused is None:
-            if request.checkpoint:
-                self._slowest_ms = max(self._slowest_ms, now_ms - request.sent_ms)
-                if peer := self._peers.get(request.sent_to):
-                    peer.trust.worked()
+            self.on_return(request, now_ms)
             self._requests.answer(request, answer.best, answer.path, outputs, now_ms)
         else:
             request.saw(answer.best, answer.path)
             self.on_refusal(request, answer.attempt, answer.refused, now_ms)
+
+    def on_return(self, request: Request, now_ms: float) -> None:
+        """Its answer has come, or the token itself for a later stage."""
+        if request.checkpoint:
+            self._slowest_ms = max(self._slowest_ms, now_ms - request.sent_ms)
+            if peer := self._peers.get(request.sent_to):
+                peer.trust.worked()
 
     def on_refusal(self, request: Request, attempt: int, why: str, now_ms: float) -> None:
         if attempt != request.attempt or request.checkpoint is None:

@@ -116,9 +116,9 @@ class Connection:
                     self._client.unsubscribe(dropped)
                 self._ring()
 
-    def close(self) -> None:
+    def close(self, sign_off: bool = True) -> None:
         """Sends what is queued and then the will, which a broker omits after a goodbye. Waits a second at most."""
-        if self._will:
+        if self._will and sign_off:
             self.publish(*self._will, retain=True)
         with self._lock:
             self._closing.set()

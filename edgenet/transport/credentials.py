@@ -5,6 +5,7 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from edgenet.errors import InputError, suggest
 from edgenet.topology.brokers import BrokerAddress
@@ -46,22 +47,38 @@ def _identity_in(folder: Path, node: str | None) -> Path:
     names = [name for name, role in roles.items() if (name == node if node else role == "operator")]
     if not names:
         wanted = node or "an operator"
-        raise InputError(f"{folder}: has no identity for {wanted}. {suggest(node or '', roles)}")
+        remedy = "`edgenet broker init` adds a new one, and with --renew NAME replaces one that is lost."
+        raise InputError(f"{folder}: has no identity for {wanted}. {suggest(node or '', roles)} {remedy}")
     return folder / names[0]
 
 
 def _read(folder: Path, brokers: Sequence[BrokerAddress]) -> Credentials:
     files = {path.name for path in folder.iterdir()}
+    for wanted in {AUTHORITY, CERTIFICATE, KEY, USERNAME, PASSWORD} - files:
+        if misnamed := next((name for name in files if name.lower().removesuffix(".txt") == wanted), None):
+            raise InputError(f"{folder / misnamed}: must be named {wanted}.")
+    for present, needed in ((CERTIFICATE, KEY), (KEY, CERTIFICATE), (PASSWORD, USERNAME)):
+        if present in files and needed not in files:
+            raise InputError(f"{folder}: holds {present}, but no {needed}.")
     if not files & {AUTHORITY, CERTIFICATE, USERNAME}:
         raise InputError(f"{folder}: holds no credentials. `edgenet broker init` makes them.")
     if USERNAME not in files and not any(broker.tls for broker in brokers):
         raise InputError(f"{folder}: holds certificates, but no broker is named as mqtts://.")
     tls = ssl.create_default_context(cafile=folder / AUTHORITY if AUTHORITY in files else None)
+
+    def refuse_to_ask() -> NoReturn:
+        raise InputError(f"{folder / KEY}: has a passphrase, which nobody could type at boot. Store it without one.")
+
     if CERTIFICATE in files:
-        tls.load_cert_chain(folder / CERTIFICATE, folder / KEY)
+        tls.load_cert_chain(folder / CERTIFICATE, folder / KEY, refuse_to_ask)
     username = _line(folder / USERNAME)
+    if username == "":
+        raise InputError(f"{folder / USERNAME}: is empty.")
     return Credentials(tls, (username, _line(folder / PASSWORD)) if username else None, _line(folder / ROLE))
 
 
 def _line(path: Path) -> str | None:
-    return path.read_text(encoding="utf-8-sig").strip("\r\n") if path.is_file() else None
+    text = path.read_text(encoding="utf-8-sig").strip() if path.is_file() else None
+    if text and "\n" in text:
+        raise InputError(f"{path}: must hold one line only.")
+    return text

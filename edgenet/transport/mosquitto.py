@@ -50,11 +50,12 @@ def _loopback(host: str) -> str:
         return ""
 
 
-def acl(fleets: Sequence[str], roles: Mapping[str, str]) -> str:
-    """Whatever it does not list is denied."""
+def acl(fleets: Mapping[str, Sequence[str]], roles: Mapping[str, str]) -> str:
+    """`fleets` has each one's nodes. Clients and operators serve all of them. Whatever it does not list is denied."""
     lines = ["# `edgenet broker init` writes this file anew each time."]
     for name, role in roles.items():
-        rights = (right for fleet in fleets for right in _rights(Topics(fleet), name, role))
+        own = (fleet for fleet, nodes in fleets.items() if role != "node" or name in nodes)
+        rights = (right for fleet in own for right in _rights(Topics(fleet), name, role))
         lines += ["", f"user {name}", *(f"topic {right}" for right in rights)]
     return "\n".join(lines) + "\n"
 

@@ -1,6 +1,7 @@
 """`broker init`: an authority, an identity for each party, and a Mosquitto set-up that admits only those."""
 
 import getpass
+import itertools
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -25,13 +26,18 @@ class _Identity(msgspec.Struct):
     serial: int | None
 
 
+class _Fleet(msgspec.Struct):
+    nodes: list[str] = []
+    brokers: list[str] = []
+
+
 class _Register(msgspec.Struct):
     format: int = 1
-    fleets: list[str] = []
+    fleets: dict[str, _Fleet] = {}
     identities: dict[str, _Identity] = {}
     revoked: list[int] = []
-    # For each broker's file stem, the host that its certificate names.
-    hosts: dict[str, str] = {}
+    # For each file stem, the broker that its configuration and certificate are for.
+    brokers: dict[str, str] = {}
     at: str | None = None
 
 
@@ -69,8 +75,12 @@ class Setup:
         register, out = self._register, self._out
         roles = self._roles(parties)
         for name in (*revoke, *renew):
-            if name not in roles or (name in revoke and name in renew):
-                raise InputError(f"There is no identity {name} to revoke or else renew. {suggest(name, roles)}")
+            if not register.identities:
+                raise InputError(f"--out {out}: holds no set-up, so {name} is not in it. Name the broker's own folder.")
+            if name not in register.identities:
+                raise InputError(f"{out}: has no identity {name}. {suggest(name, register.identities)}")
+            if name in revoke and name in renew:
+                raise InputError(f"{name} cannot be both revoked and renewed.")
         if not brokers or not all(broker.tls for broker in brokers):
             raise InputError("Name each broker as mqtts://HOST:8883, by the name or address that the nodes will use.")
         register.at = at or register.at
@@ -78,19 +88,19 @@ class Setup:
             raise InputError("Mosquitto needs the folder's full path, on one line.")
         if register.identities and not (out / "authority" / "ca.crt").exists():
             raise InputError(f"{out / 'authority'}: the authority's certificate is missing. Restore the folder.")
-        register.fleets = sorted({*register.fleets, fleet})
+        nodes = {name for name, role in parties if role == "node"}.union(register.fleets.get(fleet, _Fleet()).nodes)
+        register.fleets[fleet] = _Fleet(sorted(nodes), list(map(str, brokers)))
         self._save()
         authority, outcome = Authority(out / "authority"), Outcome()
         for name, role in roles.items():
             self._settle(name, role, name in revoke, name in renew, authority, outcome)
         admitted = {name: one.role for name, one in register.identities.items() if one.serial}
-        write_private(out / "broker" / "acl", mosquitto.acl(register.fleets, admitted).encode())
+        members = {name: one.nodes for name, one in register.fleets.items()}
+        write_private(out / "broker" / "acl", mosquitto.acl(members, admitted).encode())
         write_private(out / "broker" / "ca.crt", authority.pem)
         write_private(out / "broker" / "revoked.crl", authority.revocations(register.revoked))
-        for number, broker in enumerate(brokers, start=1):
-            outcome.brokers[str(broker)] = str(
-                self._configure(broker, f"mosquitto{number if number > 1 else ''}", authority)
-            )
+        for broker in brokers:
+            outcome.brokers[str(broker)] = str(self._configure(broker, self._stem(broker), authority))
         self._save()
         return outcome
 
@@ -123,12 +133,19 @@ class Setup:
             write_private(folder / credentials.ROLE, f"{role}\n".encode())
             outcome.added.append(name)
 
+    def _stem(self, broker: BrokerAddress) -> str:
+        """The one that it has, or else the first that no fleet's broker has."""
+        stems = {address: stem for stem, address in self._register.brokers.items()}
+        taken = {stems.get(address) for fleet in self._register.fleets.values() for address in fleet.brokers}
+        names = (f"mosquitto{number if number > 1 else ''}" for number in itertools.count(1))
+        return stems.get(str(broker)) or next(name for name in names if name not in taken)
+
     def _configure(self, broker: BrokerAddress, stem: str, authority: Authority) -> Path:
         register, folder = self._register, self._out / "broker"
         certificate, key = folder / f"{stem}.crt", folder / f"{stem}.key"
-        if register.hosts.get(stem) != broker.host or not (certificate.exists() and key.exists()):
+        if register.brokers.get(stem) != str(broker) or not (certificate.exists() and key.exists()):
             authority.issue("edgenet broker", certificate, key, [broker.host])
-            register.hosts[stem] = broker.host
+            register.brokers[stem] = str(broker)
         # Started as root, Mosquitto becomes its own user before it opens these files, unless it is told their owner.
         place, user = (PurePath(register.at), None) if register.at else (folder, getpass.getuser())
         write_private(path := self._out / f"{stem}.conf", mosquitto.secured_config(broker, place, stem, user).encode())
