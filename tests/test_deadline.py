@@ -1,6 +1,7 @@
 """The deadline scheduler and the accuracy floor: real cores on a fake clock, with the demo model's recorded answers."""
 
 import csv
+import itertools
 import json
 from collections import Counter
 from pathlib import Path
@@ -96,6 +97,30 @@ def test_the_codec_follows_the_link(simulate):
     assert "link is the bottleneck" in simulate("server", 65, emulate__link_mbit=0.3).advice[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "rate", "settings", "text"),
+    [
+        ("mesh3", 65, {"emulate__link_mbit": 0.3, "policy__adapt": "none"}, "link is the bottleneck"),
+        ("mesh3", 50, {"emulate__link_mbit": 0.3, "policy__scheduler": "queue"}, "link is the bottleneck"),
+        ("server", 30, {"emulate__link_mbit": 0.1, "nodes__cam1__stages": [0]}, "link is the bottleneck"),
+        ("server", 150, {"nodes__server1__stages": [1, 2, 3], **SHARED}, "Give a peer stage 0"),
+        ("single", 150, {"policy__min_agreement": 0.97}, "keeps policy.min_agreement by shedding"),
+    ],
+)
+def test_the_summary_names_what_held_the_fleet_back(simulate, name, rate, settings, text):
+    (said,) = simulate(name, rate, **settings).advice
+    assert text in said
+
+
+def test_a_fleet_that_copes_gets_no_advice(simulate):
+    assert simulate("mesh3", 33).advice == []
+
+
+def test_the_floor_sheds_nothing_that_peers_can_finish_for_a_slow_camera(simulate):
+    slow = {"nodes__cam1__emulate__model_ms": 1000, "policy__min_agreement": 0.9}
+    assert simulate("mesh3", 30, **slow, **SHARED).dropped < 10
+
+
 def test_a_flood_from_one_source_does_not_starve_another(simulate, tmp_path):
     rows = sorted([(at / 400, "cam1") for at in range(2000)] + [(at / 20, "nano2") for at in range(100)])
     (tmp_path / "t.csv").write_text("time_s,node\n" + "".join(f"{at},{node}\n" for at, node in rows))
@@ -152,6 +177,19 @@ def test_every_input_ends_once_and_on_time_when_messages_and_a_peer_are_lost(nam
     assert sum(result.label is not None for _, result in fleet.results) > 180
 
 
+@pytest.mark.parametrize("last_held", [[0], [0, 3]], ids=["onward", "back"])
+def test_a_token_lost_on_its_way_to_a_peer_with_some_stages_is_sent_again_in_time(last_held):
+    split = {"nodes__cam1__stages": last_held, "nodes__nano2__stages": [1, 2], "nodes__nano3__stages": [3]}
+    fleet, tokens = PaperFleet("mesh3", policy__scheduler="deadline", **split), itertools.count()
+    fleet.copies = lambda sender, publish: (sender, publish.kind) != ("cam1", "work") or next(tokens) % 23 != 9
+    if 3 in last_held:
+        fleet.kill("nano3")
+        fleet.run(3000)
+    fleet.feed([HARD] * 200, gap_ms=50)
+    fleet.run(11_000)
+    assert [result.status for _, result in fleet.results] == ["ok"] * 200
+
+
 def ladder_of(top, *points):
     topology, _ = load_topology("single", [f"policy.threshold={top}"])
     frontier = tuple(OperatingPoint(thresholds=(level,) * 3, accuracy=0, compute=compute) for compute, level in points)
@@ -178,6 +216,7 @@ def test_the_floor_sheds_inputs_before_answers_fall_under_it(simulate):
 
     assert agreement() < 0.92
     assert agreement(policy__min_agreement=0.97) >= 0.97
+    assert simulate.counts["degraded"] < 0.01 * simulate.counts["ok"]
 
 
 def test_the_floor_rises_soon_after_the_scene_changes():
@@ -190,7 +229,9 @@ def test_the_floor_rises_soon_after_the_scene_changes():
     assert floor.floor == 1
     assert not any(audit(0.4) for _ in range(400))
     assert floor.floor < 0.3
-    assert any(audit(0.8) for _ in range(20))
+    warned = [audit(0.8) for _ in range(15)]
+    assert floor.floor > 0.7
+    assert any([*warned, *(audit(0.8) for _ in range(15))])
     for _ in range(100):
         audit(0.8)
     assert floor.floor > 0.7

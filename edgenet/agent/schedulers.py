@@ -19,7 +19,7 @@ def own_scheduler(topology: Topology) -> Scheduler | None:
         sys.path.append(folder)
     try:
         scheduler: Any = getattr(importlib.import_module(module), name)()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(
             f"policy.scheduler: {module}:{name} cannot be made: {type(error).__name__}: {error}."
         ) from None

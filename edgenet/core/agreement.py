@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from edgenet.core.ladder import Ladder
 from edgenet.wire.messages import Verdict
 
-WINDOW, MIN_AUDITS, RECENT = 400, 40, 30
-# The share of a busy node's time that audits get, so that the floor is still known under constant load.
-BUSY_SHARE = 0.1
+WINDOW, MIN_AUDITS = 400, 40
+# A change of scene is looked for as a rise, by this factor, in the odds that an answer disagrees.
+CHANGE = 2.5
+# As the log of a likelihood ratio: the evidence for one at which more is audited, the floor follows the newest audits,
+# and the older ones are dropped.
+DOUBT, LIKELY, CERTAIN = 1.5, 3.5, 9.0
 
 
 class Agreement:
@@ -19,6 +22,7 @@ class Agreement:
         self._audits: deque[list[bool]] = deque(maxlen=WINDOW)
         self._rung = len(ladder.rungs) - 1
         self.measured: float | None = None
+        self.is_in_doubt = True
 
     @property
     def floor(self) -> float:
@@ -33,25 +37,38 @@ class Agreement:
     def add(self, verdicts: Sequence[Verdict | None]) -> bool:
         """Takes what every exit said of one input. True if the scene has changed, and the older audits are dropped."""
         self._audits.append([_agrees(verdicts, thresholds) for thresholds in self._ladder.rungs])
-        has_changed = self._has_changed()
-        if has_changed:
-            self._audits = deque(list(self._audits)[-RECENT:], maxlen=WINDOW)
-        count, self._rung, self.measured = len(self._audits), len(self._ladder.rungs) - 1, None
-        if count >= MIN_AUDITS:
-            shares = [sum(column) / count for column in zip(*self._audits, strict=True)]
-            while self._rung and shares[self._rung - 1] - 2 * _error(shares[self._rung - 1], count) >= self._wanted:
-                self._rung -= 1
-            self.measured = shares[self._rung]
-        return has_changed
+        audits = list(self._audits)
+        self._rung = self._lowest_rung(audits)
+        evidence, since = _change([audit[self._rung] for audit in audits])
+        if evidence > LIKELY:
+            self._rung = max(self._rung, self._lowest_rung(audits[-since:]))
+        if evidence > CERTAIN:
+            self._audits = deque(audits[-since:], maxlen=WINDOW)
+        is_known = len(self._audits) >= MIN_AUDITS
+        self.measured = sum(audit[self._rung] for audit in self._audits) / len(self._audits) if is_known else None
+        self.is_in_doubt = not is_known or evidence > DOUBT
+        return evidence > CERTAIN
 
-    def _has_changed(self) -> bool:
-        agreed = [audit[self._rung] for audit in self._audits]
-        older, recent = agreed[:-RECENT], agreed[-RECENT:]
-        if len(older) < MIN_AUDITS:
-            return False
-        share = sum(agreed) / len(agreed)
-        error = math.hypot(_error(share, len(older)), _error(share, RECENT))
-        return sum(older) / len(older) - sum(recent) / RECENT > 4 * error
+    def _lowest_rung(self, audits: Sequence[list[bool]]) -> int:
+        count, rung = len(audits), len(self._ladder.rungs) - 1
+        if count >= MIN_AUDITS:
+            shares = [sum(column) / count for column in zip(*audits, strict=True)]
+            while rung and shares[rung - 1] - 2 * _error(shares[rung - 1], count) >= self._wanted:
+                rung -= 1
+        return rung
+
+
+def _change(agreed: Sequence[bool]) -> tuple[float, int]:
+    """Page's cumulative sum, each run of newest audits against those before it: the most evidence, and that run."""
+    best, wrong, all_wrong = (0.0, 0), 0, len(agreed) - sum(agreed)
+    for since in range(1, len(agreed) - MIN_AUDITS + 1):
+        wrong += not agreed[-since]
+        older = len(agreed) - since
+        usual = (all_wrong - wrong + 1) / (older + 2)
+        # A standard error higher, or a lucky start would make all that follows look like a change.
+        usual += _error(usual, older)
+        best = max(best, (wrong * math.log(CHANGE) - since * math.log(1 + (CHANGE - 1) * usual), since))
+    return best
 
 
 def _agrees(verdicts: Sequence[Verdict | None], thresholds: Sequence[float]) -> bool:

@@ -1,8 +1,12 @@
 """Runs a sample of inputs through every stage beside the real work, for the accuracy floor."""
 
 from edgenet.core import events as ev
-from edgenet.core.agreement import BUSY_SHARE, Agreement
+from edgenet.core.agreement import Agreement
 from edgenet.wire.messages import Verdict
+
+# The share of a busy node's time that audits get, so that the floor is still known under constant load; and their
+# share while the floor is in doubt and the node is overloaded, when knowing it sooner is worth some inputs.
+BUSY_SHARE, URGENT_SHARE = 0.1, 0.5
 
 
 class Audits:
@@ -13,14 +17,15 @@ class Audits:
         self._next: object = None
         self._data: object = None
         self._verdicts: list[Verdict | None] = []
-        self._owed_ms = 0.0
+        self._owed_ms, self._share = 0.0, BUSY_SHARE
         self._was_short = False
 
     def offer(self, data: object) -> None:
         self._next = data
 
-    def worked(self, elapsed_ms: float) -> None:
-        self._owed_ms = min(elapsed_ms, self._owed_ms + BUSY_SHARE * elapsed_ms)
+    def worked(self, elapsed_ms: float, is_overloaded: bool) -> None:
+        self._share = URGENT_SHARE if is_overloaded and self.agreement.is_in_doubt else BUSY_SHARE
+        self._owed_ms = min(elapsed_ms, self._owed_ms + self._share * elapsed_ms)
 
     def start(self, is_idle: bool) -> ev.RunStage | None:
         if not is_idle and self._owed_ms <= 0:
@@ -33,7 +38,7 @@ class Audits:
         self._data = None
         if isinstance(event, ev.WorkFailed):
             return []
-        self._owed_ms -= 0 if is_idle else (1 - BUSY_SHARE) * event.elapsed_ms
+        self._owed_ms -= 0 if is_idle else (1 - self._share) * event.elapsed_ms
         self._verdicts.append(event.verdict)
         if len(self._verdicts) < self._stage_count:
             self._data = event.data

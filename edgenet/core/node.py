@@ -74,7 +74,7 @@ class Core:
         self._scheduler = make_scheduler(topology.policy, self._chance)
         self._planner: Planner | None = None
         if topology.plans:
-            self._planner = Planner(topology, self._me, self._stage_ms, self.inputs, peers, self.counts, scheduler)
+            self._planner = Planner(topology, self._me, self._stage_ms, self.inputs, peers, scheduler)
         books = (self._stages, self.inputs, self.outputs, self.exchange, self.requests)
         self._outbox = Outbox(*books, self._scheduler, self._planner, self.counts, self._abandon)
         agreement = self._planner and self._planner.agreement
@@ -211,6 +211,7 @@ class Core:
             self.inputs.add(job)
             if request:
                 request.saw(token.best, token.path)
+                self._attempts.on_return(request, now_ms)
                 request.checkpoint = None
         self.exchange.grant(read.sender, broker)
 
@@ -248,8 +249,8 @@ class Core:
         self._stage_ms[stage] += SMOOTHING * (elapsed_ms - self._stage_ms[stage])
         self.counts["stages_run"] += 1
         self._own_trust.worked()
-        if self._audits:
-            self._audits.worked(elapsed_ms)
+        if self._audits and planner:
+            self._audits.worked(elapsed_ms, planner.pressure >= 1)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
         token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
         following = Job(token, job.expires_ms, finished.data, codec=self._topology.codec)
@@ -389,6 +390,7 @@ class Core:
 
     def state(self, now_ms: float) -> State:
         me, interval_ms = self._me, self.adaptation.interval_ms
+        sizes = [cost.size for costs in me.codecs[1:2] for cost in costs.values()]
         return replace(
             self.exchange.introduction(now_ms),
             draining=self._intake.is_closed,
@@ -399,6 +401,7 @@ class Core:
             output_queue=len(self.outputs),
             backlog_ms=self._backlog_ms(),
             work_ms=tuple(round(ms, 3) for ms in self._planner.work_ms) if self._planner else (),
+            hop_ms=self.exchange.peers.hop_ms(min(sizes)) if sizes else None,
             agreement=self._audits.agreement.measured if self._audits else None,
             stage_ms=tuple(round(ms, 3) for ms in self._stage_ms),
             threshold=round((self._planner or self.adaptation).threshold, 4),

@@ -207,6 +207,11 @@ class PeerTable:
         waits = (one.state.backlog_ms + (one.state.output_queue + 1) * one.compute_ms + one.link_ms for one in self)
         return max(waits, default=0.0)
 
+    def hop_ms(self, size: float) -> float | None:
+        """How long a token would take to the nearest peer, with nothing ahead of it."""
+        timed = (peer for peer in self if self.uses(peer) and peer.round_trips)
+        return min((round(peer.latency_ms + size * peer.ms_per_byte, 3) for peer in timed), default=None)
+
     def missing(self) -> list[str]:
         """The nodes that this one may pass work to, and cannot yet."""
         ready = {peer.name for peer in self._live.values() if peer.writer.open or not self.uses(peer)}

@@ -1,8 +1,7 @@
 """The mechanism under a scheduler that plans by time: estimates each choice, and orders this node's own work."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -36,12 +35,11 @@ class Planner:
         stage_ms: list[float],
         inputs: JobQueue,
         peers: PeerTable,
-        counts: Counter[str],
         scheduler: Scheduler | None,
     ) -> None:
         """`stage_ms` is the core's own list, which it keeps up to date."""
         self._topology, self._me, self._stage_ms = topology, me, stage_ms
-        self._inputs, self._peers, self._counts = inputs, peers, counts
+        self._inputs, self._peers = inputs, peers
         self._held, self._queue_size = topology.stages(me.node), topology.policy.queue.input_queue_size
         self._own = DeadlineScheduler(topology)
         self._scheduler = scheduler or self._own
@@ -90,10 +88,16 @@ class Planner:
 
     def overdue_ms(self, job: Job, peer: Peer, now_ms: float) -> float:
         """When a token that was just sent is better taken for lost, so that a second attempt can meet the deadline."""
-        rest = range(job.stage, len(self._stage_ms))
-        if not self._topology.deadline_ms or not all(stage in peer.state.stages for stage in rest):
+        if not self._topology.deadline_ms:
             return math.inf
-        return now_ms + OVERDUE_MS + 2 * (peer.backlog_ms(now_ms) + sum(peer.state.stage_ms[job.stage :]))
+        rest = range(job.stage, len(self._stage_ms))
+        if all(stage in peer.state.stages for stage in rest):
+            return now_ms + OVERDUE_MS + 2 * (peer.backlog_ms(now_ms) + sum(peer.state.stage_ms[job.stage :]))
+        # It goes on by a way that this node does not know: allow for the slowest holders, and half the time at least.
+        times = [self._stage_ms, *(one.state.stage_ms for one in self._peers)]
+        work_ms = sum(max(_at(stage_ms, stage) for stage_ms in times) for stage in rest)
+        backlog_ms = max((one.backlog_ms(now_ms) for one in self._peers), default=0.0)
+        return now_ms + max(OVERDUE_MS + 2 * (backlog_ms + work_ms), (job.expires_ms - now_ms) / 2)
 
     def _uplink_ms_per_byte(self) -> float:
         """A hop crosses this node's link and the peer's, so its own takes at most half of the quickest hop's time."""
@@ -136,7 +140,11 @@ class Planner:
         return job
 
     def is_too_late(self, job: Job, now_ms: float) -> bool:
-        return now_ms + self._stage_ms[job.stage] + self.unpack_ms(job) + self._home_ms(job) > job.expires_ms
+        needs_ms = self._stage_ms[job.stage]
+        if job.stage == 0 and job.token.floor:
+            # Better shed than cut short under the floor. Audits may take every other turn.
+            needs_ms = max(needs_ms, min(2 * sum(self._stage_ms), self._topology.deadline_ms / 2))
+        return now_ms + needs_ms + self.unpack_ms(job) + self._home_ms(job) > job.expires_ms
 
     def _home_ms(self, job: Job) -> float:
         """A whole round trip, to be safe: an answer that is just too late has cost its compute for nothing."""
@@ -158,19 +166,12 @@ class Planner:
         in_time = [choice for choice, end_ms in options if now_ms + end_ms <= job.expires_ms]
         self._own.floor = job.token.floor
         if self.agreement and job.stage == 0:
-            # An answer cut short could be under the floor, so take only what can be finished.
-            in_time = [
-                one
-                for one in in_time
-                if now_ms + one.wait_ms + sum(self._stage_ms) <= job.expires_ms or not one.wait_ms
-            ]
+            in_time = [one for one in in_time if self._can_finish(one, job.expires_ms - now_ms)]
         step = Step(
             stage=job.stage,
             confidence=confidence,
             remaining_ms=job.expires_ms - now_ms if self._topology.deadline_ms else math.inf,
         )
-        if self._is_link_bound([choice for choice, _ in options], now_ms):
-            self._counts["link_bound"] += 1
         if in_time:
             choice = self._ask(step, in_time)
             return choice if choice or job.token.best else Reason.SHED
@@ -186,19 +187,17 @@ class Planner:
     def _ask(self, step: Step, choices: list[Choice]) -> Choice | None:
         name = self._topology.policy.scheduler
         try:
-            choice = self._scheduler.choose(step, choices)
-        except Exception as error:
+            choice = self._scheduler.choose(step, list(choices))
+        except (Exception, SystemExit) as error:
             raise InputError(f"The scheduler {name} failed: {type(error).__name__}: {error}.") from error
         if choice is not None and not any(choice is one for one in choices):
             raise InputError(f"The scheduler {name} must return one of its choices or None, not {choice!r:.80}.")
         return choice
 
-    def _is_link_bound(self, choices: list[Choice], now_ms: float) -> bool:
-        """Even the best choice is under pressure, while a peer stands idle."""
-        if not choices or not self._own.pressure(self._own.best(choices).wait_ms, 0):
-            return False
-        peers = (self._peers.get(choice.node) for choice in choices)
-        return any(peer and not peer.backlog_ms(now_ms) for peer in peers)
+    def _can_finish(self, choice: Choice, left_ms: float) -> bool:
+        """An answer cut short could be under the floor, so the wait must leave time for every stage, or half of it."""
+        peer = self._peers.get(choice.node)
+        return choice.wait_ms + min(sum(peer.state.stage_ms if peer else self._stage_ms), left_ms / 2) <= left_ms
 
     def has_room(self, job: Job, waiting: Iterable[Job], now_ms: float) -> bool:
         """For an input that can wait: whether it would now cost no accuracy, here or at a stage held elsewhere."""
@@ -308,5 +307,5 @@ class Planner:
         return _at(peer.state.work_ms or peer.state.stage_ms, stage) + self._unpack_at(peer, stage, codec)
 
 
-def _at(times: tuple[float, ...], stage: int) -> float:
+def _at(times: Sequence[float], stage: int) -> float:
     return times[stage] if stage < len(times) else 0.0

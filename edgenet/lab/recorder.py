@@ -30,7 +30,7 @@ class Recorder:
     def __init__(self, topology: Topology, bundle: Bundle, schedule: Schedule, out: Path | None) -> None:
         self.topology, self.schedule = topology, schedule
         self._bundle, self._out = bundle, out
-        self.tally = Tally(bundle.stage_count, topology.policy.on_time_ms)
+        self.tally = Tally(bundle.stage_count, topology.policy.on_time_ms, topology.thresholds)
         self.states: dict[str, State] = {}
         self.providers: dict[str, str] = {}
         self.mode: Mode | None = None
@@ -51,8 +51,9 @@ class Recorder:
             self.warn(text)
 
     def warn(self, text: str) -> None:
-        log.warning("%s", text)
-        self.warnings.append(printable(text))
+        if printable(text) not in self.warnings:
+            log.warning("%s", text)
+            self.warnings.append(printable(text))
 
     def add_result(self, result: Result) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import platform
 from array import array
 from collections import Counter
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -67,12 +68,16 @@ def versions() -> dict[str, str]:
 class Tally:
     """Keeps 17 bytes of each result, which is what percentiles and plots need."""
 
-    def __init__(self, exit_count: int, on_time_ms: float) -> None:
-        self.exit_count, self.on_time_ms = exit_count, on_time_ms
+    def __init__(self, exit_count: int, on_time_ms: float, thresholds: Sequence[float]) -> None:
+        self.exit_count, self.on_time_ms, self._thresholds = exit_count, on_time_ms, thresholds
         self.arrival_s, self.latency_ms, self.exit = array("d"), array("d"), array("b")
         self.statuses: Counter[str] = Counter()
-        self.stages_run: Counter[str] = Counter()
+        # By node and stage.
+        self.ran: Counter[tuple[str, int]] = Counter()
+        # By source: all inputs; those not `ok`, or late; and those that left under the topology's thresholds.
         self.offered: Counter[str] = Counter()
+        self.lost: Counter[str] = Counter()
+        self.hurried: Counter[str] = Counter()
         self.labelled = self.right = 0
         self._right_on_time = 0
         self._reasons: Counter[str] = Counter()
@@ -90,7 +95,10 @@ class Tally:
         self.exit.append(no_exit if result.exit is None else result.exit)
         self.statuses[result.status] += 1
         self.offered[result.node] += 1
-        self.stages_run.update(result.path)
+        self.lost[result.node] += result.status != "ok" or result.latency_ms > self.on_time_ms
+        if result.exit is not None and result.exit < len(self._thresholds):
+            self.hurried[result.node] += (result.confidence or 0) <= self._thresholds[result.exit]
+        self.ran.update((node, stage) for stage, node in enumerate(result.path))
         if result.reason:
             self._reasons[result.reason] += 1
         if result.truth is not None:
@@ -112,6 +120,9 @@ class Tally:
             latency = Latency(*(round(float(ms), 3) for ms in figures))
             duration_s = float(max(arrival_s.max(), (arrival_s[answered] + waits / 1000).max()) - arrival_s.min())
         gaps_ms = [(last - first) * 1000 / (count - 1) for count, first, last in self._taken.values() if count > 1]
+        stages_run: Counter[str] = Counter()
+        for (node, _), count in sorted(self.ran.items()):
+            stages_run[node] += count
         return {
             "inputs": len(self),
             **{status: self.statuses[status] for status in ("ok", "degraded", "dropped", "error")},
@@ -125,7 +136,7 @@ class Tally:
             "duration_s": round(duration_s, 3),
             "latency_ms": latency,
             "exits": np.bincount(exits[answered], minlength=self.exit_count).tolist(),
-            "stages_run": dict(sorted(self.stages_run.items())),
+            "stages_run": dict(stages_run),
         }
 
 

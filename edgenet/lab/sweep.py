@@ -6,8 +6,9 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,8 +18,28 @@ from edgenet.wire.experiments import Feed
 
 MAX_RUNS = 10_000
 FIGURES = ("accuracy", "on_time_accuracy", "throughput_per_s", "interval_ms", "p50_ms", "p99_ms", "degraded", "dropped")
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(f"count is {text}, but must be 1 or more")
+    return int(text)
+
+
+def _arrivals(text: str) -> str:
+    if text.lower() not in ("poisson", "fixed"):
+        raise ValueError(f"arrivals is {text}, but must be poisson or fixed")
+    return text.lower()
+
+
 # The keys that belong to the feed. Any other is one of the topology's.
-_FEED_KEYS = {"rate": float, "count": int, "trace": str, "inputs": str, "arrivals": str}
+_FEED_KEYS: dict[str, Callable[[str], Any]] = {
+    "rate": float,
+    "count": _count,
+    "trace": str,
+    "inputs": str,
+    "arrivals": _arrivals,
+}
 
 
 @dataclass

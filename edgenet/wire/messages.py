@@ -134,6 +134,7 @@ class State(Struct, frozen=True, kw_only=True):
     stage_ms: tuple[Ms, ...] = ()
     work_ms: tuple[Ms, ...] = ()
     link_ms: dict[Name, Ms] = {}
+    hop_ms: Ms | None = None
     threshold: float = 1
     interval_ms: Ms | None = None
     agreement: float | None = None
