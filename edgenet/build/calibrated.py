@@ -33,7 +33,7 @@ class Calibrated:
         self.validation = self._exits(scores, data.validation)
         self.frontier = frontier(self.validation, stages.costs)
         if recipe.threshold is None:
-            self.default = default_point(self.validation, stages.costs, self.frontier, recipe.max_accuracy_loss / 100)
+            self.default = default_point(self.validation, stages.costs, self.frontier, recipe.allowed_loss)
         else:
             self.default = point_at(self.validation, stages.costs, [recipe.threshold] * (len(scores) - 1))
 

@@ -112,6 +112,6 @@ class FrozenBackbone:
             exits.append(Exit.of(lessons.features[-1].read(rows).astype(np.float32), truth, 1.0))
             last = len(taps)
         *early, last = place(
-            exits, [*depths, 1.0], [*costs, 0.0], self._recipe.max_exits, last, self._recipe.max_accuracy_loss / 100
+            exits, [*depths, 1.0], [*costs, 0.0], self._recipe.max_exits, last, self._recipe.allowed_loss
         )
         return early, last

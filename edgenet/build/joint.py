@@ -95,7 +95,7 @@ def train_jointly(backbone: TorchBackbone, task: Task, data: DataSet, recipe: Re
         heads = [costs.up_to([name, logits[-1]]) / whole - 1 for name in logits]
         depths = [costs.up_to([name]) / whole - head for name, head in zip(logits, heads, strict=True)]
         last = kept[-1] if task.keeps_head else last_useful(exits)
-        kept = place(exits, depths, heads, recipe.max_exits, last, recipe.max_accuracy_loss / 100)
+        kept = place(exits, depths, heads, recipe.max_exits, last, recipe.allowed_loss)
 
     def expected(images: NDArray[np.float32]) -> Columns:
         with torch.no_grad():

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from onnx import ModelProto
 
 from edgenet.build.backbones import TorchBackbone
@@ -50,6 +51,7 @@ def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
     work, notes = Work(out), Notes()
     listing = list_pictures(recipe, notes)
     task = settle(recipe, listing.classes, notes)
+    recipe = structs.replace(recipe, method=task.method)
     with work.open(keep_work):
         data = load_data(listing, task.preprocess, task.label_of, recipe.seed, work.folder, notes)
         build = _Build(recipe, task, data, work.folder, notes)
@@ -95,7 +97,7 @@ class _Build:
             last = Graft(network.model).giving(network.logits[-1:])
             is_right = labels_given(last, data, rows, "Scoring the float network") == data.truth[rows]
             about["float_accuracy"] = round(float(is_right.mean()), 5)
-            allowed_loss = INT8_SHARE * recipe.max_accuracy_loss / 100
+            allowed_loss = INT8_SHARE * recipe.allowed_loss
             stages, scores, about["int8"] = Quantiser(stages, data, scores, self._notes).choose(allowed_loss)
         calibrated = Calibrated(stages, data, scores, recipe, own_last=self._task.method == "distill")
         about["validation"] = calibrated.figures(calibrated.validation)
@@ -149,5 +151,5 @@ class _Build:
                 warn(f"Exit {index} is less accurate than the one before it on the validation pictures.")
         if "bottleneck" in about:
             loss = 100 * (about.get("test", about["validation"])["accuracy"] - about["bottleneck"]["accuracy"])
-            if loss > self._recipe.max_accuracy_loss:
+            if loss > 100 * self._recipe.allowed_loss:
                 warn(f"The bottleneck costs {loss:.1f} points. Raise bottleneck_bytes or bottleneck_steps.")

@@ -47,7 +47,7 @@ class Recipe(PictureOptions, frozen=True, kw_only=True):
     head: Literal["auto", "keep", "new"] = "auto"
     exits: list[str] = []
     max_exits: Annotated[int, Meta(ge=1, le=8)] = 3
-    max_accuracy_loss: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    max_accuracy_loss: Annotated[float, Meta(ge=0, le=100)] | None = None
     threshold: Threshold | None = None
     int8: bool = False
     bottleneck: bool = False
@@ -56,6 +56,12 @@ class Recipe(PictureOptions, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, le=2**31)] = 0
     heads: Heads = Heads()
     training: Training = Training()
+
+    @property
+    def allowed_loss(self) -> float:
+        """As a share. Without labels every changed answer counts as lost, though some were wrong before."""
+        usual = 1.5 if self.method == "distill" else 1.0
+        return (usual if self.max_accuracy_loss is None else self.max_accuracy_loss) / 100
 
 
 def load_recipe(name: str | None, options: Mapping[str, object], settings: Iterable[str] = ()) -> Recipe:

@@ -58,7 +58,8 @@ def build(
         str | None, Option(metavar="A,B", help="Modules or tensors to put exits after. Default: chosen by measuring.")
     ] = None,
     max_accuracy_loss: Annotated[
-        float | None, Option(metavar="POINTS", help="What the default thresholds may cost. Default: 1.")
+        float | None,
+        Option(metavar="POINTS", help="What the default thresholds may cost. Default: 1, or 1.5 to distil."),
     ] = None,
     int8: Annotated[bool | None, Option("--int8/--no-int8", help="Quantise the stages that can bear it.")] = None,
     bottleneck: Annotated[
