@@ -60,7 +60,7 @@ class Recipe(PictureOptions, frozen=True, kw_only=True):
     @property
     def allowed_loss(self) -> float:
         """As a share. Without labels every changed answer counts as lost, though some were wrong before."""
-        usual = 1.5 if self.method == "distill" else 1.0
+        usual = 2.0 if self.method == "distill" else 1.0
         return (usual if self.max_accuracy_loss is None else self.max_accuracy_loss) / 100
 
 

@@ -59,7 +59,7 @@ def build(
     ] = None,
     max_accuracy_loss: Annotated[
         float | None,
-        Option(metavar="POINTS", help="What the default thresholds may cost. Default: 1, or 1.5 to distil."),
+        Option(metavar="POINTS", help="What the default thresholds may cost. Default: 1, or 2 to distil."),
     ] = None,
     int8: Annotated[bool | None, Option("--int8/--no-int8", help="Quantise the stages that can bear it.")] = None,
     bottleneck: Annotated[
