@@ -26,7 +26,7 @@ IMAGES, ROUNDS = 40, 5
 
 
 def steady_ms(graph: Graph, count: int) -> float:
-    """The time for one iteration, without loading and without the first few."""
+    """The time for one iteration, without loading and without the first few. FIFOs must hold far fewer than `count`."""
     times: list[float] = []
     run(graph, count=count + 4, on_output=lambda _: times.append(time.perf_counter()))
     return 1000 * (times[-1] - times[3]) / count
@@ -52,14 +52,21 @@ def resnet(path: Path) -> None:
         return 1000 * (time.perf_counter() - started) / IMAGES
 
     def as_actors(thread: str | None, **how: object) -> Callable[[], float]:
-        graph = Graph()
-        graph.actor("camera", lambda: image)
+        """From the first picture to the last label: a long chain does much of its work before the first is out."""
+        graph, times = Graph(), []
+        graph.actor("camera", lambda: (times.append(time.perf_counter()), image)[1])
         graph.onnx("net", path, **how)
         graph.actor("label", lambda scores: int(scores.argmax()))
         graph.edge("camera.image", "net.image")
         graph.edge("net.scores", "label.scores")
         graph.map("net", cores=1, providers=["cpu"], thread=thread)
-        return lambda: steady_ms(graph, IMAGES)
+
+        def measure() -> float:
+            times.clear()
+            run(graph, count=IMAGES, on_output=lambda _: times.append(time.perf_counter()))
+            return 1000 * (times[-1] - times[0]) / IMAGES
+
+        return measure
 
     print("ResNet-50 at 224 px")
     merged = as_actors("one", parts="operators", merge=[(0, 121)])
