@@ -23,6 +23,7 @@ from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.load import load_topology
 from edgenet.transport import credentials
 from edgenet.transport.broker import find_mosquitto, free_port
+from edgenet.transport.mosquitto import Members
 from edgenet.transport.setup import Setup
 from edgenet.wire.experiments import Feed
 
@@ -90,7 +91,7 @@ def secured_broker(fleets: Sequence[str], nodes: Sequence[str]) -> Iterator[Brok
     address = BrokerAddress("127.0.0.1", free_port(), tls=True)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, {credentials.VARIABLE: folder}):
         for fleet in fleets:
-            Setup(Path(folder)).write(fleet, [address], [(node, "node") for node in nodes])
+            Setup(Path(folder)).write(fleet, Members(list(nodes), [str(address)]), [])
         with running([find_mosquitto(), "-c", Path(folder, "mosquitto.conf")]):
             time.sleep(1)
             yield address

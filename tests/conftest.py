@@ -1,6 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
-from programs import Programs
+from programs import Fleet, Programs
 
 from edgenet.transport.broker import LocalBroker, find_mosquitto
 
@@ -14,7 +14,13 @@ settings.load_profile("seeded")
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture
+def fleet(programs, broker):
+    return Fleet(programs, broker)
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Runs the `edgenet` command as a user would, and listens on a broker as any client could."""
 
 import json
+import os
 import queue
+import secrets
 import signal
 import subprocess
 import sys
@@ -69,11 +71,12 @@ class Programs:
         assert done.returncode == status, done.stderr
         return done
 
-    def start(self, *words, program=(sys.executable, "-m", "edgenet")):
+    def start(self, *words, program=(sys.executable, "-m", "edgenet"), env=None):
         """The process, with a `said()` for all that it has printed."""
         log = self.folder / f"process{len(self._started)}.log"
         with log.open("w") as file:
-            process = subprocess.Popen([*program, *map(str, words)], cwd=self.folder, stdout=file, stderr=file)
+            command, env = [*program, *map(str, words)], os.environ | (env or {})
+            process = subprocess.Popen(command, cwd=self.folder, stdout=file, stderr=file, env=env)
         process.said = log.read_text
         self._started.append(process)
         return process
@@ -104,3 +107,32 @@ class Listener:
         while not wanted(*(message := self.messages.get(timeout=max(0, give_up - time.monotonic())))):
             pass
         return message[1]
+
+
+class Fleet:
+    """A topology file of its own on a broker, and agents that are started from it."""
+
+    def __init__(self, programs, broker):
+        self.programs, self.broker, self.name = programs, broker, f"fleet{secrets.token_hex(4)}"
+        self.file, self.root = programs.folder / "yard.toml", f"edgenet/v1/{self.name}"
+
+    def write(self, text):
+        self.file.write_text(f'name = "{self.name}"\nbrokers = "{self.broker}"\n{text}')
+
+    def start(self, *nodes, words=(), env=None):
+        agents = [self.programs.start("agent", self.file, "--node", node, *words, env=env) for node in nodes]
+        for agent in agents:
+            until(lambda one=agent: "is loaded" in one.said() or one.poll() is not None)
+            until(lambda one=agent: "connected to" in one.said().partition("is loaded")[2] or one.poll() is not None)
+            assert agent.poll() is None, agent.said()
+        return agents
+
+    def ask(self, verb, *words, status=0):
+        return json.loads(self.programs.run(*verb.split(), self.file, *words, "--json", status=status).stdout)
+
+    def state(self, node, wanted=lambda state: True):
+        def is_wanted(_, payload):
+            return not (state := json.loads(payload))["spare"] and wanted(state)
+
+        with Listener(self.broker, f"{self.root}/{node}/state") as listener:
+            return json.loads(listener.next(is_wanted))

@@ -16,9 +16,10 @@ from edgenet.topology.brokers import BrokerAddress
 from edgenet.transport.broker import find_mosquitto, free_port
 from edgenet.transport.connection import connect
 from edgenet.transport.credentials import find_credentials
+from edgenet.transport.mosquitto import Members
 from edgenet.transport.setup import Setup
 
-NODES = [("cam1", "node"), ("nano2", "node"), ("nano3", "node")]
+NODES = ["cam1", "nano2", "nano3"]
 PICTURE = next(iter(demo_pictures(1).values()))
 ROOT = "edgenet/v1/yard"
 
@@ -132,7 +133,7 @@ def test_strangers_are_kept_out_and_told_why(yard, tmp_path):
     assert "its certificate is not trusted" in complaint(yard.address, None)
     assert "mqtts://" in complaint(BrokerAddress("127.0.0.1", yard.address.port), None)
     assert "not trusted" in complaint(BrokerAddress("localhost", yard.address.port, True), yard.login("client"))
-    Setup(tmp_path / "other").write("yard", [yard.address], NODES)
+    Setup(tmp_path / "other").write("yard", Members(NODES, [str(yard.address)]), [])
     forged, bare = tmp_path / "other" / "identities" / "cam1", tmp_path / "bare"
     bare.mkdir()
     for folder in (forged, bare):
@@ -172,8 +173,8 @@ def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
 @pytest.mark.parametrize(
     ("change", "text"),
     [
-        ({"brokers": [BrokerAddress("a", 1883)]}, "mqtts://"),
-        ({"parties": [("operator", "node")]}, "cannot be both"),
+        ({"members": Members(NODES, ["mqtt://a:1883"])}, "mqtts://"),
+        ({"members": Members(["operator"], ["mqtts://a:8883"])}, "cannot be both"),
         ({"parties": [("a\nuser b", "client")]}, "must be 1 to 64"),
         ({"parties": [("../up", "client")]}, "must be 1 to 64"),
         ({"revoke": ["cam1"]}, "holds no set-up"),
@@ -183,14 +184,14 @@ def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
 def test_a_wrong_request_writes_nothing(tmp_path, change, text):
     with pytest.raises(InputError, match=text):
         Setup(tmp_path).write(
-            **{"fleet": "yard", "brokers": [BrokerAddress("a", 8883, True)], "parties": NODES} | change
+            **{"fleet": "yard", "members": Members(NODES, ["mqtts://a:8883"]), "parties": []} | change
         )
     assert not list(tmp_path.iterdir())
 
 
 def test_two_fleets_in_one_folder_keep_their_own_brokers_and_nodes(tmp_path):
     def write(fleet, host, node):
-        (path,) = Setup(tmp_path).write(fleet, [BrokerAddress(host, 8883, True)], [(node, "node")]).brokers.values()
+        (path,) = Setup(tmp_path).write(fleet, Members([node], [f"mqtts://{host}:8883"]), []).brokers.values()
         return path.rpartition("/")[2]
 
     assert write("yard", "a", "cam1") == "mosquitto.conf"

@@ -5,6 +5,9 @@ import onnx
 from onnx import numpy_helper
 from PIL import Image
 
+from edgenet.bundle.manifest import Manifest, Stage, seal, write_manifest
+from edgenet.bundle.pictures import Preprocess
+
 COLOURS = ("blue", "green", "red")
 
 
@@ -48,3 +51,20 @@ def save_colour_model(path, batch="n", softmax=False, nhwc_bytes=False):
     lines += ["y = Softmax(s)" if softmax else "y = Identity(s)"]
     taken = f"uint8[{batch},16,16,3]" if nhwc_bytes else f"float[{batch},3,16,16]"
     return save_model(path, f"({taken} x) => (float[{batch},3] y) {{ {' '.join(lines)} }}", weights)
+
+
+def save_colour_bundle(folder, padding_bytes=0):
+    """Two stages, each of whose exits names the brightest channel. The first is never sure."""
+    folder.mkdir(parents=True)
+    head = np.eye(3, dtype=np.float32)[::-1]
+    for stage, (taken, scale) in enumerate((("image", 0.1), ("t", 50))):
+        body = f"p = GlobalAveragePool({taken}) row = Flatten(p) s{stage} = Gemm(row, head)"
+        gives, body = ("", body) if stage else ("float[1,3,8,8] t, ", f"t = Relu(image) {body}")
+        text = f"(float[1,3,8,8] {taken}) => ({gives}float[1,3] s{stage}) {{ {body} }}"
+        save_model(folder / f"stage{stage}.onnx", text, {"head": scale * head})
+    (folder / "notes.txt").write_bytes(np.random.default_rng(0).bytes(padding_bytes))
+    stages = (Stage(file="stage0.onnx", passes=("t",), logits="s0"), Stage(file="stage1.onnx", logits="s1"))
+    shape = Preprocess(height=8, width=8)
+    bundle = seal(folder, Manifest(name="colours", labels=COLOURS, preprocess=shape, stages=stages, thresholds=(0.9,)))
+    write_manifest(bundle)
+    return bundle

@@ -11,14 +11,14 @@ import numpy as np
 from PIL import Image
 
 from edgenet.agent.alarms import now_ms
-from edgenet.agent.runtime import Runtime, Ticket
+from edgenet.agent.outputs import Ticket
+from edgenet.agent.station import Station
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.inputs import printable, read_input
 from edgenet.bundle.pictures import open_picture
 from edgenet.core.intake import MAX_WAITING
 from edgenet.errors import EdgenetError, InputError
 from edgenet.tomlfile import as_settings
-from edgenet.topology.load import load_topology
 from edgenet.wire.results import Result
 
 
@@ -38,13 +38,12 @@ class Agent:
         settings: Mapping[str, object] | None = None,
         credentials: str | os.PathLike[str] | None = None,
     ) -> None:
-        fleet, bundle = load_topology(os.fspath(topology), as_settings(settings or {}))
-        self._runtime = Runtime(
-            fleet, bundle, node or fleet.only_source(), credentials=Path(credentials) if credentials else None
-        )
+        login = Path(credentials) if credentials else None
+        self._station = Station(os.fspath(topology), as_settings(settings or {}), node, login)
+        self._runtime = self._station.runtime
         self._numbers = itertools.count()
         self._places = threading.Semaphore(MAX_WAITING // 2)
-        self._runtime.start()
+        self._station.start()
 
     def __enter__(self) -> "Agent":
         return self
@@ -54,7 +53,7 @@ class Agent:
 
     def close(self) -> None:
         """Inputs that are still open end with the reason `stopped`."""
-        self._runtime.close()
+        self._station.close()
 
     def wait_for_peers(self, timeout_s: float = 10) -> bool:
         """Whether every node that this one may pass work to came online in time. The agent works without them."""

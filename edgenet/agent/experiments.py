@@ -4,15 +4,12 @@ import contextlib
 import logging
 import queue
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from edgenet.agent.alarms import now_ms
-from edgenet.bundle.manifest import Manifest
 from edgenet.errors import EdgenetError, InputError
-from edgenet.topology.fleet import Topology
-from edgenet.topology.load import with_policy
 from edgenet.wire.experiments import Experiment, OwnFeed
 from edgenet.wire.messages import Confirmation
 
@@ -38,13 +35,12 @@ class _Running:
 class Experiments:
     def __init__(
         self,
-        own: Topology,
-        manifest: Manifest,
         node: str,
-        retune: Callable[[Topology], None],
+        is_source: bool,
+        retune: Callable[[Sequence[str]], None],
         confirm: Callable[[Confirmation], None],
     ) -> None:
-        self._own, self._manifest, self._node, self._retune, self._confirm = own, manifest, node, retune, confirm
+        self._node, self._is_source, self._retune, self._confirm = node, is_source, retune, confirm
         # Set where the program allows an operator to have pictures read from its disk.
         self.open_feed: Callable[[str, OwnFeed], Playing] | None = None
         self._orders: queue.SimpleQueue[Experiment | None] = queue.SimpleQueue()
@@ -91,14 +87,14 @@ class Experiments:
             running.feed.start(now_ms())
 
     def _begin(self, order: Experiment) -> _Running:
-        topology, feed = with_policy(self._own, self._manifest, order.settings), None
-        if order.feed and self._node in self._own.sources and order.feed.node in (None, self._node):
+        feed = None
+        if order.feed and self._is_source and order.feed.node in (None, self._node):
             if self.open_feed is None:
                 raise InputError("it runs inside a program, which plays no feed from its disk. Leave out --on-node.")
             if order.phase != "prepare":
                 raise EdgenetError("it came online after the feed had started.")
             feed = self.open_feed(order.id, order.feed)
-        self._retune(topology)
+        self._retune(order.settings)
         log.info("%s: in an operator's run%s.", self._node, "".join(f", with {one!r}" for one in order.settings))
         return _Running(order.id, 0.0, feed)
 
@@ -107,5 +103,5 @@ class Experiments:
         self._ended.append(running.id)
         if running.feed:
             running.feed.cancel()
-        self._retune(self._own)
+        self._retune([])
         log.info("%s: back to its own settings.", self._node)

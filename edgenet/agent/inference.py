@@ -39,6 +39,7 @@ class Inference:
         own, held, model_ms = topology.file.nodes[node], topology.stages(node), topology.emulation(node).model_ms
         processor = Processor(own.providers, own.precision, own.threads or threads)
         self.engine = Engine(bundle, processor, held, time_all=bool(model_ms))
+        self.engine.top_k = topology.file.outputs.top_k
         self._model_ms = model_ms
         self._time(topology.codecs)
         self.warnings = list(self.engine.warnings)
@@ -86,7 +87,10 @@ class Inference:
         return ev.StageFinished(passed, verdict, now_ms() - started_ms, outputs)
 
     def _tensors(self, work: ev.RunStage | ev.PackTensors) -> Tensors:
-        return cast(Tensors, work.data) if work.stage else self.engine.prepare(cast(Input, work.data))
+        if work.stage:
+            return cast(Tensors, work.data)
+        # A video's frame is made a picture only now, when it is known not to be skipped.
+        return self.engine.prepare(cast(Input, work.data() if callable(work.data) else work.data))
 
     def _pack(self, work: ev.PackTensors) -> ev.Event:
         started_ms = now_ms()

@@ -16,11 +16,12 @@ from edgenet.topology.fleet import Topology
 from edgenet.transport.client import Oversized
 from edgenet.transport.connection import Connection
 from edgenet.transport.credentials import find_credentials
-from edgenet.wire.topics import OPERATOR, Kind, Topics
+from edgenet.wire.topics import FILES, OPERATOR, Kind, Topics
 
 # These travel on a second connection to each broker, so that gossip, credit and answers never wait behind them.
 BULK = ("work", "edge", "input", "offer")
 _GOSSIP: tuple[Kind, ...] = ("state", "status")
+_ORDERS: tuple[Kind, ...] = ("experiment", "proposal", "standing")
 # The largest input, under the longest topic.
 MAX_BULK_PACKET = MAX_INPUT_BYTES + (1 << 17)
 
@@ -41,9 +42,9 @@ class Network:
         self._status = topics.of(node, "status")
         self.counts: Counter[str] = Counter(unsent=0, oversized=0, malformed_order=0)
         self._always = [topics.of("+", "answer", node), topics.of("+", "control", node)]
-        self._always.append(topics.of(OPERATOR, "experiment"))
+        self._always += [topics.of("+", "control", node + FILES), *(topics.of(OPERATOR, kind) for kind in _ORDERS)]
         small = self._filters([node] if topology.is_large else ["+"])
-        login = find_credentials(credentials, topology.brokers, node)
+        self.login = login = find_credentials(credentials, topology.brokers, node)
         bulk = [topics.of("+", "work", node), topics.of(node, "input", "#"), topics.of(node, "offer", "#")]
         bulk.append(topics.of("+", "edge", f"{node}/+"))
         self._pairs: list[tuple[Connection, Connection]] = []
@@ -84,19 +85,23 @@ class Network:
             send = partial(self._send, pair[order.kind in BULK], topic, order.payload)
             self._cross(self._outward, order.kind, len(topic) + len(order.payload), send)
 
+    def retain(self, topic: str, payload: bytes, broker: int | None = None) -> None:
+        for small, _ in self._pairs if broker is None else [self._pairs[broker]]:
+            small.publish(topic, payload, retain=True)
+
     def _send(self, connection: Connection, topic: str, payload: bytes) -> None:
         if not connection.publish(topic, payload) and connection.up:
             self.counts["unsent"] += 1
 
     def _on_message(self, broker: int, topic: str, payload: bytes, retained: bool) -> None:
         address = self._topics.parse(topic)
-        if address is None or retained:
+        if address is None or (retained and address.kind != "standing"):
             return
         self.counts["oversized"] += isinstance(payload, Oversized)
         if topic == self._status and payload == b"offline":
             # The will of this node's last connection, which the broker has only now given up on.
             self._pairs[broker][0].publish(self._status, b"online", retain=True)
-        elif address.node != self._node or address.kind in (*BULK, "state"):
+        elif address.node != self._node or address.kind in (*BULK, "state", "control"):
             arrive = partial(self._report, ev.MessageArrived(address, payload, broker))
             self._cross(self._inward, address.kind, len(topic) + len(payload), arrive)
 

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from pathlib import Path
 from typing import Any
 
 from edgenet.core.choices import Scheduler
@@ -15,7 +14,7 @@ def own_scheduler(topology: Topology) -> Scheduler | None:
     module, colon, name = topology.policy.scheduler.partition(":")
     if not colon:
         return None
-    if (folder := str(Path(topology.title).expanduser().resolve().parent)) not in sys.path:
+    if (folder := str(topology.folder)) not in sys.path:
         sys.path.append(folder)
     try:
         scheduler: Any = getattr(importlib.import_module(module), name)()

@@ -114,8 +114,12 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
+def bundle_folder(name_or_folder: str | Path, relative_to: Path) -> Path:
+    return DEMO_BUNDLE if name_or_folder == "demo" else relative_to / Path(name_or_folder).expanduser()
+
+
 def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundle:
-    folder = DEMO_BUNDLE if name_or_folder == "demo" else relative_to / Path(name_or_folder).expanduser()
+    folder = bundle_folder(name_or_folder, relative_to)
     path = folder / MANIFEST
     if not path.is_file():
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"

@@ -1,5 +1,6 @@
 """The `edgenet` command: a file for each verb. A verb imports what it needs only when it runs."""
 
+import logging
 import os
 import signal
 import sys
@@ -7,14 +8,34 @@ from typing import Annotated
 
 import typer
 
-from edgenet.cli import agent, broker, check, demo, graph, model, replay, run, simulate, trace
-from edgenet.cli.output import complain, log_to_terminal
+from edgenet.cli import (
+    agent,
+    broker,
+    change,
+    check,
+    dashboard,
+    demo,
+    doctor,
+    graph,
+    model,
+    replay,
+    run,
+    simulate,
+    top,
+    trace,
+)
+from edgenet.cli.output import log_to_terminal
 from edgenet.errors import EdgenetError
 from edgenet.release import VERSION
 
+log = logging.getLogger("edgenet")
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _verb in (demo.demo, check.check, agent.agent, run.run, replay.replay, simulate.simulate, trace.trace):
     app.command()(_verb)
+app.command("set")(change.set_policy)
+for _watcher in (top.top, dashboard.dashboard, doctor.doctor):
+    app.command()(_watcher)
+model.app.command()(change.push)
 app.add_typer(model.app, name="model")
 app.add_typer(graph.app, name="graph")
 app.add_typer(broker.app, name="broker")
@@ -42,8 +63,8 @@ def main() -> None:
     try:
         app(prog_name="edgenet")
     except EdgenetError as error:
-        complain(str(error))
+        log.error("%s", error)
         sys.exit(error.exit_status)
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+        log.error("%s", f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
         sys.exit(EdgenetError.exit_status)

@@ -1,11 +1,20 @@
 import contextlib
 import logging
+import signal
+import threading
+from enum import Enum
 from functools import partial
 from typing import Annotated
 
 from typer import Option
 
 from edgenet.cli import options as o
+from edgenet.cli.output import log_as_json
+
+
+class LogFormat(str, Enum):
+    TEXT = "text"
+    JSON = "json"
 
 
 def agent(
@@ -19,35 +28,49 @@ def agent(
     seed: o.Seed = 0,
     out: o.Out = None,
     exit_when_done: Annotated[bool, Option("--exit-when-done", help="Stop when the feed has its results.")] = False,
+    log_format: Annotated[
+        LogFormat, Option(case_sensitive=False, envvar="EDGENET_LOG_FORMAT", help="json gives one object a line.")
+    ] = LogFormat.TEXT,
     settings: o.Settings = None,
     credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
-    """Run one device's agent until it is stopped. Any feed option makes it play a feed first."""
-    from edgenet.agent.runtime import Runtime
+    """Run one device's agent until it is stopped. A feed option makes it play a feed first. SIGHUP reloads the file."""
+    from edgenet.agent.station import Station
+    from edgenet.bundle.manifest import Bundle
     from edgenet.lab.feed import schedule_at
     from edgenet.lab.recorder import Recorder
     from edgenet.lab.serve import open_feed, play_on, serve
-    from edgenet.topology.load import load_topology
+    from edgenet.topology.fleet import Topology
 
-    fleet, bundle = load_topology(topology, settings or [])
-    fleet.require_node(node)
-    recorder = None
-    if exit_when_done or any(option is not None for option in (inputs, rate, trace, count, out)):
-        schedule = schedule_at(node, fleet, bundle, o.feed_of(inputs, rate, arrivals, trace, count, seed))
-        recorder = Recorder(fleet, bundle, schedule, out)
-    else:
-        fleet.require_broker()
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(Runtime(fleet, bundle, node)) as runtime:
+    if log_format is LogFormat.JSON:
+        log_as_json(node)
+    recorder: Recorder | None = None
+
+    def vet(fleet: Topology, bundle: Bundle) -> None:
+        nonlocal recorder
+        if exit_when_done or any(option is not None for option in (inputs, rate, trace, count, out)):
+            schedule = schedule_at(node, fleet, bundle, o.feed_of(inputs, rate, arrivals, trace, count, seed))
+            recorder = Recorder(fleet, bundle, schedule, out)
+        elif not fleet.file.nodes[node].streams:
+            fleet.require_broker()
+
+    reload = threading.Event()
+    signal.signal(signal.SIGHUP, lambda *_: reload.set())
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        contextlib.closing(Station(topology, settings or [], node, vet=vet, reload=reload)) as station,
+    ):
+        runtime = station.runtime
         state, log = runtime.state(), logging.getLogger("edgenet")
         log.info("%s: model %s is loaded on %s, stages %s.", node, state.model, state.provider, list(state.stages))
-        runtime.experiments.open_feed = partial(open_feed, runtime, bundle)
-        runtime.start()
-        if recorder:
+        runtime.experiments.open_feed = partial(open_feed, runtime)
+        station.start()
+        if playing := recorder:
             from edgenet.cli.watch import watch
 
-            watch(recorder, lambda: play_on(runtime, recorder), out, as_json)
-            if exit_when_done or not fleet.brokers:
+            watch(playing, lambda: play_on(runtime, playing), out, as_json)
+            if exit_when_done or not runtime.topology.brokers:
                 return
             log.info("%s: the feed has ended. Serving peers until Ctrl-C.", node)
         serve(runtime)

@@ -54,10 +54,10 @@ def init(
     from edgenet.lab.parties import parties_of
     from edgenet.transport.setup import Setup
 
-    fleet, brokers, nodes = parties_of(topology, settings or [])
-    named = {"node": nodes, "client": client or [], "operator": operator or []}
+    fleet, members = parties_of(topology, settings or [])
+    named = {"client": client or [], "operator": operator or []}
     parties = [(name, role) for role, names in named.items() for name in names]
-    outcome = Setup(out).write(fleet, brokers, parties, revoke or [], renew or [], at)
+    outcome = Setup(out).write(fleet, members, parties, revoke or [], renew or [], at)
     if as_json:
         print_json(outcome)
         return

@@ -1,8 +1,11 @@
 """What commands print. Reports go to standard output; progress, warnings and errors to standard error."""
 
+import contextlib
+import json
 import logging
 import sys
 from collections.abc import Mapping
+from datetime import datetime, timezone
 
 import msgspec
 
@@ -15,7 +18,8 @@ def plain(text: str) -> str:
 
 
 def complain(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # An agent outlives the terminal that started it.
+        print(plain(text), file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
@@ -30,6 +34,26 @@ def print_facts(title: str, facts: Mapping[str, str]) -> None:
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         complain(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record))
+
+
+class _JsonLines(logging.Handler):
+    def __init__(self, node: str) -> None:
+        super().__init__()
+        self._node = node
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = {
+            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "node": self._node,
+            "part": record.module,
+            "message": self.format(record).removeprefix(f"{self._node}: "),
+        }
+        complain(json.dumps(line))
+
+
+def log_as_json(node: str) -> None:
+    logging.getLogger("edgenet").handlers = [_JsonLines(node)]
 
 
 def log_to_terminal() -> None:

@@ -24,6 +24,8 @@ class InputArrived:
     scheduled_ms: float | None
     # Set for an input that is known to be bad already, so that it still gets its one result.
     fault: tuple[Reason, str] | None = None
+    # The live stream that it is a frame of. It then waits for room only until that stream has a newer one.
+    stream: str | None = None
 
     @property
     def size(self) -> int:
@@ -70,6 +72,8 @@ class GossipDue:
     vitals: Vitals
     # What the threads have counted, to be told along with the core's own counts.
     counts: dict[str, int] = field(default_factory=dict)
+    # The fields of `State` that only the threads know.
+    fields: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +168,15 @@ class Accept:
 class Deliver:
     ticket: object
     result: Result
+    # Requests are numbered from 0 as they are taken, and each gets one of these.
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """A live frame that will never be an input."""
+
+    ticket: object
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,4 +194,4 @@ class Tell:
     warning: bool = False
 
 
-Instruction = RunStage | PackTensors | Publish | Follow | Accept | Deliver | SetTimer | Tell
+Instruction = RunStage | PackTensors | Publish | Follow | Accept | Deliver | Skip | SetTimer | Tell

@@ -87,6 +87,8 @@ class Exchange:
         """Handles what concerns only the peers, and returns what concerns a request."""
         sender, kind, to = message.address
         is_own = sender == self._me.node
+        if is_own and (kind, to) == ("control", sender):
+            self.mirror.hear_idle_twin(now_ms)
         if to not in ("", self._me.node) or (kind != "state" if is_own else self.mirror.stands_by):
             return None
         if sender not in self._topology.file.nodes:
@@ -112,7 +114,8 @@ class Exchange:
     def _check(self, verdict: Verdict | None, required: bool = False) -> None:
         if verdict is None and required:
             raise Malformed("an answer with no verdict")
-        if verdict and (verdict.label >= len(self._me.labels) or verdict.exit >= self._topology.stage_count):
+        highest = max((verdict.label, *(label for label, _ in verdict.others))) if verdict else 0
+        if verdict and (highest >= len(self._me.labels) or verdict.exit >= self._topology.stage_count):
             raise Malformed("a verdict that this model cannot give")
 
     def _on_answer(self, sender: str, answer: Answer, broker: int, now_ms: float) -> AnswerRead | None:
@@ -145,6 +148,8 @@ class Exchange:
         return TokenRead(sender, token, len(message))
 
     def _on_state(self, sender: str, state: State, broker: int, now_ms: float) -> None:
+        if state.model != self._me.model and (state.spare or self._me.model in state.models):
+            return  # It is changing models, and says what counts here in its other state.
         peer = self.peers.get(sender)
         if peer and peer.state.boot != state.boot:
             # A twin's, or a straggler. If the peer has restarted, its will or its silence ends this entry first.
@@ -159,7 +164,7 @@ class Exchange:
                 self._emit(Tell(f"{sender} is online."))
             else:
                 text = f"{sender} is not used: it runs model {state.model}, this node runs {self._me.model}."
-                self._emit(Tell(f"{text} Give both the same bundle.", warning=True))
+                self._emit(Tell(f"{text} `edgenet model push` gives both the same.", warning=True))
         peer.heard_ms[broker] = now_ms
         if state.sequence >= peer.state.sequence:
             peer.state, peer.queued = state, state.queued
@@ -204,6 +209,8 @@ class Exchange:
             max_token_bytes=self.readers.max_message_bytes,
             stages=tuple(sorted(self._topology.stages(me.node))),
             link_ms={peer.name: round(peer.link_ms, 3) for peer in links},
+            sent={peer.name: (peer.sent_tokens, peer.sent_bytes) for peer in links if peer.sent_tokens},
+            has_twin=self.mirror.has_twin(now_ms),
         )
 
     def broker_lost(self, broker: int) -> None:
@@ -252,7 +259,9 @@ class Exchange:
             )
 
     def send_token(self, peer: Peer, token: Token) -> None:
+        peer.sent_tokens += 1
         for chunk in peer.writer.write(messages.pack(token), tag=token.stage):
+            peer.sent_bytes += len(chunk.data)
             self._emit(Publish("work", peer.name, messages.pack(chunk), peer.broker))
 
     def send_answer(

@@ -23,7 +23,15 @@ class Mirror:
         # While true, this node keeps off the network and leaves the name to its twin.
         self.stands_by = False
         self._twin_since_ms, self._twin_until_ms = math.inf, -math.inf
+        self._idle_twin_ms = -math.inf
         self._unechoed_ms: dict[int, float] = {}
+
+    def hear_idle_twin(self, now_ms: float) -> None:
+        self._idle_twin_ms = now_ms
+
+    def has_twin(self, now_ms: float) -> bool:
+        is_idle_there = now_ms - self._idle_twin_ms < silence_ms(self._topology.policy.gossip_ms)
+        return is_idle_there or self._twin_since_ms < math.inf
 
     def broker_changed(self, broker: int, connected: bool, now_ms: float) -> None:
         self._unechoed_ms[broker] = now_ms if connected else math.inf

@@ -38,27 +38,36 @@ SMOOTHING = 0.1
 
 class Core:
     def __init__(
-        self, topology: Topology, me: Identity, chance: random.Random, now_ms: float, scheduler: Scheduler | None = None
+        self,
+        topology: Topology,
+        me: Identity,
+        chance: random.Random,
+        now_ms: float,
+        scheduler: Scheduler | None = None,
+        elder: "Core | None" = None,
     ) -> None:
-        """`scheduler` is the user's own, if the topology names one."""
+        """`scheduler` is the user's own. An `elder` runs another model on this node, and its books are carried on."""
         self._me, self._chance = me, chance
         self._stages = topology.stages(me.node)
         self._stage_ms = list(me.stage_ms)
         self._out: list[ev.Instruction] = []
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[str] = elder.counts if elder else Counter()
         self.inputs, self.outputs = JobQueue(topology.stage_count), JobQueue(topology.stage_count)
         self.requests = Requests(me, self.counts, self._out.append)
-        self._intake = Intake(self.requests)
+        self._intake = Intake(self.requests, self._out.append)
         feedback = (self.counts, self._out.append, lambda name: self._attempts.on_peer_lost(name), self._backlog_ms)
         self.exchange: Exchange = Exchange(topology, me, self.inputs, *feedback, chance, now_ms)
         self._attempts: Attempts = Attempts(self.requests, self.exchange.peers, self.counts)
+        if elder:
+            self.requests.numbers = elder.requests.numbers
+            self.exchange.mirror.started_ms = elder.exchange.mirror.started_ms
         self._tune(topology, scheduler, now_ms)
         # The engine works either on a job or for these audits.
         self._auditing: Audits | None = None
         self._running: Job | None = None
         self._hung_ms, self._own_trust = math.inf, Trust()
         self._sequence = 0
-        self._vitals = Vitals()
+        self._told = ev.GossipDue(Vitals())
         self._sweep_ms = now_ms
         self._timer_ms = math.inf
         self._stopped = False
@@ -117,9 +126,9 @@ class Core:
             case ev.BrokerChanged(broker, connected):
                 self.exchange.mirror.broker_changed(broker, connected, now_ms)
                 self._gossip(now_ms) if connected else self.exchange.broker_lost(broker)
-            case ev.GossipDue(vitals, counts):
-                self._vitals = vitals
-                self.counts |= Counter(counts)
+            case ev.GossipDue():
+                self._told = event
+                self.counts |= Counter(event.counts)
                 self._gossip(now_ms)
             case ev.PolicyChanged(topology, codecs, scheduler):
                 self._me = dataclasses.replace(self._me, codecs=codecs)
@@ -158,8 +167,13 @@ class Core:
     def _can_take_waiting(self, now_ms: float) -> bool:
         if not (first := self._intake.first) or self._obstacle(now_ms):
             return False
-        job = self._first_job(first.data, 0, now_ms + self.requests.life_ms)
-        return not (self._planner and len(self.requests)) or self._planner.has_room(job, self.outputs, now_ms)
+        is_live = bool(self._intake.frames)
+        if not self._planner:
+            return not is_live or len(self.requests) < 2 * (1 + len(self.exchange.peers.hops(1)))
+        job = self._first_job(first.data, 0, (first.scheduled_ms or now_ms) + self.requests.life_ms)
+        # Estimates lag when thresholds move, so a request that is running late also holds frames back.
+        may_press = is_live and self.requests.next_expiry_ms - now_ms > self.requests.life_ms / 2
+        return not len(self.requests) or self._planner.has_room(job, self.outputs, now_ms, may_press)
 
     def _admit(self, arrival: ev.InputArrived, now_ms: float) -> None:
         request = self.requests.open(arrival, now_ms)
@@ -324,6 +338,8 @@ class Core:
         if self._attempts.returned:
             self._requeue()
             self._outbox.send(self._running, now_ms)
+        if self._intake.frames:
+            self._intake.skip_frames(now_ms - self.requests.life_ms / 2)
         while self._can_take_waiting(now_ms):
             arrival = self._intake.take()
             self._out.append(ev.Accept(arrival.ticket))
@@ -385,7 +401,9 @@ class Core:
 
     def _gossip(self, now_ms: float) -> None:
         self._sequence += 1
-        if not self.exchange.mirror.stands_by:
+        if self.exchange.mirror.stands_by:  # Only its twin hears this, and tells of it.
+            self._out.append(ev.Publish("control", self._me.node, messages.pack(messages.Ping(sent_ms=now_ms))))
+        else:
             self._out.append(ev.Publish("state", "", messages.pack_state(self.state(now_ms))))
 
     def state(self, now_ms: float) -> State:
@@ -401,11 +419,12 @@ class Core:
             output_queue=len(self.outputs),
             backlog_ms=self._backlog_ms(),
             work_ms=tuple(round(ms, 3) for ms in self._planner.work_ms) if self._planner else (),
-            hop_ms=self.exchange.peers.hop_ms(min(sizes)) if sizes else None,
+            hops_ms=self.exchange.peers.hops_ms(min(sizes)) if sizes else {},
             agreement=self._audits.agreement.measured if self._audits else None,
             stage_ms=tuple(round(ms, 3) for ms in self._stage_ms),
             threshold=round((self._planner or self.adaptation).threshold, 4),
             interval_ms=round(interval_ms, 3) if interval_ms and me.node in self._topology.sources else None,
-            vitals=self._vitals,
+            vitals=self._told.vitals,
             counts={name: count for name, count in self.counts.items() if count},
+            **self._told.fields,
         )

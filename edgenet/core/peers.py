@@ -47,6 +47,8 @@ class Peer:
     foreign_ms: float = 0.0
     reported_ms: float = float("-inf")
     trust: Trust = field(default_factory=Trust)
+    sent_tokens: int = 0
+    sent_bytes: int = 0
     # Why it gets no work that could go elsewhere, as the rest of a sentence.
     fault: str = ""
     # How many brokers have been given up on, because nothing sent through them was answered; and when the last.
@@ -150,7 +152,7 @@ class PeerTable:
 
     def add(self, name: str, state: State) -> Peer:
         self._streams += 1
-        self._live[name] = Peer(name, state, EdgeWriter(f"{self._boot}.{self._streams}"))
+        self._live[name] = Peer(name, state, EdgeWriter(f"{self._boot}.{self._streams}.{self._model}"))
         self._hops.clear()
         return self._live[name]
 
@@ -207,10 +209,10 @@ class PeerTable:
         waits = (one.state.backlog_ms + (one.state.output_queue + 1) * one.compute_ms + one.link_ms for one in self)
         return max(waits, default=0.0)
 
-    def hop_ms(self, size: float) -> float | None:
-        """How long a token would take to the nearest peer, with nothing ahead of it."""
-        timed = (peer for peer in self if self.uses(peer) and peer.round_trips)
-        return min((round(peer.latency_ms + size * peer.ms_per_byte, 3) for peer in timed), default=None)
+    def hops_ms(self, size: float) -> dict[str, float]:
+        """How long a token would take to each peer, with nothing ahead of it."""
+        timed = [peer for peer in self if self.uses(peer) and peer.round_trips][:64]
+        return {peer.name: round(peer.latency_ms + size * peer.ms_per_byte, 3) for peer in timed}
 
     def missing(self) -> list[str]:
         """The nodes that this one may pass work to, and cannot yet."""

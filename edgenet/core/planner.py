@@ -25,6 +25,8 @@ HANDLING_MS = 0.3
 # After so long unused, a stage's time falls back to what it was at warm-up.
 STALE_MS = 2000.0
 OVERDUE_MS = 100.0
+# Live frames are taken up to a wait of about a third of the deadline, which is halfway down the thresholds' ladder.
+LIVE_PRESSURE = 0.9
 
 
 class Planner:
@@ -199,23 +201,27 @@ class Planner:
         peer = self._peers.get(choice.node)
         return choice.wait_ms + min(sum(peer.state.stage_ms if peer else self._stage_ms), left_ms / 2) <= left_ms
 
-    def has_room(self, job: Job, waiting: Iterable[Job], now_ms: float) -> bool:
-        """For an input that can wait: whether it would now cost no accuracy, here or at a stage held elsewhere."""
+    def has_room(self, job: Job, waiting: Iterable[Job], now_ms: float, may_press: bool) -> bool:
+        """For an input that can wait: whether it would now cost no accuracy, here or at a stage held elsewhere.
+
+        A live frame that is not taken is lost, so it `may_press`, and cost some.
+        """
         waiting, left_ms = list(waiting), job.expires_ms - now_ms
+        most = LIVE_PRESSURE if may_press and self._topology.policy.adapt == "threshold" else 0.0
         away = next((stage for stage in range(len(self.work_ms)) if stage not in self._held), None)
         if away is not None and self._peers.hops(away):
             later = Job(structs.replace(job.token, stage=away), job.expires_ms)
             # What is queued here is on its way there too.
-            if self._inputs or not self._is_easy(self._options(later, waiting, now_ms)):
+            if self._inputs or not self._is_easy(self._options(later, waiting, now_ms), most):
                 return False
         options = self._options(job, waiting, now_ms)
         # Two at least, so that the next is at hand when a stage ends.
         has_few = len(self._inputs) < 2 and any(choice.finish_ms < left_ms / 2 for choice, _ in options)
-        return has_few or self._is_easy(options)
+        return has_few or self._is_easy(options, most)
 
-    def _is_easy(self, options: list[tuple[Choice, float]]) -> bool:
+    def _is_easy(self, options: list[tuple[Choice, float]], most_pressure: float) -> bool:
         best = self._own.best([choice for choice, _ in options]) if options else None
-        return best is not None and not self._own.pressure(1.5 * best.wait_ms, 1.5 * best.fill)
+        return best is not None and self._own.pressure(1.5 * best.wait_ms, 1.5 * best.fill) <= most_pressure
 
     @property
     def pressure(self) -> float:

@@ -1,6 +1,7 @@
 """The origin's books: each input it took, the best answer seen for it, and the one outcome it gets."""
 
 import heapq
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -48,7 +49,7 @@ class Requests:
         self._me, self._counts, self._emit = me, counts, emit
         self._open: dict[int, Request] = {}
         self._expiries: list[tuple[float, int]] = []
-        self._numbers = 0
+        self.numbers = itertools.count()
         self.held_bytes = 0
 
     def tune(self, topology: Topology) -> None:
@@ -80,10 +81,9 @@ class Requests:
     def open(self, arrival: InputArrived, now_ms: float) -> Request:
         arrived_ms = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms
         request = Request(
-            self._numbers, arrival.ticket, arrival.name, arrived_ms, arrived_ms + self.life_ms, arrival.size
+            next(self.numbers), arrival.ticket, arrival.name, arrived_ms, arrived_ms + self.life_ms, arrival.size
         )
         self.held_bytes += arrival.size
-        self._numbers += 1
         self._open[request.number] = request
         heapq.heappush(self._expiries, (request.expires_ms, request.number))
         return request
@@ -123,4 +123,4 @@ class Requests:
             model=self._me.model,
             node=self._me.node,
         )
-        self._emit(Deliver(request.ticket, result))
+        self._emit(Deliver(request.ticket, result, request.number))

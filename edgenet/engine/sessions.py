@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProv
 # Where a provider's tensors can stay between two models.
 DEVICES = {"tensorrt": "cuda", "cuda": "cuda"}
 MAX_DEFAULT_THREADS = 4
+BUILDS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-rocm", "onnxruntime-training")
 
 _JETPACK_RELEASE = Path("/etc/nv_tegra_release")
 
@@ -52,7 +54,13 @@ class Processor:
             return list(self.providers)
         # A Jetson's owner expects the GPU, so there a CPU-only build counts as a fall-back.
         has_gpu = "tegra" in platform.release()
-        return [name for name in PROVIDERS if _is_installed(name) or (name == "cuda" and has_gpu)]
+        return [name for name in PROVIDERS if is_installed(name) or (name == "cuda" and has_gpu)]
+
+
+def clash() -> str:
+    """ONNX Runtime's builds share one folder, so that the last to be installed overwrites the others."""
+    found = {name for name in BUILDS if any(True for _ in metadata.distributions(name=name))}
+    return f"{' and '.join(sorted(found))} are installed over each other." if len(found) > 1 else ""
 
 
 def usable_cores() -> int:
@@ -60,7 +68,7 @@ def usable_cores() -> int:
     return len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
-def _is_installed(provider: str) -> bool:
+def is_installed(provider: str) -> bool:
     return PROVIDERS[provider] in ort.get_available_providers()
 
 
@@ -104,7 +112,7 @@ class Session:
     def __init__(self, path: Path, processor: Processor, digest: str = "") -> None:
         """`digest` is the file's SHA-256, under which TensorRT's engines are kept."""
         wanted = processor.wanted
-        installed = [name for name in wanted if _is_installed(name)] or ["cpu"]
+        installed = [name for name in wanted if is_installed(name)] or ["cpu"]
         try:
             providers = [(PROVIDERS[name], provider_options(name, digest, processor.precision)) for name in installed]
             self._session = ort.InferenceSession(str(path), session_options(processor.threads), providers=providers)

@@ -14,6 +14,7 @@ from edgenet.bundle.arrays import Input, given_arrays
 from edgenet.bundle.manifest import EXAMPLE, Bundle
 from edgenet.engine.sessions import Processor, RunFailed, Session
 from edgenet.errors import InputError
+from edgenet.topology.schema import Outputs
 from edgenet.wire import tensors as codecs
 from edgenet.wire.messages import Verdict
 from edgenet.wire.tensors import Tensors, WireTensor
@@ -32,6 +33,7 @@ class Engine:
         self._manifest = manifest = bundle.manifest
         held = range(bundle.stage_count) if held is None else held
         self._sessions: dict[str, Session] = {}
+        self.top_k = Outputs().top_k
         # As at warm-up.
         self._code_shapes: dict[int, tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
@@ -100,7 +102,10 @@ class Engine:
         label = int(scores.argmax())
         if not math.isfinite(scores[label]):
             raise RunFailed(f"exit {exit} gave scores that are not finite")
-        return Verdict(exit, label, 1 / float(np.exp((scores - scores[label]) / temperature).sum()))
+        odds = np.exp((scores - scores[label]) / temperature)
+        confidence = 1 / float(odds.sum())
+        others = (-scores).argsort(kind="stable")[1 : self.top_k].tolist()
+        return Verdict(exit, label, confidence, tuple((other, odds.item(other) * confidence) for other in others))
 
     def has_bottleneck(self, index: int) -> bool:
         return self._manifest.stages[index].bottleneck is not None

@@ -28,10 +28,11 @@ def advice(topology: Topology, states: Mapping[str, State], tally: Tally) -> Ite
                 f"and peers cannot take that over. {remedy}, or build the model with an earlier first exit."
             )
         elif is_held_back and any(_is_out_of_reach(name, peers[name], state, tally, span_s) for name in peers):
+            hop_ms = min(state.hops_ms.values())
             smaller = 'policy.codec = "auto"' if topology.policy.codec != "auto" else "a model built with --bottleneck"
             shared = "" if topology.policy.share_inputs else ", or policy.share_inputs = true"
             yield (
-                f"{node}'s link is the bottleneck: a token needs {state.hop_ms:.0f} ms to reach a peer, and peers "
+                f"{node}'s link is the bottleneck: a token needs {hop_ms:.0f} ms to reach a peer, and peers "
                 f"stood idle. Use a faster link, or {smaller}{shared}."
             )
         if is_lossy and topology.policy.min_agreement:
@@ -54,4 +55,5 @@ def _to_share(topology: Topology, peers: Mapping[str, State]) -> str | None:
 def _is_out_of_reach(name: str, peer: State, source: State, tally: Tally, span_s: float) -> bool:
     """The peer was mostly idle, and getting a token to any peer takes longer than a stage takes there."""
     busy_ms = sum(tally.ran[name, stage] * ms for stage, ms in enumerate(peer.stage_ms))
-    return busy_ms < IDLE * 1000 * span_s and (source.hop_ms or 0) > sum(peer.stage_ms) / max(1, len(peer.stages))
+    hop_ms = min(source.hops_ms.values(), default=0)
+    return busy_ms < IDLE * 1000 * span_s and hop_ms > sum(peer.stage_ms) / max(1, len(peer.stages))

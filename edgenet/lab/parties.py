@@ -8,16 +8,25 @@ from edgenet.dataflow.files import is_graph_file, read_graph
 from edgenet.errors import InputError
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.load import load_topology
+from edgenet.transport.mosquitto import Members
 
 
-def parties_of(file: str, settings: Sequence[str]) -> tuple[str, list[BrokerAddress], list[str]]:
-    """The name in topics, the brokers, and the nodes."""
+def parties_of(file: str, settings: Sequence[str]) -> tuple[str, Members]:
+    """With the name in topics."""
     if not is_graph_file(Path(file).expanduser()):
         topology, _ = load_topology(file, settings)
-        return topology.name, topology.brokers, topology.nodes
+        outputs = topology.file.outputs
+        streams = {
+            name: [stream.topic for stream in node.streams.values() if stream.topic and not stream.url]
+            for name, node in topology.file.nodes.items()
+            if node.streams
+        }
+        prefix = outputs.discovery_prefix if outputs.home_assistant else None
+        return topology.name, Members(topology.nodes, list(map(str, topology.brokers)), streams, prefix)
     graph = read_graph(file, settings)
     checked = Checked(graph)
     checked.require_sound()
     if not (network := checked.network):
         raise InputError(f"{file}: is not cut between nodes, so it needs no broker.")
-    return graph.name, list(map(BrokerAddress.parse, network.settings.brokers)), [*network.devices, *network.servers]
+    brokers = [str(BrokerAddress.parse(text)) for text in network.settings.brokers]
+    return graph.name, Members([*network.devices, *network.servers], brokers)

@@ -180,7 +180,8 @@ class Replay:
         with self._changed, contextlib.suppress(Malformed, msgspec.DecodeError, UnicodeDecodeError):
             self._changed.notify()
             if address.kind == "state":
-                self._recorder.add_state(address.node, unpack_state(payload), (now_ms() - self._start_ms) / 1000)
+                if not (state := unpack_state(payload)).spare:
+                    self._recorder.add_state(address.node, state, (now_ms() - self._start_ms) / 1000)
             elif address.kind == "accepted" and (sent := self._open.get(payload.decode())) and not sent.accepted:
                 self._offers[sent.arrival.node] -= 1
                 sent.accepted = True

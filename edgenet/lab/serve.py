@@ -7,7 +7,6 @@ import time
 
 from edgenet.agent.alarms import now_ms
 from edgenet.agent.runtime import Runtime
-from edgenet.bundle.manifest import Bundle
 from edgenet.errors import InputError
 from edgenet.lab.feed import schedule_at
 from edgenet.lab.player import Player
@@ -34,10 +33,10 @@ def _drain(runtime: Runtime) -> None:
     runtime.drain()
 
 
-def open_feed(runtime: Runtime, bundle: Bundle, run: str, order: OwnFeed) -> Player:
+def open_feed(runtime: Runtime, run: str, order: OwnFeed) -> Player:
     """For `replay --on-node`."""
     present = (one for one in order.spellings if all(os.path.exists(path) for path in (one.inputs, one.trace) if path))
-    schedule = schedule_at(order.node, runtime.topology, bundle, next(present, order.spellings[0]))
+    schedule = schedule_at(order.node, runtime.topology, runtime.bundle, next(present, order.spellings[0]))
     if schedule.digest != order.digest:
         raise InputError("its pictures, its trace or its sources are not the same as here. Copy them again.")
     return Player(runtime, schedule, lambda _: None, run)

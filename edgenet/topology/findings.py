@@ -7,7 +7,9 @@ from edgenet.bundle.manifest import Manifest
 from edgenet.errors import suggest
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.fleet import Topology
+from edgenet.topology.listening import metrics_mistakes
 from edgenet.topology.schema import MAX_NODES, NAME_PATTERN, NAME_RULE
+from edgenet.topology.streams import stream_mistakes
 
 MAX_BROKERS = 8
 
@@ -16,7 +18,12 @@ def mistakes(topology: Topology) -> list[str]:
     if len(topology.nodes) > MAX_NODES:
         return [f"has {len(topology.nodes)} nodes, but the limit is {MAX_NODES}."]
     structure = [*_nodes(topology), *_shape(topology)]
-    return [*_brokers(topology), *_policy(topology), *(structure or _dead_ends(topology))]
+    return [
+        *broker_mistakes(topology),
+        *_policy(topology),
+        *_surroundings(topology),
+        *(structure or _dead_ends(topology)),
+    ]
 
 
 def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
@@ -48,7 +55,7 @@ def cautions(topology: Topology) -> list[str]:
     return notes
 
 
-def _brokers(topology: Topology) -> Iterator[str]:
+def broker_mistakes(topology: Topology) -> Iterator[str]:
     if len(topology.file.brokers) > MAX_BROKERS:
         yield f"brokers has {len(topology.file.brokers)} entries, but the limit is {MAX_BROKERS}."
     for index, text in enumerate(topology.file.brokers):
@@ -88,6 +95,11 @@ def _nodes(topology: Topology) -> Iterator[str]:
             yield f"nodes.{name} is a source, so it must hold stage 0. Add 0 to its stages."
     if not topology.sources:
         yield 'no node takes inputs. Give one role = "source".'
+
+
+def _surroundings(topology: Topology) -> Iterator[str]:
+    for name, node in topology.file.nodes.items():
+        yield from (f"nodes.{name}.{text}" for text in (*stream_mistakes(node), *metrics_mistakes(node)))
 
 
 def _shape(topology: Topology) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """A topology with its defaults filled in: what each node holds, and who may pass work to whom."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
-from msgspec import structs
+from msgspec import json, structs
 
 from edgenet.bundle.manifest import Manifest, OperatingPoint
 from edgenet.errors import InputError, suggest
@@ -39,6 +41,22 @@ class Topology:
     @property
     def policy(self) -> Policy:
         return self.file.policy
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where the file's relative paths start."""
+        return Path(self.title).expanduser().absolute().parent
+
+    @property
+    def layout(self) -> object:
+        """Who may pass which work to whom."""
+        nodes = [(name, node.role, sorted(node.stages)) for name, node in self.file.nodes.items()]
+        return self.file.shape, self.file.links, nodes
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for two files that agree in all that concerns every node."""
+        return hashlib.sha256(json.encode([self.layout, self.policy, self.file.outputs])).hexdigest()[:8]
 
     @property
     def stage_count(self) -> int:

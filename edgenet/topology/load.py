@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from edgenet import tomlfile
-from edgenet.bundle.manifest import Bundle, Manifest, open_bundle
+from edgenet.bundle.manifest import Bundle, Manifest, bundle_folder, open_bundle
 from edgenet.errors import InputError, suggest
 from edgenet.release import TOPOLOGIES
-from edgenet.topology.findings import mistakes, model_mistakes
+from edgenet.topology.findings import broker_mistakes, mistakes, model_mistakes
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Policy, TopologyFile
 
@@ -27,6 +28,41 @@ def load_topology(
     name_or_path: str | Path, settings: Sequence[str] = (), built_in: bool = False
 ) -> tuple[Topology, Bundle]:
     """A file goes before a built-in topology of the same name, unless `built_in` is set."""
+    written = read_topology(name_or_path, settings, built_in)
+    bundle = written.open_model()
+    return written.fitted(bundle.manifest), bundle
+
+
+@dataclass(frozen=True)
+class Written:
+    """A topology as its file and `--set` have it, before its model is opened."""
+
+    file: TopologyFile
+    title: str
+    model_from: Path
+
+    @property
+    def model_folder(self) -> Path:
+        return bundle_folder(self.file.model, self.model_from)
+
+    def open_model(self) -> Bundle:
+        return open_bundle(self.file.model, self.model_from)
+
+    def fitted(self, manifest: Manifest, settings: Sequence[str] = ()) -> Topology:
+        """`settings` came over the network, and so can neither run code nor let pictures leave the node."""
+        file = _with_policy(self.file, settings, self.title) if settings else self.file
+        topology = Topology.for_model(file, self.title, manifest)
+        tomlfile.refuse(self.title, [*mistakes(topology), *model_mistakes(topology, manifest)])
+        return topology
+
+    def without_model(self) -> Topology:
+        """Enough to reach the fleet and to name its nodes, on a machine that does not have the bundle."""
+        topology = Topology(self.file, self.title, ())
+        tomlfile.refuse(self.title, list(broker_mistakes(topology)))
+        return topology
+
+
+def read_topology(name_or_path: str | Path, settings: Sequence[str] = (), built_in: bool = False) -> Written:
     title = str(name_or_path)
     path = TOPOLOGIES / f"{title}.toml" if built_in else _locate(title)
     table = tomlfile.read_table(path)
@@ -37,26 +73,24 @@ def load_topology(
     tomlfile.apply_settings(table, settings)
     file = tomlfile.convert(table, TopologyFile, title)
     # A path typed on the command line starts from the current folder, as every other one there does.
-    bundle = open_bundle(file.model, path.parent if file.model == model_in_file else Path())
-    topology = Topology.for_model(file, title, bundle.manifest)
-    tomlfile.refuse(title, [*mistakes(topology), *model_mistakes(topology, bundle.manifest)])
-    return topology, bundle
+    return Written(file, title, path.parent if file.model == model_in_file else Path())
 
 
 def with_policy(own: Topology, manifest: Manifest, settings: Sequence[str]) -> Topology:
-    """Applies settings that came over the network, which can neither run code nor let pictures leave the node."""
-    table = {"policy": msgspec.to_builtins(own.policy)}
+    return Written(own.file, own.title, own.folder).fitted(manifest, settings)
+
+
+def _with_policy(file: TopologyFile, settings: Sequence[str], title: str) -> TopologyFile:
+    table = {"policy": msgspec.to_builtins(file.policy)}
     tomlfile.apply_settings(table, settings)
     if len(table) > 1:
         raise InputError("only policy keys can change while it runs.")
-    policy = tomlfile.convert(table, _PolicyAlone, own.title).policy
-    if ":" in policy.scheduler and policy.scheduler != own.policy.scheduler:
+    policy = tomlfile.convert(table, _PolicyAlone, title).policy
+    if ":" in policy.scheduler and policy.scheduler != file.policy.scheduler:
         raise InputError("a scheduler of your own can be named only in the node's file, or on its command line.")
-    if policy.share_inputs and not own.policy.share_inputs:
+    if policy.share_inputs and not file.policy.share_inputs:
         raise InputError("policy.share_inputs can be turned on only in the node's file, or on its command line.")
-    topology = Topology.for_model(msgspec.structs.replace(own.file, policy=policy), own.title, manifest)
-    tomlfile.refuse(own.title, [*mistakes(topology), *model_mistakes(topology, manifest)])
-    return topology
+    return msgspec.structs.replace(file, policy=policy)
 
 
 def _locate(title: str) -> Path:

@@ -69,6 +69,22 @@ class Emulate(Struct, frozen=True, kw_only=True, omit_defaults=True):
     loss: Fraction | None = None
 
 
+class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    url: str = ""
+    topic: str = ""
+    max_fps: Annotated[float, Meta(ge=0.001, le=10_000)] | None = None
+    live: bool | None = None
+    loop: bool = False
+    options: dict[str, str | int | float] = {}
+
+
+class Outputs(Struct, frozen=True, kw_only=True):
+    top_k: Annotated[int, Meta(ge=1, le=100)] = 3
+    in_order: bool = False
+    home_assistant: bool = False
+    discovery_prefix: Annotated[str, Meta(pattern=NAME_PATTERN, description=NAME_RULE)] = "homeassistant"
+
+
 class Node(Struct, frozen=True, kw_only=True):
     role: Literal["source", "worker", "server"] = "worker"
     stages: list[Annotated[int, Meta(ge=0, le=10_000)]] = []
@@ -76,6 +92,10 @@ class Node(Struct, frozen=True, kw_only=True):
     precision: Precision = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     buffer_mb: Annotated[float, Meta(ge=1, le=4096)] = 64
+    streams: dict[str, Stream] = {}
+    results_log: str | None = None
+    metrics_listen: str | int | None = None
+    metrics_allow_anonymous: bool = False
     emulate: Emulate = Emulate()
 
 
@@ -91,6 +111,7 @@ class TopologyFile(Struct, frozen=True, kw_only=True):
     model: str = "demo"
     brokers: list[str] = []
     policy: Policy = Policy()
+    outputs: Outputs = Outputs()
     nodes: dict[str, Node]
     links: list[Link] = []
     emulate: Emulate = Emulate()

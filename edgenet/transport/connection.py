@@ -247,13 +247,23 @@ def connect(
     on_message: OnMessage,
     credentials: Credentials | None = None,
 ) -> list[Connection]:
-    """For a command that cannot go on without a broker: waits until each has answered or failed once."""
     connections = [Connection(broker, filters, on_message, lambda: None, None, credentials) for broker in brokers]
+    start_all(connections)
+    return connections
+
+
+def try_all(connections: Sequence[Connection]) -> None:
+    """Starts them, and waits until each has answered or failed once."""
     for connection in connections:
         connection.start()
     give_up = time.monotonic() + CONNECT_S
     while time.monotonic() < give_up and not all(one.up or one.problem for one in connections):
         time.sleep(0.01)
+
+
+def start_all(connections: Sequence[Connection]) -> None:
+    """For a command that cannot go on without a broker."""
+    try_all(connections)
     if not any(connection.up for connection in connections):
         complaints = " ".join(connection.complaint() for connection in connections)
         for connection in connections:
@@ -261,7 +271,6 @@ def connect(
         if any(word in complaints for word in ("login", "certificate", "ACL")):
             raise EdgenetError(f"{complaints} Check --credentials.")
         raise EdgenetError(f"{complaints} Start one with `edgenet broker run`, or correct `brokers` in the topology.")
-    return connections
 
 
 def require_reach(brokers: Sequence[BrokerAddress], node: str) -> None:

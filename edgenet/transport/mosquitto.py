@@ -1,16 +1,17 @@
 """The text of Mosquitto's files, in options that 2.0 and 2.1 both know."""
 
-import ipaddress
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 
+import msgspec
+
 from edgenet.topology.brokers import BrokerAddress
+from edgenet.topology.listening import is_loopback
 from edgenet.wire.topics import OPERATOR, Kind, Topics
 
 _COMMON = [
     "set_tcp_nodelay true",
     "max_packet_size 40000000",  # 2.1 would stop at 2 MB, which is less than a camera's picture.
-    "persistence false",
     "log_dest stderr",
     "log_type error",
 ]
@@ -20,7 +21,7 @@ _INPUTS: tuple[Kind, ...] = ("input", "offer")
 
 
 def open_config(host: str, port: int) -> str:
-    return "\n".join([f"listener {port} {host}", "allow_anonymous true", *_COMMON]) + "\n"
+    return "\n".join([f"listener {port} {host}", "allow_anonymous true", "persistence false", *_COMMON]) + "\n"
 
 
 def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str | None) -> str:
@@ -29,12 +30,18 @@ def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str
     lines = [
         f"# For {broker}. `edgenet broker init` writes this file anew each time.",
         *([f"user {user}"] if user else []),
-        f"listener {broker.port} {_loopback(broker.host)}".strip(),
+        f"listener {broker.port} {broker.host if is_loopback(broker.host) else ''}".strip(),
         *(f"{option} {folder / name}" for option, name in files.items()),
         "require_certificate true",
         "use_identity_as_username true",
         "allow_anonymous false",
         f"acl_file {folder / 'acl'}",
+        # Only an operator may publish the standing orders, so the broker must keep them for nodes that are away.
+        "persistence true",
+        f"persistence_location {folder}/",
+        f"persistence_file {stem}.db",
+        "autosave_interval 1",
+        "autosave_on_changes true",
         *_COMMON,
         "log_type warning",
         "log_type notice",
@@ -42,20 +49,23 @@ def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str
     return "\n".join(lines) + "\n"
 
 
-def _loopback(host: str) -> str:
-    """The address to listen on, if it is a loopback one; otherwise none, for every network."""
-    try:
-        return host if host == "localhost" or ipaddress.ip_address(host).is_loopback else ""
-    except ValueError:
-        return ""
+class Members(msgspec.Struct):
+    """One fleet, as its brokers must know it."""
+
+    nodes: list[str] = []
+    brokers: list[str] = []
+    # For each source, the topics of its streams.
+    streams: dict[str, list[str]] = {}
+    discovery_prefix: str | None = None
 
 
-def acl(fleets: Mapping[str, Sequence[str]], roles: Mapping[str, str]) -> str:
-    """`fleets` has each one's nodes. Clients and operators serve all of them. Whatever it does not list is denied."""
+def acl(fleets: Mapping[str, Members], roles: Mapping[str, str]) -> str:
+    """Clients and operators serve every fleet. Whatever it does not list is denied."""
     lines = ["# `edgenet broker init` writes this file anew each time."]
     for name, role in roles.items():
-        own = (fleet for fleet, nodes in fleets.items() if role != "node" or name in nodes)
-        rights = (right for fleet in own for right in _rights(Topics(fleet), name, role))
+        own = {Topics(fleet): one for fleet, one in fleets.items() if role != "node" or name in one.nodes}
+        rights = [right for topics in own for right in _rights(topics, name, role)]
+        rights += [right for topics, one in own.items() for right in _rights_outside(topics, one, name, role)]
         lines += ["", f"user {name}", *(f"topic {right}" for right in rights)]
     return "\n".join(lines) + "\n"
 
@@ -75,4 +85,19 @@ def _rights(topics: Topics, name: str, role: str) -> Iterator[str]:
     yield from (f"write {topics.of('+', kind, '#')}" for kind in _INPUTS)
     yield from (f"read {topics.of('+', kind)}" for kind in (_TO_ALL if role == "operator" else _TO_ALL[2:]))
     if role == "operator":
-        yield from (f"readwrite {orders}", f"read {topics.of('+', 'control', OPERATOR)}")
+        yield from (f"readwrite {orders}", f"read {topics.of('+', 'control', f'{OPERATOR}/#')}")
+
+
+def _rights_outside(topics: Topics, fleet: Members, name: str, role: str) -> Iterator[str]:
+    """For cameras that publish on topics of their own, and for Home Assistant."""
+    prefix = fleet.discovery_prefix
+    if role == "node":
+        yield from (f"read {topic}" for topic in fleet.streams.get(name, []))
+        if prefix:
+            yield from (f"write {topics.discovery(prefix, name)}/+/config", f"write {topics.of(name, 'latest', '+')}")
+        return
+    yield from (f"write {topic}" for own in fleet.streams.values() for topic in own)
+    if prefix:
+        yield from (
+            f"read {topic}" for topic in (f"{prefix}/#", topics.of("+", "latest", "+"), topics.of("+", "status"))
+        )

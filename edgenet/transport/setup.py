@@ -26,14 +26,9 @@ class _Identity(msgspec.Struct):
     serial: int | None
 
 
-class _Fleet(msgspec.Struct):
-    nodes: list[str] = []
-    brokers: list[str] = []
-
-
 class _Register(msgspec.Struct):
     format: int = 1
-    fleets: dict[str, _Fleet] = {}
+    fleets: dict[str, mosquitto.Members] = {}
     identities: dict[str, _Identity] = {}
     revoked: list[int] = []
     # For each file stem, the broker that its configuration and certificate are for.
@@ -65,15 +60,15 @@ class Setup:
     def write(
         self,
         fleet: str,
-        brokers: Sequence[BrokerAddress],
+        members: mosquitto.Members,
         parties: Sequence[tuple[str, str]],
         revoke: Sequence[str] = (),
         renew: Sequence[str] = (),
         at: str | None = None,
     ) -> Outcome:
-        """`parties` are names with their roles. Nothing is written until all has been checked."""
-        register, out = self._register, self._out
-        roles = self._roles(parties)
+        """`parties` are clients and operators with their roles. Nothing is written until all has been checked."""
+        register, out, brokers = self._register, self._out, list(map(BrokerAddress.parse, members.brokers))
+        roles = self._roles([*((name, "node") for name in members.nodes), *parties])
         for name in (*revoke, *renew):
             if not register.identities:
                 raise InputError(f"--out {out}: holds no set-up, so {name} is not in it. Name the broker's own folder.")
@@ -88,15 +83,14 @@ class Setup:
             raise InputError("Mosquitto needs the folder's full path, on one line.")
         if register.identities and not (out / "authority" / "ca.crt").exists():
             raise InputError(f"{out / 'authority'}: the authority's certificate is missing. Restore the folder.")
-        nodes = {name for name, role in parties if role == "node"}.union(register.fleets.get(fleet, _Fleet()).nodes)
-        register.fleets[fleet] = _Fleet(sorted(nodes), list(map(str, brokers)))
+        nodes = {*members.nodes, *register.fleets.get(fleet, members).nodes}
+        register.fleets[fleet] = msgspec.structs.replace(members, nodes=sorted(nodes))
         self._save()
         authority, outcome = Authority(out / "authority"), Outcome()
         for name, role in roles.items():
             self._settle(name, role, name in revoke, name in renew, authority, outcome)
         admitted = {name: one.role for name, one in register.identities.items() if one.serial}
-        members = {name: one.nodes for name, one in register.fleets.items()}
-        write_private(out / "broker" / "acl", mosquitto.acl(members, admitted).encode())
+        write_private(out / "broker" / "acl", mosquitto.acl(register.fleets, admitted).encode())
         write_private(out / "broker" / "ca.crt", authority.pem)
         write_private(out / "broker" / "revoked.crl", authority.revocations(register.revoked))
         for broker in brokers:

@@ -2,11 +2,9 @@
 
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from edgenet.wire.messages import MAX_SMALL_BYTES, Count, Name
-from edgenet.wire.tensors import Malformed
+from edgenet.wire.messages import Count, Name, unpack_json
 
 
 class Feed(Struct, frozen=True, kw_only=True):
@@ -40,7 +38,4 @@ class Experiment(Struct, frozen=True, kw_only=True):
 
 
 def unpack_experiment(payload: bytes) -> Experiment:
-    try:
-        return msgspec.json.decode(payload[: MAX_SMALL_BYTES + 1], type=Experiment)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Malformed(str(error)) from None
+    return unpack_json(payload, Experiment)

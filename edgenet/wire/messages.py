@@ -8,19 +8,24 @@ from msgspec import Meta, Struct
 from edgenet.wire.tensors import Malformed, WireTensor
 
 MAX_SMALL_BYTES = 64 << 10
+# What a stream gives as its problem when its file is over.
+ENDED = "it has been played to its end"
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Ms = Annotated[float, Meta(ge=0, le=1e12)]
 Name = Annotated[str, Meta(max_length=256)]
 Path = Annotated[tuple[Name, ...], Meta(max_length=64)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 
 
-class Verdict(Struct, frozen=True):
+class Verdict(Struct, frozen=True, omit_defaults=True):
     """What one exit said."""
 
     exit: Count
     label: Count
-    confidence: Annotated[float, Meta(ge=0, le=1)]
+    confidence: Share
+    # The labels that came next, each with its confidence.
+    others: Annotated[tuple[tuple[Count, Share], ...], Meta(max_length=100)] = ()
 
 
 class Token(Struct, frozen=True, kw_only=True):
@@ -36,7 +41,7 @@ class Token(Struct, frozen=True, kw_only=True):
     path: Path = ()
     remaining_ms: Ms
     # How far down its ladder of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
-    floor: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    floor: Share = 0.0
     tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] = ()
 
 
@@ -99,6 +104,17 @@ class Confirmation(Struct, frozen=True, kw_only=True, tag="confirmation"):
     id: Name
     phase: Name = ""
     refused: str | None = None
+    fetched_bytes: Count = 0
+
+
+class StreamState(Struct, frozen=True, kw_only=True):
+    # Why no frames come; empty while they do.
+    problem: str = ""
+    frames: Count = 0
+    # Frames that never became inputs: for want of room, and because of `max_fps`.
+    skipped: Count = 0
+    thinned: Count = 0
+    losses: Count = 0
 
 
 class Vitals(Struct, frozen=True, kw_only=True):
@@ -115,6 +131,12 @@ class State(Struct, frozen=True, kw_only=True):
     sequence: Count
     release: Name = ""
     model: Name
+    # While it changes models, a node sends a state for each of these. Its own inputs go to the one that is not `spare`.
+    models: tuple[Name, ...] = ()
+    spare: bool = False
+    # Of the operator's standing orders that it follows; and a hash of what in its topology file concerns every node.
+    revision: Count = 0
+    topology: Name = ""
     provider: Name = ""
     precision: Name = ""
     emulated: bool = False
@@ -123,6 +145,10 @@ class State(Struct, frozen=True, kw_only=True):
     # It is about to stop; or its stages keep failing, or one has hung.
     draining: bool = False
     ailing: bool = False
+    has_twin: bool = False
+    # What is wrong with its set-up, by kind.
+    troubles: dict[Name, str] = {}
+    streams: dict[Name, StreamState] = {}
     # How many nodes have an edge open to it.
     senders: Count = 0
     max_token_bytes: Count = 32 << 20
@@ -134,7 +160,9 @@ class State(Struct, frozen=True, kw_only=True):
     stage_ms: tuple[Ms, ...] = ()
     work_ms: tuple[Ms, ...] = ()
     link_ms: dict[Name, Ms] = {}
-    hop_ms: Ms | None = None
+    hops_ms: dict[Name, Ms] = {}
+    # For each peer, the tokens and bytes sent there since it came online.
+    sent: dict[Name, tuple[Count, Count]] = {}
     threshold: float = 1
     interval_ms: Ms | None = None
     agreement: float | None = None
@@ -169,11 +197,15 @@ def unpack_control(payload: bytes) -> Control | None:
     return cast(Control, unpack(payload, kind)) if kind else None
 
 
-def unpack_state(payload: bytes) -> State:
+def unpack_json(payload: bytes, kind: type[M]) -> M:
     try:
-        return msgspec.json.decode(_small(payload), type=State)
+        return msgspec.json.decode(_small(payload), type=kind)
     except _BROKEN as error:
         raise Malformed(str(error)) from None
+
+
+def unpack_state(payload: bytes) -> State:
+    return unpack_json(payload, State)
 
 
 def _small(payload: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Struct
@@ -33,6 +33,11 @@ class Reason(str, Enum):
         return "error" if self in (Reason.BAD_INPUT, Reason.TOO_LARGE) else "dropped"
 
 
+class Guess(TypedDict):
+    label: str
+    confidence: float
+
+
 class Result(Struct, frozen=True, kw_only=True):
     id: str
     input: str
@@ -42,6 +47,7 @@ class Result(Struct, frozen=True, kw_only=True):
     label: str | None = None
     confidence: float | None = None
     exit: int | None = None
+    top: tuple[Guess, ...] = ()
     # In place of a label, from a model that is no classifier: arrays in Python, nested lists in JSON.
     outputs: dict[str, Any] | None = None
     path: tuple[str, ...] = ()
@@ -51,6 +57,9 @@ class Result(Struct, frozen=True, kw_only=True):
     # The source that took the input and, in a run, when it arrived, in seconds from the run's start.
     node: str = ""
     arrival_s: float | None = None
+    # For a stream's frame: when it reached the node, by the node's clock, in ISO 8601.
+    stream: str | None = None
+    frame_time: str | None = None
 
 
 # Arrays become lists. Whatever else a dataflow actor returns that JSON has no type for becomes its text.
@@ -70,4 +79,6 @@ def answer_fields(verdict: Verdict | None, labels: Sequence[str]) -> dict[str, A
     """The fields of a `Result` that hold what an exit said."""
     if verdict is None:
         return {}
-    return {"label": labels[verdict.label], "confidence": round(verdict.confidence, 6), "exit": verdict.exit}
+    guesses = ((verdict.label, verdict.confidence), *verdict.others)
+    top = tuple(Guess(label=labels[label], confidence=round(confidence, 6)) for label, confidence in guesses)
+    return {**top[0], "exit": verdict.exit, "top": top}

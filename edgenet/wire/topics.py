@@ -1,13 +1,17 @@
 """The topics of protocol v1. The level after the fleet's name is always the node that the topic belongs to."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Kind = Literal[
-    "input", "offer", "accepted", "results", "status", "state", "work", "edge", "answer", "control", "experiment"
+NodeKind = Literal[
+    "input", "offer", "accepted", "results", "latest", "status", "state", "work", "edge", "answer", "control"
 ]
+Kind = NodeKind | Literal["experiment", "proposal", "standing"]
 # Stands where a node's name would, for an operator.
 OPERATOR = "_control"
+# The level after the receiver's name under `control`, for a bundle's files.
+FILES = "/files"
 
 
 class Address(NamedTuple):
@@ -17,12 +21,21 @@ class Address(NamedTuple):
     rest: str
 
 
+def discovery_id(name: str) -> str:
+    """Home Assistant takes only ASCII letters, digits, - and _, and the last is needed to join names."""
+    return re.sub(r"[^A-Za-z0-9]", lambda found: f"-{ord(found[0]):x}-", name)
+
+
 @dataclass(frozen=True)
 class Topics:
     fleet: str
 
     def of(self, node: str, kind: Kind, rest: str = "") -> str:
         return f"edgenet/v1/{self.fleet}/{node}/{kind}" + (f"/{rest}" if rest else "")
+
+    def discovery(self, prefix: str, node: str) -> str:
+        """Under which Home Assistant looks for the node's sensors."""
+        return f"{prefix}/sensor/edgenet_{discovery_id(self.fleet)}_{discovery_id(node)}"
 
     def parse(self, topic: str) -> Address | None:
         levels = topic.split("/", 5)

@@ -1,0 +1,77 @@
+"""A source's streams: which kind of reader each needs, and starting and stopping them as the file changes."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from edgenet.agent.runtime import Runtime
+from edgenet.agent.streams.folder import FolderReader
+from edgenet.agent.streams.reader import Reader
+from edgenet.agent.streams.topic import TopicReader, other_broker
+from edgenet.errors import InputError
+from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import Stream
+from edgenet.topology.streams import expanded_url, kind_of
+from edgenet.wire.messages import StreamState
+
+
+@dataclass(frozen=True, repr=False)
+class Planned:
+    keys: Stream
+    kind: type[Reader]
+    # With its secrets.
+    url: str
+
+
+class Streams:
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._running: dict[str, tuple[Planned, Reader]] = {}
+
+    def plan(self, topology: Topology) -> dict[str, Planned]:
+        """Raises for whatever would keep a stream from ever starting."""
+        streams = topology.file.nodes[self._node].streams
+        return {name: _plan(name, keys, topology) for name, keys in streams.items()}
+
+    def follow(self, planned: dict[str, Planned], runtime: Runtime) -> None:
+        """Those that have not changed go on undisturbed."""
+        running = {}
+        for name, (one, reader) in self._running.items():
+            if planned.get(name) == one:
+                running[name] = one, reader
+            else:
+                reader.stop()
+        for name, one in planned.items():
+            if name not in running:
+                running[name] = one, one.kind(name, one.keys, one.url, runtime)
+                runtime.spawn(f"stream {name}", running[name][1].run, is_awaited=False)
+        self._running = running
+
+    def stop(self) -> None:
+        for _, reader in self._running.values():
+            reader.stop()
+
+    def states(self) -> dict[str, StreamState]:
+        return {name: reader.state() for name, (_, reader) in self._running.items()}
+
+
+def _plan(name: str, keys: Stream, topology: Topology) -> Planned:
+    url = expanded_url(name, keys)
+    kind = kind_of(keys, url)
+    if kind == "topic":
+        other_broker(name, url) if url else topology.require_broker()
+        return Planned(keys, TopicReader, url)
+    if kind == "path":
+        path = topology.folder / Path(url).expanduser()
+        if not path.exists():
+            raise InputError(
+                f"The stream {name} has the url {keys.url}, which is no file or folder in {topology.folder}."
+            )
+        if path.is_dir():
+            return Planned(keys, FolderReader, str(path))
+        url = str(path)
+    if not find_spec("av"):
+        raise InputError(f'The stream {name} needs PyAV. In a clone of edgenet, run: pip install ".[video]"')
+    from edgenet.agent.streams.video import VideoReader
+
+    return Planned(keys, VideoReader, url)

@@ -1,0 +1,105 @@
+"""What all kinds of stream share: handing frames to the node, counting them, and coming back after a loss."""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from datetime import datetime, timezone
+from functools import partial
+
+from edgenet.agent.alarms import now_ms
+from edgenet.agent.outputs import Ticket
+from edgenet.agent.runtime import Runtime
+from edgenet.errors import EdgenetError
+from edgenet.topology.schema import Stream
+from edgenet.wire.messages import ENDED, StreamState
+
+RETRY_S = 1.0
+STARTING = "no frame has come yet"
+
+log = logging.getLogger("edgenet")
+
+
+class Lost(Exception):
+    """Its text ends a sentence about the stream, and holds no URL."""
+
+
+class Reader:
+    def __init__(self, name: str, keys: Stream, url: str, runtime: Runtime) -> None:
+        self._name, self._keys, self._url, self._runtime = name, keys, url, runtime
+        self._is_live = keys.live is not False
+        self._stopped = threading.Event()
+        self._problem = STARTING
+        self._counts: Counter[str] = Counter()
+        self._counting = threading.Lock()
+        self._due_ms = -math.inf
+
+    def read(self) -> None:
+        """Until the stream is stopped or has ended for good. Raises Lost if it is worth another try."""
+        raise NotImplementedError
+
+    def run(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                self.read()
+                break
+            except Lost as loss:
+                self._report(str(loss))
+                self._stopped.wait(RETRY_S)
+        if not self._stopped.is_set():
+            self._problem = ENDED
+            log.info("%s: the stream %s has ended.", self._runtime.node, self._name)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def state(self) -> StreamState:
+        with self._counting:
+            return StreamState(problem=self._problem, **self._counts)
+
+    def _count(self, what: str, amount: int = 1) -> None:
+        with self._counting:
+            self._counts[what] += amount
+
+    def _report(self, problem: str) -> None:
+        """An empty one says that it is up."""
+        before, self._problem = self._problem, problem
+        if problem == before or self._stopped.is_set():
+            return
+        if not problem:
+            log.info("%s: the stream %s is up.", self._runtime.node, self._name)
+            return
+        self._count("losses", not before)
+        log.warning("%s: the stream %s is down: %s. Trying again.", self._runtime.node, self._name, problem)
+
+    def _hand_over(
+        self, name: str, data: object, at_ms: float, clock_ms: float | None = None, fault: EdgenetError | None = None
+    ) -> None:
+        """`max_fps` goes by `clock_ms`, if the frames have a time of their own. Unless it is live, this blocks."""
+        self._count("frames")
+        if self._is_too_soon(at_ms if clock_ms is None else clock_ms):
+            self._count("thinned")
+            return
+        skip = partial(self._count, "skipped")
+        moment = datetime.fromtimestamp(time.time() - (now_ms() - at_ms) / 1000, timezone.utc)
+        ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"), on_skip=skip)
+        if self._runtime.stands_by or self._stopped.is_set():
+            skip()
+        elif self._is_live:
+            self._runtime.take(name, data, ticket, at_ms, fault, is_live=True)
+        else:
+            taken = threading.Event()
+            ticket.on_accept, ticket.on_result = taken.set, lambda _: taken.set()
+            self._runtime.take(name, data, ticket, None, fault)
+            taken.wait()
+
+    def _is_too_soon(self, clock_ms: float) -> bool:
+        """Frames jitter, so one may be a little early, and the next is then due that much later."""
+        if not self._keys.max_fps:
+            return False
+        gap_ms = 1000 / self._keys.max_fps
+        if self._due_ms - 2 * gap_ms < clock_ms < self._due_ms - gap_ms / 4:
+            return True
+        self._due_ms = (self._due_ms if abs(clock_ms - self._due_ms) < gap_ms else clock_ms) + gap_ms
+        return False

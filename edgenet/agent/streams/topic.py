@@ -1,0 +1,54 @@
+"""Pictures that something else publishes over MQTT, on the fleet's brokers or on another."""
+
+import ssl
+from urllib.parse import unquote
+
+from edgenet.agent.alarms import now_ms
+from edgenet.agent.network import MAX_BULK_PACKET
+from edgenet.agent.streams.reader import Reader
+from edgenet.bundle.inputs import TooLarge
+from edgenet.errors import InputError
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.transport.client import Oversized
+from edgenet.transport.connection import Connection
+from edgenet.transport.credentials import Credentials
+
+
+def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:
+    scheme, _, rest = url.partition("://")
+    login, _, host = rest.rpartition("@")
+    user, _, password = map(unquote, login.partition(":"))
+    try:
+        address = BrokerAddress.parse(f"{scheme}://{host}")
+    except ValueError:
+        raise InputError(f"The stream {name} needs a url like mqtt://HOST:1883, with the topic apart.") from None
+    return address, Credentials(ssl.create_default_context(), (user, password or None) if user else None, None)
+
+
+class TopicReader(Reader):
+    def read(self) -> None:
+        brokers, login = self._runtime.topology.brokers, self._runtime.network.login
+        if self._url:
+            address, login = other_broker(self._name, self._url)
+            brokers = [address]
+        self._connections = [
+            Connection(broker, [self._keys.topic], self._on_message, self._on_change, None, login, MAX_BULK_PACKET)
+            for broker in brokers
+        ]
+        for connection in self._connections:
+            connection.start()
+        self._stopped.wait()
+        for connection in self._connections:
+            connection.close()
+
+    def _on_change(self) -> None:
+        if any(one.up for one in self._connections):
+            self._report("")
+        elif all(one.problem for one in self._connections):
+            self._report(f"its broker cannot be reached ({self._connections[0].problem})")
+
+    def _on_message(self, topic: str, payload: bytes, is_retained: bool) -> None:
+        """A retained picture is of any age, and an empty message only clears one."""
+        fault = TooLarge(payload.size) if isinstance(payload, Oversized) else None
+        if not is_retained and (payload or fault):
+            self._hand_over(topic, payload, now_ms(), fault=fault)

@@ -1,0 +1,172 @@
+"""RTSP, HTTP, V4L2 and video files, through PyAV.
+
+One thread reads packets as they come, so that nothing piles up in the socket, and another decodes them. If decoding
+falls behind, it jumps to the next key frame.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import av
+from PIL import Image
+
+from edgenet.agent.alarms import now_ms
+from edgenet.agent.streams.reader import Lost, Reader
+from edgenet.bundle.pictures import MAX_PIXELS
+from edgenet.errors import InputError
+from edgenet.topology.streams import kind_of
+
+OPEN_S, SILENCE_S = 10.0, 5.0
+MAX_LAG_MS = 150.0
+# For a camera that gives one picture for each request, unless `max_fps` says otherwise.
+SNAPSHOT_FPS = 2.0
+_NETWORK = {
+    "rtsp_transport": "tcp",
+    "tls_verify": "1",
+    # By default, FFmpeg listens for 5 s before it gives the first frame, and the rest of them are then late.
+    "analyzeduration": "200000",
+    "fpsprobesize": "0",
+    # Or a playlist could name files on this board.
+    "protocol_whitelist": "rtsp,rtsps,rtp,udp,tcp,tls,http,https,httpproxy,crypto",
+}
+
+
+class VideoReader(Reader):
+    _number = 0
+
+    def read(self) -> None:
+        kind = kind_of(self._keys, self._url)
+        options = (_NETWORK if kind == "network" else {}) | {key: str(one) for key, one in self._keys.options.items()}
+        while not self._stopped.is_set():
+            started_ms, before = now_ms(), self._number
+            try:
+                layout = "v4l2" if kind == "camera" else None
+                with av.open(self._url, format=layout, options=options, timeout=(OPEN_S, SILENCE_S)) as container:
+                    self._play(container, is_file=kind == "path")
+            except (av.FFmpegError, OSError) as error:
+                raise Lost(_in_words(error)) from None
+            if self._number == before:
+                raise Lost("it holds no picture that can be decoded")
+            if kind == "path" and not self._keys.loop:
+                return
+            if self._number - before == 1:
+                self._stopped.wait(1 / (self._keys.max_fps or SNAPSHOT_FPS) - (now_ms() - started_ms) / 1000)
+            elif kind != "path":
+                raise Lost("the other end closed it")
+
+    def _play(self, container: Any, is_file: bool) -> None:
+        if not container.streams.video or not container.streams.video[0].codec_context:
+            raise Lost("it holds no video that PyAV can decode")
+        video = container.streams.video[0]
+        video.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        # A recording has a length, and comes as fast as it is read, also over HTTP.
+        is_recording = is_file or bool(container.duration)
+        packets = (packet for packet in container.demux(video) if packet.size)
+        if not self._is_live:
+            for packet in packets:
+                if self._stopped.is_set():
+                    return
+                self._decode(video, packet, now_ms())
+            self._decode(video, None, now_ms())
+            return
+        backlog = Backlog()
+        decoder = threading.Event()
+        self._runtime.spawn("decoder", partial(self._keep_decoding, video, backlog, decoder), is_awaited=False)
+        try:
+            for packet in self._paced(packets, video) if is_recording else packets:
+                if self._stopped.is_set():
+                    return
+                skipped = backlog.add(packet)
+                self._count("frames", skipped)
+                self._count("skipped", skipped)
+        finally:
+            backlog.close()
+            decoder.wait()
+
+    def _paced(self, packets: Iterator[Any], video: Any) -> Iterator[Any]:
+        """At the pace of a camera. It starts again after a jump in the times, or after a stall."""
+        due_ms, last_s, usual_s = now_ms(), None, 1 / float(video.guessed_rate or 25)
+        for packet in packets:
+            at_s = None if packet.dts is None else float(packet.dts * packet.time_base)
+            gap_s = at_s - last_s if at_s is not None and last_s is not None and 0 <= at_s - last_s < 60 else usual_s
+            due_ms, last_s = max(due_ms + 1000 * gap_s, now_ms() - MAX_LAG_MS), at_s
+            self._stopped.wait((due_ms - now_ms()) / 1000)
+            yield packet
+
+    def _keep_decoding(self, video: Any, backlog: "Backlog", done: threading.Event) -> None:
+        try:
+            for packet, at_ms in backlog:
+                self._decode(video, packet, at_ms)
+            self._decode(video, None, now_ms())
+        finally:
+            done.set()
+
+    def _decode(self, video: Any, packet: Any, at_ms: float) -> None:
+        try:
+            frames = video.decode(packet)
+        except av.FFmpegError:  # A damaged packet, or one from before the first key frame.
+            self._count("frames", packet is not None)
+            self._count("skipped", packet is not None)
+            return
+        for frame in frames:
+            self._report("")
+            own_ms = None if self._is_live or frame.pts is None else float(1000 * frame.pts * video.time_base)
+            self._hand_over(f"{self._name}/{self._number}", partial(_picture, frame), at_ms, own_ms)
+            self._number += 1
+
+
+class Backlog:
+    """Packets that wait for the decoder, none much longer than MAX_LAG_MS."""
+
+    def __init__(self) -> None:
+        self._packets: deque[tuple[Any, float]] = deque()
+        self._changed = threading.Condition()
+        self._is_closed = self._needs_key = False
+
+    def add(self, packet: Any) -> int:
+        """Returns how many were thrown away."""
+        with self._changed:
+            count = len(self._packets) + 1
+            if self._packets and now_ms() - self._packets[0][1] > MAX_LAG_MS:
+                self._packets.popleft()
+                while self._packets and not self._packets[0][0].is_keyframe:
+                    self._packets.popleft()
+                self._needs_key = not self._packets
+            self._needs_key = self._needs_key and not packet.is_keyframe
+            if not self._needs_key:
+                self._packets.append((packet, now_ms()))
+                self._changed.notify()
+            return count - len(self._packets)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def __iter__(self) -> Iterator[tuple[Any, float]]:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._packets or self._is_closed)
+                if not self._packets:
+                    return
+                first = self._packets.popleft()
+            yield first
+
+
+def _picture(frame: Any) -> Image.Image:
+    """Upright, as a player shows a phone's video."""
+    try:
+        image: Image.Image = frame.to_image()
+    except (av.FFmpegError, ValueError) as error:
+        raise InputError(f"unreadable frame: {error}") from None
+    return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+
+
+def _in_words(error: av.FFmpegError | OSError) -> str:
+    """Not the error's own text, which holds the URL."""
+    if isinstance(error, av.error.ExitError):
+        return "it has gone silent"
+    return str(error.strerror or type(error).__name__)

@@ -1,0 +1,103 @@
+"""`edgenet set` and `edgenet model push`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from edgenet.cli import options as o
+from edgenet.cli.output import print_facts, print_json
+from edgenet.errors import InputError
+
+if TYPE_CHECKING:
+    from edgenet.ops.rollout import Outcome
+
+
+def set_policy(
+    topology: o.TopologyName,
+    changes: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Policy keys. With none, it shows what stands.")
+    ] = None,
+    reset: Annotated[
+        bool, Option("--reset", help="Return to the file: for the KEYs given, or for every key and the model.")
+    ] = False,
+    settings: o.Settings = None,
+    credentials: o.Credentials = None,
+    as_json: o.Json = False,
+) -> None:
+    """Change the policy of a running fleet. It lasts through reboots, and nodes that are away catch up."""
+    from edgenet.ops.changes import checked_settings, with_settings, without
+    from edgenet.ops.rollout import Refused, Rollout
+    from edgenet.topology.load import read_topology
+
+    fleet, words = read_topology(topology, settings or []).without_model(), changes or []
+    if reset and any("=" in word for word in words):
+        raise InputError("--reset takes keys without values, as in --reset policy.threshold.")
+    given = {} if reset else checked_settings(words)
+    with Rollout(fleet) as rollout:
+        standing = without(rollout.standing, words) if reset else with_settings(rollout.standing, given)
+        try:
+            _show(fleet.name, rollout.change(standing) if reset or given else rollout.outcome(), as_json)
+        except Refused as error:
+            raise InputError(str(error)) from None
+
+
+def push(
+    topology: o.TopologyName,
+    bundle: Annotated[str | None, Argument(metavar="[BUNDLE]", help="Default: the topology's model.")] = None,
+    node: Annotated[list[str] | None, Option(metavar="NAME", help="Only this node. May be repeated.")] = None,
+    rollback: Annotated[bool, Option("--rollback", help="Return to the models before the last push.")] = False,
+    settings: o.Settings = None,
+    credentials: o.Credentials = None,
+    as_json: o.Json = False,
+) -> None:
+    """Send a bundle to a running fleet, which switches to it with no input lost once every node has it warm."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from edgenet.bundle.manifest import open_bundle
+    from edgenet.ops.changes import as_pushed, require_whole_models, rolled_back, with_model
+    from edgenet.ops.rollout import Rollout
+    from edgenet.topology.load import read_topology
+    from edgenet.wire.messages import Confirmation
+
+    written, nodes = read_topology(topology, settings or []), node or []
+    fleet = written.without_model()
+    if rollback:
+        if bundle or nodes:
+            raise InputError("--rollback undoes the last push as a whole, so it takes no bundle and no --node.")
+        with Rollout(fleet) as rollout:
+            _show(fleet.name, rollout.change(rolled_back(rollout.standing)), as_json)
+        return
+    for name in nodes:
+        fleet.require_node(name)
+    opened = open_bundle(bundle) if bundle else written.open_model()
+    pushed, console = as_pushed(opened), Console(stderr=True)
+    with Rollout(fleet) as rollout:
+        if away := [name for name in nodes if name not in rollout.online]:
+            raise InputError(f"{away[0]} is not online, and no peer would have the bundle for it later.")
+        if nodes:
+            require_whole_models(fleet, rollout.online, opened, nodes)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+            tasks = {name: bars.add_task(name, total=pushed.size) for name in nodes or rollout.online}
+
+            def progress(replies: dict[str, Confirmation]) -> None:
+                for name in tasks.keys() & replies.keys():
+                    done = pushed.size if replies[name].phase else replies[name].fetched_bytes
+                    is_loading = done >= pushed.size and not replies[name].phase
+                    bars.update(tasks[name], completed=done, description=f"{name}{', warming up' * is_loading}")
+
+            outcome = rollout.change(with_model(rollout.standing, pushed, nodes), (pushed, opened), progress)
+        _show(fleet.name, outcome, as_json)
+
+
+def _show(fleet: str, outcome: "Outcome", as_json: bool) -> None:
+    if as_json:
+        print_json(outcome)
+        return
+    standing = outcome.standing
+    facts = {
+        node: f"confirms; model {model}, {'pushed' if standing.models.of(node) else 'from its file'}"
+        for node, model in outcome.confirmed.items()
+    }
+    facts |= dict.fromkeys(outcome.away, "has not confirmed; it follows once it is online and able")
+    print_facts(f"{fleet}: {', '.join(standing.settings) or 'the policy of its file'}", facts)

@@ -1,0 +1,30 @@
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from edgenet.cli import options as o
+from edgenet.cli.output import plain, print_json
+
+
+def doctor(
+    topology: o.TopologyName,
+    node: Annotated[str | None, Option(metavar="NAME", help="The node that this machine runs, if any.")] = None,
+    settings: o.Settings = None,
+    credentials: o.Credentials = None,
+    as_json: o.Json = False,
+) -> None:
+    """Check this machine, the brokers and the fleet, and give a remedy for each finding."""
+    from edgenet.ops.doctor import diagnose
+    from edgenet.topology.load import read_topology
+
+    written = read_topology(topology, settings or [])
+    found = diagnose(written, node)
+    if as_json:
+        print_json(found)
+    else:
+        for one in found.findings:
+            print(plain(f"{one.where}: {one.problem}\n  {one.remedy}"))
+        count, nodes = len(found.findings), f"{len(found.online)} of {len(written.file.nodes)} nodes are online."
+        print(f"{count} finding{'s' * (count > 1)}. {nodes}" if count else f"All is well. {nodes}")
+    raise typer.Exit(bool(found.findings))

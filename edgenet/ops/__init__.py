@@ -1,0 +1,1 @@
+"""Watching, diagnosing and steering a fleet that is running."""

@@ -1,0 +1,81 @@
+"""What `edgenet set` and `edgenet model push` make of the standing orders."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from edgenet.bundle.manifest import MANIFEST, Bundle, sha256_of
+from edgenet.errors import InputError, suggest
+from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import Policy, TopologyFile
+from edgenet.wire.messages import State
+from edgenet.wire.orders import Models, Pushed, Standing
+
+
+def _key(text: str) -> str:
+    """`policy.` may be left out."""
+    key = text.partition("=")[0].strip().lower().replace("-", "_")
+    return f"policy.{key}" if key.partition(".")[0] in Policy.__struct_fields__ else key
+
+
+def checked_settings(words: Sequence[str]) -> dict[str, str]:
+    settings = {}
+    for word in words:
+        key, value = _key(word), word.partition("=")[2].strip()
+        if not value:
+            raise InputError(f"{word}: expected KEY=VALUE, as in policy.threshold=0.8.")
+        if key == "model":
+            raise InputError("A model is changed with `edgenet model push`.")
+        if key.partition(".")[0] not in TopologyFile.__struct_fields__:
+            raise InputError(f"{key} is not a known key. {suggest(key, Policy.__struct_fields__)}")
+        if not key.startswith("policy."):
+            raise InputError(f"{key} is no policy key. Change it in each node's file, and send the agent SIGHUP.")
+        settings[key] = f"{key}={value}"
+    return settings
+
+
+def with_settings(standing: Standing, settings: Mapping[str, str]) -> Standing:
+    return replace(standing, settings=tuple(({_key(one): one for one in standing.settings} | dict(settings)).values()))
+
+
+def without(standing: Standing, words: Sequence[str]) -> Standing:
+    """With no words, without anything."""
+    known = [*map(_key, standing.settings), "model"]
+    keys = [_key(word) for word in words] or known
+    for key in keys:
+        if key not in known:
+            raise InputError(f"{key} has not been set. {suggest(key, known)}")
+    standing = replace(standing, settings=tuple(one for one in standing.settings if _key(one) not in keys))
+    return _with_models(standing, Models()) if "model" in keys else standing
+
+
+def as_pushed(bundle: Bundle) -> Pushed:
+    size = sum((bundle.folder / name).stat().st_size for name in (MANIFEST, *bundle.manifest.files))
+    return Pushed(digest=sha256_of(bundle.folder / MANIFEST), model=bundle.model_id, size=size)
+
+
+def with_model(standing: Standing, pushed: Pushed, nodes: Sequence[str]) -> Standing:
+    if not nodes:
+        return _with_models(standing, Models(fleet=pushed))
+    return _with_models(standing, replace(standing.models, nodes=standing.models.nodes | dict.fromkeys(nodes, pushed)))
+
+
+def rolled_back(standing: Standing) -> Standing:
+    if standing.previous is None:
+        raise InputError("No model has been pushed, so there is nothing to roll back.")
+    return _with_models(standing, standing.previous)
+
+
+def _with_models(standing: Standing, models: Models) -> Standing:
+    return standing if models == standing.models else replace(standing, models=models, previous=standing.models)
+
+
+def require_whole_models(topology: Topology, online: Mapping[str, State], bundle: Bundle, nodes: Sequence[str]) -> None:
+    """Nodes on different models share no work, so each side of a partial push must hold every stage of its own."""
+    models = {node: bundle.model_id if node in nodes else state.model for node, state in online.items()}
+    for source in (node for node in topology.sources if node in online):
+        count = bundle.stage_count if source in nodes else len(online[source].stage_ms)
+        same = (topology.file.nodes[node].stages or range(count) for node in models if models[node] == models[source])
+        if lacking := set(range(count)).difference(*same):
+            remedy = "Name a node that holds it too" if source in nodes else f"Name {source} too"
+            raise InputError(f"{source} would have no peer with stage {min(lacking)} of its model. {remedy}.")

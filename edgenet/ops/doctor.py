@@ -1,0 +1,159 @@
+"""Checks this machine, the brokers and the nodes that gossip on them."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+
+from edgenet.agent.vitals import read_vitals
+from edgenet.errors import EdgenetError, InputError
+from edgenet.ops.broker_checks import check_broker
+from edgenet.ops.finding import Finding
+from edgenet.ops.link import Link
+from edgenet.release import VERSION
+from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
+from edgenet.topology.load import Written
+from edgenet.transport.connection import try_all
+from edgenet.wire.messages import ENDED, State
+from edgenet.wire.topics import OPERATOR
+
+HERE = "this machine"
+# A Pi slows down from here on.
+HOT_C = 80.0
+# A hop that takes so many times the work that it moves adds next to nothing, unless it is short anyway.
+SLOW_TIMES, SHORT_HOP_MS = 5, 50.0
+
+_GPU = "Install the onnxruntime-gpu wheel for this board's JetPack or CUDA, or set the node's providers to cpu."
+_CLASH = "Uninstall them all with pip, and then install only the one that you want."
+_COOL = "Give it a heat sink, a fan or more air: a hot board slows itself down."
+# For what a node says of its own set-up: the kind of finding, and the remedy.
+_TROUBLES = {
+    "fall_back": ("cpu_fall_back", _GPU),
+    "clash": ("runtime_clash", _CLASH),
+    "orders": (
+        "orders_not_followed",
+        "Mend that and send the agent SIGHUP, or undo the change with `edgenet set --reset`.",
+    ),
+    "file": ("file_refused", "Correct the node's topology file and send the agent SIGHUP, or restart it."),
+    "results_log": ("results_log", "Free some space there, or correct results_log."),
+}
+
+
+class Diagnosis(Struct):
+    findings: list[Finding]
+    brokers: list[str]
+    online: list[str]
+
+
+def diagnose(written: Written, node: str | None) -> Diagnosis:
+    """`node` is the one that this machine runs, if any."""
+    topology = written.without_model()
+    if node:
+        topology.require_node(node)
+    link, findings = Link(topology, [], lambda *_: None, node), list(_check_machine(topology, node))
+    role = link.login and link.login.role
+    if role == "node" and not node:
+        raise InputError("These credentials are a node's. Say which with --node.")
+    party = node if node and role != "operator" else OPERATOR
+    with contextlib.ExitStack() as stack:
+        stack.push(link)
+        try_all(link.connections)
+        reached = [str(one.broker) for one in link.connections if one.up]
+        if reached:
+            link.find_nodes()
+            time.sleep(2 * topology.policy.gossip_ms / 1000)  # For a node that is not in the file.
+        online = link.online()
+    for broker in topology.brokers:
+        findings += check_broker(broker, link.topics, party, link.login)
+    if node and not link.standing.models.of(node):
+        findings += _check_model(written)
+    if online or not any(one.kind in ("broker_refuses", "broker_unreachable") for one in findings):
+        findings += [*_check_presence(topology, online, link.strangers), *_check_sameness(topology, online)]
+    for name, state in online.items():
+        told = {one.kind for one in findings if one.where == HERE and name == node}
+        findings += [one for one in _check_node(topology, name, state) if one.kind not in told]
+    return Diagnosis(findings, reached, list(online))
+
+
+def _check_machine(topology: Topology, node: str | None) -> Iterator[Finding]:
+    yield from _check_heat(HERE, read_vitals().temperature_c)
+    try:
+        from edgenet.engine.sessions import Processor, clash, is_installed
+    except EdgenetError as error:
+        yield Finding("runtime_missing", HERE, str(error), "If two builds were installed, uninstall both first.")
+        return
+    if both := clash():
+        yield Finding("runtime_clash", HERE, both, _CLASH)
+    wanted = Processor(topology.file.nodes[node].providers if node else ()).wanted[0]
+    if not is_installed(wanted):
+        yield Finding("cpu_fall_back", HERE, f"This build of ONNX Runtime has no {wanted}.", _GPU)
+
+
+def _check_model(written: Written) -> Iterator[Finding]:
+    try:
+        written.fitted(written.open_model().manifest)
+    except EdgenetError as error:
+        yield Finding("cannot_start", HERE, str(error), "Correct that, or send a bundle with `edgenet model push`.")
+
+
+def _check_heat(where: str, celsius: float | None) -> Iterator[Finding]:
+    if celsius is not None and celsius >= HOT_C:
+        yield Finding("heat", where, f"It is at {celsius:.0f} °C.", _COOL)
+
+
+def _check_presence(topology: Topology, online: Mapping[str, State], strangers: set[str]) -> Iterator[Finding]:
+    for node in topology.nodes:
+        if node not in online:
+            remedy = f"Start its agent. If it is running, read its log, or run `edgenet doctor --node {node}` there."
+            yield Finding("node_missing", node, "It is not heard on any broker.", remedy)
+    for node in sorted(strangers):
+        remedy = "Give every board the same topology file, and restart their agents."
+        yield Finding("topology_mismatch", node, f"It is in the fleet, but not in {topology.title}.", remedy)
+
+
+def _check_sameness(topology: Topology, online: Mapping[str, State]) -> Iterator[Finding]:
+    if len({state.model for state in online.values()}) > 1:
+        problem = f"Nodes on different models share no work: {_grouped({n: s.model for n, s in online.items()})}."
+        yield Finding("model_mismatch", "the fleet", problem, "Give all the same with `edgenet model push`.")
+    releases = {node: state.release for node, state in online.items()} | {HERE: VERSION}
+    if len(set(releases.values())) > 1:
+        remedy = "They work together, but finish the upgrade: an older release may refuse newer keys."
+        yield Finding("release_mismatch", "the fleet", f"The releases differ: {_grouped(releases)}.", remedy)
+    for node, state in online.items():
+        if state.topology not in ("", topology.digest):
+            problem = f"Its shape, nodes, policy or outputs differ from those of {topology.title} here."
+            remedy = "Copy the file there, check its --set options, and send its agent SIGHUP or restart it."
+            yield Finding("topology_mismatch", node, problem, remedy)
+
+
+def _grouped(values: Mapping[str, str]) -> str:
+    groups = defaultdict(list)
+    for name, value in values.items():
+        groups[value].append(name)
+    return "; ".join(f"{value} on {', '.join(names[:8])}" for value, names in groups.items())
+
+
+def _check_node(topology: Topology, node: str, state: State) -> Iterator[Finding]:
+    if state.has_twin:
+        remedy = "Stop one, or give it a node of its own. A cloned card keeps the name of the board that it came from."
+        yield Finding("node_duplicate", node, "Two agents have this name, and one stands idle.", remedy)
+    if state.ailing:
+        yield Finding("stages_failing", node, "Its stages fail or hang.", "Read its log, and restart its agent.")
+    for trouble, text in state.troubles.items():
+        kind, remedy = _TROUBLES.get(trouble, (trouble, "Read its log."))
+        yield Finding(kind, node, text, remedy)
+    yield from _check_heat(node, state.vitals.temperature_c)
+    for name, stream in state.streams.items():
+        if stream.problem not in ("", ENDED):
+            remedy = "Check the camera, and the stream's url and login. The agent keeps trying."
+            yield Finding("stream_down", node, f"Its stream {name} is down: {stream.problem}.", remedy)
+    horizon_ms, rest_ms = topology.deadline_ms or DEFAULT_DEADLINE_MS, sum(state.stage_ms[1:])
+    holds_all = len(state.stages) == len(state.stage_ms)
+    most_ms = min(horizon_ms / 2, max(SHORT_HOP_MS, SLOW_TIMES * rest_ms) if holds_all else horizon_ms)
+    for peer, hop_ms in state.hops_ms.items():
+        if hop_ms > most_ms and node in topology.sources:
+            problem = f"Its link to {peer} is too slow to help: its smallest token takes {hop_ms:.0f} ms."
+            remedy = "Use a cable, build the model with --bottleneck, or let pictures travel with policy.share_inputs."
+            yield Finding("link_too_slow", node, problem, remedy)

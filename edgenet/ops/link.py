@@ -1,0 +1,93 @@
+"""An operator's connections to a fleet's brokers, and what it has heard there of the nodes."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from edgenet.agent.alarms import now_ms
+from edgenet.core.peers import silence_ms
+from edgenet.errors import InputError
+from edgenet.topology.fleet import Topology
+from edgenet.transport.connection import Connection, start_all
+from edgenet.transport.credentials import find_credentials
+from edgenet.wire.messages import State, unpack_json, unpack_state
+from edgenet.wire.orders import Standing
+from edgenet.wire.tensors import Malformed
+from edgenet.wire.topics import OPERATOR, Address, Kind, Topics
+
+MAX_STRANGERS = 64
+
+
+class Link:
+    def __init__(
+        self,
+        topology: Topology,
+        listens_to: list[tuple[Kind, str]],
+        on_message: Callable[[Address, bytes, int], None],
+        node: str | None = None,
+    ) -> None:
+        """`on_message` gets gossip too, and runs under `changed`. With a `node`, it logs in as that."""
+        topology.require_broker()
+        self.topology, self.topics, self._on_message = topology, Topics(topology.name), on_message
+        self.login = login = find_credentials(None, topology.brokers, node)
+        if login and login.role == "client":
+            raise InputError("These credentials are a client's, and the broker's ACL lets only an operator do this.")
+        self.changed = threading.Condition()
+        # The last that each node has said, and when. One that has signed off has no time.
+        self.states: dict[str, State] = {}
+        self.heard_ms: dict[str, float] = {}
+        # Nodes that gossip in this fleet, and are not in the file.
+        self.strangers: set[str] = set()
+        self.standing = Standing()
+        kinds: list[tuple[Kind, str]] = [("state", ""), ("status", ""), *listens_to]
+        filters = [self.topics.of(OPERATOR, "standing"), *(self.topics.of("+", kind, rest) for kind, rest in kinds)]
+        self.connections = [
+            Connection(broker, filters, partial(self._hear, index), lambda: None, None, login)
+            for index, broker in enumerate(topology.brokers)
+        ]
+
+    def __enter__(self) -> "Link":
+        start_all(self.connections)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for connection in self.connections:
+            connection.close()
+
+    def publish(self, kind: Kind, rest: str, payload: bytes, broker: int | None = None) -> None:
+        for connection in self.connections if broker is None else [self.connections[broker]]:
+            connection.publish(self.topics.of(OPERATOR, kind, rest), payload, retain=kind == "standing")
+
+    def online(self) -> dict[str, State]:
+        with self.changed:
+            heard = ((node, self.states[node]) for node in self.topology.nodes if node in self.heard_ms)
+            return {node: one for node, one in heard if now_ms() - self.heard_ms[node] < silence_ms(one.gossip_ms)}
+
+    def find_nodes(self) -> dict[str, State]:
+        """Waits until all have gossiped, or those that have not must be offline."""
+        give_up_ms = now_ms() + 1.5 * silence_ms(self.topology.policy.gossip_ms)
+        while len(self.online()) < len(self.topology.nodes) and now_ms() < give_up_ms:
+            time.sleep(0.02)
+        return self.online()
+
+    def _hear(self, broker: int, topic: str, payload: bytes, is_retained: bool) -> None:
+        if not (address := self.topics.parse(topic)):
+            return
+        node, kind, _ = address
+        with self.changed, contextlib.suppress(Malformed):
+            if (node, kind) == (OPERATOR, "standing"):
+                self.standing = max(self.standing, unpack_json(payload, Standing), key=lambda one: one.revision)
+            elif is_retained:
+                return
+            elif node not in self.topology.file.nodes:
+                if kind == "state" and len(self.strangers) < MAX_STRANGERS:
+                    self.strangers.add(node[:64])
+            else:
+                if kind == "state" and not (state := unpack_state(payload)).spare:
+                    self.states[node], self.heard_ms[node] = state, now_ms()
+                elif kind == "status" and payload == b"offline":
+                    self.heard_ms.pop(node, None)
+                self._on_message(address, payload, broker)
+            self.changed.notify_all()

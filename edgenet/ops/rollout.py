@@ -1,0 +1,153 @@
+"""Changes a running fleet in two steps: every node that is online gets ready, and only then do the orders stand."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from edgenet.agent.alarms import now_ms
+from edgenet.agent.transfer import Transfers
+from edgenet.bundle.manifest import MANIFEST, Bundle
+from edgenet.errors import EdgenetError, InputError
+from edgenet.ops.link import Link
+from edgenet.topology.fleet import Topology
+from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, unpack, unpack_json
+from edgenet.wire.orders import STANDING_FILE, Fetch, Proposal, Pushed, Standing
+from edgenet.wire.tensors import Malformed
+from edgenet.wire.topics import FILES, OPERATOR, Address
+
+REPEAT_S = 0.5
+# Loading a model can stop a node's gossip for a while, as when TensorRT builds an engine.
+ACKNOWLEDGE_MS, LOADING_MS, FOLLOW_MS = 8000.0, 900_000.0, 20_000.0
+
+
+class Refused(EdgenetError):
+    """A node cannot follow the change, and so none does."""
+
+
+class Outcome(Struct):
+    standing: Standing
+    # The model that each node has confirmed it runs; and the nodes that will follow when they are back.
+    confirmed: dict[str, str]
+    away: list[str]
+
+
+class Rollout:
+    def __init__(self, topology: Topology) -> None:
+        self._link = Link(topology, [("control", OPERATOR), ("control", OPERATOR + FILES)], self._hear)
+        if self._link.login and self._link.login.role == "node":
+            raise InputError("These credentials are a node's, and the broker's ACL lets only an operator do this.")
+        self._id = secrets.token_hex(4)
+        self._replies: dict[str, Confirmation] = {}
+        self._lent: tuple[Pushed, Bundle] | None = None
+        self._transfers = Transfers(self._send, len(topology.brokers), self._locate)
+
+    def __enter__(self) -> "Rollout":
+        link = self._link.__enter__()
+        try:
+            self.online = link.find_nodes()
+            if not self.online:
+                raise EdgenetError(
+                    f"No node of the fleet {link.topology.name} is online. `edgenet doctor` may tell why."
+                )
+            self.standing = self._newest_orders()
+        except BaseException:
+            link.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._link.__exit__()
+
+    def _newest_orders(self) -> Standing:
+        """From a node, if the brokers have lost them."""
+        node = max(self.online, key=lambda name: self.online[name].revision)
+        with self._link.changed:
+            if self._link.changed.wait_for(lambda: self._link.standing.revision >= self.online[node].revision, 1):
+                return self._link.standing
+        try:
+            return unpack_json(b"".join(self._transfers.pieces(node, None, STANDING_FILE, MAX_SMALL_BYTES)), Standing)
+        except (EdgenetError, Malformed) as error:
+            raise EdgenetError(f"The brokers have lost the standing orders, and {node} gave none: {error}.") from None
+
+    def _send(self, to: str, payload: bytes, broker: int) -> None:
+        self._link.publish("control", to + FILES, payload, broker)
+
+    def _locate(self, wanted: Fetch) -> Path | None:
+        if self._lent and wanted.bundle == self._lent[0].digest:
+            bundle = self._lent[1]
+            return bundle.folder / wanted.file if wanted.file in (MANIFEST, *bundle.manifest.files) else None
+        return None
+
+    def _hear(self, address: Address, payload: bytes, broker: int) -> None:
+        if address.rest.endswith(FILES):
+            self._transfers.hear(address.node, payload, broker)
+        elif address.kind == "control" and (reply := unpack(payload, Confirmation)).id == self._id:
+            before = self._replies.get(address.node)
+            if not before or (reply.phase, reply.fetched_bytes) > (before.phase, before.fetched_bytes):
+                self._replies[address.node] = reply
+
+    def outcome(self) -> Outcome:
+        online = self._link.online()
+        confirmed = {node: one.model for node, one in online.items() if one.revision >= self.standing.revision}
+        return Outcome(self.standing, confirmed, [node for node in self._link.topology.nodes if node not in confirmed])
+
+    def change(
+        self,
+        standing: Standing,
+        lent: tuple[Pushed, Bundle] | None = None,
+        progress: Callable[[dict[str, Confirmation]], None] = lambda _: None,
+    ) -> Outcome:
+        # The clock only breaks a tie with orders that nobody who is online has heard of.
+        standing = replace(standing, revision=max(self.standing.revision + 1, int(time.time())))
+        proposal, self._lent = Proposal(id=self._id, standing=standing), lent
+        if len(payload := msgspec.json.encode(proposal)) > MAX_SMALL_BYTES:
+            raise InputError(f"The standing orders would be over the limit of {MAX_SMALL_BYTES >> 10} KiB.")
+        try:
+            for waited_ms in self._repeating(lambda: self._link.publish("proposal", "", payload)):
+                progress(self._replies.copy())
+                if self._are_ready(waited_ms):
+                    break
+        except BaseException:
+            self._link.publish("proposal", "", msgspec.json.encode(replace(proposal, lease_ms=0)))
+            raise
+        self.standing = standing
+        for waited_ms in self._repeating(lambda: self._link.publish("standing", "", msgspec.json.encode(standing))):
+            late = self.online.keys() & self.outcome().away
+            if not late:
+                break
+            if waited_ms > FOLLOW_MS:
+                raise EdgenetError(f"The change stands, but {min(late)} did not confirm it. Run `edgenet doctor`.")
+        return self.outcome()
+
+    def _repeating(self, publish: Callable[[], None]) -> Iterator[float]:
+        """Yields the time so far, often."""
+        start_ms = due_ms = now_ms()
+        while True:
+            if now_ms() >= due_ms:
+                publish()
+                due_ms = now_ms() + 1000 * REPEAT_S
+            time.sleep(0.02)
+            yield now_ms() - start_ms
+
+    def _are_ready(self, waited_ms: float) -> bool:
+        with self._link.changed:
+            replies, heard_ms, states = self._replies.copy(), self._link.heard_ms.copy(), self._link.states.copy()
+        for node, before in self.online.items():
+            reply = replies.get(node)
+            if reply and reply.refused:
+                raise Refused(f"{node} refuses: {reply.refused}\nNothing has changed.")
+            is_loading = reply and not reply.phase and self._lent and reply.fetched_bytes >= self._lent[0].size
+            is_gone = node not in heard_ms or now_ms() - heard_ms[node] > (LOADING_MS if is_loading else FOLLOW_MS)
+            if is_gone or states[node].boot != before.boot:
+                raise EdgenetError(f"{node} went offline while it was getting ready. Nothing has changed.")
+            if not reply and waited_ms > ACKNOWLEDGE_MS:
+                raise EdgenetError(
+                    f"{node} does not answer. It may belong to `edgenet run`, which takes no orders, or the broker's "
+                    "ACL may deny this login. Nothing has changed."
+                )
+        return all(node in replies and replies[node].phase for node in self.online)

@@ -1,0 +1,190 @@
+"""A fleet at this moment and over the last minute, from its gossip and its results: what `dashboard` and `top` show."""
+
+import contextlib
+import random
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from edgenet.agent.alarms import now_ms
+from edgenet.ops.link import Link
+from edgenet.topology.fleet import Topology
+from edgenet.wire.messages import State, StreamState
+from edgenet.wire.results import Reason, Result
+from edgenet.wire.topics import Address
+
+WINDOW_S = 60
+RATE_MS = 3000.0
+RECENT, MAX_LATENCIES, MAX_IDS, MAX_EXITS, MAX_TEXT = 12, 200, 20_000, 64, 200
+
+
+class StreamView(Struct):
+    name: str
+    problem: str
+    frames_per_s: float
+    skipped_per_s: float
+
+
+class NodeView(Struct):
+    name: str
+    role: str
+    # online, draining, ailing or offline.
+    status: str
+    stages_per_s: float = 0
+    streams: list[StreamView] = []
+    state: State | None = None
+
+
+class LinkView(Struct):
+    sender: str
+    receiver: str
+    tokens_per_s: float
+    bytes_per_s: float
+    round_trip_ms: float
+
+
+class Figures(Struct):
+    statuses: dict[str, int]
+    p50_ms: float | None
+    p99_ms: float | None
+
+
+class Snapshot(Struct):
+    fleet: str
+    shape: str
+    # Each broker's problem; empty while it is connected.
+    brokers: dict[str, str]
+    settings: tuple[str, ...]
+    nodes: list[NodeView]
+    links: list[LinkView]
+    answers_per_s: float
+    # Of the last minute, in all and for each second.
+    minute: Figures
+    seconds: list[Figures]
+    exits: list[int]
+    reasons: dict[str, int]
+    recent: list[Result]
+
+
+@dataclass
+class _Second:
+    statuses: Counter[str] = field(default_factory=Counter)
+    reasons: Counter[str] = field(default_factory=Counter)
+    exits: Counter[int] = field(default_factory=Counter)
+    # A fair sample.
+    latencies: list[float] = field(default_factory=list)
+
+    @property
+    def answers(self) -> int:
+        return self.statuses["ok"] + self.statuses["degraded"]
+
+
+class FleetView:
+    def __init__(self, topology: Topology) -> None:
+        self.link = Link(topology, [("results", "")], self._hear)
+        self._started_ms = now_ms()
+        self._readings: dict[str, deque[tuple[float, State]]] = {node: deque() for node in topology.nodes}
+        self._seconds: dict[int, _Second] = {}
+        self._ids: OrderedDict[int, None] = OrderedDict()
+        self._recent: deque[Result] = deque(maxlen=RECENT)
+
+    def _hear(self, address: Address, payload: bytes, _broker: int) -> None:
+        if address.kind == "state" and (state := self.link.states.get(address.node)):
+            readings = self._readings[address.node]
+            if readings and (readings[-1][1].boot, readings[-1][1].model) != (state.boot, state.model):
+                readings.clear()
+            if not readings or now_ms() - readings[-1][0] > RATE_MS / 16:
+                readings.append((now_ms(), state))
+            while len(readings) > 2 and readings[1][0] < now_ms() - RATE_MS:
+                readings.popleft()
+        elif address.kind == "results":
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                self._add(msgspec.json.decode(payload, type=Result))
+
+    def _add(self, result: Result) -> None:
+        if hash(result.id) in self._ids:  # Each broker gives a copy.
+            return
+        self._ids[hash(result.id)] = None
+        if len(self._ids) > MAX_IDS:
+            self._ids.popitem(last=False)
+        now_s = int(now_ms() // 1000)
+        if now_s not in self._seconds:
+            self._seconds = {at: one for at, one in self._seconds.items() if at >= now_s - WINDOW_S}
+        second = self._seconds.setdefault(now_s, _Second())
+        second.statuses[result.status] += 1
+        if result.reason:
+            second.reasons[result.reason if result.reason in list(Reason) else "other"] += 1
+        if result.exit is not None and 0 <= result.exit < MAX_EXITS:
+            second.exits[result.exit] += 1
+        if result.status in ("ok", "degraded"):
+            if len(second.latencies) < MAX_LATENCIES:
+                second.latencies.append(result.latency_ms)
+            elif (place := random.randrange(second.answers)) < MAX_LATENCIES:
+                second.latencies[place] = result.latency_ms
+        self._recent.appendleft(replace(result, input=result.input[:MAX_TEXT], outputs=None))
+
+    def snapshot(self) -> Snapshot:
+        link, topology = self.link, self.link.topology
+        with link.changed:
+            online, now_s = link.online(), int(now_ms() // 1000)
+            seconds = [self._seconds.get(at) or _Second() for at in range(now_s - WINDOW_S, now_s)]
+            whole = seconds[-max(1, min(3, now_s - int(self._started_ms // 1000) - 1)) :]
+            exits = sum((second.exits for second in seconds), Counter[int]())
+            stages = max((len(state.stage_ms) for state in online.values()), default=0)
+            return Snapshot(
+                fleet=topology.name,
+                shape=topology.file.shape,
+                brokers={str(one.broker): "" if one.up else one.problem or "no answer" for one in link.connections},
+                settings=link.standing.settings,
+                nodes=[self._node(name, online.get(name)) for name in topology.nodes],
+                links=[one for name in online for one in self._links(name, online)],
+                answers_per_s=round(sum(second.answers for second in whole) / len(whole), 1),
+                minute=_figures(seconds),
+                seconds=[_figures([second]) for second in seconds],
+                exits=[exits[exit] for exit in range(max(min(stages, MAX_EXITS), 1 + max(exits, default=-1)))],
+                reasons=dict(sum((second.reasons for second in seconds), Counter[str]()).most_common()),
+                recent=list(self._recent),
+            )
+
+    def _rate(self, node: str, total: Callable[[State], int]) -> float:
+        if len(readings := self._readings[node]) < 2:
+            return 0.0
+        (first_ms, first), (last_ms, last) = readings[0], readings[-1]
+        return round(1000 * max(0, total(last) - total(first)) / (last_ms - first_ms), 1)
+
+    def _node(self, name: str, state: State | None) -> NodeView:
+        role = self.link.topology.file.nodes[name].role
+        if state is None:
+            return NodeView(name, role, "offline")
+
+        def stream(key: str) -> StreamView:
+            frames = self._rate(name, lambda one: one.streams.get(key, StreamState()).frames)
+            skipped = self._rate(name, lambda one: one.streams.get(key, StreamState()).skipped)
+            return StreamView(key, state.streams[key].problem, frames, skipped)
+
+        status = "draining" if state.draining else "ailing" if state.ailing else "online"
+        stages_per_s = self._rate(name, lambda one: one.counts.get("stages_run", 0))
+        return NodeView(name, role, status, stages_per_s, list(map(stream, state.streams)), state)
+
+    def _links(self, name: str, online: dict[str, State]) -> list[LinkView]:
+        def to(peer: str) -> LinkView:
+            tokens = self._rate(name, lambda one: one.sent.get(peer, (0, 0))[0])
+            size = self._rate(name, lambda one: one.sent.get(peer, (0, 0))[1])
+            return LinkView(name, peer, tokens, size, online[name].link_ms[peer])
+
+        return [to(peer) for peer in online[name].link_ms if peer in online]
+
+
+def _figures(seconds: Sequence[_Second]) -> Figures:
+    weighted = sorted((ms, one.answers / len(one.latencies)) for one in seconds for ms in one.latencies)
+
+    def percentile(share: float) -> float | None:
+        left = share * sum(weight for _, weight in weighted)
+        return next((ms for ms, weight in weighted if (left := left - weight) <= 1e-9), None)
+
+    statuses = sum((one.statuses for one in seconds), Counter[str]())
+    return Figures(dict(statuses), percentile(0.5), percentile(0.99))

@@ -1,0 +1,76 @@
+"""What a stream's `url` or `topic` means, and its mistakes. No message repeats a URL, which may hold a secret."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Literal
+from urllib.parse import quote
+
+from edgenet.errors import InputError
+from edgenet.topology.schema import NAME_PATTERN, NAME_RULE, Node, Stream
+
+MAX_STREAMS = 64
+SCHEMES = ("rtsp", "rtsps", "http", "https")
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_TOPIC = re.compile(r"(?!edgenet/)[^+#/]+(/(\+|[^+#/]*))*(/#)?")
+
+StreamKind = Literal["topic", "network", "camera", "path"]
+
+
+def scheme_of(url: str) -> str:
+    return found[1].lower() if (found := re.match(r"\s*(\w+)://", url)) else ""
+
+
+def kind_of(stream: Stream, url: str) -> StreamKind:
+    if stream.topic:
+        return "topic"
+    return "network" if scheme_of(url) else "camera" if url.startswith(("/dev/video", "/dev/v4l/")) else "path"
+
+
+def expanded_url(name: str, stream: Stream) -> str:
+    """With its variables filled in. One that stands before the `@` may hold any character, as passwords do."""
+    text = stream.url.strip()
+
+    def value(found: re.Match[str]) -> str:
+        if not (given := os.environ.get(found[1])):
+            raise InputError(f"The stream {name} needs the environment variable {found[1]}, which is not set.")
+        is_login = scheme_of(text) and found.start() < text.rfind("@")
+        return quote(given, safe=":") if is_login else given.strip()
+
+    url = _VARIABLE.sub(value, text)
+    if scheme := scheme_of(url):
+        url = scheme + url[len(scheme) :]
+    if mistake := _mistake(stream, url):
+        raise InputError(f"The stream {name} {mistake}")
+    return url
+
+
+def stream_mistakes(node: Node) -> Iterator[str]:
+    if node.streams and node.role != "source":
+        yield 'streams needs role = "source".'
+    if len(node.streams) > MAX_STREAMS:
+        yield f"streams has {len(node.streams)} entries, but the limit is {MAX_STREAMS}."
+    for name, stream in node.streams.items():
+        if not re.match(NAME_PATTERN, name):
+            yield f'streams has the name "{name}", which must be {NAME_RULE}.'
+        if re.search(r"://[^/@]*:[^/@]+@", _VARIABLE.sub("", stream.url)):
+            yield f"streams.{name} has a password in its url. Write ${{LOGIN}}@ there, and set LOGIN to user:password."
+        elif not _VARIABLE.match(stream.url.strip()) and (mistake := _mistake(stream, stream.url)):
+            yield f"streams.{name} {mistake}"
+
+
+def _mistake(stream: Stream, url: str) -> str:
+    scheme, kind = scheme_of(url), kind_of(stream, url)
+    if not (url.strip() or stream.topic):
+        return "needs a url or a topic."
+    if stream.topic and not (_TOPIC.fullmatch(stream.topic) and stream.topic.isprintable()):
+        return "has a wrong topic. It must start with a fixed level, other than edgenet, as in frigate/+/+/snapshot."
+    if scheme in ("mqtt", "mqtts") and not stream.topic:
+        return "names a broker, so it also needs a topic."
+    if stream.topic and url and scheme not in ("mqtt", "mqtts"):
+        return "has a topic, so its url must be a broker's, as in mqtt://HOST:1883, or be left out."
+    if kind == "network" and scheme not in SCHEMES:
+        return f"has a url that starts with {scheme}://, but it must be a path, or {', '.join(SCHEMES)}."
+    if kind != "path" and (stream.live is False or stream.loop):
+        return "has live = false or loop = true, which only files and folders can follow."
+    return ""

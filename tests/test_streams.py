@@ -1,0 +1,185 @@
+import json
+import signal
+import time
+from datetime import datetime, timezone
+
+import pytest
+from cameras import Camera, jpeg, save_video
+from programs import Listener, until
+from tiny_models import save_colour_bundle
+
+import edgenet
+from edgenet.agent.streams import video
+from edgenet.errors import InputError
+from edgenet.topology.load import load_topology
+
+LOGIN = "viewer:s3cret/#@ ?"
+
+
+@pytest.fixture
+def source(fleet, tmp_path):
+    """Writes the topology of a source with these streams, and returns a function for the results in its log."""
+    save_colour_bundle(tmp_path / "colours")
+
+    def results(stream=None):
+        lines = (tmp_path / "log" / "results.jsonl").read_text().split("\n")[:-1]
+        return [one for one in map(json.loads, lines) if stream in (None, one["stream"])]
+
+    def write(streams, more=""):
+        node = '[nodes.cam1]\nrole = "source"\nresults_log = "log/results.jsonl"'
+        fleet.write(f'model = "colours"\n{more}\n{node}\n[nodes.cam1.streams]\n{streams}')
+        return results
+
+    return write
+
+
+def labels(results):
+    return [one["label"] for one in results]
+
+
+@pytest.mark.parametrize("address", ["rtsp://{}/main", "HTTP://{}/stream", "http://{}/snapshot.jpg"])
+def test_a_camera_is_read_lost_and_found_again_and_its_password_is_never_shown(fleet, source, address):
+    with Camera(login=LOGIN) as camera:
+        results = source(f'gate.url = "{address.format(f"${{GATE}}@127.0.0.1:{camera.port}")}"')
+        (agent,) = fleet.start("cam1", env={"GATE": LOGIN})
+        first = until(lambda: [one for one in results() if one["label"]])[0]
+        assert (first["stream"], first["label"], first["input"][:5]) == ("gate", "red", "gate/")
+        assert abs((datetime.now(timezone.utc) - datetime.fromisoformat(first["frame_time"])).total_seconds()) < 90
+        camera.mode = "off"
+        down = fleet.state("cam1", lambda state: state["streams"]["gate"]["problem"])
+        camera.colour, camera.login, camera.mode = "blue", "another:login", "on"
+        until(lambda: "401" in agent.said())
+        camera.login = LOGIN
+        until(lambda: "blue" in labels(results()))
+        assert fleet.state("cam1", lambda state: not state["streams"]["gate"]["problem"])["streams"]["gate"]["losses"]
+        assert fleet.programs.interrupt(agent) == 0
+    assert "s3cret" not in agent.said() + json.dumps(down)
+
+
+def test_a_camera_that_goes_silent_is_reported(fleet, source, monkeypatch, caplog):
+    monkeypatch.setattr(video, "SILENCE_S", 0.5)
+    with Camera() as camera:
+        results = source(f'gate.url = "rtsp://127.0.0.1:{camera.port}/"')
+        with edgenet.Agent(fleet.file):
+            until(results)
+            camera.mode = "frozen"
+            until(lambda: "the stream gate is down" in caplog.text)
+            camera.colour, camera.mode = "lime", "on"
+            until(lambda: "green" in labels(results()))
+
+
+@pytest.mark.parametrize("scheduler", ["deadline", "queue"])
+def test_a_camera_that_is_too_fast_is_skipped_and_each_frame_is_counted(fleet, source, scheduler):
+    with Camera(fps=100) as camera:
+        streams = "\n".join(f'{name}.url = "http://127.0.0.1:{camera.port}/"' for name in ("gate", "door"))
+        policy = f'[policy]\nscheduler = "{scheduler}"\n[emulate]\nmodel_ms = 50\n[outputs]\nin_order = true'
+        results = source(streams, policy)
+        with edgenet.Agent(fleet.file) as agent:
+            until(lambda: min(len(results("gate")), len(results("door"))) > 15)
+            assert agent.infer(jpeg("blue")).stream is None
+            assert fleet.state("cam1")["input_queue"] < 15
+            camera.mode = "off"
+
+            def is_counted(state):
+                one = state["streams"]["gate"]
+                return one["problem"] and one["frames"] == one["skipped"] + len(results("gate"))
+
+            assert fleet.state("cam1", is_counted)["streams"]["gate"]["skipped"] > len(results("gate"))
+    numbers = [int(one["id"].rpartition("-")[2]) for one in results()]
+    assert numbers == list(range(len(numbers)))
+
+
+def test_a_slow_decoder_jumps_to_a_key_frame(monkeypatch):
+    class Packet:
+        def __init__(self, name):
+            self.name, self.is_keyframe = name, name.isupper()
+
+    backlog, skipped = video.Backlog(), 0
+    for at_ms, name in zip((0, 10, 20, 30, 200, 400, 410, 420, 430), "AbCdefgHi", strict=True):
+        monkeypatch.setattr(video, "now_ms", lambda at_ms=at_ms: at_ms)
+        skipped += backlog.add(Packet(name))
+    backlog.close()
+    assert ([packet.name for packet, _ in backlog], skipped) == (["H", "i"], 7)
+
+
+def test_a_video_file_gives_every_frame_or_some_or_plays_like_a_camera(fleet, source, tmp_path):
+    colours = ["red"] * 10 + ["blue"] * 10 + ["red"] * 5
+    save_video(tmp_path / "clip.mp4", colours)
+    streams = ["all = {url = 'clip.mp4', live = false}", "some = {url = 'clip.mp4', live = false, max_fps = 5}"]
+    streams += ["again = {url = 'clip.mp4', loop = true}"]
+    results = source("\n".join(streams), "[policy]\ndeadline_ms = 0\n[outputs]\nin_order = true")
+    with edgenet.Agent(fleet.file):
+        until(lambda: any(int(one["input"].partition("/")[2]) > 30 for one in results("again")))
+        fleet.state("cam1", lambda state: "end" in state["streams"]["all"]["problem"])
+    assert labels(results("all")) == colours
+    assert [one["input"] for one in results("some")] == [f"some/{number}" for number in (0, 4, 9, 14, 19, 24)]
+
+
+def test_a_watched_folder_gives_each_new_picture_once(fleet, source, tmp_path):
+    (drop := tmp_path / "drop" / "day").mkdir(parents=True)
+    (drop / "old.jpg").write_bytes(jpeg("red"))
+    results = source('ftp.url = "drop"', "[policy]\ndeadline_ms = 0")
+    with edgenet.Agent(fleet.file):
+        fleet.state("cam1", lambda state: not state["streams"]["ftp"]["problem"])
+        for name, data in {"A.JPG": jpeg("blue"), "bad.png": b"?", ".part.jpg": b"?", "notes.txt": b"?"}.items():
+            (drop / name).write_bytes(data)
+        until(lambda: len(results()) == 2)
+        (drop / "old.jpg").write_bytes(jpeg("lime"))
+        until(lambda: len(results()) == 3)
+        time.sleep(0.6)
+    assert {one["input"]: one["label"] or one["reason"] for one in results()} == {
+        "day/A.JPG": "blue",
+        "day/bad.png": "bad_input",
+        "day/old.jpg": "green",
+    }
+    assert len(results()) == 3
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_pictures_on_a_topic_but_not_retained_ones(fleet, source, broker, elsewhere):
+    url = f', url = "{broker}"' * elsewhere
+    results = source(f'frigate = {{topic = "{fleet.name}/+/snapshot"{url}}}')
+    with Listener(broker, f"{fleet.name}/#") as camera:
+        camera.publish(f"{fleet.name}/old/snapshot", jpeg("red"), retain=True)
+        camera.next()
+        with edgenet.Agent(fleet.file):
+            fleet.state("cam1", lambda state: not state["streams"]["frigate"]["problem"])
+            camera.publish(f"{fleet.name}/gate/snapshot", jpeg("blue"))
+            until(results)
+    assert [(one["input"], one["label"]) for one in results()] == [(f"{fleet.name}/gate/snapshot", "blue")]
+
+
+def test_sighup_adds_and_removes_streams(fleet, source, tmp_path):
+    save_video(tmp_path / "clip.mp4", ["red"] * 5)
+    results = source("one = {url = 'clip.mp4', loop = true}\nusb.url = '/dev/video99'")
+    (agent,) = fleet.start("cam1")
+    until(lambda: "the stream usb is down: No such file" in agent.said())
+    source("two = {url = 'clip.mp4', loop = true}")
+    agent.send_signal(signal.SIGHUP)
+    until(lambda: results("two"))
+    assert list(fleet.state("cam1")["streams"]) == ["two"]
+
+
+@pytest.mark.parametrize(
+    ("stream", "message"),
+    [
+        ('url = "rtsp://me:hunter2@cam/"', "has a password in its url"),
+        ('url = "ftp://cam/"', "must be a path, or rtsp"),
+        ('url = "mqtt://host/frigate"', "also needs a topic"),
+        ("max_fps = 3", "needs a url or a topic"),
+        *((f'topic = "{topic}"', "wrong topic") for topic in ("#", "+/a", "edgenet/v1/#", "a/#/b", "a\\nuser b")),
+        ('url = "rtsp://cam/", live = false', "only files and folders"),
+    ],
+)
+def test_a_wrong_stream_is_named_by_check(fleet, source, stream, message):
+    source(f"gate = {{{stream}}}")
+    with pytest.raises(InputError, match=message) as caught:
+        load_topology(fleet.file)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("url", "message"), [("rtsp://${NOT_SET}@cam/", "NOT_SET, which"), ("gone.mp4", "no file")])
+def test_a_stream_that_could_never_start_stops_the_agent(fleet, source, url, message):
+    source(f'gate.url = "{url}"')
+    with pytest.raises(InputError, match=message):
+        edgenet.Agent(fleet.file)
