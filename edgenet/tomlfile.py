@@ -63,6 +63,11 @@ def apply_settings(table: dict[str, Any], settings: Iterable[str]) -> None:
         inner[spelled_in(inner, leaf)] = value
 
 
+def key_of(setting: str) -> str:
+    """The dotted key of `KEY=VALUE`, in the one spelling that the schema has."""
+    return _fold(setting.partition("=")[0].strip())
+
+
 def as_settings(values: Mapping[str, object]) -> list[str]:
     """Python values as `--set` takes them."""
     encode = msgspec.json.Encoder(enc_hook=str).encode

@@ -5,6 +5,7 @@ import os
 import queue
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -22,6 +23,11 @@ def until(condition):
         assert time.monotonic() < give_up, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def is_listening(address):
+    with socket.socket() as probe:
+        return probe.connect_ex((address.host, address.port)) == 0
 
 
 def results_in(folder):

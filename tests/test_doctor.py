@@ -2,10 +2,9 @@
 
 import json
 import signal
-import socket
 
 import pytest
-from programs import Fleet, Listener, until
+from programs import Fleet, Listener, is_listening, until
 from tiny_models import save_colour_bundle
 
 from edgenet.topology.brokers import BrokerAddress
@@ -45,13 +44,8 @@ def own_broker(programs, *lines):
         "\n".join(["user root", f"listener {port} 127.0.0.1", *lines])
     )
     programs.start("-c", path, program=[find_mosquitto()])
-
-    def is_listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    until(is_listening)
     fleet = Fleet(programs, BrokerAddress("127.0.0.1", port))
+    until(lambda: is_listening(fleet.broker))
     fleet.write(ALONE)
     return fleet
 

@@ -3,12 +3,11 @@
 import json
 import shutil
 import signal
-import socket
 import subprocess
 
 import pytest
 from cryptography.hazmat.primitives import serialization as pem
-from programs import Listener, Programs, demo_pictures, summary_in, until
+from programs import Listener, Programs, demo_pictures, is_listening, summary_in, until
 
 import edgenet
 from edgenet.errors import EdgenetError, InputError
@@ -37,11 +36,7 @@ class Yard:
 
     def start(self):
         self.broker = self.programs.start("-c", self.keys / "mosquitto.conf", program=[find_mosquitto()])
-        until(lambda: self.broker.poll() or self.is_listening())
-
-    def is_listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex((self.address.host, self.address.port)) == 0
+        until(lambda: self.broker.poll() or is_listening(self.address))
 
     def login(self, name):
         return find_credentials(self.keys / "identities" / name, [self.address], None)

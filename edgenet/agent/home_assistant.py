@@ -30,7 +30,7 @@ class HomeAssistant:
 
     def _config(self, stream: str) -> bytes:
         topics, node = self._topics, self._node
-        device, latest = topics.discovery("", node).rpartition("/")[2], topics.of(node, "latest", stream)
+        device, latest = topics.device_id(node), topics.of(node, "latest", stream)
         config = {
             "name": "inputs" if stream == OTHERS else stream,
             "unique_id": f"{device}_{discovery_id(stream)}",

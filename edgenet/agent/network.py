@@ -85,6 +85,9 @@ class Network:
             send = partial(self._send, pair[order.kind in BULK], topic, order.payload)
             self._cross(self._outward, order.kind, len(topic) + len(order.payload), send)
 
+    def send_transfer(self, to: str, payload: bytes, broker: int) -> None:
+        self.publish(ev.Publish("control", to + FILES, payload, broker))
+
     def retain(self, topic: str, payload: bytes, broker: int | None = None) -> None:
         for small, _ in self._pairs if broker is None else [self._pairs[broker]]:
             small.publish(topic, payload, retain=True)

@@ -42,11 +42,8 @@ def fetch_pushed_model(
                 elif kind == "state" and sender in topology.file.nodes and sender != node:
                     models[sender] = unpack_state(event.payload).model
 
-    def send(to: str, payload: bytes, broker: int) -> None:
-        network.publish(ev.Publish("control", to + FILES, payload, broker))
-
     network = Network(topology, node, hear, random.Random(), credentials)
-    transfers = Transfers(send, len(topology.brokers), lambda _: None)
+    transfers = Transfers(network.send_transfer, len(topology.brokers), lambda _: None)
     if topology.is_large:
         network.follow(random.sample(topology.nodes, MAX_LENDERS))
     threading.Thread(target=network.delays.run, name="link", daemon=True).start()

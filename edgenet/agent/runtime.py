@@ -93,12 +93,13 @@ class Runtime:
         self.spawn("link", self.network.delays.run)
         self.network.start()
 
-    def spawn(self, name: str, job: Callable[[], None], is_awaited: bool = True) -> None:
+    def spawn(self, name: str, job: Callable[[], None], is_awaited: bool = True) -> threading.Thread:
         """If the job fails, the node stops. `close` waits for it, unless it may be stuck outside the node."""
         thread = threading.Thread(target=self._watch, args=(job,), name=name, daemon=True)
         thread.start()
         if is_awaited:
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return thread
 
     def drain(self) -> None:
         """Takes no more inputs, asks its peers to send no more, and returns when its work is done or time is up."""
@@ -275,9 +276,10 @@ class Runtime:
             return
         elif is_order:
             try:
-                self.experiments.hear(unpack_experiment(event.payload)) if kind == "experiment" else self.on_order(
-                    event
-                )
+                if kind == "experiment":
+                    self.experiments.hear(unpack_experiment(event.payload))
+                else:
+                    self.on_order(event)
             except Malformed:
                 self.network.counts["malformed_order"] += 1
         elif sender == self.node:
@@ -299,11 +301,11 @@ class Runtime:
         return list(self._services.values())
 
     def _handle(self, event: ev.Event, only: Service | None = None) -> None:
+        late = []
         # Instructions are carried out under the lock too, or two threads could publish an edge's chunks out of order.
         with self._lock:
-            late = [
-                one for service in ([only] if only else self._concerned(event)) for one in self._feed(service, event)
-            ]
+            for service in [only] if only else self._concerned(event):
+                late += self._feed(service, event)
         for order in late:
             self.outputs.deliver(order)
 

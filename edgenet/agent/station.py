@@ -48,7 +48,7 @@ class Station:
         self._name, self._settings = topology, settings
         written = read_topology(topology, settings)
         fleet = written.without_model()
-        if node is None and not fleet.sources:
+        if node is None and not fleet.sources:  # That is a mistake, which this reports with any others.
             written.fitted(written.open_model().manifest)
         self._node = node = node or fleet.only_source()
         fleet.require_node(node)

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
@@ -20,8 +19,8 @@ from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import Written
 from edgenet.wire.messages import Confirmation, unpack_json
-from edgenet.wire.orders import STANDING_FILE, Fetch, Proposal, Pushed, Standing
-from edgenet.wire.topics import FILES, OPERATOR, Topics
+from edgenet.wire.orders import Proposal, Pushed, Standing
+from edgenet.wire.topics import OPERATOR, Topics
 
 TICK_S = 0.1
 RETRY_MS = 5000.0
@@ -53,15 +52,7 @@ class Steward:
         # For each broker that has not yet shown these orders, when it should have.
         self._unshown: dict[int, float] = {}
         self._wake, self._is_stopped = threading.Event(), False
-        self._transfers = Transfers(self._send, len(runtime.topology.brokers), self._locate)
-
-    def _send(self, to: str, payload: bytes, broker: int) -> None:
-        self._runtime.network.publish(ev.Publish("control", to + FILES, payload, broker))
-
-    def _locate(self, wanted: Fetch) -> Path:
-        return (
-            self._store.place_of(wanted.bundle) / wanted.file if wanted.bundle else self._store.folder / STANDING_FILE
-        )
+        self._transfers = Transfers(runtime.network.send_transfer, len(runtime.topology.brokers), store.locate)
 
     def hear(self, event: ev.MessageArrived | ev.BrokerChanged) -> None:
         """On the network's threads."""

@@ -9,7 +9,7 @@ import msgspec
 
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.errors import EdgenetError, InputError
-from edgenet.wire.orders import STANDING_FILE, Pushed, Standing
+from edgenet.wire.orders import STANDING_FILE, Fetch, Pushed, Standing
 
 
 class Store:
@@ -41,6 +41,9 @@ class Store:
 
     def place_of(self, digest: str) -> Path:
         return self.folder / "bundles" / digest
+
+    def locate(self, wanted: Fetch) -> Path:
+        return self.place_of(wanted.bundle) / wanted.file if wanted.bundle else self._orders
 
     def bundle(self, pushed: Pushed) -> Bundle | None:
         """None if it is missing or damaged."""

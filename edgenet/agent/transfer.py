@@ -12,14 +12,11 @@ from edgenet.agent.alarms import now_ms
 from edgenet.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, sha256_of
 from edgenet.errors import EdgenetError
 from edgenet.wire.messages import pack
-from edgenet.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed
-from edgenet.wire.tensors import Malformed
+from edgenet.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack_transfer
 
 MAX_BUNDLE_BYTES = 4 << 30
 # A piece is asked for again after the first of these, and then after ever longer waits, on each broker in turn.
 PATIENCE_MS = (500.0, 500.0, 1000.0, 2000.0, 4000.0)
-
-_decode = msgspec.msgpack.Decoder(Fetch | Piece).decode
 
 
 class Unavailable(EdgenetError):
@@ -37,10 +34,7 @@ class Transfers:
         self._pieces: queue.SimpleQueue[Piece] = queue.SimpleQueue()
 
     def hear(self, sender: str, payload: bytes, broker: int) -> None:
-        try:
-            message = _decode(payload)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise Malformed(str(error)) from None
+        message = unpack_transfer(payload)
         if isinstance(message, Fetch):
             self._send(sender, pack(Piece(of=message, data=self._read(message))), broker)
         elif (sender, message.of) == self._awaited:

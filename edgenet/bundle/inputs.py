@@ -55,7 +55,7 @@ class InputSet:
                 found = [path.name]
         except (OSError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: cannot be read: {error}.") from None
-        self.names = sorted(name for name in found if name.lower().endswith(suffixes) and not is_hidden(name))
+        self.names = sorted(name for name in found if is_input(name, suffixes))
         if not self.names:
             raise InputError(f"{path}: holds no inputs. Their names must end in {', '.join(suffixes)}.")
 
@@ -92,7 +92,11 @@ class InputSet:
         return [f"Pictures in {folders} are not scored: the model has no such class. Its first labels: {labels}."]
 
 
-def is_hidden(name: str) -> bool:
+def is_input(name: str, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
+    return name.lower().endswith(suffixes) and not _is_hidden(name)
+
+
+def _is_hidden(name: str) -> bool:
     """Dot files, and the thumbnails that macOS and Synology leave beside pictures."""
     return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in name.split("/"))
 
@@ -106,7 +110,7 @@ def walk(root: Path) -> Iterator[str]:
         above = {(root / parent).resolve() for parent in (here, *here.parents)}
         # A link back to a folder above would never end.
         subfolders[:] = [
-            name for name in subfolders if not is_hidden(name) and Path(folder, name).resolve() not in above
+            name for name in subfolders if not _is_hidden(name) and Path(folder, name).resolve() not in above
         ]
         prefix = "".join(f"{part}/" for part in here.parts)
         yield from (prefix + name for name in files)

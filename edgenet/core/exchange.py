@@ -112,10 +112,12 @@ class Exchange:
         return None
 
     def _check(self, verdict: Verdict | None, required: bool = False) -> None:
-        if verdict is None and required:
-            raise Malformed("an answer with no verdict")
-        highest = max((verdict.label, *(label for label, _ in verdict.others))) if verdict else 0
-        if verdict and (highest >= len(self._me.labels) or verdict.exit >= self._topology.stage_count):
+        if verdict is None:
+            if required:
+                raise Malformed("an answer with no verdict")
+            return
+        highest = max((verdict.label, *(label for label, _ in verdict.others)))
+        if highest >= len(self._me.labels) or verdict.exit >= self._topology.stage_count:
             raise Malformed("a verdict that this model cannot give")
 
     def _on_answer(self, sender: str, answer: Answer, broker: int, now_ms: float) -> AnswerRead | None:

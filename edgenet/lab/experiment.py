@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from edgenet.errors import EdgenetError, InputError
 from edgenet.lab.feed import Schedule
+from edgenet.tomlfile import key_of
 from edgenet.wire.experiments import Experiment, OwnFeed
 from edgenet.wire.messages import Confirmation
 
@@ -21,7 +22,7 @@ END_S = 2.0
 
 def split_settings(settings: Sequence[str]) -> tuple[list[str], list[str]]:
     """Those that running agents take for a run, and a warning for each that neither they nor `replay` can act on."""
-    keys = [setting.partition("=")[0].strip().lower().replace("-", "_") for setting in settings]
+    keys = [key_of(setting) for setting in settings]
     others = [key for key in keys if key not in ("name", "model", "brokers", "policy.on_time_ms")]
     sent = [one for one, key in zip(settings, keys, strict=True) if key in others and key.startswith("policy.")]
     unheeded = (key for key in others if not key.startswith("policy."))

@@ -18,7 +18,7 @@ from edgenet.lab.experiment import Conductor, own_feed, split_settings
 from edgenet.lab.feed import Arrival
 from edgenet.lab.recorder import Recorder
 from edgenet.transport.connection import Connection, connect
-from edgenet.transport.credentials import find_credentials
+from edgenet.transport.credentials import find_credentials, refuse_role
 from edgenet.wire.experiments import Experiment, OwnFeed
 from edgenet.wire.messages import Confirmation, unpack, unpack_state
 from edgenet.wire.results import Reason, Result
@@ -82,8 +82,9 @@ class Replay:
         filters += [topics.of("+", "control", OPERATOR)] if self._conductor else []
         login = find_credentials(None, self._topology.brokers, None)
         role = login and login.role
-        if role == "node" or (role == "client" and self._conductor):
-            raise InputError(f"These credentials are a {role}'s, and the broker's ACL lets only an operator do this.")
+        refuse_role(login, "node")
+        if self._conductor:
+            refuse_role(login, "client")
         self._connections = connect(self._topology.brokers, filters, self._on_message, login)
         try:
             if role != "client":  # It may not read gossip.

@@ -64,9 +64,8 @@ def _charts(tally: Tally, readings: Mapping[str, list[Reading]]) -> dict[str, st
     rates = {name: np.bincount(bucket[exits == exit], minlength=count) / width_s for exit, name in names.items()}
     charts = {"Latency, by time of arrival": plots.lines(latency, SECONDS, "ms", end_s)}
 
-    busiest = sorted(readings, key=lambda node: -sum(tally.ran[node, stage] for stage in range(tally.exit_count)))[
-        :MAX_NODES_PLOTTED
-    ]
+    stages_run = tally.stages_run()
+    busiest = sorted(readings, key=lambda node: -stages_run[node])[:MAX_NODES_PLOTTED]
     which = f" of the {len(busiest)} busiest nodes" if len(busiest) < len(readings) else ""
     shown = {node: readings[node] for node in sorted(busiest)}
     for name, field, unit in (

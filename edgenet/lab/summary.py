@@ -87,6 +87,12 @@ class Tally:
     def __len__(self) -> int:
         return len(self.exit)
 
+    def stages_run(self) -> Counter[str]:
+        by_node: Counter[str] = Counter()
+        for (node, _), count in sorted(self.ran.items()):
+            by_node[node] += count
+        return by_node
+
     def add(self, result: Result) -> None:
         at_s = result.arrival_s or 0.0
         self.arrival_s.append(at_s)
@@ -120,9 +126,6 @@ class Tally:
             latency = Latency(*(round(float(ms), 3) for ms in figures))
             duration_s = float(max(arrival_s.max(), (arrival_s[answered] + waits / 1000).max()) - arrival_s.min())
         gaps_ms = [(last - first) * 1000 / (count - 1) for count, first, last in self._taken.values() if count > 1]
-        stages_run: Counter[str] = Counter()
-        for (node, _), count in sorted(self.ran.items()):
-            stages_run[node] += count
         return {
             "inputs": len(self),
             **{status: self.statuses[status] for status in ("ok", "degraded", "dropped", "error")},
@@ -136,7 +139,7 @@ class Tally:
             "duration_s": round(duration_s, 3),
             "latency_ms": latency,
             "exits": np.bincount(exits[answered], minlength=self.exit_count).tolist(),
-            "stages_run": dict(stages_run),
+            "stages_run": dict(self.stages_run()),
         }
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from edgenet.bundle.manifest import MANIFEST, Bundle, sha256_of
 from edgenet.errors import InputError, suggest
+from edgenet.tomlfile import key_of
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Policy, TopologyFile
 from edgenet.wire.messages import State
@@ -14,7 +15,7 @@ from edgenet.wire.orders import Models, Pushed, Standing
 
 def _key(text: str) -> str:
     """`policy.` may be left out."""
-    key = text.partition("=")[0].strip().lower().replace("-", "_")
+    key = key_of(text)
     return f"policy.{key}" if key.partition(".")[0] in Policy.__struct_fields__ else key
 
 

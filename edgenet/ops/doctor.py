@@ -71,9 +71,9 @@ def diagnose(written: Written, node: str | None) -> Diagnosis:
         findings += _check_model(written)
     if online or not any(one.kind in ("broker_refuses", "broker_unreachable") for one in findings):
         findings += [*_check_presence(topology, online, link.strangers), *_check_sameness(topology, online)]
+    told = {(node, one.kind) for one in findings if one.where == HERE}
     for name, state in online.items():
-        told = {one.kind for one in findings if one.where == HERE and name == node}
-        findings += [one for one in _check_node(topology, name, state) if one.kind not in told]
+        findings += [one for one in _check_node(topology, name, state) if (name, one.kind) not in told]
     return Diagnosis(findings, reached, list(online))
 
 

@@ -8,10 +8,9 @@ from functools import partial
 
 from edgenet.agent.alarms import now_ms
 from edgenet.core.peers import silence_ms
-from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 from edgenet.transport.connection import Connection, start_all
-from edgenet.transport.credentials import find_credentials
+from edgenet.transport.credentials import find_credentials, refuse_role
 from edgenet.wire.messages import State, unpack_json, unpack_state
 from edgenet.wire.orders import Standing
 from edgenet.wire.tensors import Malformed
@@ -32,8 +31,7 @@ class Link:
         topology.require_broker()
         self.topology, self.topics, self._on_message = topology, Topics(topology.name), on_message
         self.login = login = find_credentials(None, topology.brokers, node)
-        if login and login.role == "client":
-            raise InputError("These credentials are a client's, and the broker's ACL lets only an operator do this.")
+        refuse_role(login, "client")
         self.changed = threading.Condition()
         # The last that each node has said, and when. One that has signed off has no time.
         self.states: dict[str, State] = {}

@@ -15,6 +15,7 @@ from edgenet.bundle.manifest import MANIFEST, Bundle
 from edgenet.errors import EdgenetError, InputError
 from edgenet.ops.link import Link
 from edgenet.topology.fleet import Topology
+from edgenet.transport.credentials import refuse_role
 from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, unpack, unpack_json
 from edgenet.wire.orders import STANDING_FILE, Fetch, Proposal, Pushed, Standing
 from edgenet.wire.tensors import Malformed
@@ -39,8 +40,7 @@ class Outcome(Struct):
 class Rollout:
     def __init__(self, topology: Topology) -> None:
         self._link = Link(topology, [("control", OPERATOR), ("control", OPERATOR + FILES)], self._hear)
-        if self._link.login and self._link.login.role == "node":
-            raise InputError("These credentials are a node's, and the broker's ACL lets only an operator do this.")
+        refuse_role(self._link.login, "node")
         self._id = secrets.token_hex(4)
         self._replies: dict[str, Confirmation] = {}
         self._lent: tuple[Pushed, Bundle] | None = None

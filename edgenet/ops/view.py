@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edgenet.agent.alarms import now_ms
+from edgenet.bundle.manifest import MAX_STAGES
 from edgenet.ops.link import Link
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State, StreamState
@@ -19,7 +20,7 @@ from edgenet.wire.topics import Address
 
 WINDOW_S = 60
 RATE_MS = 3000.0
-RECENT, MAX_LATENCIES, MAX_IDS, MAX_EXITS, MAX_TEXT = 12, 200, 20_000, 64, 200
+RECENT, MAX_LATENCIES, MAX_IDS, MAX_TEXT = 12, 200, 20_000, 200
 
 
 class StreamView(Struct):
@@ -118,7 +119,7 @@ class FleetView:
         second.statuses[result.status] += 1
         if result.reason:
             second.reasons[result.reason if result.reason in list(Reason) else "other"] += 1
-        if result.exit is not None and 0 <= result.exit < MAX_EXITS:
+        if result.exit is not None and 0 <= result.exit < MAX_STAGES:
             second.exits[result.exit] += 1
         if result.status in ("ok", "degraded"):
             if len(second.latencies) < MAX_LATENCIES:
@@ -145,7 +146,7 @@ class FleetView:
                 answers_per_s=round(sum(second.answers for second in whole) / len(whole), 1),
                 minute=_figures(seconds),
                 seconds=[_figures([second]) for second in seconds],
-                exits=[exits[exit] for exit in range(max(min(stages, MAX_EXITS), 1 + max(exits, default=-1)))],
+                exits=[exits[exit] for exit in range(max(min(stages, MAX_STAGES), 1 + max(exits, default=-1)))],
                 reasons=dict(sum((second.reasons for second in seconds), Counter[str]()).most_common()),
                 recent=list(self._recent),
             )

@@ -49,11 +49,7 @@ class Written:
         return open_bundle(self.file.model, self.model_from)
 
     def fitted(self, manifest: Manifest, settings: Sequence[str] = ()) -> Topology:
-        """`settings` came over the network, and so can neither run code nor let pictures leave the node."""
-        file = _with_policy(self.file, settings, self.title) if settings else self.file
-        topology = Topology.for_model(file, self.title, manifest)
-        tomlfile.refuse(self.title, [*mistakes(topology), *model_mistakes(topology, manifest)])
-        return topology
+        return _fitted(self.file, self.title, manifest, settings)
 
     def without_model(self) -> Topology:
         """Enough to reach the fleet and to name its nodes, on a machine that does not have the bundle."""
@@ -77,7 +73,14 @@ def read_topology(name_or_path: str | Path, settings: Sequence[str] = (), built_
 
 
 def with_policy(own: Topology, manifest: Manifest, settings: Sequence[str]) -> Topology:
-    return Written(own.file, own.title, own.folder).fitted(manifest, settings)
+    return _fitted(own.file, own.title, manifest, settings)
+
+
+def _fitted(file: TopologyFile, title: str, manifest: Manifest, settings: Sequence[str]) -> Topology:
+    """`settings` came over the network, and so can neither run code nor let pictures leave the node."""
+    topology = Topology.for_model(_with_policy(file, settings, title) if settings else file, title, manifest)
+    tomlfile.refuse(title, [*mistakes(topology), *model_mistakes(topology, manifest)])
+    return topology
 
 
 def _with_policy(file: TopologyFile, settings: Sequence[str], title: str) -> TopologyFile:

@@ -42,6 +42,11 @@ def find_credentials(given: Path | None, brokers: Sequence[BrokerAddress], node:
         raise InputError(f"The credentials in {folder} cannot be read: {error.strerror}.") from None
 
 
+def refuse_role(login: Credentials | None, role: str) -> None:
+    if login and login.role == role:
+        raise InputError(f"These credentials are a {role}'s, and the broker's ACL lets only an operator do this.")
+
+
 def _identity_in(folder: Path, node: str | None) -> Path:
     roles = {path.name: _line(path / ROLE) for path in sorted(folder.iterdir())}
     names = [name for name, role in roles.items() if (name == node if node else role == "operator")]

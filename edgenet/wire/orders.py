@@ -1,11 +1,11 @@
 """An operator's lasting orders, which travel and are stored as JSON; and the messages that carry a bundle's files."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 from msgspec import Meta, Struct
 
 from edgenet.bundle.manifest import FileName
-from edgenet.wire.messages import Count, Name
+from edgenet.wire.messages import Count, Name, unpack
 
 # With its header, under the limit for a control message.
 PIECE_BYTES = 60_000
@@ -66,3 +66,7 @@ class Piece(Struct, frozen=True, kw_only=True, tag="piece"):
     of: Fetch
     # Empty past the file's end, and None from one who does not have it.
     data: bytes | None
+
+
+def unpack_transfer(payload: bytes) -> Fetch | Piece:
+    return unpack(payload, cast("type[Fetch | Piece]", Fetch | Piece))

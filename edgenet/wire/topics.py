@@ -33,9 +33,12 @@ class Topics:
     def of(self, node: str, kind: Kind, rest: str = "") -> str:
         return f"edgenet/v1/{self.fleet}/{node}/{kind}" + (f"/{rest}" if rest else "")
 
+    def device_id(self, node: str) -> str:
+        return f"edgenet_{discovery_id(self.fleet)}_{discovery_id(node)}"
+
     def discovery(self, prefix: str, node: str) -> str:
         """Under which Home Assistant looks for the node's sensors."""
-        return f"{prefix}/sensor/edgenet_{discovery_id(self.fleet)}_{discovery_id(node)}"
+        return f"{prefix}/sensor/{self.device_id(node)}"
 
     def parse(self, topic: str) -> Address | None:
         levels = topic.split("/", 5)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from edgenet.agent.alarms import now_ms
 from edgenet.agent.streams.reader import Lost, Reader
-from edgenet.bundle.inputs import SUFFIXES, is_hidden, printable, read_input, walk
+from edgenet.bundle.inputs import is_input, printable, read_input, walk
 from edgenet.errors import InputError
 
 # A file counts as whole when it is the same in two looks. A large folder is looked at less often.
@@ -37,11 +37,10 @@ class FolderReader(Reader):
     def _look(self) -> Stamps:
         root, found = Path(self._url), Stamps()
         try:
-            for name in walk(root):
-                if name.lower().endswith(SUFFIXES) and not is_hidden(name):
-                    with contextlib.suppress(FileNotFoundError):
-                        status = (root / name).stat()
-                        found[name] = status.st_mtime_ns, status.st_size
+            for name in filter(is_input, walk(root)):
+                with contextlib.suppress(FileNotFoundError):
+                    status = (root / name).stat()
+                    found[name] = status.st_mtime_ns, status.st_size
         except OSError as error:
             raise Lost(f"the folder cannot be read ({error.strerror})") from None
         return found

@@ -73,8 +73,7 @@ class VideoReader(Reader):
             self._decode(video, None, now_ms())
             return
         backlog = Backlog()
-        decoder = threading.Event()
-        self._runtime.spawn("decoder", partial(self._keep_decoding, video, backlog, decoder), is_awaited=False)
+        decoder = self._runtime.spawn("decoder", partial(self._keep_decoding, video, backlog), is_awaited=False)
         try:
             for packet in self._paced(packets, video) if is_recording else packets:
                 if self._stopped.is_set():
@@ -84,7 +83,7 @@ class VideoReader(Reader):
                 self._count("skipped", skipped)
         finally:
             backlog.close()
-            decoder.wait()
+            decoder.join()
 
     def _paced(self, packets: Iterator[Any], video: Any) -> Iterator[Any]:
         """At the pace of a camera. It starts again after a jump in the times, or after a stall."""
@@ -96,13 +95,10 @@ class VideoReader(Reader):
             self._stopped.wait((due_ms - now_ms()) / 1000)
             yield packet
 
-    def _keep_decoding(self, video: Any, backlog: "Backlog", done: threading.Event) -> None:
-        try:
-            for packet, at_ms in backlog:
-                self._decode(video, packet, at_ms)
-            self._decode(video, None, now_ms())
-        finally:
-            done.set()
+    def _keep_decoding(self, video: Any, backlog: "Backlog") -> None:
+        for packet, at_ms in backlog:
+            self._decode(video, packet, at_ms)
+        self._decode(video, None, now_ms())
 
     def _decode(self, video: Any, packet: Any, at_ms: float) -> None:
         try:
