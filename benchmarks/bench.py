@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-from common import Bench
+from harness import Bench
 
 PARTS = ("hops", "cores", "simulated", "side_by_side", "thesis", "shaped")
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running, secured_broker
+from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running, secured_broker
 
 from edgenet.bundle.manifest import open_bundle
 from edgenet.engine.sessions import Processor, RunFailed, Session

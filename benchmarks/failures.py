@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from common import EDGENET, EXITS_OFF, as_options, running
+from harness import EDGENET, EXITS_OFF, as_options, running
 from shaped import NODES, hosts
 
 from edgenet.transport.broker import LocalBroker

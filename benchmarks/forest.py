@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import torch
 import torchvision
-from common import EDGENET, Bench
+from harness import EDGENET, Bench
 
 from edgenet.build.export import export
 from edgenet.build.survey import survey

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from common import EDGENET, Bench, on_ray, running, secured_broker
+from harness import EDGENET, Bench, on_ray, running, secured_broker
 from paho.mqtt import client as mqtt
 
 import edgenet

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from common import EDGENET, running
+from harness import EDGENET, running
 from shaped import NODES, hosts
 
 from edgenet.transport.broker import find_mosquitto

@@ -7,7 +7,7 @@ import statistics
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # As the `edgenet` command does.
 
 import numpy as np
-from common import HERE, Bench
+from harness import HERE, Bench
 
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import read_graph

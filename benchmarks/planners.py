@@ -10,14 +10,14 @@ from pathlib import Path
 
 import networkx as nx
 import numpy as np
-from common import EDGENET, Bench
+from harness import EDGENET, Bench
 from msgspec.structs import replace
 
 from edgenet.engine.operators import operator_ms
 from edgenet.plan import ants, genetic
 from edgenet.plan.costs import Costs
 from edgenet.plan.exact import exact
-from edgenet.plan.layers import Kind, Layer
+from edgenet.plan.layers import Layer, LayerKind
 from edgenet.plan.neurosurgeon import rank
 from edgenet.plan.profile import Block, Link, Profile, write_profile
 from edgenet.plan.specimens import specimen_of
@@ -109,12 +109,12 @@ def network(side: int, channels: int, recipe: str) -> tuple[int, list[Layer]]:
     layers, size = [], side * side * channels
     for word in recipe.split():
         if word.isdigit():
-            layers.append(Layer(Kind.PRODUCT, channels * side * side, int(word), 1))
+            layers.append(Layer(LayerKind.PRODUCT, channels * side * side, int(word), 1))
         elif word[0] == "p":
-            layers.append(Layer(Kind.MAX_POOL, channels, channels, side - side % 2, int(word[1:]), 2))
+            layers.append(Layer(LayerKind.MAX_POOL, channels, channels, side - side % 2, int(word[1:]), 2))
         else:
             width, kernel, *stride = map(int, word.replace("s", "x").split("x"))
-            layers.append(Layer(Kind.CONVOLUTION, channels, width, side, kernel, *stride))
+            layers.append(Layer(LayerKind.CONVOLUTION, channels, width, side, kernel, *stride))
         side, channels = round(layers[-1].places ** 0.5), layers[-1].channels_out
     return size, layers
 

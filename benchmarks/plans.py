@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import EDGENET, HERE, as_options, running
+from harness import EDGENET, HERE, as_options, running
 
 from edgenet.plan.costs import Costs
 from edgenet.plan.explorer import try_out

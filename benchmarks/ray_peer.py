@@ -1,4 +1,4 @@
-"""Ray Serve's side of the benchmarks. `common.on_ray` runs it, and reads the last line that it prints."""
+"""Ray Serve's side of the benchmarks. `harness.on_ray` runs it, and reads the last line that it prints."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import hops
 import ray
-from common import FLEETS, RATES
+from harness import FLEETS, RATES
 from ray import serve
 from workers import Worker, play, queue_limit, schedule_of
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from common import EDGENET, running
+from harness import EDGENET, running
 
 import edgenet
 from edgenet.lab.feed import schedule_at

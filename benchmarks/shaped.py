@@ -6,7 +6,7 @@ import os
 import subprocess
 from collections.abc import Iterator
 
-from common import EDGENET, MODEL_MS, Bench, as_options, points, running
+from harness import EDGENET, MODEL_MS, Bench, as_options, points, running
 
 NODES = ("cam1", "nano2", "nano3")
 RATE, COUNT = 25, 500

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from common import BOARDS, FLEETS, HERE, RATES, SHARED, Bench, on_ray, points, running, secured_broker
+from harness import BOARDS, FLEETS, HERE, RATES, SHARED, Bench, on_ray, points, running, secured_broker
 from workers import SECONDS, connected, play, schedule_of
 
 from edgenet.transport.broker import LocalBroker

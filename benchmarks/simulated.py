@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import BOARDS, EXITS_OFF, FLEETS, MODEL_MS, RATES, SHARED, Bench, points
+from harness import BOARDS, EXITS_OFF, FLEETS, MODEL_MS, RATES, SHARED, Bench, points
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle

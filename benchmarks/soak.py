@@ -5,7 +5,7 @@ import sys
 import time
 
 import psutil
-from common import EDGENET, EXITS_OFF, SHARED, as_options, running
+from harness import EDGENET, EXITS_OFF, SHARED, as_options, running
 from paho.mqtt import client as mqtt
 
 from edgenet.transport.broker import LocalBroker

@@ -6,7 +6,7 @@ A bundle with a bottleneck is set beside its ResNet-50 (tables B.IV to B.VI), an
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from common import Bench, points
+from harness import Bench, points
 
 from edgenet.bundle.manifest import open_bundle
 from edgenet.lab.summary import Summary

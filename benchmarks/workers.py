@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from common import MODEL_MS, ON_TIME_MS
+from harness import MODEL_MS, ON_TIME_MS
 from paho.mqtt import client as mqtt
 
 from edgenet.bundle.manifest import Bundle, open_bundle

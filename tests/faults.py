@@ -167,7 +167,7 @@ class World:
         for order in board.core.handle(event, self.now_ms):
             self._carry_out(board, order)
         core, rules = board.core, self.topology.policy.queue
-        # Under a planner, a token may also come back from a full output queue, and each node may have some on the way.
+        # Under `deadline`, a token may also come back from a full output queue, and each node may have some on the way.
         most = 2 * (rules.input_queue_size + rules.output_queue_size) + STAGES
         hold(5, len(core.inputs) + len(core.outputs) <= most, "the queues outgrew their limit")
         buffer_bytes = self.topology.file.nodes[board.name].buffer_mb * 2**20

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from edgenet.build.exits import last_useful, place
 from edgenet.build.frontier import Exit, default_point, fit_temperature, frontier, point_at
 from edgenet.build.labels import read_labels
-from edgenet.build.placement import last_useful, place
 from edgenet.build.recipe import load_recipe
 from edgenet.errors import InputError
 from edgenet.release import MODELS

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from edgenet.core import events as ev
 from edgenet.core import following
+from edgenet.core.dispatcher import Dispatcher
 from edgenet.core.events import CodecCost
 from edgenet.core.node import Core
 from edgenet.core.peers import PeerTable
-from edgenet.core.planner import Planner
 from edgenet.core.queues import JobQueue
 from edgenet.core.requests import Requests
 from edgenet.edge.reader import EdgeReaders
@@ -46,10 +46,10 @@ def delivering_twice(requests, close, request, *more):
     close(requests, request, *more)
 
 
-def sharing_anyway(planner, options, *arguments):
-    file = planner._topology.file
-    planner._topology = Topology(replace(file, policy=replace(file.policy, share_inputs=True)), "", (0.9,) * 3)
-    return options(planner, *arguments)
+def sharing_anyway(dispatcher, options, *arguments):
+    file = dispatcher._topology.file
+    dispatcher._topology = Topology(replace(file, policy=replace(file.policy, share_inputs=True)), "", (0.9,) * 3)
+    return options(dispatcher, *arguments)
 
 
 def blind_to_models(core, on_token, read, *more):
@@ -77,7 +77,7 @@ BUGS = {
     "no full queue": (5, [(JobQueue, "full", False)]),
     "too much credit": (5, after(EdgeReaders, "credit", granting_twice)),
     "an outcome uncounted": (5, after(Requests, "close", not_counting)),
-    "pictures leave": (6, after(Planner, "_options", sharing_anyway)),
+    "pictures leave": (6, after(Dispatcher, "_options", sharing_anyway)),
 }
 
 
@@ -259,7 +259,7 @@ def test_one_slow_ping_does_not_keep_a_source_from_a_server_that_has_many():
     world = World(Topology(file, "star", (1.0,) * 3))
     world.run(1500)
     core = world.boards["cam0"].core
-    core._planner._codecs[1] = {"raw": CodecCost(20_000, 0, 0)}
+    core._dispatcher._codecs[1] = {"raw": CodecCost(20_000, 0, 0)}
     peer = core.exchange.peers.get("hub")
     peer.round_trips.clear()
     for _ in range(3):

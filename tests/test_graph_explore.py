@@ -17,7 +17,7 @@ from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.schema import Placement
 from edgenet.engine.sessions import Session
 from edgenet.plan.graphs import runs
-from edgenet.plan.graphs.estimate import Cut, estimate_ms
+from edgenet.plan.graphs.estimate import Crossing, estimate_ms
 from edgenet.plan.graphs.search import Search
 from edgenet.plan.graphs.trace import Trace
 from edgenet.plan.graphs.weights import Unit, Weight, Weights, weigh
@@ -117,7 +117,7 @@ def test_estimates_follow_threads_cores_the_lock_batches_and_links():
     assert estimate_ms(chain(model(10), model(4), cores=4), 0, on(b={"cores": 2})) == pytest.approx(filling + 80 + 4)
     assert estimate_ms(chain(model(10, batches={1: 1, 2: 0.5}), model(1), cores=3), 0, on(b={"batch": 2})) < 75
     assert estimate_ms(chain(model(10), model(4), cores=3), 1, on()) > filling + 100 + 4
-    thin = Cut(channel=1, far=frozenset("c"), delay_ms=5, ms_per_byte=0.02, slowdown=0.5)
+    thin = Crossing(channel=1, far=frozenset("c"), delay_ms=5, ms_per_byte=0.02, slowdown=0.5)
     assert estimate_ms(chain(model(10), model(4), cores=3), 0, on(), thin) == pytest.approx(filling + 10 + 200 + 5 + 2)
 
 
@@ -137,7 +137,7 @@ def test_the_search_finds_the_quicker_processor_and_the_better_side():
     best = search.best(given)[0]
     assert [best.mapping[name].cores for name in "bc"] == [1, 1]
     assert best.ms < 0.75 * given.ms < math.inf
-    server = Cut(channel=0, far=frozenset("bc"), delay_ms=1, ms_per_byte=0.001, slowdown=0.1)
+    server = Crossing(channel=0, far=frozenset("bc"), delay_ms=1, ms_per_byte=0.001, slowdown=0.1)
     assert Search(weights, 0.01, [None, server], []).best(given)[0].cut == server
 
 

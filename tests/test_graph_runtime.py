@@ -15,7 +15,7 @@ from programs import results_in, save_pictures, until
 from edgenet.bundle.manifest import open_bundle
 from edgenet.dataflow import ActorError, Graph, analyse, load_graph, run
 from edgenet.dataflow.analysis import Checked
-from edgenet.dataflow.runtime import Runtime
+from edgenet.dataflow.runtime import GraphRuntime
 from edgenet.engine import sessions
 from edgenet.engine.sessions import Processor, Session
 from edgenet.engine.stages import Engine
@@ -134,7 +134,7 @@ def test_random_graphs_that_are_refused_for_deadlock_do_stop():
     ]
     assert len(stuck) > 20
     for seed, checked in stuck:
-        runtime = Runtime(checked.wiring, lambda *_: None, ITERATIONS)
+        runtime = GraphRuntime(checked.wiring, lambda *_: None, ITERATIONS)
         runtime.run()
         assert min(actor.ended for actor in runtime.actors.values()) < ITERATIONS, seed
 
@@ -240,7 +240,7 @@ def around(path, tokens, rate=1, **how):
 )
 @pytest.mark.parametrize("resident", [False, True])
 def test_a_model_gives_its_outputs_however_it_is_taken_apart(branchy, monkeypatch, how, actors, resident):
-    """With `resident`, the CPU stands in for a GPU, so tensors pass between parts as ONNX Runtime's own values."""
+    """With `resident`, the CPU stands in for a GPU, so tensors pass between parts as ONNX GraphRuntime's own values."""
     tokens = np.random.default_rng(1).normal(size=(3, 2, 4)).astype(np.float32)
     expected = [Session(branchy, Processor(["cpu"])).run({"x": token}) for token in tokens]
     monkeypatch.setattr(sessions, "DEVICES", {"cpu": "cpu"} if resident else {})

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from programs import results_in
 from tiny_models import save_colour_model
 
-from edgenet.build.survey import survey as survey_model
+from edgenet.build.survey import survey
 from edgenet.engine.operators import operator_ms
 from edgenet.errors import EdgenetError, InputError
-from edgenet.plan import explorer, survey
+from edgenet.plan import explorer, profiling
 from edgenet.plan.costs import Costs
 from edgenet.plan.forest import Forest
-from edgenet.plan.layers import Kind, Layer, layers_of
+from edgenet.plan.layers import Layer, LayerKind, layers_of
 from edgenet.plan.profile import Calibration, read_profile, write_profile
 from edgenet.plan.specimens import made_up_layers, specimen_of
 from edgenet.topology.load import load_topology
@@ -89,8 +89,8 @@ def test_the_explorer_spaces_inputs_anew_if_they_waited_for_each_other(monkeypat
 
 
 def test_a_calibration_predicts_a_model_that_never_ran_there(programs, monkeypatch):
-    monkeypatch.setattr(survey, "LAYERS", 25)
-    calibrated = survey.Survey("single", [], None, None, programs.folder).measure(calibrates=True)
+    monkeypatch.setattr(profiling, "LAYERS", 25)
+    calibrated = profiling.Profiling("single", [], None, None, programs.folder).measure(calibrates=True)
     assert calibrated.blocks[0].reach == 1 > calibrated.blocks[1].reach > calibrated.blocks[3].reach
     assert len(calibrated.calibration["cam1"].rows) == 25
     write_profile(calibrated, programs.folder / "fleet.json")
@@ -105,18 +105,18 @@ def test_a_calibration_predicts_a_model_that_never_ran_there(programs, monkeypat
         in programs.run("profile", "single", "--predict", "profile.json", "--out", "x.json", status=2).stderr
     )
     with pytest.raises(InputError, match=r"another fleet.*has no cam1"):
-        survey.Survey(str(TIERS), [], None, None, programs.folder).predict(programs.folder / "fleet.json")
+        profiling.Profiling(str(TIERS), [], None, None, programs.folder).predict(programs.folder / "fleet.json")
 
 
 def test_a_node_that_fails_in_any_way_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr("edgenet.agent.measuring.Measuring._stages", lambda *_: (tmp_path / "gone").read_text())
     with pytest.raises(EdgenetError, match="cam1 could not be measured: FileNotFoundError"):
-        survey.Survey("single", [], None, None, tmp_path).measure(calibrates=False)
+        profiling.Profiling("single", [], None, None, tmp_path).measure(calibrates=False)
 
 
 def test_the_forest_learns_shapes_and_the_boards_state():
     def true_ms(layer, mhz):
-        return (layer.steps * (4 if layer.kind == Kind.DEPTHWISE else 1) + 20 * layer.values + 1e5) / mhz / 1e4
+        return (layer.steps * (4 if layer.kind == LayerKind.DEPTHWISE else 1) + 20 * layer.values + 1e5) / mhz / 1e4
 
     layers = made_up_layers(700)
     rows = [[*one, mhz, 900, 0, true_ms(one, mhz)] for one, mhz in zip(layers[:600], [600, 1500] * 300, strict=True)]
@@ -125,27 +125,27 @@ def test_the_forest_learns_shapes_and_the_boards_state():
         assert np.median(np.abs(predicted / [true_ms(one, mhz) for one in layers[600:]] - 1)) < 0.1
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", LayerKind)
 def test_a_specimen_is_the_layer_that_it_stands_for(kind):
     layer = min(
         (
             one
             for one in made_up_layers(300)
-            if (one.kind == kind and one.side % 2 == 0) or one.kind == kind == Kind.PRODUCT
+            if (one.kind == kind and one.side % 2 == 0) or one.kind == kind == LayerKind.PRODUCT
         ),
         key=lambda one: one.values,
     )
     specimen = specimen_of(layer)
-    tensors = dict.fromkeys("xy"[: 1 + (kind == Kind.PAIR)], np.ones(specimen.shape, np.float32))
-    assert [one.layer for one in layers_of(*survey_model(onnx.load_from_string(specimen.model), tensors))] == [layer]
+    tensors = dict.fromkeys("xy"[: 1 + (kind == LayerKind.PAIR)], np.ones(specimen.shape, np.float32))
+    assert [one.layer for one in layers_of(*survey(onnx.load_from_string(specimen.model), tensors))] == [layer]
     assert len(operator_ms(specimen.model, tensors, 1, 2)) == 1
 
 
 def test_activations_count_as_part_of_their_convolution(tmp_path):
     model = onnx.load(save_colour_model(tmp_path / "net.onnx"))
-    found = layers_of(*survey_model(model, {"x": np.ones((1, 3, 16, 16), np.float32)}))
+    found = layers_of(*survey(model, {"x": np.ones((1, 3, 16, 16), np.float32)}))
     assert [one.layer for one in found] == [
-        *(Layer(Kind.CONVOLUTION, taken, 16, 16, 3) for taken in (3, 16, 16, 16, 16, 16)),
-        Layer(Kind.GLOBAL_POOL, 16, 16, 16),
-        Layer(Kind.PRODUCT, 16, 3, 1),
+        *(Layer(LayerKind.CONVOLUTION, taken, 16, 16, 3) for taken in (3, 16, 16, 16, 16, 16)),
+        Layer(LayerKind.GLOBAL_POOL, 16, 16, 16),
+        Layer(LayerKind.PRODUCT, 16, 3, 1),
     ]

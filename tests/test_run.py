@@ -38,7 +38,7 @@ def test_a_built_in_fleet_answers_as_one_process_does(programs, reference, name)
     topology, _ = load_topology(name)
     moves = run_frozen(programs, name, reference)
     assert bool(moves) == (name != "single")
-    if not topology.plans:  # A planner uses only as many peers as it needs.
+    if not topology.schedules_by_time:  # `deadline` uses only as many peers as it needs.
         assert {node for move in moves for node in move} == set(topology.nodes)
     if topology.file.shape == "ring":
         assert moves <= set(pairwise(topology.nodes * 2))

@@ -7,7 +7,7 @@ import pytest
 from paper_fleet import HARD, PaperFleet, topology_of
 
 from edgenet.core.adaptation import Adaptation
-from edgenet.core.schedulers import Candidate, QueueScheduler
+from edgenet.core.thesis import Candidate, QueueScheduler
 from edgenet.topology.schema import QueueRules
 
 

@@ -16,12 +16,12 @@ from edgenet.topology.fleet import Topology
 from edgenet.transport.client import Oversized
 from edgenet.transport.connection import Connection
 from edgenet.transport.credentials import find_credentials
-from edgenet.wire.topics import FILES, OPERATOR, Kind, Topics
+from edgenet.wire.topics import FILES, OPERATOR, TopicKind, Topics
 
 # These travel on a second connection to each broker, so that gossip, credit and answers never wait behind them.
 BULK = ("work", "edge", "input", "offer")
-_GOSSIP: tuple[Kind, ...] = ("state", "status")
-_ORDERS: tuple[Kind, ...] = ("experiment", "proposal", "standing", "measure")
+_GOSSIP: tuple[TopicKind, ...] = ("state", "status")
+_ORDERS: tuple[TopicKind, ...] = ("experiment", "proposal", "standing", "measure")
 # The largest input, under the longest topic.
 MAX_BULK_PACKET = MAX_INPUT_BYTES + (1 << 17)
 

@@ -17,7 +17,7 @@ from edgenet.agent.inference import Inference, identity_of
 from edgenet.agent.measuring import ECHO, Measuring
 from edgenet.agent.network import Network
 from edgenet.agent.outputs import Outputs, Ticket
-from edgenet.agent.schedulers import own_scheduler
+from edgenet.agent.own_scheduler import own_scheduler
 from edgenet.agent.service import Service
 from edgenet.agent.vitals import read_vitals
 from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge

@@ -18,7 +18,7 @@ from edgenet.build.network import ExitNetwork, Stages
 from edgenet.build.progress import track
 from edgenet.build.recipe import Recipe
 from edgenet.build.replica import Replica, unsupported
-from edgenet.build.training import Plan, best_device, train
+from edgenet.build.training import Regime, best_device, train
 from edgenet.bundle.manifest import PICTURE_INPUT
 from edgenet.cut.flow import Flow
 from edgenet.engine.stages import CODE, TENSOR
@@ -36,7 +36,7 @@ COVARIANCE_PICTURES, GRADIENT_PICTURES = 768, 192
 
 
 @dataclass(frozen=True)
-class Codec:
+class TrainedBottleneck:
     tensor: str
     encoder: ModelProto
     decoder: ModelProto
@@ -110,7 +110,7 @@ class BottleneckTrainer:
         mean, covariance, least = moments(layout, tensors)
         return Autoencoder(layout, mean, covariance, moments(layout, self._gradients())[1], least).to(self._device)
 
-    def train(self, recipe: Recipe, saved: Path) -> Codec:
+    def train(self, recipe: Recipe, saved: Path) -> TrainedBottleneck:
         torch.manual_seed(recipe.seed)
         pixels = self._data.preprocess.height * self._data.preprocess.width
         coder = self.start(recipe.bottleneck_bytes or max(MIN_BYTES, int(BYTES_PER_PIXEL * pixels) - HEADER_BYTES))
@@ -125,13 +125,13 @@ class BottleneckTrainer:
             ).mean()
 
         rows = np.resize(self._data.train, recipe.bottleneck_steps * BATCH)
-        train("Training the bottleneck", coder, loss_of, rows, Plan(1, BATCH, LEARNING_RATE, 0.0), recipe.seed, saved)
+        train("Training the bottleneck", coder, loss_of, rows, Regime(1, BATCH, LEARNING_RATE, 0.0), recipe.seed, saved)
         return self.exported(coder)
 
-    def exported(self, coder: Autoencoder) -> Codec:
+    def exported(self, coder: Autoencoder) -> TrainedBottleneck:
         coder = coder.cpu().eval()
         tensor = torch.from_numpy(self._example[self._tensor].repeat(2, axis=0))
         encoder = Encoder(coder)
         code = encoder(tensor)
         halves = export(encoder, {TENSOR: tensor}, [CODE]), export(Decoder(coder), {CODE: code}, [TENSOR])
-        return Codec(self._tensor, *halves, size=code[0].numel())
+        return TrainedBottleneck(self._tensor, *halves, size=code[0].numel())

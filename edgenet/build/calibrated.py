@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from edgenet import plots
-from edgenet.build.bottleneck import Codec
+from edgenet.build.bottleneck import TrainedBottleneck
 from edgenet.build.chain import Columns, run_all
 from edgenet.build.data import DataSet, Indices
 from edgenet.build.frontier import Exit, default_point, fit_temperature, frontier, outcome, point_at
@@ -41,7 +41,7 @@ class Calibrated:
         truth = self._data.truth[rows]
         return [Exit.of(logits, truth, heat) for logits, heat in zip(scores, self.temperatures, strict=True)]
 
-    def measure(self, rows: Indices, title: str, codec: Codec | None = None) -> dict[str, Any]:
+    def measure(self, rows: Indices, title: str, codec: TrainedBottleneck | None = None) -> dict[str, Any]:
         """What each exit and the default thresholds give on these pictures."""
         steps = self.stages.steps()
         steps[1:1] = [codec.round_trip()] if codec else []
@@ -60,7 +60,7 @@ class Calibrated:
             "compute": point.compute,
         }
 
-    def write(self, folder: Path, codec: Codec | None, measure: str) -> tuple[Stage, ...]:
+    def write(self, folder: Path, codec: TrainedBottleneck | None, measure: str) -> tuple[Stage, ...]:
         stages = []
         for index, (part, logits) in enumerate(zip(self.stages.parts, self.stages.logits, strict=True)):
             bottleneck = None

@@ -12,17 +12,17 @@ from onnx import ModelProto
 from edgenet.build.chain import Columns, step_of
 from edgenet.build.classifier import SCORES
 from edgenet.build.data import DataSet
+from edgenet.build.exits import last_useful, place
 from edgenet.build.features import cache_features
 from edgenet.build.frontier import Exit, fit_temperature
 from edgenet.build.heads import Head, Lessons
 from edgenet.build.network import ExitNetwork
-from edgenet.build.placement import last_useful, place
 from edgenet.build.progress import say
 from edgenet.build.recipe import Recipe
 from edgenet.build.survey import survey
 from edgenet.build.taps import add_features, find_taps
 from edgenet.build.task import Task
-from edgenet.build.training import plan_of
+from edgenet.build.training import regime_of
 from edgenet.build.work import fingerprint
 from edgenet.bundle.manifest import PICTURE_INPUT
 from edgenet.cut.graft import PREFIX, Graft
@@ -84,11 +84,11 @@ class FrozenBackbone:
     def _fit(self, title: str, taps: Sequence[int], trial: bool = False) -> Head:
         recipe, rows = self._recipe, self._train[:TRIAL_ROWS] if trial else self._train
         training = recipe.training
-        plan = plan_of(training, len(rows), TRIAL_EPOCHS if trial else EPOCHS, LEARNING_RATE)
+        regime = regime_of(training, len(rows), TRIAL_EPOCHS if trial else EPOCHS, LEARNING_RATE)
         if trial and training.epochs:
-            plan = replace(plan, epochs=min(plan.epochs, TRIAL_EPOCHS))
-        saved = self._work / f"head-{fingerprint(self._key, list(taps), len(rows), recipe.heads, plan)}.safetensors"
-        return self._lessons.fit(title, taps, rows, recipe, plan, saved)
+            regime = replace(regime, epochs=min(regime.epochs, TRIAL_EPOCHS))
+        saved = self._work / f"head-{fingerprint(self._key, list(taps), len(rows), recipe.heads, regime)}.safetensors"
+        return self._lessons.fit(title, taps, rows, recipe, regime, saved)
 
     def _chosen(self) -> tuple[list[int], int]:
         """The taps of the early exits and of the last, by how a quickly trained head does at each."""

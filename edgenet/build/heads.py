@@ -14,7 +14,7 @@ from torch.nn import functional
 from edgenet.build.data import Indices
 from edgenet.build.recipe import Recipe
 from edgenet.build.rows import Rows
-from edgenet.build.training import Plan, best_device, train
+from edgenet.build.training import Regime, best_device, train
 from edgenet.cut.graft import Graft
 
 DROPOUT = 0.2
@@ -63,7 +63,7 @@ class Lessons:
     def read(self, taps: Sequence[int], rows: Indices) -> Tensor:
         return torch.cat([torch.from_numpy(self.features[tap].read(rows)) for tap in taps], dim=1).float()
 
-    def fit(self, title: str, taps: Sequence[int], rows: Indices, recipe: Recipe, plan: Plan, saved: Path) -> Head:
+    def fit(self, title: str, taps: Sequence[int], rows: Indices, recipe: Recipe, regime: Regime, saved: Path) -> Head:
         torch.manual_seed(recipe.seed)
         device = best_device()
         head = Head(self.read(taps, rows[:SAMPLE]), recipe.heads.hidden, self.classes, 0 if self.teacher else DROPOUT)
@@ -81,7 +81,7 @@ class Lessons:
             labelling = functional.cross_entropy(logits, truth) + functional.cross_entropy(logits, wanted.softmax(1))
             return labelling / 2 + LOGIT_WEIGHT * functional.mse_loss(logits, wanted) / variance
 
-        train(title, head, loss_of, rows, plan, recipe.seed, saved)
+        train(title, head, loss_of, rows, regime, recipe.seed, saved)
         return head.cpu()
 
     def logits(self, head: Head, taps: Sequence[int], rows: Indices) -> NDArray[np.float32]:

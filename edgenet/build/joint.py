@@ -12,16 +12,16 @@ from torch.nn import functional
 from edgenet.build.backbones import TorchBackbone
 from edgenet.build.chain import Columns, run_all, step_of
 from edgenet.build.data import DataSet, Indices
+from edgenet.build.exits import last_useful, place
 from edgenet.build.export import export
 from edgenet.build.frontier import Exit, fit_temperature
 from edgenet.build.network import ExitNetwork
-from edgenet.build.placement import last_useful, place
 from edgenet.build.recipe import Heads, Recipe, Training
 from edgenet.build.survey import survey
 from edgenet.build.tapped import Tapped, spread_blocks
 from edgenet.build.taps import has_channels_last, pooling
 from edgenet.build.task import Task
-from edgenet.build.training import best_device, plan_of, train
+from edgenet.build.training import best_device, regime_of, train
 from edgenet.build.work import fingerprint
 from edgenet.bundle.manifest import PICTURE_INPUT
 from edgenet.cut.graft import Graft
@@ -120,17 +120,17 @@ def _fit(network: WithExits, data: DataSet, recipe: Recipe, saved: Path) -> None
         return joint_loss(network(images), torch.from_numpy(data.truth[rows]).to(device), weights)
 
     rate = FROM_SCRATCH_RATE if recipe.weights.lower() == "none" else FINE_TUNING_RATE
-    plan = plan_of(recipe.training, len(data.train), EPOCHS, rate)
-    train("Training", network, loss_of, data.train, plan, recipe.seed, saved)
+    regime = regime_of(recipe.training, len(data.train), EPOCHS, rate)
+    train("Training", network, loss_of, data.train, regime, recipe.seed, saved)
     network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
-def _augment(images: Tensor, plan: Training) -> Tensor:
+def _augment(images: Tensor, regime: Training) -> Tensor:
     count, _, height, width = images.shape
-    if plan.flip:
+    if regime.flip:
         images = torch.where(torch.rand(count, 1, 1, 1) < 0.5, images.flip(3), images)
-    if plan.shift_px:
-        padded = functional.pad(images, (plan.shift_px,) * 4, mode="replicate")
-        corners = torch.randint(2 * plan.shift_px + 1, (count, 2)).tolist()
+    if regime.shift_px:
+        padded = functional.pad(images, (regime.shift_px,) * 4, mode="replicate")
+        corners = torch.randint(2 * regime.shift_px + 1, (count, 2)).tolist()
         images = torch.stack([padded[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)])
     return images

@@ -12,7 +12,7 @@ from msgspec import structs
 from onnx import ModelProto
 
 from edgenet.build.backbones import TorchBackbone
-from edgenet.build.bottleneck import BottleneckTrainer, Codec, require_trainable
+from edgenet.build.bottleneck import BottleneckTrainer, TrainedBottleneck, require_trainable
 from edgenet.build.calibrated import Calibrated
 from edgenet.build.chain import labels_given
 from edgenet.build.conditioning import equalise
@@ -83,7 +83,7 @@ class _Build:
             "warnings": notes.warnings,
         }
 
-    def run(self) -> tuple[Calibrated, Codec | None]:
+    def run(self) -> tuple[Calibrated, TrainedBottleneck | None]:
         recipe, about = self._recipe, self.about
         network = self._train()
         data = self._data

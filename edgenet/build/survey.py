@@ -9,7 +9,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 from edgenet.cut.files import CARRIED
 from edgenet.cut.flow import Flow
-from edgenet.cut.points import Costs, Seen
+from edgenet.cut.points import Compute, Seen
 from edgenet.engine.sessions import Processor, Session
 from edgenet.errors import InputError
 from edgenet.wire.tensors import DTYPES, Tensors
@@ -37,7 +37,7 @@ def with_outputs(model: ModelProto, names: list[str]) -> ModelProto:
     return copy
 
 
-def survey(model: ModelProto, example: Tensors) -> tuple[Flow, Costs]:
+def survey(model: ModelProto, example: Tensors) -> tuple[Flow, Compute]:
     """Inference of shapes stops at custom operators and computed shapes; a run does not."""
     flow = Flow(onnx.shape_inference.infer_shapes(model))
     names = [name for node in flow.nodes for name in node.output if name and _may_be_plain(flow.types.get(name))]
@@ -51,7 +51,7 @@ def survey(model: ModelProto, example: Tensors) -> tuple[Flow, Costs]:
         if name not in flow.types or not flow.types[name].type.tensor_type.HasField("shape"):
             kind = helper.np_dtype_to_tensor_dtype(one.dtype)
             flow.types[name] = helper.make_tensor_value_info(name, kind, [None] * len(one.shape))
-    return flow, Costs(flow, seen)
+    return flow, Compute(flow, seen)
 
 
 def _may_be_plain(declared: ValueInfoProto | None) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgenet.cut.flow import Flow
 from edgenet.cut.graft import Graft
-from edgenet.cut.points import Costs, balanced, find_cuts
+from edgenet.cut.points import Compute, balanced, find_cuts
 from edgenet.errors import InputError, suggest
 
 CANDIDATES = 8
@@ -35,7 +35,7 @@ def pooling(channels: int, sides: Sequence[int], max_grid: int) -> tuple[int, tu
     return grid, (sides[0] - (grid - 1) * down, sides[1] - (grid - 1) * across), (down, across)
 
 
-def find_taps(flow: Flow, costs: Costs, named: Sequence[str]) -> list[Tap]:
+def find_taps(flow: Flow, costs: Compute, named: Sequence[str]) -> list[Tap]:
     """The named tensors, or else some spread over the compute; and after them the backbone's last feature map."""
     total = costs.up_to(flow.outputs)
     usable = {}
@@ -62,7 +62,7 @@ def find_taps(flow: Flow, costs: Costs, named: Sequence[str]) -> list[Tap]:
     return sorted(taps, key=lambda tap: tap.depth)
 
 
-def _is_map(costs: Costs, name: str) -> bool:
+def _is_map(costs: Compute, name: str) -> bool:
     seen = costs.seen[name]
     return seen.dtype == np.float32 and len(seen.shape) in (3, 4) and seen.shape[0] == 1 and seen.size > max(seen.shape)
 

@@ -80,8 +80,8 @@ def _refuse_contradictions(recipe: Recipe, method: str, has_classes: bool, is_fi
         raise InputError("An ONNX file holds its own weights, so it takes no --weights or backbone_options.")
     if len(recipe.exits) >= MAX_STAGES:
         raise InputError(f"A bundle has at most {MAX_STAGES - 1} early exits.")
-    plan = recipe.training
-    if method != "joint" and (plan.flip or plan.shift_px or plan.exit_weights):
+    training = recipe.training
+    if method != "joint" and (training.flip or training.shift_px or training.exit_weights):
         raise InputError("training.flip, shift_px and exit_weights apply only to --method joint.")
 
 

@@ -25,7 +25,7 @@ def dashboard(
     with (
         contextlib.suppress(KeyboardInterrupt),
         Dashboard(view.snapshot, host, port, allow_anonymous) as page,
-        view.link,
+        view.operator,
     ):
         print(f"The dashboard is at {page.url}", flush=True)
         page.serve_forever()

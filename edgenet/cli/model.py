@@ -74,11 +74,11 @@ def build(
     options |= {"backbone": backbone, "images": images, "weights": weights, "labels": labels, "method": method}
     options |= {"head": head, "exits": exits and exits.replace(",", " ").split(), "int8": int8, "seed": seed}
     options |= {"max_accuracy_loss": max_accuracy_loss, "bottleneck": bottleneck}
-    plan = load_recipe(recipe, options, settings or [])
+    loaded = load_recipe(recipe, options, settings or [])
     with needing("train"):
         from edgenet.build.pipeline import build_bundle
     try:
-        bundle = build_bundle(plan, out, keep_work)
+        bundle = build_bundle(loaded, out, keep_work)
     except KeyboardInterrupt:
         raise EdgenetError("Stopped. The same command goes on from here.") from None
     if as_json:

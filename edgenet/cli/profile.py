@@ -23,15 +23,15 @@ def profile(
 ) -> None:
     """Measure the model's stages on each node, and the links, for `edgenet plan`."""
     from edgenet.plan.profile import write_profile
-    from edgenet.plan.survey import Survey
+    from edgenet.plan.profiling import Profiling
 
     if predict and (calibrate or predict.resolve() == out.resolve()):
         raise InputError("--predict reads a calibration: it takes no --calibrate, and needs another file as --out.")
     if out.is_dir() or out.suffix.lower() != ".json":
         raise InputError(f"--out {out}: must be a file whose name ends in .json.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    survey = Survey(topology, settings or [], node, inputs, out.parent)
-    made = survey.predict(predict) if predict else survey.measure(calibrate)
+    profiling = Profiling(topology, settings or [], node, inputs, out.parent)
+    made = profiling.predict(predict) if predict else profiling.measure(calibrate)
     write_profile(made, out)
     if as_json:
         print_json(made)

@@ -32,10 +32,10 @@ def top(
     from edgenet.topology.load import read_topology
 
     view, console = FleetView(read_topology(topology, settings or []).without_model()), Console()
-    with contextlib.suppress(KeyboardInterrupt), view.link:
+    with contextlib.suppress(KeyboardInterrupt), view.operator:
         if once or as_json or not console.is_terminal:
             time.sleep(LISTEN_S)
-            view.link.find_nodes()
+            view.operator.find_nodes()
             console.width = console.width if console.is_terminal else 120
             print_json(view.snapshot()) if as_json else console.print(_frame(view.snapshot()))
             return

@@ -14,8 +14,8 @@ class Adaptation:
         self._rules = policy.queue
         self._ceilings = topology.thresholds
         self._low, self._high = topology.threshold_min, topology.threshold_max
-        # A planner lowers thresholds by itself, request by request.
-        adapt = "none" if topology.plans and policy.adapt == "threshold" else policy.adapt
+        # A dispatcher lowers thresholds by itself, request by request.
+        adapt = "none" if topology.schedules_by_time and policy.adapt == "threshold" else policy.adapt
         start = policy.threshold_start if adapt == "threshold" else None
         self.threshold = self._high if start is None else start
         self.interval_ms = policy.interval_start_ms if policy.adapt == "interval" else None

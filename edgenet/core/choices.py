@@ -1,4 +1,4 @@
-"""The protocol for schedulers that plan by time: what they are asked, and what they may answer."""
+"""The protocol for schedulers that go by time: what they are asked, and what they may answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

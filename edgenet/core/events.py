@@ -11,7 +11,7 @@ from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import Verdict, Vitals
 from edgenet.wire.results import Reason, Result
 from edgenet.wire.tensors import WireTensor
-from edgenet.wire.topics import Address, Kind
+from edgenet.wire.topics import Address, TopicKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +144,7 @@ class PackTensors:
 class Publish:
     """On this node's topic of that kind, through one broker or, with None, through all."""
 
-    kind: Kind
+    kind: TopicKind
     to: str
     payload: bytes
     broker: int | None = None

@@ -16,7 +16,7 @@ from edgenet.edge.reader import EdgeReaders
 from edgenet.release import VERSION
 from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
-from edgenet.wire.messages import Answer, Chunk, Credit, Outputs, Ping, Pong, State, Token, Verdict
+from edgenet.wire.messages import Answer, Chunk, Credit, OutputTensors, Ping, Pong, State, Token, Verdict
 from edgenet.wire.tensors import Malformed, Tensors, WireTensor, decode
 
 # A peer that many nodes send to is pinged less often by each.
@@ -130,7 +130,7 @@ class Exchange:
             return AnswerRead(answer)
         self._check(answer.best)
         whole = self._answer_parts.add(sender, broker, answer)
-        return None if whole is None else AnswerRead(answer, decode(messages.unpack(whole, Outputs).tensors))
+        return None if whole is None else AnswerRead(answer, decode(messages.unpack(whole, OutputTensors).tensors))
 
     def _on_chunk(self, sender: str, chunk: Chunk, broker: int) -> TokenRead | None:
         if sender not in self.readers:
@@ -246,14 +246,14 @@ class Exchange:
             self.probe(peer, now_ms)
             if now_ms - peer.pinged_ms >= self._ping_gap_ms(peer):
                 peer.pinged_ms = now_ms
-                for padding in (b"", PING_PADDING) if self._topology.plans else (PING_PADDING,):
+                for padding in (b"", PING_PADDING) if self._topology.schedules_by_time else (PING_PADDING,):
                     ping = Ping(sent_ms=now_ms, padding=padding)
                     self._emit(Publish("control", peer.name, messages.pack(ping), peer.broker))
 
     def _ping_gap_ms(self, peer: Peer) -> float:
         if not peer.is_well_timed:
             return PING_GAP_MS
-        thin_ms = len(PING_PADDING) * peer.ms_per_byte / PING_LINK_SHARE if self._topology.plans else 0.0
+        thin_ms = len(PING_PADDING) * peer.ms_per_byte / PING_LINK_SHARE if self._topology.schedules_by_time else 0.0
         return max(PING_GAP_MS, peer.state.senders * PING_GAP_PER_SENDER_MS, min(thin_ms, THIN_PING_GAP_MS))
 
     def probe(self, peer: Peer, now_ms: float) -> None:
@@ -285,7 +285,7 @@ class Exchange:
             refused=refused,
             backlog_ms=self._backlog_ms(),
         )
-        for part in [answer] if outputs is None else in_parts(answer, messages.pack(Outputs(tuple(outputs)))):
+        for part in [answer] if outputs is None else in_parts(answer, messages.pack(OutputTensors(tuple(outputs)))):
             self._emit(Publish("answer", token.origin, messages.pack(part), self._route(token.origin)))
 
     def _route(self, name: str) -> int | None:

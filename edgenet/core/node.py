@@ -13,13 +13,13 @@ from edgenet.core.answers import MAX_OUTPUT_BYTES
 from edgenet.core.attempts import Attempts
 from edgenet.core.audits import Audits
 from edgenet.core.choices import Choice, Scheduler
+from edgenet.core.dispatcher import Dispatcher
 from edgenet.core.exchange import Exchange, Identity, TokenRead
 from edgenet.core.intake import MAX_HELD_BYTES, Intake
 from edgenet.core.outbox import Outbox
-from edgenet.core.planner import Planner
 from edgenet.core.queues import Job, JobQueue, first_of
 from edgenet.core.requests import Requests
-from edgenet.core.schedulers import make_scheduler
+from edgenet.core.thesis import make_scheduler
 from edgenet.core.trust import Trust
 from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
@@ -81,12 +81,12 @@ class Core:
         self.exchange.tune(topology)
         self.adaptation = Adaptation(topology, now_ms)
         self._scheduler = make_scheduler(topology.policy, self._chance)
-        self._planner: Planner | None = None
-        if topology.plans:
-            self._planner = Planner(topology, self._me, self._stage_ms, self.inputs, peers, scheduler)
+        self._dispatcher: Dispatcher | None = None
+        if topology.schedules_by_time:
+            self._dispatcher = Dispatcher(topology, self._me, self._stage_ms, self.inputs, peers, scheduler)
         books = (self._stages, self.inputs, self.outputs, self.exchange, self.requests)
-        self._outbox = Outbox(*books, self._scheduler, self._planner, self.counts, self._abandon)
-        agreement = self._planner and self._planner.agreement
+        self._outbox = Outbox(*books, self._scheduler, self._dispatcher, self.counts, self._abandon)
+        agreement = self._dispatcher and self._dispatcher.agreement
         self._audits = Audits(agreement, topology.stage_count) if agreement else None
 
     def handle(self, event: ev.Event, now_ms: float) -> list[ev.Instruction]:
@@ -113,8 +113,8 @@ class Core:
             case ev.TensorsPacked(tensors):
                 job = self._take_running()
                 job.hold_packed(tensors)
-                if self._planner:
-                    self._planner.packed(job)
+                if self._dispatcher:
+                    self._dispatcher.packed(job)
             case ev.WorkFailed():
                 self._on_work_failed(event, now_ms)
             case ev.MessageArrived():
@@ -153,7 +153,7 @@ class Core:
         if now_ms < self.adaptation.next_input_ms:
             return Reason.PACED
         is_over_limit = len(self.requests) >= self._max_open or self.requests.held_bytes >= MAX_HELD_BYTES
-        if (self.inputs.full and not self._planner) or self._attempts.returned or is_over_limit:
+        if (self.inputs.full and not self._dispatcher) or self._attempts.returned or is_over_limit:
             return Reason.QUEUE_FULL
         return None
 
@@ -168,27 +168,27 @@ class Core:
         if not (first := self._intake.first) or self._obstacle(now_ms):
             return False
         is_live = bool(self._intake.frames)
-        if not self._planner:
+        if not self._dispatcher:
             return not is_live or len(self.requests) < 2 * (1 + len(self.exchange.peers.hops(1)))
         job = self._first_job(first.data, 0, (first.scheduled_ms or now_ms) + self.requests.life_ms)
         # Estimates lag when thresholds move, so a request that is running late also holds frames back.
         may_press = is_live and self.requests.next_expiry_ms - now_ms > self.requests.life_ms / 2
         is_first = not len(self.requests) and not self.inputs.full
-        return is_first or self._planner.has_room(job, self.outputs, now_ms, may_press)
+        return is_first or self._dispatcher.has_room(job, self.outputs, now_ms, may_press)
 
     def _admit(self, arrival: ev.InputArrived, now_ms: float) -> None:
         request = self.requests.open(arrival, now_ms)
         job = self._first_job(arrival.data, request.number, request.expires_ms)
         if self._audits:
             self._audits.offer(arrival.data)
-        if self._planner:
-            self._follow(job, self._planner.place(job, None, self.outputs, now_ms), now_ms)
+        if self._dispatcher:
+            self._follow(job, self._dispatcher.place(job, None, self.outputs, now_ms), now_ms)
         else:
             self.inputs.add(job)
         self.adaptation.input_taken(now_ms)
 
     def _follow(self, job: Job, place: Choice | Reason | None, now_ms: float) -> None:
-        """Does with a job as the planner has decided."""
+        """Does with a job as the dispatcher has decided."""
         if place is None:
             self._answer(job.token, None, now_ms)
         elif isinstance(place, Reason):
@@ -257,15 +257,15 @@ class Core:
         self._abandon(job.token, failure.reason, now_ms, failure.detail)
 
     def _on_stage_finished(self, finished: ev.StageFinished, now_ms: float) -> None:
-        job, planner = self._take_running(), self._planner
+        job, dispatcher = self._take_running(), self._dispatcher
         self._dequeue(job)
         stage, verdict = job.stage, finished.verdict
-        elapsed_ms = max(0.0, finished.elapsed_ms - (planner.unpack_ms(job) if planner else 0.0))
+        elapsed_ms = max(0.0, finished.elapsed_ms - (dispatcher.unpack_ms(job) if dispatcher else 0.0))
         self._stage_ms[stage] += SMOOTHING * (elapsed_ms - self._stage_ms[stage])
         self.counts["stages_run"] += 1
         self._own_trust.worked()
-        if self._audits and planner:
-            self._audits.worked(elapsed_ms, planner.pressure >= 1)
+        if self._audits and dispatcher:
+            self._audits.worked(elapsed_ms, dispatcher.pressure >= 1)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
         token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
         following = Job(token, job.expires_ms, finished.data, codec=self._topology.codec)
@@ -276,10 +276,10 @@ class Core:
             verdict and self.adaptation.is_confident(stage, verdict.confidence)
         ):
             self._answer(token, finished.outputs, now_ms)
-        elif planner:
+        elif dispatcher:
             self._follow(
                 following,
-                planner.place(following, verdict.confidence if verdict else None, self.outputs, now_ms),
+                dispatcher.place(following, verdict.confidence if verdict else None, self.outputs, now_ms),
                 now_ms,
             )
         else:
@@ -290,8 +290,8 @@ class Core:
                 or not self._scheduler.offloads(len(self.inputs), len(self.outputs))
             )
             (self.inputs if stays else self.outputs).add(following)
-        if planner:
-            planner.ran(job, len(self.inputs) > queued, now_ms)
+        if dispatcher:
+            dispatcher.ran(job, len(self.inputs) > queued, now_ms)
 
     def _answer(self, token: Token, outputs: tuple[WireTensor, ...] | None, now_ms: float) -> None:
         if outputs and sum(len(tensor.data) for tensor in outputs) > MAX_OUTPUT_BYTES:
@@ -314,15 +314,15 @@ class Core:
         self._timer_ms = math.inf
         if now_ms >= self.adaptation.due_ms:
             queued = len(self.inputs) + len(self.outputs)
-            if self._planner:  # It keeps queues short, so its pressure stands in for their length.
-                queued = math.ceil(2 * self._planner.pressure * self._topology.policy.queue.t_queue3)
+            if self._dispatcher:  # It keeps queues short, so its pressure stands in for their length.
+                queued = math.ceil(2 * self._dispatcher.pressure * self._topology.policy.queue.t_queue3)
             self.adaptation.step(queued, now_ms)
         if now_ms < self._sweep_ms:
             return
         self._sweep_ms = now_ms + SWEEP_MS
         self.exchange.sweep(now_ms)
-        if self._planner:
-            self._planner.forget(now_ms)
+        if self._dispatcher:
+            self._dispatcher.forget(now_ms)
         for job in [*self.inputs, *self.outputs]:
             if job is not self._running and not self.requests.wants(job, now_ms):
                 self._discard(job)
@@ -375,11 +375,11 @@ class Core:
             self._auditing = self._audits
             self._out.append(audit)
             return
-        planner = self._planner
-        while job := (planner.next_of if planner else first_of)(filter(self._can_start, self.inputs)):
+        dispatcher = self._dispatcher
+        while job := (dispatcher.next_of if dispatcher else first_of)(filter(self._can_start, self.inputs)):
             if not self.requests.wants(job, now_ms):
                 self._discard(job)
-            elif planner and self._topology.deadline_ms and planner.is_too_late(job, now_ms):
+            elif dispatcher and self._topology.deadline_ms and dispatcher.is_too_late(job, now_ms):
                 self._dequeue(job)
                 self._abandon(job.token, Reason.DEADLINE, now_ms)
             else:
@@ -396,8 +396,8 @@ class Core:
     # Gossip
 
     def _backlog_ms(self) -> float:
-        if self._planner:
-            return round(self._planner.backlog_ms(), 3)
+        if self._dispatcher:
+            return round(self._dispatcher.backlog_ms(), 3)
         return round(sum(n * ms for n, ms in zip(self.inputs.by_stage, self._stage_ms, strict=True)), 3)
 
     def _gossip(self, now_ms: float) -> None:
@@ -419,11 +419,11 @@ class Core:
             input_queue=len(self.inputs),
             output_queue=len(self.outputs),
             backlog_ms=self._backlog_ms(),
-            work_ms=tuple(round(ms, 3) for ms in self._planner.work_ms) if self._planner else (),
+            work_ms=tuple(round(ms, 3) for ms in self._dispatcher.work_ms) if self._dispatcher else (),
             hops_ms=self.exchange.peers.hops_ms(min(sizes)) if sizes else {},
             agreement=self._audits.agreement.measured if self._audits else None,
             stage_ms=tuple(round(ms, 3) for ms in self._stage_ms),
-            threshold=round((self._planner or self.adaptation).threshold, 4),
+            threshold=round((self._dispatcher or self.adaptation).threshold, 4),
             interval_ms=round(interval_ms, 3) if interval_ms and me.node in self._topology.sources else None,
             vitals=self._told.vitals,
             counts={name: count for name, count in self.counts.items() if count},

@@ -1,4 +1,4 @@
-"""Takes tokens from the output queue to peers: where a planner placed them, or else by the thesis's rules."""
+"""Takes tokens from the output queue to peers: where a dispatcher placed them, or else by the thesis's rules."""
 
 import math
 from collections import Counter
@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
+from edgenet.core.dispatcher import Dispatcher
 from edgenet.core.exchange import Exchange
 from edgenet.core.peers import Peer
-from edgenet.core.planner import Planner
 from edgenet.core.queues import Job, JobQueue
 from edgenet.core.requests import Requests
-from edgenet.core.schedulers import ThesisScheduler
+from edgenet.core.thesis import ThesisScheduler
 from edgenet.wire.messages import Token
 from edgenet.wire.results import Reason
 
@@ -25,13 +25,13 @@ class Outbox:
         exchange: Exchange,
         requests: Requests,
         scheduler: ThesisScheduler,
-        planner: Planner | None,
+        dispatcher: Dispatcher | None,
         counts: Counter[str],
         abandon: Callable[[Token, Reason, float], None],
     ) -> None:
         self._stages, self._inputs, self._outputs = stages, inputs, outputs
         self._exchange, self._requests, self._counts, self._abandon = exchange, requests, counts, abandon
-        self._scheduler, self._planner = scheduler, planner
+        self._scheduler, self._dispatcher = scheduler, dispatcher
 
     def send(self, running: Job | None, now_ms: float) -> None:
         if not self._outputs:
@@ -82,7 +82,7 @@ class Outbox:
         if not self._requests.wants(job, now_ms):
             self._counts["stale_token"] += 1
             return
-        arrival_ms = self._planner.sent(job, peer, now_ms) if self._planner else now_ms
+        arrival_ms = self._dispatcher.sent(job, peer, now_ms) if self._dispatcher else now_ms
         remaining_ms = max(0.0, float(job.expires_ms - arrival_ms))
         self._exchange.send_token(peer, replace(job.token, remaining_ms=remaining_ms))
         self._counts["tokens_out"] += 1
@@ -90,7 +90,7 @@ class Outbox:
         if request := self._requests.of(job.token):
             checkpoint = Job(replace(job.token, tensors=()), job.expires_ms, job.data, codec=job.codec)
             request.checkpoint, request.sent_to, request.sent_ms = checkpoint, peer.name, now_ms
-            request.overdue_ms = self._planner.overdue_ms(job, peer, now_ms) if self._planner else math.inf
+            request.overdue_ms = self._dispatcher.overdue_ms(job, peer, now_ms) if self._dispatcher else math.inf
             peer.trust.tried(now_ms)
             if peer.trust.is_lost:
                 self._exchange.peers.judge(peer, now_ms)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from edgenet.core.following import Following
-from edgenet.core.schedulers import Candidate
+from edgenet.core.thesis import Candidate
 from edgenet.core.trust import Trust
 from edgenet.edge.writer import EdgeWriter
 from edgenet.topology.fleet import Topology
@@ -36,7 +36,7 @@ class Peer:
     queued: tuple[int, ...] = ()
     heard_ms: dict[int, float] = field(default_factory=dict)
     round_trips: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))
-    # Of pings with no padding, which only a planner sends.
+    # Of pings with no padding, which only a dispatcher sends.
     bare_trips: deque[float] = field(default_factory=lambda: deque(maxlen=8))
     pinged_ms: float = float("-inf")
     # Its link looks too slow to be used, and so is worth timing again soon.

@@ -24,7 +24,7 @@ class Job:
     # The peer whose credit it holds, and how much of it.
     sender: str = ""
     held_bytes: int = 0
-    # How it is to leave and, if a planner has chosen that already, for which peer.
+    # How it is to leave and, if a dispatcher has chosen that already, for which peer.
     codec: str = "raw"
     target: str = ""
 

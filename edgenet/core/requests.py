@@ -35,7 +35,7 @@ class Request:
     checkpoint: Job | None = None
     sent_to: str = ""
     sent_ms: float = 0.0
-    # When a planner would no longer expect an answer.
+    # When a dispatcher would no longer expect an answer.
     overdue_ms: float = math.inf
 
     def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
@@ -54,9 +54,10 @@ class Requests:
 
     def tune(self, topology: Topology) -> None:
         deadline_ms = topology.deadline_ms
-        # A planner ends a request just ahead of its deadline, so that the best answer so far is still on time.
+        # A dispatcher ends a request just ahead of its deadline, so that the best answer so far is still on time.
         self.life_ms = (
-            deadline_ms - topology.plans * min(EARLY_MS, deadline_ms / 20) or topology.policy.give_up_s * 1000
+            deadline_ms - topology.schedules_by_time * min(EARLY_MS, deadline_ms / 20)
+            or topology.policy.give_up_s * 1000
         )
         self.expiry_reason = Reason.DEADLINE if deadline_ms else Reason.GAVE_UP
 

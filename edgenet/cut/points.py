@@ -42,7 +42,7 @@ class Cut:
         return f"{self.bytes:>13,} bytes after {self.compute:6.1%} of the compute, at {self.after}: {tensors}{note}"
 
 
-class Costs:
+class Compute:
     """Multiply-adds for convolutions and matrix products, and one step for each value that another operator makes."""
 
     def __init__(self, flow: Flow, seen: Mapping[str, Seen]) -> None:
@@ -67,7 +67,7 @@ class Costs:
         return sum(self.of_node.get(index, 0) for index in self._flow.ancestors(names))
 
 
-def find_cuts(flow: Flow, costs: Costs) -> list[Cut]:
+def find_cuts(flow: Flow, costs: Compute) -> list[Cut]:
     """One between each two operators, wherever all that is alive there is tensors of numbers."""
     needed = flow.ancestors(flow.outputs)
     order = [index for index in flow.active_nodes if index in needed]

@@ -9,10 +9,10 @@ from html import escape
 import networkx as nx
 
 from edgenet.dataflow.bridges import directed
-from edgenet.dataflow.wiring import Channel, Kind, Wiring
+from edgenet.dataflow.wiring import ActorKind, Channel, Wiring
 
 BOX_WIDTH, BOX_HEIGHT, GAP, LANE, LABEL, MARGIN = 170, 30, 34, 14, 150, 20
-FILLS = {Kind.STATIC: "#eeeeee", Kind.CONFIGURATION: "#ffe9b3", Kind.PROCESSING: "#d9ecff"}
+FILLS = {ActorKind.STATIC: "#eeeeee", ActorKind.CONFIGURATION: "#ffe9b3", ActorKind.PROCESSING: "#d9ecff"}
 DYNAMIC_FILL, FAULT, CUT = "#9fcdf5", "#d55e00", "#009e73"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgenet.dataflow.behaviours import Instance, Resident, Setting
 from edgenet.dataflow.fifo import Fifo
-from edgenet.dataflow.wiring import Channel, Kind, Port, Wiring
+from edgenet.dataflow.wiring import ActorKind, Channel, Port, Wiring
 from edgenet.engine.sessions import Processor
 
 
@@ -43,7 +43,7 @@ class Running:
         self._limits = {
             one.source.name: wiring.control_from[one.source].rates for one in controls if one.source.actor == name
         }
-        self._idles = wiring.kinds[name] is Kind.PROCESSING
+        self._idles = wiring.kinds[name] is ActorKind.PROCESSING
 
         def end(port: Port, channel: Channel) -> _End:
             row = None if channel.is_control else wiring.control_of.get(port)

@@ -38,7 +38,7 @@ class Graph:
         self._edges: list[schema.Edge] = []
         self._controls: list[schema.Control] = []
         self._mapping: dict[str, schema.Placement] = {}
-        self._network: schema.Network | None = None
+        self._network: schema.NetworkKeys | None = None
         # For each port of a model in parts, the ports of the parts that stand for it.
         self._aliases: dict[str, list[str]] = {}
         # By such a model's first input, the edges between its parts.
@@ -91,7 +91,7 @@ class Graph:
 
     def distribute(self, **keys: Any) -> None:
         """Takes `cut`, `devices`, `servers`, `send`, `brokers`, `buffer_mb` and `emulate`."""
-        self._network = _keys(schema.Network, "network", keys)
+        self._network = _keys(schema.NetworkKeys, "network", keys)
 
     def _add(self, name: str, actor: Actor) -> None:
         if _checked(name) in self._actors:
@@ -110,7 +110,7 @@ class Contents:
     edges: list[schema.Edge]
     controls: list[schema.Control]
     mapping: dict[str, schema.Placement]
-    network: schema.Network | None
+    network: schema.NetworkKeys | None
 
     @classmethod
     def of(cls, graph: Graph) -> "Contents":

@@ -24,7 +24,7 @@ class InterfaceEdge:
 
 @dataclass(frozen=True)
 class NetworkGraph:
-    settings: schema.Network
+    settings: schema.NetworkKeys
     partition: Channel
     device_actors: tuple[str, ...]
     server_actors: tuple[str, ...]
@@ -48,7 +48,7 @@ def build_network(wiring: Wiring, bridges: Bridges) -> NetworkGraph | None:
     mapped: dict[str, str] = {name: node for name in graph.actors if (node := graph.placement(name).node)}
     if graph.network is None and "server" not in mapped.values():
         return None
-    settings = graph.network or schema.Network()
+    settings = graph.network or schema.NetworkKeys()
     safe = [channel for channel in wiring.edges if bridges.is_safe(channel)]  # Step 1.
     choices = f"It can be cut at {names(safe, 12)}." if safe else "It has no edge at which it can be cut."
     partition = _named(wiring, settings.cut, choices) if settings.cut else _mapped(wiring, mapped, safe, choices)  # 2.

@@ -17,7 +17,7 @@ from edgenet.dataflow.behaviours import PythonBehaviour
 from edgenet.dataflow.graph import Actor, Graph
 from edgenet.dataflow.interface import InputPorts, OutputPorts
 from edgenet.dataflow.network import NetworkGraph
-from edgenet.dataflow.runtime import ActorError, Runtime
+from edgenet.dataflow.runtime import ActorError, GraphRuntime
 from edgenet.dataflow.wiring import Port, Wiring
 from edgenet.errors import InputError, suggest
 
@@ -77,7 +77,7 @@ class GraphNode:
         self._read = 0
         if node is not None:
             wiring = self._one_side(checked, node)
-        self._runtime = Runtime(wiring, self._emit, count)
+        self._runtime = GraphRuntime(wiring, self._emit, count)
         self._duration_s = 0.0
 
     def _one_side(self, checked: Checked, node: str) -> Wiring:

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from edgenet.dataflow.wiring import Channel, Finding, Kind, Port, Wiring
+from edgenet.dataflow.wiring import ActorKind, Channel, Finding, Port, Wiring
 from edgenet.errors import names
 
 LINKED = "Linked port control rule"
@@ -19,11 +19,11 @@ ENCAPSULATION = "Encapsulation rule"
 SWITCH = "Switch subgraph"
 SYMMETRIC = "Symmetric rates"
 
-_OPENS, _CLOSES = (Kind.OPENER, Kind.TWO_SIDED), (Kind.CLOSER, Kind.TWO_SIDED)
+_OPENS, _CLOSES = (ActorKind.OPENER, ActorKind.TWO_SIDED), (ActorKind.CLOSER, ActorKind.TWO_SIDED)
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkedPorts:
     """A dynamic output of a dynamic actor, the dynamic inputs that it is linked to, and the actors between them."""
 
     start: Port
@@ -35,12 +35,12 @@ class Link:
         return {(self.start.actor, end.actor) for end in self.ends}
 
 
-def find_links(wiring: Wiring) -> list[Link]:
+def find_links(wiring: Wiring) -> list[LinkedPorts]:
     starts = [one.source for one in wiring.edges if one.source in wiring.control_of]
     return [_follow(wiring, port) for port in dict.fromkeys(starts) if wiring.kinds[port.actor] in _OPENS]
 
 
-def _follow(wiring: Wiring, start: Port) -> Link:
+def _follow(wiring: Wiring, start: Port) -> LinkedPorts:
     """A switch that is opened on the way must close again before the one that `start` opened can."""
     pending = deque((channel, 0) for channel in wiring.outputs[start.actor] if channel.source == start)
     reached: dict[str, None] = {}
@@ -63,10 +63,12 @@ def _follow(wiring: Wiring, start: Port) -> Link:
         if (actor := back.pop()) in reached and actor not in leading:
             leading.add(actor)
             back += [channel.source.actor for channel in wiring.inputs[actor]]
-    return Link(start, tuple(channel.sink for channel in arrivals), tuple(name for name in reached if name in leading))
+    return LinkedPorts(
+        start, tuple(channel.sink for channel in arrivals), tuple(name for name in reached if name in leading)
+    )
 
 
-def rule_findings(wiring: Wiring, links: list[Link]) -> list[Finding]:
+def rule_findings(wiring: Wiring, links: list[LinkedPorts]) -> list[Finding]:
     pairs_of: dict[str, set[tuple[str, str]]] = defaultdict(set)
     for link in links:
         for actor in link.chain:
@@ -84,10 +86,12 @@ def rule_findings(wiring: Wiring, links: list[Link]) -> list[Finding]:
     return list(dict.fromkeys(found))
 
 
-def _linked_port_control(wiring: Wiring, links: list[Link]) -> Iterator[Finding]:
+def _linked_port_control(wiring: Wiring, links: list[LinkedPorts]) -> Iterator[Finding]:
     for link in links:
         control = wiring.control_of[link.start]
-        inner = [port for actor in link.chain if wiring.kinds[actor] is Kind.PROCESSING for port in wiring.ports(actor)]
+        inner = [
+            port for actor in link.chain if wiring.kinds[actor] is ActorKind.PROCESSING for port in wiring.ports(actor)
+        ]
         for port in (*inner, *link.ends):
             if (other := wiring.control_of[port]) is not control:
                 problem = (
@@ -113,7 +117,7 @@ def _between(pairs: set[tuple[str, str]]) -> str:
 
 def _connecting_subchain(wiring: Wiring, pairs_of: dict[str, set[tuple[str, str]]]) -> Iterator[Finding]:
     for actor, pairs in pairs_of.items():
-        if wiring.kinds[actor] not in (Kind.STATIC, Kind.PROCESSING):
+        if wiring.kinds[actor] not in (ActorKind.STATIC, ActorKind.PROCESSING):
             problem = f"{actor} lies {_between(pairs)}, but is a {wiring.kinds[actor].value}"
             yield Finding(SUBCHAIN, (actor,), problem, "Switches do not nest: put one after the other.")
         elif len(pairs) > 1:
@@ -123,7 +127,7 @@ def _connecting_subchain(wiring: Wiring, pairs_of: dict[str, set[tuple[str, str]
 
 def _single_sided(wiring: Wiring) -> Iterator[Finding]:
     for actor, kind in wiring.kinds.items():
-        if kind is Kind.TWO_SIDED:
+        if kind is ActorKind.TWO_SIDED:
             static = names(dict.fromkeys(port for port in wiring.ports(actor) if port not in wiring.control_of))
             problem = f"{actor} has dynamic inputs and dynamic outputs, beside the static {static}"
             yield Finding(SINGLE_SIDED, (actor,), problem, "Split it in two, or make all of its ports dynamic.")
@@ -148,7 +152,7 @@ def _encapsulation(wiring: Wiring, pairs_of: dict[str, set[tuple[str, str]]]) ->
                 yield Finding(ENCAPSULATION, (inner.actor, outer.actor), problem, f"List {outer} under the control.")
 
 
-def _unlinked(wiring: Wiring, links: list[Link], pairs_of: dict[str, set[tuple[str, str]]]) -> Iterator[Finding]:
+def _unlinked(wiring: Wiring, links: list[LinkedPorts], pairs_of: dict[str, set[tuple[str, str]]]) -> Iterator[Finding]:
     linked = {port for link in links if link.ends for port in (link.start, *link.ends)}
     for port in wiring.control_of:
         if port not in linked and port.actor not in pairs_of:
@@ -157,7 +161,7 @@ def _unlinked(wiring: Wiring, links: list[Link], pairs_of: dict[str, set[tuple[s
             yield Finding(SWITCH, (port.actor,), problem, remedy)
 
 
-def _switches(wiring: Wiring, links: list[Link]) -> Iterator[Finding]:
+def _switches(wiring: Wiring, links: list[LinkedPorts]) -> Iterator[Finding]:
     """Each has exactly two dynamic actors and one configuration actor, none of which is in another."""
     configurers: dict[tuple[str, str], set[str]] = defaultdict(set)
     for link in links:
@@ -171,11 +175,11 @@ def _switches(wiring: Wiring, links: list[Link]) -> Iterator[Finding]:
             problem = f"the switch {_between({pair})} is configured by {names(sorted(actors))}"
             yield Finding(SWITCH, (*pair, *sorted(actors)), problem, "Let one actor give all of its controls.")
     for actor, pairs in member_of.items():
-        if len(pairs) > 1 and wiring.kinds[actor] is not Kind.TWO_SIDED:
+        if len(pairs) > 1 and wiring.kinds[actor] is not ActorKind.TWO_SIDED:
             problem = f"{actor} belongs to the switches {_between(pairs)}"
             yield Finding(SWITCH, (actor,), problem, "Give each switch its own dynamic and configuration actors.")
     for actor in sorted(wiring.configurers):
-        if wiring.kinds[actor] is not Kind.CONFIGURATION:
+        if wiring.kinds[actor] is not ActorKind.CONFIGURATION:
             problem = f"{actor} gives a control, and has dynamic ports too"
             yield Finding(SWITCH, (actor,), problem, "Move the decision into an actor of its own.")
     for channel in wiring.edges:

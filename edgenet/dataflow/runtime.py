@@ -41,7 +41,7 @@ def _blaming(actor: str, when: str) -> Iterator[None]:
         raise ActorError(actor, when, error) from error
 
 
-class Runtime:
+class GraphRuntime:
     def __init__(self, wiring: Wiring, on_output: OnOutput, count: int | None = None) -> None:
         """`on_output` gets what an actor with no outputs returns, and its firing's number, under the runtime's lock."""
         self._wiring, self._on_output = wiring, on_output

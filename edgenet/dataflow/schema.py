@@ -58,7 +58,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     cores: Several | None = None
 
 
-class Network(Struct, frozen=True, kw_only=True):
+class NetworkKeys(Struct, frozen=True, kw_only=True):
     cut: str | None = None
     devices: Several | list[Name] = 1
     servers: Several | list[Name] = 1
@@ -83,4 +83,4 @@ class GraphFile(Struct, frozen=True, kw_only=True):
     edges: list[Edge] = []
     controls: list[Control] = []
     mapping: dict[str, Placement] = {}
-    network: Network | None = None
+    network: NetworkKeys | None = None

@@ -37,7 +37,7 @@ class Port(NamedTuple):
         return cls(*text.split(".", 1))
 
 
-class Kind(str, Enum):
+class ActorKind(str, Enum):
     STATIC = "static processing actor"
     CONFIGURATION = "configuration actor"
     OPENER = "dynamic actor, with dynamic outputs"
@@ -180,11 +180,15 @@ class Wiring:
     def ports(self, actor: str) -> list[Port]:
         return [one.sink for one in self.inputs[actor]] + [one.source for one in self.outputs[actor]]
 
-    def _kind(self, actor: str) -> Kind:
+    def _kind(self, actor: str) -> ActorKind:
         takes = any(channel.sink in self.control_of for channel in self.inputs[actor])
         gives = any(channel.source in self.control_of for channel in self.outputs[actor])
         if takes and gives:
-            return Kind.PROCESSING if all(port in self.control_of for port in self.ports(actor)) else Kind.TWO_SIDED
+            return (
+                ActorKind.PROCESSING
+                if all(port in self.control_of for port in self.ports(actor))
+                else ActorKind.TWO_SIDED
+            )
         if takes or gives:
-            return Kind.CLOSER if takes else Kind.OPENER
-        return Kind.CONFIGURATION if actor in self.configurers else Kind.STATIC
+            return ActorKind.CLOSER if takes else ActorKind.OPENER
+        return ActorKind.CONFIGURATION if actor in self.configurers else ActorKind.STATIC

@@ -14,7 +14,7 @@ from edgenet.bundle.arrays import Input, given_arrays
 from edgenet.bundle.manifest import EXAMPLE, Bundle
 from edgenet.engine.sessions import Processor, RunFailed, Session
 from edgenet.errors import InputError
-from edgenet.topology.schema import Outputs
+from edgenet.topology.schema import OutputKeys
 from edgenet.wire import tensors as codecs
 from edgenet.wire.messages import Verdict
 from edgenet.wire.tensors import Tensors, WireTensor
@@ -33,7 +33,7 @@ class Engine:
         self._manifest = manifest = bundle.manifest
         held = range(bundle.stage_count) if held is None else held
         self._sessions: dict[str, Session] = {}
-        self.top_k = Outputs().top_k
+        self.top_k = OutputKeys().top_k
         # As at warm-up.
         self._code_shapes: dict[int, tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count

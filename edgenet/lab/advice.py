@@ -47,7 +47,7 @@ def _to_share(topology: Topology, peers: Mapping[str, State]) -> str | None:
     """What it would take for peers to run the first stage; None if they may already."""
     if not any(0 in state.stages for state in peers.values()):
         return "Give a peer stage 0" + ("" if topology.policy.share_inputs else " and set policy.share_inputs = true")
-    if not topology.plans:
+    if not topology.schedules_by_time:
         return 'Set policy.share_inputs = true and scheduler = "deadline"'
     return None if topology.policy.share_inputs else "Set policy.share_inputs = true"
 

@@ -23,7 +23,7 @@ from edgenet.wire.experiments import Experiment, OwnFeed
 from edgenet.wire.messages import Confirmation, unpack, unpack_state
 from edgenet.wire.results import Reason, Result
 from edgenet.wire.tensors import Malformed
-from edgenet.wire.topics import OPERATOR, Kind, Topics
+from edgenet.wire.topics import OPERATOR, TopicKind, Topics
 
 FIND_MS = 10_000.0
 # How long after the origin must have given up its result may still be on the way.
@@ -77,7 +77,7 @@ class Replay:
     def run(self) -> None:
         topics, sources = self._topics, self._schedule.sources
         self._topology.require_broker()
-        kinds: tuple[Kind, ...] = ("results", "accepted")
+        kinds: tuple[TopicKind, ...] = ("results", "accepted")
         filters = [topics.of("+", "state"), *(topics.of(node, kind) for node in sources for kind in kinds)]
         filters += [topics.of("+", "control", OPERATOR)] if self._conductor else []
         login = find_credentials(None, self._topology.brokers, None)

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from edgenet.agent.inference import identity_of
 from edgenet.agent.network import BULK
-from edgenet.agent.schedulers import own_scheduler
+from edgenet.agent.own_scheduler import own_scheduler
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.core import events as ev

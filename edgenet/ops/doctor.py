@@ -11,7 +11,7 @@ from edgenet.agent.vitals import read_vitals
 from edgenet.errors import EdgenetError, InputError
 from edgenet.ops.broker_checks import check_broker
 from edgenet.ops.finding import Finding
-from edgenet.ops.link import Link
+from edgenet.ops.operator import Operator
 from edgenet.release import VERSION
 from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
 from edgenet.topology.load import Written
@@ -52,26 +52,26 @@ def diagnose(written: Written, node: str | None) -> Diagnosis:
     topology = written.without_model()
     if node:
         topology.require_node(node)
-    link, findings = Link(topology, [], lambda *_: None, node), list(_check_machine(topology, node))
-    role = link.login and link.login.role
+    operator, findings = Operator(topology, [], lambda *_: None, node), list(_check_machine(topology, node))
+    role = operator.login and operator.login.role
     if role == "node" and not node:
         raise InputError("These credentials are a node's. Say which with --node.")
     party = node if node and role != "operator" else OPERATOR
     with contextlib.ExitStack() as stack:
-        stack.push(link)
-        try_all(link.connections)
-        reached = [str(one.broker) for one in link.connections if one.up]
+        stack.push(operator)
+        try_all(operator.connections)
+        reached = [str(one.broker) for one in operator.connections if one.up]
         if reached:
-            link.find_nodes()
+            operator.find_nodes()
             time.sleep(2 * topology.policy.gossip_ms / 1000)  # For a node that is not in the file.
-        online = link.online()
+        online = operator.online()
     for broker in topology.brokers:
-        findings += check_broker(broker, link.topics, party, link.login)
-    if node and not link.standing.models.of(node):
+        findings += check_broker(broker, operator.topics, party, operator.login)
+    if node and not operator.standing.models.of(node):
         findings += _check_model(written)
     if online or not any(one.kind in ("broker_refuses", "broker_unreachable") for one in findings):
-        findings += [*_check_presence(topology, online, link.strangers), *_check_sameness(topology, online)]
-    if any(state.revision > link.standing.revision for state in online.values()):
+        findings += [*_check_presence(topology, online, operator.strangers), *_check_sameness(topology, online)]
+    if any(state.revision > operator.standing.revision for state in online.values()):
         problem = "The brokers have lost the standing orders, so a node that is new or was away does not get them."
         findings.append(Finding("orders_lost", "the fleet", problem, f"Run `edgenet set {topology.title}`."))
     told = {(node, one.kind) for one in findings if one.where == HERE}

@@ -13,7 +13,7 @@ from edgenet.agent.alarms import now_ms
 from edgenet.agent.transfer import Transfers
 from edgenet.bundle.manifest import MANIFEST, Bundle
 from edgenet.errors import EdgenetError, InputError
-from edgenet.ops.link import Link
+from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
 from edgenet.transport.credentials import refuse_role
 from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, unpack, unpack_json
@@ -39,46 +39,48 @@ class Outcome(Struct):
 
 class Rollout:
     def __init__(self, topology: Topology) -> None:
-        self._link = Link(topology, [("control", OPERATOR), ("control", OPERATOR + FILES)], self._hear)
-        refuse_role(self._link.login, "node")
+        self._operator = Operator(topology, [("control", OPERATOR), ("control", OPERATOR + FILES)], self._hear)
+        refuse_role(self._operator.login, "node")
         self._id = secrets.token_hex(4)
         self._replies: dict[str, Confirmation] = {}
         self._lent: tuple[Pushed, Bundle] | None = None
         self._transfers = Transfers(self._send, len(topology.brokers), self._locate)
 
     def __enter__(self) -> "Rollout":
-        link = self._link.__enter__()
+        operator = self._operator.__enter__()
         try:
-            self.online = link.find_nodes()
+            self.online = operator.find_nodes()
             if not self.online:
                 raise EdgenetError(
-                    f"No node of the fleet {link.topology.name} is online. `edgenet doctor` may tell why."
+                    f"No node of the fleet {operator.topology.name} is online. `edgenet doctor` may tell why."
                 )
             self.standing = self._newest_orders()
         except BaseException:
-            link.__exit__()
+            operator.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._link.__exit__()
+        self._operator.__exit__()
 
     def _newest_orders(self) -> Standing:
         """If the brokers have lost them, it takes them from a node and gives them back."""
         node = max(self.online, key=lambda name: self.online[name].revision)
-        with self._link.changed:
-            if self._link.changed.wait_for(lambda: self._link.standing.revision >= self.online[node].revision, 1):
-                return self._link.standing
+        with self._operator.changed:
+            if self._operator.changed.wait_for(
+                lambda: self._operator.standing.revision >= self.online[node].revision, 1
+            ):
+                return self._operator.standing
         try:
             text = b"".join(self._transfers.pieces(node, None, STANDING_FILE, MAX_SMALL_BYTES))
             standing = unpack_json(text, Standing)
         except (EdgenetError, Malformed) as error:
             raise EdgenetError(f"The brokers have lost the standing orders, and {node} gave none: {error}.") from None
-        self._link.publish("standing", "", text)
+        self._operator.publish("standing", "", text)
         return standing
 
     def _send(self, to: str, payload: bytes, broker: int) -> None:
-        self._link.publish("control", to + FILES, payload, broker)
+        self._operator.publish("control", to + FILES, payload, broker)
 
     def _locate(self, wanted: Fetch) -> Path | None:
         if self._lent and wanted.bundle == self._lent[0].digest:
@@ -95,9 +97,11 @@ class Rollout:
                 self._replies[address.node] = reply
 
     def outcome(self) -> Outcome:
-        online = self._link.online()
+        online = self._operator.online()
         confirmed = {node: one.model for node, one in online.items() if one.revision >= self.standing.revision}
-        return Outcome(self.standing, confirmed, [node for node in self._link.topology.nodes if node not in confirmed])
+        return Outcome(
+            self.standing, confirmed, [node for node in self._operator.topology.nodes if node not in confirmed]
+        )
 
     def change(
         self,
@@ -111,15 +115,15 @@ class Rollout:
         if len(payload := msgspec.json.encode(proposal)) > MAX_SMALL_BYTES:
             raise InputError(f"The standing orders would be over the limit of {MAX_SMALL_BYTES >> 10} KiB.")
         try:
-            for waited_ms in self._repeating(lambda: self._link.publish("proposal", "", payload)):
+            for waited_ms in self._repeating(lambda: self._operator.publish("proposal", "", payload)):
                 progress(self._replies.copy())
                 if self._are_ready(waited_ms):
                     break
         except BaseException:
-            self._link.publish("proposal", "", msgspec.json.encode(replace(proposal, lease_ms=0)))
+            self._operator.publish("proposal", "", msgspec.json.encode(replace(proposal, lease_ms=0)))
             raise
         self.standing = standing
-        for waited_ms in self._repeating(lambda: self._link.publish("standing", "", msgspec.json.encode(standing))):
+        for waited_ms in self._repeating(lambda: self._operator.publish("standing", "", msgspec.json.encode(standing))):
             late = self.online.keys() & self.outcome().away
             if not late:
                 break
@@ -138,8 +142,12 @@ class Rollout:
             yield now_ms() - start_ms
 
     def _are_ready(self, waited_ms: float) -> bool:
-        with self._link.changed:
-            replies, heard_ms, states = self._replies.copy(), self._link.heard_ms.copy(), self._link.states.copy()
+        with self._operator.changed:
+            replies, heard_ms, states = (
+                self._replies.copy(),
+                self._operator.heard_ms.copy(),
+                self._operator.states.copy(),
+            )
         for node, before in self.online.items():
             reply = replies.get(node)
             if reply and reply.refused:

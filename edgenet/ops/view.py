@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from edgenet.agent.alarms import now_ms
 from edgenet.bundle.manifest import MAX_STAGES
-from edgenet.ops.link import Link
+from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State, StreamState
 from edgenet.wire.results import Reason, Result
@@ -86,7 +86,7 @@ class _Second:
 
 class FleetView:
     def __init__(self, topology: Topology) -> None:
-        self.link = Link(topology, [("results", "")], self._hear)
+        self.operator = Operator(topology, [("results", "")], self._hear)
         self._started_ms = now_ms()
         self._readings: dict[str, deque[tuple[float, State]]] = {node: deque() for node in topology.nodes}
         self._seconds: dict[int, _Second] = {}
@@ -94,7 +94,7 @@ class FleetView:
         self._recent: deque[Result] = deque(maxlen=RECENT)
 
     def _hear(self, address: Address, payload: bytes, _broker: int) -> None:
-        if address.kind == "state" and (state := self.link.states.get(address.node)):
+        if address.kind == "state" and (state := self.operator.states.get(address.node)):
             readings = self._readings[address.node]
             if readings and (readings[-1][1].boot, readings[-1][1].model) != (state.boot, state.model):
                 readings.clear()
@@ -129,9 +129,9 @@ class FleetView:
         self._recent.appendleft(replace(result, input=result.input[:MAX_TEXT], outputs=None))
 
     def snapshot(self) -> Snapshot:
-        link, topology = self.link, self.link.topology
-        with link.changed:
-            online, now_s = link.online(), int(now_ms() // 1000)
+        operator, topology = self.operator, self.operator.topology
+        with operator.changed:
+            online, now_s = operator.online(), int(now_ms() // 1000)
             seconds = [self._seconds.get(at) or _Second() for at in range(now_s - WINDOW_S, now_s)]
             whole = seconds[-max(1, min(3, now_s - int(self._started_ms // 1000) - 1)) :]
             exits = sum((second.exits for second in seconds), Counter[int]())
@@ -139,8 +139,8 @@ class FleetView:
             return Snapshot(
                 fleet=topology.name,
                 shape=topology.file.shape,
-                brokers={str(one.broker): "" if one.up else one.problem or "no answer" for one in link.connections},
-                settings=link.standing.settings,
+                brokers={str(one.broker): "" if one.up else one.problem or "no answer" for one in operator.connections},
+                settings=operator.standing.settings,
                 nodes=[self._node(name, online.get(name)) for name in topology.nodes],
                 links=[one for name in online for one in self._links(name, online)],
                 answers_per_s=round(sum(second.answers for second in whole) / len(whole), 1),
@@ -158,7 +158,7 @@ class FleetView:
         return round(1000 * max(0, total(last) - total(first)) / (last_ms - first_ms), 1)
 
     def _node(self, name: str, state: State | None) -> NodeView:
-        role = self.link.topology.file.nodes[name].role
+        role = self.operator.topology.file.nodes[name].role
         if state is None:
             return NodeView(name, role, "offline")
 

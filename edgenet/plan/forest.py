@@ -11,7 +11,7 @@ from sklearn.ensemble import RandomForestRegressor
 from edgenet.build.survey import survey
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import InputError, names
-from edgenet.plan.layers import Kind, Layer, layers_of, plain_layer
+from edgenet.plan.layers import Layer, LayerKind, layers_of, plain_layer
 from edgenet.plan.profile import Calibration
 from edgenet.plan.routes import Floats
 from edgenet.wire.tensors import Tensors
@@ -65,7 +65,7 @@ def predict_stages(
         found = layers_of(flow, costs)
         strangers |= {one.nodes[0].op_type for one in found if not one.is_known}
         # At each end of a stage, the runtime copies tensors into or out of its own layout.
-        ends = [plain_layer(Kind.COPY, costs.shapes.get(name, ())) for name in (*flow.inputs, *flow.outputs)]
+        ends = [plain_layer(LayerKind.COPY, costs.shapes.get(name, ())) for name in (*flow.inputs, *flow.outputs)]
         stages.append([*(one.layer for one in found), *ends])
     if strangers:
         log.warning("The calibration has nothing like %s, so the times may be far off.", names(sorted(strangers)))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from edgenet.cut.flow import Flow
-from edgenet.cut.points import FUSED, VIEWS, Costs
+from edgenet.cut.points import FUSED, VIEWS, Compute
 
 
-class Kind(IntEnum):
+class LayerKind(IntEnum):
     """Calibrations store these numbers."""
 
     CONVOLUTION = 0
@@ -41,11 +41,11 @@ class Layer(NamedTuple):
     @property
     def places(self) -> int:
         """For which it gives a value in each channel."""
-        return self.side if self.kind == Kind.PRODUCT else math.ceil(self.side / self.stride) ** 2
+        return self.side if self.kind == LayerKind.PRODUCT else math.ceil(self.side / self.stride) ** 2
 
     @property
     def weights(self) -> int:
-        return (self.kind <= Kind.PRODUCT) * self.channels_in * self.channels_out * self.kernel**2 // self.groups
+        return (self.kind <= LayerKind.PRODUCT) * self.channels_in * self.channels_out * self.kernel**2 // self.groups
 
     @property
     def steps(self) -> int:
@@ -59,16 +59,16 @@ class Layer(NamedTuple):
 
 _KINDS = {
     **dict.fromkeys(
-        ("Sigmoid", "Tanh", "Softmax", "LogSoftmax", "Erf", "Exp", "Gelu", "LayerNormalization"), Kind.SMOOTH
+        ("Sigmoid", "Tanh", "Softmax", "LogSoftmax", "Erf", "Exp", "Gelu", "LayerNormalization"), LayerKind.SMOOTH
     ),
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Sum"), Kind.PAIR),
-    **dict.fromkeys(("Concat", "Transpose", "Slice", "Split", "Pad", "Gather", "Resize"), Kind.COPY),
-    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool", "ReduceMean"), Kind.GLOBAL_POOL),
-    **dict.fromkeys(("Gemm", "MatMul"), Kind.PRODUCT),
-    **dict.fromkeys((*FUSED, "HardSwish", "Cast"), Kind.CHEAP),
-    "Conv": Kind.CONVOLUTION,
-    "MaxPool": Kind.MAX_POOL,
-    "AveragePool": Kind.MEAN_POOL,
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Sum"), LayerKind.PAIR),
+    **dict.fromkeys(("Concat", "Transpose", "Slice", "Split", "Pad", "Gather", "Resize"), LayerKind.COPY),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool", "ReduceMean"), LayerKind.GLOBAL_POOL),
+    **dict.fromkeys(("Gemm", "MatMul"), LayerKind.PRODUCT),
+    **dict.fromkeys((*FUSED, "HardSwish", "Cast"), LayerKind.CHEAP),
+    "Conv": LayerKind.CONVOLUTION,
+    "MaxPool": LayerKind.MAX_POOL,
+    "AveragePool": LayerKind.MEAN_POOL,
 }
 
 
@@ -82,7 +82,7 @@ class Found(NamedTuple):
         return self.nodes[0].op_type in _KINDS
 
 
-def layers_of(flow: Flow, costs: Costs) -> list[Found]:
+def layers_of(flow: Flow, costs: Compute) -> list[Found]:
     readers = Counter([*(name for names in flow.reads for name in names), *flow.outputs])
     found: list[Found] = []
     # By a tensor that one operator alone reads, the convolution or product that could take that operator in.
@@ -95,12 +95,12 @@ def layers_of(flow: Flow, costs: Costs) -> list[Found]:
             host.nodes.append(node)
         elif node.op_type not in VIEWS and shapes[-1]:
             found.append(host := Found(_layer(node, shapes), [node]))
-        if host and host.layer.kind <= Kind.PRODUCT and readers[node.output[0]] == 1:
+        if host and host.layer.kind <= LayerKind.PRODUCT and readers[node.output[0]] == 1:
             open_ends[node.output[0]] = host
     return found
 
 
-def plain_layer(kind: Kind, shape: Sequence[int]) -> Layer:
+def plain_layer(kind: LayerKind, shape: Sequence[int]) -> Layer:
     """One that gives a tensor of this shape, value by value."""
     channels = max(1, math.prod(shape[:2]))
     return Layer(kind, channels, channels, _side(shape))
@@ -111,14 +111,14 @@ def _side(shape: Sequence[int]) -> int:
 
 
 def _layer(node: NodeProto, shapes: list[tuple[int, ...]]) -> Layer:
-    kind, taken, given = _KINDS.get(node.op_type, Kind.SMOOTH), shapes[0], shapes[-1]
+    kind, taken, given = _KINDS.get(node.op_type, LayerKind.SMOOTH), shapes[0], shapes[-1]
     settings = {one.name: list(one.ints) or [one.i] for one in node.attribute}
-    if kind == Kind.PRODUCT:
+    if kind == LayerKind.PRODUCT:
         return Layer(kind, taken[-1], given[-1], math.prod(given[:-1]))
-    if kind > Kind.MEAN_POOL:
-        return plain_layer(kind, taken if kind == Kind.GLOBAL_POOL else given)
+    if kind > LayerKind.MEAN_POOL:
+        return plain_layer(kind, taken if kind == LayerKind.GLOBAL_POOL else given)
     kernel = _side([1, 1, *settings.get("kernel_shape", shapes[1][2:])])
     stride, groups = settings.get("strides", [1])[0], settings.get("group", [1])[0]
-    kind = Kind.DEPTHWISE if 1 < groups == taken[1] else kind
+    kind = LayerKind.DEPTHWISE if 1 < groups == taken[1] else kind
     # From the output's size, which also allows for padding.
     return Layer(kind, taken[1], given[1], stride * _side([1, 1, given[0], *given[2:]]), kernel, stride, groups)

@@ -5,36 +5,36 @@ import random
 
 import onnx
 
-from edgenet.plan.layers import Kind, Layer
+from edgenet.plan.layers import Layer, LayerKind
 from edgenet.wire.measuring import Specimen
 
 # So that a Pi gets through enough of them.
 MAX_STEPS, MAX_VALUES = 1_000_000_000, 12_000_000
 _SHARES = (12, 4, 2, 1, 0.5, 1, 0.5, 1, 1, 1)
 _BODIES = {
-    Kind.CONVOLUTION: "Conv<{window}, group={groups}>(x, w)",
-    Kind.DEPTHWISE: "Conv<{window}, group={groups}>(x, w)",
-    Kind.PRODUCT: "Gemm(x, w)",
-    Kind.MAX_POOL: "MaxPool<{window}>(x)",
-    Kind.MEAN_POOL: "AveragePool<{window}>(x)",
-    Kind.GLOBAL_POOL: "GlobalAveragePool(x)",
-    Kind.CHEAP: "Relu(x)",
-    Kind.SMOOTH: "Sigmoid(x)",
-    Kind.PAIR: "Add(x, y)",
-    Kind.COPY: "Concat<axis=1>(x)",
+    LayerKind.CONVOLUTION: "Conv<{window}, group={groups}>(x, w)",
+    LayerKind.DEPTHWISE: "Conv<{window}, group={groups}>(x, w)",
+    LayerKind.PRODUCT: "Gemm(x, w)",
+    LayerKind.MAX_POOL: "MaxPool<{window}>(x)",
+    LayerKind.MEAN_POOL: "AveragePool<{window}>(x)",
+    LayerKind.GLOBAL_POOL: "GlobalAveragePool(x)",
+    LayerKind.CHEAP: "Relu(x)",
+    LayerKind.SMOOTH: "Sigmoid(x)",
+    LayerKind.PAIR: "Add(x, y)",
+    LayerKind.COPY: "Concat<axis=1>(x)",
 }
 
 
 def made_up_layers(count: int) -> list[Layer]:
     chance, layers = random.Random(0), dict[Layer, None]()
     while len(layers) < count:
-        layer = _made_up(chance.choices(list(Kind), _SHARES)[0], chance)
+        layer = _made_up(chance.choices(list(LayerKind), _SHARES)[0], chance)
         if layer.steps <= MAX_STEPS and layer.values <= MAX_VALUES:
             layers[layer] = None
     return list(layers)
 
 
-def _made_up(kind: Kind, chance: random.Random) -> Layer:
+def _made_up(kind: LayerKind, chance: random.Random) -> Layer:
     def about(low: float, high: float) -> int:
         return round(math.exp(chance.uniform(math.log(low), math.log(high))))
 
@@ -43,15 +43,15 @@ def _made_up(kind: Kind, chance: random.Random) -> Layer:
         step = chance.choice((2, 8, 8, 16, 16, 32, 32, 32))
         return step * math.ceil(about(600 / side, 14_000 / side) / step) if side > 1 else step * about(1, 64)
 
-    if kind == Kind.PRODUCT:
+    if kind == LayerKind.PRODUCT:
         return Layer(kind, about(64, 9000), about(8, 4096), chance.choice((1, 1, 1, about(2, 400))))
     side = chance.choice((7, 7, 14, 14, 28, 28, 56, 112, about(4, 256), about(4, 256), about(4, 64)))
     stride, width = chance.choice((1, 1, 1, 2)), channels(side)
-    if kind == Kind.DEPTHWISE:
+    if kind == LayerKind.DEPTHWISE:
         return Layer(kind, width, width, side, chance.choice((3, 3, 5, 7)), stride, width)
-    if kind in (Kind.MAX_POOL, Kind.MEAN_POOL):
+    if kind in (LayerKind.MAX_POOL, LayerKind.MEAN_POOL):
         return Layer(kind, width, width, side, chance.choice((2, 3)), 3 - stride)
-    if kind != Kind.CONVOLUTION:
+    if kind != LayerKind.CONVOLUTION:
         return Layer(kind, width, width, side)
     if (draw := chance.random()) < 0.05:  # A first layer.
         return Layer(
@@ -69,15 +69,18 @@ def _made_up(kind: Kind, chance: random.Random) -> Layer:
 def specimen_of(layer: Layer) -> Specimen:
     """Its weights are made when it is loaded."""
     kind, taken, given, side, kernel, stride, groups = layer
-    is_product = kind == Kind.PRODUCT
+    is_product = kind == LayerKind.PRODUCT
     shape = [side, taken] if is_product else [1, taken, side, side]
     weights = [taken, given] if is_product else [given, taken // groups, kernel, kernel]
     pads = [(kernel - 1) // 2] * 2 + [kernel // 2] * 2
     window = f"kernel_shape={[kernel] * 2}, strides={[stride] * 2}, pads={pads}"
     lines = [f"s = Constant<value=int64[{len(weights)}] {{{str(weights)[1:-1]}}}>()"]
     lines += ["w = ConstantOfShape<value=float[1] {0.01}>(s)"]
-    lines = [*lines * (kind <= Kind.PRODUCT), "z = " + _BODIES[Kind(kind)].format(window=window, groups=groups)]
-    inputs = ", ".join(f"float{shape} {name}" for name in "xy"[: 1 + (kind == Kind.PAIR)])
+    lines = [
+        *lines * (kind <= LayerKind.PRODUCT),
+        "z = " + _BODIES[LayerKind(kind)].format(window=window, groups=groups),
+    ]
+    inputs = ", ".join(f"float{shape} {name}" for name in "xy"[: 1 + (kind == LayerKind.PAIR)])
     text = f"g ({inputs}) => (float[{','.join('?' * len(shape))}] z) {{ {' '.join(lines)} }}"
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
     return Specimen(model.SerializeToString(), tuple(shape))

@@ -48,7 +48,7 @@ def cautions(topology: Topology) -> list[str]:
     if topology.policy.scheduler != "local":
         used = {node for nodes in _runners(topology) for node in nodes}
         notes += [f"{node} never gets work: no token can reach it." for node in topology.nodes if node not in used]
-    if not topology.plans and topology.policy.adapt != "none" and rules.t_queue3 > rules.input_queue_size:
+    if not topology.schedules_by_time and topology.policy.adapt != "none" and rules.t_queue3 > rules.input_queue_size:
         notes.append(
             f"policy.queue.t_queue3 ({rules.t_queue3}) is above input_queue_size ({rules.input_queue_size}), "
             "so a node that works alone never notices overload."
@@ -125,7 +125,7 @@ def _placement(topology: Topology) -> Iterator[str]:
         yield f'policy.placement has "{unknown[0]}", which is not a node. {suggest(unknown[0], topology.nodes)}'
     elif len(placement) != topology.stage_count:
         yield f"policy.placement has {len(placement)} nodes, but needs one for each of {topology.stage_count} stages."
-    elif not topology.plans:
+    elif not topology.schedules_by_time:
         yield f'policy.placement needs scheduler = "deadline", not "{policy.scheduler}".'
     elif placement[0] not in topology.sources and not policy.share_inputs:
         yield f"policy.placement starts on {placement[0]}. Set policy.share_inputs = true to let inputs go there."

@@ -100,25 +100,25 @@ class Topology:
     @property
     def threshold_min(self) -> float:
         given, start = self.policy.threshold_min, self.policy.threshold_start
-        if self.plans:
+        if self.schedules_by_time:
             return given or 0.0
         return min(THESIS_THRESHOLD_MIN, self.threshold_max, 1 if start is None else start) if given is None else given
 
     @property
-    def plans(self) -> bool:
-        """Whether the scheduler is one that plans by time: `deadline`, or a user's own."""
+    def schedules_by_time(self) -> bool:
+        """True for `deadline` and for a user's own scheduler; false for the thesis's."""
         return self.policy.scheduler not in ("queue", "local")
 
     @property
     def deadline_ms(self) -> float:
         """0 for none."""
         given = self.policy.deadline_ms
-        return (DEFAULT_DEADLINE_MS if self.plans else 0.0) if given is None else given
+        return (DEFAULT_DEADLINE_MS if self.schedules_by_time else 0.0) if given is None else given
 
     @property
     def codecs(self) -> list[str]:
         """Those that a token may be sent in."""
-        chooses = self.plans and self.policy.codec == "auto" and self.is_classifier
+        chooses = self.schedules_by_time and self.policy.codec == "auto" and self.is_classifier
         return ["raw", "uint8", "bottleneck"] if chooses else [self.codec]
 
     @property

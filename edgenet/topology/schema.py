@@ -12,7 +12,7 @@ SCHEDULER_RULE = '"deadline", "queue", "local" or "module:Class"'
 MAX_NODES = 4096
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
-Step = Annotated[float, Meta(ge=0, le=0.99)]
+Factor = Annotated[float, Meta(ge=0, le=0.99)]
 Length = Annotated[int, Meta(ge=1, le=10_000)]
 Duration = Annotated[float, Meta(ge=0, le=3_600_000)]
 Period = Annotated[float, Meta(ge=0.01, le=3_600_000)]
@@ -31,9 +31,9 @@ class QueueRules(Struct, frozen=True, kw_only=True):
     t_out_queue: Length = 50
     t_queue_j: Length = 50
     output_load_threshold: Annotated[int, Meta(ge=0, le=10_000)] = 25
-    a: Step = 0.2
-    b: Step = 0.1
-    c: Step = 0.2
+    a: Factor = 0.2
+    b: Factor = 0.1
+    c: Factor = 0.2
     s1_ms: Duration = 400
     s2_ms: Annotated[float, Meta(ge=1, le=3_600_000)] = 100
     min_interval_ms: Period = 0.1
@@ -79,7 +79,7 @@ class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
     options: dict[str, str | int | float] = {}
 
 
-class Outputs(Struct, frozen=True, kw_only=True):
+class OutputKeys(Struct, frozen=True, kw_only=True):
     top_k: Annotated[int, Meta(ge=1, le=100)] = 3
     in_order: bool = False
     home_assistant: bool = False
@@ -112,7 +112,7 @@ class TopologyFile(Struct, frozen=True, kw_only=True):
     model: str = "demo"
     brokers: list[str] = []
     policy: Policy = Policy()
-    outputs: Outputs = Outputs()
+    outputs: OutputKeys = OutputKeys()
     nodes: dict[str, Node]
     links: list[Link] = []
     emulate: Emulate = Emulate()

@@ -7,7 +7,7 @@ import msgspec
 
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.listening import is_loopback
-from edgenet.wire.topics import OPERATOR, Kind, Topics
+from edgenet.wire.topics import OPERATOR, TopicKind, Topics
 
 _COMMON = [
     "set_tcp_nodelay true",
@@ -15,9 +15,9 @@ _COMMON = [
     "log_dest stderr",
     "log_type error",
 ]
-_TO_ALL: tuple[Kind, ...] = ("state", "status", "results", "accepted")
-_TO_ONE: tuple[Kind, ...] = ("work", "answer", "control", "edge")
-_INPUTS: tuple[Kind, ...] = ("input", "offer")
+_TO_ALL: tuple[TopicKind, ...] = ("state", "status", "results", "accepted")
+_TO_ONE: tuple[TopicKind, ...] = ("work", "answer", "control", "edge")
+_INPUTS: tuple[TopicKind, ...] = ("input", "offer")
 
 
 def open_config(host: str, port: int) -> str:

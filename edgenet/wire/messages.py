@@ -61,7 +61,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     data: bytes = b""
 
 
-class Outputs(Struct, frozen=True):
+class OutputTensors(Struct, frozen=True):
     tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)]
 
 

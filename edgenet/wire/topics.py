@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 NodeKind = Literal[
     "input", "offer", "accepted", "results", "latest", "status", "state", "work", "edge", "answer", "control"
 ]
-Kind = NodeKind | Literal["experiment", "proposal", "standing", "measure"]
+TopicKind = NodeKind | Literal["experiment", "proposal", "standing", "measure"]
 # Stands where a node's name would, for an operator.
 OPERATOR = "_control"
 # The level after the receiver's name under `control`, for a bundle's files.
@@ -30,7 +30,7 @@ def discovery_id(name: str) -> str:
 class Topics:
     fleet: str
 
-    def of(self, node: str, kind: Kind, rest: str = "") -> str:
+    def of(self, node: str, kind: TopicKind, rest: str = "") -> str:
         return f"edgenet/v1/{self.fleet}/{node}/{kind}" + (f"/{rest}" if rest else "")
 
     def device_id(self, node: str) -> str:

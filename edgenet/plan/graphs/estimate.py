@@ -14,7 +14,7 @@ from edgenet.plan.graphs.weights import Weight, Weights
 
 
 @dataclass(frozen=True)
-class Cut:
+class Crossing:
     # The channel's place in the wiring, and the actors beyond it.
     channel: int
     far: frozenset[str]
@@ -76,7 +76,7 @@ class _Thread:
     cores: float = 0.0
 
 
-def estimate_ms(weights: Weights, switch_ms: float, mapping: Placements, cut: Cut | None = None) -> float:
+def estimate_ms(weights: Weights, switch_ms: float, mapping: Placements, cut: Crossing | None = None) -> float:
     """`switch_ms` is what it costs to hand the interpreter to a thread that was waiting."""
     return _Replay(weights, switch_ms, mapping, cut).play()
 
@@ -93,7 +93,7 @@ def fitted_switch_ms(weights: Weights, runs: Sequence[tuple[Placements, float]])
 
 
 class _Replay:
-    def __init__(self, weights: Weights, switch_ms: float, mapping: Placements, cut: Cut | None) -> None:
+    def __init__(self, weights: Weights, switch_ms: float, mapping: Placements, cut: Crossing | None) -> None:
         self._weights, self._switch_ms, self._cut, trace = weights, switch_ms, cut, weights.trace
         self._machines = [_Machine(1.0), _Machine(cut.slowdown if cut else 1.0)]
         self._now_ms = self._link_free_ms = 0.0

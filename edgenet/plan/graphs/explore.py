@@ -18,7 +18,7 @@ from edgenet.dataflow.files import moved, read_file, read_graph
 from edgenet.errors import InputError, names
 from edgenet.paths import expanded
 from edgenet.plan.costs import Costs
-from edgenet.plan.graphs.estimate import Cut, fitted_switch_ms
+from edgenet.plan.graphs.estimate import Crossing, fitted_switch_ms
 from edgenet.plan.graphs.runs import Placements, Timed, quickest
 from edgenet.plan.graphs.search import Candidate, Search
 from edgenet.plan.graphs.weights import Weights, weigh
@@ -79,7 +79,7 @@ class Exploration:
         critical = weights.trace.critical_path(times)
         own = checked.network and self._wiring.channels.index(checked.network.partition)
         shares = given_profile and given_profile.share_inputs
-        cuts: list[Cut | None] = [
+        cuts: list[Crossing | None] = [
             cut
             for cut in (self._cuts(*far_side) if far_side else ())
             if shares or cut.channel == own or not self._sends_input(cut)
@@ -122,14 +122,14 @@ class Exploration:
         log.warning("With no --profile, a server counts as this machine, and the links as network.emulate has them.")
         return 2 * (link.link_delay_ms or 0), sharing * 8e-3 / (link.link_mbit or 1000), sharing
 
-    def _cuts(self, delay_ms: float, ms_per_byte: float, slowdown: float) -> Iterator[Cut]:
+    def _cuts(self, delay_ms: float, ms_per_byte: float, slowdown: float) -> Iterator[Crossing]:
         bridges = Bridges(self._wiring)
         for place, channel in enumerate(self._wiring.edges):
             if bridges.is_safe(channel):
                 far = frozenset(name for name in self._wiring.graph.actors if bridges.is_far(channel, name))
-                yield Cut(place, far, delay_ms, ms_per_byte, slowdown)
+                yield Crossing(place, far, delay_ms, ms_per_byte, slowdown)
 
-    def _sends_input(self, cut: Cut) -> bool:
+    def _sends_input(self, cut: Crossing) -> bool:
         """No model runs before it; or, in a graph without models, nothing but sources."""
         actors = self._wiring.graph.actors
         models = {name for name, actor in actors.items() if isinstance(actor.behaviour, OnnxBehaviour)}
@@ -156,7 +156,7 @@ class Exploration:
         file, cut = moved(self._file, expanded(self._title).parent, out.parent), self.outcome.cut
         mapping = {name: self._chosen.mapping[name] for name in self.outcome.mapping}
         file = replace(
-            file, mapping=mapping, network=replace(file.network or schema.Network(), cut=cut) if cut else None
+            file, mapping=mapping, network=replace(file.network or schema.NetworkKeys(), cut=cut) if cut else None
         )
         comment = f"{Path(self._title).name}, with the mapping that `edgenet graph explore` chose."
         out.write_text(tomlfile.as_text(file, comment), encoding="utf-8")

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from edgenet.dataflow.behaviours import Instance, Values
 from edgenet.dataflow.firing import Firing, Running, bytes_in
 from edgenet.dataflow.graph import Contents
-from edgenet.dataflow.runtime import Runtime
+from edgenet.dataflow.runtime import GraphRuntime
 from edgenet.dataflow.schema import Placement
 from edgenet.dataflow.wiring import Channel, Wiring
 
@@ -24,7 +24,7 @@ def wired(graph: Contents, mapping: Placements) -> Wiring:
     return Wiring(dataclasses.replace(graph, mapping=dict(mapping)))
 
 
-class Timed(Runtime):
+class Timed(GraphRuntime):
     """`ms` runs from when every actor is ready to the end of the last firing."""
 
     def __init__(self, graph: Contents, mapping: Placements, count: int) -> None:
@@ -47,7 +47,7 @@ class Timed(Runtime):
         return 1000 * (self._ended - self._started)
 
 
-class Span(NamedTuple):
+class Timing(NamedTuple):
     start_s: float
     ms: float
     cpu_ms: float
@@ -58,13 +58,13 @@ class Profiled(Timed):
 
     def __init__(self, graph: Contents, mapping: Placements, count: int) -> None:
         super().__init__(graph, mapping, count)
-        self.spans: dict[str, list[Span]] = defaultdict(list)
+        self.spans: dict[str, list[Timing]] = defaultdict(list)
 
     def perform(self, actor: Running, instance: Instance, firings: list[Firing]) -> None:
         cpu_s, start_s = time.process_time(), time.perf_counter()
         super().perform(actor, instance, firings)
         self.spans[actor.name].append(
-            Span(start_s, 1000 * (self._ended - start_s), 1000 * (time.process_time() - cpu_s))
+            Timing(start_s, 1000 * (self._ended - start_s), 1000 * (time.process_time() - cpu_s))
         )
 
 

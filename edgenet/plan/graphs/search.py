@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgenet.dataflow.schema import Placement
-from edgenet.plan.graphs.estimate import Cut, estimate_ms
+from edgenet.plan.graphs.estimate import Crossing, estimate_ms
 from edgenet.plan.graphs.runs import Placements
 from edgenet.plan.graphs.weights import Unit, Weights
 
@@ -21,18 +21,20 @@ BUFFERS = (None, 8, 16)
 @dataclass(frozen=True)
 class Candidate:
     mapping: Placements
-    cut: Cut | None
+    cut: Crossing | None
     ms: float
 
 
 class Search:
-    def __init__(self, weights: Weights, switch_ms: float, cuts: Sequence[Cut | None], first: Sequence[str]) -> None:
+    def __init__(
+        self, weights: Weights, switch_ms: float, cuts: Sequence[Crossing | None], first: Sequence[str]
+    ) -> None:
         self._weights, self._switch_ms, self._cuts, self._wiring = weights, switch_ms, cuts, weights.trace.wiring
         self._order = list(dict.fromkeys([*first, *weights.units]))
         self._most = max(LEAST_ESTIMATES, BUDGET // (weights.trace.iterations * len(self._order)))
         self.estimates = 0
 
-    def estimate(self, mapping: Placements, cut: Cut | None) -> Candidate:
+    def estimate(self, mapping: Placements, cut: Crossing | None) -> Candidate:
         self.estimates += 1
         return Candidate(mapping, cut, estimate_ms(self._weights, self._switch_ms, mapping, cut))
 
@@ -69,7 +71,7 @@ class Search:
                         best = changed if changed.ms < (1 - LEAST_GAIN) * best.ms else best
         return best
 
-    def _changes(self, start: Candidate, name: str | None) -> Iterator[tuple[Placements, Cut | None]]:
+    def _changes(self, start: Candidate, name: str | None) -> Iterator[tuple[Placements, Crossing | None]]:
         """To one actor or, with None, to the graph as a whole."""
         mapping = start.mapping
 

@@ -20,7 +20,7 @@ from edgenet.dataflow.schema import Placement
 from edgenet.engine.sessions import Processor, RunFailed, default_threads, usable_cores
 from edgenet.engine.stages import least_ms
 from edgenet.errors import InputError
-from edgenet.plan.graphs.runs import KEPT_FIRINGS, Profiled, Span, Timed, Traced, quickest
+from edgenet.plan.graphs.runs import KEPT_FIRINGS, Profiled, Timed, Timing, Traced, quickest
 from edgenet.plan.graphs.trace import Trace
 
 MAX_FIRINGS = 100_000
@@ -166,7 +166,7 @@ def _probing() -> Iterator[list[float]]:
         thread.join()
 
 
-def _locked(spans: Sequence[Span], beats: list[float]) -> float:
+def _locked(spans: Sequence[Timing], beats: list[float]) -> float:
     free_gap_ms = 1000 * float(np.median(np.diff(beats[:50])))
     count = sum(bisect.bisect(beats, one.start_s + one.ms / 1000) - bisect.bisect(beats, one.start_s) for one in spans)
     return max(0.0, 1 - count * free_gap_ms / sum(one.ms for one in spans))

@@ -14,16 +14,16 @@ from edgenet.transport.credentials import find_credentials, refuse_role
 from edgenet.wire.messages import State, unpack_json, unpack_state
 from edgenet.wire.orders import Standing
 from edgenet.wire.tensors import Malformed
-from edgenet.wire.topics import OPERATOR, Address, Kind, Topics
+from edgenet.wire.topics import OPERATOR, Address, TopicKind, Topics
 
 MAX_STRANGERS = 64
 
 
-class Link:
+class Operator:
     def __init__(
         self,
         topology: Topology,
-        listens_to: list[tuple[Kind, str]],
+        listens_to: list[tuple[TopicKind, str]],
         on_message: Callable[[Address, bytes, int], None],
         node: str | None = None,
     ) -> None:
@@ -39,14 +39,14 @@ class Link:
         # Nodes that gossip in this fleet, and are not in the file.
         self.strangers: set[str] = set()
         self.standing = Standing()
-        kinds: list[tuple[Kind, str]] = [("state", ""), ("status", ""), *listens_to]
+        kinds: list[tuple[TopicKind, str]] = [("state", ""), ("status", ""), *listens_to]
         filters = [self.topics.of(OPERATOR, "standing"), *(self.topics.of("+", kind, rest) for kind, rest in kinds)]
         self.connections = [
             Connection(broker, filters, partial(self._hear, index), lambda: None, None, login)
             for index, broker in enumerate(topology.brokers)
         ]
 
-    def __enter__(self) -> "Link":
+    def __enter__(self) -> "Operator":
         start_all(self.connections)
         return self
 
@@ -54,7 +54,7 @@ class Link:
         for connection in self.connections:
             connection.close()
 
-    def publish(self, kind: Kind, rest: str, payload: bytes, broker: int | None = None) -> None:
+    def publish(self, kind: TopicKind, rest: str, payload: bytes, broker: int | None = None) -> None:
         for connection in self.connections if broker is None else [self.connections[broker]]:
             connection.publish(self.topics.of(OPERATOR, kind, rest), payload, retain=kind == "standing")
 

@@ -1,4 +1,4 @@
-"""The mechanism under a scheduler that plans by time: estimates each choice, and orders this node's own work."""
+"""The mechanism under a scheduler that goes by time: estimates each choice, and orders this node's own work."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ OVERDUE_MS = 100.0
 LIVE_PRESSURE = 0.9
 
 
-class Planner:
+class Dispatcher:
     def __init__(
         self,
         topology: Topology,

@@ -19,7 +19,7 @@ from edgenet.edge.writer import CHUNK_BYTES
 from edgenet.engine.sessions import default_threads
 from edgenet.errors import EdgenetError, InputError, names, needing
 from edgenet.lab.local import with_broker
-from edgenet.ops.link import Link as Operator
+from edgenet.ops.operator import Operator
 from edgenet.paths import expanded
 from edgenet.plan.blocks import Sample, sample
 from edgenet.plan.profile import BROKER, FORMAT, Calibration, Link, Origin, Profile, read_profile
@@ -38,7 +38,7 @@ log = logging.getLogger("edgenet")
 
 
 @dataclass(frozen=True)
-class Survey:
+class Profiling:
     topology: str
     settings: Sequence[str]
     node: str | None
@@ -51,7 +51,7 @@ class Survey:
         hosts = [node for node in topology.nodes if node == source or node not in topology.sources]
         replies, calibration = {}, {}
         with with_broker(topology, "auto") as fleet, _Asker(fleet) as asker:
-            online = asker.link.find_nodes() if topology.brokers else {}
+            online = asker.operator.find_nodes() if topology.brokers else {}
             if topology.brokers and (absent := [node for node in hosts if node not in online]):
                 here = "To measure on this machine instead, pass --set brokers=[]"
                 raise EdgenetError(f"No agent is running for {', '.join(absent[:8])}. Start each one. {here}.")
@@ -62,7 +62,7 @@ class Survey:
                     replies[node] = asker.ask(Measure(id="", node=node, codec=topology.codec, picture=blocks.picture))  # type: ignore[arg-type]
                     if calibrates and (calibrated := asker.calibrate(node)):
                         calibration[node] = calibrated
-            is_emulated = any(state.emulated for state in asker.link.states.values())
+            is_emulated = any(state.emulated for state in asker.operator.states.values())
 
         def each(key: str, stage: int) -> dict[str, float]:
             return {node: round(getattr(reply, key)[stage], 4) for node, reply in replies.items()}
@@ -139,21 +139,21 @@ def _running(topology: Topology, bundle: Bundle, node: str) -> Iterator[None]:
 
 class _Asker(contextlib.AbstractContextManager["_Asker"]):
     def __init__(self, topology: Topology) -> None:
-        self.link = Operator(topology, [("control", OPERATOR)], self._hear).__enter__()
+        self.operator = Operator(topology, [("control", OPERATOR)], self._hear).__enter__()
         self._replies: dict[str, Measured] = {}
 
     def __exit__(self, *_: object) -> None:
-        self.link.__exit__()
+        self.operator.__exit__()
 
     def _hear(self, address: Address, payload: bytes, _broker: int) -> None:
         if address.kind == "control":
             self._replies[address.node] = unpack(payload, Measured)
 
     def require_model(self, node: str, model: str) -> None:
-        with self.link.changed:
-            if not self.link.changed.wait_for(lambda: node in self.link.states, 30):
+        with self.operator.changed:
+            if not self.operator.changed.wait_for(lambda: node in self.operator.states, 30):
                 raise EdgenetError(f"{node} did not come online.")
-            if (theirs := self.link.states[node].model) != model:
+            if (theirs := self.operator.states[node].model) != model:
                 raise EdgenetError(f"{node} runs model {theirs}, not {model}. Run `edgenet model push` first.")
 
     def ask(self, order: Measure) -> Measured:
@@ -163,13 +163,13 @@ class _Asker(contextlib.AbstractContextManager["_Asker"]):
         def is_answered() -> bool:
             return node in self._replies and self._replies[node].id == order.id
 
-        with self.link.changed:
+        with self.operator.changed:
             while not is_answered():
-                heard = time.monotonic() if node in self.link.online() else heard
+                heard = time.monotonic() if node in self.operator.online() else heard
                 if time.monotonic() > min(give_up, heard + 30):
                     raise EdgenetError(f"{node} went offline, or did not answer. `edgenet doctor` may say why.")
-                self.link.publish("measure", "", json.encode(order))
-                self.link.changed.wait_for(is_answered, 2)
+                self.operator.publish("measure", "", json.encode(order))
+                self.operator.changed.wait_for(is_answered, 2)
             reply = self._replies[node]
         if reply.refused is not None:
             raise EdgenetError(f"{node} could not be measured: {reply.refused}")
@@ -178,7 +178,7 @@ class _Asker(contextlib.AbstractContextManager["_Asker"]):
     def calibrate(self, node: str) -> Calibration | None:
         with needing("plan"):
             from edgenet.plan.specimens import made_up_layers, specimen_of
-        if (provider := self.link.states[node].provider) != "cpu":
+        if (provider := self.operator.states[node].provider) != "cpu":
             log.warning("%s runs on %s, where single layers cannot be timed. It is not calibrated.", node, provider)
             return None
         log.info("Calibrating %s, for at most %d s.", node, CALIBRATION_S)
