@@ -18,12 +18,13 @@ class InputError(EdgenetError):
 
 
 @contextlib.contextmanager
-def needing(extra: str) -> Iterator[None]:
+def needing(extra: str, who: str = "This") -> Iterator[None]:
     """Around imports that only this extra makes possible."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise EdgenetError(f'This needs {error.name}. In a clone of edgenet, run: pip install ".[{extra}]"') from None
+        remedy = f'In a clone of edgenet, run: pip install ".[{extra}]"'
+        raise EdgenetError(f"{who} needs the package {error.name}. {remedy}") from None
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def refusing() -> Iterator[None]:
 
 
 def names(items: Iterable[object], limit: int = 6) -> str:
-    words = list(map(str, items))
+    words = [f"{item:g}" if isinstance(item, float) else str(item) for item in items]
     return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
 
 
@@ -47,5 +48,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     by_folded = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[close[0]]}?"
-    names = list(by_folded.values())
-    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."
+    return f"Choose from: {names(by_folded.values(), 20)}."

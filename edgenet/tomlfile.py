@@ -13,6 +13,7 @@ import msgspec
 from msgspec import inspect
 
 from edgenet.errors import InputError, suggest
+from edgenet.files import FORMAT, read_text, require_format
 
 MAX_FILE_BYTES = 4 << 20
 
@@ -20,17 +21,6 @@ MAX_FILE_BYTES = 4 << 20
 _UNREADABLE = (msgspec.DecodeError, RecursionError, ValueError)
 
 S = TypeVar("S", bound=msgspec.Struct)
-
-
-def read_text(path: Path, max_bytes: int) -> str:
-    try:
-        if path.stat().st_size > max_bytes:
-            raise InputError(f"{path}: is larger than the limit of {max_bytes >> 20} MiB for a settings file.")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def read_table(path: Path) -> dict[str, Any]:
@@ -86,7 +76,7 @@ def as_settings(values: Mapping[str, object]) -> list[str]:
 def as_text(value: msgspec.Struct, comment: str) -> str:
     """As TOML, with its `format` and the keys that are not at their defaults."""
     heading = "".join(f"# {line}\n" for line in textwrap.wrap(re.sub(r"[\x00-\x1f\x7f]", " ", comment), 118))
-    return heading + msgspec.toml.encode({"format": 1} | given_keys(value)).decode()
+    return heading + msgspec.toml.encode({"format": FORMAT} | given_keys(value)).decode()
 
 
 def given_keys(value: Any) -> Any:
@@ -108,6 +98,7 @@ def spelled_in(table: dict[str, Any], key: str) -> str:
 
 
 def convert(table: dict[str, Any], kind: type[S], source: str) -> S:
+    require_format(source, table.get(spelled_in(table, "format")))
     findings: list[str] = []
     value: S = _convert(table, kind, "", findings)
     refuse(source, findings)

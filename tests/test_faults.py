@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from edgenet.core import events as ev
 from edgenet.core import following
 from edgenet.core.dispatcher import Dispatcher
-from edgenet.core.events import CodecCost
 from edgenet.core.node import Core
 from edgenet.core.peers import PeerTable
 from edgenet.core.queues import JobQueue
@@ -20,6 +19,7 @@ from edgenet.topology.fleet import Topology
 from edgenet.topology.load import load_topology
 from edgenet.topology.schema import Node, Policy, TopologyFile
 from edgenet.topology.weak_points import weak_points
+from edgenet.wire.tensors import CodecCost
 
 
 def test_every_promise_holds_through_a_storm():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from edgenet.agent.alarms import now_ms
+from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
 from edgenet.wire.experiments import Experiment, OwnFeed
 from edgenet.wire.messages import Confirmation

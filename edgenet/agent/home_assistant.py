@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.network import Network
+from edgenet.clock import now_ms
 from edgenet.core.events import Publish
 from edgenet.release import VERSION
 from edgenet.wire.results import Result, to_json

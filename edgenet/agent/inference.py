@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from edgenet.agent.alarms import now_ms
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.manifest import Bundle
+from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.core.exchange import Identity
 from edgenet.engine.sessions import Processor, RunFailed
@@ -16,7 +16,7 @@ from edgenet.engine.timings import ALL_CODECS, Timings, recorded_timings
 from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
-from edgenet.wire.tensors import Malformed, Tensors, encode
+from edgenet.wire.tensors import CodecCost, Malformed, Tensors, encode
 
 MAX_CATCH_UP_MS = 10.0
 
@@ -24,14 +24,7 @@ MAX_CATCH_UP_MS = 10.0
 def identity_of(topology: Topology, bundle: Bundle, node: str, boot: str, timings: Timings) -> Identity:
     held = topology.stages(node)
     stage_ms = tuple(ms if stage in held else 0.0 for stage, ms in enumerate(timings.stage_ms))
-    return Identity(node, boot, bundle.model_id, bundle.manifest.labels, stage_ms, codecs=_costs(timings))
-
-
-def _costs(timings: Timings) -> list[dict[str, ev.CodecCost]]:
-    return [
-        {name: ev.CodecCost(one.size, one.pack_ms, one.unpack_ms) for name, one in own.items()}
-        for own in timings.codecs
-    ]
+    return Identity(node, boot, bundle.model_id, bundle.manifest.labels, stage_ms, codecs=timings.codecs)
 
 
 class Inference:
@@ -60,11 +53,11 @@ class Inference:
         measured = self._recorded.only(codecs) if self._recorded else Timings.of(self.engine, codecs)
         self.timings = measured.slowed(self._model_ms) if self._model_ms else measured
 
-    def costs_of(self, codecs: Sequence[str]) -> list[dict[str, ev.CodecCost]]:
+    def costs_of(self, codecs: Sequence[str]) -> list[dict[str, CodecCost]]:
         """Times first those that the node did not start with."""
         if not self._timed.issuperset(codecs):
             self._time(ALL_CODECS)
-        return _costs(self.timings.only(codecs))
+        return self.timings.only(codecs).codecs
 
     def order(self, work: ev.RunStage | ev.PackTensors) -> None:
         self._orders.put(work)

@@ -13,9 +13,9 @@ import psutil
 from msgspec.structs import replace
 from PIL import Image
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.network import Network
 from edgenet.agent.service import Service
+from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.edge.writer import CHUNK_BYTES
 from edgenet.engine.stages import Engine, least_ms

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from edgenet.agent.alarms import Alarms, now_ms
 from edgenet.bundle.inputs import MAX_INPUT_BYTES
+from edgenet.clock import Alarms, now_ms
 from edgenet.core import events as ev
 from edgenet.edge.emulated import EmulatedLink
 from edgenet.topology.fleet import Topology
@@ -57,8 +57,7 @@ class Network:
         self._up: set[int] = set()
         self._complained: defaultdict[int, set[str]] = defaultdict(set)
         self._changing = threading.Lock()
-        emulate = topology.emulation(node)
-        link = (emulate.link_mbit or 0, emulate.link_delay_ms or 0, emulate.loss or 0)
+        link = topology.emulation(node).link
         self._outward, self._inward = (EmulatedLink(*link, chance) if any(link) else None for _ in range(2))
         self._linking = threading.Lock()
         self.delays = Alarms()

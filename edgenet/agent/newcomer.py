@@ -7,10 +7,10 @@ import random
 import threading
 from pathlib import Path
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.network import Network
 from edgenet.agent.store import Store
 from edgenet.agent.transfer import Transfers
+from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import unpack_json, unpack_state

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.experiments import Experiments
 from edgenet.agent.inference import Inference, identity_of
 from edgenet.agent.measuring import ECHO, Measuring
@@ -22,6 +21,7 @@ from edgenet.agent.service import Service
 from edgenet.agent.vitals import read_vitals
 from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
 from edgenet.bundle.manifest import Bundle
+from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.core.handover import addressees
 from edgenet.core.node import Core

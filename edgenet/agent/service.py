@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from edgenet.agent.alarms import Alarms
 from edgenet.agent.inference import Inference
 from edgenet.bundle.manifest import Bundle
+from edgenet.clock import Alarms
 from edgenet.core.node import Core
 from edgenet.topology.fleet import Topology
 

@@ -19,7 +19,7 @@ from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
 from edgenet.core import events as ev
 from edgenet.engine.sessions import clash
 from edgenet.errors import EdgenetError, InputError, refusing
-from edgenet.paths import expanded
+from edgenet.files import expanded
 from edgenet.topology.fleet import Topology
 from edgenet.topology.listening import metrics_address
 from edgenet.topology.load import Written, read_topology

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.runtime import Runtime
 from edgenet.agent.store import Store
 from edgenet.agent.transfer import Transfers, Unavailable
 from edgenet.bundle.manifest import Bundle, open_bundle
+from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.core.peers import silence_ms
 from edgenet.errors import EdgenetError, refusing

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.store import lasting_file
 from edgenet.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, sha256_of
+from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
 from edgenet.wire.messages import pack
 from edgenet.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack_transfer

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from edgenet.build.preprocessing import IMAGENET
 from edgenet.build.recipe import Recipe
-from edgenet.errors import EdgenetError, InputError, suggest
-from edgenet.paths import expanded
+from edgenet.errors import EdgenetError, InputError, names, suggest
+from edgenet.files import expanded
 
 State = dict[str, Tensor]
 
@@ -73,14 +73,14 @@ def load_backbone(recipe: Recipe) -> TorchBackbone:
 
 def _identify(text: str) -> tuple[str, str]:
     library, _, name = text.replace(":", "/", 1).rpartition("/")
-    names = {"torchvision": torchvision.models.list_models(torchvision.models), "timm": timm.list_models()}
-    libraries = [one for one in names if library.lower() in ("", one)]
+    listed = {"torchvision": torchvision.models.list_models(torchvision.models), "timm": timm.list_models()}
+    libraries = [one for one in listed if library.lower() in ("", one)]
     for one in libraries:
-        if (name if one == "torchvision" else name.partition(".")[0]).lower() in names[one]:
+        if (name if one == "torchvision" else name.partition(".")[0]).lower() in listed[one]:
             return one, name.lower()
     if Path(text).is_file():
         raise InputError(f"--backbone {text}: is not an .onnx file. Name the network, and give this as --weights.")
-    choices = [f"{one}/{known}" for one in libraries or names for known in names[one]]
+    choices = [f"{one}/{known}" for one in libraries or listed for known in listed[one]]
     nearest = suggest(f"{(libraries or ['timm'])[0]}/{name}", choices)
     raise InputError(f"--backbone {text}: is neither an .onnx file nor a torchvision or timm classifier. {nearest}")
 
@@ -156,8 +156,7 @@ def _load_own(backbone: TorchBackbone, path: Path, title: str) -> None:
     faults += [f"{key} has the wrong shape" for key in wanted if key in state and state[key].shape != wanted[key].shape]
     faults += [f"{key} has no place" for key in state if key not in wanted and "num_batches_tracked" not in key]
     if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise InputError(f"--weights {path}: does not fit {title}: {', '.join(faults[:3])}{more}.")
+        raise InputError(f"--weights {path}: does not fit {title}: {names(faults, 3)}.")
     backbone.network.load_state_dict(state, strict=False)
 
 

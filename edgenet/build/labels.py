@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from edgenet.errors import InputError
-from edgenet.paths import expanded
+from edgenet.files import expanded, read_text
 
 MAX_FILE_BYTES = 8 << 20
 
@@ -21,17 +21,11 @@ def read_labels(text: str) -> list[str]:
     if "," in text and not (len(text) < 255 and Path(text).exists()):
         return [name.strip() for name in text.split(",")]
     path = expanded(text)
+    parse = {".json": _from_json, ".csv": _from_table, ".tsv": _from_table}.get(path.suffix.lower(), _from_lines)
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"--labels {path}: is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
-        content = path.read_text(encoding="utf-8-sig")
-        labels = {".json": _from_json, ".csv": _from_table, ".tsv": _from_table}.get(path.suffix.lower(), _from_lines)(
-            content
-        )
-    except OSError as error:
-        raise InputError(f"--labels {path}: cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"--labels {path}: is not UTF-8 text. Save it as UTF-8.") from None
+        labels = parse(read_text(path, MAX_FILE_BYTES))
+    except InputError as error:
+        raise InputError(f"--labels {error}") from None
     except (ValueError, csv.Error) as error:
         raise InputError(f"--labels {path}: {error}.") from None
     if len(labels) < 2:

@@ -11,7 +11,7 @@ from edgenet.build.labels import read_labels
 from edgenet.build.preprocessing import PictureOptions
 from edgenet.bundle.manifest import Threshold
 from edgenet.errors import InputError
-from edgenet.paths import expanded
+from edgenet.files import expanded
 from edgenet.release import MODELS
 
 DATA_SET = "torchvision:"

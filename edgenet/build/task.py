@@ -16,8 +16,8 @@ from edgenet.build.work import fingerprint
 from edgenet.bundle.inputs import fold_label, printable
 from edgenet.bundle.manifest import MAX_STAGES
 from edgenet.bundle.pictures import Preprocess
-from edgenet.errors import InputError, suggest
-from edgenet.paths import expanded
+from edgenet.errors import InputError, names, suggest
+from edgenet.files import expanded
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def settle(recipe: Recipe, classes: list[str], notes: Notes) -> Task:
     if isinstance(source, TorchBackbone) and not keeps_head:
         # A new head owes nothing to the publisher's crop, so it sees the whole picture.
         preprocess = resolve(recipe, source.published | {"resize": "stretch", "crop_fraction": 1.0}, {})
-    shown = ascii(", ".join(labels[:5]))[1:-1] + ", ..." * (len(labels) > 5)
+    shown = ascii(names(labels))[1:-1]
     last = "the backbone's own head" if keeps_head else "a new head"
     say(f"Method: {method}; the last exit is {last}, with {len(labels)} classes ({shown})\nInput: {preprocess}")
     files = [expanded(name) for name in (recipe.backbone, recipe.weights)]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from edgenet.build.progress import track
 from edgenet.build.recipe import Training
 from edgenet.errors import EdgenetError
+from edgenet.files import replacing
 
 MIN_STEPS = 200
 MAX_DEFAULT_EPOCHS = 60
@@ -85,9 +86,8 @@ def _save(path: Path, epochs: int, module: nn.Module, optimiser: torch.optim.Opt
     for index, state in optimiser.state_dict()["state"].items():
         tensors |= {f"optimiser/{index}/{name}": value for name, value in state.items()}
     tensors["epochs"] = torch.tensor(epochs)
-    partial = path.with_suffix(".partial")
-    save_file({name: value.contiguous() for name, value in tensors.items()}, partial)
-    partial.replace(path)
+    with replacing(path) as draft:
+        save_file({name: value.contiguous() for name, value in tensors.items()}, draft)
 
 
 def _restore(path: Path, module: nn.Module, optimiser: torch.optim.Optimizer) -> int:

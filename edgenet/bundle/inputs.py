@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from edgenet.errors import InputError
-from edgenet.paths import expanded
+from edgenet.errors import InputError, names
+from edgenet.files import expanded
 
 MAX_INPUT_BYTES = 32 << 20
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -89,8 +89,8 @@ class InputSet:
         strangers = sorted({name.rpartition("/")[0] for name in self.names if self.truth(name) is None} - {""})
         if not strangers or not self._labels:
             return []
-        folders, labels = (", ".join(names[:5]) for names in (strangers, list(self._labels.values())))
-        return [f"Pictures in {folders} are not scored: the model has no such class. Its first labels: {labels}."]
+        folders, labels = names(strangers), names(self._labels.values())
+        return [f"Pictures in {folders} are not scored: the model has no such class. Its labels: {labels}."]
 
 
 def is_input(name: str, suffixes: tuple[str, ...] = SUFFIXES) -> bool:

@@ -4,17 +4,16 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from edgenet.bundle.arrays import TensorSpec
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import InputError
-from edgenet.paths import expanded
+from edgenet.files import expanded, read_text, require_format, write_json
 from edgenet.release import DEMO_BUNDLE
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 EXAMPLE = "example.npz"
 PICTURE_INPUT = "image"
@@ -53,7 +52,7 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: Literal[1] = 1
     name: str
     # Empty for a model that is no classifier. It has no exits, and answers with its output tensors.
     labels: tuple[str, ...] = ()
@@ -126,17 +125,13 @@ def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundl
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {problem}. A model is `demo` or a folder made by `edgenet model`.")
     try:
-        if path.stat().st_size > MAX_MANIFEST_BYTES:
-            raise InputError(f"{path}: is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB.")
-        text = path.read_text(encoding="utf-8-sig")
-        version = msgspec.json.decode(text, type=_Versioned).format
-        if version != FORMAT:
-            raise InputError(f"{path}: has format {version}, but this release reads format {FORMAT}. Upgrade edgenet.")
+        text = read_text(path, MAX_MANIFEST_BYTES)
+        require_format(path, msgspec.json.decode(text, type=_Versioned).format)
         manifest = msgspec.json.decode(text, type=Manifest)
         damage = _damage(folder, manifest)
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except msgspec.DecodeError as error:
         damage = [f"{MANIFEST}: {error}"]
     if damage:
         raise InputError(f"The bundle {folder} is damaged: {'; '.join(damage)}. Copy or build it again.")
@@ -160,7 +155,7 @@ def seal(folder: Path, manifest: Manifest) -> Bundle:
 
 
 def write_manifest(bundle: Bundle) -> None:
-    (bundle.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(bundle.manifest)) + b"\n")
+    write_json(bundle.folder / MANIFEST, bundle.manifest)
 
 
 def sha256_of(path: Path) -> str:

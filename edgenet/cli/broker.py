@@ -51,7 +51,7 @@ def init(
     as_json: o.Json = False,
 ) -> None:
     """Write a Mosquitto set-up with TLS, an identity for each party, and ACLs. Run it again to add or revoke."""
-    from edgenet.lab.parties import parties_of
+    from edgenet.ops.parties import parties_of
     from edgenet.transport.setup import Setup
 
     fleet, members = parties_of(topology, settings or [])

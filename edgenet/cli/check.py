@@ -6,7 +6,6 @@ from typer import Argument, Option
 from edgenet.cli import options as o
 from edgenet.cli.output import print_facts, print_json
 from edgenet.errors import InputError
-from edgenet.paths import expanded
 
 
 def check(
@@ -18,13 +17,10 @@ def check(
     as_json: o.Json = False,
 ) -> None:
     """Validate a topology, a bundle or a graph, and explain it."""
-    from edgenet.dataflow.files import is_graph_file
-    from edgenet.lab.explain import explain
-    from edgenet.lab.explain_graph import explain_graph
+    from edgenet.check.explain import explain
 
     try:
-        is_graph = draw or is_graph_file(expanded(file))
-        explanation = explain_graph(file, settings or [], draw) if is_graph else explain(file, settings or [], rate)
+        explanation = explain(file, settings or [], rate, draw)
     except InputError as error:
         if as_json:
             print_json({"valid": False, "errors": str(error).splitlines()})

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from edgenet.cli import options as o
 from edgenet.cli.output import complain, plain, print_facts, print_json
 from edgenet.errors import EdgenetError, InputError
-from edgenet.paths import expanded
+from edgenet.files import expanded
 
 app = typer.Typer(no_args_is_help=True, help="Run and tune dataflow graphs.")
 
@@ -36,7 +36,7 @@ def run(
     from edgenet.dataflow.files import read_graph
     from edgenet.dataflow.nodes import GraphNode, Output
     from edgenet.lab.graph_results import GraphResults
-    from edgenet.lab.graphs import Launch, LocalNetwork
+    from edgenet.lab.local_graph import GraphLaunch, LocalGraph
 
     if inputs and Path(graph).is_file() and "bundle" not in map(str.lower, tomlfile.read_table(Path(graph))):
         raise InputError(f"--inputs feeds a bundle, and {graph} has none. Give its source's args with --set.")
@@ -55,13 +55,13 @@ def run(
                 line if as_json else plain(f"{where} {output.index}: {bytes(value).decode()}"), file=stdout, flush=True
             )
 
-    runner: GraphNode | LocalNetwork
+    runner: GraphNode | LocalGraph
     # What actors print must not break the JSON.
     with contextlib.suppress(KeyboardInterrupt), contextlib.redirect_stdout(sys.stderr if as_json else stdout):
         if checked.network and node is None:
-            runner = LocalNetwork(checked.network, show)
+            runner = LocalGraph(checked.network, show)
             try:
-                runner.run(Launch(graph, settings, count), broker.value)
+                runner.run(GraphLaunch(graph, settings, count), broker.value)
             finally:
                 complain(results.finish(runner.reports, runner.failures))
             if runner.failures:

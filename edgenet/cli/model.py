@@ -68,7 +68,7 @@ def build(
 ) -> None:
     """Give a classifier early exits, and write it as a bundle. Run it again to go on after an interruption."""
     from edgenet.build.recipe import load_recipe
-    from edgenet.lab.explain import build_facts
+    from edgenet.check.bundle import build_facts
 
     options = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
     options |= {"backbone": backbone, "images": images, "weights": weights, "labels": labels, "method": method}

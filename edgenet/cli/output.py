@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from datetime import datetime, timezone
 
-import msgspec
+from edgenet.files import json_text
 
 # A name in a file or a message from the network must not be able to steer the terminal.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 10}
@@ -23,7 +23,7 @@ def complain(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode(), flush=True)
+    print(json_text(value), end="", flush=True)
 
 
 def print_facts(title: str, facts: Mapping[str, str]) -> None:

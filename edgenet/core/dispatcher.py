@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from edgenet.core.agreement import Agreement
 from edgenet.core.choices import Choice, Scheduler, Step
 from edgenet.core.deadline import DeadlineScheduler
-from edgenet.core.events import CodecCost
 from edgenet.core.exchange import Identity
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import Job, JobQueue
 from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
+from edgenet.wire.tensors import CodecCost
 
 # The weight of the newest observation in a moving average.
 SMOOTHING = 0.02
@@ -222,7 +221,7 @@ class Dispatcher:
         most = LIVE_PRESSURE if may_press and self._topology.policy.adapt == "threshold" else 0.0
         away = self._first_away
         if away is not None and self._peers.hops(away):
-            later = Job(structs.replace(job.token, stage=away), job.expires_ms)
+            later = Job(replace(job.token, stage=away), job.expires_ms)
             # What is queued here is on its way there too.
             if self._inputs or not self._is_easy(self._likely(later, waiting, now_ms), most):
                 return False

@@ -10,7 +10,7 @@ from edgenet.core.choices import Scheduler
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import Verdict, Vitals
 from edgenet.wire.results import Reason, Result
-from edgenet.wire.tensors import WireTensor
+from edgenet.wire.tensors import CodecCost, WireTensor
 from edgenet.wire.topics import Address, TopicKind
 
 
@@ -74,13 +74,6 @@ class GossipDue:
     counts: dict[str, int] = field(default_factory=dict)
     # The fields of `State` that only the threads know.
     fields: dict[str, object] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class CodecCost:
-    size: float
-    pack_ms: float
-    unpack_ms: float
 
 
 @dataclass(frozen=True, slots=True)

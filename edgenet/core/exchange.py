@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from edgenet.core.answers import AnswerParts, in_parts
-from edgenet.core.events import CodecCost, Follow, Instruction, MessageArrived, Publish, Tell
+from edgenet.core.events import Follow, Instruction, MessageArrived, Publish, Tell
 from edgenet.core.mirror import Mirror
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import JobQueue
@@ -17,7 +17,7 @@ from edgenet.release import VERSION
 from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
 from edgenet.wire.messages import Answer, Chunk, Credit, OutputTensors, Ping, Pong, State, Token, Verdict
-from edgenet.wire.tensors import Malformed, Tensors, WireTensor, decode
+from edgenet.wire.tensors import CodecCost, Malformed, Tensors, WireTensor, decode
 
 # A peer that many nodes send to is pinged less often by each.
 PING_GAP_MS, PING_GAP_PER_SENDER_MS = 1000.0, 100.0

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgenet.cut.flow import Flow
+from edgenet.errors import names
 
 # Operators that ONNX Runtime folds into the convolution or product before them; and those that move no data.
 FUSED = frozenset({"BatchNormalization", "Relu", "Clip", "LeakyRelu", "HardSigmoid"})
@@ -37,7 +38,7 @@ class Cut:
     carries_input: bool
 
     def __str__(self) -> str:
-        tensors = ", ".join(self.tensors[:4]) + (f" and {len(self.tensors) - 4} more" if len(self.tensors) > 4 else "")
+        tensors = names(self.tensors, 4)
         note = " (carries an input)" if self.carries_input else ""
         return f"{self.bytes:>13,} bytes after {self.compute:6.1%} of the compute, at {self.after}: {tensors}{note}"
 
@@ -63,8 +64,8 @@ class Compute:
             return made * first[-1]
         return made
 
-    def up_to(self, names: Iterable[str]) -> int:
-        return sum(self.of_node.get(index, 0) for index in self._flow.ancestors(names))
+    def up_to(self, tensors: Iterable[str]) -> int:
+        return sum(self.of_node.get(index, 0) for index in self._flow.ancestors(tensors))
 
 
 def find_cuts(flow: Flow, costs: Compute) -> list[Cut]:

@@ -1,7 +1,6 @@
 """Reads a graph from its TOML file, or makes a bundle's."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from edgenet.dataflow.behaviours import Reference
 from edgenet.dataflow.bundles import add_bundle
 from edgenet.dataflow.graph import Graph
 from edgenet.errors import InputError
-from edgenet.paths import expanded
+from edgenet.files import expanded, name_after
 
 
 def load_graph(path: str | os.PathLike[str], *, settings: Mapping[str, object] | None = None) -> Graph:
@@ -34,7 +33,7 @@ def read_file(title: str, settings: Sequence[str]) -> schema.GraphFile:
     if not (title == "demo" or path.is_dir()):
         table = tomlfile.read_table(path)
         _anchor(table.get(tomlfile.spelled_in(table, "bundle")), path.parent)
-    table.setdefault(tomlfile.spelled_in(table, "name"), re.sub(r"[^\w-]+", "-", path.stem).strip("-_")[:64] or "graph")
+    table.setdefault(tomlfile.spelled_in(table, "name"), name_after(path, "graph"))
     tomlfile.apply_settings(table, settings)
     return tomlfile.convert(table, schema.GraphFile, title)
 

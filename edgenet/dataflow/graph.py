@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from edgenet import tomlfile
 from edgenet.dataflow import schema
 from edgenet.dataflow.behaviours import Behaviour, FleetBehaviour, OnnxBehaviour, PythonBehaviour
-from edgenet.errors import InputError
+from edgenet.errors import InputError, needing
 from edgenet.topology.schema import NAME_PATTERN, NAME_RULE
 
 S = TypeVar("S", bound=Struct)
@@ -56,10 +56,8 @@ class Graph:
         if keys.parts == 1 and not keys.merge:
             self._add(name, Actor(OnnxBehaviour(Path(path)), stateless=True))
             return
-        try:
+        with needing("plan", f"The actor {name}, in parts,"):
             from edgenet.dataflow.operators import take_apart
-        except ModuleNotFoundError as error:
-            raise InputError(f'actor {name}: parts needs {error.name}: pip install ".[plan]"') from None
         pieces = take_apart(name, Path(path), keys)
         for part, behaviour in pieces.actors.items():
             self._add(part, Actor(behaviour, stateless=True, whole=name))

@@ -9,8 +9,8 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.network import Network
+from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.dataflow.network import NetworkGraph
 from edgenet.edge.reader import EdgeReaders

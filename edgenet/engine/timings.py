@@ -10,21 +10,16 @@ from msgspec import Struct, json
 from edgenet.bundle.manifest import Bundle
 from edgenet.engine.sessions import Processor, cache_folder
 from edgenet.engine.stages import WARM_UP_RUNS, Engine, least_ms
+from edgenet.wire.tensors import CodecCost
 
 ALL_CODECS = ("raw", "uint8", "bottleneck")
 RECORDING_S = 1.0
 
 
-class CodecTimes(Struct, frozen=True):
-    size: int
-    pack_ms: float
-    unpack_ms: float
-
-
 class Timings(Struct, frozen=True):
     stage_ms: list[float]
     # For each stage's input, by codec.
-    codecs: list[dict[str, CodecTimes]]
+    codecs: list[dict[str, CodecCost]]
 
     @classmethod
     def of(cls, engine: Engine, codecs: Sequence[str]) -> "Timings":
@@ -36,7 +31,7 @@ class Timings(Struct, frozen=True):
                 if codec != "bottleneck" or engine.has_bottleneck(stage) or len(codecs) == 1:
                     packed = engine.pack(stage, tensors, codec)
                     times = least_ms(engine.pack, stage, tensors, codec), least_ms(engine.unpack, stage, packed)
-                    own[codec] = CodecTimes(sum(len(tensor.data) for tensor in packed), *times)
+                    own[codec] = CodecCost(sum(len(tensor.data) for tensor in packed), *times)
             timed.append(own)
         return cls(list(engine.stage_ms), timed)
 
@@ -55,12 +50,12 @@ class Timings(Struct, frozen=True):
         """
         factor = model_ms / sum(self.stage_ms)
         codecs = [
-            {name: CodecTimes(one.size, factor * one.pack_ms, factor * one.unpack_ms) for name, one in own.items()}
+            {name: CodecCost(one.size, factor * one.pack_ms, factor * one.unpack_ms) for name, one in own.items()}
             for own in self.codecs
         ]
         return Timings([factor * ms for ms in self.stage_ms], codecs)
 
-    def codec(self, stage: int, codec: str) -> CodecTimes:
+    def codec(self, stage: int, codec: str) -> CodecCost:
         own = self.codecs[stage]
         return own.get(codec) or own.get("uint8") or next(iter(own.values()))
 

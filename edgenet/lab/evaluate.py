@@ -4,9 +4,9 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from edgenet.agent.alarms import now_ms
 from edgenet.bundle.inputs import TooLarge, printable
 from edgenet.bundle.manifest import Bundle, open_bundle
+from edgenet.clock import now_ms
 from edgenet.engine.sessions import Processor, RunFailed
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
 from edgenet.dataflow.nodes import Output, Report
-from edgenet.errors import InputError
+from edgenet.files import make_results_folder, write_json
 from edgenet.wire.results import to_json
 
 
@@ -17,11 +15,8 @@ class GraphResults:
     def __init__(self, name: str, out: Path | None) -> None:
         self._name, self._out, self._count = name, out, 0
         self._file: BinaryIO | None = None
-        try:
-            if out:
-                out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"--out {out}: cannot be a folder for results: {error.strerror}.") from None
+        if out:
+            make_results_folder(out)
 
     def add(self, output: Output) -> bytes:
         line = to_json(output)
@@ -36,7 +31,7 @@ class GraphResults:
         if self._out and (self._file or any(any(report.firings.values()) for report in reports.values())):
             (self._file or (self._out / "outputs.jsonl").open("wb")).close()
             summary = {"format": 1, "name": self._name, "outputs": self._count, "nodes": reports, "failures": failures}
-            (self._out / "summary.json").write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+            write_json(self._out / "summary.json", summary)
         lines = [f"{self._name}: {self._count} outputs"]
         for node, report in sorted(reports.items()):
             counts = "".join(f", {name} {count}" for name, count in list(report.counts.items())[:12])

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.outputs import Ticket
 from edgenet.agent.runtime import Runtime
 from edgenet.bundle.inputs import printable
+from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.lab.feed import Arrival, Schedule
 from edgenet.wire.results import Result

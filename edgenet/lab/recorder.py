@@ -9,7 +9,8 @@ import msgspec
 
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
-from edgenet.errors import EdgenetError, InputError
+from edgenet.errors import EdgenetError
+from edgenet.files import make_results_folder, write_json
 from edgenet.lab.advice import advice
 from edgenet.lab.feed import Schedule
 from edgenet.lab.report import Reading, render_report
@@ -41,12 +42,7 @@ class Recorder:
         self._results: BinaryIO | None = None
         self._failure: OSError | None = None
         if out:
-            try:
-                out.mkdir(parents=True, exist_ok=True)
-                (out / ".writable").touch()
-                (out / ".writable").unlink()
-            except OSError as error:
-                raise InputError(f"--out {out}: cannot be a folder for results: {error.strerror}.") from None
+            make_results_folder(out)
         for text in schedule.cautions:
             self.warn(text)
 
@@ -113,7 +109,7 @@ class Recorder:
             if self._failure:
                 raise self._failure
             self._open_results(out).close()
-            (out / "summary.json").write_bytes(msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+            write_json(out / "summary.json", summary)
             (out / "report.html").write_text(render_report(summary, self.tally, self._readings), encoding="utf-8")
         except OSError as error:
             raise EdgenetError(f"{out}: the results could not be written: {error.strerror}.") from None

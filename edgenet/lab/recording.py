@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +14,7 @@ from edgenet.engine.sessions import Processor, RunFailed
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import Timings, recorded_timings, recording_folder
 from edgenet.errors import InputError
+from edgenet.files import replacing
 from edgenet.wire.messages import Verdict
 from edgenet.wire.tensors import Tensors
 
@@ -59,7 +59,8 @@ class Recording:
                     records[name] = Record("", 0, error=str(error))
         finally:
             if len(known) > count:
-                _write(path, msgspec.json.encode(list(known.values())))
+                with replacing(path) as draft:
+                    draft.write_bytes(msgspec.json.encode(list(known.values())))
         return records
 
     def _record(self, digest: str, data: bytes) -> Record:
@@ -78,9 +79,3 @@ class Recording:
             tensors, verdict = self._engine.run(stage, tensors)
             verdicts.append(verdict)
         return verdicts, sizes
-
-
-def _write(path: Path, data: bytes) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(data)
-    partial.replace(path)

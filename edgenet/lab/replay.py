@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from edgenet.agent.alarms import now_ms
 from edgenet.bundle.inputs import TooLarge, printable
 from edgenet.bundle.manifest import Bundle
+from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
 from edgenet.lab.experiment import Conductor, own_feed, split_settings
 from edgenet.lab.feed import Arrival

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from html import escape
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from edgenet import plots
+from edgenet.files import json_text
 from edgenet.lab.summary import NO_EXIT, Summary, Tally, headline
 
 MAX_BUCKETS = 60
@@ -44,7 +44,7 @@ def render_report(summary: Summary, tally: Tally, readings: Mapping[str, list[Re
             "</table>",
             *charts,
             "<h2>Settings and versions</h2><details><summary>summary.json</summary>",
-            f"<pre>{escape(msgspec.json.format(msgspec.json.encode(summary)).decode())}</pre></details></html>\n",
+            f"<pre>{escape(json_text(summary))}</pre></details></html>\n",
         ]
     )
 

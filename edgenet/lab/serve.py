@@ -5,9 +5,9 @@ import logging
 import os
 import time
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.runtime import Runtime
-from edgenet.errors import InputError
+from edgenet.clock import now_ms
+from edgenet.errors import InputError, names
 from edgenet.lab.feed import schedule_at
 from edgenet.lab.player import Player
 from edgenet.lab.recorder import Recorder
@@ -46,7 +46,7 @@ def play_on(runtime: Runtime, recorder: Recorder) -> None:
     """Returns when every input of the feed has its result, and leaves the agent running."""
     recorder.warnings += runtime.warnings
     if missing := runtime.wait_for_peers(PEERS_S):
-        recorder.warn(f"{runtime.node}: starting the feed without {', '.join(missing[:8])}.")
+        recorder.warn(f"{runtime.node}: starting the feed without {names(missing)}.")
     player = Player(runtime, recorder.schedule, recorder.add_result)
     start_ms = now_ms()
     player.start(start_ms)

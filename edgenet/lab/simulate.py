@@ -76,9 +76,9 @@ class Simulation:
             emulate, chance = topology.emulation(name), random.Random(f"{seed}/{name}")
             timings = measured.slowed(emulate.model_ms) if emulate.model_ms else measured
             me = replace(identity_of(topology, bundle, name, "0", timings), provider="simulated")
-            link = (emulate.link_mbit or 0, emulate.link_delay_ms or 0, emulate.loss or 0)
             core = Core(topology, me, chance, self.now_ms, own_scheduler(topology))
-            self.nodes[name] = _Node(name, core, timings, EmulatedLink(*link, chance), EmulatedLink(*link, chance))
+            outward, inward = (EmulatedLink(*emulate.link, chance) for _ in range(2))
+            self.nodes[name] = _Node(name, core, timings, outward, inward)
             self._at(self.now_ms + chance.random() * self._gossip_ms, partial(self._gossip, self.nodes[name]))
         recorder.mode = "simulated"
 
@@ -173,7 +173,7 @@ class Simulation:
         number, is_coded = _STAND_IN.unpack_from(data)
         cost = node.timings.codecs[stage][codec]
         is_coding = codec == "bottleneck" and stage == 1
-        size = cost.size if codec == "raw" or is_coding else self._records[number].uint8_bytes[stage]
+        size = int(cost.size) if codec == "raw" or is_coding else self._records[number].uint8_bytes[stage]
         tensor = WireTensor(
             name="x", dtype="uint8", shape=(), codec=codec, data=_stand_in(number, is_coded or is_coding, size)
         )

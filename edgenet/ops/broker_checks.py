@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from edgenet.agent.alarms import now_ms
+from edgenet.clock import now_ms
 from edgenet.edge.writer import CHUNK_BYTES
 from edgenet.ops.finding import Finding
 from edgenet.topology.brokers import BrokerAddress

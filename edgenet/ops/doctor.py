@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from edgenet.agent.vitals import read_vitals
-from edgenet.errors import EdgenetError, InputError
+from edgenet.errors import EdgenetError, InputError, names
 from edgenet.ops.broker_checks import check_broker
 from edgenet.ops.finding import Finding
 from edgenet.ops.operator import Operator
@@ -135,7 +135,7 @@ def _grouped(values: Mapping[str, str]) -> str:
     groups = defaultdict(list)
     for name, value in values.items():
         groups[value].append(name)
-    return "; ".join(f"{value} on {', '.join(names[:8])}" for value, names in groups.items())
+    return "; ".join(f"{value} on {names(nodes)}" for value, nodes in groups.items())
 
 
 def _check_node(topology: Topology, node: str, state: State) -> Iterator[Finding]:

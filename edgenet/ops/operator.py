@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from edgenet.agent.alarms import now_ms
+from edgenet.clock import now_ms
 from edgenet.core.peers import silence_ms
 from edgenet.topology.fleet import Topology
 from edgenet.transport.connection import Connection, start_all

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.transfer import Transfers
 from edgenet.bundle.manifest import MANIFEST, Bundle
+from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
 from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology

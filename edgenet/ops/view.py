@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edgenet.agent.alarms import now_ms
 from edgenet.bundle.manifest import MAX_STAGES
+from edgenet.clock import now_ms
 from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State, StreamState

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from edgenet import tomlfile
 from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
 from edgenet.errors import InputError, suggest
+from edgenet.files import json_text
 from edgenet.plan import wording
 from edgenet.plan.costs import Costs, Objective, Placement
 from edgenet.plan.exact import exact
@@ -148,7 +148,7 @@ class Planning:
             raise InputError(f"--out {out}: has a {foreign} that no plan wrote. Choose another folder.")
         out.mkdir(parents=True, exist_ok=True)
         files = {
-            "plan.json": msgspec.json.format(msgspec.json.encode(plan)).decode() + "\n",
+            "plan.json": json_text(plan),
             "reason.txt": "\n".join([*plan.reason, *plan.warnings]) + "\n",
             "plan.svg": wording.timeline(costs, self._placement, self._wishes.objective),
             "cuts.svg": plan.points and wording.by_cut(plan.points),

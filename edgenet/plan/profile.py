@@ -4,16 +4,16 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from edgenet import tomlfile
 from edgenet.errors import InputError, suggest
+from edgenet.files import read_text
 from edgenet.wire.measuring import Conditions
 
-FORMAT = 1
 MAX_FILE_BYTES = 32 << 20
 MAX_BLOCKS, MAX_NODES = 10_000, 1000
 # The broker of a measured fleet. No node's name starts with `_`.
@@ -69,7 +69,7 @@ class Calibration(_Strict, frozen=True, kw_only=True):
 
 
 class Profile(_Strict, frozen=True, kw_only=True):
-    format: int
+    format: Literal[1]
     source: str
     sink: str | None = None
     input_bytes: Bytes
@@ -98,16 +98,13 @@ class Profile(_Strict, frozen=True, kw_only=True):
 
 
 def read_profile(path: Path) -> Profile:
-    text = tomlfile.read_text(path, MAX_FILE_BYTES)
+    text = read_text(path, MAX_FILE_BYTES)
     try:
         table = msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
         at = re.search(r"\(byte (\d+)\)", str(error))
         line = f" in line {len(text.encode()[: int(at[1]) + 1].splitlines())}" if at else ""
         raise InputError(f"{path}: is not a JSON object{line}: {error}. `edgenet profile` writes one.") from None
-    version = table.get(tomlfile.spelled_in(table, "format"))
-    if isinstance(version, int) and version != FORMAT:
-        raise InputError(f"{path}: has format {version}, but this release reads format {FORMAT}. Upgrade edgenet.")
     try:
         profile = msgspec.convert(table, Profile)
     except msgspec.ValidationError:

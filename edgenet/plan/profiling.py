@@ -18,11 +18,11 @@ from edgenet.bundle.manifest import Bundle
 from edgenet.edge.writer import CHUNK_BYTES
 from edgenet.engine.sessions import default_threads
 from edgenet.errors import EdgenetError, InputError, names, needing
+from edgenet.files import expanded
 from edgenet.lab.local import with_broker
 from edgenet.ops.operator import Operator
-from edgenet.paths import expanded
 from edgenet.plan.blocks import Sample, sample
-from edgenet.plan.profile import BROKER, FORMAT, Calibration, Link, Origin, Profile, read_profile
+from edgenet.plan.profile import BROKER, Calibration, Link, Origin, Profile, read_profile
 from edgenet.release import DEMO_BUNDLE
 from edgenet.tomlfile import key_of
 from edgenet.topology.fleet import Topology
@@ -54,7 +54,7 @@ class Profiling:
             online = asker.operator.find_nodes() if topology.brokers else {}
             if topology.brokers and (absent := [node for node in hosts if node not in online]):
                 here = "To measure on this machine instead, pass --set brokers=[]"
-                raise EdgenetError(f"No agent is running for {', '.join(absent[:8])}. Start each one. {here}.")
+                raise EdgenetError(f"No agent is running for {names(absent)}. Start each one. {here}.")
             for node in hosts:  # One after the other, because they may share cores or a radio.
                 with contextlib.nullcontext() if topology.brokers else _running(fleet, bundle, node):
                     log.info("Measuring %s.", node)
@@ -119,7 +119,7 @@ class Profiling:
             mode=mode,
         )
         return Profile(
-            format=FORMAT,
+            format=1,
             source=source,
             input_bytes=blocks.input_bytes,
             blocks=blocks.blocks,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from edgenet.bundle.manifest import Manifest
-from edgenet.errors import suggest
+from edgenet.errors import names, suggest
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.fleet import Topology
 from edgenet.topology.listening import metrics_mistakes
@@ -168,7 +168,7 @@ def _dead_ends(topology: Topology) -> Iterator[str]:
             )
         elif stuck := [node for node in stuck if not any(topology.hops_for(node, stage))]:
             yield (
-                f"stage {stage} cannot be reached from {', '.join(stuck[:5])}: no node that it may pass work to "
+                f"stage {stage} cannot be reached from {names(stuck)}: no node that it may pass work to "
                 f"holds it. Add {stage} to the stages of such a node."
             )
         if stuck:

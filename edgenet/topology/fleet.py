@@ -10,7 +10,7 @@ from msgspec import json, structs
 
 from edgenet.bundle.manifest import Manifest, OperatingPoint
 from edgenet.errors import InputError, suggest
-from edgenet.paths import expanded
+from edgenet.files import expanded
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.schema import Emulate, Policy, TopologyFile
 

@@ -1,6 +1,5 @@
 """Finds a topology by path or built-in name, applies `--set`, and opens the model that it names."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import msgspec
 from edgenet import tomlfile
 from edgenet.bundle.manifest import Bundle, Manifest, bundle_folder, open_bundle
 from edgenet.errors import InputError, suggest
-from edgenet.paths import expanded
+from edgenet.files import expanded, name_after
 from edgenet.release import TOPOLOGIES
 from edgenet.topology.findings import broker_mistakes, mistakes, model_mistakes
 from edgenet.topology.fleet import Topology
@@ -64,7 +63,7 @@ def read_topology(name_or_path: str | Path, settings: Sequence[str] = (), built_
     path = TOPOLOGIES / f"{title}.toml" if built_in else _locate(title)
     table = tomlfile.read_table(path)
     name_key, model_key, nodes_key = (tomlfile.spelled_in(table, key) for key in ("name", "model", "nodes"))
-    table.setdefault(name_key, re.sub(r"[^\w-]+", "-", path.stem).strip("-_")[:64] or "fleet")
+    table.setdefault(name_key, name_after(path, "fleet"))
     model_in_file = table.get(model_key)
     _check_node_names(title, table.get(nodes_key), settings)
     tomlfile.apply_settings(table, settings)

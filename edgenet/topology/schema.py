@@ -69,6 +69,11 @@ class Emulate(Struct, frozen=True, kw_only=True, omit_defaults=True):
     link_delay_ms: Duration | None = None
     loss: Fraction | None = None
 
+    @property
+    def link(self) -> tuple[float, float, float]:
+        """Its rate, delay and loss, each 0 where it is not emulated."""
+        return self.link_mbit or 0, self.link_delay_ms or 0, self.loss or 0
+
 
 class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
     url: str = ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from edgenet.errors import InputError, suggest
-from edgenet.paths import expanded
+from edgenet.files import expanded
 from edgenet.topology.brokers import BrokerAddress
 
 VARIABLE = "EDGENET_CREDENTIALS"

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 import msgspec
 
 from edgenet.errors import InputError, suggest
-from edgenet.paths import expanded
+from edgenet.files import expanded, json_text
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.schema import NAME_PATTERN, NAME_RULE
 from edgenet.transport import credentials, mosquitto
@@ -147,7 +147,7 @@ class Setup:
         return path
 
     def _save(self) -> None:
-        write_private(self._out / REGISTER, msgspec.json.format(msgspec.json.encode(self._register)))
+        write_private(self._out / REGISTER, json_text(self._register).encode())
 
 
 def _names(folder: Path) -> set[str]:

@@ -35,6 +35,14 @@ class WireTensor(Struct, frozen=True, kw_only=True):
     data: bytes
 
 
+class CodecCost(Struct, frozen=True):
+    """Of one stage's input in one codec: its bytes, and the time to encode and to decode it."""
+
+    size: float
+    pack_ms: float
+    unpack_ms: float
+
+
 def encode(tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
     return tuple(_encode(name, array, codec) for name, array in tensors.items())
 

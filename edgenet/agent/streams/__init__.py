@@ -2,14 +2,13 @@
 
 import os
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from edgenet.agent.runtime import Runtime
 from edgenet.agent.streams.folder import FolderReader
 from edgenet.agent.streams.reader import Reader
 from edgenet.agent.streams.topic import TopicReader, other_broker
-from edgenet.errors import InputError
-from edgenet.paths import expanded
+from edgenet.errors import InputError, needing
+from edgenet.files import expanded
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Stream
 from edgenet.topology.streams import expanded_url, kind_of
@@ -73,8 +72,7 @@ def _plan(name: str, keys: Stream, topology: Topology) -> Planned:
         if path.is_dir():
             return Planned(keys, FolderReader, str(path))
         url = str(path)
-    if not find_spec("av"):
-        raise InputError(f'The stream {name} needs PyAV. In a clone of edgenet, run: pip install ".[video]"')
-    from edgenet.agent.streams.video import VideoReader
+    with needing("video", f"The stream {name}"):
+        from edgenet.agent.streams.video import VideoReader
 
     return Planned(keys, VideoReader, url)

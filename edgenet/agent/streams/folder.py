@@ -3,9 +3,9 @@
 import contextlib
 from pathlib import Path
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.streams.reader import Lost, Reader
 from edgenet.bundle.inputs import is_input, printable, read_input, walk
+from edgenet.clock import now_ms
 from edgenet.errors import InputError
 
 # A file counts as whole when it is the same in two looks. A large folder is looked at less often.

@@ -8,9 +8,9 @@ from collections import Counter
 from datetime import datetime, timezone
 from functools import partial
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.outputs import Ticket
 from edgenet.agent.runtime import Runtime
+from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
 from edgenet.topology.schema import Stream
 from edgenet.wire.messages import ENDED, StreamState

@@ -3,10 +3,10 @@
 import ssl
 from urllib.parse import unquote
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.network import MAX_BULK_PACKET
 from edgenet.agent.streams.reader import Reader
 from edgenet.bundle.inputs import TooLarge
+from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.transport.client import Oversized

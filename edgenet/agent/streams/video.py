@@ -13,9 +13,9 @@ from typing import Any
 import av
 from PIL import Image
 
-from edgenet.agent.alarms import now_ms
 from edgenet.agent.streams.reader import Lost, Reader
 from edgenet.bundle.pictures import MAX_PIXELS
+from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.topology.streams import kind_of
 

@@ -16,7 +16,7 @@ from edgenet.dataflow.behaviours import OnnxBehaviour
 from edgenet.dataflow.bridges import Bridges
 from edgenet.dataflow.files import moved, read_file, read_graph
 from edgenet.errors import InputError, names
-from edgenet.paths import expanded
+from edgenet.files import expanded
 from edgenet.plan.costs import Costs
 from edgenet.plan.graphs.estimate import Crossing, fitted_switch_ms
 from edgenet.plan.graphs.runs import Placements, Timed, quickest

@@ -1,4 +1,4 @@
-"""The agent's clock, and a thread that does things at set times on it."""
+"""The clock that never jumps, and a thread that does things at set times on it."""
 
 import heapq
 import itertools

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import queue
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -16,9 +15,8 @@ from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import read_graph
 from edgenet.dataflow.network import NetworkGraph
 from edgenet.dataflow.nodes import GraphNode, Output, Report
-from edgenet.errors import EdgenetError, InputError
-from edgenet.lab.child import Parent
-from edgenet.lab.local import MAX_PROCESSES, STOP_S
+from edgenet.errors import EdgenetError
+from edgenet.lab.children import STOP_S, Children, Parent, require_room
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.transport.broker import LocalBroker
 from edgenet.transport.connection import require_reach
@@ -26,13 +24,13 @@ from edgenet.transport.connection import require_reach
 log = logging.getLogger("edgenet")
 
 
-class Launch(Struct, frozen=True):
+class GraphLaunch(Struct, frozen=True):
     graph: str
     settings: list[str]
     count: int | None
 
 
-class News(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class GraphNews(Struct, frozen=True, kw_only=True, omit_defaults=True):
     output: Output | None = None
     ready: bool = False
     report: Report | None = None
@@ -40,32 +38,31 @@ class News(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str = ""
 
 
-class LocalNetwork:
+class LocalGraph:
     def __init__(self, network: NetworkGraph, on_output: Callable[[Output], None]) -> None:
-        if len(network.devices) + len(network.servers) > MAX_PROCESSES:
-            raise InputError(f"One machine runs at most {MAX_PROCESSES} nodes.")
         self._network, self._on_output = network, on_output
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._children = Children("edgenet.lab.local_graph", GraphNews, lambda *pair: self._news.put(pair))
         # Bounded, so that a slow reader of the outputs holds the nodes back. None says that the process has ended.
-        self._news: queue.Queue[tuple[str, News | None]] = queue.Queue(1000)
+        self._news: queue.Queue[tuple[str, GraphNews | None]] = queue.Queue(1000)
         self._ready: set[str] = set()
         self._ended: set[str] = set()
         self.reports: dict[str, Report] = {}
         self.failures: dict[str, str] = {}
 
-    def run(self, launch: Launch, broker: str) -> None:
+    def run(self, launch: GraphLaunch, broker: str) -> None:
         """Until each device's sources have ended and the servers have worked that off. A failed node stops no other."""
         network = self._network
+        require_room(launch.graph, [*network.devices, *network.servers])
         with contextlib.ExitStack() as stack:
             if brokers := network.settings.brokers:
                 require_reach(list(map(BrokerAddress.parse, brokers)), network.devices[0])
             else:
                 local = stack.enter_context(LocalBroker(broker))
                 log.info("Started %s on %s.", local.name, local.address)
-                launch = Launch(launch.graph, [*launch.settings, f"network.brokers={local.address}"], launch.count)
-            stack.callback(self._stop)
+                launch = GraphLaunch(launch.graph, [*launch.settings, f"network.brokers={local.address}"], launch.count)
+            stack.callback(self._children.stop)
             with contextlib.suppress(KeyboardInterrupt):  # The first Ctrl-C ends it in good order, as below.
-                self._launch(network.servers, Launch(launch.graph, launch.settings, None))
+                self._launch(network.servers, GraphLaunch(launch.graph, launch.settings, None))
                 self._listen(lambda: {*network.servers} <= self._ready | self._ended)
                 if not self._ended.issuperset(network.servers):
                     self._launch(network.devices, launch)
@@ -77,23 +74,13 @@ class LocalNetwork:
         # Only once it is ready has a node read its first line, and can tell this one from that.
         self._listen(lambda: {*nodes} <= self._ready | self._ended)
         for node in nodes:
-            _tell(self._children[node], b"end\n")
+            self._children.tell(node, "end")
         self._listen(lambda: self._ended.issuperset(nodes))
 
-    def _launch(self, nodes: Sequence[str], launch: Launch) -> None:
+    def _launch(self, nodes: Sequence[str], launch: GraphLaunch) -> None:
         for node in nodes:
-            command = [sys.executable, "-m", "edgenet.lab.graphs", node]
-            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-            self._children[node] = child
-            threading.Thread(target=self._read, args=(node, child), daemon=True).start()
-            _tell(child, msgspec.json.encode(launch) + b"\n")
-
-    def _read(self, node: str, child: "subprocess.Popen[bytes]") -> None:
-        assert child.stdout is not None
-        with child.stdout, contextlib.suppress(msgspec.DecodeError):  # A killed process may leave half a line.
-            for line in child.stdout:
-                self._news.put((node, msgspec.json.decode(line, type=News)))
-        self._news.put((node, None))
+            self._children.start(node)
+            self._children.tell(node, launch)
 
     def _listen(self, is_enough: Callable[[], bool]) -> None:
         while not is_enough():
@@ -101,7 +88,7 @@ class LocalNetwork:
             if news is None:
                 self._ended.add(node)
                 if node not in self.reports and node not in self.failures:
-                    self._fail(node, f"It ended unexpectedly, with status {self._children[node].wait()}.")
+                    self._fail(node, f"It {self._children.ending(node)}")
             elif news.output:
                 self._on_output(news.output)
             elif news.report:
@@ -117,30 +104,15 @@ class LocalNetwork:
         self.failures[node] = text
         log.warning("%s: %s", node, text)
 
-    def _stop(self) -> None:
-        for child in self._children.values():
-            with contextlib.suppress(BrokenPipeError):
-                child.stdin.close()  # type: ignore[union-attr]
-        for child in self._children.values():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(STOP_S)
-            child.kill()
-            child.wait()
-
-
-def _tell(child: "subprocess.Popen[bytes]", line: bytes) -> None:
-    with contextlib.suppress(BrokenPipeError):  # Its reader reports the end of the process.
-        os.write(child.stdin.fileno(), line)  # type: ignore[union-attr]
-
 
 def _be_a_node(node: str) -> None:
     """It ends in good order when told to, and soon after its standard input closes, however its parent ended."""
-    parent = Parent(lambda text: News(warning=text))
+    parent = Parent(lambda text: GraphNews(warning=text))
     log.addHandler(parent)
-    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=GraphLaunch)
     try:
         graph = Checked(read_graph(launch.graph, launch.settings))
-        runner = GraphNode(graph, node, launch.count, lambda output: parent.tell(News(output=output)))
+        runner = GraphNode(graph, node, launch.count, lambda output: parent.tell(GraphNews(output=output)))
 
         def listen() -> None:
             while os.read(0, 64):
@@ -151,11 +123,11 @@ def _be_a_node(node: str) -> None:
 
         threading.Thread(target=listen, daemon=True).start()
         try:
-            runner.run(lambda: parent.tell(News(ready=True)))
+            runner.run(lambda: parent.tell(GraphNews(ready=True)))
         finally:
-            parent.tell(News(report=runner.report()))
+            parent.tell(GraphNews(report=runner.report()))
     except EdgenetError as error:
-        parent.tell(News(error=str(error)))
+        parent.tell(GraphNews(error=str(error)))
 
 
 if __name__ == "__main__":

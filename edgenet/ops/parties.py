@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import is_graph_file, read_graph
 from edgenet.errors import InputError
-from edgenet.paths import expanded
+from edgenet.files import expanded
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.load import load_topology
 from edgenet.transport.mosquitto import Members

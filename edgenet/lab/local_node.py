@@ -1,14 +1,12 @@
 """One node of a local fleet, as a process of its own.
 
-It reads a `Launch` and later the start time from its standard input, writes a `News` line whenever it has any, and
-stops when that input closes, which happens however its parent ends.
+It reads a `Launch` and later the start time from its standard input, and writes `News` whenever it has any.
 """
 
 import logging
 import os
 import sys
 import threading
-from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct
@@ -16,13 +14,14 @@ from msgspec import Struct
 from edgenet.agent.runtime import Runtime
 from edgenet.bundle.manifest import open_bundle
 from edgenet.errors import EdgenetError
+from edgenet.lab.children import Parent
 from edgenet.lab.feed import Schedule
 from edgenet.lab.player import Player
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import TopologyFile
 from edgenet.wire.experiments import Feed
 from edgenet.wire.messages import State
-from edgenet.wire.results import Result, to_json
+from edgenet.wire.results import Result
 
 READING_GAP_S = 0.1
 
@@ -45,29 +44,6 @@ class News(Struct, frozen=True, kw_only=True, omit_defaults=True):
     warning: str = ""
     error: str = ""
     exit_status: int = 1
-
-
-class Parent(logging.Handler):
-    """The pipe to the process that started this one. It also takes the log's warnings."""
-
-    def __init__(self, as_news: Callable[[str], Struct]) -> None:
-        super().__init__(logging.WARNING)
-        self._as_news = as_news
-        # Whatever a library prints goes to standard error, and cannot break a line of news.
-        self._pipe = os.fdopen(os.dup(1), "wb")
-        os.dup2(2, 1)
-        self._writing = threading.Lock()
-
-    def tell(self, news: Struct) -> None:
-        try:
-            with self._writing:
-                self._pipe.write(to_json(news) + b"\n")
-                self._pipe.flush()
-        except BrokenPipeError:
-            os._exit(1)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.tell(self._as_news(self.format(record)))
 
 
 def _serve(launch: Launch, parent: Parent) -> None:

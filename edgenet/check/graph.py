@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from edgenet.check.explanation import SHOWN, Explanation
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.drawing import draw
 from edgenet.dataflow.files import read_graph
 from edgenet.errors import InputError, names
-from edgenet.lab.explain import Explanation
 from edgenet.tomlfile import refuse
 
 MAX_SHOWN = 40
@@ -31,14 +31,14 @@ def explain_graph(name: str, settings: Sequence[str], drawing: Path | None) -> E
         "Actors": ", ".join(f"{count} {kind}" for kind, count in kinds.items()),
         "Proved": "the five design rules hold, each switch subgraph is valid, and it cannot deadlock",
         "Memory": f"at most {analysis.max_tokens:,} tokens; {size}",
-        "Safe cuts": names(analysis.cuts, 12) or "none",
+        "Safe cuts": names(analysis.cuts, SHOWN) or "none",
     }
     if network:
         joined = f"{len(network.edges)} interface edges; {network.settings.send}"
         facts["Network"] = f"cut at {network.partition}; {joined}"
         facts |= {"Devices": names(network.devices), "Servers": names(network.servers)}
     for control in wiring.graph.controls[:MAX_SHOWN]:
-        facts[f"Control {control.source}"] = "{} to {} on {}".format(*control.rates, names(control.ports, 12))
+        facts[f"Control {control.source}"] = "{} to {} on {}".format(*control.rates, names(control.ports, SHOWN))
     for actor in list(wiring.graph.actors)[:MAX_SHOWN]:
         facts[f"Actor {actor}"] = f"-> {names(one.sink for one in wiring.outputs[actor]) or 'the output'}"
     data: dict[str, object] = {
@@ -47,4 +47,4 @@ def explain_graph(name: str, settings: Sequence[str], drawing: Path | None) -> E
         "actors": {name: kind.value for name, kind in wiring.kinds.items()},
     }
     data |= {"max_tokens": analysis.max_tokens, "max_bytes": analysis.max_bytes, "cuts": analysis.cuts}
-    return Explanation(facts, data | {"interface_edges": network.edges if network else []})
+    return Explanation(facts, data | {"interface_edges": network.edges if network else [], "warnings": []})

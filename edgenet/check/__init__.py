@@ -1,0 +1,1 @@
+"""What `edgenet check` says of a topology, a bundle or a graph."""

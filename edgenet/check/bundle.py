@@ -1,0 +1,54 @@
+"""What `edgenet check` says of a bundle, and `model build` of a new one."""
+
+from edgenet.bundle.manifest import Bundle, Manifest
+from edgenet.check.explanation import SHOWN, Explanation
+from edgenet.engine.sessions import Processor
+from edgenet.engine.stages import Engine
+from edgenet.errors import names
+
+
+def explain_bundle(bundle: Bundle) -> Explanation:
+    manifest = bundle.manifest
+    engine = Engine(bundle, Processor(["cpu"]))
+    facts = {
+        "Model": f"{manifest.name} ({bundle.model_id}); its files match their hashes, and run",
+        "Takes": names([*filter(None, [manifest.preprocess]), *manifest.inputs], SHOWN),
+    }
+    if manifest.labels:
+        facts |= {"Labels": names(manifest.labels, SHOWN), "Thresholds": names(manifest.thresholds, SHOWN)}
+    else:
+        facts["Gives"] = names(manifest.stages[-1].passes, SHOWN)
+    stages = []
+    for index, (ms, tensors) in enumerate(zip(engine.stage_ms, engine.examples, strict=True)):
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        facts[f"Stage {index}"] = f"takes {size:,} bytes, and {ms:.2f} ms on this CPU"
+        if manifest.stages[index].bottleneck:
+            code_bytes = sum(len(tensor.data) for tensor in engine.pack(index, tensors, "bottleneck"))
+            facts[f"Stage {index}"] += f"; {code_bytes:,} bytes through its bottleneck"
+        stages.append({"input_bytes": size, "ms": round(ms, 3)})
+    facts |= build_facts(manifest)
+    data = {"kind": "bundle", "name": manifest.name, "model": bundle.model_id, "thresholds": manifest.thresholds}
+    data["warnings"] = manifest.about.get("warnings", [])
+    return Explanation(facts, data | {"labels": manifest.labels, "stages": stages, "about": manifest.about})
+
+
+def build_facts(manifest: Manifest) -> dict[str, str]:
+    """What `model build` measured, on the test pictures if it had any."""
+    about = manifest.about
+    if "validation" not in about:
+        return {}
+    part = "test" if "test" in about else "validation"
+    figures, measure = about[part], about["measure"]
+    facts = {"Measured": f"{measure} on {figures['pictures']:,} {part} pictures; compute as a share of the backbone's"}
+    for index, place in enumerate(about["places"]):
+        kind = "int8" if index in about["int8"] else "float32"
+        facts[f"Exit {index}"] = (
+            f"{figures['exit_accuracy'][index]:.1%} for {about['compute'][index]:.0%} of the compute; "
+            f"answers {figures['exit_share'][index]:.0%}; {kind}; at {place}"
+        )
+    facts["By default"] = f"{figures['accuracy']:.1%} for {figures['compute']:.0%} of the compute"
+    if "float_accuracy" in about:
+        facts["In float32"] = f"{about['float_accuracy']:.1%} at the last exit"
+    if coded := about.get("bottleneck"):
+        facts["Bottleneck"] = f"{coded['accuracy']:.1%} with every first token encoded in {coded['bytes']:,} bytes"
+    return facts

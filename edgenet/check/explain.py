@@ -1,0 +1,26 @@
+"""Tells which kind of file a user has named."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from edgenet.bundle.manifest import MANIFEST, open_bundle
+from edgenet.check.bundle import explain_bundle
+from edgenet.check.explanation import Explanation
+from edgenet.check.graph import explain_graph
+from edgenet.check.topology import explain_topology
+from edgenet.dataflow.files import is_graph_file
+from edgenet.errors import InputError
+from edgenet.files import expanded
+from edgenet.topology.load import built_in_names, load_topology
+
+
+def explain(name: str, settings: Sequence[str], rate: float, drawing: Path | None) -> Explanation:
+    path = expanded(name)
+    if drawing or is_graph_file(path):
+        return explain_graph(name, settings, drawing)
+    is_folder = path.is_dir() and (name not in built_in_names() or (path / MANIFEST).exists())
+    if not (name == "demo" or is_folder or path.name == MANIFEST):
+        return explain_topology(*load_topology(name, settings), rate)
+    if settings:
+        raise InputError(f"--set changes a topology, but {name} is a bundle.")
+    return explain_bundle(open_bundle(path.parent if path.name == MANIFEST else name))

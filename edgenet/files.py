@@ -1,0 +1,67 @@
+"""Files as users name and save them, and as edgenet writes them for users."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from edgenet.errors import InputError
+
+# Of every file that has a `format` key.
+FORMAT = 1
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """Unlike `Path.expanduser`, it leaves a name such as `~notes` alone if there is no such user."""
+    return Path(os.path.expanduser(path))
+
+
+def name_after(path: Path, otherwise: str) -> str:
+    """The file's name, as far as a topic may hold it."""
+    return re.sub(r"[^\w-]+", "-", path.stem).strip("-_")[:64] or otherwise
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    try:
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{path}: is larger than the limit of {max_bytes >> 20} MiB.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def require_format(source: object, version: object) -> None:
+    """Before any other check, which would blame the user for the keys of a later release."""
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(f"{source}: has format {version}, but this release reads format {FORMAT}. Upgrade edgenet.")
+
+
+def json_text(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json_text(value), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of `path` only when it is whole."""
+    draft = path.with_name(f".{path.name}.partial")
+    yield draft
+    draft.replace(path)
+
+
+def make_results_folder(out: Path) -> None:
+    """Now, so that a long run does not fail at its end."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / ".writable").touch()
+        (out / ".writable").unlink()
+    except OSError as error:
+        raise InputError(f"--out {out}: cannot be a folder for results: {error.strerror}.") from None
