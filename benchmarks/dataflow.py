@@ -59,7 +59,7 @@ def resnet(path: Path) -> None:
         graph.actor("label", lambda scores: int(scores.argmax()))
         graph.edge("camera.image", "net.image")
         graph.edge("net.scores", "label.scores")
-        graph.map("net", cores=1, providers=["cpu"], thread=thread)
+        graph.map("net", threads=1, providers=["cpu"], group=thread)
 
         def measure() -> float:
             times.clear()
@@ -77,7 +77,7 @@ def resnet(path: Path) -> None:
 def adaptive_cnn() -> None:
     def at(moving: float) -> Callable[[], float]:
         settings: dict[str, object] = {"actors.camera.args.moving": moving, "actors.camera.args.batches": 204}
-        settings |= {f"mapping.layers{number}.cores": 1 for number in range(4)}
+        settings |= {f"mapping.layers{number}.threads": 1 for number in range(4)}
         graph = load_graph(EXAMPLES / "adaptive_cnn.toml", settings=settings)
         return lambda: steady_ms(graph, 200)
 

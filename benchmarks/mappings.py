@@ -12,7 +12,7 @@ from harness import HERE, Bench
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import read_graph
 from edgenet.dataflow.graph import Contents
-from edgenet.dataflow.schema import Placement
+from edgenet.dataflow.schema import ActorMapping
 from edgenet.plan.graphs.estimate import estimate_ms
 from edgenet.plan.graphs.explore import Exploration, measured_ms, switch_ms
 from edgenet.plan.graphs.weights import Weights, weigh
@@ -21,18 +21,18 @@ GRAPHS = {"adaptive_cnn": "actors.camera.args.batches=100", "predistortion": "ac
 MAPPINGS, ITERATIONS, ROUNDS = 12, 30, 3
 
 
-def drawn(weights: Weights, chance: random.Random) -> dict[str, Placement]:
+def drawn(weights: Weights, chance: random.Random) -> dict[str, ActorMapping]:
     wiring, threads, buffer, mapping = weights.trace.wiring, "abc"[: chance.randint(1, 3)], chance.choice((None, 8)), {}
     for name, units in weights.units.items():
         unit, thread = chance.choice(list(units)), chance.choice([*threads, None])
         can_overlap = thread is None and wiring.graph.actors[name].stateless and wiring.inputs[name]
-        mapping[name] = Placement(
-            thread=thread,
+        mapping[name] = ActorMapping(
+            group=thread,
             parallel=chance.randint(1, 2) if can_overlap else 1,
             batch=chance.choice((1, 1, 4)) if units[unit].batches else 1,
-            buffer=buffer,
+            buffer_firings=buffer,
             providers=[unit.provider] if unit else [],
-            cores=unit and unit.cores,
+            threads=unit and unit.threads,
         )
     return mapping
 

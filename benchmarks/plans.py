@@ -13,7 +13,7 @@ from harness import EDGENET, HERE, as_options, running
 from edgenet.plan.costs import Costs
 from edgenet.plan.explorer import try_out
 from edgenet.plan.profile import read_profile
-from edgenet.plan.runnable import Measured
+from edgenet.plan.runnable import Subject
 from edgenet.transport.broker import LocalBroker
 
 TIERS, COUNT = HERE.resolve().parent / "examples" / "planning" / "tiers.toml", 5
@@ -29,10 +29,10 @@ def main(folder: Path, broker: str) -> None:
         time.sleep(8)
         edgenet("profile", TIERS, *where, "--out", path)
         plan, profile = edgenet("plan", path, "--out", folder), read_profile(path)
-        costs, measured, times = Costs(profile), Measured.of(profile, profile.origin, folder), {}
+        costs, subject, times = Costs(profile), Subject.of(profile, profile.made_from, folder), {}
         for rest in itertools.product(costs.hosts, repeat=len(profile.blocks) - 1):
             placement = [costs.source, *rest]
-            times[tuple(costs.names[node] for node in placement)] = try_out(costs, measured, placement, COUNT)
+            times[tuple(costs.names[node] for node in placement)] = try_out(costs, subject, placement, COUNT)
     summary = edgenet("run", folder / "topology.toml", "--rate", 2, "--arrivals", "fixed", "--count", 20)
     errors = [abs(predicted / real - 1) for predicted, real in times.values()]
     best, own_ms = min(times, key=lambda one: times[one][1]), times[tuple(plan["placement"])][1]

@@ -151,13 +151,22 @@ def _convert_struct(table: dict[str, Any], kind: type[S], where: str, findings: 
     for key, value in table.items():
         field = fields.get(_fold(key))
         if field is None:
-            findings.append(f"{prefix}{key} is not a known key. {suggest(key, fields)}")
+            findings.append(f"{prefix}{key} is not a known key. {_key_hint(key, prefix, fields)}")
         elif field.name in values:
             findings.append(f"{prefix}{field.encode_name} is given twice, in two spellings. Keep one.")
         else:
             values[field.name] = _convert(value, field.type, prefix + field.encode_name, findings)
     findings += [f"{prefix}{key} is missing." for key, f in fields.items() if f.required and f.name not in values]
     return kind(**values) if len(findings) == before else None
+
+
+def _key_hint(key: str, prefix: str, fields: Mapping[str, msgspec.structs.FieldInfo]) -> str:
+    """The key may be right, and belong one table further in."""
+    for name, field in fields.items():
+        info = _type_info(field.type)
+        if isinstance(info, inspect.StructType) and _fold(key) in (inner.encode_name for inner in info.fields):
+            return f"Did you mean {prefix}{name}.{_fold(key)}?"
+    return suggest(key, fields)
 
 
 def _describe(info: inspect.Type) -> str:

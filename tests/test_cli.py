@@ -11,6 +11,8 @@ from edgenet.transport.broker import free_port
     ("command", "status", "message"),
     [
         ("run mesh3 --set policy.treshold=0.8", 2, "policy.treshold is not a known key. Did you mean threshold?"),
+        ("run mesh3 --set threshold=0.8", 2, "threshold is not a known key. Did you mean policy.threshold?"),
+        ("check mesh3 --set format=2 --set novel=1", 2, "has format 2, but this release reads format 1. Upgrade"),
         ("check mesh3 --set policy.threshold=80", 2, "Did you mean 0.8?"),
         ("agent mesh3 --node nano", 2, "has no node nano. Did you mean"),
         ("agent mesh3 --node nano2", 2, "names no broker"),
@@ -23,7 +25,7 @@ from edgenet.transport.broker import free_port
         ("run single --set nodes.cam1.stages=[0,1]", 2, "stage 2 cannot be reached from cam1"),
         ("run single --set model=damaged", 2, "is damaged: stage1.onnx does not match its SHA-256"),
         ("run single --set brokers=127.0.0.1:{port}", 1, "Cannot reach the broker mqtt://127.0.0.1:{port}: Connection"),
-        ("replay single --set brokers=127.0.0.1:{port}", 1, "Cannot reach the broker"),
+        ("replay single --set brokers=127.0.0.1:{port}", 1, "with `edgenet broker run --port {port}`"),
         ("model eval demo --threshold 90", 2, "--threshold is 90"),
         ("broker run --host 0.0.0.0", 2, "Pass --allow-anonymous"),
     ],

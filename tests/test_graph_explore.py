@@ -14,7 +14,7 @@ from edgenet import InputError
 from edgenet.cli import app
 from edgenet.dataflow import ActorError, Graph, analyse, load_graph, run
 from edgenet.dataflow.analysis import Checked
-from edgenet.dataflow.schema import Placement
+from edgenet.dataflow.schema import ActorMapping
 from edgenet.engine.sessions import Session
 from edgenet.plan.graphs import runs
 from edgenet.plan.graphs.estimate import Crossing, estimate_ms
@@ -52,8 +52,8 @@ def calls(monkeypatch):
 
 
 def test_firings_that_are_ready_become_one_call_with_the_same_outputs(tmp_path, calls):
-    graph = through_a_model(tmp_path, "(float[n,3] x) => (float[n,3] y) { y = Neg(x) }", batch=4, buffer=8)
-    graph.map("rows", buffer=8)
+    graph = through_a_model(tmp_path, "(float[n,3] x) => (float[n,3] y) { y = Neg(x) }", batch=4, buffer_firings=8)
+    graph.map("rows", buffer_firings=8)
     assert run(graph)["show"] == [[[-number] * 3] * (1 + number % 2) for number in range(9)]
     assert sum(calls) == 13
     assert max(calls) == 6
@@ -92,7 +92,7 @@ def chain(b, c, cores=2):
     for before, name in ("ab", "bc"):
         graph.actor(name, lambda x: x, stateless=True)
         graph.edge(f"{before}.out", f"{name}.x")
-    traced = runs.Traced(Checked(graph).contents, dict.fromkeys("abc", Placement(thread="all")), 10)
+    traced = runs.Traced(Checked(graph).contents, dict.fromkeys("abc", ActorMapping(group="all")), 10)
     traced.play()
     units = {"a": {None: Weight([1.0] * 10, 1, 1, {})}, "b": b, "c": c}
     return Weights(Trace.of(traced), units, overhead_ms=0, crowding=1, cores=cores)
@@ -103,18 +103,18 @@ def model(ms, locked=0, batches=None):
 
 
 def on(**own):
-    return {name: Placement(**{"providers": ["cpu"], "cores": 1} | own.get(name, {})) for name in "abc"}
+    return {name: ActorMapping(**{"providers": ["cpu"], "threads": 1} | own.get(name, {})) for name in "abc"}
 
 
 def test_estimates_follow_threads_cores_the_lock_batches_and_links():
     # The source keeps the interpreter until its FIFO is full.
-    together, filling = {"thread": "all"}, 4
+    together, filling = {"group": "all"}, 4
     assert estimate_ms(chain(model(10), model(4)), 0, on(a=together, b=together, c=together)) == pytest.approx(150)
     assert estimate_ms(chain(model(10), model(4), cores=3), 0, on()) == pytest.approx(filling + 100 + 4)
     assert estimate_ms(chain(model(10), model(4), cores=1), 0, on()) == pytest.approx(150)
     assert estimate_ms(chain(model(10, locked=1), model(4, locked=1), cores=3), 0, on()) == pytest.approx(150)
     assert estimate_ms(chain(model(10), model(4), cores=4), 0, on(b={"parallel": 2})) < 70
-    assert estimate_ms(chain(model(10), model(4), cores=4), 0, on(b={"cores": 2})) == pytest.approx(filling + 80 + 4)
+    assert estimate_ms(chain(model(10), model(4), cores=4), 0, on(b={"threads": 2})) == pytest.approx(filling + 80 + 4)
     assert estimate_ms(chain(model(10, batches={1: 1, 2: 0.5}), model(1), cores=3), 0, on(b={"batch": 2})) < 75
     assert estimate_ms(chain(model(10), model(4), cores=3), 1, on()) > filling + 100 + 4
     thin = Crossing(channel=1, far=frozenset("c"), delay_ms=5, ms_per_byte=0.02, slowdown=0.5)
@@ -133,9 +133,9 @@ def test_the_critical_path_runs_through_state_and_tokens():
 def test_the_search_finds_the_quicker_processor_and_the_better_side():
     weights = chain(model(10), model(10), cores=2)
     search = Search(weights, 0.01, [None], ["b"])
-    given = search.estimate(on(b={"cores": 2}, c={"cores": 2}), None)
+    given = search.estimate(on(b={"threads": 2}, c={"threads": 2}), None)
     best = search.best(given)[0]
-    assert [best.mapping[name].cores for name in "bc"] == [1, 1]
+    assert [best.mapping[name].threads for name in "bc"] == [1, 1]
     assert best.ms < 0.75 * given.ms < math.inf
     server = Crossing(channel=0, far=frozenset("bc"), delay_ms=1, ms_per_byte=0.001, slowdown=0.1)
     assert Search(weights, 0.01, [None, server], []).best(given)[0].cut == server

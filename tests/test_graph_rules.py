@@ -130,14 +130,14 @@ def test_an_unsafe_cut_is_refused_with_the_reason(edges, reason):
 
 def test_a_mapping_to_nodes_gives_the_complete_bipartite_network():
     graph = graph_of("a.o>b.i k.o>b.j b.o>c.i c.o>d.i")
-    graph.map("c", node="server")
+    graph.map("c", side="server")
     graph.distribute(devices=3, servers=["east", "west"])
     network = Checked(graph).network
     assert (set(network.device_actors), set(network.server_actors)) == ({"a", "k", "b"}, {"c", "d"})
     assert {(edge.device, edge.server) for edge in network.edges} == {
         (f"device{number}", server) for number in (1, 2, 3) for server in ("east", "west")
     }
-    graph.map("d", node="device")
+    graph.map("d", side="device")
     assert "the mapping cuts 2 edges" in analyse(graph).findings[0].problem
 
 

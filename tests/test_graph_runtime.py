@@ -49,7 +49,7 @@ class RandomGraph:
             has_inputs = any(edge.sink.startswith(f"{name}.") for edge in self.graph._edges)
             self.graph.actor(name, self.code(name, has_inputs), stateless=has_inputs)
             if mapping_seed is not None:
-                how = {"parallel": 3} if has_inputs and mapping.random() < 0.3 else {"thread": mapping.choice("ab")}
+                how = {"parallel": 3} if has_inputs and mapping.random() < 0.3 else {"group": mapping.choice("ab")}
                 self.graph.map(name, **how)
 
     def add_outer(self, name):
@@ -275,11 +275,11 @@ def test_a_model_in_parts_is_switched_and_mapped_under_its_own_name(branchy, par
     for source, sink in (("open.x", "net.x"), ("net.y", "close.y"), ("net.b", "close.b")):
         graph.edge(source, sink)
     graph.control("count.n", ["open.x", "net.x", "net.y", "net.b", "close.y", "close.b"], rates=[0, 4])
-    graph.map("net", cores=1)
+    graph.map("net", threads=1)
     if parts != 1:
-        graph.map("net-0", thread="first")
-        placement = Checked(graph).contents.placement("net-0")
-        assert (placement.cores, placement.thread) == (1, "first")
+        graph.map("net-0", group="first")
+        keys = Checked(graph).contents.mapping_of("net-0")
+        assert (keys.threads, keys.group) == (1, "first")
     assert run(graph) == {"close": [4, 0, 8]}
 
 

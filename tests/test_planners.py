@@ -319,9 +319,9 @@ def test_only_what_one_broker_can_carry_is_more_than_a_prediction(plan):
     assert "one broker" in plan(profile | {"links": [*profile["links"], shortcut]}).reason[-1]
 
 
-def of_the_demo(**origin):
+def of_the_demo(**made_from):
     blocks = [*tiers()["blocks"], {"name": "exit", "output_bytes": 40, "ms": {"pi": 9, "gateway": 3, "server": 1}}]
-    return tiers(blocks=blocks, origin={"model": "demo"} | origin)
+    return tiers(blocks=blocks, made_from={"model": "demo"} | made_from)
 
 
 NODES = '[nodes.gateway]\n[nodes.server]\n[nodes.pi]\nrole = "source"\n'
@@ -330,7 +330,7 @@ NODES = '[nodes.gateway]\n[nodes.server]\n[nodes.pi]\nrole = "source"\n'
 @pytest.mark.parametrize(
     ("profile", "words"),
     [
-        (tiers(origin={"model": "demo"}), "4 stages, not 3 blocks"),
+        (tiers(made_from={"model": "demo"}), "4 stages, not 3 blocks"),
         (of_the_demo(model="gone"), "gone"),
         (of_the_demo(model_id="0123"), "not the model that was measured"),
         (of_the_demo(codec="zip"), "policy.codec"),

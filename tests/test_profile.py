@@ -36,7 +36,7 @@ def test_three_emulated_tiers_are_measured_and_their_plan_runs(programs):
     totals = {node: sum(block.ms[node] for block in profile.blocks) for node in profile.hosts}
     assert totals == pytest.approx({"pi": 400, "gateway": 160, "server": 10}, rel=1e-3)
     assert min(profile.links, key=lambda link: link.mbit).a == "server"
-    assert (profile.origin.mode, profile.share_inputs) == ("emulated", False)
+    assert (profile.made_from.mode, profile.share_inputs) == ("emulated", False)
     plan = json.loads(programs.run("plan", "measured/profile.json", "--out", "plan", "--json").stdout)
     assert plan["placement"][0] == "pi" != plan["placement"][-1]
     assert not plan["prediction_only"]
@@ -62,7 +62,7 @@ def test_running_agents_are_measured_and_the_explorer_runs_every_bridge(programs
     fleet.start("pi")
     assert "No agent is running for server" in programs.run("profile", fleet.file, status=1).stderr
     fleet.start("server")
-    assert fleet.ask("profile")["origin"]["mode"] == "real"
+    assert fleet.ask("profile")["made_from"]["mode"] == "real"
     words = ("plan", "profile.json", "--method", "explorer", "--count", 2, "--out", "plan", "--json")
     plan = json.loads(programs.run(*words).stdout)
     assert sorted(point["cut"] for point in plan["points"]) == list(range(len(cuts) + 2))
@@ -98,7 +98,7 @@ def test_a_calibration_predicts_a_model_that_never_ran_there(programs, monkeypat
     programs.run("model", "split", save_colour_model(programs.folder / "net.onnx"), "--stages", 2, "--out", "net")
     programs.run("profile", "single", "--set", "model=net", "--predict", "fleet.json")
     predicted = read_profile(programs.folder / "profile.json")
-    assert (predicted.origin.mode, predicted.links) == ("predicted", calibrated.links)
+    assert (predicted.made_from.mode, predicted.links) == ("predicted", calibrated.links)
     assert [block.ms["cam1"] > 0 for block in predicted.blocks] == [True, True]
     assert (
         "has no calibration"

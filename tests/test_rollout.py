@@ -125,7 +125,7 @@ def test_sighup_reloads_the_file_under_the_operators_settings(fleet, colours):
 
     assert "Did you mean 0.8?" in reload(MESH.replace("0.9", "80"))
     assert "needs a restart" in reload(MESH + "[nodes.nano3]")
-    assert fleet.state("cam1", lambda state: "file" in state["troubles"])["threshold"] == 0.9
+    assert fleet.state("cam1", lambda state: "file_refused" in state["troubles"])["threshold"] == 0.9
     assert "reloaded" in reload('model = "colours"\n' + MESH.replace("0.9", "0.6\ngossip_ms = 900"))
     state = fleet.state("cam1", lambda state: not state["troubles"])
     assert (state["threshold"], state["gossip_ms"], state["model"]) == (0.6, 100, colours.model_id)
@@ -148,7 +148,11 @@ def test_a_change_that_fails_in_an_unforeseen_way_is_refused(fleet, station):
     station.order("standing", Standing(revision=1, settings=("policy.threshold=" + "[" * 5000,)))
     station.reread('model = "~nobody-at-all/model"\n' + MESH)
     state = fleet.state("cam1", lambda state: len(state["troubles"]) == 2 or state["draining"])
-    assert (set(state["troubles"]), state["threshold"], station.runtime.failure) == ({"orders", "file"}, 0.9, None)
+    assert (set(state["troubles"]), state["threshold"], station.runtime.failure) == (
+        {"orders_not_followed", "file_refused"},
+        0.9,
+        None,
+    )
 
 
 def test_a_refused_file_leaves_a_push_that_is_under_way_alone(fleet, station, colours, monkeypatch):

@@ -53,7 +53,7 @@ class Station:
             written.fitted(written.open_model().manifest)
         self._node = node = node or fleet.only_source()
         fleet.require_node(node)
-        self._troubles = {"clash": clash()}
+        self._troubles = {"runtime_clash": clash()}
         store = Store(fleet.name, node)
         own, bundle, standing = self._boot(written, store, credentials)
         if standing.revision:
@@ -123,8 +123,8 @@ class Station:
 
     def _gossip_fields(self) -> dict[str, object]:
         troubles = self._troubles | {
-            "fall_back": " ".join(self.runtime.inference.engine.warnings),
-            "orders": self.steward.problem,
+            "cpu_fall_back": " ".join(self.runtime.inference.engine.warnings),
+            "orders_not_followed": self.steward.problem,
             "results_log": self._log.problem if self._log else "",
         }
         return {
@@ -139,10 +139,10 @@ class Station:
             self._reload.clear()
             try:
                 self._read_again()
-                self._troubles["file"] = ""
+                self._troubles["file_refused"] = ""
                 log.info("%s: reloaded %s.", self._node, self._name)
             except EdgenetError as error:
-                self._troubles["file"] = str(error)
+                self._troubles["file_refused"] = str(error)
                 log.warning("%s: goes on as it was, because its file is refused:\n%s", self._node, error)
             self.runtime.gossip()
 

@@ -17,13 +17,15 @@ app = typer.Typer(no_args_is_help=True, help="Start an MQTT broker, or write a s
 @app.command()
 def run(
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 for every network.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 0,
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="N", help="0 takes any free one. A topology expects 1883 by default.")
+    ] = 0,
     allow_anonymous: Annotated[
         bool, Option("--allow-anonymous", help="Needed beyond loopback: anyone there can use the broker.")
     ] = False,
     broker: o.Broker = o.BrokerKind.AUTO,
 ) -> None:
-    """Run Mosquitto, or amqtt where that is not installed, until stopped."""
+    """Run a broker until it is stopped. It is Mosquitto, or amqtt where that is not installed."""
     from edgenet.transport.broker import LocalBroker
 
     with contextlib.suppress(KeyboardInterrupt), LocalBroker(broker.value, host, port, allow_anonymous) as local:
@@ -50,7 +52,7 @@ def init(
     credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write a Mosquitto set-up with TLS, an identity for each party, and ACLs. Run it again to add or revoke."""
+    """Write a Mosquitto set-up with TLS, identities and ACLs. Run it again to add or revoke."""
     from edgenet.ops.parties import parties_of
     from edgenet.transport.setup import Setup
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from edgenet.cli import options as o
-from edgenet.cli.output import print_facts, print_json
+from edgenet.cli.output import complain, print_facts, print_json
 from edgenet.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,11 +27,14 @@ def set_policy(
     """Change the policy of a running fleet. It lasts through reboots, and nodes that are away catch up."""
     from edgenet.ops.changes import checked_settings, with_settings, without
     from edgenet.ops.rollout import Refused, Rollout
+    from edgenet.tomlfile import key_of
     from edgenet.topology.load import read_topology
 
     fleet, words = read_topology(topology, settings or []).without_model(), changes or []
     if reset and any("=" in word for word in words):
         raise InputError("--reset takes keys without values, as in --reset policy.threshold.")
+    if not (words or reset) and (misplaced := [one for one in settings or [] if key_of(one).startswith("policy.")]):
+        complain(f"--set changes only how the file is read here. To change the fleet, give {misplaced[0]} without it.")
     given = {} if reset else checked_settings(words)
     with Rollout(fleet) as rollout:
         standing = without(rollout.standing, words) if reset else with_settings(rollout.standing, given)
@@ -50,7 +53,7 @@ def push(
     credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
-    """Send a bundle to a running fleet, which switches to it with no input lost once every node has it warm."""
+    """Send a bundle to a running fleet. It switches once every node has the bundle warm."""
     from rich.console import Console
     from rich.progress import Progress
 

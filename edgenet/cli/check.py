@@ -9,7 +9,9 @@ from edgenet.errors import InputError
 
 
 def check(
-    file: Annotated[str, Argument(help="A topology's file or name, a graph file, or a bundle's folder or `demo`.")],
+    file: Annotated[
+        str, Argument(metavar="FILE", help="A topology's file or name, a graph file, or a bundle's folder or `demo`.")
+    ],
     draw: Annotated[Path | None, Option(metavar="FILE.svg", help="Draw a graph, or a bundle's.")] = None,
     rate: Annotated[float, Option(min=0, max=1e6, metavar="R", help="Inputs a second, for the bandwidth.")] = 10,
     settings: o.Settings = None,

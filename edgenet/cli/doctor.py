@@ -14,7 +14,7 @@ def doctor(
     credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
-    """Check this machine, the brokers and the fleet, and give a remedy for each finding."""
+    """Check this machine, the brokers and the fleet. Each finding has a remedy."""
     from edgenet.ops.doctor import diagnose
     from edgenet.topology.load import read_topology
 

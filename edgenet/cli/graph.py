@@ -15,7 +15,7 @@ from edgenet.files import expanded
 app = typer.Typer(no_args_is_help=True, help="Run and tune dataflow graphs.")
 
 
-GraphName = Annotated[str, Argument(help="A graph file, a bundle's folder, or `demo`.")]
+GraphName = Annotated[str, Argument(metavar="GRAPH", help="A graph file, a bundle's folder, or `demo`.")]
 
 
 @app.command()
@@ -30,7 +30,7 @@ def run(
     broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
 ) -> None:
-    """Check a graph and run it, printing what its last actors return."""
+    """Check a graph and run it. It prints what the last actors return."""
     from edgenet import tomlfile
     from edgenet.dataflow.analysis import Checked
     from edgenet.dataflow.files import read_graph
@@ -85,7 +85,7 @@ def explore(
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
-    """Trace a graph on this machine, and search for its quickest mapping. Its actors run several times over."""
+    """Search for a graph's quickest mapping. Its actors run here, several times over."""
     from edgenet.plan.graphs.explore import Exploration
 
     if out and (out.is_dir() or out.resolve() == expanded(graph).resolve()):

@@ -28,7 +28,7 @@ def _picture_options(**given: Any) -> dict[str, Any]:
 def build(
     out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to make.")],
     recipe: Annotated[
-        str | None, Argument(help="A recipe file, or a shipped one such as resnet50. Options win.")
+        str | None, Argument(metavar="[RECIPE]", help="A recipe file, or a shipped one such as resnet50. Options win.")
     ] = None,
     backbone: Annotated[
         str | None, Option(metavar="NAME_OR_FILE", help="timm/NAME, torchvision/NAME, or an ONNX classifier.")
@@ -49,7 +49,7 @@ def build(
     ] = None,
     max_accuracy_loss: Annotated[
         float | None,
-        Option(metavar="POINTS", help="What the default thresholds may cost. Default: 1, or 2 to distil."),
+        Option(metavar="POINTS", help="What the default thresholds may cost. Default: 1, or 2 for distill."),
     ] = None,
     int8: Annotated[bool | None, Option("--int8/--no-int8", help="Quantise the stages that can bear it.")] = None,
     bottleneck: Annotated[
@@ -66,7 +66,7 @@ def build(
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
-    """Give a classifier early exits, and write it as a bundle. Run it again to go on after an interruption."""
+    """Make a bundle with early exits from a classifier. Run it again to go on after an interruption."""
     from edgenet.build.recipe import load_recipe
     from edgenet.check.bundle import build_facts
 
@@ -89,7 +89,7 @@ def build(
 
 @app.command()
 def split(
-    file: Annotated[Path, Argument(help="Any ONNX model.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX model.")],
     list_cuts: Annotated[bool, Option("--list", help="Show each valid cut and its bytes.")] = False,
     stages: Annotated[int | None, Option(min=1, max=64, metavar="N", help="Stages of about equal compute.")] = None,
     at: Annotated[list[int] | None, Option(metavar="CUT", help="A cut's number from --list. May be repeated.")] = None,
@@ -110,7 +110,7 @@ def split(
     resize: Resize = None,
     as_json: o.Json = False,
 ) -> None:
-    """Cut an ONNX model into a bundle with no exits, which answers with its output tensors."""
+    """Cut an ONNX model into a bundle with no exits. It answers with its output tensors."""
     from edgenet import tomlfile
     from edgenet.build.preprocessing import PictureOptions
 
@@ -121,17 +121,19 @@ def split(
     given = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
     model = PlainModel(file, tomlfile.convert(given, PictureOptions, "model split"), shape or [], example)
     cuts = model.bridges() if bridges else model.choose(stages, at or [], share_inputs) if out else model.cuts
-    title = f"Wrote {out} ({model.write(cuts, out).model_id}), cut at:" if out else f"{file} has {len(cuts)} cuts."
+    model_id = model.write(cuts, out).model_id if out else None
+    title = f"Wrote {out} ({model_id}), cut at:" if out else f"{file} has {len(cuts)} cuts."
     numbers = {id(cut): number for number, cut in enumerate(model.cuts)}
     if as_json:
-        print_json({"cuts": [{"cut": numbers[id(cut)], **vars(cut)} for cut in cuts], "warnings": model.notes.warnings})
+        listed = [{"cut": numbers[id(cut)], **vars(cut)} for cut in cuts]
+        print_json({"model": model_id, "cuts": listed, "warnings": model.notes.warnings})
     else:
         print_facts(title, {str(numbers[id(cut)]): str(cut) for cut in cuts})
 
 
 @app.command("eval")
 def evaluate(
-    bundle: Annotated[str, Argument(help="A bundle's folder, or `demo`.")],
+    bundle: Annotated[str, Argument(metavar="BUNDLE", help="A bundle's folder, or `demo`.")],
     inputs: o.Inputs = None,
     threshold: Annotated[
         str | None, Option(metavar="T", help="One for all exits, or a list such as 0.9,0.8,0.7. Default: the bundle's.")
@@ -144,7 +146,7 @@ def evaluate(
     out: o.Out = None,
     as_json: o.Json = False,
 ) -> None:
-    """Score a bundle in one process: the reference for a fleet's answers."""
+    """Score a bundle in one process. This is the reference for a fleet's answers."""
     from edgenet.cli.watch import watch
     from edgenet.lab import evaluate as reference
     from edgenet.lab.feed import schedule_at

@@ -63,12 +63,15 @@ Trace = Annotated[
 Count = Annotated[
     int | None, Option(min=1, max=10**12, metavar="N", help="Inputs in all. Default: the trace, or each picture once.")
 ]
-Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="S", help="Fixes the arrivals and the pictures' order.")]
+Seed = Annotated[
+    int, Option(min=0, max=2**63 - 1, metavar="S", help="Fixes the arrivals, and the order of any pictures.")
+]
 Out = Annotated[Path | None, Option(metavar="DIR", help="Where to write results.jsonl, summary.json and report.html.")]
 Sweep = Annotated[
     list[str] | None,
     Option(
-        metavar="KEY=A,B", help="A run for each value of a topology key, or of rate, count or trace. May be repeated."
+        metavar="KEY=A,B",
+        help="A run for each value of a topology key or a feed option, such as rate. May be repeated.",
     ),
 ]
 Repeat = Annotated[int, Option(min=1, metavar="N", help="Runs of each case, with successive seeds.")]

@@ -22,7 +22,7 @@ class Objective(str, Enum):
 
 
 def plan(
-    profile: Annotated[Path, Argument(help="A JSON file, as `edgenet profile` writes it.")],
+    profile: Annotated[Path, Argument(metavar="PROFILE", help="A JSON file, as `edgenet profile` writes it.")],
     method: Annotated[Method, Option(case_sensitive=False, help="explorer really runs each cut.")] = Method.EXACT,
     objective: Annotated[
         Objective, Option(case_sensitive=False, help="Of one input, or of a stream.")
@@ -30,9 +30,7 @@ def plan(
     memory: Annotated[list[str] | None, Option(metavar="NODE=MB", help="A limit for blocks. May be repeated.")] = None,
     share_inputs: Annotated[
         bool | None,
-        Option(
-            "--share-inputs/--keep-inputs-local", help="Whether inputs may leave the source. Default: the profile's."
-        ),
+        Option("--share-inputs/--no-share-inputs", help="Whether inputs may leave the source. Default: the profile's."),
     ] = None,
     server: Annotated[
         str | None, Option(metavar="NAME", help="The far end, but for exact. Default: the quickest.")
@@ -43,12 +41,14 @@ def plan(
         Path | None, Option(metavar="DIR", help="Write a bundle, a topology, a plot and the reason.")
     ] = None,
     credentials: o.Credentials = None,
+    broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
 ) -> None:
-    """Choose the node for each block of a model."""
+    """Choose the node for each stage of a model. A profile calls them blocks."""
     from edgenet.plan.plans import TOPOLOGY, Planning, Wishes
 
-    planning = Planning(profile, Wishes(method.value, objective.value, server, memory or [], share_inputs, seed, count))
+    wishes = Wishes(method.value, objective.value, server, memory or [], share_inputs, seed, count, broker.value)
+    planning = Planning(profile, wishes)
     for text in planning.plan.warnings:
         logging.getLogger("edgenet").warning("%s", text)
     can_run = out and planning.write(out)

@@ -19,9 +19,10 @@ def profile(
     ] = None,
     settings: o.Settings = None,
     credentials: o.Credentials = None,
+    broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
 ) -> None:
-    """Measure the model's stages on each node, and the links, for `edgenet plan`."""
+    """Time each stage on each node, and the links. `edgenet plan` reads the result."""
     from edgenet.plan.profile import write_profile
     from edgenet.plan.profiling import Profiling
 
@@ -31,7 +32,7 @@ def profile(
         raise InputError(f"--out {out}: must be a file whose name ends in .json.")
     out.parent.mkdir(parents=True, exist_ok=True)
     profiling = Profiling(topology, settings or [], node, inputs, out.parent)
-    made = profiling.predict(predict) if predict else profiling.measure(calibrate)
+    made = profiling.predict(predict) if predict else profiling.measure(calibrate, broker.value)
     write_profile(made, out)
     if as_json:
         print_json(made)
@@ -40,4 +41,4 @@ def profile(
     facts = {
         host: f"{sum(one.ms[host] or 0 for one in made.blocks):,.1f} ms{links.get(host, '')}" for host in made.hosts
     }
-    print_facts(f"Wrote {out}: {len(made.blocks)} blocks, {made.origin and made.origin.mode}.", facts)
+    print_facts(f"Wrote {out}: {len(made.blocks)} blocks, {made.made_from and made.made_from.mode}.", facts)

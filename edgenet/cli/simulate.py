@@ -16,7 +16,7 @@ def simulate(
     credentials: o.Credentials = None,
     as_json: o.Json = False,
 ) -> None:
-    """As `run`, on a fake clock: the agents' own core, with answers recorded from the real model."""
+    """As `run`, on a fake clock. It drives the agents' own core, with answers recorded from the real model."""
     from edgenet.cli.runs import play_all
     from edgenet.lab.simulate import Simulation
 

@@ -72,7 +72,7 @@ class Checked:
 
 def most_held(wiring: Wiring, channel: Channel) -> int:
     """A firing reserves room for its outputs before it starts, but its inputs have left their FIFO."""
-    reader = wiring.graph.placement(channel.sink.actor)
+    reader = wiring.graph.mapping_of(channel.sink.actor)
     return channel.capacity + channel.rate * reader.parallel * reader.batch
 
 
@@ -115,9 +115,9 @@ def _actor_findings(wiring: Wiring) -> Iterator[Finding]:
         outputs = {one.source.name: wiring.rates(one.source, one) for one in wiring.outputs[name]}
         for problem, remedy in actor.behaviour.faults(inputs, outputs):
             yield Finding("Actor", (name,), f"{name} {problem}", remedy)
-        placement = wiring.graph.placement(name)
-        if placement.parallel > 1 and (not actor.stateless or not inputs or placement.thread):
-            remedy = "Only an actor that is stateless, has inputs and names no thread can."
-            yield Finding("Mapping", (name,), f"{name} cannot fire {placement.parallel} times at once", remedy)
-        if placement.batch > 1 and not isinstance(actor.behaviour, OnnxBehaviour):
+        keys = wiring.graph.mapping_of(name)
+        if keys.parallel > 1 and (not actor.stateless or not inputs or keys.group):
+            remedy = "Only an actor that is stateless, has inputs and is in no group can."
+            yield Finding("Mapping", (name,), f"{name} cannot fire {keys.parallel} times at once", remedy)
+        if keys.batch > 1 and not isinstance(actor.behaviour, OnnxBehaviour):
             yield Finding("Mapping", (name,), f"{name} cannot join firings into a batch", "Only an ONNX actor can.")

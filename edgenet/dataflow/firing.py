@@ -38,7 +38,7 @@ class Running:
     def __init__(self, name: str, wiring: Wiring, fifos: Mapping[Channel, Fifo], controls: Iterable[Channel]) -> None:
         """`controls` are the control channels that begin or end at it."""
         controls = list(controls)
-        self.name, self.placement = name, wiring.graph.placement(name)
+        self.name, self.keys = name, wiring.graph.mapping_of(name)
         self._controls = {one.source: fifos[one] for one in controls if one.sink.actor == name}
         self._limits = {
             one.source.name: wiring.control_from[one.source].rates for one in controls if one.source.actor == name
@@ -61,7 +61,7 @@ class Running:
         self._done: dict[int, Firing] = {}
         self.setting = Setting(
             name,
-            Processor(self.placement.providers, self.placement.precision, self.placement.cores),
+            Processor(self.keys.providers, self.keys.precision, self.keys.threads),
             inputs=tuple(one.port for one in self._inputs),
             controls=tuple(port.name for port in self._controls),
             outputs=tuple(dict.fromkeys(one.port for one in self._outputs)),
@@ -71,7 +71,7 @@ class Running:
     def is_ready(self) -> bool:
         return (
             not self.is_exhausted
-            and self.started - self.ended < self.placement.parallel * self.placement.batch
+            and self.started - self.ended < self.keys.parallel * self.keys.batch
             and all(fifo.count for fifo in self._controls.values())
             and all(one.fifo.count >= one.rate() for one in self._inputs)
             and all(one.fifo.room >= one.rate() for one in self._outputs)

@@ -18,7 +18,7 @@ from edgenet.topology.schema import NAME_PATTERN, NAME_RULE
 
 S = TypeVar("S", bound=Struct)
 
-_UNMAPPED = schema.Placement()
+_UNMAPPED = schema.ActorMapping()
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Graph:
         self._actors: dict[str, Actor] = {}
         self._edges: list[schema.Edge] = []
         self._controls: list[schema.Control] = []
-        self._mapping: dict[str, schema.Placement] = {}
+        self._mapping: dict[str, schema.ActorMapping] = {}
         self._network: schema.NetworkKeys | None = None
         # For each port of a model in parts, the ports of the parts that stand for it.
         self._aliases: dict[str, list[str]] = {}
@@ -84,8 +84,8 @@ class Graph:
         self._controls.append(_keys(schema.Control, f"control {source}", {"from": source, "ports": ports, **keys}))
 
     def map(self, actor: str, **keys: Any) -> None:
-        """Takes `node`, `thread`, `parallel`, `batch`, `buffer`, `providers`, `precision` and `cores`."""
-        self._mapping[actor] = _keys(schema.Placement, f"mapping of {actor}", keys)
+        """Takes `side`, `group`, `parallel`, `batch`, `buffer_firings`, `providers`, `precision` and `threads`."""
+        self._mapping[actor] = _keys(schema.ActorMapping, f"mapping of {actor}", keys)
 
     def distribute(self, **keys: Any) -> None:
         """Takes `cut`, `devices`, `servers`, `send`, `brokers`, `buffer_mb` and `emulate`."""
@@ -107,7 +107,7 @@ class Contents:
     actors: dict[str, Actor]
     edges: list[schema.Edge]
     controls: list[schema.Control]
-    mapping: dict[str, schema.Placement]
+    mapping: dict[str, schema.ActorMapping]
     network: schema.NetworkKeys | None
 
     @classmethod
@@ -138,7 +138,7 @@ class Contents:
             network = replace(network, cut=" -> ".join(aliases.get(end, [end])[0] for end in ends))
         return cls(graph.name, dict(graph._actors), edges, controls, dict(graph._mapping), network)
 
-    def placement(self, actor: str) -> schema.Placement:
+    def mapping_of(self, actor: str) -> schema.ActorMapping:
         """A part of a model takes the model's keys, but for those that it sets itself."""
         own, whole = (self.mapping.get(name or "", _UNMAPPED) for name in (actor, self.actors[actor].whole))
         if whole is _UNMAPPED:

@@ -45,7 +45,7 @@ class NetworkGraph:
 def build_network(wiring: Wiring, bridges: Bridges) -> NetworkGraph | None:
     """The nine steps of Edge-PRUNE, section IV-B. None for a graph that asks for no cut."""
     graph = wiring.graph
-    mapped: dict[str, str] = {name: node for name in graph.actors if (node := graph.placement(name).node)}
+    mapped: dict[str, str] = {name: node for name in graph.actors if (node := graph.mapping_of(name).side)}
     if graph.network is None and "server" not in mapped.values():
         return None
     settings = graph.network or schema.NetworkKeys()

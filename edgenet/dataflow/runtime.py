@@ -54,11 +54,11 @@ class GraphRuntime:
         self.actors = {name: Running(name, wiring, self.fifos, controls[name]) for name in wiring.graph.actors}
         self._instances: dict[str, Instance] = {}
         self.lock = threading.Lock()
-        self._teams: dict[object, tuple[threading.Condition, dict[Running, None]]] = {}
-        self._team_of: dict[Running, object] = {}
+        self._groups: dict[object, tuple[threading.Condition, dict[Running, None]]] = {}
+        self._group_of: dict[Running, object] = {}
         for name, actor in self.actors.items():
-            team = self._team_of[actor] = actor.placement.thread or (name,)
-            self._teams.setdefault(team, (threading.Condition(self.lock), {}))
+            group = self._group_of[actor] = actor.keys.group or (name,)
+            self._groups.setdefault(group, (threading.Condition(self.lock), {}))
         # The actors that are waiting for a thread, and the firings under way. At 0 nothing can ever fire again.
         self._open = 0
         self._over = threading.Event()
@@ -96,7 +96,7 @@ class GraphRuntime:
     def stop(self) -> None:
         """No further iteration starts, and every actor catches up with the one that is furthest on."""
         with self.lock:
-            ready = {actor for _, waiting in self._teams.values() for actor in waiting}
+            ready = {actor for _, waiting in self._groups.values() for actor in waiting}
             self._limit = max(actor.started + (actor in ready) for actor in self.actors.values())
 
     def _finish(self, name: str, _kind: object, earlier: BaseException | None, _traceback: object) -> None:
@@ -119,12 +119,12 @@ class GraphRuntime:
 
     def _start(self, threads: list[threading.Thread]) -> None:
         """Nothing fires until every thread stands, so that an early Ctrl-C finds all or none of them at work."""
-        widths = {self._team_of[actor]: (actor.name, actor.placement.parallel) for actor in self.actors.values()}
+        widths = {self._group_of[actor]: (actor.name, actor.keys.parallel) for actor in self.actors.values()}
         with self.lock:
             try:
-                for team, (name, width) in widths.items():
+                for group, (name, width) in widths.items():
                     for _ in range(width):
-                        thread = threading.Thread(target=self._work, args=(team,), name=name, daemon=True)
+                        thread = threading.Thread(target=self._work, args=(group,), name=name, daemon=True)
                         thread.start()
                         threads.append(thread)
                 for actor in self.actors.values():
@@ -135,7 +135,7 @@ class GraphRuntime:
 
     def _offer(self, actor: Running) -> None:
         """An actor that is ready stays so until it fires: only it reads its inputs and writes its outputs."""
-        wake, ready = self._teams[self._team_of[actor]]
+        wake, ready = self._groups[self._group_of[actor]]
         if actor not in ready and actor.started < self._limit and actor.is_ready():
             ready[actor] = None
             self._open += 1
@@ -143,11 +143,11 @@ class GraphRuntime:
 
     def _end(self) -> None:
         self._over.set()
-        for wake, _ in self._teams.values():
+        for wake, _ in self._groups.values():
             wake.notify_all()
 
-    def _work(self, team: object) -> None:
-        wake, ready = self._teams[team]
+    def _work(self, group: object) -> None:
+        wake, ready = self._groups[group]
         try:
             while True:
                 with self.lock:
@@ -159,7 +159,7 @@ class GraphRuntime:
                     del ready[actor]
                     firings = [actor.begin()]
                     # Only those that are ready now: waiting for more could close a cycle.
-                    while len(firings) < actor.placement.batch and actor.started < self._limit and actor.is_ready():
+                    while len(firings) < actor.keys.batch and actor.started < self._limit and actor.is_ready():
                         firings.append(actor.begin())
                     for fifo in actor.reads:
                         self._offer(self.actors[fifo.channel.source.actor])

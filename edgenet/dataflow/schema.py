@@ -47,15 +47,15 @@ class Control(Struct, frozen=True, kw_only=True):
     capacity: Positive | None = None
 
 
-class Placement(Struct, frozen=True, kw_only=True):
-    node: Literal["device", "server"] | None = None
-    thread: str | None = None
+class ActorMapping(Struct, frozen=True, kw_only=True):
+    side: Literal["device", "server"] | None = None
+    group: str | None = None
     parallel: Several = 1
     batch: Several = 1
-    buffer: Several | None = None
+    buffer_firings: Several | None = None
     providers: list[Provider] = []
     precision: Precision = "auto"
-    cores: Several | None = None
+    threads: Several | None = None
 
 
 class NetworkKeys(Struct, frozen=True, kw_only=True):
@@ -82,5 +82,5 @@ class GraphFile(Struct, frozen=True, kw_only=True):
     actors: dict[str, ActorKeys] = {}
     edges: list[Edge] = []
     controls: list[Control] = []
-    mapping: dict[str, Placement] = {}
+    mapping: dict[str, ActorMapping] = {}
     network: NetworkKeys | None = None

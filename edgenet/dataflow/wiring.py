@@ -159,7 +159,7 @@ class Wiring:
         control = self.control_of.get(source) or self.control_of.get(sink)
         rate = control.rates[1] if control else edge.rate or 1
         is_wide = any(self.graph.actors[port.actor].stateless for port in (source, sink))
-        firings = self.graph.placement(source.actor).buffer or (STATELESS_FIRINGS if is_wide else FIRINGS)
+        firings = self.graph.mapping_of(source.actor).buffer_firings or (STATELESS_FIRINGS if is_wide else FIRINGS)
         capacity = edge.capacity or edge.delay + rate * firings
         return Channel(source, sink, rate, capacity, edge.delay, edge.initial, edge.token_bytes)
 
@@ -167,7 +167,7 @@ class Wiring:
         source, actors = Port.parse(control.source), dict.fromkeys(Port.parse(port).actor for port in control.ports)
         initial = control.rates[0] if control.initial is None else control.initial
         # Room for a firing in each actor of the chain, so that they can work as a pipeline.
-        firings = self.graph.placement(source.actor).buffer or max(STATELESS_FIRINGS, len(actors))
+        firings = self.graph.mapping_of(source.actor).buffer_firings or max(STATELESS_FIRINGS, len(actors))
         for actor in actors:
             delay = control.delay.get(actor, 0) if isinstance(control.delay, dict) else control.delay
             capacity = control.capacity or delay + firings

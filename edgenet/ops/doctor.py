@@ -28,16 +28,13 @@ SLOW_TIMES, SHORT_HOP_MS = 5, 50.0
 _GPU = "Install the onnxruntime-gpu wheel for this board's JetPack or CUDA, or set the node's providers to cpu."
 _CLASH = "Uninstall them all with pip, and then install only the one that you want."
 _COOL = "Give it a heat sink, a fan or more air: a hot board slows itself down."
-# For what a node says of its own set-up: the kind of finding, and the remedy.
-_TROUBLES = {
-    "fall_back": ("cpu_fall_back", _GPU),
-    "clash": ("runtime_clash", _CLASH),
-    "orders": (
-        "orders_not_followed",
-        "Mend that and send the agent SIGHUP, or undo the change with `edgenet set --reset`.",
-    ),
-    "file": ("file_refused", "Correct the node's topology file and send the agent SIGHUP, or restart it."),
-    "results_log": ("results_log", "Free some space there, or correct results_log."),
+# For what a node says of its own set-up.
+_REMEDIES = {
+    "cpu_fall_back": _GPU,
+    "runtime_clash": _CLASH,
+    "orders_not_followed": "Mend that and send the agent SIGHUP, or undo the change with `edgenet set --reset`.",
+    "file_refused": "Correct the node's topology file and send the agent SIGHUP, or restart it.",
+    "results_log": "Free some space there, or correct results_log.",
 }
 
 
@@ -144,9 +141,8 @@ def _check_node(topology: Topology, node: str, state: State) -> Iterator[Finding
         yield Finding("node_duplicate", node, "Two agents have this name, and one stands idle.", remedy)
     if state.ailing:
         yield Finding("stages_failing", node, "Its stages fail or hang.", "Read its log, and restart its agent.")
-    for trouble, text in state.troubles.items():
-        kind, remedy = _TROUBLES.get(trouble, (trouble, "Read its log."))
-        yield Finding(kind, node, text, remedy)
+    for kind, text in state.troubles.items():
+        yield Finding(kind, node, text, _REMEDIES.get(kind, "Read its log."))
     yield from _check_heat(node, state.vitals.temperature_c)
     for name, stream in state.streams.items():
         if stream.problem not in ("", ENDED):

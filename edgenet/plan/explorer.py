@@ -15,7 +15,7 @@ from edgenet.lab.summary import Summary
 from edgenet.plan.blocks import default_inputs
 from edgenet.plan.costs import Costs, Placement
 from edgenet.plan.neurosurgeon import Point
-from edgenet.plan.runnable import Measured
+from edgenet.plan.runnable import Subject
 from edgenet.plan.wording import longest_ms
 from edgenet.wire.experiments import Feed
 
@@ -24,21 +24,23 @@ TRIES = 3
 log = logging.getLogger("edgenet")
 
 
-def explore(costs: Costs, measured: Measured, server: int, points: list[Point], count: int) -> list[Point]:
+def explore(costs: Costs, subject: Subject, server: int, points: list[Point], count: int, broker: str) -> list[Point]:
     """The points again with their times, the quickest first."""
     timed = []
     for point in sorted(points, key=lambda one: one.cut):
-        predicted_ms, measured_ms = try_out(costs, measured, costs.split(point.cut, server), count)
+        predicted_ms, measured_ms = try_out(costs, subject, costs.split(point.cut, server), count, broker)
         log.info("Cut %d: predicted %.1f ms, measured %.1f ms.", point.cut, predicted_ms, measured_ms)
         timed.append(replace(point, predicted_ms=round(predicted_ms, 3), measured_ms=measured_ms))
     return sorted(timed, key=lambda one: one.measured_ms or 0)
 
 
-def try_out(costs: Costs, measured: Measured, placement: Placement, count: int) -> tuple[float, float]:
+def try_out(
+    costs: Costs, subject: Subject, placement: Placement, count: int, broker: str = "auto"
+) -> tuple[float, float]:
     """The mean latency as predicted for the exits that these inputs took, and as measured. Inputs come one by one."""
     gap_ms = 1.5 * longest_ms(costs, placement) + 20
     for _ in range(TRIES):
-        summary = _run(costs, measured, placement, count, gap_ms)
+        summary = _run(costs, subject, placement, count, gap_ms, broker)
         if count == 1 or (slowest_ms := summary.latency_ms.max or 0) < gap_ms:
             break
         # It is slower than predicted, so inputs waited for each other or went to a stand-in.
@@ -55,13 +57,13 @@ def try_out(costs: Costs, measured: Measured, placement: Placement, count: int) 
     return Costs(replace(costs.profile, blocks=blocks)).latency_ms(placement), summary.latency_ms.mean or 0.0
 
 
-def _run(costs: Costs, measured: Measured, placement: Placement, count: int, gap_ms: float) -> Summary:
-    bundle, origin, slowest_ms = measured.bundle, measured.origin, longest_ms(costs, placement)
-    topology = measured.topology_for(costs, placement, slowest_ms)
+def _run(costs: Costs, subject: Subject, placement: Placement, count: int, gap_ms: float, broker: str) -> Summary:
+    bundle, made_from, slowest_ms = subject.bundle, subject.made_from, longest_ms(costs, placement)
+    topology = subject.topology_for(costs, placement, slowest_ms)
     changes = {"adapt": "none", "deadline_ms": 0, "give_up_s": min(3600, 30 + slowest_ms / 100)}
     policy = replace(topology.policy, min_agreement=None, **changes)
     topology = dataclasses.replace(topology, file=replace(topology.file, policy=policy))
-    inputs = measured.folder / origin.inputs if origin.inputs else default_inputs(bundle)
+    inputs = subject.folder / made_from.inputs if made_from.inputs else default_inputs(bundle)
     feed = Feed(inputs=str(inputs) if inputs else None, rate=1000 / gap_ms, arrivals="fixed", count=count)
     source = costs.profile.source if topology.brokers else None
     recorder = Recorder(topology, bundle, schedule_at(source, topology, bundle, feed), None)
@@ -70,5 +72,5 @@ def _run(costs: Costs, measured: Measured, placement: Placement, count: int, gap
         settings = tomlfile.as_settings({f"policy.{key}": value for key, value in changes.items()})
         replay(bundle, recorder, settings, source, on_node=True, afresh=True)
     else:
-        run_locally(bundle, recorder)
+        run_locally(bundle, recorder, broker)
     return recorder.finish()

@@ -19,7 +19,7 @@ from edgenet.plan.exact import exact
 from edgenet.plan.genetic import oega
 from edgenet.plan.neurosurgeon import Point, rank
 from edgenet.plan.profile import Profile, read_profile
-from edgenet.plan.runnable import Measured, hubs, obstacles
+from edgenet.plan.runnable import Subject, hubs, obstacles
 from edgenet.topology.fleet import Topology
 
 TOPOLOGY = "topology.toml"
@@ -38,6 +38,7 @@ class Wishes:
     share_inputs: bool | None = None
     seed: int = 0
     count: int = 10
+    broker: str = "auto"
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -67,12 +68,12 @@ class Planning:
         self._placement, doubt = self._search()
         hindrances, warnings = list(obstacles(costs, self._placement)), list(costs.warnings)
         self._runnable: tuple[Bundle, Topology] | None = None
-        if costs.profile.origin and costs.sink == costs.source:
+        if costs.profile.made_from and costs.sink == costs.source:
             try:
-                measured, longest_ms = self._measured, wording.longest_ms(costs, self._placement)
-                topology = measured.topology_for(costs, self._placement, _SLACK[wishes.objective] * longest_ms)
-                self._runnable = measured.bundle, topology
-                warnings += measured.cautions(longest_ms)
+                subject, longest_ms = self._subject, wording.longest_ms(costs, self._placement)
+                topology = subject.topology_for(costs, self._placement, _SLACK[wishes.objective] * longest_ms)
+                self._runnable = subject.bundle, topology
+                warnings += subject.cautions(longest_ms)
             except InputError as error:
                 hindrances.append(str(error))
         busiest, period_ms = wording.bottleneck(costs, self._placement)
@@ -112,7 +113,7 @@ class Planning:
 
             if wishes.objective != "latency":
                 raise InputError("The Explorer measures latency only.")
-            points = explore(costs, self._measured, server, points, wishes.count)
+            points = explore(costs, self._subject, server, points, wishes.count, wishes.broker)
         self._points, best = points, points[0]
         doubt = f"Only single cuts between {costs.profile.source} and {costs.names[server]} were weighed."
         doubt += f" This one was measured at {best.measured_ms:,.1f} ms." if best.measured_ms else ""
@@ -127,11 +128,11 @@ class Planning:
         return quickest if name is None else costs.routes.number[name]
 
     @cached_property
-    def _measured(self) -> Measured:
+    def _subject(self) -> Subject:
         profile = self._costs.profile
-        if profile.origin is None:
+        if profile.made_from is None:
             raise InputError("The profile names no bundle, so nothing can be run. Make it with `edgenet profile`.")
-        return Measured.of(profile, profile.origin, self._folder)
+        return Subject.of(profile, profile.made_from, self._folder)
 
     def _broker(self) -> list[str]:
         costs = self._costs

@@ -49,7 +49,7 @@ class Link(_Strict, frozen=True, kw_only=True):
     delay_ms: Ms = 0
 
 
-class Origin(_Strict, frozen=True, kw_only=True):
+class MadeFrom(_Strict, frozen=True, kw_only=True):
     """What was measured, and so what a plan can be made to run on. Paths start from the profile's folder."""
 
     model: str
@@ -79,7 +79,7 @@ class Profile(_Strict, frozen=True, kw_only=True):
     share_inputs: bool = True
     # With this, a node that computes nothing passes data on in pieces of this size, and not whole.
     chunk_bytes: Bytes | None = None
-    origin: Origin | None = None
+    made_from: MadeFrom | None = None
     calibration: dict[str, Calibration] = {}
 
     @property

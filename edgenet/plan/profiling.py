@@ -22,7 +22,7 @@ from edgenet.files import expanded
 from edgenet.lab.local import with_broker
 from edgenet.ops.operator import Operator
 from edgenet.plan.blocks import Sample, sample
-from edgenet.plan.profile import BROKER, Calibration, Link, Origin, Profile, read_profile
+from edgenet.plan.profile import BROKER, Calibration, Link, MadeFrom, Profile, read_profile
 from edgenet.release import DEMO_BUNDLE
 from edgenet.tomlfile import key_of
 from edgenet.topology.fleet import Topology
@@ -46,11 +46,11 @@ class Profiling:
     # Where the profile will be, which its paths start from.
     folder: Path
 
-    def measure(self, calibrates: bool) -> Profile:
+    def measure(self, calibrates: bool, broker: str = "auto") -> Profile:
         topology, bundle, source, blocks = self._open()
         hosts = [node for node in topology.nodes if node == source or node not in topology.sources]
         replies, calibration = {}, {}
-        with with_broker(topology, "auto") as fleet, _Asker(fleet) as asker:
+        with with_broker(topology, broker) as fleet, _Asker(fleet) as asker:
             online = asker.operator.find_nodes() if topology.brokers else {}
             if topology.brokers and (absent := [node for node in hosts if node not in online]):
                 here = "To measure on this machine instead, pass --set brokers=[]"
@@ -108,7 +108,7 @@ class Profiling:
             return os.path.relpath(expanded(path).resolve(), self.folder.resolve())
 
         file = expanded(self.topology)
-        origin = Origin(
+        made_from = MadeFrom(
             model="demo" if bundle.folder == DEMO_BUNDLE else from_folder(bundle.folder),
             model_id=bundle.model_id,
             topology=from_folder(file) if file.is_file() else self.topology,
@@ -125,7 +125,7 @@ class Profiling:
             blocks=blocks.blocks,
             share_inputs=topology.policy.share_inputs,
             chunk_bytes=CHUNK_BYTES,
-            origin=origin,
+            made_from=made_from,
         )
 
 

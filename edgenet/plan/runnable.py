@@ -13,7 +13,7 @@ from edgenet import tomlfile
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.errors import InputError, names
 from edgenet.plan.costs import Costs, Placement
-from edgenet.plan.profile import Origin, Profile
+from edgenet.plan.profile import MadeFrom, Profile
 from edgenet.topology.findings import mistakes, model_mistakes
 from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
 from edgenet.topology.load import read_topology
@@ -25,7 +25,7 @@ _MAX_DEADLINE_MS = 3_600_000
 def obstacles(costs: Costs, placement: Placement) -> Iterator[str]:
     """Why it is only a prediction."""
     profile, source = costs.profile, costs.source
-    if profile.origin is None:
+    if profile.made_from is None:
         yield "The profile names no bundle; `edgenet profile` writes one that does."
     if costs.sink != source:
         yield f"Agents send each answer to its source, not to {profile.home}."
@@ -47,35 +47,35 @@ def hubs(costs: Costs, placement: Placement) -> set[int]:
 
 
 @dataclass(frozen=True)
-class Measured:
+class Subject:
     """The model and the topology that a profile was made from."""
 
-    origin: Origin
+    made_from: MadeFrom
     folder: Path
     bundle: Bundle
     file: TopologyFile
 
     @classmethod
-    def of(cls, profile: Profile, origin: Origin, folder: Path) -> "Measured":
-        bundle = open_bundle(origin.model, folder)
-        if origin.model_id not in (None, bundle.model_id):
+    def of(cls, profile: Profile, made_from: MadeFrom, folder: Path) -> "Subject":
+        bundle = open_bundle(made_from.model, folder)
+        if made_from.model_id not in (None, bundle.model_id):
             raise InputError(f"{bundle.folder} is not the model that was measured. Run `edgenet profile` again.")
         if bundle.stage_count != len(profile.blocks):
-            raise InputError(f"{origin.model} has {bundle.stage_count} stages, not {len(profile.blocks)} blocks.")
-        if origin.topology is None:
+            raise InputError(f"{made_from.model} has {bundle.stage_count} stages, not {len(profile.blocks)} blocks.")
+        if made_from.topology is None:
             nodes = {profile.source: Node(role="source")} | {
                 one: Node() for one in profile.hosts if one != profile.source
             }
-            return cls(origin, folder, bundle, TopologyFile(name="plan", nodes=nodes))
-        beside = folder / origin.topology
-        file = read_topology(beside if beside.is_file() else origin.topology, origin.settings).file
+            return cls(made_from, folder, bundle, TopologyFile(name="plan", nodes=nodes))
+        beside = folder / made_from.topology
+        file = read_topology(beside if beside.is_file() else made_from.topology, made_from.settings).file
         if file.nodes.get(profile.source, Node()).role != "source":
-            raise InputError(f"{origin.topology} has no source {profile.source}. Run `edgenet profile` again.")
-        return cls(origin, folder, bundle, file)
+            raise InputError(f"{made_from.topology} has no source {profile.source}. Run `edgenet profile` again.")
+        return cls(made_from, folder, bundle, file)
 
     def cautions(self, longest_ms: float) -> Iterator[str]:
         """What in the measured topology may keep the plan's from working."""
-        policy, beside = self.file.policy, (self.folder / (self.origin.topology or "")).parent
+        policy, beside = self.file.policy, (self.folder / (self.made_from.topology or "")).parent
         if 0 < (policy.deadline_ms or 0) < longest_ms:
             yield (
                 f"policy.deadline_ms is {policy.deadline_ms:g}, but an input that runs every block takes "
@@ -98,7 +98,7 @@ class Measured:
             scheduler=policy.scheduler if ":" in policy.scheduler else "deadline",
             placement=[costs.names[node] for node in placement],
             share_inputs=shares and (policy.share_inputs or placement[0] != costs.source or is_carried),
-            codec=self.origin.codec,
+            codec=self.made_from.codec,
         )
 
     def topology_for(self, costs: Costs, placement: Placement, deadline_ms: float) -> Topology:

@@ -11,6 +11,7 @@ from msgspec import json, structs
 from edgenet.bundle.manifest import Manifest, OperatingPoint
 from edgenet.errors import InputError, suggest
 from edgenet.files import expanded
+from edgenet.tomlfile import given_keys
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.schema import Emulate, Policy, TopologyFile
 
@@ -56,8 +57,8 @@ class Topology:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for two files that agree in all that concerns every node."""
-        return hashlib.sha256(json.encode([self.layout, self.policy, self.file.outputs])).hexdigest()[:8]
+        """Equal for two files that agree in all that concerns every node. A later release's defaults add nothing."""
+        return hashlib.sha256(json.encode([self.layout, given_keys([self.policy, self.file.outputs])])).hexdigest()[:8]
 
     @property
     def stage_count(self) -> int:

@@ -277,7 +277,9 @@ def start_all(connections: Sequence[Connection]) -> None:
             connection.close()
         if any(connection.failure.is_refusal for connection in connections):
             raise EdgenetError(f"{complaints} Check --credentials.")
-        raise EdgenetError(f"{complaints} Start one with `edgenet broker run`, or correct `brokers` in the topology.")
+        command = f"edgenet broker run --port {connections[0].broker.port}"
+        remedy = "Start it" if connections[0].broker.tls else f"Start one there with `{command}`"
+        raise EdgenetError(f"{complaints} {remedy}, or correct `brokers` in the file.")
 
 
 def require_reach(brokers: Sequence[BrokerAddress], node: str) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from edgenet.dataflow.schema import Placement
-from edgenet.plan.graphs.runs import Placements, wired
+from edgenet.dataflow.schema import ActorMapping
+from edgenet.plan.graphs.runs import Mapped, wired
 from edgenet.plan.graphs.weights import Weight, Weights
 
 
@@ -34,7 +34,7 @@ class _Machine:
 
 
 @dataclass(eq=False)
-class _Team:
+class _Group:
     machine: _Machine
     ready: dict["_Actor", None] = field(default_factory=dict)
     asleep: list["_Thread"] = field(default_factory=list)
@@ -42,10 +42,10 @@ class _Team:
 
 @dataclass(eq=False)
 class _Actor:
-    placement: Placement
+    keys: ActorMapping
     weight: Weight
     is_on_gpu: bool
-    team: _Team
+    group: _Group
     reads: list["_Fifo"] = field(default_factory=list)
     writes: list["_Fifo"] = field(default_factory=list)
     started: int = 0
@@ -76,12 +76,12 @@ class _Thread:
     cores: float = 0.0
 
 
-def estimate_ms(weights: Weights, switch_ms: float, mapping: Placements, cut: Crossing | None = None) -> float:
+def estimate_ms(weights: Weights, switch_ms: float, mapping: Mapped, cut: Crossing | None = None) -> float:
     """`switch_ms` is what it costs to hand the interpreter to a thread that was waiting."""
     return _Replay(weights, switch_ms, mapping, cut).play()
 
 
-def fitted_switch_ms(weights: Weights, runs: Sequence[tuple[Placements, float]]) -> float:
+def fitted_switch_ms(weights: Weights, runs: Sequence[tuple[Mapped, float]]) -> float:
     """The one figure that runs on a single thread cannot give. It is fitted to the times of runs on several."""
 
     def excess(switch_ms: float) -> float:
@@ -93,24 +93,24 @@ def fitted_switch_ms(weights: Weights, runs: Sequence[tuple[Placements, float]])
 
 
 class _Replay:
-    def __init__(self, weights: Weights, switch_ms: float, mapping: Placements, cut: Crossing | None) -> None:
+    def __init__(self, weights: Weights, switch_ms: float, mapping: Mapped, cut: Crossing | None) -> None:
         self._weights, self._switch_ms, self._cut, trace = weights, switch_ms, cut, weights.trace
         self._machines = [_Machine(1.0), _Machine(cut.slowdown if cut else 1.0)]
         self._now_ms = self._link_free_ms = 0.0
         self._busy: list[_Thread] = []
         self._due: deque[_Thread] = deque()
-        teams: dict[object, _Team] = {}
+        groups: dict[object, _Group] = {}
         self._actors: dict[str, _Actor] = {}
-        for name, placement in mapping.items():
-            machine, unit = self._machines[bool(cut and name in cut.far)], weights.unit(name, placement)
-            if (key := (machine, placement.thread or (name,))) not in teams:
-                team = teams[key] = _Team(machine)
-                for _ in range(placement.parallel):
+        for name, keys in mapping.items():
+            machine, unit = self._machines[bool(cut and name in cut.far)], weights.unit(name, keys)
+            if (key := (machine, keys.group or (name,))) not in groups:
+                group = groups[key] = _Group(machine)
+                for _ in range(keys.parallel):
                     thread = _Thread(machine)
-                    thread.work = self._serve(thread, team)
+                    thread.work = self._serve(thread, group)
                     self._due.append(thread)
             self._actors[name] = _Actor(
-                placement, weights.units[name][unit], bool(unit and unit.provider != "cpu"), teams[key]
+                keys, weights.units[name][unit], bool(unit and unit.provider != "cpu"), groups[key]
             )
         self._cut_fifo = None
         for place, (channel, totals) in enumerate(
@@ -166,10 +166,10 @@ class _Replay:
     # As in the runtime
 
     def _is_ready(self, actor: _Actor) -> bool:
-        at, placement = actor.started, actor.placement
+        at, keys = actor.started, actor.keys
         return (
             at < self._weights.trace.iterations
-            and at - actor.ended < placement.parallel * placement.batch
+            and at - actor.ended < keys.parallel * keys.batch
             and all(one.delay + one.totals[one.arrived] >= one.totals[at + 1] for one in actor.reads)
             and all(
                 one.delay + one.totals[at + 1] - one.totals[one.reader.started] <= one.capacity for one in actor.writes
@@ -177,27 +177,27 @@ class _Replay:
         )
 
     def _offer(self, actor: _Actor) -> None:
-        if actor not in actor.team.ready and self._is_ready(actor):
-            actor.team.ready[actor] = None
-            if actor.team.asleep:
-                self._due.append(actor.team.asleep.pop())
+        if actor not in actor.group.ready and self._is_ready(actor):
+            actor.group.ready[actor] = None
+            if actor.group.asleep:
+                self._due.append(actor.group.asleep.pop())
 
-    def _serve(self, thread: _Thread, team: _Team) -> _Work:
+    def _serve(self, thread: _Thread, group: _Group) -> _Work:
         while True:
-            if not team.ready:
+            if not group.ready:
                 self._unlock(thread)
-                team.asleep.append(thread)
+                group.asleep.append(thread)
                 yield None
                 yield from self._lock(thread, has_slept=True)
                 continue
             yield from self._lock(thread)
-            if not team.ready:
+            if not group.ready:
                 continue
-            actor = next(iter(team.ready))
-            del team.ready[actor]
+            actor = next(iter(group.ready))
+            del group.ready[actor]
             first = actor.started
             actor.started += 1
-            while actor.started - first < actor.placement.batch and self._is_ready(actor):
+            while actor.started - first < actor.keys.batch and self._is_ready(actor):
                 actor.started += 1
             numbers = range(first, actor.started)
             for one in (*(fifo.writer for fifo in actor.reads), actor):

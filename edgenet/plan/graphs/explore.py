@@ -19,7 +19,7 @@ from edgenet.errors import InputError, names
 from edgenet.files import expanded
 from edgenet.plan.costs import Costs
 from edgenet.plan.graphs.estimate import Crossing, fitted_switch_ms
-from edgenet.plan.graphs.runs import Placements, Timed, quickest
+from edgenet.plan.graphs.runs import Mapped, Timed, quickest
 from edgenet.plan.graphs.search import Candidate, Search
 from edgenet.plan.graphs.weights import Weights, weigh
 from edgenet.plan.profile import read_profile
@@ -44,7 +44,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     cut: str | None
 
 
-def measured_ms(weights: Weights, mapping: Placements) -> float:
+def measured_ms(weights: Weights, mapping: Mapped) -> float:
     return quickest(partial(Timed, weights.trace.wiring.graph, mapping, weights.trace.iterations)).ms
 
 
@@ -54,7 +54,7 @@ def switch_ms(weights: Weights) -> float:
     ways = (range(count), [place % 2 for place in range(count)], [4 * place // (3 * count) for place in range(count)])
     mappings = [
         {
-            name: schema.Placement(thread=str(thread), providers=["cpu"], cores=1)
+            name: schema.ActorMapping(group=str(thread), providers=["cpu"], threads=1)
             for name, thread in zip(weights.units, threads, strict=True)
         }
         for threads in ways
@@ -74,7 +74,7 @@ class Exploration:
         far_side = self._far_side(Costs(replace(given_profile, share_inputs=True)) if given_profile else None)
         log.info("Tracing and timing %s.", graph.name)
         weights = weigh(graph, count)
-        mapping = {name: replace(graph.placement(name), node=None) for name in graph.actors}
+        mapping = {name: replace(graph.mapping_of(name), side=None) for name in graph.actors}
         times = {name: weights.units[name][weights.unit(name, one)].ms for name, one in mapping.items()}
         critical = weights.trace.critical_path(times)
         own = checked.network and self._wiring.channels.index(checked.network.partition)

@@ -10,24 +10,24 @@ from edgenet.dataflow.behaviours import Instance, Values
 from edgenet.dataflow.firing import Firing, Running, bytes_in
 from edgenet.dataflow.graph import Contents
 from edgenet.dataflow.runtime import GraphRuntime
-from edgenet.dataflow.schema import Placement
+from edgenet.dataflow.schema import ActorMapping
 from edgenet.dataflow.wiring import Channel, Wiring
 
 # A short run is repeated until so much time has gone by. The quickest counts, as the one least disturbed.
 LEAST_RUNS, MOST_RUNS, ENOUGH_MS = 3, 15, 1500
 KEPT_FIRINGS = 8
 
-Placements = Mapping[str, Placement]
+Mapped = Mapping[str, ActorMapping]
 
 
-def wired(graph: Contents, mapping: Placements) -> Wiring:
+def wired(graph: Contents, mapping: Mapped) -> Wiring:
     return Wiring(dataclasses.replace(graph, mapping=dict(mapping)))
 
 
 class Timed(GraphRuntime):
     """`ms` runs from when every actor is ready to the end of the last firing."""
 
-    def __init__(self, graph: Contents, mapping: Placements, count: int) -> None:
+    def __init__(self, graph: Contents, mapping: Mapped, count: int) -> None:
         self.wiring = wired(graph, mapping)
         super().__init__(self.wiring, lambda *_: None, count)
         self._started = self._ended = 0.0
@@ -56,7 +56,7 @@ class Timing(NamedTuple):
 class Profiled(Timed):
     """All actors must share one thread, so that the process's time is the firing's."""
 
-    def __init__(self, graph: Contents, mapping: Placements, count: int) -> None:
+    def __init__(self, graph: Contents, mapping: Mapped, count: int) -> None:
         super().__init__(graph, mapping, count)
         self.spans: dict[str, list[Timing]] = defaultdict(list)
 
@@ -71,7 +71,7 @@ class Profiled(Timed):
 class Traced(Profiled):
     """Also notes what each firing wrote, and keeps the inputs of each actor's first few."""
 
-    def __init__(self, graph: Contents, mapping: Placements, count: int) -> None:
+    def __init__(self, graph: Contents, mapping: Mapped, count: int) -> None:
         super().__init__(graph, mapping, count)
         self.tokens: dict[Channel, list[int]] = defaultdict(list)
         self.bytes: dict[Channel, list[int]] = defaultdict(list)

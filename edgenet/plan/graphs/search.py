@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from edgenet.dataflow.schema import Placement
+from edgenet.dataflow.schema import ActorMapping
 from edgenet.plan.graphs.estimate import Crossing, estimate_ms
-from edgenet.plan.graphs.runs import Placements
+from edgenet.plan.graphs.runs import Mapped
 from edgenet.plan.graphs.weights import Unit, Weights
 
 # The firings that may be played in all, which takes about half a minute; and the fewest estimates all the same.
@@ -20,7 +20,7 @@ BUFFERS = (None, 8, 16)
 
 @dataclass(frozen=True)
 class Candidate:
-    mapping: Placements
+    mapping: Mapped
     cut: Crossing | None
     ms: float
 
@@ -34,7 +34,7 @@ class Search:
         self._most = max(LEAST_ESTIMATES, BUDGET // (weights.trace.iterations * len(self._order)))
         self.estimates = 0
 
-    def estimate(self, mapping: Placements, cut: Crossing | None) -> Candidate:
+    def estimate(self, mapping: Mapped, cut: Crossing | None) -> Candidate:
         self.estimates += 1
         return Candidate(mapping, cut, estimate_ms(self._weights, self._switch_ms, mapping, cut))
 
@@ -45,18 +45,18 @@ class Search:
         ends = [self._descend(first, self._most * 2 // 3), self._descend(second, self._most)]
         return sorted(ends, key=lambda one: one.ms)
 
-    def _starts(self, given: Placements) -> Iterator[Placements]:
+    def _starts(self, given: Mapped) -> Iterator[Mapped]:
         """Each processor with one thread for all; with one for each model and one for the rest; and with one each."""
         units = dict.fromkeys(unit for own in self._weights.units.values() for unit in own if unit) or [None]
         for unit in units:
             on_unit = {name: self._on(name, replace(one, parallel=1), unit) for name, one in given.items()}
             for shares in (set(given), {name for name in given if None in self._weights.units[name]}, set()):
-                yield {name: replace(one, thread="main" if name in shares else None) for name, one in on_unit.items()}
+                yield {name: replace(one, group="main" if name in shares else None) for name, one in on_unit.items()}
 
-    def _on(self, name: str, placement: Placement, unit: Unit | None) -> Placement:
+    def _on(self, name: str, keys: ActorMapping, unit: Unit | None) -> ActorMapping:
         if unit is None or unit not in self._weights.units[name]:
-            return placement
-        return replace(placement, providers=[unit.provider], cores=unit.cores)
+            return keys
+        return replace(keys, providers=[unit.provider], threads=unit.threads)
 
     def _descend(self, best: Candidate, most: int) -> Candidate:
         before = None
@@ -71,30 +71,30 @@ class Search:
                         best = changed if changed.ms < (1 - LEAST_GAIN) * best.ms else best
         return best
 
-    def _changes(self, start: Candidate, name: str | None) -> Iterator[tuple[Placements, Crossing | None]]:
+    def _changes(self, start: Candidate, name: str | None) -> Iterator[tuple[Mapped, Crossing | None]]:
         """To one actor or, with None, to the graph as a whole."""
         mapping = start.mapping
 
-        def everywhere(**keys: Any) -> Placements:
+        def everywhere(**keys: Any) -> Mapped:
             return {name: replace(one, **keys) for name, one in mapping.items()}
 
         if name is None:
             yield from ((mapping, cut) for cut in self._cuts)
-            yield from ((everywhere(buffer=buffer), start.cut) for buffer in BUFFERS)
+            yield from ((everywhere(buffer_firings=buffer), start.cut) for buffer in BUFFERS)
             return
         own, units, actor = mapping[name], self._weights.units[name], self._wiring.graph.actors[name]
         channels = (one for one in self._wiring.channels if name in (one.source.actor, one.sink.actor))
         for other in dict.fromkeys(port.actor for one in channels for port in (one.source, one.sink)):
             if other != name and mapping[other].parallel == 1:
-                thread = mapping[other].thread or other
-                joined = {one: replace(mapping[one], thread=thread, parallel=1) for one in (name, other)}
+                thread = mapping[other].group or other
+                joined = {one: replace(mapping[one], group=thread, parallel=1) for one in (name, other)}
                 yield {**mapping, **joined}, start.cut
         widths = {1, 2, self._weights.cores} if actor.stateless and self._wiring.inputs[name] else {1}
         for unit in units:
             moved = self._on(name, own, unit)
-            for placement in (moved, *(replace(moved, thread=None, parallel=width) for width in sorted(widths))):
-                yield {**mapping, name: placement}, start.cut
+            for keys in (moved, *(replace(moved, group=None, parallel=width) for width in sorted(widths))):
+                yield {**mapping, name: keys}, start.cut
         for batch in units[self._weights.unit(name, own)].batches:
             # A batch forms only if there is room for it before the actor and after.
-            roomy = everywhere(buffer=max(own.buffer or 0, 2 * batch)) if batch > 2 else mapping
+            roomy = everywhere(buffer_firings=max(own.buffer_firings or 0, 2 * batch)) if batch > 2 else mapping
             yield {**roomy, name: replace(roomy[name], batch=batch)}, start.cut

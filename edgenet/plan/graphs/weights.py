@@ -16,7 +16,7 @@ import numpy as np
 
 from edgenet.dataflow.behaviours import Instance, OnnxBehaviour, Values
 from edgenet.dataflow.graph import Contents
-from edgenet.dataflow.schema import Placement
+from edgenet.dataflow.schema import ActorMapping
 from edgenet.engine.sessions import Processor, RunFailed, default_threads, usable_cores
 from edgenet.engine.stages import least_ms
 from edgenet.errors import InputError
@@ -33,12 +33,12 @@ class Unit(NamedTuple):
     """What an ONNX actor runs on."""
 
     provider: str
-    cores: int
+    threads: int
 
     @classmethod
-    def of(cls, placement: Placement) -> "Unit":
-        provider = Processor(placement.providers).available[0]
-        return cls(provider, placement.cores or default_threads())
+    def of(cls, keys: ActorMapping) -> "Unit":
+        provider = Processor(keys.providers).available[0]
+        return cls(provider, keys.threads or default_threads())
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Weights:
     crowding: float
     cores: int
 
-    def unit(self, actor: str, placement: Placement) -> Unit | None:
-        return None if None in self.units[actor] else Unit.of(placement)
+    def unit(self, actor: str, keys: ActorMapping) -> Unit | None:
+        return None if None in self.units[actor] else Unit.of(keys)
 
 
 def weigh(graph: Contents, count: int) -> Weights:
@@ -73,8 +73,8 @@ def weigh(graph: Contents, count: int) -> Weights:
         )
     models = [name for name, actor in graph.actors.items() if isinstance(actor.behaviour, OnnxBehaviour)]
     plain = Unit("cpu", 1)
-    others = [Unit.of(Placement(providers=[one])) for one in Processor().available]  # type: ignore[list-item]
-    units = list(dict.fromkeys([plain, *others * bool(models), *(Unit.of(graph.placement(name)) for name in models)]))
+    others = [Unit.of(ActorMapping(providers=[one])) for one in Processor().available]  # type: ignore[list-item]
+    units = list(dict.fromkeys([plain, *others * bool(models), *(Unit.of(graph.mapping_of(name)) for name in models)]))
     with _probing() as beats:
         traced = Traced(graph, _one_thread(graph, plain), count)
         traced.play()
@@ -100,9 +100,9 @@ def weigh(graph: Contents, count: int) -> Weights:
     return Weights(trace, found, statistics.median(overheads), crowding, usable_cores())
 
 
-def _one_thread(graph: Contents, unit: Unit) -> dict[str, Placement]:
-    keys = {"thread": "all", "providers": [unit.provider], "cores": unit.cores}
-    return {name: Placement(precision=graph.placement(name).precision, **keys) for name in graph.actors}  # type: ignore[arg-type]
+def _one_thread(graph: Contents, unit: Unit) -> dict[str, ActorMapping]:
+    keys = {"group": "all", "providers": [unit.provider], "threads": unit.threads}
+    return {name: ActorMapping(precision=graph.mapping_of(name).precision, **keys) for name in graph.actors}  # type: ignore[arg-type]
 
 
 def _instance(run: Timed, name: str) -> Instance:
