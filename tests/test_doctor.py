@@ -7,13 +7,14 @@ import pytest
 from programs import Fleet, Listener, is_listening, until
 from tiny_models import save_colour_bundle
 
+from edgenet.agent import vitals
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.transport.broker import find_mosquitto, free_port
 
 ALONE = '[nodes.cam1]\nrole = "source"\n'
 HOT = """
-import psutil, types
-psutil.sensors_temperatures = lambda: {"cpu_thermal": [types.SimpleNamespace(current=84.0)]}
+from edgenet.agent import vitals
+vitals.temperature_c = lambda: 84.0
 """
 OLD = 'import edgenet.release\nedgenet.release.VERSION = "0.0.1"\n'
 FAILING = """
@@ -109,6 +110,23 @@ def test_a_board_that_is_hot_on_its_cpu_and_has_two_runtimes(fleet, tmp_path, mo
     assert found(fleet) >= {(kind, "cam1") for kind in kinds}
     monkeypatch.setenv("PYTHONPATH", env["PYTHONPATH"])
     assert found(fleet, "--node", "cam1") >= {(kind, "this machine") for kind in kinds}
+
+
+def test_the_temperature_is_the_hottest_zone_that_can_be_read(tmp_path, monkeypatch):
+    zones = {"cpu-thermal": "51250", "gpu-thermal": "48000", "PMIC-Die": "100000", "cv0": None, "cv1": "-256000"}
+    for number, (kind, reading) in enumerate(zones.items()):
+        (zone := tmp_path / f"thermal_zone{number}").mkdir()
+        (zone / "type").write_text(f"{kind}\n")
+        (zone / "temp").write_text(f"{reading}\n") if reading else (zone / "temp").mkdir()
+    monkeypatch.setattr(vitals, "THERMAL", tmp_path)
+    assert vitals.temperature_c() == 51.2
+
+
+def test_a_runtime_that_crashes_as_it_loads(fleet, tmp_path, monkeypatch):
+    fleet.write(ALONE)
+    (tmp_path / "onnxruntime.py").write_text("import signal\nsignal.raise_signal(signal.SIGILL)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert ("runtime_missing", "this machine") in found(fleet)
 
 
 def test_a_machine_that_cannot_start_its_agent(fleet, tmp_path, monkeypatch):

@@ -76,9 +76,9 @@ def test_running_agents_are_measured_and_the_explorer_runs_every_bridge(programs
 def test_the_explorer_spaces_inputs_anew_if_they_waited_for_each_other(monkeypatch):
     gaps = []
 
-    def run(*words):
-        gaps.append(words[-1])
-        ms = 200 if words[-1] > 200 else 400
+    def run(costs, subject, placement, count, gap_ms, broker):
+        gaps.append(gap_ms)
+        ms = 200 if gap_ms > 200 else 400
         return SimpleNamespace(ok=2, exits=[0, 0, 2], stages_run={"pi": 6}, latency_ms=SimpleNamespace(mean=ms, max=ms))
 
     monkeypatch.setattr(explorer, "_run", run)

@@ -61,7 +61,7 @@ def test_a_file_as_people_type_it_is_the_clean_one(load, text):
         ("nano3", "_control", "the node name"),
         ("[2, 3]", "[4]", "stages are 0 to 3"),
         ("mqtt://", "http://", "must look like mqtt://HOST:1883"),
-        ('name = "yard"', "format = 2", "format is 2"),
+        ('name = "yard"', "format = 2", "has format 2, but this release reads format 1"),
         ('name = "yard"', 'model = "nowhere"', "nowhere is not a folder"),
         ('"source"', '"source"\nstages = [1]', "is a source, so it must hold stage 0"),
     ],

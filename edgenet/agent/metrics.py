@@ -44,7 +44,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         state = self._state()
-        runs = {"release": state.release, "model": state.model, "provider": state.provider}
+        runs = {key: getattr(state, key) for key in ("release", "onnxruntime", "model", "provider")}
         yield InfoMetricFamily("edgenet_agent", "What it runs.", self._names | runs)
         gauges = {
             ("threshold", "The highest threshold in force."): state.threshold,

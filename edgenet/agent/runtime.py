@@ -25,6 +25,7 @@ from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.core.handover import addressees
 from edgenet.core.node import Core
+from edgenet.engine.sessions import RUNTIME_VERSION
 from edgenet.errors import EdgenetError, InputError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import with_policy
@@ -233,7 +234,8 @@ class Runtime:
         for text in inference.warnings:
             log.warning("%s: %s", self.node, text)
         me = identity_of(own, bundle, self.node, self._boot, inference.timings)
-        me = replace(me, provider=inference.engine.provider, precision=inference.engine.precision)
+        engine = inference.engine
+        me = replace(me, provider=engine.provider, precision=engine.precision, onnxruntime=RUNTIME_VERSION)
         core = Core(own, me, self._chance, now_ms(), own_scheduler(own), elder.core if elder else None)
         return Service(own, bundle, inference, core)
 

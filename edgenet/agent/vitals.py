@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import time
+from pathlib import Path
 
 import psutil
 
 from edgenet.wire.messages import Vitals
+
+THERMAL = Path("/sys/devices/virtual/thermal")
 
 
 def read_vitals() -> Vitals:
@@ -20,14 +23,18 @@ def _vitals_at(_second: int) -> Vitals:
         cpu_percent=psutil.cpu_percent(),
         memory_percent=psutil.virtual_memory().percent,
         process_mb=round(psutil.Process().memory_info().rss / 2**20, 1),
-        temperature_c=_temperature_c(),
+        temperature_c=temperature_c(),
     )
 
 
-def _temperature_c() -> float | None:
-    """The hottest sensor. A Jetson's power chip does not count, and a zone that is off reads -256 or fails."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        sensors = psutil.sensors_temperatures()
-        readings = [one.current for name, chip in sensors.items() if "pmic" not in name.lower() for one in chip]
-        return max((round(celsius, 1) for celsius in readings if -50 < celsius < 150), default=None)
-    return None
+def temperature_c() -> float | None:
+    """The hottest zone. A Jetson's power chip does not count, and a zone that is off reads -256 or fails.
+
+    psutil would give up at one that fails, and pass them all over if an SSD has a sensor.
+    """
+    readings = []
+    for zone in THERMAL.glob("thermal_zone*"):
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            if b"pmic" not in (zone / "type").read_bytes().lower():
+                readings.append(int((zone / "temp").read_bytes()) / 1000)
+    return max((round(celsius, 1) for celsius in readings if -50 < celsius < 150), default=None)

@@ -39,6 +39,7 @@ class Identity:
     stage_ms: tuple[float, ...]
     provider: str = "cpu"
     precision: str = "fp32"
+    onnxruntime: str = ""
     # For each stage's input, as far as this node can make it: the codecs that it may leave in.
     codecs: Sequence[Mapping[str, CodecCost]] = ()
 
@@ -203,6 +204,7 @@ class Exchange:
             boot=me.boot,
             sequence=0,
             release=VERSION,
+            onnxruntime=me.onnxruntime,
             model=me.model,
             provider=me.provider,
             precision=me.precision,

@@ -1,6 +1,9 @@
 """Checks this machine, the brokers and the nodes that gossip on them."""
 
 import contextlib
+import signal
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -79,6 +82,12 @@ def diagnose(written: Written, node: str | None) -> Diagnosis:
 
 def _check_machine(topology: Topology, node: str | None) -> Iterator[Finding]:
     yield from _check_heat(HERE, read_vitals().temperature_c)
+    # Apart, because a build for another processor ends the process that loads it.
+    status = subprocess.run([sys.executable, "-c", "import edgenet.engine.sessions"], capture_output=True).returncode
+    if status < 0:
+        problem = f"ONNX Runtime crashes as it loads: {signal.strsignal(-status)}."
+        yield Finding("runtime_missing", HERE, problem, "Install another version, or the build for this board.")
+        return
     try:
         from edgenet.engine.sessions import Processor, clash, is_installed
     except EdgenetError as error:

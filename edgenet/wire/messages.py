@@ -130,6 +130,7 @@ class State(Struct, frozen=True, kw_only=True):
     boot: Name
     sequence: Count
     release: Name = ""
+    onnxruntime: Name = ""
     model: Name
     # While it changes models, a node sends a state for each of these. Its own inputs go to the one that is not `spare`.
     models: tuple[Name, ...] = ()
