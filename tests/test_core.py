@@ -73,7 +73,7 @@ def test_a_full_queue_drops_scheduled_inputs():
 
 
 def test_scheduled_inputs_that_come_too_soon_are_paced():
-    fleet = PaperFleet("single", policy__adapt="interval", policy__queue__min_interval_ms=50)
+    fleet = PaperFleet("single", policy__adapt="interval", policy__interval_min_ms=50)
     fleet.feed([HARD] * 10, gap_ms=25)
     fleet.run(1000)
     assert outcomes(fleet) == {("ok", None): 5, ("dropped", "paced"): 5}

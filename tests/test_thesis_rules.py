@@ -12,7 +12,7 @@ from edgenet.topology.schema import QueueRules
 
 
 def adaptation(**settings):
-    return Adaptation(topology_of("thesis-a", **settings), now_ms=0)
+    return Adaptation(topology_of("thesis-a", **settings))
 
 
 def scheduler():
@@ -48,7 +48,7 @@ def test_threshold_stays_between_a_half_and_one():
 
 
 def test_interval_stops_at_its_minimum():
-    one = adaptation(policy__adapt="interval", policy__queue__min_interval_ms=45)
+    one = adaptation(policy__adapt="interval", policy__interval_min_ms=45)
     one.step(0, 0)
     one.step(0, 0)
     assert one.interval_ms == 45
@@ -87,6 +87,15 @@ def test_a_slower_peer_takes_a_token_in_proportion_unless_the_output_queue_is_lo
     # Either peer reaches the token first, and the fast one never declines.
     assert picks["slow"] / 8000 == pytest.approx(chance / 2, abs=0.02)
     assert None not in picks
+
+
+def test_adaptation_starts_with_the_first_work():
+    fleet = PaperFleet("mesh3", policy__threshold_start=0.5)
+    fleet.run(5000)
+    assert {core.adaptation.threshold for core in fleet.cores.values()} == {0.5}
+    fleet.feed([HARD])
+    fleet.run(5000)
+    assert fleet.cores["cam1"].adaptation.threshold == 0.9
 
 
 def test_adaptation_counts_both_queues():

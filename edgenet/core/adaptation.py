@@ -9,9 +9,10 @@ MAX_INTERVAL_MS = 60_000.0
 
 
 class Adaptation:
-    def __init__(self, topology: Topology, now_ms: float) -> None:
+    def __init__(self, topology: Topology) -> None:
         policy = topology.policy
         self._rules = policy.queue
+        self._min_interval_ms = policy.interval_min_ms
         self._ceilings = topology.thresholds
         self._low, self._high = topology.threshold_min, topology.threshold_max
         # A dispatcher lowers thresholds by itself, request by request.
@@ -19,8 +20,13 @@ class Adaptation:
         start = policy.threshold_start if adapt == "threshold" else None
         self.threshold = self._high if start is None else start
         self.interval_ms = policy.interval_start_ms if policy.adapt == "interval" else None
-        self.due_ms = math.inf if adapt == "none" else now_ms + self._rules.s2_ms
+        self.due_ms, self._awaits_work = math.inf, adapt != "none"
         self.next_input_ms = -math.inf
+
+    def work_came(self, now_ms: float) -> None:
+        """The loop starts with the first, or an idle wait for the feed would undo the topology's starting values."""
+        if self._awaits_work:
+            self.due_ms, self._awaits_work = now_ms + self._rules.s2_ms, False
 
     def is_confident(self, exit: int, confidence: float) -> bool:
         return confidence > min(self.threshold, self._ceilings[exit])
@@ -39,8 +45,8 @@ class Adaptation:
     def _raise_load(self, share: float) -> bool:
         if self.interval_ms is None:
             self.threshold = min(self._high, self.threshold + share * self.threshold)
-        elif self.interval_ms > self._rules.min_interval_ms:
-            self.interval_ms = max(self._rules.min_interval_ms, self.interval_ms - share * self.interval_ms)
+        elif self.interval_ms > self._min_interval_ms:
+            self.interval_ms = max(self._min_interval_ms, self.interval_ms - share * self.interval_ms)
         else:
             return False
         return True
@@ -52,6 +58,7 @@ class Adaptation:
             self.interval_ms = min(MAX_INTERVAL_MS, self.interval_ms + share * self.interval_ms)
 
     def input_taken(self, now_ms: float) -> None:
+        self.work_came(now_ms)
         if self.interval_ms is not None:
             # An input less than an interval late keeps the beat, or every late timer would lower the rate.
             on_beat = now_ms - self.next_input_ms < self.interval_ms

@@ -61,7 +61,7 @@ class Core:
         if elder:
             self.requests.numbers = elder.requests.numbers
             self.exchange.mirror.started_ms = elder.exchange.mirror.started_ms
-        self._tune(topology, scheduler, now_ms)
+        self._tune(topology, scheduler)
         # The engine works either on a job or for these audits.
         self._auditing: Audits | None = None
         self._running: Job | None = None
@@ -72,14 +72,14 @@ class Core:
         self._timer_ms = math.inf
         self._stopped = False
 
-    def _tune(self, topology: Topology, scheduler: Scheduler | None, now_ms: float) -> None:
+    def _tune(self, topology: Topology, scheduler: Scheduler | None) -> None:
         """Makes afresh all that follows from the policy. Tokens and requests stay where they are."""
         self._topology, rules, peers = topology, topology.policy.queue, self.exchange.peers
         self._max_open = rules.input_queue_size + rules.output_queue_size + MAX_AWAY
         self.inputs.size, self.outputs.size = rules.input_queue_size, rules.output_queue_size
         self.requests.tune(topology)
         self.exchange.tune(topology)
-        self.adaptation = Adaptation(topology, now_ms)
+        self.adaptation = Adaptation(topology)
         self._scheduler = make_scheduler(topology.policy, self._chance)
         self._dispatcher: Dispatcher | None = None
         if topology.schedules_by_time:
@@ -132,7 +132,7 @@ class Core:
                 self._gossip(now_ms)
             case ev.PolicyChanged(topology, codecs, scheduler):
                 self._me = dataclasses.replace(self._me, codecs=codecs)
-                self._tune(topology, scheduler, now_ms)
+                self._tune(topology, scheduler)
                 self._gossip(now_ms)
             case ev.TimerFired():
                 self._on_timer(now_ms)
@@ -223,6 +223,7 @@ class Core:
                 self.exchange.send_answer(token, refusal)
         else:
             self.counts["tokens_in"] += 1
+            self.adaptation.work_came(now_ms)
             self.inputs.add(job)
             if request:
                 request.saw(token.best, token.path)

@@ -36,7 +36,6 @@ class QueueRules(Struct, frozen=True, kw_only=True):
     c: Factor = 0.2
     s1_ms: Duration = 400
     s2_ms: Annotated[float, Meta(ge=1, le=3_600_000)] = 100
-    min_interval_ms: Period = 0.1
     input_queue_size: Length = 60
     output_queue_size: Length = 60
 
@@ -48,6 +47,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     threshold_start: Fraction | None = None
     threshold_min: Fraction | None = None
     interval_start_ms: Period = 50
+    interval_min_ms: Period = 0.1
     min_agreement: Fraction | None = None
     deadline_ms: Duration | None = None
     on_time_ms: Period = 500
