@@ -264,6 +264,17 @@ def test_a_users_scheduler_in_a_sweep(programs, tmp_path, verb):
 
 
 @pytest.mark.parametrize("verb", ["simulate", "run"])
+def test_a_sweep_over_topologies_replaces_an_earlier_sweeps_runs(programs, tmp_path):
+    programs.run("simulate", "single", "--count", 5, "--repeat", 3, "--out", "out")
+    (tmp_path / "out" / "case1-run3" / "notes.txt").touch()
+    table = programs.run("simulate", "single", "--count", 5, "--sweep", "topology=server,ring3", "--out", "out").stdout
+    rows = [(row["case"], row["topology"], float(row["ok"])) for row in csv.DictReader(table.splitlines())]
+    assert rows == [("1", "server", 5), ("2", "ring3", 5)]
+    runs = {path.parent.name: json.loads(path.read_text())["name"] for path in tmp_path.glob("out/*/summary.json")}
+    assert runs == {"case1-run1": "server", "case2-run1": "ring3"}
+    assert (tmp_path / "out" / "case1-run3" / "notes.txt").exists()
+
+
 def test_a_users_scheduler_that_fails_is_named(programs, tmp_path, verb):
     (tmp_path / "mine.py").write_text("class Broken:\n    def choose(self, step, choices):\n        return 1 / 0")
     done = programs.run(verb, "single", "--count", 3, "--set", "policy.scheduler=mine:Broken", status=2)

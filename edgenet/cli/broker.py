@@ -18,7 +18,7 @@ app = typer.Typer(no_args_is_help=True, help="Start an MQTT broker, or write a s
 def run(
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 for every network.")] = "127.0.0.1",
     port: Annotated[
-        int, Option(min=0, max=65535, metavar="N", help="0 takes any free one. A topology expects 1883 by default.")
+        int, Option(min=0, max=65535, metavar="N", help="0 takes any free one. MQTT's usual one is 1883.")
     ] = 0,
     allow_anonymous: Annotated[
         bool, Option("--allow-anonymous", help="Needed beyond loopback: anyone there can use the broker.")

@@ -61,17 +61,16 @@ Trace = Annotated[
     Option(metavar="FILE", help="Arrival times from a CSV file. With no rate or trace, inputs go as accepted."),
 ]
 Count = Annotated[
-    int | None, Option(min=1, max=10**12, metavar="N", help="Inputs in all. Default: the trace, or each picture once.")
+    int | None,
+    Option(min=1, max=10**12, metavar="N", help="Inputs in all. Default: each picture once, or all of a trace."),
 ]
-Seed = Annotated[
-    int, Option(min=0, max=2**63 - 1, metavar="S", help="Fixes the arrivals, and the order of any pictures.")
-]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="S", help="Fixes all that is left to chance.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="Where to write results.jsonl, summary.json and report.html.")]
 Sweep = Annotated[
     list[str] | None,
     Option(
         metavar="KEY=A,B",
-        help="A run for each value of a topology key or a feed option, such as rate. May be repeated.",
+        help="A run for each value of a key, of a feed option such as rate, or of topology. May be repeated.",
     ),
 ]
 Repeat = Annotated[int, Option(min=1, metavar="N", help="Runs of each case, with successive seeds.")]

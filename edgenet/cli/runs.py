@@ -9,7 +9,7 @@ from edgenet.cli.watch import live_view, watch
 from edgenet.errors import EdgenetError
 from edgenet.lab.feed import schedule_at
 from edgenet.lab.recorder import Recorder
-from edgenet.lab.sweep import as_csv, cases_of, rows_of
+from edgenet.lab.sweep import as_csv, cases_of, forget_earlier_runs, rows_of
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
 
@@ -35,20 +35,23 @@ def play_all(
         return
     cases = cases_of(sweeps, repeat)
     for case in cases:  # A mistake in the last case must not show only after the first have run.
-        schedule_at(node, *load_topology(topology, [*settings, *case.settings]), case.feed(feed, 0))
+        schedule_at(node, *case.load(topology, settings), case.feed(feed, 0))
     try:
         for number, case in enumerate(cases, start=1):
-            fleet, bundle = load_topology(topology, [*settings, *case.settings])
+            fleet, bundle = case.load(topology, settings)
             for turn in range(repeat):
                 complain(
                     f"Case {number} of {len(cases)}, run {turn + 1}: " + " ".join(map("=".join, case.values.items()))
                 )
                 schedule = schedule_at(node, fleet, bundle, case.feed(feed, turn))
-                recorder = Recorder(fleet, bundle, schedule, out and out / f"case{number}-run{turn + 1}")
+                folder = out and out / f"case{number}-run{turn + 1}"
+                recorder = Recorder(fleet, bundle, schedule, folder)
                 with live_view(recorder):
                     play(bundle, recorder, [*settings, *case.settings])
                 case.summaries.append(recorder.finish())
-                if out:
+                if out and folder:
+                    if number == 1 and not turn:
+                        forget_earlier_runs(out, folder)
                     (out / "sweep.csv").write_text(as_csv(cases), encoding="utf-8")
     except KeyboardInterrupt:
         raise EdgenetError("Stopped. The table has the runs that ended.") from None

@@ -21,6 +21,7 @@ from edgenet.wire.results import Result, to_json
 
 # Per node. A longer run keeps every second reading, and so on.
 MAX_READINGS = 1000
+FILES = RESULTS, SUMMARY, REPORT = "results.jsonl", "summary.json", "report.html"
 
 log = logging.getLogger("edgenet")
 
@@ -62,9 +63,9 @@ class Recorder:
 
     def _open_results(self, out: Path) -> BinaryIO:
         if self._results is None:
-            for stale in ("summary.json", "report.html"):
+            for stale in (SUMMARY, REPORT):
                 (out / stale).unlink(missing_ok=True)
-            self._results = (out / "results.jsonl").open("wb", buffering=0)
+            self._results = (out / RESULTS).open("wb", buffering=0)
         return self._results
 
     def add_state(self, node: str, state: State, at_s: float) -> None:
@@ -109,7 +110,7 @@ class Recorder:
             if self._failure:
                 raise self._failure
             self._open_results(out).close()
-            write_json(out / "summary.json", summary)
-            (out / "report.html").write_text(render_report(summary, self.tally, self._readings), encoding="utf-8")
+            write_json(out / SUMMARY, summary)
+            (out / REPORT).write_text(render_report(summary, self.tally, self._readings), encoding="utf-8")
         except OSError as error:
             raise EdgenetError(f"{out}: the results could not be written: {error.strerror}.") from None

@@ -15,6 +15,7 @@ from edgenet.release import VERSION
 from edgenet.wire.results import Reason, Result
 
 NO_EXIT = -1
+STATUSES = ("ok", "degraded", "dropped", "error")
 _NOT_TAKEN = (Reason.PACED.value, Reason.QUEUE_FULL.value)
 
 Mode = Literal["real", "emulated", "simulated"]
@@ -128,7 +129,7 @@ class Tally:
         gaps_ms = [(last - first) * 1000 / (count - 1) for count, first, last in self._taken.values() if count > 1]
         return {
             "inputs": len(self),
-            **{status: self.statuses[status] for status in ("ok", "degraded", "dropped", "error")},
+            **{status: self.statuses[status] for status in STATUSES},
             "reasons": dict(self._reasons.most_common()),
             "labelled": self.labelled,
             "accuracy": round(self.right / self.labelled, 6) if self.labelled else None,
@@ -150,7 +151,7 @@ def percent(fraction: float | None) -> str:
 def headline(summary: Summary) -> dict[str, str]:
     """What the terminal and the report both show first."""
     latency = summary.latency_ms
-    others = [f"{getattr(summary, status)} {status}" for status in ("degraded", "dropped", "error")]
+    others = [f"{getattr(summary, status)} {status}" for status in STATUSES[1:]]
     reasons = ", ".join(f"{reason} {count}" for reason, count in summary.reasons.items())
     return {
         "Inputs": f"{summary.inputs}: {summary.ok} ok, {', '.join(others)}" + (f" ({reasons})" if reasons else ""),

@@ -1,5 +1,6 @@
 """Several runs, each on a fleet of its own: every combination of the swept values, repeated with successive seeds."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -8,16 +9,22 @@ import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from edgenet.bundle.manifest import Bundle
 from edgenet.errors import InputError
-from edgenet.lab.summary import Summary
+from edgenet.lab.recorder import FILES
+from edgenet.lab.summary import STATUSES, Summary
+from edgenet.topology.fleet import Topology
+from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
 
 MAX_RUNS = 10_000
-FIGURES = ("accuracy", "on_time_accuracy", "throughput_per_s", "interval_ms", "p50_ms", "p99_ms", "degraded", "dropped")
+TOPOLOGY = "topology"
+FIGURES = ("accuracy", "on_time_accuracy", "throughput_per_s", "interval_ms", "p50_ms", "p99_ms", *STATUSES)
 
 
 def _count(text: str) -> int:
@@ -49,7 +56,10 @@ class Case:
 
     @property
     def settings(self) -> list[str]:
-        return [f"{key}={value}" for key, value in self.values.items() if key not in _FEED_KEYS]
+        return [f"{key}={value}" for key, value in self.values.items() if key not in (*_FEED_KEYS, TOPOLOGY)]
+
+    def load(self, topology: str, settings: Sequence[str]) -> tuple[Topology, Bundle]:
+        return load_topology(self.values.get(TOPOLOGY, topology), [*settings, *self.settings])
 
     def feed(self, base: Feed, repeat: int) -> Feed:
         try:
@@ -86,9 +96,24 @@ def cases_of(sweeps: Sequence[str], repeat: int) -> list[Case]:
 
 
 def rows_of(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
-    for case in cases:
+    for number, case in enumerate(cases, start=1):
         if case.summaries:
-            yield {**case.values, "mode": case.summaries[0].mode, "runs": len(case.summaries), **case.figures()}
+            yield {
+                "case": number,
+                **case.values,
+                "mode": case.summaries[0].mode,
+                "runs": len(case.summaries),
+                **case.figures(),
+            }
+
+
+def forget_earlier_runs(out: Path, kept: Path) -> None:
+    """Or they would pass for this sweep's. Any other file in their folders stays."""
+    for folder in set(out.glob("case[0-9]*-run[0-9]*")) - {kept}:
+        with contextlib.suppress(OSError):
+            for name in FILES:
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()
 
 
 def as_csv(cases: Sequence[Case]) -> str:
