@@ -132,6 +132,9 @@ def _convert(value: Any, annotation: Any, where: str, findings: list[str]) -> An
         kind = typing.get_args(annotation)[0]
         items = value if isinstance(value, list) else [value]
         return [_convert(item, kind, f"{where}[{i}]", findings) for i, item in enumerate(items)]
+    is_word = isinstance(value, str) and value[:1].isalpha()
+    if is_word and isinstance(info, inspect.UnionType) and any(map(_is_list_of_text, info.types)):
+        value = [value]
     if isinstance(info, inspect.LiteralType) and isinstance(value, str):
         value = value.strip().lower()
     try:
@@ -141,6 +144,11 @@ def _convert(value: Any, annotation: Any, where: str, findings: list[str]) -> An
         shown = re.sub(r'(?<=://)[^"]*@', "...@", json.dumps(value, default=str, ensure_ascii=False)[:4000])[:80]
         findings.append(f"{where} is {shown}, but must be {_describe(info)}.{_value_hint(value, info)}")
         return None
+
+
+def _is_list_of_text(info: inspect.Type) -> bool:
+    item = info.item_type if isinstance(info, inspect.ListType) else None
+    return isinstance(item.type if isinstance(item, inspect.Metadata) else item, inspect.StrType)
 
 
 def _convert_struct(table: dict[str, Any], kind: type[S], where: str, findings: list[str]) -> S | None:

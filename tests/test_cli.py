@@ -1,10 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from edgenet.release import DEMO_BUNDLE
 from edgenet.transport.broker import free_port
+
+GRAPH = Path(__file__).parents[1] / "examples" / "dataflow" / "detect_recognise.toml"
 
 
 @pytest.mark.parametrize(
@@ -26,6 +29,9 @@ from edgenet.transport.broker import free_port
         ("run single --set model=damaged", 2, "is damaged: stage1.onnx does not match its SHA-256"),
         ("run single --set brokers=127.0.0.1:{port}", 1, "Cannot reach the broker mqtt://127.0.0.1:{port}: Connection"),
         ("replay single --set brokers=127.0.0.1:{port}", 1, "with `edgenet broker run --port {port}`"),
+        ("profile {graph}", 2, "is a dataflow graph, and not a topology"),
+        ("check {graph} --set mapping.fork.threads=2", 2, "fork runs no model, so it takes no providers"),
+        ("check {graph} --set network.cut=camera --set network.servers=device1", 2, "names a node twice"),
         ("model eval demo --threshold 90", 2, "--threshold is 90"),
         ("broker run --host 0.0.0.0", 2, "Pass --allow-anonymous"),
     ],
@@ -34,7 +40,7 @@ def test_a_mistake_gives_one_line(programs, tmp_path, command, status, message):
     port = free_port()
     shutil.copytree(DEMO_BUNDLE, tmp_path / "damaged")
     (tmp_path / "damaged" / "stage1.onnx").write_bytes(b"")
-    (line,) = programs.run(*command.format(port=port).split(), status=status).stderr.splitlines()
+    (line,) = programs.run(*command.format(port=port, graph=GRAPH).split(), status=status).stderr.splitlines()
     assert message.format(port=port) in line
 
 

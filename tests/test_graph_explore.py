@@ -14,6 +14,7 @@ from edgenet import InputError
 from edgenet.cli import app
 from edgenet.dataflow import ActorError, Graph, analyse, load_graph, run
 from edgenet.dataflow.analysis import Checked
+from edgenet.dataflow.files import read_file
 from edgenet.dataflow.schema import ActorMapping
 from edgenet.engine.sessions import Session
 from edgenet.plan.graphs import runs
@@ -160,7 +161,7 @@ def test_the_written_graph_runs_from_anywhere_with_the_same_outputs(explore, tmp
     path, out = EXAMPLES / "dataflow" / "adaptive_cnn.toml", tmp_path / "tuned" / "best.toml"
     outcome = explore(path, "--set", "actors.camera.args.batches=3", "--out", out)
     assert outcome["iterations"] == 3
-    assert outcome["estimates"] > 20
+    assert outcome["mappings_weighed"] > 20
     assert outcome["chosen"]["measured_ms"] <= outcome["given"]["measured_ms"]
     assert run(load_graph(out)) == run(load_graph(path, settings={"actors.camera.args.batches": 3}))
     with pytest.raises(InputError, match="not the graph's own"):
@@ -175,6 +176,11 @@ def test_a_profile_with_a_quick_server_gives_a_cut(explore, tmp_path):
     outcome = explore("demo", "--count", 4, "--profile", tmp_path / "p.json", "--out", tmp_path / "cut.toml")
     assert outcome["cut"] in analyse(load_graph(tmp_path / "cut.toml")).cuts
     assert outcome["chosen"]["measured_ms"] is None
+    assert {"cut": outcome["cut"], "estimated_ms": outcome["chosen"]["estimated_ms"]} in outcome["cuts"]
+    network = read_file(str(tmp_path / "cut.toml"), []).network
+    assert (network.devices, network.servers) == (["pi"], ["server"])
+    private = explore("demo", "--count", 4, "--profile", tmp_path / "p.json", "--no-share-inputs")
+    assert private["cuts"][0] == {"cut": "camera.token -> gate0.before", "estimated_ms": None}
 
 
 def test_a_paced_graph_is_traced_at_full_speed_and_keeps_its_inputs_local(explore, tmp_path):

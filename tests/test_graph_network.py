@@ -9,8 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from programs import Listener, results_in, until
+from typer.testing import CliRunner
 
+from edgenet.cli import app
 from edgenet.dataflow import Graph, run
+from edgenet.errors import EdgenetError
 from edgenet.wire import values
 from edgenet.wire.tensors import Malformed
 
@@ -134,6 +137,13 @@ def test_the_classifier_example_answers_as_one_process_does(programs, tmp_path):
     ]
     assert all((one["value"]["label"], one["value"]["exit"]) == alone[one["value"]["input"]] for one in outputs)
     assert max(one["value"]["exit"] for one in outputs) == 3
+
+
+def test_a_device_that_never_reaches_a_server_fails(broker, monkeypatch):
+    monkeypatch.setattr("edgenet.dataflow.nodes.PEERS_S", 0)
+    words = ["graph", "run", "demo", "--node", "device1", "--count", "2", "--set", f"network.brokers={broker}"]
+    with pytest.raises(EdgenetError, match="device1 never reached a server"):
+        CliRunner().invoke(app, [*words, "--set", "network.cut=camera", "--set", "name=alone"], catch_exceptions=False)
 
 
 def test_on_a_lossy_link_tokens_are_lost_whole_and_junk_changes_nothing(broker):

@@ -40,11 +40,12 @@ def explain_graph(name: str, settings: Sequence[str], drawing: Path | None) -> E
     for control in wiring.graph.controls[:MAX_SHOWN]:
         facts[f"Control {control.source}"] = "{} to {} on {}".format(*control.rates, names(control.ports, SHOWN))
     for actor in list(wiring.graph.actors)[:MAX_SHOWN]:
-        facts[f"Actor {actor}"] = f"-> {names(one.sink for one in wiring.outputs[actor]) or 'the output'}"
+        ends = [*(one.sink for one in wiring.outputs[actor]), *["its controls"] * (actor in wiring.configurers)]
+        facts[f"Actor {actor}"] = f"-> {names(ends) or 'the output'}"
     data: dict[str, object] = {
         "kind": "graph",
         "name": wiring.graph.name,
-        "actors": {name: kind.value for name, kind in wiring.kinds.items()},
+        "actors": {name: kind.name.lower() for name, kind in wiring.kinds.items()},
     }
     data |= {"max_tokens": analysis.max_tokens, "max_bytes": analysis.max_bytes, "cuts": analysis.cuts}
     return Explanation(facts, data | {"interface_edges": network.edges if network else [], "warnings": []})

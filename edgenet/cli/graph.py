@@ -71,7 +71,9 @@ def run(
             try:
                 runner.run()
             finally:
-                complain(results.finish({node or "local": runner.report()}, {}))
+                complain(results.finish({node or "local": (report := runner.report())}, {}))
+            if report.counts.keys() == {"lost_no_server"}:
+                raise EdgenetError(f"{node} never reached a server, so all of its tokens were lost.")
 
 
 @app.command()
@@ -82,6 +84,7 @@ def explore(
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Also weigh cuts, with the server and the link of this profile.")
     ] = None,
+    share_inputs: o.ShareInputs = None,
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
@@ -91,7 +94,7 @@ def explore(
     if out and (out.is_dir() or out.resolve() == expanded(graph).resolve()):
         raise InputError(f"--out {out}: must be a file, and not the graph's own, whose comments would be lost.")
     with contextlib.redirect_stdout(sys.stderr):
-        exploration = Exploration(graph, settings or [], count, profile)
+        exploration = Exploration(graph, settings or [], count, profile, share_inputs)
     if out:
         exploration.write(out)
     print_json(exploration.outcome) if as_json else print_facts(exploration.title, exploration.facts())

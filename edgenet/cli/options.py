@@ -50,6 +50,10 @@ Broker = Annotated[
     Option(case_sensitive=False, envvar="EDGENET_BROKER", help="The broker to start; auto prefers Mosquitto."),
 ]
 
+ShareInputs = Annotated[
+    bool | None,
+    Option("--share-inputs/--no-share-inputs", help="Whether inputs may leave their device. Default: the profile's."),
+]
 Inputs = Annotated[
     Path | None,
     Option(metavar="DIR", help="Pictures in a folder or zip; class folders give the truth. Default: the demo's."),

@@ -28,10 +28,7 @@ def plan(
         Objective, Option(case_sensitive=False, help="Of one input, or of a stream.")
     ] = Objective.LATENCY,
     memory: Annotated[list[str] | None, Option(metavar="NODE=MB", help="A limit for blocks. May be repeated.")] = None,
-    share_inputs: Annotated[
-        bool | None,
-        Option("--share-inputs/--no-share-inputs", help="Whether inputs may leave the source. Default: the profile's."),
-    ] = None,
+    share_inputs: o.ShareInputs = None,
     server: Annotated[
         str | None, Option(metavar="NAME", help="The far end, but for exact. Default: the quickest.")
     ] = None,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import networkx as nx
 
-from edgenet.dataflow.behaviours import OnnxBehaviour
+from edgenet.dataflow.behaviours import FleetBehaviour, OnnxBehaviour, PythonBehaviour
 from edgenet.dataflow.bridges import Bridges, directed
 from edgenet.dataflow.graph import Contents, Graph
 from edgenet.dataflow.network import BadCut, NetworkGraph, build_network
@@ -121,3 +121,7 @@ def _actor_findings(wiring: Wiring) -> Iterator[Finding]:
             yield Finding("Mapping", (name,), f"{name} cannot fire {keys.parallel} times at once", remedy)
         if keys.batch > 1 and not isinstance(actor.behaviour, OnnxBehaviour):
             yield Finding("Mapping", (name,), f"{name} cannot join firings into a batch", "Only an ONNX actor can.")
+        has_processor = keys.providers or keys.threads or keys.precision != "auto"
+        if has_processor and isinstance(actor.behaviour, PythonBehaviour | FleetBehaviour):
+            problem = f"{name} runs no model, so it takes no providers, precision or threads"
+            yield Finding("Mapping", (name,), problem, "Remove them. A fleet has its own, in its topology.")

@@ -62,6 +62,8 @@ def read_topology(name_or_path: str | Path, settings: Sequence[str] = (), built_
     title = str(name_or_path)
     path = TOPOLOGIES / f"{title}.toml" if built_in else _locate(title)
     table = tomlfile.read_table(path)
+    if tomlfile.spelled_in(table, "actors") in table:
+        raise InputError(f"{title}: is a dataflow graph, and not a topology. `edgenet graph` runs and explores it.")
     name_key, model_key, nodes_key = (tomlfile.spelled_in(table, key) for key in ("name", "model", "nodes"))
     table.setdefault(name_key, name_after(path, "fleet"))
     model_in_file = table.get(model_key)

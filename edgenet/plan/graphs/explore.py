@@ -1,6 +1,7 @@
 """`edgenet graph explore`: trace, weigh, search, and then try the choice against the graph's own mapping."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from edgenet.plan.graphs.runs import Mapped, Timed, quickest
 from edgenet.plan.graphs.search import Candidate, Search
 from edgenet.plan.graphs.weights import Weights, weigh
 from edgenet.plan.profile import read_profile
+from edgenet.topology.schema import NAME_PATTERN
 
 log = logging.getLogger("edgenet")
 
@@ -33,15 +35,22 @@ class Times(Struct, frozen=True):
     measured_ms: float | None
 
 
+class CutWeighed(Struct, frozen=True):
+    cut: str
+    # Under the chosen mapping. None if it would send inputs that must stay on the device.
+    estimated_ms: float | None
+
+
 class Outcome(Struct, frozen=True, kw_only=True):
     format: int = 1
     iterations: int
     critical_path_ms: dict[str, float]
-    estimates: int
+    mappings_weighed: int
     given: Times
     chosen: Times
     mapping: dict[str, dict[str, Any]]
     cut: str | None
+    cuts: list[CutWeighed]
 
 
 def measured_ms(weights: Weights, mapping: Mapped) -> float:
@@ -63,7 +72,9 @@ def switch_ms(weights: Weights) -> float:
 
 
 class Exploration:
-    def __init__(self, title: str, settings: Sequence[str], count: int, profile: Path | None) -> None:
+    def __init__(
+        self, title: str, settings: Sequence[str], count: int, profile: Path | None, share_inputs: bool | None = None
+    ) -> None:
         self._title, self._file = title, read_file(title, settings)
         # The wait for a bundle's next picture would count as work.
         unpaced = ["bundle.rate=1e6"] if self._file.bundle and self._file.bundle.rate else []
@@ -71,18 +82,19 @@ class Exploration:
         self._wiring, graph = checked.require_sound(), checked.contents
         given_profile = read_profile(profile) if profile else None
         # Whether inputs may travel limits the cuts here, and not which node counts as the server.
-        far_side = self._far_side(Costs(replace(given_profile, share_inputs=True)) if given_profile else None)
+        costs = Costs(replace(given_profile, share_inputs=True)) if given_profile else None
+        far_side = self._far_side(costs)
+        self._ends = [costs.names[node] for node in (costs.source, costs.quickest_server())] if costs else []
         log.info("Tracing and timing %s.", graph.name)
         weights = weigh(graph, count)
         mapping = {name: replace(graph.mapping_of(name), side=None) for name in graph.actors}
         times = {name: weights.units[name][weights.unit(name, one)].ms for name, one in mapping.items()}
         critical = weights.trace.critical_path(times)
         own = checked.network and self._wiring.channels.index(checked.network.partition)
-        shares = given_profile and given_profile.share_inputs
+        shares = given_profile and given_profile.share_inputs if share_inputs is None else share_inputs
+        safe = list(self._cuts(*far_side)) if far_side else []
         cuts: list[Crossing | None] = [
-            cut
-            for cut in (self._cuts(*far_side) if far_side else ())
-            if shares or cut.channel == own or not self._sends_input(cut)
+            cut for cut in safe if shares or cut.channel == own or not self._sends_input(cut)
         ]
         search = Search(weights, switch_ms(weights), cuts if checked.network else [None, *cuts], list(critical))
         log.info("Searching.")
@@ -95,11 +107,18 @@ class Exploration:
         self.outcome = Outcome(
             iterations=weights.trace.iterations,
             critical_path_ms={name: round(ms, 3) for name, ms in critical.items()},
-            estimates=search.estimates,
+            mappings_weighed=search.estimates,
             given=Times(round(given.ms, 3), measured[0]),
             chosen=Times(round(self._chosen.ms, 3), measured[finalists.index(self._chosen)]),
             mapping={name: keys for name, one in self._chosen.mapping.items() if (keys := tomlfile.given_keys(one))},
             cut=str(self._wiring.channels[self._chosen.cut.channel]) if self._chosen.cut else None,
+            cuts=[
+                CutWeighed(
+                    str(self._wiring.channels[cut.channel]),
+                    round(search.estimate(self._chosen.mapping, cut).ms, 3) if cut in cuts else None,
+                )
+                for cut in safe
+            ],
         )
 
     def _far_side(self, costs: Costs | None) -> tuple[float, float, float] | None:
@@ -142,22 +161,30 @@ class Exploration:
             measured = "not measured" if times.measured_ms is None else f"{times.measured_ms:,.1f} ms measured"
             return f"{times.estimated_ms:,.1f} ms estimated, {measured}"
 
+        def weighed(ms: float | None) -> str:
+            return "would send inputs; --share-inputs allows that" if ms is None else f"{ms:,.1f} ms estimated"
+
+        cut = outcome.cut or ("none is quicker than one machine" if outcome.cuts else "the graph has no safe cut")
         shares = names(f"{name} {ms / total_ms:.0%}" for name, ms in outcome.critical_path_ms.items())
         return {
             "Critical path": f"{total_ms:,.1f} ms: {shares}",
             "As given": said(outcome.given),
             "As chosen": "nothing quicker was found" if outcome.chosen == outcome.given else said(outcome.chosen),
-            **({"Cut at": outcome.cut} if outcome.cut else {}),
             **{f"  {name}": ", ".join(tomlfile.as_settings(keys)) for name, keys in list(outcome.mapping.items())[:40]},
+            **({"Nodes": "this machine stands for {}, and the server is {}".format(*self._ends)} if self._ends else {}),
+            **({"Cut": cut} if self._ends or outcome.cut else {}),
+            **{f"  {one.cut}": weighed(one.estimated_ms) for one in outcome.cuts[:40]},
         }
 
     def write(self, out: Path) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         file, cut = moved(self._file, expanded(self._title).parent, out.parent), self.outcome.cut
         mapping = {name: self._chosen.mapping[name] for name in self.outcome.mapping}
-        file = replace(
-            file, mapping=mapping, network=replace(file.network or schema.NetworkKeys(), cut=cut) if cut else None
-        )
+        network = file.network or schema.NetworkKeys()
+        # A profile is free in its names; a graph is not.
+        if not file.network and self._ends and all(re.match(NAME_PATTERN, name) for name in self._ends):
+            network = replace(network, devices=self._ends[:1], servers=self._ends[1:])
+        file = replace(file, mapping=mapping, network=replace(network, cut=cut) if cut else None)
         comment = f"{Path(self._title).name}, with the mapping that `edgenet graph explore` chose."
         out.write_text(tomlfile.as_text(file, comment), encoding="utf-8")
 
