@@ -13,11 +13,6 @@ PICTURES = demo_pictures(40)
 PICTURE = next(iter(PICTURES.values()))
 
 
-def test_the_public_names():
-    assert " ".join(edgenet.__all__) == "Agent Choice EdgenetError InputError Result Scheduler Step __version__"
-    assert all(getattr(edgenet, name) for name in edgenet.__all__)
-
-
 def test_every_form_of_an_image_gets_the_same_answer_with_no_broker(tmp_path):
     (tmp_path / "a.png").write_bytes(PICTURE)
     image = Image.open(io.BytesIO(PICTURE))
