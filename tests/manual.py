@@ -1,0 +1,101 @@
+"""Reads the manual's pages, and types their commands as a reader would: on loopback, and with fewer inputs."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from programs import until
+
+from edgenet.transport.broker import find_mosquitto, free_port
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+# These install or need systemd. `.ci/run` itself runs `make` and pip.
+NOT_TYPED = ("make", "pip", "sudo", "journalctl")
+# Those that stay, and what each says once it is ready.
+STAYING = {"broker run": "is listening", "agent": "connected to", "dashboard": "is at"}
+# A later option wins over the page's own. The backbone is one that needs no hub.
+ADDED = {
+    "run": "--count 6",
+    "replay": "--count 6",
+    "simulate": "--count 20",
+    "dashboard": "--port 0",
+    "graph explore": "--count 3",
+    "model build": "--backbone colours.onnx --size 16 --exits r2 --set training.epochs=2 --set bottleneck_steps=2",
+}
+# With one round of whatever is repeated for a steadier time.
+HURRIED = """
+import sys
+from edgenet.cli import main
+if "profile" in sys.argv:
+    from edgenet.plan import profiling
+    profiling.LAYERS = 25
+if "explore" in sys.argv:
+    from edgenet.plan.graphs import runs, weights
+    runs.LEAST_RUNS = runs.MOST_RUNS = 1
+    weights.CROWDING_S = 0.001
+main()
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands_of(page):
+    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines())
+    return [words for line in lines if (words := shlex.split(line, comments=True)) and words[0] not in NOT_TYPED]
+
+
+class Reader:
+    def __init__(self, programs, monkeypatch):
+        self.programs, self._monkeypatch, self.port = programs, monkeypatch, free_port()
+        self.staying = []
+        (programs.folder / "examples").symlink_to(ROOT / "examples")
+
+    def here(self, text):
+        text = re.sub(r"\b(192\.168\.1\.\d+|0\.0\.0\.0|HOST)\b", "127.0.0.1", text)
+        return re.sub(r"\b[18]883\b", str(self.port), text).replace("/etc/edgenet", f"{self.programs.folder}/keys")
+
+    def save(self, name, text):
+        (self.programs.folder / name).write_text(self.here(text))
+
+    def follow(self, page, start=0, stop=None):
+        """What each command printed."""
+        return [self.type(*words) for words in commands_of(page)[start:stop]]
+
+    def type(self, program, *words):
+        words = [self.here(word) for word in words if word != "&"]
+        if program == "export":
+            self._monkeypatch.setenv(*words[0].split("="))
+        elif program == "cd":
+            self.programs.folder /= words[0]
+        elif program == "mosquitto":
+            self._stay([find_mosquitto()], words, "")
+        elif program == "mosquitto_sub":
+            self._stay(["stdbuf", "-oL", program, "-d", "-p", str(self.port)], words, "SUBACK")
+        elif program == "mosquitto_pub":
+            subprocess.run([program, "-p", str(self.port), *words], cwd=self.programs.folder, check=True)
+        else:
+            assert program == "edgenet", f"nothing here can type {program}"
+            return self._edgenet(words)
+        return ""
+
+    def _edgenet(self, words):
+        verb = " ".join(words[: 2 if words[0] in ("broker", "model", "graph") else 1])
+        program, words = [sys.executable, "-c", HURRIED], [*words, *ADDED.get(verb, "").split()]
+        if verb in STAYING:
+            return self._stay(program, words, STAYING[verb])
+        process = self.programs.start(*words, program=program)
+        # On a busy machine, the doctor may well find a link too slow.
+        assert process.wait() in ((0, 1) if verb == "doctor" else (0,)), process.said()
+        assert "Traceback" not in process.said()
+        return process.said()
+
+    def _stay(self, program, words, sign):
+        self.staying.append(process := self.programs.start(*words, program=program))
+        until(lambda: sign in process.said() or process.poll() is not None)
+        assert process.poll() is None, process.said()
+        return process.said()

@@ -1,0 +1,149 @@
+"""The manual's commands, code and files do what it says."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from cameras import Camera
+from manual import PAGES, ROOT, Reader, blocks, commands_of
+from programs import demo_pictures, summary_in, until
+from tiny_models import save_colour_bundle, save_colour_model, save_colours
+
+from edgenet import tomlfile
+from edgenet.cli import app
+from edgenet.topology.load import load_topology
+
+YARD = blocks("README", "toml")[0]
+
+
+@pytest.fixture
+def reader(programs, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    save_colour_model(tmp_path / "colours.onnx")
+    (tmp_path / "picture.jpg").write_bytes(next(iter(demo_pictures(1).values())))
+    return Reader(programs, monkeypatch)
+
+
+@pytest.fixture
+def clients(mosquitto):
+    if not shutil.which("mosquitto_sub"):
+        pytest.skip("Mosquitto's clients are not installed")
+
+
+def test_each_page_with_commands_has_a_test_below():
+    source = Path(__file__).read_text()
+    assert all(f'follow("{page}"' in source for page in PAGES if commands_of(page))
+
+
+def test_readme(reader, tmp_path):
+    pytest.importorskip("torch")
+    reader.save("yard.toml", YARD)
+    save_colours(tmp_path / "photos", 20)
+    said = reader.follow("README")
+    assert summary_in(tmp_path / "out")["inputs"] == 6
+    assert "2 of 2 nodes are online" in said[-3]
+    assert said[-1].count("pushed") == 2
+
+
+def test_operating_and_protocol(reader, tmp_path, clients):
+    reader.save("yard.toml", YARD)
+    save_colour_bundle(tmp_path / "mine")
+    reader.follow("README", stop=3)
+    said = reader.follow("operating")
+    assert "policy.threshold=0.8, policy.deadline_ms=300" in said[1]
+    assert [text.count("pushed") for text in said[-3:]] == [1, 2, 0]
+    reader.follow("protocol")
+    until(lambda: '"input":"gate-17"' in reader.staying[-1].said())
+
+
+def test_deploying(reader, tmp_path, mosquitto, monkeypatch):
+    """The broker and the agents are started by hand, in systemd's place."""
+    save_colour_bundle(tmp_path / "mine")
+    monkeypatch.setenv("GATE_LOGIN", "user:password")
+    with Camera(fps=2, login="user:password") as camera:
+        reader.save("yard.toml", blocks("deploying", "toml")[0].replace("/main", f":{camera.port}/main"))
+        reader.follow("deploying", stop=2)
+        with (tmp_path / "keys" / "mosquitto.conf").open("a") as file:
+            file.write("user root\n" * (os.geteuid() == 0))
+        reader.type("mosquitto", "-c", "keys/mosquitto.conf")
+        for node in ("cam1", "nano2", "nano3"):
+            reader.type("edgenet", "agent", "yard.toml", "--node", node, "--credentials", f"keys/identities/{node}")
+        _, doctor, push, _ = reader.follow("deploying", start=2)
+        assert ("3 of 3 nodes are online" in doctor, push.count("pushed")) == (True, 3)
+        assert "the stream gate is up" in reader.staying[1].said()
+
+
+def test_security(reader, clients):
+    reader.save("yard.toml", YARD.replace("mqtt://", "mqtts://"))
+    assert re.search(r"Inputs +6: [1-6] ok", reader.follow("security")[3])
+
+
+def test_experiments(reader):
+    tables = reader.follow("experiments")
+    assert [table.count("simulated") for table in tables] == [3, 3, 5, 6, 6]
+
+
+def test_models(reader, tmp_path):
+    pytest.importorskip("torch")
+    for part in ("train", "test"):
+        save_colours(tmp_path / "cifar10" / part, 10)
+    save_colour_model(tmp_path / "detector.onnx")
+    reader.follow("models")
+    assert (tmp_path / "reference" / "encoder1.onnx").exists()
+    assert (tmp_path / "det" / "stage2.onnx").exists()
+
+
+def test_dataflow(reader, tmp_path):
+    assert "40 iterations" in reader.follow("dataflow")[1]
+    assert (tmp_path / "graph.svg").read_text().startswith("<svg")
+
+
+def test_planning(reader, tmp_path):
+    reader.save("yard.toml", '[nodes.cam1]\nrole = "source"')
+    reader.type("edgenet", "model", "split", "colours.onnx", "--bridges", "--out", "net")
+    said = reader.follow("planning")
+    assert "predicted" in said[4]
+    assert "this machine stands for pi, and the server is server" in said[-1]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python(reader, tmp_path, page):
+    for code in blocks(page, "python"):
+        done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+        assert done.stdout.startswith("ok " * ("print" in code))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")])
+def test_topologies(tmp_path, page):
+    for text in blocks(page, "toml"):
+        (tmp_path / "yard.toml").write_text(text)
+        assert load_topology(tmp_path / "yard.toml")[0].sources == ["cam1"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_inside_sentences_exist_with_their_flags(page):
+    for words in map(str.split, re.findall(r"`edgenet ([^`]+)`", PAGES[page].read_text())):
+        command = typer.main.get_command(app)
+        while words and hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert {*re.findall(r"--[\w-]+", " ".join(words))} <= {flag for one in command.params for flag in one.opts}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / name if name else PAGES[page]
+        assert path.exists()
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], name
+
+
+def test_the_layers_are_drawn_as_they_are_held():
+    rows = [line[:45] for line in blocks("architecture", "text")[0].splitlines() if line.startswith("│")]
+    held = tomlfile.read_table(ROOT / "pyproject.toml")["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == held
