@@ -29,6 +29,7 @@ GRAPH = Path(__file__).parents[1] / "examples" / "dataflow" / "detect_recognise.
         ("run single --set model=damaged", 2, "is damaged: stage1.onnx does not match its SHA-256"),
         ("run single --set brokers=127.0.0.1:{port}", 1, "Cannot reach the broker mqtt://127.0.0.1:{port}: Connection"),
         ("replay single --set brokers=127.0.0.1:{port}", 1, "with `edgenet broker run --port {port}`"),
+        ("set single --set policy.threshold=0.6", 2, "Give policy.threshold=0.6 without it"),
         ("profile {graph}", 2, "is a dataflow graph, and not a topology"),
         ("check {graph} --set mapping.fork.threads=2", 2, "fork runs no model, so it takes no providers"),
         ("check {graph} --set network.cut=camera --set network.servers=device1", 2, "names a node twice"),

@@ -48,6 +48,7 @@ def test_readme(reader, tmp_path):
     assert summary_in(tmp_path / "out")["inputs"] == 6
     assert "2 of 2 nodes are online" in said[-3]
     assert said[-1].count("pushed") == 2
+    assert "--reset policy.threshold" in said[-1]
 
 
 def test_operating_and_protocol(reader, tmp_path, clients):
@@ -57,6 +58,7 @@ def test_operating_and_protocol(reader, tmp_path, clients):
     said = reader.follow("operating")
     assert "policy.threshold=0.8, policy.deadline_ms=300" in said[1]
     assert [text.count("pushed") for text in said[-3:]] == [1, 2, 0]
+    assert "overrides this bundle's thresholds (0.9). Take it out of the nodes' files" in said[-2]
     reader.follow("protocol")
     until(lambda: '"input":"gate-17"' in reader.staying[-1].said())
 

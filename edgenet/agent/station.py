@@ -57,7 +57,7 @@ class Station:
         store = Store(fleet.name, node)
         own, bundle, standing = self._boot(written, store, credentials)
         if standing.revision:
-            log.info("%s: follows stored orders: %s.", node, describe(bundle, standing))
+            log.info("%s: follows the standing orders: %s.", node, describe(bundle, standing))
         vet(own, bundle)
         self._digest, self._log = fleet.digest, self._log_of(own)
         self._home: HomeAssistant | None = None

@@ -96,9 +96,9 @@ class FrozenBackbone:
         if self._named:
             return [tap for tap in self._named if self._task.keeps_head or tap < len(taps) - 1], len(taps) - 1
         truth, exits, costs = lessons.truth[rows], [], []
-        for index, tap in enumerate(taps):
+        for index in range(len(taps)):
             reads = range(max(0, index - 1), index + 1)
-            head = self._fit(f"Trying an exit at {tap.depth:.0%}", reads, trial=True)
+            head = self._fit(f"Trying exit {index + 1} of {len(taps)}", reads, trial=True)
             logits = lessons.logits(head, reads, rows)
             exits.append(Exit.of(logits, truth, fit_temperature(logits, truth)))
             costs.append(sum(weight.numel() for weight in head.parameters()) / self._whole)

@@ -37,7 +37,7 @@ def track(steps: Sequence[T], title: str) -> Iterator[T]:
         for done, step in enumerate(steps):
             if time.monotonic() - shown > 30:
                 shown = time.monotonic()
-                say(f"{title}: {done / len(steps):.0%}")
+                say(f"{title}: {done / len(steps):.0%} done")
             yield step
     if time.monotonic() - started > 1:
         say(f"{title}: done in {time.monotonic() - started:.0f} s")

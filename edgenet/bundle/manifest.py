@@ -123,7 +123,7 @@ def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundl
     path = folder / MANIFEST
     if not path.is_file():
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
-        raise InputError(f"{folder} {problem}. A model is `demo` or a folder made by `edgenet model`.")
+        raise InputError(f"{folder} {problem}. A bundle is `demo`, or a folder that `edgenet model` has made.")
     try:
         text = read_text(path, MAX_MANIFEST_BYTES)
         require_format(path, msgspec.json.decode(text, type=_Versioned).format)

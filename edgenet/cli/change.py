@@ -1,11 +1,12 @@
 """`edgenet set` and `edgenet model push`."""
 
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from edgenet.cli import options as o
-from edgenet.cli.output import complain, print_facts, print_json
+from edgenet.cli.output import print_facts, print_json
 from edgenet.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def set_policy(
     if reset and any("=" in word for word in words):
         raise InputError("--reset takes keys without values, as in --reset policy.threshold.")
     if not (words or reset) and (misplaced := [one for one in settings or [] if key_of(one).startswith("policy.")]):
-        complain(f"--set changes only how the file is read here. To change the fleet, give {misplaced[0]} without it.")
+        raise InputError(f"--set only changes how the file is read here. Give {misplaced[0]} without it.")
     given = {} if reset else checked_settings(words)
     with Rollout(fleet) as rollout:
         standing = without(rollout.standing, words) if reset else with_settings(rollout.standing, given)
@@ -58,7 +59,7 @@ def push(
     from rich.progress import Progress
 
     from edgenet.bundle.manifest import open_bundle
-    from edgenet.ops.changes import as_pushed, require_whole_models, rolled_back, with_model
+    from edgenet.ops.changes import as_pushed, require_whole_models, rolled_back, threshold_caution, with_model
     from edgenet.ops.rollout import Rollout
     from edgenet.topology.load import read_topology
     from edgenet.wire.messages import Confirmation
@@ -91,6 +92,8 @@ def push(
 
             outcome = rollout.change(with_model(rollout.standing, pushed, nodes), (pushed, opened), progress)
         _show(fleet.name, outcome, as_json)
+    if caution := threshold_caution(fleet, outcome.standing, opened):
+        logging.getLogger("edgenet").warning("%s", caution)
 
 
 def _show(fleet: str, outcome: "Outcome", as_json: bool) -> None:

@@ -42,7 +42,12 @@ def _pass_on(folder: Path | None) -> None:
 
 Credentials = Annotated[
     Path | None,
-    Option(metavar="DIR", envvar="EDGENET_CREDENTIALS", callback=_pass_on, help="A folder from `edgenet broker init`."),
+    Option(
+        metavar="DIR",
+        envvar="EDGENET_CREDENTIALS",
+        callback=_pass_on,
+        help="One identity's folder, or a whole set-up from `edgenet broker init`.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 Broker = Annotated[

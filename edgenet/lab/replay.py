@@ -119,7 +119,7 @@ class Replay:
         for node in sources:
             if states[node].model != self._bundle.model_id:
                 text = f"{node} runs model {states[node].model}, but the topology names {self._bundle.model_id}."
-                self._recorder.warn(text)
+                self._recorder.warn(f"{text} To score the one that it runs, pass --set model=BUNDLE.")
         if self._conductor:
             nodes, wait_s = self._topology.nodes, 3 * max(state.gossip_ms for state in states.values()) / 1000
             self._changed.wait_for(lambda: len(states) == len(nodes), wait_s)

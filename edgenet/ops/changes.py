@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from edgenet.bundle.manifest import MANIFEST, Bundle, sha256_of
-from edgenet.errors import InputError, suggest
+from edgenet.errors import InputError, names, suggest
 from edgenet.tomlfile import key_of
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Policy, TopologyFile
@@ -62,6 +62,20 @@ def with_model(standing: Standing, pushed: Pushed, nodes: Sequence[str]) -> Stan
     if standing.previous and pushed.digest in before.digests - standing.previous.digests:
         return replace(standing, models=models)
     return _with_models(standing, models)
+
+
+def threshold_caution(topology: Topology, standing: Standing, bundle: Bundle) -> str | None:
+    """A threshold that suited the last model may let this one's weak exits answer."""
+    if "policy.threshold" in map(_key, standing.settings):
+        remedy = f"Run `edgenet set {topology.title} --reset policy.threshold`"
+    elif topology.policy.threshold is not None:
+        remedy = "Take it out of the nodes' files, and send each agent SIGHUP,"
+    else:
+        return None
+    own = bundle.manifest.thresholds if bundle.manifest.labels else ()
+    return (
+        f"policy.threshold overrides this bundle's thresholds ({names(own)}). {remedy} to use those." if own else None
+    )
 
 
 def rolled_back(standing: Standing) -> Standing:
