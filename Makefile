@@ -13,8 +13,9 @@ PICTURES ?= cifar10/test
 demo: $(VENV)/.has-base
 	$(BIN)/edgenet demo
 
+# Three at a time even on two cores, since fleets spend much of their time waiting.
 test: $(VENV)/.has-$(EXTRAS)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.has-lint,test,train
 	$(BIN)/ruff check .
