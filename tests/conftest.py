@@ -1,8 +1,13 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 from programs import Fleet, Programs
 
 from edgenet.transport.broker import LocalBroker, find_mosquitto
+
+# Torch's threads spin while they wait for each other, which makes a build ten times slower on busy cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -16,7 +16,7 @@ from edgenet.bundle.manifest import OperatingPoint
 from edgenet.bundle.pictures import open_picture
 from edgenet.core.agreement import Agreement
 from edgenet.core.ladder import Ladder
-from edgenet.engine.timings import CodecTimes, Timings
+from edgenet.engine.timings import Timings
 from edgenet.lab.feed import schedule_at
 from edgenet.lab.recorder import Recorder
 from edgenet.lab.recording import Recording
@@ -26,6 +26,7 @@ from edgenet.topology.fleet import Topology
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
 from edgenet.wire.messages import Verdict
+from edgenet.wire.tensors import CodecCost
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "scheduler" / "fleet.toml"
 SHARED = {"policy__share_inputs": "true"}
@@ -34,7 +35,7 @@ SHARED = {"policy__share_inputs": "true"}
 @pytest.fixture
 def simulate(monkeypatch):
     """Four stages of 10 ms, whatever this machine measures. A token has 20 KB raw, and 5 KB in uint8."""
-    codecs = {"raw": CodecTimes(20_000, 0, 0), "uint8": CodecTimes(5000, 0.5, 0.5)}
+    codecs = {"raw": CodecCost(20_000, 0, 0), "uint8": CodecCost(5000, 0.5, 0.5)}
     monkeypatch.setattr(Recording, "timings", lambda _: Timings([10.0] * 4, [codecs] * 4))
 
     def run(name, rate, count=1000, trace=None, **settings):

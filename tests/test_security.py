@@ -191,7 +191,7 @@ def complaint(address, credentials):
 
 def test_a_broker_that_is_away_is_no_refusal_whatever_its_name(monkeypatch):
     monkeypatch.setattr(BrokerAddress, "__str__", lambda _: "mqtts://login.example:8883")
-    with pytest.raises(EdgenetError, match="Start one"):
+    with pytest.raises(EdgenetError, match="Start it"):
         connect([BrokerAddress("127.0.0.1", free_port(), tls=True)], [], print)
 
 
