@@ -3,6 +3,8 @@ VENV ?= .venv
 # What `make test` installs. `make test EXTRAS=test` leaves out torch, and skips the tests that train.
 EXTRAS ?= test,train
 BIN := $(VENV)/bin
+# Some images set it. The tests start hundreds of processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 # For `make bench`: a bundle, and class folders of pictures that it was not built from.
 BUNDLE ?= reference
