@@ -264,7 +264,6 @@ def test_a_users_scheduler_in_a_sweep(programs, tmp_path, verb):
     )
 
 
-@pytest.mark.parametrize("verb", ["simulate", "run"])
 def test_a_sweep_over_topologies_replaces_an_earlier_sweeps_runs(programs, tmp_path):
     programs.run("simulate", "single", "--count", 5, "--repeat", 3, "--out", "out")
     (tmp_path / "out" / "case1-run3" / "notes.txt").touch()
@@ -276,6 +275,7 @@ def test_a_sweep_over_topologies_replaces_an_earlier_sweeps_runs(programs, tmp_p
     assert (tmp_path / "out" / "case1-run3" / "notes.txt").exists()
 
 
+@pytest.mark.parametrize("verb", ["simulate", "run"])
 def test_a_users_scheduler_that_fails_is_named(programs, tmp_path, verb):
     (tmp_path / "mine.py").write_text("class Broken:\n    def choose(self, step, choices):\n        return 1 / 0")
     done = programs.run(verb, "single", "--count", 3, "--set", "policy.scheduler=mine:Broken", status=2)

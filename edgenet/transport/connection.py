@@ -234,6 +234,9 @@ class Connection:
             self._news.append(self._on_change)
 
     def _on_publish(self, _client: mqtt.Client, _data: object, message: mqtt.MQTTMessage) -> None:
+        # amqtt sends a new client what is retained under any other client's filters.
+        if message.retain and not any(mqtt.topic_matches_sub(one, message.topic) for one in self._filters):
+            return
         payload = self._client.payload_of(message)
         self._news.append(lambda: self._on_message(message.topic, payload, message.retain))
 

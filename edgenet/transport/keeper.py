@@ -36,19 +36,11 @@ def _keep_mosquitto(program: str, host: str, port: int) -> int:
 
 def _keep_amqtt(host: str, port: int) -> int:
     import asyncio
-    import logging
 
-    from amqtt.broker import Broker
+    from edgenet.transport.amqtt_broker import serve
 
-    async def serve() -> None:
-        bind = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        anonymous = {"amqtt.plugins.authentication.AnonymousAuthPlugin": {"allow_anonymous": True}}
-        await Broker({"listeners": {"default": {"type": "tcp", "bind": bind}}, "plugins": anonymous}).start()
-        await asyncio.Event().wait()
-
-    logging.disable()
     _when_orphaned(lambda: os._exit(0))
-    asyncio.run(serve())
+    asyncio.run(serve(host, port))
     return 0
 
 
