@@ -29,7 +29,8 @@ def start_agent(programs, node, *more):
 @pytest.mark.parametrize("order", ["cam1 nano2 broker", "nano2 broker cam1", "broker cam1 nano2"])
 def test_any_order_of_starting_works(programs, tmp_path, order):
     port = free_port()
-    write_topology(tmp_path, f"mqtt://127.0.0.1:{port}", "yard", "[policy]\nthreshold = 1\ndeadline_ms = 0")
+    exits_off = '[policy]\nthreshold = 1\nadapt = "none"\ndeadline_ms = 0'
+    write_topology(tmp_path, f"mqtt://127.0.0.1:{port}", "yard", exits_off)
     agents = {}
     for name in order.split():
         if name == "broker":

@@ -19,7 +19,8 @@ SOURCE = '[nodes.cam1]\nrole = "source"\n'
 
 @pytest.mark.parametrize(("top_k", "count"), [(1, 1), (3, 3), (100, 10)])
 def test_top_labels_come_home_from_a_peer_best_first(fleet, top_k, count):
-    fleet.write(f"[policy]\nthreshold = 1\ndeadline_ms = 0\n[outputs]\ntop_k = {top_k}\n{SOURCE}stages = 0\n[nodes.b]")
+    exits_off = '[policy]\nthreshold = 1\nadapt = "none"\ndeadline_ms = 0'
+    fleet.write(f"{exits_off}\n[outputs]\ntop_k = {top_k}\n{SOURCE}stages = 0\n[nodes.b]")
     with edgenet.Agent(fleet.file, "b"), edgenet.Agent(fleet.file) as agent:
         agent.wait_for_peers(60)
         result = agent.infer(*demo_pictures(1).values())

@@ -28,7 +28,7 @@ ROOT = "edgenet/v1/yard"
 pytestmark = pytest.mark.skipif(not find_mosquitto(), reason="Mosquitto is not installed")
 
 FLEET = """
-policy = {threshold = 1, deadline_ms = 0}
+policy = {threshold = 1, adapt = "none", deadline_ms = 0}
 outputs.home_assistant = true
 nodes.cam1 = {role = "source", stages = [0], streams.gate.topic = "frigate/+/snapshot"}
 nodes.nano2 = {}

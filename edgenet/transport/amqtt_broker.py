@@ -11,7 +11,7 @@ from amqtt.broker import Broker
 from amqtt.session import Session
 
 
-class _Mended(Broker):
+class _Mended(Broker):  # type: ignore[misc]
     async def _publish_retained_messages_for_subscription(
         self, subscription: tuple[str, int], session: Session
     ) -> None:
