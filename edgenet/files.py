@@ -10,7 +10,7 @@ import msgspec
 
 from edgenet.errors import InputError
 
-# Of every file that has a `format` key.
+# Of every file that has a `format` key, except a manifest.
 FORMAT = 1
 
 
@@ -35,10 +35,10 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def require_format(source: object, version: object) -> None:
+def require_format(source: object, version: object, newest: int = FORMAT) -> None:
     """Before any other check, which would blame the user for the keys of a later release."""
-    if isinstance(version, int) and version > FORMAT:
-        raise InputError(f"{source}: has format {version}, but this release reads format {FORMAT}. Upgrade edgenet.")
+    if isinstance(version, int) and version > newest:
+        raise InputError(f"{source}: has format {version}, but this release reads format {newest}. Upgrade edgenet.")
 
 
 def json_text(value: object) -> str:

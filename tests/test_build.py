@@ -18,11 +18,15 @@ from tiny_models import COLOURS, colour_picture, save_colour_model, save_colours
 
 from edgenet.build import features, training
 from edgenet.build.backbones import load_backbone
+from edgenet.build.chain import step_of
 from edgenet.build.data import load_data
 from edgenet.build.listing import list_pictures
 from edgenet.build.pipeline import build_bundle
 from edgenet.build.progress import Notes
 from edgenet.build.recipe import load_recipe
+from edgenet.build.survey import survey
+from edgenet.build.taps import Tap, candidates
+from edgenet.build.timing import Stopwatch
 from edgenet.bundle.manifest import open_bundle
 from edgenet.bundle.pictures import Preprocess
 from edgenet.engine.sessions import Processor
@@ -49,7 +53,19 @@ def colours(tmp_path_factory):
 
 
 @pytest.fixture
-def build(tmp_path, colours):
+def build(tmp_path, colours, monkeypatch):
+    """These networks take microseconds, so their multiply-adds stand in for the times that a build measures."""
+
+    def counted(stopwatch, models):
+        known, counts = dict(stopwatch.example), []
+        for model in models:
+            flow, costs = survey(model, {one.name: known[one.name] for one in model.graph.input})
+            counts.append(float(costs.up_to(flow.outputs)))
+            known.update(step_of(model)(known))
+        return counts
+
+    monkeypatch.setattr(Stopwatch, "_measure", counted)
+
     def run(*settings, out="bundle", **options):
         options.setdefault("backbone", str(save_colour_model(tmp_path / "m.onnx")))
         recipe = load_recipe(None, {"images": str(colours), **options}, ["training.batch=32", *settings])
@@ -80,7 +96,7 @@ def test_one_command_gives_a_bundle_that_a_fleet_runs_through_its_bottleneck(pro
     about = json.loads(done.stdout)
     assert "The original model is right on 100.0%" in done.stderr
     assert (about["int8"], about["test"]["pictures"], about["test"]["exit_accuracy"][-1]) == ([0, 1, 2], 60, 1)
-    assert about["test"]["compute"] < 0.6
+    assert about["test"]["exit_share"][0] > 0.8
     assert about["bottleneck"]["bytes"] <= 256
     assert about["bottleneck"]["exit_accuracy"][-1] > 0.95
     assert "<svg" in (tmp_path / "b" / "frontier.svg").read_text()
@@ -117,10 +133,20 @@ def test_without_labels_it_learns_the_models_own_answers(build, tmp_path):
     assert [(one.label, one.confidence > 0.99) for one in answers(bundle, one_of_each())] == [(0, 1), (1, 1), (2, 1)]
 
 
+def test_exits_are_tried_by_the_measured_times_which_a_resumed_build_keeps(tmp_path):
+    model, readings = onnx.load(save_colour_model(tmp_path / "m.onnx")), []
+    for _ in range(2):
+        readings.append(Stopwatch({"x": np.zeros((1, 3, 16, 16), np.float32)}, tmp_path).ms([model]))
+    assert readings[0] == readings[1] > [0]
+    taps = [Tap(str(number), ()) for number in range(20)]
+    late_start = [0.5 + number / 40 for number in range(20)]
+    assert [tap.tensor for tap in candidates(taps, late_start)] == ["0", "4", "9", "14", "19"]
+
+
 def test_stages_that_buy_nothing_are_dropped(build):
     about = build(head="new").manifest.about
     assert about["test"]["exit_accuracy"][-1] > 0.95
-    assert about["compute"][-1] < 0.6
+    assert about["places"][-1] in ("r1", "r2", "r3")
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_the_demo_is_small_has_three_early_exits_and_credits_its_pictures():
         (lambda folder: (folder / "stage2.onnx").unlink(), "stage2.onnx is missing"),
         (lambda folder: (folder / "manifest.json").write_text("{"), "is damaged: manifest.json"),
         (lambda folder: (folder / "manifest.json").unlink(), "has no manifest.json"),
-        (lambda folder: rewrite(folder, format=2), "has format 2"),
+        (lambda folder: rewrite(folder, format=3), "has format 3, but this release reads format 2"),
         (lambda folder: rewrite(folder, files={"../secret": "0"}), "is damaged: manifest.json"),
         (lambda folder: rewrite(folder, thresholds=[0.5]), "4 stages need 3 thresholds"),
     ],

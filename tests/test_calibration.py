@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from edgenet.build import exits as placement
 from edgenet.build.exits import last_useful, place
 from edgenet.build.frontier import Exit, default_point, fit_temperature, frontier, point_at
 from edgenet.build.labels import read_labels
@@ -53,6 +54,15 @@ def test_placement_skips_a_useless_exit_a_costly_head_and_a_useless_tail():
     assert last_useful(exits) == 3
     assert place(exits, depths, [0.01] * 6, most=3, last=3, max_loss=0.01) == [1, 3]
     assert place(exits, depths, [0.01, 0.3, 0.01, 0.01, 0.01, 0.01], most=3, last=3, max_loss=0.01) == [2, 3]
+
+
+def test_placement_counts_the_cap_that_a_late_first_exit_puts_on_a_fleet(monkeypatch):
+    given = exits_of(0.7, 6, 9), [0.1, 0.45, 1.0], [0.03] * 3
+    assert place(*given, most=2, last=2, max_loss=0.01) == [0, 1, 2]
+    monkeypatch.setattr(placement, "BOARDS", 1)
+    assert place(*given, most=1, last=2, max_loss=0.01) == [1, 2]
+    monkeypatch.undo()
+    assert place(*given, most=1, last=2, max_loss=0.01) == [0, 2]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The deadline scheduler and the accuracy floor: real cores on a fake clock, with the demo model's recorded answers."""
 
 import csv
+import dataclasses
 import itertools
 import json
 from collections import Counter
@@ -8,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from paper_fleet import HARD, PaperFleet
 from programs import demo_pictures, results_in, sets, summary_in
 
 import edgenet
 from edgenet.bundle.manifest import OperatingPoint
 from edgenet.bundle.pictures import open_picture
+from edgenet.core import events as ev
 from edgenet.core.agreement import Agreement
 from edgenet.core.ladder import Ladder
 from edgenet.engine.timings import Timings
@@ -35,14 +38,18 @@ SHARED = {"policy__share_inputs": "true"}
 @pytest.fixture
 def simulate(monkeypatch):
     """Four stages of 10 ms, whatever this machine measures. A token has 20 KB raw, and 5 KB in uint8."""
-    codecs = {"raw": CodecCost(20_000, 0, 0), "uint8": CodecCost(5000, 0.5, 0.5)}
-    monkeypatch.setattr(Recording, "timings", lambda _: Timings([10.0] * 4, [codecs] * 4))
+    forms = {"raw": CodecCost(10_000, 0, 0), "resized": CodecCost(2400, 0.1, 0.1)}
+    forms["resized_jpeg"] = CodecCost(1000, 0.2, 0.2)
+    monkeypatch.setattr(Recording, "timings", lambda _: Timings([10.0] * 4, [forms, *[run.token] * 3]))
+    records = Recording.records
+    monkeypatch.setattr(
+        Recording, "records", lambda *given: {name: replace(one, decode_ms=0) for name, one in records(*given).items()}
+    )
 
-    def run(name, rate, count=1000, trace=None, **settings):
+    def run(name, rate, count=1000, trace=None, inputs=None, **settings):
         topology, bundle = load_topology(name, sets(**{"emulate__link_mbit": 50} | settings)[1::2])
-        recorder = Recorder(
-            topology, bundle, schedule_at(None, topology, bundle, Feed(rate=rate, count=count, trace=trace)), None
-        )
+        feed = Feed(rate=rate, count=count, trace=trace, inputs=inputs)
+        recorder = Recorder(topology, bundle, schedule_at(None, topology, bundle, feed), None)
         run.results, add = [], recorder.add_result
         recorder.add_result = lambda result: (run.results.append(result), add(result))
         Simulation(bundle, recorder).run()
@@ -51,6 +58,7 @@ def simulate(monkeypatch):
         assert not run.counts["malformed"]
         return recorder.finish()
 
+    run.token = {"raw": CodecCost(20_000, 0, 0), "uint8": CodecCost(5000, 0.5, 0.5)}
     return run
 
 
@@ -205,6 +213,59 @@ def test_the_ladder_is_the_frontier_below_the_topologys_thresholds():
         (0.8, 0.7, 0.8),
         (0.9, 0.7, 0.9),
     ]
+
+
+def with_frontier(fleet, *points):
+    """Gives the fleet's model a frontier, from each point's compute, threshold and accuracy."""
+    frontier = tuple(OperatingPoint(thresholds=(t,) * 3, accuracy=right, compute=c) for c, t, right in points)
+    return dataclasses.replace(fleet.topology, frontier=frontier)
+
+
+def retune(fleet, topology):
+    for core in fleet.cores.values():
+        core.handle(ev.PolicyChanged(topology), fleet.now_ms)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_scheduled", "exits"),
+    [
+        ({}, True, [1, 0]),
+        ({}, False, [0, 0]),
+        ({"policy__threshold": 0.9}, True, [0, 0]),
+        ({"policy__adapt": "none"}, True, [0, 0]),
+    ],
+    ids=["idle", "a caller waits", "fixed threshold", "no adaptation"],
+)
+def test_idle_time_buys_accuracy_only_where_nobody_asked_otherwise(settings, is_scheduled, exits):
+    fleet, nearly, sure = PaperFleet("single", policy__scheduler="deadline", **settings), 0.93, 0.99
+    retune(fleet, with_frontier(fleet, (0.1, 0.0, 0.7), (0.4, 0.9, 0.89), (0.5, 0.96, 0.9), (1.0, 1.0, 0.9005)))
+    for first in (nearly, sure):
+        fleet.feed([(first, sure, sure, sure)]) if is_scheduled else fleet.offer((first, sure, sure, sure))
+        fleet.run(1000)
+    fleet.feed([(nearly, sure, sure, sure)] * 3)
+    fleet.run(1000)
+    assert [(result.status, result.exit) for _, result in fleet.results[:4]] == [("ok", one) for one in (*exits, 0, 0)]
+
+
+@pytest.mark.parametrize("pack_ms", [0.3, 8])
+def test_a_saturated_source_encodes_only_what_pays(simulate, pack_ms):
+    simulate.token = {"raw": CodecCost(10**6, 0, 0), "uint8": CodecCost(5000, pack_ms, 0.5)}
+    alone, helped = (simulate(name, 130, 9000, policy__codec="uint8") for name in ("single", "mesh3"))
+    assert helped.on_time_accuracy > alone.on_time_accuracy + (0.002 if pack_ms < 1 else -0.002)
+    assert simulate.counts["tokens_out"] > 500 if pack_ms < 1 else simulate.counts["tokens_out"] < 100
+
+
+def test_a_picture_is_shared_in_its_cheapest_form(simulate, tmp_path):
+    for name, data in demo_pictures(20).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        open_picture(data).resize((640, 480)).save((tmp_path / name).with_suffix(".bmp"))
+    small = simulate("mesh3", 150, **SHARED)
+    assert simulate.counts["sent_raw"] > 500
+    assert not simulate.counts["sent_resized"]
+    large = simulate("mesh3", 100, inputs=str(tmp_path), **SHARED)
+    assert simulate.counts["sent_resized"] > 500
+    assert small.dropped == large.dropped == 0
+    assert not simulate.counts["sent_resized_jpeg"]
 
 
 def test_the_floor_sheds_inputs_before_answers_fall_under_it(simulate):

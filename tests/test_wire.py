@@ -40,6 +40,20 @@ def test_uint8_leaves_exact_what_it_cannot_or_need_not_round(array):
     assert np.array_equal(decode(encode({"x": array}, "uint8"))["x"], array)
 
 
+@given(arrays(st.sampled_from([name for name in DTYPES if "float" not in name]), array_shapes(max_dims=4, max_side=9)))
+def test_uint8_keeps_every_integer_exact_and_never_makes_it_larger(array):
+    (packed,) = encode({"x": array}, "uint8")
+    back = decode([packed])["x"]
+    assert (back.dtype, back.tolist()) == (array.dtype, array.tolist())
+    assert len(packed.data) <= array.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int64", "bool"])
+def test_uint8_compresses_integers_that_fit_eight_bits(dtype):
+    array = np.random.default_rng(0).normal(-1, 4, (1, 16, 16, 64)).clip(0).astype(dtype)
+    assert len(encode({"x": array}, "uint8")[0].data) < array.size / 2
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -12,9 +12,10 @@ from edgenet.core import events as ev
 from edgenet.core.exchange import Identity
 from edgenet.engine.sessions import Processor, RunFailed
 from edgenet.engine.stages import Engine
-from edgenet.engine.timings import ALL_CODECS, Timings, recorded_timings
+from edgenet.engine.timings import Timings, recorded_timings
 from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import CODECS
 from edgenet.wire.results import Reason
 from edgenet.wire.tensors import CodecCost, Malformed, Tensors, encode
 
@@ -56,7 +57,7 @@ class Inference:
     def costs_of(self, codecs: Sequence[str]) -> list[dict[str, CodecCost]]:
         """Times first those that the node did not start with."""
         if not self._timed.issuperset(codecs):
-            self._time(ALL_CODECS)
+            self._time(CODECS)
         return self.timings.only(codecs).codecs
 
     def order(self, work: ev.RunStage | ev.PackTensors) -> None:
@@ -74,23 +75,24 @@ class Inference:
 
     def _run_stage(self, work: ev.RunStage) -> ev.Event:
         started_ms, slow = now_ms(), self.timings
-        tensors = self.engine.unpack(work.stage, work.packed) if work.data is None else self._tensors(work)
+        if work.data is None:
+            tensors = self.engine.unpack(work.stage, work.packed)
+        else:
+            tensors = cast(Tensors, work.data) if work.stage else self.engine.prepare(cast(Input, work.data))
+        decode_ms = 0.0 if work.stage else now_ms() - started_ms
         passed, verdict = self.engine.run(work.stage, tensors)
         if self._model_ms:
-            unpack_ms = slow.codec(work.stage, work.packed[0].codec).unpack_ms if work.packed else 0.0
-            self._wait_until(started_ms + unpack_ms + slow.stage_ms[work.stage])
+            unpack_ms = slow.codec(work.stage, work.packed[0].codec).unpack_ms if work.stage and work.packed else 0.0
+            self._wait_until(started_ms + decode_ms + unpack_ms + slow.stage_ms[work.stage])
         outputs = encode(passed, "raw") if work.stage == self._output_stage else None
-        return ev.StageFinished(passed, verdict, now_ms() - started_ms, outputs)
-
-    def _tensors(self, work: ev.RunStage | ev.PackTensors) -> Tensors:
-        if work.stage:
-            return cast(Tensors, work.data)
-        # A video's frame is made a picture only now, when it is known not to be skipped.
-        return self.engine.prepare(cast(Input, work.data() if callable(work.data) else work.data))
+        return ev.StageFinished(passed, verdict, now_ms() - started_ms, outputs, decode_ms)
 
     def _pack(self, work: ev.PackTensors) -> ev.Event:
         started_ms = now_ms()
-        packed = self.engine.pack(work.stage, self._tensors(work), work.codec)
+        if work.stage == 0:
+            packed = self.engine.pack_input(cast(Input, work.data), work.codec)
+            return ev.TensorsPacked(packed, decode_ms=now_ms() - started_ms)
+        packed = self.engine.pack(work.stage, cast(Tensors, work.data), work.codec)
         if self._model_ms:
             self._wait_until(started_ms + self.timings.codec(work.stage, work.codec).pack_ms)
         return ev.TensorsPacked(packed)

@@ -65,13 +65,13 @@ class Measuring:
 
     def _stages(self, order: Measure) -> Measured:
         """Those that it does not hold too: one at a time, so that a small board can."""
-        service, prepare_ms = self._service(), 0.0
+        service = self._service()
         if model_ms := service.own.emulation(self._node).model_ms:
             timings = recorded_timings(service.bundle).slowed(model_ms)
         else:
             engine = Engine(service.bundle, service.inference.processor, held=(), time_all=True)
             timings = Timings.of(engine, [order.codec])
-            prepare_ms = least_ms(engine.prepare, _photograph(order.picture)) if order.picture else 0.0
+        prepare_ms = least_ms(service.inference.engine.prepare, _photograph(order.picture)) if order.picture else 0.0
         codecs = [timings.codec(stage, order.codec) for stage in range(len(timings.stage_ms))]
         return Measured(
             id=order.id,

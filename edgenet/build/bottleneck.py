@@ -1,5 +1,9 @@
-"""Trains the bottleneck after the first exit for the task: the later exits must answer as they do without it."""
+"""Fits the bottlenecks after the first exit to the task: the later exits must answer as they do without them.
 
+They are fitted to the float network, which gradients can pass through, and then written for the token as it runs.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,18 +14,19 @@ from onnx import ModelProto
 from torch import Tensor
 from torch.nn import functional
 
-from edgenet.build.autoencoder import Autoencoder, Decoder, Encoder, Layout, moments
+from edgenet.build.autoencoder import MAX_PATCH_VALUES, Autoencoder, Layout, Moments
 from edgenet.build.chain import Step, run_all, step_of
+from edgenet.build.codec_models import decoder_of, encoder_of
 from edgenet.build.data import DataSet, Indices
-from edgenet.build.export import export
-from edgenet.build.network import ExitNetwork, Stages
+from edgenet.build.network import Network, Stages
 from edgenet.build.progress import track
 from edgenet.build.recipe import Recipe
 from edgenet.build.replica import Replica, unsupported
+from edgenet.build.survey import survey
 from edgenet.build.training import Regime, best_device, train
 from edgenet.bundle.manifest import PICTURE_INPUT
 from edgenet.cut.flow import Flow
-from edgenet.engine.stages import CODE, TENSOR
+from edgenet.engine.stages import TENSOR
 from edgenet.errors import InputError
 from edgenet.wire.tensors import Tensors
 
@@ -29,8 +34,11 @@ from edgenet.wire.tensors import Tensors
 BYTES_PER_PIXEL = 13_300 / 224**2
 HEADER_BYTES = 320
 MIN_BYTES = 256
+# A quick code has a byte for each pixel, up to a limit. Its encoder gets this share of the first stage's multiply-adds,
+# which as one dense convolution is about a tenth of the time.
+MAX_QUICK_BYTES, ENCODER_SHARE = 16_384, 0.15
 
-BATCH = 16
+BATCH = 8
 LEARNING_RATE = 0.0003
 COVARIANCE_PICTURES, GRADIENT_PICTURES = 768, 192
 
@@ -65,16 +73,20 @@ def require_trainable(backbone: ModelProto, data: DataSet) -> None:
 
 
 class BottleneckTrainer:
-    def __init__(self, network: ExitNetwork, stages: Stages, data: DataSet) -> None:
-        self._data, self._device = data, best_device()
-        self._first = step_of(stages.parts[0].model)
-        self._passes = stages.parts[0].passes
-        self._example = self._first({PICTURE_INPUT: data.batch(data.train[:1])})
-        self._tensor = max(self._passes, key=lambda name: self._example[name].size)
-        flow = Flow(network.model)
-        self._replica = Replica(flow, self._device)
+    def __init__(self, network: Network, stages: Stages, float_stages: Stages, data: DataSet) -> None:
+        self._data, self._device, picture = data, best_device(), {PICTURE_INPUT: data.batch(data.train[:1])}
+        self._first, passes = step_of(float_stages.parts[0].model), float_stages.parts[0].passes
+        example = self._first(picture)
+        self._first_compute = survey(float_stages.parts[0].model, picture)[1].up_to(passes)
+        self._floats = [name for name in passes if example[name].dtype.kind == "f"]
+        self._tensor = max(self._floats, key=lambda name: example[name].size)
+        self._shape = example[self._tensor].shape
+        # Where an exit sits inside a block, int8 stages may pass the tensor on after it is dequantised.
+        held, token = network.holding(self._tensor).name, step_of(stages.parts[0].model)(picture)
+        self._in_token = held if held in token else max(stages.parts[0].passes, key=lambda name: token[name].size)
+        self._scale = stages.scales.get(self._in_token)
+        self._replica = Replica(Flow(network.float_model), self._device)
         self._logits = stages.logits[1:]
-        self._floats = [name for name in self._passes if self._example[name].dtype.kind == "f"]
 
     def _tokens(self, rows: Indices) -> dict[str, Tensor]:
         columns = run_all([self._first], self._floats, self._data, rows)
@@ -104,17 +116,39 @@ class BottleneckTrainer:
             (gradient,) = torch.autograd.grad(logits, tensor, torch.randn_like(logits))
             yield functional.normalize(gradient.flatten(1)).view(gradient.shape)
 
-    def start(self, budget: int) -> Autoencoder:
-        layout = Layout(self._example[self._tensor].shape, budget)
-        tensors = (tokens[self._tensor] for _, tokens in self._batches(COVARIANCE_PICTURES, "Measuring the tokens"))
-        mean, covariance, least = moments(layout, tensors)
-        return Autoencoder(layout, mean, covariance, moments(layout, self._gradients())[1], least).to(self._device)
-
-    def train(self, recipe: Recipe, saved: Path) -> TrainedBottleneck:
-        torch.manual_seed(recipe.seed)
+    def _layouts(self, given_bytes: int | None) -> dict[str, tuple[Layout, bool]]:
+        """For each codec, its patches and whether it is quick. A size under the default's is for a thin link."""
         pixels = self._data.preprocess.height * self._data.preprocess.width
-        coder = self.start(recipe.bottleneck_bytes or max(MIN_BYTES, int(BYTES_PER_PIXEL * pixels) - HEADER_BYTES))
+        usual = max(MIN_BYTES, min(MAX_QUICK_BYTES, pixels))
+        if given_bytes and given_bytes < usual:
+            return {"bottleneck": (Layout(self._shape, given_bytes), False)}
+        size = given_bytes or usual
+        # Each byte costs a multiply-add for each value in its patch.
+        patch_values = min(MAX_PATCH_VALUES, int(ENCODER_SHARE * self._first_compute / size))
+        layouts = {"bottleneck": (Layout(self._shape, size, patch_values), True)}
+        if (small := max(MIN_BYTES, int(BYTES_PER_PIXEL * pixels) - HEADER_BYTES)) < size:
+            layouts["bottleneck_small"] = Layout(self._shape, small), False
+        return layouts
 
+    def fit(self, recipe: Recipe, saved: Path) -> dict[str, TrainedBottleneck]:
+        """By the name of each one's codec."""
+        torch.manual_seed(recipe.seed)
+        layouts, made = self._layouts(recipe.bottleneck_bytes), {}
+        values, slopes = ({codec: Moments(layout) for codec, (layout, _) in layouts.items()} for _ in range(2))
+        tensors = (tokens[self._tensor] for _, tokens in self._batches(COVARIANCE_PICTURES, "Measuring the tokens"))
+        for batches, sums in ((tensors, values), (self._gradients(), slopes)):
+            for batch in batches:
+                for moments in sums.values():
+                    moments.add(batch)
+        for codec, (_, is_quick) in layouts.items():
+            coder = Autoencoder(values[codec], slopes[codec], is_quick)
+            if not is_quick:
+                self._train(coder.to(self._device), recipe, saved)
+            halves = encoder_of(coder.cpu(), self._scale), decoder_of(coder, self._scale)
+            made[codec] = TrainedBottleneck(self._in_token, *halves, size=math.prod(coder.code_shape))
+        return made
+
+    def _train(self, coder: Autoencoder, recipe: Recipe, saved: Path) -> None:
         def loss_of(rows: Indices) -> Tensor:
             tokens = self._tokens(rows)
             with torch.no_grad():
@@ -126,12 +160,3 @@ class BottleneckTrainer:
 
         rows = np.resize(self._data.train, recipe.bottleneck_steps * BATCH)
         train("Training the bottleneck", coder, loss_of, rows, Regime(1, BATCH, LEARNING_RATE, 0.0), recipe.seed, saved)
-        return self.exported(coder)
-
-    def exported(self, coder: Autoencoder) -> TrainedBottleneck:
-        coder = coder.cpu().eval()
-        tensor = torch.from_numpy(self._example[self._tensor].repeat(2, axis=0))
-        encoder = Encoder(coder)
-        code = encoder(tensor)
-        halves = export(encoder, {TENSOR: tensor}, [CODE]), export(Decoder(coder), {CODE: code}, [TENSOR])
-        return TrainedBottleneck(self._tensor, *halves, size=code[0].numel())

@@ -1,11 +1,12 @@
 """Stages with their temperatures and thresholds: how they score, and the files that they become."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from msgspec.structs import replace
 
 from edgenet import plots
 from edgenet.build.bottleneck import TrainedBottleneck
@@ -23,19 +24,19 @@ PLOT = "frontier.svg"
 
 
 class Calibrated:
-    def __init__(self, stages: Stages, data: DataSet, scores: Columns, recipe: Recipe, own_last: bool) -> None:
-        """`scores` are on the validation pictures. With `own_last`, the truth is the last exit's own answer."""
-        self.stages, self._data = stages, data
-        truth = data.truth[data.validation]
+    def __init__(self, stages: Stages, costs: list[float], data: DataSet, recipe: Recipe, own_last: bool) -> None:
+        """`costs` is the compute up to each exit. With `own_last`, the truth is the last exit's own answer."""
+        self.stages, self.costs, self._data = stages, costs, data
+        truth, scores = data.truth[data.validation], stages.scores(data, data.validation, "Measuring each exit")
         self.temperatures = [fit_temperature(logits, truth) for logits in scores]
         if own_last:
             self.temperatures[-1] = 1.0
         self.validation = self._exits(scores, data.validation)
-        self.frontier = frontier(self.validation, stages.costs)
+        self.frontier = frontier(self.validation, costs)
         if recipe.threshold is None:
-            self.default = default_point(self.validation, stages.costs, self.frontier, recipe.allowed_loss)
+            self.default = default_point(self.validation, costs, self.frontier, recipe.allowed_loss)
         else:
-            self.default = point_at(self.validation, stages.costs, [recipe.threshold] * (len(scores) - 1))
+            self.default = point_at(self.validation, costs, [recipe.threshold] * (len(scores) - 1))
 
     def _exits(self, scores: Columns, rows: Indices) -> list[Exit]:
         truth = self._data.truth[rows]
@@ -50,7 +51,7 @@ class Calibrated:
         return self.figures([Exit.joined(parts) for parts in zip(*each, strict=True)])
 
     def figures(self, exits: Sequence[Exit]) -> dict[str, Any]:
-        point = point_at(exits, self.stages.costs, self.default.thresholds)
+        point = point_at(exits, self.costs, self.default.thresholds)
         taken, _ = outcome(exits, point.thresholds)
         return {
             "pictures": len(taken),
@@ -60,27 +61,29 @@ class Calibrated:
             "compute": point.compute,
         }
 
-    def write(self, folder: Path, codec: TrainedBottleneck | None, measure: str) -> tuple[Stage, ...]:
-        stages = []
+    def write(self, folder: Path, codecs: Mapping[str, TrainedBottleneck], measure: str) -> tuple[Stage, ...]:
+        stages, bottlenecks = [], {}
+        for name, codec in codecs.items():
+            ending = f"1{name.removeprefix('bottleneck')}.onnx"
+            bottlenecks[name] = Bottleneck(tensor=codec.tensor, encoder=f"encoder{ending}", decoder=f"decoder{ending}")
+            onnx.save(codec.encoder, folder / bottlenecks[name].encoder)
+            onnx.save(codec.decoder, folder / bottlenecks[name].decoder)
         for index, (part, logits) in enumerate(zip(self.stages.parts, self.stages.logits, strict=True)):
-            bottleneck = None
-            if codec and index == 1:
-                bottleneck = Bottleneck(tensor=codec.tensor, encoder="encoder1.onnx", decoder="decoder1.onnx")
-                onnx.save(codec.encoder, folder / bottleneck.encoder)
-                onnx.save(codec.decoder, folder / bottleneck.decoder)
-            file, temperature = f"stage{index}.onnx", self.temperatures[index]
-            stages.append(
-                Stage(file=file, passes=part.passes, logits=logits, temperature=temperature, bottleneck=bottleneck)
+            stage = Stage(
+                file=f"stage{index}.onnx",
+                passes=part.passes,
+                logits=logits,
+                temperature=self.temperatures[index],
+                scales={name: self.stages.scales[name] for name in part.passes if name in self.stages.scales},
             )
-            onnx.save(part.model, folder / file)
+            stages.append(replace(stage, **bottlenecks) if index == 1 else stage)
+            onnx.save(part.model, folder / stage.file)
         series = {"frontier": [(100 * point.compute, 100 * point.accuracy) for point in self.frontier]}
         series["default"] = [(100 * self.default.compute, 100 * self.default.accuracy)]
-        for index, (cost, exit) in enumerate(zip(self.stages.costs, self.validation, strict=True)):
+        for index, (cost, exit) in enumerate(zip(self.costs, self.validation, strict=True)):
             series[f"exit {index} alone"] = [(100 * cost, 100 * exit.accuracy)]
-        most = 100 * max(1.0, self.stages.costs[-1])
-        plot = plots.lines(
-            series, "compute, % of the whole backbone", f"validation {measure}, %", most, from_zero=False
-        )
+        most = 100 * max(1.0, self.costs[-1])
+        plot = plots.lines(series, "time, % of the whole backbone's", f"validation {measure}, %", most, from_zero=False)
         (folder / PLOT).write_text(plot, encoding="utf-8")
         return tuple(stages)
 

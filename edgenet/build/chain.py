@@ -49,6 +49,5 @@ def run_all(steps: Sequence[Step], wanted: Sequence[str], data: DataSet, rows: I
     return [np.concatenate(column) for column in zip(*run_blocks(steps, wanted, data, rows, title), strict=True)]
 
 
-def labels_given(model: ModelProto, data: DataSet, rows: Indices, title: str) -> Indices:
-    blocks = run_blocks([step_of(model)], [model.graph.output[0].name], data, rows, title)
-    return np.concatenate([logits.argmax(axis=1) for (logits,) in blocks])
+def labels_given(steps: Sequence[Step], logits: str, data: DataSet, rows: Indices, title: str) -> Indices:
+    return np.concatenate([scores.argmax(axis=1) for (scores,) in run_blocks(steps, [logits], data, rows, title)])

@@ -1,7 +1,5 @@
 """The pictures a build learns from, resized once into a file and split into training, validation and test."""
 
-import errno
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +9,7 @@ from numpy.typing import NDArray
 
 from edgenet.build.listing import NO_CLASS, TEST, TRAIN, VALIDATION, Listing
 from edgenet.build.progress import Notes, say, track
-from edgenet.build.rows import Rows
+from edgenet.build.rows import Rows, resume
 from edgenet.build.work import fingerprint
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.pictures import Preprocess
@@ -85,12 +83,8 @@ def _interleaved(rows: Indices, truth: Indices) -> Indices:
 
 
 def _read(listing: Listing, preprocess: Preprocess, pixels: Rows, classes: Rows) -> Indices:
-    count, done = len(listing.parts), min(len(pixels), len(classes))
-    pixels.truncate(done)
-    classes.truncate(done)
-    needed = (count - done) * int(np.prod(pixels.shape))
-    if needed > shutil.disk_usage(pixels.path.parent).free:
-        raise OSError(errno.ENOSPC, f"the resized pictures need {needed / 1e9:.1f} GB here", str(pixels.path.parent))
+    count = len(listing.parts)
+    done = resume([pixels, classes], count, "the resized pictures")
     for row in track(range(done, count), "Reading pictures"):
         try:
             picture, label = listing.read(row)

@@ -5,10 +5,14 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
-from edgenet.build.frontier import PRICES, Exit, frontier
+from edgenet.build.frontier import PRICES, Exit, frontier, outcome
 
 # What a fleet under more and more load gives up. Together these count as much as the default's loss.
 LOSSES = (0.03, 0.08, 0.15)
+# Unless inputs are shared, the source runs every picture's first stage, which caps a fleet of so many boards.
+BOARDS = 3
+# An exit that answers less than this share of the pictures, even under the heaviest load, does not lift that cap.
+MIN_SHARE = 0.1
 # What one more exit must save, as a share of the whole network's compute, and what more stages must add in accuracy.
 MIN_SAVING = 0.002
 MIN_GAIN = 0.002
@@ -25,7 +29,8 @@ def place(
 ) -> list[int]:
     """At most `most` early exits, each more accurate than the one before, and then `last`.
 
-    `depths` is the backbone's compute up to each candidate, and `heads` is that of its own head.
+    `depths` is the backbone's time up to each candidate, and `heads` is that of its own head. One board, and a fleet
+    whose inputs stay on their source, count alike.
     """
 
     def compute_needed(early: tuple[int, ...]) -> float:
@@ -34,6 +39,9 @@ def place(
         points = frontier([exits[index] for index in chosen], costs.tolist(), PRICES[::2])
         accuracy, compute = [point.accuracy for point in points], [point.compute for point in points]
         needed = np.interp([exits[last].accuracy - loss for loss in (max_loss, *LOSSES)], accuracy, compute)
+        hurried = next((point for point in points if point.accuracy >= exits[last].accuracy - LOSSES[-1]), points[-1])
+        taken, _ = outcome([exits[index] for index in chosen], hurried.thresholds)
+        needed = (needed + np.maximum(needed, BOARDS * np.quantile(costs[taken], MIN_SHARE))) / 2
         return float(needed[0] + needed[1:].mean()) / 2 + MIN_SAVING * len(early)
 
     choices = [

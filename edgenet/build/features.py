@@ -1,31 +1,54 @@
 """What the frozen backbone gives at each tap for each picture, computed once and kept on disk."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from onnx import ModelProto
+from torch import Tensor
 
 from edgenet.build.chain import BLOCK, Columns, run_blocks, step_of
 from edgenet.build.data import DataSet, Indices
+from edgenet.build.layers import Activation
 from edgenet.build.progress import say, track
 from edgenet.build.replica import Replica, unsupported
-from edgenet.build.rows import Rows
+from edgenet.build.rows import Rows, resume
 from edgenet.build.training import best_device
-from edgenet.bundle.manifest import PICTURE_INPUT
+from edgenet.bundle.manifest import PICTURE_INPUT, Scale
 from edgenet.cut.flow import Flow
 from edgenet.errors import InputError
 
 _TITLE = "Computing features"
 
 
-def cache_features(model: ModelProto, lengths: Sequence[int], data: DataSet, rows: Indices, stem: Path) -> list[Rows]:
+@dataclass(frozen=True)
+class Features:
+    file: Rows
+    # If the file holds uint8 levels.
+    scale: Scale | None
+
+    def read(self, rows: Indices, device: torch.device | str = "cpu") -> Tensor:
+        values = torch.from_numpy(self.file.read(rows)).to(device)
+        # The file has the channels last, which torch's convolutions are quickest on.
+        values = values.movedim(-1, 1).float()
+        if self.scale is None:
+            return values
+        return (values.sub_(self.scale.zero_point) if self.scale.zero_point else values).mul_(self.scale.scale)
+
+
+def cache_features(
+    model: ModelProto, outputs: Sequence[Activation], data: DataSet, rows: Indices, stem: Path
+) -> list[Features]:
     """One file for each of the model's outputs, in which row i belongs to the picture `rows[i]`."""
-    files = [Rows(Path(f"{stem}-{index}"), (length,), np.float16) for index, length in enumerate(lengths)]
-    done = min(map(len, files))
-    for file in files:
-        file.truncate(done)
+    example = step_of(model)({PICTURE_INPUT: data.batch(rows[:1])})
+    shapes = [np.moveaxis(example[one.name], 1, -1).shape[1:] for one in outputs]
+    files = [
+        Rows(Path(f"{stem}-{index}"), shape, np.uint8 if one.scale else np.float16)
+        for index, (one, shape) in enumerate(zip(outputs, shapes, strict=True))
+    ]
+    done = resume(files, len(rows), "the features")
     if done < len(rows):
         for block in _compute(model, data, rows[done:]):
             if not all(np.abs(column).max() < np.finfo(np.float16).max for column in block):
@@ -33,8 +56,8 @@ def cache_features(model: ModelProto, lengths: Sequence[int], data: DataSet, row
                     "The backbone's values overflow on these pictures. Check its weights, --mean and --std."
                 )
             for file, column in zip(files, block, strict=True):
-                file.append(column)
-    return files
+                file.append(np.moveaxis(column, 1, -1))
+    return [Features(file, one.scale) for file, one in zip(files, outputs, strict=True)]
 
 
 def _compute(model: ModelProto, data: DataSet, rows: Indices) -> Iterator[Columns]:

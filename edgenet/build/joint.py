@@ -15,16 +15,18 @@ from edgenet.build.data import DataSet, Indices
 from edgenet.build.exits import last_useful, place
 from edgenet.build.export import export
 from edgenet.build.frontier import Exit, fit_temperature
-from edgenet.build.network import ExitNetwork
+from edgenet.build.network import OWN_HEAD, ExitNetwork, Network, exit_costs
 from edgenet.build.recipe import Heads, Recipe, Training
-from edgenet.build.survey import survey
 from edgenet.build.tapped import Tapped, spread_blocks
-from edgenet.build.taps import has_channels_last, pooling
+from edgenet.build.taps import flat_grid, has_channels_last, pooling
 from edgenet.build.task import Task
+from edgenet.build.timing import Stopwatch
 from edgenet.build.training import best_device, regime_of, train
 from edgenet.build.work import fingerprint
 from edgenet.bundle.manifest import PICTURE_INPUT
+from edgenet.cut.flow import Flow
 from edgenet.cut.graft import Graft
+from edgenet.cut.parts import split
 from edgenet.errors import InputError
 
 EPOCHS = 20
@@ -37,7 +39,8 @@ class _Head(nn.Module):
         super().__init__()
         self._channels_last = has_channels_last(shape)
         channels, *sides = self._as_map(torch.zeros(shape)).shape[1:]
-        grid, kernel, strides = pooling(channels, sides, design.grid)
+        grid = flat_grid(channels, sides, design.grid)
+        kernel, strides = pooling(sides, grid)
         width = channels * grid**2
         layers: list[nn.Module] = [nn.AvgPool2d(kernel, strides), nn.Flatten(), nn.BatchNorm1d(width)]
         if design.hidden:
@@ -74,7 +77,9 @@ def joint_loss(scores: Sequence[Tensor], truth: Tensor, weights: Sequence[float]
     return torch.stack(terms).sum()
 
 
-def train_jointly(backbone: TorchBackbone, task: Task, data: DataSet, recipe: Recipe, work: Path) -> ExitNetwork:
+def train_jointly(
+    backbone: TorchBackbone, task: Task, data: DataSet, recipe: Recipe, stopwatch: Stopwatch, work: Path
+) -> ExitNetwork:
     torch.manual_seed(recipe.seed)
     if not task.keeps_head:
         backbone.renew_head(len(task.labels))
@@ -86,14 +91,12 @@ def train_jointly(backbone: TorchBackbone, task: Task, data: DataSet, recipe: Re
     _fit(network, data, recipe, work / f"joint-{key}.safetensors")
     logits = [f"exit{index}" for index in range(len(tapped.names) + 1)]
     model = export(network, {PICTURE_INPUT: example}, logits)
-    _, costs = survey(model, {PICTURE_INPUT: data.batch(data.train[:1])})
-    whole, kept = costs.up_to(logits[-1:]), list(range(len(logits)))
+    kept = list(range(len(logits)))
     if not recipe.exits:
         truth = data.truth[data.validation]
         scores = run_all([step_of(model)], logits, data, data.validation, "Measuring each exit")
         exits = [Exit.of(one, truth, fit_temperature(one, truth)) for one in scores]
-        heads = [costs.up_to([name, logits[-1]]) / whole - 1 for name in logits]
-        depths = [costs.up_to([name]) / whole - head for name, head in zip(logits, heads, strict=True)]
+        depths, heads = exit_costs(Network(model, model), stopwatch)
         last = kept[-1] if task.keeps_head else last_useful(exits)
         kept = place(exits, depths, heads, recipe.max_exits, last, recipe.allowed_loss)
 
@@ -102,8 +105,9 @@ def train_jointly(backbone: TorchBackbone, task: Task, data: DataSet, recipe: Re
             scores = network(torch.from_numpy(images))
         return [scores[index].numpy() for index in kept]
 
-    places = [[*tapped.names, "the backbone's head"][index] for index in kept]
-    return ExitNetwork(Graft(model).giving([logits[index] for index in kept]), places, whole, expected)
+    places = [[*tapped.names, OWN_HEAD][index] for index in kept]
+    chosen, (plain,) = Graft(model).giving([logits[index] for index in kept]), split(Flow(model), [logits[-1:]])
+    return ExitNetwork(Network(chosen, chosen), plain.model, places, expected)
 
 
 def _fit(network: WithExits, data: DataSet, recipe: Recipe, saved: Path) -> None:

@@ -41,7 +41,7 @@ def as_onnx(task: Task, exits: list[str], data: DataSet) -> tuple[ModelProto, li
 def judge(model: ModelProto, data: DataSet, notes: Notes) -> float:
     """Its accuracy. Near chance, the labels or the preprocessing are wrong, and every exit would be too."""
     rows = np.concatenate([data.validation, data.train])[:MAX_JUDGED]
-    given, truth = labels_given(model, data, rows, "Scoring the original"), data.truth[rows]
+    given, truth = labels_given([step_of(model)], SCORES, data, rows, "Scoring the original"), data.truth[rows]
     accuracy = float((given == truth).mean())
     chance = sum(float((given == label).mean() * (truth == label).mean()) for label in np.unique(truth))
     say(f"The original model is right on {accuracy:.1%} of {len(rows):,} pictures; chance would give {chance:.1%}")

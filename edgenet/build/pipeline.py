@@ -1,7 +1,7 @@
 """`model build` from end to end."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,24 @@ from onnx import ModelProto
 from edgenet.build.backbones import TorchBackbone
 from edgenet.build.bottleneck import BottleneckTrainer, TrainedBottleneck, require_trainable
 from edgenet.build.calibrated import Calibrated
-from edgenet.build.chain import labels_given
-from edgenet.build.conditioning import equalise
+from edgenet.build.chain import labels_given, step_of
+from edgenet.build.classifier import SCORES
 from edgenet.build.data import DataSet, load_data
 from edgenet.build.frozen import FrozenBackbone
-from edgenet.build.int8 import Quantiser, calibration_pictures
+from edgenet.build.int8 import Quantiser
 from edgenet.build.joint import train_jointly
 from edgenet.build.listing import list_pictures
-from edgenet.build.network import ExitNetwork, cut_at_exits
+from edgenet.build.network import CHECKED_PICTURES, OWN_HEAD, ExitNetwork, Network, Stages, require_close
 from edgenet.build.original import as_onnx, judge
 from edgenet.build.progress import Notes
 from edgenet.build.recipe import Recipe
+from edgenet.build.survey import survey
+from edgenet.build.taps import find_taps
 from edgenet.build.task import Task, settle
+from edgenet.build.timing import Stopwatch
 from edgenet.build.work import Work, fingerprint
 from edgenet.bundle.inputs import printable
-from edgenet.bundle.manifest import Bundle, Manifest, seal
-from edgenet.cut.graft import Graft
+from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, Manifest, seal
 from edgenet.release import VERSION
 
 # Of `max_accuracy_loss`, and on top of it.
@@ -55,12 +57,12 @@ def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
     with work.open(keep_work):
         data = load_data(listing, task.preprocess, task.label_of, recipe.seed, work.folder, notes)
         build = _Build(recipe, task, data, work.folder, notes)
-        calibrated, codec = build.run()
+        calibrated, codecs = build.run()
         manifest = Manifest(
             name=printable(recipe.name or out.resolve().name),
             labels=tuple(task.labels),
             preprocess=task.preprocess,
-            stages=calibrated.write(work.staging, codec, build.about["measure"]),
+            stages=calibrated.write(work.staging, codecs, build.about["measure"]),
             thresholds=calibrated.default.thresholds,
             frontier=tuple(calibrated.frontier),
             about=build.about,
@@ -73,6 +75,7 @@ def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
 class _Build:
     def __init__(self, recipe: Recipe, task: Task, data: DataSet, work: Path, notes: Notes) -> None:
         self._recipe, self._task, self._data, self._work, self._notes = recipe, task, data, work, notes
+        self._stopwatch = Stopwatch({PICTURE_INPUT: data.batch(data.train[:1])}, work)
         backbone = recipe.backbone if isinstance(task.source, TorchBackbone) else Path(recipe.backbone).name
         self.about: dict[str, Any] = {
             "release": VERSION,
@@ -83,34 +86,32 @@ class _Build:
             "warnings": notes.warnings,
         }
 
-    def run(self) -> tuple[Calibrated, TrainedBottleneck | None]:
-        recipe, about = self._recipe, self.about
-        network = self._train()
-        data = self._data
-        rows = data.test if len(data.test) else data.validation
-        if recipe.int8:
-            network = replace(network, model=equalise(network.model, calibration_pictures(data)))
-        stages = cut_at_exits(network, data)
-        scores = stages.scores(data, data.validation, "Measuring each exit")
-        about |= {"places": network.places, "compute": [round(cost, 5) for cost in stages.costs], "int8": []}
-        if recipe.int8:
-            last = Graft(network.model).giving(network.logits[-1:])
-            is_right = labels_given(last, data, rows, "Scoring the float network") == data.truth[rows]
-            about["float_accuracy"] = round(float(is_right.mean()), 5)
-            allowed_loss = INT8_SHARE * recipe.allowed_loss
-            stages, scores, about["int8"] = Quantiser(stages, data, scores, self._notes).choose(allowed_loss)
-        calibrated = Calibrated(stages, data, scores, recipe, own_last=self._task.method == "distill")
+    def run(self) -> tuple[Calibrated, dict[str, TrainedBottleneck]]:
+        recipe, about, example = self._recipe, self.about, self._stopwatch.example
+        trained = self._train()
+        data, network = self._data, trained.network
+        float_stages, checked = Stages.of(network.in_float, example), data.validation[:CHECKED_PICTURES]
+        require_close(float_stages.scores(data, checked), trained.expected(data.batch(checked)), "The chained stages")
+        stages = Stages.of(network, example) if network.quantised else float_stages
+        costs = stages.costs(trained.backbone, self._stopwatch)
+        about |= {"places": trained.places, "compute": costs, "int8": stages.int8}
+        calibrated = Calibrated(stages, costs, data, recipe, own_last=self._task.method == "distill")
         about["validation"] = calibrated.figures(calibrated.validation)
-        codec = None
+        codecs = {}
         if recipe.bottleneck and len(stages.parts) > 1:
-            key = fingerprint(self._task.key, data.key, recipe, network.places, about["int8"])
-            codec = BottleneckTrainer(network, stages, data).train(recipe, self._work / f"bottleneck-{key}.safetensors")
+            key = fingerprint(data.key, recipe, network.float_model.SerializeToString(), trained.places)
+            trainer = BottleneckTrainer(network, stages, float_stages, data)
+            codecs = trainer.fit(recipe, self._work / f"bottleneck-{key}.safetensors")
+        rows = data.test if len(data.test) else data.validation
         if len(data.test):
             about["test"] = calibrated.measure(data.test, "Testing")
-        if codec:
-            about["bottleneck"] = calibrated.measure(rows, "Testing the bottleneck", codec) | {"bytes": codec.size}
-        self._caution(calibrated)
-        return calibrated, codec
+        for name, codec in codecs.items():
+            about[name] = calibrated.measure(rows, f"Testing the codec {name}", codec) | {"bytes": codec.size}
+        if recipe.int8:
+            given = labels_given(float_stages.steps(), network.logits[-1], data, rows, "Testing in float32")
+            about["float_accuracy"] = round(float((given == data.truth[rows]).mean()), 5)
+        self._caution(calibrated, codecs)
+        return calibrated, codecs
 
     def _train(self) -> ExitNetwork:
         recipe, task, data = self._recipe, self._task, self._data
@@ -121,23 +122,37 @@ class _Build:
                 self.about["original_accuracy"] = round(judge(original, data, self._notes), 5)
             if recipe.bottleneck:
                 require_trainable(original, data)
-        if is_joint:
-            assert isinstance(task.source, TorchBackbone)
-            return train_jointly(task.source, task, data, recipe, self._work)
-        network = FrozenBackbone(original, named, task, data, recipe, self._work).add_exits()
         if task.method == "distill":
             self._take_as_truth(original)
-        return network
+        if not is_joint:
+            return self._add_exits(task, original, named)
+        assert isinstance(task.source, TorchBackbone)
+        trained = train_jointly(task.source, task, data, recipe, self._stopwatch, self._work)
+        if not recipe.int8:
+            return trained
+        # The backbone is now as it will stay. Its early heads are trained again, on its int8 features.
+        task = replace(task, keeps_head=OWN_HEAD in trained.places)
+        original, named = as_onnx(task, [place for place in trained.places if place != OWN_HEAD], data)
+        return self._add_exits(task, original, named, ends_early=not task.keeps_head)
+
+    def _add_exits(self, task: Task, original: ModelProto, named: list[str], ends_early: bool = False) -> ExitNetwork:
+        """With `ends_early`, the last of the named exits is the last exit."""
+        recipe, data, backbone = self._recipe, self._data, Network(original, original)
+        taps = find_taps(*survey(original, self._stopwatch.example), named)[: len(named) if ends_early else None]
+        if recipe.int8:
+            quantiser = Quantiser(original, taps, data, task.keeps_head)
+            backbone = quantiser.choose(INT8_SHARE * recipe.allowed_loss, self._notes)
+        return FrozenBackbone(backbone, taps, named, task, data, recipe, self._stopwatch, self._work).add_exits()
 
     def _take_as_truth(self, original: ModelProto) -> None:
         data = self._data
         rows, truth = np.concatenate([data.validation, data.test]), data.truth.copy()
-        truth[rows] = labels_given(original, data, rows, "Asking the original")
+        truth[rows] = labels_given([step_of(original)], SCORES, data, rows, "Asking the original")
         self._data = replace(data, truth=truth)
         if len(np.unique(truth[rows])) == 1:
             self._notes.warn("The original gives every picture the same label. Check --mean, --std and --channels.")
 
-    def _caution(self, calibrated: Calibrated) -> None:
+    def _caution(self, calibrated: Calibrated, codecs: Iterable[str]) -> None:
         about, warn, exits = self.about, self._notes.warn, calibrated.validation
         if len(exits) == 1:
             warn("No early exit pays for itself on these pictures, so the bundle has one stage. `exits` forces some.")
@@ -149,7 +164,8 @@ class _Build:
         for index in range(1, len(exits)):
             if exits[index].accuracy < exits[index - 1].accuracy:
                 warn(f"Exit {index} is less accurate than the one before it on the validation pictures.")
-        if "bottleneck" in about:
-            loss = 100 * (about.get("test", about["validation"])["accuracy"] - about["bottleneck"]["accuracy"])
+        for codec in codecs:
+            loss = 100 * (about.get("test", about["validation"])["accuracy"] - about[codec]["accuracy"])
             if loss > 100 * self._recipe.allowed_loss:
-                warn(f"The bottleneck costs {loss:.1f} points. Raise bottleneck_bytes or bottleneck_steps.")
+                remedy = "bottleneck_bytes" if codec == "bottleneck" else "bottleneck_steps"
+                warn(f"The codec {codec} costs {loss:.1f} points. Raise {remedy}.")

@@ -37,11 +37,16 @@ def with_outputs(model: ModelProto, names: list[str]) -> ModelProto:
     return copy
 
 
+def showing_all(flow: Flow) -> Session:
+    """Gives every tensor that a node makes, as far as NumPy can hold it. The flow's shapes should be inferred."""
+    names = [name for node in flow.nodes for name in node.output if name and _may_be_plain(flow.types.get(name))]
+    return session_of(with_outputs(flow.model, names or flow.outputs))
+
+
 def survey(model: ModelProto, example: Tensors) -> tuple[Flow, Compute]:
     """Inference of shapes stops at custom operators and computed shapes; a run does not."""
     flow = Flow(onnx.shape_inference.infer_shapes(model))
-    names = [name for node in flow.nodes for name in node.output if name and _may_be_plain(flow.types.get(name))]
-    values = {**example, **session_of(with_outputs(model, names or flow.outputs)).run(example)}
+    values = {**example, **showing_all(flow).run(example)}
     seen = {
         name: Seen(value.dtype, value.shape)
         for name, value in values.items()

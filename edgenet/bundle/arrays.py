@@ -9,11 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
+from PIL import Image
 
-from edgenet.bundle.pictures import Picture
+from edgenet.bundle.pictures import Frame, Picture
 from edgenet.errors import InputError
 
 MAX_ARRAY_BYTES = 256 << 20
+_NUMPY_FILES = (b"PK\x03\x04", b"\x93NUMPY")
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 Input: TypeAlias = Picture | Mapping[str, NDArray[Any]]
@@ -33,10 +35,30 @@ class TensorSpec(Struct, frozen=True, kw_only=True):
         return array.ndim == len(self.shape) and all(wanted in (None, size) for wanted, size in sizes)
 
 
+def is_picture(data: object) -> bool:
+    """Whether a model that takes both pictures and tensors reads it as a picture."""
+    if isinstance(data, bytes):
+        return not data.startswith(_NUMPY_FILES)
+    if isinstance(data, np.ndarray):
+        return data.dtype == np.uint8 and data.ndim <= 3
+    return isinstance(data, Image.Image | Frame)
+
+
+def held_bytes(data: object) -> int:
+    """The memory that an input takes while it waits."""
+    if isinstance(data, bytes):
+        return len(data)
+    if isinstance(data, np.ndarray | Frame):
+        return data.nbytes
+    if isinstance(data, Image.Image):  # Pillow keeps a colour pixel in four bytes.
+        return data.width * data.height * (1 if data.mode in ("1", "L", "P") else 4)
+    return sum(map(held_bytes, data.values())) if isinstance(data, Mapping) else 0
+
+
 def given_arrays(data: Input, specs: Sequence[TensorSpec], takes_pictures: bool) -> Arrays | None:
     """The model's inputs, checked and in their types; None if the data is to be read as a picture."""
-    given: Any = _load(data) if isinstance(data, bytes) and data.startswith((b"PK\x03\x04", b"\x93NUMPY")) else data
-    if isinstance(given, np.ndarray) and not (takes_pictures and given.dtype == np.uint8 and given.ndim <= 3):
+    given: Any = _load(data) if isinstance(data, bytes) and not is_picture(data) else data
+    if isinstance(given, np.ndarray) and not (takes_pictures and is_picture(given)):
         given = {specs[0].name: given}
     if not isinstance(given, Mapping):
         return None

@@ -17,6 +17,7 @@ from edgenet.release import DEMO_BUNDLE
 MANIFEST = "manifest.json"
 EXAMPLE = "example.npz"
 PICTURE_INPUT = "image"
+NEWEST_FORMAT = 2
 MAX_STAGES = 64
 MAX_MANIFEST_BYTES = 16 << 20
 
@@ -33,8 +34,17 @@ class Bottleneck(msgspec.Struct, frozen=True, kw_only=True):
     decoder: FileName
 
 
+class Scale(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a uint8 tensor stands for the float network's: a value is (level - zero_point) * scale."""
+
+    scale: Annotated[float, msgspec.Meta(gt=0)]
+    zero_point: Annotated[int, msgspec.Meta(ge=0, le=255)]
+    # The float network's second axis has been moved to the end, which is how integer kernels hold a feature map.
+    channels_last: bool = False
+
+
 class OperatingPoint(msgspec.Struct, frozen=True, kw_only=True):
-    """Thresholds, and what they gave on validation data. `compute` is a share of the whole network's."""
+    """Thresholds, and what they gave on validation data. `compute` is a share of the whole network's time."""
 
     thresholds: tuple[Threshold, ...]
     accuracy: float
@@ -49,10 +59,25 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logits: str | None = None
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     bottleneck: Bottleneck | None = None
+    # A shorter code that takes longer to make, for thin links.
+    bottleneck_small: Bottleneck | None = None
+    # For those of `passes` that are quantised.
+    scales: dict[str, Scale] = {}
+
+    @property
+    def bottlenecks(self) -> dict[str, Bottleneck]:
+        """Those on this stage's input, by the name of their codec."""
+        named = {"bottleneck": self.bottleneck, "bottleneck_small": self.bottleneck_small}
+        return {codec: one for codec, one in named.items() if one}
+
+    @property
+    def format(self) -> Literal[1, 2]:
+        """The oldest that can describe it. Agents of release 0.1.0 read only format 1."""
+        return 2 if self.scales or self.bottleneck_small else 1
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     name: str
     # Empty for a model that is no classifier. It has no exits, and answers with its output tensors.
     labels: tuple[str, ...] = ()
@@ -78,7 +103,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def model_files(self) -> list[str]:
-        codecs = [stage.bottleneck for stage in self.stages if stage.bottleneck]
+        codecs = [one for stage in self.stages for one in stage.bottlenecks.values()]
         return [stage.file for stage in self.stages] + [name for one in codecs for name in (one.encoder, one.decoder)]
 
     @property
@@ -126,7 +151,7 @@ def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundl
         raise InputError(f"{folder} {problem}. A bundle is `demo`, or a folder that `edgenet model` has made.")
     try:
         text = read_text(path, MAX_MANIFEST_BYTES)
-        require_format(path, msgspec.json.decode(text, type=_Versioned).format)
+        require_format(path, msgspec.json.decode(text, type=_Versioned).format, NEWEST_FORMAT)
         manifest = msgspec.json.decode(text, type=Manifest)
         damage = _damage(folder, manifest)
     except OSError as error:
@@ -151,7 +176,8 @@ def _damage(folder: Path, manifest: Manifest) -> list[str]:
 def seal(folder: Path, manifest: Manifest) -> Bundle:
     """The bundle that the files in `folder` make. It is not on disk as one until `write_manifest`."""
     files = {path.name: sha256_of(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
-    return Bundle(folder, msgspec.structs.replace(manifest, files=files))
+    version = max(stage.format for stage in manifest.stages)
+    return Bundle(folder, msgspec.structs.replace(manifest, files=files, format=version))
 
 
 def write_manifest(bundle: Bundle) -> None:

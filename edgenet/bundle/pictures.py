@@ -1,20 +1,42 @@
 """Turns a picture, in any form a user has it, into a model's input tensor."""
 
 import io
+import math
 import os
+from abc import ABC, abstractmethod
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from edgenet.errors import InputError
 
 MAX_PIXELS = 64_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# How a copy at the model's size is stored, by the name of its codec. Any release's agent can read both.
+COPY_FORMATS: dict[str, dict[str, Any]] = {
+    "resized": {"format": "PPM"},
+    "resized_jpeg": {"format": "JPEG", "quality": 95, "subsampling": "4:4:4"},
+}
+# A large picture is first shrunk by a whole factor, which is quick, to no less than so many times the model's size.
+REDUCING_GAP = 3.0
 
-Picture: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+Size: TypeAlias = tuple[int, int]
+
+
+class Frame(ABC):
+    """A video's frame, which is made a picture only when its turn comes, and only as large as the model needs."""
+
+    nbytes: int
+
+    @abstractmethod
+    def picture(self, least: Size | None) -> Image.Image:
+        """Upright and in its own proportions. It may be scaled down, as far as `least` in width and height."""
+
+
+Picture: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | Frame
 Side = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Channels = Literal["rgb", "bgr", "gray"]
 Resize = Literal["stretch", "crop"]
@@ -53,16 +75,42 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
 
     def pixels(self, picture: Picture) -> NDArray[np.uint8]:
         """The resized picture as height x width x channels."""
-        image = open_picture(picture).convert("L" if self.channels == "gray" else "RGB")
-        box = (0.0, 0.0, float(image.width), float(image.height))
-        if self.resize == "crop":
-            scale = self.crop_fraction * min(image.width / self.width, image.height / self.height)
-            left = max(0.0, image.width - self.width * scale) / 2
-            top = max(0.0, image.height - self.height * scale) / 2
-            box = (left, top, image.width - left, image.height - top)
-        image = image.resize((self.width, self.height), Image.Resampling[self.interpolation.upper()], box)
-        pixels = np.asarray(image, dtype=np.uint8).reshape(self.height, self.width, self.depth)
+        pixels = np.asarray(self._fitted(picture), dtype=np.uint8).reshape(self.height, self.width, self.depth)
         return pixels[..., ::-1] if self.channels == "bgr" else pixels
+
+    def copy(self, picture: Picture, codec: str) -> bytes:
+        """A small file that gives the same pixels as the picture, or with JPEG nearly the same."""
+        image, file = self._fitted(picture), io.BytesIO()
+        # Whoever reads it will crop it, so it gets a margin to lose.
+        width, height = (round(side / self._kept_share) for side in image.size)
+        if (width, height) != image.size:
+            margins = [(spare // 2, spare - spare // 2) for spare in (height - self.height, width - self.width)]
+            image = Image.fromarray(np.pad(np.asarray(image), margins + [(0, 0)] * (self.depth > 1), "edge"))
+        image.save(file, **COPY_FORMATS[codec])
+        return file.getvalue()
+
+    @property
+    def _kept_share(self) -> float:
+        return self.crop_fraction if self.resize == "crop" else 1.0
+
+    def _fitted(self, picture: Picture) -> Image.Image:
+        least = math.ceil(self.width / self._kept_share), math.ceil(self.height / self._kept_share)
+        image, mode = open_picture(picture, least), "L" if self.channels == "gray" else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+        resampling = Image.Resampling[self.interpolation.upper()]
+        return image.resize((self.width, self.height), resampling, self._box(*image.size), REDUCING_GAP)
+
+    def _box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The part of a picture that the model sees."""
+        if self.resize == "stretch":
+            return 0, 0, width, height
+        scale = self.crop_fraction * min(width / self.width, height / self.height)
+        if abs(scale - 1) * min(self.width, self.height) <= 0.5 and width >= self.width and height >= self.height:
+            # It has the right scale already, and resampling would only blur it.
+            left, top = (width - self.width) // 2, (height - self.height) // 2
+            return left, top, left + self.width, top + self.height
+        across, down = max(0.0, width - self.width * scale) / 2, max(0.0, height - self.height * scale) / 2
+        return across, down, width - across, height - down
 
     def normalise(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Makes a batch of `pixels` results into the model's input."""
@@ -74,15 +122,20 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         return batch
 
 
-def open_picture(picture: Picture) -> Image.Image:
-    """Decodes a picture as a viewer shows it: upright, 8 bits deep, and on white where it is transparent."""
+def open_picture(picture: Picture, least: Size | None = None) -> Image.Image:
+    """Decodes a picture as a viewer shows it: upright, 8 bits deep, and on white where it is transparent.
+
+    With `least`, a JPEG or a frame is decoded at a reduced scale, but to no less than that width and height.
+    """
     try:
+        if isinstance(picture, Frame):
+            return picture.picture(least)
         if isinstance(picture, np.ndarray):
             return _as_shown(_from_array(picture))
         if isinstance(picture, Image.Image):
             return _as_shown(picture)
         with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=FORMATS) as image:
-            return _as_shown(image)
+            return _as_shown(image, least)
     except InputError:
         raise
     except UnidentifiedImageError:
@@ -102,10 +155,15 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _as_shown(image: Image.Image, least: Size | None = None) -> Image.Image:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise InputError(f"the picture is {image.width} x {image.height}, but must have 1 to {MAX_PIXELS:,} pixels")
-    image = ImageOps.exif_transpose(image)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    if least:  # Orientations 5 to 8 lie on their side.
+        image.draft(None, least[::-1] if orientation in (5, 6, 7, 8) else least)
+    image.load()
+    if orientation != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit grey to white.
         return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:

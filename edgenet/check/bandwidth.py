@@ -27,7 +27,11 @@ class Bandwidth:
 def bandwidth(topology: Topology, bundle: Bundle, rate: float) -> Bandwidth:
     engine = Engine(bundle, Processor(["cpu"]))
     sizes = [
-        {codec: sum(len(tensor.data) for tensor in engine.pack(stage, tensors, codec)) for codec in topology.codecs}
+        {
+            codec: sum(len(tensor.data) for tensor in engine.pack(stage, tensors, codec))
+            for codec in topology.codecs
+            if codec != "bottleneck_small" or topology.codec == codec or engine.codec_for(stage, codec) == codec
+        }
         for stage, tensors in enumerate(engine.examples)
     ][1:]
     heard = min(len(topology.nodes), HOLDERS + 1) if topology.is_large else len(topology.nodes)

@@ -22,9 +22,9 @@ def explain_bundle(bundle: Bundle) -> Explanation:
     for index, (ms, tensors) in enumerate(zip(engine.stage_ms, engine.examples, strict=True)):
         size = sum(tensor.nbytes for tensor in tensors.values())
         facts[f"Stage {index}"] = f"takes {size:,} bytes, and {ms:.2f} ms on this CPU"
-        if manifest.stages[index].bottleneck:
-            code_bytes = sum(len(tensor.data) for tensor in engine.pack(index, tensors, "bottleneck"))
-            facts[f"Stage {index}"] += f"; {code_bytes:,} bytes through its bottleneck"
+        for codec in manifest.stages[index].bottlenecks:
+            code_bytes = sum(len(tensor.data) for tensor in engine.pack(index, tensors, codec))
+            facts[f"Stage {index}"] += f"; {code_bytes:,} bytes as {codec}"
         stages.append({"input_bytes": size, "ms": round(ms, 3)})
     facts |= build_facts(manifest)
     data = {"kind": "bundle", "name": manifest.name, "model": bundle.model_id, "thresholds": manifest.thresholds}
@@ -49,6 +49,7 @@ def build_facts(manifest: Manifest) -> dict[str, str]:
     facts["By default"] = f"{figures['accuracy']:.1%} for {figures['compute']:.0%} of the compute"
     if "float_accuracy" in about:
         facts["In float32"] = f"{about['float_accuracy']:.1%} at the last exit"
-    if coded := about.get("bottleneck"):
-        facts["Bottleneck"] = f"{coded['accuracy']:.1%} with every first token encoded in {coded['bytes']:,} bytes"
+    for codec, title in (("bottleneck", "Bottleneck"), ("bottleneck_small", "Small bottleneck")):
+        if coded := about.get(codec):
+            facts[title] = f"{coded['accuracy']:.1%} with every first token encoded in {coded['bytes']:,} bytes"
     return facts

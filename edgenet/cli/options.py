@@ -26,6 +26,7 @@ class CodecKind(str, Enum):
     RAW = "raw"
     UINT8 = "uint8"
     BOTTLENECK = "bottleneck"
+    BOTTLENECK_SMALL = "bottleneck_small"
 
 
 TopologyName = Annotated[str, Argument(metavar="TOPOLOGY", help="A topology file, or a built-in name such as mesh3.")]

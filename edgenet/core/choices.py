@@ -28,6 +28,8 @@ class Choice:
     finish_ms: float
     # The share of the node's input queue that is taken.
     fill: float
+    # What it takes of this node's own time to encode the token.
+    encode_ms: float = 0.0
 
 
 class Scheduler(Protocol):

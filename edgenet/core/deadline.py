@@ -11,8 +11,10 @@ DEFAULT_HORIZON_MS = 500.0
 # The waits, as shares of the deadline, between which the thresholds go from the top of the ladder to its foot.
 EASY_WAIT, HARD_WAIT = 0.15, 0.6
 EASY_FILL, HARD_FILL = 0.4, 0.9
+# With less than this share of its deadline left, a request minds a wait more.
+USUALLY_LEFT = 0.8
 # A lossy codec must save this share of the deadline to be worth its errors.
-LOSS_PRICE = {"uint8": 0.002, "bottleneck": 0.02}
+LOSS_PRICE = {"uint8": 0.002, "resized_jpeg": 0.01, "bottleneck": 0.02, "bottleneck_small": 0.06}
 
 
 class DeadlineScheduler:
@@ -22,6 +24,8 @@ class DeadlineScheduler:
         self._horizon_ms = topology.deadline_ms or DEFAULT_HORIZON_MS
         # The lowest height that the request in hand allows.
         self.floor = 0.0
+        # The inputs that this node loses for each millisecond that it spends on something else. 0 if it has time.
+        self.inputs_per_ms = 0.0
 
     def best(self, choices: Sequence[Choice]) -> Choice:
         """A node whose queue is filling counts as slower, which matters where stages are too quick to take time."""
@@ -40,6 +44,23 @@ class DeadlineScheduler:
 
     def choose(self, step: Step, choices: Sequence[Choice]) -> Choice | None:
         best = self.best(choices)
-        if step.confidence is not None and step.confidence > self.thresholds(best.wait_ms, best.fill)[step.stage - 1]:
-            return None
-        return best
+        if step.confidence is None:
+            return best
+        exit = step.stage - 1
+        if best.codec and self._adapts and step.confidence > self.ladder.at(self.floor)[exit]:
+            # Going on here would take still more of this node's time, so only a cheaper encoding is left.
+            paying = [one for one in choices if one.codec and self._pays(step.confidence, one)]
+            if not paying:
+                return None
+            best = self.best(paying)
+        # At a peer, the request queues a second time, in what is left of its deadline.
+        wait_ms = best.wait_ms * (
+            max(1.0, USUALLY_LEFT * self._horizon_ms / max(1.0, step.remaining_ms)) if best.codec else 1.0
+        )
+        return None if step.confidence > self.thresholds(wait_ms, best.fill)[exit] else best
+
+    def _pays(self, confidence: float, choice: Choice) -> bool:
+        """Whether the later stages add more right answers than the time for encoding would give on other inputs."""
+        first, last = self.ladder.accuracies
+        mended = (1 - confidence) * (last - first) / max(1e-6, 1 - first)
+        return mended >= first * choice.encode_ms * self.inputs_per_ms

@@ -1,13 +1,15 @@
 """The mechanism under a scheduler that goes by time: estimates each choice, and orders this node's own work."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from edgenet.core.agreement import Agreement
 from edgenet.core.choices import Choice, Scheduler, Step
 from edgenet.core.deadline import DeadlineScheduler
+from edgenet.core.decoding import Decoding
+from edgenet.core.events import StageFinished
 from edgenet.core.exchange import Identity
 from edgenet.core.peers import Peer, PeerTable
 from edgenet.core.queues import Job, JobQueue
@@ -26,6 +28,9 @@ STALE_MS = 2000.0
 OVERDUE_MS = 100.0
 # Live frames are taken up to a wait of about a third of the deadline, which is halfway down the thresholds' ladder.
 LIVE_PRESSURE = 0.9
+# An overload is more than a burst once the pressure has stayed above this for so long.
+CALM_PRESSURE, BURST_MS = 0.75, 2000.0
+FREE = CodecCost(0, 0, 0)
 
 
 class Dispatcher:
@@ -49,12 +54,13 @@ class Dispatcher:
         wanted = topology.policy.min_agreement if me.node in topology.sources else None
         self.agreement = Agreement(self._own.ladder, wanted) if wanted else None
         self._codecs = [dict(costs) for costs in me.codecs] + [{}] * topology.stage_count
+        self.decoding = Decoding(self._codecs[0], is_loss_allowed=topology.chooses_codec)
         # For each stage, how often a token goes on here after it, and so the work that one at that stage still means.
         self._goes_on = [0.5 * (stage + 1 in self._held) for stage in range(topology.stage_count)]
         self.work_ms = [0.0] * topology.stage_count
         self._ran_ms = [-math.inf] * topology.stage_count
         self._served_ms: dict[str, float] = {}
-        self._uplink_free_ms = -math.inf
+        self._uplink_free_ms = self._calm_ms = self._sent_ms = -math.inf
         self._refresh()
 
     # Learning
@@ -69,6 +75,7 @@ class Dispatcher:
         for stage, warm_ms in enumerate(self._me.stage_ms):
             if now_ms - self._ran_ms[stage] > STALE_MS and self._stage_ms[stage] > warm_ms:
                 self._stage_ms[stage] += 0.1 * (warm_ms - self._stage_ms[stage])
+        self.decoding.forget(now_ms - STALE_MS)
         # Nor must a bad spell of the network leave a link booked for tokens that have long since arrived or been lost.
         for peer in self._peers:
             if not peer.writer.unconfirmed:
@@ -82,17 +89,26 @@ class Dispatcher:
         for stage in reversed(range(len(self.work_ms))):
             onward_ms = self.work_ms[stage] = self._stage_ms[stage] + self._goes_on[stage] * onward_ms
 
-    def packed(self, job: Job) -> None:
+    def unpacked(self, job: Job, finished: StageFinished, now_ms: float) -> float:
+        """Returns the time of the stage alone."""
+        if job.stage:
+            return max(0.0, finished.elapsed_ms - self.unpack_ms(job))
+        self.decoding.took(job, finished.decode_ms, now_ms)
+        return finished.elapsed_ms - finished.decode_ms
+
+    def packed(self, job: Job, decode_ms: float, now_ms: float) -> None:
+        if job.stage == 0:
+            self.decoding.took(job, decode_ms, now_ms)
         if cost := self._codecs[job.stage].get(job.codec):
             self._codecs[job.stage][job.codec] = replace(cost, size=cost.size + 0.2 * (job.size - cost.size))
 
     def sent(self, job: Job, peer: Peer, now_ms: float) -> float:
         """Returns when it should arrive."""
-        size = job.size
+        size, self._sent_ms = job.size, now_ms
         self._uplink_free_ms = max(now_ms, self._uplink_free_ms) + size * self._uplink_ms_per_byte()
         peer.link_free_ms = max(now_ms, peer.link_free_ms) + size * peer.ms_per_byte / 2
         arrival_ms = max(peer.link_free_ms, self._uplink_free_ms, now_ms + size * peer.ms_per_byte) + peer.latency_ms
-        peer.expect(arrival_ms, self._work_at(peer, job.stage, job.codec))
+        peer.expect(arrival_ms, self._work_at(peer, job.stage, self._cost(job)))
         return arrival_ms
 
     def overdue_ms(self, job: Job, peer: Peer, now_ms: float) -> float:
@@ -115,10 +131,10 @@ class Dispatcher:
     # This node's queue
 
     def unpack_ms(self, job: Job) -> float:
-        cost = (
-            self._codecs[job.stage].get(job.token.tensors[0].codec) if job.data is None and job.token.tensors else None
-        )
-        return cost.unpack_ms if cost else 0.0
+        if job.stage == 0:
+            return self.decoding.ms(job)
+        is_packed = job.data is None and job.token.tensors
+        return self._codecs[job.stage].get(job.token.tensors[0].codec, FREE).unpack_ms if is_packed else 0.0
 
     def backlog_ms(self, origin: str | None = None) -> float:
         """All of it; or as much as a new job from that origin would wait for, given that origins take turns."""
@@ -175,6 +191,10 @@ class Dispatcher:
         in_time = [choice for choice, end_ms in options if now_ms + end_ms <= job.expires_ms]
         in_time = [choice for choice in in_time if self._is_placed(job, choice)] or in_time
         self._own.floor = job.token.floor
+        if confidence is not None and any(choice.encode_ms for choice in in_time) and 0 in self._held:
+            self._own.inputs_per_ms = self.pressure / max(1e-3, self._stage_ms[0] + self.decoding.usual_ms)
+        if job.stage == 0 and self._is_swamped(now_ms):
+            in_time = []
         if self.agreement and job.stage == 0:
             in_time = [one for one in in_time if self._can_finish(one, job.expires_ms - now_ms)]
         step = Step(
@@ -193,6 +213,30 @@ class Dispatcher:
             return Reason.NO_ROUTE if job.stage else Reason.QUEUE_FULL
         is_content = self._scheduler is self._own and not self._own.choose(step, [choice for choice, _ in options])
         return None if is_content else Reason.DEADLINE if self._topology.deadline_ms else Reason.GAVE_UP
+
+    def _is_swamped(self, now_ms: float) -> bool:
+        """A source that runs every first stage sheds inputs early in a lasting overload, to leave its peers some time.
+
+        It answers as many either way. In a short burst, a longer queue loses fewer.
+        """
+        if self._topology.policy.share_inputs or self._scheduler is not self._own or not self._topology.deadline_ms:
+            return False
+        if (pressure := self.pressure) < CALM_PRESSURE:
+            self._calm_ms = now_ms
+        is_lasting = pressure >= 1 and now_ms - self._calm_ms > BURST_MS
+        return is_lasting and now_ms - self._sent_ms < BURST_MS
+
+    def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
+        """Whether an idle node is to go on with a request that the model's default thresholds would let leave."""
+        if (
+            self._inputs
+            or not job.token.is_scheduled
+            or job.stage not in self._held
+            or self._scheduler is not self._own
+        ):
+            return False
+        is_in_time = now_ms + 2 * sum(self._stage_ms[job.stage :]) + self._home_ms(job) < job.expires_ms
+        return is_in_time and confidence <= self._own.ladder.idle[job.stage - 1]
 
     def _is_placed(self, job: Job, choice: Choice) -> bool:
         return choice.node == self._topology.placed(job.stage, job.token.origin)
@@ -253,22 +297,18 @@ class Dispatcher:
         stage, options = job.stage, []
         here_ms = self.backlog_ms(job.token.origin) + sum(map(self._pack_ms, waiting))
         if stage in self._held and (stage > 0 or not self._inputs.full):
-            wait_ms = here_ms
-            fill = len(self._inputs) / self._queue_size
-            here = Choice(
-                node=self._me.node, codec=None, wait_ms=wait_ms, finish_ms=wait_ms + self.work_ms[stage], fill=fill
-            )
+            fill, decode_ms = len(self._inputs) / self._queue_size, self.unpack_ms(job)
+            finish_ms = here_ms + decode_ms + self.work_ms[stage]
+            here = Choice(node=self._me.node, codec=None, wait_ms=here_ms, finish_ms=finish_ms, fill=fill)
             # A job that is under way is due before those behind it, and so goes first.
-            ahead_ms = wait_ms if stage == 0 else 0.0
+            ahead_ms = here_ms + decode_ms if stage == 0 else 0.0
             options.append((here, ahead_ms + (1 + SLACK) * self._stage_ms[stage] + self._home_ms(job)))
         # A second attempt stays home if it can: the first showed that the way out is not safe.
         if (job.token.attempt and options) or len(waiting) >= self._topology.policy.queue.output_queue_size:
             return options
         if stage == 0 and not self._topology.policy.share_inputs:
             return options
-        codecs = self._codecs[stage] or {self._topology.codec: CodecCost(0, 0, 0)}
-        if stage == 0:
-            codecs = {"raw": CodecCost(len(job.data), 0, 0)} if isinstance(job.data, bytes) else codecs
+        codecs = self._costs(job) or {self._topology.codec: FREE}
         uplink_ms = (
             max(0.0, self._uplink_free_ms - now_ms) + sum(map(self._size_of, waiting)) * self._uplink_ms_per_byte()
         )
@@ -277,10 +317,17 @@ class Dispatcher:
             fill = (sum(peer.queued) + len(peer.writer.unconfirmed) + len(promised)) / self._queue_size
             if fill < 1 and (peer.writer.open or stage not in self._held):
                 link_ms = max(uplink_ms, peer.link_free_ms - now_ms)
-                busy_ms = peer.backlog_ms(now_ms) + sum(self._work_at(peer, one.stage, one.codec) for one in promised)
-                for codec, cost in codecs.items():
-                    if cost.size <= peer.state.max_token_bytes:
-                        options.append(self._option_at(peer, stage, codec, cost, here_ms, link_ms, busy_ms, fill))
+                busy_ms = peer.backlog_ms(now_ms) + sum(
+                    self._work_at(peer, one.stage, self._cost(one)) for one in promised
+                )
+                ways = dict(
+                    self._option_at(peer, stage, codec, cost, here_ms, link_ms, busy_ms, fill)
+                    for codec, cost in codecs.items()
+                    if cost.size <= peer.state.max_token_bytes
+                )
+                # A scheduler chooses where an input goes. Its form there is simply the quickest.
+                chosen = [self._own.best(list(ways))] if ways and stage == 0 else ways
+                options += [(choice, ways[choice]) for choice in chosen]
         return options
 
     def _option_at(
@@ -301,32 +348,38 @@ class Dispatcher:
         start_ms = wait_ms + travel_ms + peer.latency_ms
         # Encoding takes this node's time as running would, and decoding the peer's: each queue counts in part.
         work_ms = max(self.work_ms[stage], _at(peer.state.work_ms, stage), 1e-3)
-        there_ms = self._unpack_at(peer, stage, codec) + cost.size * peer.ms_per_byte
+        there_ms = self._unpack_at(peer, cost) + cost.size * peer.ms_per_byte
         wait_ms += (cost.pack_ms * here_ms + there_ms * busy_ms) / work_ms
-        finish_ms = wait_ms + travel_ms + peer.latency_ms + self._work_at(peer, stage, codec)
-        choice = Choice(node=peer.name, codec=codec, wait_ms=wait_ms, finish_ms=finish_ms, fill=fill)
-        return choice, start_ms + (1 + SLACK) * (_at(peer.state.stage_ms, stage) + self._unpack_at(peer, stage, codec))
+        finish_ms = wait_ms + travel_ms + peer.latency_ms + self._work_at(peer, stage, cost)
+        choice = Choice(
+            node=peer.name, codec=codec, wait_ms=wait_ms, finish_ms=finish_ms, fill=fill, encode_ms=cost.pack_ms
+        )
+        return choice, start_ms + (1 + SLACK) * (_at(peer.state.stage_ms, stage) + self._unpack_at(peer, cost))
+
+    def _costs(self, job: Job) -> Mapping[str, CodecCost]:
+        """Of each codec that the job may leave in."""
+        return self._codecs[job.stage] if job.stage else self.decoding.forms(job)
+
+    def _cost(self, job: Job) -> CodecCost:
+        return self._costs(job).get(job.codec, FREE)
 
     def _pack_ms(self, job: Job) -> float:
-        cost = self._codecs[job.stage].get(job.codec)
-        return cost.pack_ms if cost and not job.size else 0.0
+        return 0.0 if job.size else self._cost(job).pack_ms
 
     def _size_of(self, job: Job) -> float:
-        cost = self._codecs[job.stage].get(job.codec)
-        return job.size or (cost.size if cost else 0.0)
+        return job.size or self._cost(job).size
 
-    def _unpack_at(self, peer: Peer, stage: int, codec: str) -> float:
+    def _unpack_at(self, peer: Peer, cost: CodecCost) -> float:
         """This node's own time, scaled by how the two compare on the stages that both hold."""
-        cost = self._codecs[stage].get(codec)
-        if not cost or not cost.unpack_ms:
+        if not cost.unpack_ms:
             return 0.0
         both = [
             (theirs, ours) for theirs, ours in zip(peer.state.stage_ms, self._stage_ms, strict=False) if theirs and ours
         ]
         return cost.unpack_ms * (sum(theirs for theirs, _ in both) / sum(ours for _, ours in both) if both else 1.0)
 
-    def _work_at(self, peer: Peer, stage: int, codec: str) -> float:
-        return _at(peer.state.work_ms or peer.state.stage_ms, stage) + self._unpack_at(peer, stage, codec)
+    def _work_at(self, peer: Peer, stage: int, cost: CodecCost) -> float:
+        return _at(peer.state.work_ms or peer.state.stage_ms, stage) + self._unpack_at(peer, cost)
 
 
 def _at(times: Sequence[float], stage: int) -> float:

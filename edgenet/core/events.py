@@ -6,6 +6,7 @@ Pictures and local tensors are `object`s here: the core holds them and hands the
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from edgenet.bundle.arrays import held_bytes
 from edgenet.core.choices import Scheduler
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import Verdict, Vitals
@@ -29,7 +30,7 @@ class InputArrived:
 
     @property
     def size(self) -> int:
-        return len(self.data) if isinstance(self.data, bytes) else 0
+        return held_bytes(self.data)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +40,15 @@ class StageFinished:
     elapsed_ms: float
     # From the last stage of a model that is no classifier.
     outputs: tuple[WireTensor, ...] | None = None
+    # Of stage 0: the part of `elapsed_ms` that went into decoding the input.
+    decode_ms: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class TensorsPacked:
     tensors: tuple[WireTensor, ...]
+    # Of an input: the time to decode it and make the copy.
+    decode_ms: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from edgenet.core.requests import Requests
 from edgenet.wire.results import Reason
 
 MAX_WAITING = 256
-# For the files of inputs that wait, and again for those of open requests.
+# For the inputs that wait, and again for those of open requests.
 MAX_HELD_BYTES = 256 << 20
 
 

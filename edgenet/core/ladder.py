@@ -8,6 +8,10 @@ from edgenet.topology.fleet import Topology
 # With no frontier, one level for all exits, in even steps.
 PLAIN_RUNGS = 20
 PLAIN_LOWEST = 0.3
+# Cautious: with these, the later stages mend only a third of the first exit's mistakes.
+PLAIN_ACCURACIES = (0.85, 0.9)
+# Less accuracy than this is not worth even idle time.
+MIN_GAIN = 0.001
 
 
 class Ladder:
@@ -30,6 +34,15 @@ class Ladder:
         least, span = min(rungs), max(rungs) - min(rungs)
         self.heights = [(compute - least) / span if span else 1.0 for compute in rungs]
         self.rungs = list(rungs.values())
+        # Of the first exit alone, and of the model at its best.
+        frontier = topology.frontier
+        self.accuracies = (frontier[0].accuracy, frontier[-1].accuracy) if frontier else PLAIN_ACCURACIES
+        # For a node with nothing else to do. Whoever fixes the thresholds or the placement gets just what they asked.
+        self.idle: Sequence[float] = top
+        policy = topology.policy
+        if frontier and policy.threshold is None and policy.adapt == "threshold" and not policy.placement:
+            best = next(point for point in frontier if point.accuracy >= frontier[-1].accuracy - MIN_GAIN)
+            self.idle = tuple(map(max, best.thresholds, top))
 
     def at(self, height: float) -> Sequence[float]:
         return self.rungs[max(0, bisect.bisect_right(self.heights, height + 1e-9) - 1)]

@@ -25,7 +25,7 @@ from edgenet.topology.fleet import Topology
 from edgenet.wire import messages
 from edgenet.wire.messages import State, Token, Vitals
 from edgenet.wire.results import Reason
-from edgenet.wire.tensors import FILE, WireTensor, decode
+from edgenet.wire.tensors import WireTensor, as_file, decode
 
 SWEEP_MS = 100.0
 # A stage that has taken so long, and so many times its usual time, has hung.
@@ -110,11 +110,11 @@ class Core:
                 self._auditing = None
             case ev.StageFinished():
                 self._on_stage_finished(event, now_ms)
-            case ev.TensorsPacked(tensors):
+            case ev.TensorsPacked(tensors, decode_ms):
                 job = self._take_running()
                 job.hold_packed(tensors)
                 if self._dispatcher:
-                    self._dispatcher.packed(job)
+                    self._dispatcher.packed(job, decode_ms, now_ms)
             case ev.WorkFailed():
                 self._on_work_failed(event, now_ms)
             case ev.MessageArrived():
@@ -179,6 +179,7 @@ class Core:
     def _admit(self, arrival: ev.InputArrived, now_ms: float) -> None:
         request = self.requests.open(arrival, now_ms)
         job = self._first_job(arrival.data, request.number, request.expires_ms)
+        job.token = replace(job.token, is_scheduled=arrival.scheduled_ms is not None)
         if self._audits:
             self._audits.offer(arrival.data)
         if self._dispatcher:
@@ -197,8 +198,8 @@ class Core:
             self.inputs.add(job)
         else:
             job.target, job.codec = place.node, place.codec
-            if job.stage == 0 and isinstance(job.data, bytes):
-                job.hold_packed((WireTensor(name=FILE, dtype="uint8", shape=(len(job.data),), data=job.data),))
+            if job.stage == 0 and job.codec == "raw" and isinstance(job.data, bytes):
+                job.hold_packed((as_file(job.data),))
             self.outputs.add(job)
 
     # Tokens
@@ -261,22 +262,23 @@ class Core:
         job, dispatcher = self._take_running(), self._dispatcher
         self._dequeue(job)
         stage, verdict = job.stage, finished.verdict
-        elapsed_ms = max(0.0, finished.elapsed_ms - (dispatcher.unpack_ms(job) if dispatcher else 0.0))
+        elapsed_ms = dispatcher.unpacked(job, finished, now_ms) if dispatcher else finished.elapsed_ms
         self._stage_ms[stage] += SMOOTHING * (elapsed_ms - self._stage_ms[stage])
         self.counts["stages_run"] += 1
         self._own_trust.worked()
         if self._audits and dispatcher:
-            self._audits.worked(elapsed_ms, dispatcher.pressure >= 1)
+            self._audits.worked(elapsed_ms + finished.decode_ms, dispatcher.pressure >= 1)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
         token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
         following = Job(token, job.expires_ms, finished.data, codec=self._topology.codec)
         request, queued = self.requests.of(token), len(self.inputs)
         if request:
             request.saw(best, path)
-        if token.stage == self._topology.stage_count or (
-            verdict and self.adaptation.is_confident(stage, verdict.confidence)
-        ):
+        if token.stage == self._topology.stage_count:
             self._answer(token, finished.outputs, now_ms)
+        elif verdict and self.adaptation.is_confident(stage, verdict.confidence):
+            goes_on = dispatcher and not self.outputs and dispatcher.has_time_for(following, verdict.confidence, now_ms)
+            self.inputs.add(following) if goes_on else self._answer(token, None, now_ms)
         elif dispatcher:
             self._follow(
                 following,
@@ -421,6 +423,7 @@ class Core:
             output_queue=len(self.outputs),
             backlog_ms=self._backlog_ms(),
             work_ms=tuple(round(ms, 3) for ms in self._dispatcher.work_ms) if self._dispatcher else (),
+            decode_ms=round(self._dispatcher.decoding.usual_ms, 3) if self._dispatcher else 0.0,
             hops_ms=self.exchange.peers.hops_ms(min(sizes)) if sizes else {},
             agreement=self._audits.agreement.measured if self._audits else None,
             stage_ms=tuple(round(ms, 3) for ms in self._stage_ms),

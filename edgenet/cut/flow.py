@@ -1,5 +1,6 @@
 """Which tensors of an ONNX graph flow from its inputs, and which node needs which."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import onnx
@@ -57,6 +58,14 @@ class Flow:
             if node.op_type in _RANDOM or not self.activations.isdisjoint(self.reads[index]):
                 self.activations.update(filter(None, node.output))
                 self.active_nodes.append(index)
+
+    def readers(self) -> defaultdict[str, list[NodeProto]]:
+        """For each tensor, the nodes that read it."""
+        found = defaultdict(list)
+        for node, names in zip(self.nodes, self.reads, strict=True):
+            for name in names:
+                found[name].append(node)
+        return found
 
     def ancestors(self, names: Iterable[str], given: Iterable[str] = ()) -> set[int]:
         """The nodes that compute these tensors from the `given` ones."""

@@ -10,6 +10,8 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from edgenet.cut.flow import subgraphs
 
 PREFIX = "edgenet/"
+# The orders of axes that move a feature map's channels to the end, and back.
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 class Graft:
@@ -27,6 +29,9 @@ class Graft:
         name = f"{PREFIX}{operator}{len(self._graph.node)}"
         self._graph.node.append(helper.make_node(operator, inputs, [output or name], name, **attributes))
         return output or name
+
+    def transposed(self, tensor: str, *order: int, output: str = "") -> str:
+        return self.add("Transpose", tensor, perm=order, output=output)
 
     def giving(self, outputs: Sequence[str]) -> ModelProto:
         """The model, with these float32 matrices as its only outputs."""

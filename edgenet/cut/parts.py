@@ -1,11 +1,13 @@
 """Cuts an ONNX model into a chain of self-contained models."""
 
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from onnx import ModelProto, helper
 
 from edgenet.cut.flow import Flow
+from edgenet.cut.graft import TO_NCHW, TO_NHWC, Graft, rename
 from edgenet.errors import InputError
 
 
@@ -37,6 +39,23 @@ def split(flow: Flow, ends: Sequence[Sequence[str]], results: Collection[str] = 
         parts.append(Part(extract(flow, nodes, sorted(taken), outputs), tuple(sorted(alive))))
         alive = (alive - set(outputs)) | taken
     return parts[::-1]
+
+
+def with_channels_last(part: Part, names: Collection[str]) -> Part:
+    """The same part, taking and giving these feature maps with their channels at the end."""
+    graph = (model := Graft(part.model).model).graph
+    for is_input, declared in [(True, one) for one in graph.input] + [(False, one) for one in graph.output]:
+        if (name := declared.name) in names:
+            rename(graph, name, inner := f"{name}/nchw")
+            declared.name, axes = name, declared.type.tensor_type.shape.dim
+            moved = [copy.copy(axes[axis]) for axis in TO_NHWC]
+            del axes[:]
+            axes.extend(moved)
+            if is_input:
+                graph.node.insert(0, helper.make_node("Transpose", [name], [inner], perm=TO_NCHW))
+            else:
+                graph.node.append(helper.make_node("Transpose", [inner], [name], perm=TO_NHWC))
+    return Part(model, part.passes)
 
 
 def extract(flow: Flow, nodes: Sequence[int], inputs: Sequence[str], outputs: Sequence[str]) -> ModelProto:

@@ -2,9 +2,10 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import ModelProto
 from onnxruntime import quantization as q
@@ -25,11 +26,18 @@ class _Examples(q.CalibrationDataReader):  # type: ignore[misc]
         return next(self._examples, None)
 
 
-def quantise(model: ModelProto, examples: Iterable[Tensors], per_channel: bool, skipped: Sequence[str]) -> ModelProto:
-    """Activations become uint8, over the mean of each example's range, which one outlier cannot stretch.
+def quantise(
+    model: ModelProto,
+    example: Tensors,
+    ranges: Mapping[str, tuple[float, float]],
+    per_channel: bool,
+    skipped: Sequence[str],
+) -> ModelProto:
+    """Activations become uint8 over their `ranges`. One that has none gets its range in the example.
 
     Weights get 7 bits, so that an x86 CPU without VNNI cannot saturate and gives the answers that were measured.
     """
+    overrides = {name: [{"rmin": np.float32(low), "rmax": np.float32(high)}] for name, (low, high) in ranges.items()}
     logging.disable(logging.WARNING)  # It gives advice through the root logger.
     try:
         with tempfile.TemporaryDirectory(prefix="edgenet-") as folder:
@@ -38,13 +46,13 @@ def quantise(model: ModelProto, examples: Iterable[Tensors], per_channel: bool, 
             q.quantize_static(
                 source,
                 result,
-                _Examples(examples),
+                _Examples([example]),
                 op_types_to_quantize=OPERATORS,
                 per_channel=per_channel,
                 reduce_range=True,
                 activation_type=q.QuantType.QUInt8,
                 nodes_to_exclude=list(skipped),
-                extra_options={"CalibMovingAverage": True},
+                extra_options={"TensorQuantOverrides": overrides},
             )
             return onnx.load(result)
     except Exception as error:  # It has no error class of its own.

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from edgenet.bundle.arrays import Input, given_arrays
 from edgenet.bundle.manifest import EXAMPLE, Bundle
+from edgenet.bundle.pictures import COPY_FORMATS, Picture
 from edgenet.engine.sessions import Processor, RunFailed, Session
 from edgenet.errors import InputError
 from edgenet.topology.schema import OutputKeys
@@ -30,12 +31,12 @@ class Engine:
         self, bundle: Bundle, processor: Processor, held: Collection[int] | None = None, time_all: bool = False
     ) -> None:
         """Loads the `held` stages, or all. With `time_all` it also times, and then lets go of, the others."""
-        self._manifest = manifest = bundle.manifest
+        self.manifest = manifest = bundle.manifest
         held = range(bundle.stage_count) if held is None else held
         self._sessions: dict[str, Session] = {}
         self.top_k = OutputKeys().top_k
         # As at warm-up.
-        self._code_shapes: dict[int, tuple[int, ...]] = {}
+        self._code_shapes: dict[tuple[int, str], tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
         # What a token carries into each stage, for a picture of noise or the bundle's example.
         self.examples: list[Tensors] = []
@@ -56,14 +57,14 @@ class Engine:
         self.precision = "+".join(dict.fromkeys(session.precision for session in sessions))
         self.warnings = list(dict.fromkeys(text for session in sessions for text in session.warnings))
         for index, example in enumerate(self.examples):
-            if bottleneck := manifest.stages[index].bottleneck:
+            for codec, bottleneck in manifest.stages[index].bottlenecks.items():
                 for file in (bottleneck.encoder, bottleneck.decoder):
                     self._sessions[file] = Session(bundle.folder / file, processor, manifest.files[file])
                 with _damage_to(bundle, index):
-                    self.unpack(index, self.pack(index, example, "bottleneck"))
+                    self.unpack(index, self.pack(index, example, codec))
 
     def prepare(self, data: Input) -> Tensors:
-        manifest = self._manifest
+        manifest = self.manifest
         if manifest.inputs and (arrays := given_arrays(data, manifest.inputs, bool(manifest.preprocess))) is not None:
             return arrays
         if manifest.preprocess is None or isinstance(data, Mapping):
@@ -73,7 +74,7 @@ class Engine:
 
     def run(self, index: int, tensors: Tensors) -> tuple[Tensors, Verdict | None]:
         """The tensors that are alive after the stage, and what its exit says."""
-        stage = self._manifest.stages[index]
+        stage = self.manifest.stages[index]
         known = {**tensors, **self._sessions[stage.file].run(tensors)}
         try:
             passed = {name: known[name] for name in stage.passes}
@@ -97,8 +98,8 @@ class Engine:
     def _verdict(self, exit: int, scores: NDArray[Any], temperature: float) -> Verdict:
         """The confidence is the highest softmax probability, as in the thesis."""
         scores = scores.ravel().astype(np.float64)
-        if len(scores) != len(self._manifest.labels):
-            raise RunFailed(f"exit {exit} gave {len(scores)} scores for {len(self._manifest.labels)} labels")
+        if len(scores) != len(self.manifest.labels):
+            raise RunFailed(f"exit {exit} gave {len(scores)} scores for {len(self.manifest.labels)} labels")
         label = int(scores.argmax())
         if not math.isfinite(scores[label]):
             raise RunFailed(f"exit {exit} gave scores that are not finite")
@@ -107,29 +108,38 @@ class Engine:
         others = (-scores).argsort(kind="stable")[1 : self.top_k].tolist()
         return Verdict(exit, label, confidence, tuple((other, odds.item(other) * confidence) for other in others))
 
-    def has_bottleneck(self, index: int) -> bool:
-        return self._manifest.stages[index].bottleneck is not None
+    def codec_for(self, index: int, codec: str) -> str:
+        """The codec itself, or what stands in for it where the stage lacks that bottleneck."""
+        own = self.manifest.stages[index].bottlenecks
+        return codec if codec in ("raw", *own) else "bottleneck" if own and codec != "uint8" else "uint8"
+
+    def pack_input(self, data: Input, codec: str) -> tuple[WireTensor, ...]:
+        """For a peer to run stage 0: a picture as a copy at the model's size, and anything else as tensors."""
+        if codec not in COPY_FORMATS or not self.manifest.preprocess:
+            return self.pack(0, self.prepare(data), "raw")
+        return (codecs.as_file(self.manifest.preprocess.copy(cast(Picture, data), codec), codec),)
 
     def pack(self, index: int, tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
         """Encodes the input of a stage for a link. What a bottleneck does not cover goes as uint8."""
-        bottleneck = self._manifest.stages[index].bottleneck
-        if codec != "bottleneck" or bottleneck is None:
-            return codecs.encode(tensors, "raw" if codec == "raw" else "uint8")
+        codec = self.codec_for(index, codec)
+        bottleneck = self.manifest.stages[index].bottlenecks.get(codec)
+        if bottleneck is None:
+            return codecs.encode(tensors, codec)
         code = self._sessions[bottleneck.encoder].run({TENSOR: tensors[bottleneck.tensor]})
         rest = {name: array for name, array in tensors.items() if name != bottleneck.tensor}
         return (replace(codecs.encode(code, "raw")[0], codec=codec), *codecs.encode(rest, "uint8"))
 
     def unpack(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
-        bottleneck = self._manifest.stages[index].bottleneck
+        bottleneck = self.manifest.stages[index].bottlenecks.get(packed[0].codec) if packed else None
         limit = codecs.MAX_TENSOR_BYTES
-        if not self._manifest.inputs:  # Its pictures all get one size, and so its tokens hardly vary.
+        if not self.manifest.inputs:  # Its pictures all get one size, and so its tokens hardly vary.
             limit = min(limit, 4 * sum(array.nbytes for array in self.examples[index].values()))
         if index == 0 and packed and packed[0].name == codecs.FILE:
             return self.prepare(packed[0].data)
-        if bottleneck is None or not packed or packed[0].codec != "bottleneck":
+        if bottleneck is None:
             return codecs.decode(packed, limit)
         tensors = codecs.decode([replace(packed[0], codec="raw", name=CODE), *packed[1:]], limit)
-        if self._code_shapes.setdefault(index, packed[0].shape) != packed[0].shape:
+        if self._code_shapes.setdefault((index, packed[0].codec), packed[0].shape) != packed[0].shape:
             raise codecs.Malformed("a bottleneck's code of the wrong shape")
         decoded = self._sessions[bottleneck.decoder].run({CODE: tensors.pop(CODE)})
         return {**tensors, bottleneck.tensor: decoded[TENSOR]}

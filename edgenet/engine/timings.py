@@ -2,17 +2,21 @@
 
 import fcntl
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from msgspec import Struct, json
+from PIL import Image
 
 from edgenet.bundle.manifest import Bundle
+from edgenet.bundle.pictures import COPY_FORMATS
 from edgenet.engine.sessions import Processor, cache_folder
 from edgenet.engine.stages import WARM_UP_RUNS, Engine, least_ms
-from edgenet.wire.tensors import CodecCost
+from edgenet.topology.schema import CODECS
+from edgenet.wire.tensors import CodecCost, WireTensor
 
-ALL_CODECS = ("raw", "uint8", "bottleneck")
 RECORDING_S = 1.0
 
 
@@ -23,45 +27,53 @@ class Timings(Struct, frozen=True):
 
     @classmethod
     def of(cls, engine: Engine, codecs: Sequence[str]) -> "Timings":
-        """A picture is never encoded with loss, and a bottleneck serves only the stage that has it."""
+        """A bottleneck serves only the stage that has it. An input has codecs of its own, whichever are asked for."""
+
+        def cost(stage: int, pack: Callable[[], tuple[WireTensor, ...]]) -> CodecCost:
+            packed = pack()
+            size = sum(len(tensor.data) for tensor in packed)
+            return CodecCost(size, least_ms(pack), least_ms(engine.unpack, stage, packed))
+
         timed = []
         for stage, tensors in enumerate(engine.examples):
-            own = {}
-            for codec in codecs if stage else ["raw"]:
-                if codec != "bottleneck" or engine.has_bottleneck(stage) or len(codecs) == 1:
-                    packed = engine.pack(stage, tensors, codec)
-                    times = least_ms(engine.pack, stage, tensors, codec), least_ms(engine.unpack, stage, packed)
-                    own[codec] = CodecCost(sum(len(tensor.data) for tensor in packed), *times)
-            timed.append(own)
+            usable = [codec for codec in codecs if engine.codec_for(stage, codec) == codec or len(codecs) == 1]
+            timed.append({one: cost(stage, partial(engine.pack, stage, tensors, one)) for one in usable if stage})
+        timed[0]["raw"] = cost(0, partial(engine.pack, 0, engine.examples[0], "raw"))
+        if preprocess := engine.manifest.preprocess:
+            # Blurred, because plain noise makes a JPEG several times as large as a photograph does.
+            noise = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
+            picture = Image.fromarray(noise).resize((preprocess.width, preprocess.height))
+            timed[0] |= {codec: cost(0, partial(engine.pack_input, picture, codec)) for codec in COPY_FORMATS}
         return cls(list(engine.stage_ms), timed)
 
     def only(self, codecs: Sequence[str]) -> "Timings":
-        """As if measured for these alone. Where a stage has no bottleneck, that codec is uint8."""
+        """As if measured for these alone."""
         kept = [
-            {name: own[name] for name in codecs if name in own} or {codecs[0]: own.get("uint8", own["raw"])}
-            for own in self.codecs[1:]
+            {name: own[name] for name in codecs if name in own} or {codecs[0]: self.codec(stage, codecs[0])}
+            for stage, own in enumerate(self.codecs)
         ]
-        return Timings(self.stage_ms, [self.codecs[0], *kept])
+        return Timings(self.stage_ms, [self.codecs[0], *kept[1:]])
 
     def slowed(self, model_ms: float) -> "Timings":
-        """One factor for stages and codecs, applied to their times at warm-up.
+        """One factor for stages and their tokens' codecs, applied to their times at warm-up. Inputs are not slowed.
 
         Applying it to each live time would multiply every pause of this machine by the factor too.
         """
         factor = model_ms / sum(self.stage_ms)
         codecs = [
             {name: CodecCost(one.size, factor * one.pack_ms, factor * one.unpack_ms) for name, one in own.items()}
-            for own in self.codecs
+            for own in self.codecs[1:]
         ]
-        return Timings([factor * ms for ms in self.stage_ms], codecs)
+        return Timings([factor * ms for ms in self.stage_ms], [self.codecs[0], *codecs])
 
     def codec(self, stage: int, codec: str) -> CodecCost:
+        """Where the stage lacks that bottleneck, the cost of what stands in for it."""
         own = self.codecs[stage]
-        return own.get(codec) or own.get("uint8") or next(iter(own.values()))
+        return own.get(codec) or own.get(codec.removesuffix("_small")) or own.get("uint8") or next(iter(own.values()))
 
 
 def recording_folder(bundle: Bundle) -> Path:
-    folder = cache_folder() / "recordings" / bundle.model_id
+    folder = cache_folder() / "recordings-2" / bundle.model_id
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -72,7 +84,7 @@ def recorded_timings(bundle: Bundle) -> Timings:
         fcntl.flock(file, fcntl.LOCK_EX)
         if not file.seek(0, 2):
             engine = Engine(bundle, Processor(["cpu"], threads=1))
-            file.write(json.encode(Timings(_in_turn_ms(engine), Timings.of(engine, ALL_CODECS).codecs)))
+            file.write(json.encode(Timings(_in_turn_ms(engine), Timings.of(engine, CODECS).codecs)))
         file.seek(0)
         return json.decode(file.read(), type=Timings)
 

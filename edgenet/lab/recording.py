@@ -1,15 +1,19 @@
 """What the real model says of each input, and how long it takes here: measured once, for the simulator."""
 
+import fcntl
 import hashlib
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import msgspec
 from msgspec import Struct
 
 from edgenet.build.progress import track
+from edgenet.bundle.arrays import is_picture
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import Bundle
+from edgenet.bundle.pictures import COPY_FORMATS
 from edgenet.engine.sessions import Processor, RunFailed
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import Timings, recorded_timings, recording_folder
@@ -22,17 +26,23 @@ from edgenet.wire.tensors import Tensors
 class Record(Struct, frozen=True, array_like=True):
     digest: str
     size: int
-    # Each exit's; and the same after a first token that went through the bottleneck. uint8 is taken as exact.
-    exact: list[Verdict | None] = []
-    coded: list[Verdict | None] = []
+    # What each exit says: under "raw", and after each lossy codec that was needed. uint8 is taken as exact.
+    verdicts: dict[str, list[Verdict | None]] = {}
     # Of each token in uint8, which depends on the picture.
     uint8_bytes: list[int] = []
+    # Of each copy at the model's size; and the time to make the model's input from the file.
+    copy_bytes: dict[str, int] = {}
+    decode_ms: float = 0.0
     error: str | None = None
 
 
 class Recording:
-    def __init__(self, bundle: Bundle) -> None:
-        self._bundle, self._folder = bundle, recording_folder(bundle)
+    def __init__(self, bundle: Bundle, inputs: InputSet) -> None:
+        self._bundle, self._inputs, self._path = bundle, inputs, recording_folder(bundle) / "records.json"
+        self._known, self._has_news = {one.digest: one for one in self._stored()}, False
+
+    def _stored(self) -> list[Record]:
+        return msgspec.json.decode(self._path.read_bytes(), type=list[Record]) if self._path.exists() else []
 
     @cached_property
     def _engine(self) -> Engine:
@@ -41,41 +51,59 @@ class Recording:
     def timings(self) -> Timings:
         return recorded_timings(self._bundle)
 
-    def records(self, inputs: InputSet, names: Iterable[str]) -> dict[str, Record]:
-        path = self._folder / "records.json"
-        known = (
-            {one.digest: one for one in msgspec.json.decode(path.read_bytes(), type=list[Record])}
-            if path.exists()
-            else {}
-        )
-        count, records = len(known), {}
+    def records(self, names: Iterable[str]) -> dict[str, Record]:
+        records = {}
         try:
             for name in track(list(dict.fromkeys(names)), "Recording the model's answers"):
                 try:
-                    data = inputs.read(name)
+                    data = self._inputs.read(name)
                     digest = hashlib.sha256(data).hexdigest()[:24]
-                    records[name] = known[digest] = known.get(digest) or self._record(digest, data)
+                    records[name] = self._known[digest] = self._known.get(digest) or self._record(digest, data)
                 except (InputError, RunFailed) as error:
                     records[name] = Record("", 0, error=str(error))
         finally:
-            if len(known) > count:
-                with replacing(path) as draft:
-                    draft.write_bytes(msgspec.json.encode(list(known.values())))
+            self.save()
         return records
 
-    def _record(self, digest: str, data: bytes) -> Record:
-        engine = self._engine
-        first, verdict = engine.run(0, engine.prepare(data))
-        exact, sizes = self._onward(first)
-        coded = exact
-        if self._bundle.stage_count > 1 and engine.has_bottleneck(1):
-            coded, _ = self._onward(engine.unpack(1, engine.pack(1, first, "bottleneck")), measure=False)
-        return Record(digest, len(data), [verdict, *exact], [verdict, *coded], [0, *sizes])
+    def verdicts(self, name: str, record: Record, codec: str) -> list[Verdict | None]:
+        """What each exit says after the picture, or its first token, has gone through a codec."""
+        if codec not in record.verdicts:
+            engine, data = self._engine, self._inputs.read(name)
+            is_copy = codec in COPY_FORMATS
+            tensors = engine.unpack(0, engine.pack_input(data, codec)) if is_copy else engine.prepare(data)
+            record.verdicts[codec] = [verdict for _, verdict in self._stages(tensors, "raw" if is_copy else codec)]
+            self._has_news = True
+        return record.verdicts[codec]
 
-    def _onward(self, tensors: Tensors, measure: bool = True) -> tuple[list[Verdict | None], list[int]]:
-        verdicts, sizes = [], []
-        for stage in range(1, self._bundle.stage_count):
-            sizes += [sum(len(one.data) for one in self._engine.pack(stage, tensors, "uint8"))] if measure else []
+    def save(self) -> None:
+        """Keeps what other simulations have recorded meanwhile."""
+        if not self._has_news:
+            return
+        with self._path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            merged = {one.digest: one for one in self._stored()}
+            for digest, record in self._known.items():
+                merged.setdefault(digest, record).verdicts.update(record.verdicts)
+            with replacing(self._path) as draft:
+                draft.write_bytes(msgspec.json.encode(list(merged.values())))
+        self._has_news = False
+
+    def _record(self, digest: str, data: bytes) -> Record:
+        engine, preprocess = self._engine, self._bundle.manifest.preprocess
+        # The thread's own time, which other processes do not add to.
+        started_s = time.thread_time()
+        tensors = engine.prepare(data)
+        decode_ms = round(1000 * (time.thread_time() - started_s), 2)
+        tokens, verdicts = zip(*self._stages(tensors, "raw"), strict=True)
+        packed = [engine.pack(stage, token, "uint8") for stage, token in enumerate(tokens[:-1], 1)]
+        sizes = [0, *(sum(len(tensor.data) for tensor in one) for one in packed)]
+        copies = {one: len(preprocess.copy(data, one)) for one in COPY_FORMATS if preprocess and is_picture(data)}
+        self._has_news = True
+        return Record(digest, len(data), {"raw": list(verdicts)}, sizes, copies, decode_ms)
+
+    def _stages(self, tensors: Tensors, first_codec: str) -> Iterator[tuple[Tensors, Verdict | None]]:
+        for stage in range(self._bundle.stage_count):
+            if stage == 1 and first_codec != "raw":
+                tensors = self._engine.unpack(1, self._engine.pack(1, tensors, first_codec))
             tensors, verdict = self._engine.run(stage, tensors)
-            verdicts.append(verdict)
-        return verdicts, sizes
+            yield tensors, verdict

@@ -25,15 +25,16 @@ from edgenet.lab.recorder import Recorder
 from edgenet.lab.recording import Recording
 from edgenet.wire.messages import Vitals
 from edgenet.wire.results import Reason
-from edgenet.wire.tensors import WireTensor
+from edgenet.wire.tensors import FILE, WireTensor
 from edgenet.wire.topics import Address
 
 # Through a broker on an unlimited link; and about what a topic adds to a message.
 HOP_MS = 0.15
 TOPIC_BYTES = 40
 MEET_PERIODS = 3
-# What stands in for a picture or a token's tensors: the input's number, and whether a bottleneck has changed it.
-_STAND_IN = struct.Struct("I?")
+# What stands in for a picture or a token's tensors: the input's number, and the last lossy codec that changed it.
+_STAND_IN = struct.Struct("IB")
+_CHANGES = ("raw", "resized_jpeg", "bottleneck", "bottleneck_small")
 
 
 @dataclass
@@ -62,9 +63,10 @@ class Simulation:
     def __init__(self, bundle: Bundle, recorder: Recorder) -> None:
         self._recorder, self._schedule = recorder, recorder.schedule
         topology, seed = recorder.topology, recorder.schedule.feed.seed
-        recording = Recording(bundle)
-        records = recording.records(self._schedule.inputs, (arrival.name for arrival in self._schedule))
-        self._numbers, self._records = {name: number for number, name in enumerate(records)}, list(records.values())
+        self._recording = recording = Recording(bundle, self._schedule.inputs)
+        records = recording.records(arrival.name for arrival in self._schedule)
+        self._numbers, self._records = {name: number for number, name in enumerate(records)}, list(records.items())
+        self._has_bottleneck = any(stage.bottlenecks for stage in bundle.manifest.stages)
         self._gossip_ms = topology.policy.gossip_ms
         self.now_ms, self._start_ms = 0.0, 1500 + MEET_PERIODS * self._gossip_ms
         self._due: list[tuple[float, int, Callable[[], None]]] = []
@@ -89,6 +91,7 @@ class Simulation:
         while len(tally) < total:
             self.now_ms, _, call = heapq.heappop(self._due)
             call()
+        self._recording.save()
         for node in self.nodes.values():
             self._recorder.add_state(node.name, node.core.state(self.now_ms), self._in_run_s(self.now_ms))
 
@@ -112,8 +115,8 @@ class Simulation:
 
     def _arrive(self, node: _Node, arrival: Arrival, rest: Iterator[Arrival]) -> None:
         number, is_paced = self._numbers[arrival.name], arrival.time_s is not None
-        record = self._records[number]
-        data, fault = _stand_in(number, False, record.size), (Reason.BAD_INPUT, record.error) if record.error else None
+        _, record = self._records[number]
+        data, fault = _stand_in(number, 0, record.size), (Reason.BAD_INPUT, record.error) if record.error else None
         ticket = _Ticket(arrival.name, self.now_ms, None if is_paced else rest)
         self._handle(
             node, ev.InputArrived(ticket, printable(arrival.name), data, self.now_ms if is_paced else None, fault)
@@ -160,24 +163,30 @@ class Simulation:
 
     def _run_stage(self, node: _Node, order: ev.RunStage) -> None:
         data = order.data if isinstance(order.data, bytes) else order.packed[0].data
-        number, is_coded = _STAND_IN.unpack_from(data)
-        record, stage, timings = self._records[number], order.stage, node.timings
-        elapsed_ms = timings.stage_ms[stage]
-        elapsed_ms += timings.codec(stage, order.packed[0].codec).unpack_ms if order.packed else 0
-        verdict = (record.coded if is_coded else record.exact)[stage]
-        outputs = () if verdict is None and stage == len(record.exact) - 1 else None
-        finished = ev.StageFinished(_STAND_IN.pack(number, is_coded), verdict, elapsed_ms, outputs)
+        number, change = _STAND_IN.unpack_from(data)
+        (name, record), stage, timings = self._records[number], order.stage, node.timings
+        codec = order.packed[0].codec if order.packed else "raw"
+        unpack_ms = timings.codec(stage, codec).unpack_ms if order.packed else 0.0
+        if stage == 0 and codec == "raw":
+            unpack_ms = record.decode_ms
+        verdict = self._recording.verdicts(name, record, _CHANGES[change])[stage]
+        outputs = () if verdict is None and stage == len(timings.stage_ms) - 1 else None
+        elapsed_ms, decode_ms = unpack_ms + timings.stage_ms[stage], 0.0 if stage else unpack_ms
+        finished = ev.StageFinished(_STAND_IN.pack(number, change), verdict, elapsed_ms, outputs, decode_ms)
         self._at(self.now_ms + elapsed_ms, partial(self._handle, node, finished))
 
     def _pack(self, node: _Node, stage: int, data: bytes, codec: str) -> None:
-        number, is_coded = _STAND_IN.unpack_from(data)
-        cost = node.timings.codecs[stage][codec]
-        is_coding = codec == "bottleneck" and stage == 1
-        size = int(cost.size) if codec == "raw" or is_coding else self._records[number].uint8_bytes[stage]
-        tensor = WireTensor(
-            name="x", dtype="uint8", shape=(), codec=codec, data=_stand_in(number, is_coded or is_coding, size)
-        )
-        self._at(self.now_ms + cost.pack_ms, partial(self._handle, node, ev.TensorsPacked((tensor,))))
+        number, change = _STAND_IN.unpack_from(data)
+        (_, record), cost = self._records[number], node.timings.codecs[stage][codec]
+        size, pack_ms = int(cost.size), cost.pack_ms
+        if stage == 0:
+            size, pack_ms = record.copy_bytes[codec], record.decode_ms + pack_ms
+        elif codec == "uint8" or (codec != "raw" and not (stage == 1 and self._has_bottleneck)):
+            size, codec = record.uint8_bytes[stage], "uint8"
+        data = _stand_in(number, _CHANGES.index(codec) if codec in _CHANGES[1:] else change, size)
+        tensor = WireTensor(name="x" if stage else FILE, dtype="uint8", shape=(), codec=codec, data=data)
+        packed = ev.TensorsPacked((tensor,), 0.0 if stage else pack_ms)
+        self._at(self.now_ms + pack_ms, partial(self._handle, node, packed))
 
     def _publish(self, node: _Node, order: ev.Publish) -> None:
         at_ms = node.outward.arrival_ms(TOPIC_BYTES + len(order.payload), order.kind in BULK, self.now_ms)
@@ -195,5 +204,5 @@ class Simulation:
                     self._at(at_ms, partial(self._handle, node, message))
 
 
-def _stand_in(number: int, is_coded: bool, size: int) -> bytes:
-    return _STAND_IN.pack(number, is_coded).ljust(size, b"\0")
+def _stand_in(number: int, change: int, size: int) -> bytes:
+    return _STAND_IN.pack(number, change).ljust(size, b"\0")

@@ -29,8 +29,8 @@ def mistakes(topology: Topology) -> list[str]:
 
 def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
     policy = topology.policy
-    if policy.codec == "bottleneck" and not any(stage.bottleneck for stage in manifest.stages):
-        yield 'the codec is "bottleneck", but the model has none. Build it with --bottleneck.'
+    if policy.codec.startswith("bottleneck") and not any(stage.bottlenecks for stage in manifest.stages):
+        yield f'the codec is "{policy.codec}", but the model has none. Build it with --bottleneck.'
     if policy.min_agreement:
         if policy.scheduler != "deadline" or policy.adapt != "threshold" or not manifest.labels:
             yield 'policy.min_agreement needs a classifier, scheduler = "deadline" and adapt = "threshold".'

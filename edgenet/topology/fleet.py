@@ -13,7 +13,7 @@ from edgenet.errors import InputError, suggest
 from edgenet.files import expanded
 from edgenet.tomlfile import given_keys
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.topology.schema import Emulate, Policy, TopologyFile
+from edgenet.topology.schema import CODECS, Emulate, Policy, TopologyFile
 
 THESIS_THRESHOLD_MIN = 0.5
 DEFAULT_DEADLINE_MS = 500.0
@@ -117,10 +117,14 @@ class Topology:
         return (DEFAULT_DEADLINE_MS if self.schedules_by_time else 0.0) if given is None else given
 
     @property
+    def chooses_codec(self) -> bool:
+        """Whether the scheduler may pick any codec, lossy ones included."""
+        return self.schedules_by_time and self.policy.codec == "auto" and self.is_classifier
+
+    @property
     def codecs(self) -> list[str]:
         """Those that a token may be sent in."""
-        chooses = self.schedules_by_time and self.policy.codec == "auto" and self.is_classifier
-        return ["raw", "uint8", "bottleneck"] if chooses else [self.codec]
+        return list(CODECS) if self.chooses_codec else [self.codec]
 
     @property
     def codec(self) -> str:

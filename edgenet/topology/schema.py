@@ -1,6 +1,6 @@
 """Every key of the topology file, with its type, range and default. docs/topology.md says what each means."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, field, structs
 
@@ -18,7 +18,8 @@ Duration = Annotated[float, Meta(ge=0, le=3_600_000)]
 Period = Annotated[float, Meta(ge=0.01, le=3_600_000)]
 
 Provider = Literal["tensorrt", "cuda", "cpu"]
-Codec = Literal["auto", "raw", "uint8", "bottleneck"]
+Codec = Literal["auto", "raw", "uint8", "bottleneck", "bottleneck_small"]
+CODECS: tuple[str, ...] = get_args(Codec)[1:]
 Precision = Literal["auto", "fp32", "fp16"]
 
 

@@ -22,7 +22,7 @@ class Measure(Struct, frozen=True, kw_only=True):
 
     id: Name
     node: Name
-    codec: Literal["raw", "uint8", "bottleneck"] = "raw"
+    codec: Literal["raw", "uint8", "bottleneck", "bottleneck_small"] = "raw"
     # The width and height of a usual input, whose decoding counts as part of stage 0.
     picture: tuple[Side, Side] | None = None
     specimens: Annotated[tuple[Specimen, ...], Meta(max_length=100)] = ()

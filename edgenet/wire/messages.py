@@ -42,6 +42,8 @@ class Token(Struct, frozen=True, kw_only=True):
     remaining_ms: Ms
     # How far down its ladder of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
     floor: Share = 0.0
+    # Its input came at a time of its own, so answering it sooner would not bring the next one sooner.
+    is_scheduled: bool = False
     tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] = ()
 
 
@@ -160,6 +162,7 @@ class State(Struct, frozen=True, kw_only=True):
     backlog_ms: Ms = 0
     stage_ms: tuple[Ms, ...] = ()
     work_ms: tuple[Ms, ...] = ()
+    decode_ms: Ms = 0
     link_ms: dict[Name, Ms] = {}
     hops_ms: dict[Name, Ms] = {}
     # For each peer, the tokens and bytes sent there since it came online.

@@ -1,4 +1,7 @@
-"""Named, typed tensors as bytes: `raw` is exact, `uint8` is per-channel quantisation followed by zstd."""
+"""Named, typed tensors as bytes: `raw` is exact, `uint8` is 8-bit levels followed by zstd.
+
+Floats are rounded to those levels channel by channel. Integers go that way only where it keeps them exact.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,8 +19,9 @@ DTYPES = {name: np.dtype(name).newbyteorder("<") for name in (*_NAMES, "float16"
 # NumPy works a name out anew each time, which takes longer than copying a small tensor.
 _NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
 _SCALE = DTYPES["float32"]
+_EXACT_IN_FLOAT32 = 2**24
 
-# The name of a tensor that holds an input's file as it came. No ONNX tensor has it.
+# The name of a tensor that holds an input's file, as it came or as a smaller copy. No ONNX tensor has it.
 FILE = ""
 
 Tensors: TypeAlias = Mapping[str, NDArray[Any]]
@@ -43,12 +47,18 @@ class CodecCost(Struct, frozen=True):
     unpack_ms: float
 
 
+def as_file(data: bytes, codec: str = "raw") -> WireTensor:
+    return WireTensor(name=FILE, dtype="uint8", shape=(len(data),), codec=codec, data=data)
+
+
 def encode(tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
     return tuple(_encode(name, array, codec) for name, array in tensors.items())
 
 
 def _encode(name: str, array: NDArray[Any], codec: str) -> WireTensor:
-    data = _quantise(array) if codec == "uint8" and array.dtype.kind == "f" and array.size else None
+    data = None
+    if codec == "uint8" and array.size:
+        data = _quantise(array) if array.dtype.kind == "f" else _compress(array)
     dtype = _NAME_OF.get(array.dtype) or array.dtype.name
     return WireTensor(
         name=name,
@@ -95,6 +105,16 @@ def _quantise(array: NDArray[Any]) -> bytes | None:
     return b"".join([scales.tobytes(), zstandard.compress(levels.tobytes(), 1)])
 
 
+def _compress(array: NDArray[Any]) -> bytes | None:
+    """Integers, as levels with a step of 1. None if they do not fit 8 bits, or are too few to gain from it."""
+    low, high = (0, 255) if array.dtype == np.uint8 else (int(array.min()), int(array.max()))
+    if high - low > 255 or max(-low, high) > _EXACT_IN_FLOAT32:
+        return None
+    levels = array if array.dtype == np.uint8 else (array.astype(np.int32) - low).astype(np.uint8)
+    data = np.repeat([low, 1], _groups(array.shape)).astype(_SCALE).tobytes() + zstandard.compress(levels.tobytes(), 1)
+    return data if len(data) < array.nbytes else None
+
+
 def _dequantise(tensor: WireTensor) -> NDArray[Any]:
     groups = _groups(tensor.shape)
     low, step = np.frombuffer(tensor.data, _SCALE, 2 * groups).reshape(2, groups, 1)
@@ -102,6 +122,8 @@ def _dequantise(tensor: WireTensor) -> NDArray[Any]:
     if zstandard.frame_content_size(frame) != math.prod(tensor.shape):
         raise ValueError("the compressed size does not match the shape")
     levels = np.frombuffer(zstandard.decompress(frame), np.uint8).reshape(groups, -1)
+    if not low.any() and (step == 1).all():
+        return levels
     with np.errstate(all="ignore"):
         values: NDArray[Any] = levels * step + low
     return values

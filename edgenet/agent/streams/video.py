@@ -4,6 +4,7 @@ One thread reads packets as they come, so that nothing piles up in the socket, a
 falls behind, it jumps to the next key frame.
 """
 
+import math
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import av
 from PIL import Image
 
 from edgenet.agent.streams.reader import Lost, Reader
-from edgenet.bundle.pictures import MAX_PIXELS
+from edgenet.bundle.pictures import MAX_PIXELS, Frame, Size
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.topology.streams import kind_of
@@ -112,7 +113,7 @@ class VideoReader(Reader):
         for frame in frames:
             self._report("")
             own_ms = None if self._is_live or frame.pts is None else float(1000 * frame.pts * video.time_base)
-            self._hand_over(f"{self._name}/{self._number}", partial(_picture, frame), at_ms, own_ms)
+            self._hand_over(f"{self._name}/{self._number}", VideoFrame(frame), at_ms, own_ms)
             self._number += 1
 
 
@@ -154,13 +155,24 @@ class Backlog:
             yield first
 
 
-def _picture(frame: Any) -> Image.Image:
-    """Upright, as a player shows a phone's video."""
-    try:
-        image: Image.Image = frame.to_image()
+class VideoFrame(Frame):
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self.nbytes = sum(plane.buffer_size for plane in frame.planes)
+
+    def picture(self, least: Size | None) -> Image.Image:
+        """Scaling and converting the colour are one step, so only the pixels that remain are converted."""
+        frame = self._frame
+        width, height = least or (math.inf, math.inf)
+        width, height = (height, width) if frame.rotation % 180 else (width, height)
+        share = min(1.0, max(width / frame.width, height / frame.height))
+        try:
+            scaled = frame.reformat(max(1, round(share * frame.width)), max(1, round(share * frame.height)), "rgb24")
+            image = Image.fromarray(scaled.to_ndarray())
+        except (av.FFmpegError, ValueError) as error:
+            raise InputError(f"unreadable frame: {error}") from None
+        # As a player shows a phone's video.
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
-    except (av.FFmpegError, ValueError) as error:
-        raise InputError(f"unreadable frame: {error}") from None
 
 
 def _in_words(error: av.FFmpegError | OSError) -> str:

@@ -1,8 +1,6 @@
-"""Readies convolutions for int8, by the two steps of Nagel et al., "Data-Free Quantization" (2019), here with data."""
+"""Cross-layer equalisation, after Nagel et al., "Data-Free Quantization" (2019), here with data."""
 
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import networkx as nx
@@ -10,30 +8,27 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from edgenet.build.survey import session_of, with_outputs
+from edgenet.build.ranges import measure_ranges
 from edgenet.cut.flow import Flow
 from edgenet.cut.graft import PREFIX, Graft
-from edgenet.engine.quantise import WEIGHT_LEVELS
 from edgenet.wire.tensors import Tensors
 
 # Scaling a channel of their input by a positive factor scales that channel of their output alike.
 _POOLS = ("AveragePool", "GlobalAveragePool")
 _PROPORTIONAL = ("Relu", "MaxPool", "Add", *_POOLS)
 MAX_FACTOR = 16.0
-POWER = 0.5
+# At 1, every channel would fill the tensor's range, but the weights that read the tensor would round worse.
+POWER = 0.75
 
 
-class _Convolutions:
+class Convolutions:
     """Those of a copy of the model whose weights are their own to change."""
 
     def __init__(self, model: ModelProto) -> None:
         self.graft = Graft(model)
         self.flow = Flow(self.graft.model)
         self._stored = {tensor.name: tensor for tensor in self.graft.model.graph.initializer}
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node, names in zip(self.flow.nodes, self.flow.reads, strict=True):
-            for name in names:
-                self.readers[name].append(node)
+        self.readers = self.flow.readers()
         self.nodes = {
             node.output[0]: node
             for node in self.flow.nodes
@@ -56,37 +51,18 @@ class _Convolutions:
         return np.repeat(groups, outputs // len(groups), axis=0)[..., None, None]
 
 
-@dataclass
-class _Channels:
-    mean: NDArray[Any]
-    peak: NDArray[Any]
-
-
-def _measure(model: ModelProto, names: Iterable[str], examples: Iterable[Tensors]) -> dict[str, _Channels]:
-    names = sorted(set(names))
-    session = session_of(with_outputs(model, names or [model.graph.output[0].name]))
-    readings = defaultdict(list)
-    for example in examples:
-        values = session.run(example)
-        for name in names:
-            readings[name].append((values[name].mean(axis=(0, 2, 3)), np.abs(values[name]).max(axis=(0, 2, 3))))
-    return {name: _Channels(*np.mean(pairs, axis=0)) for name, pairs in readings.items()}
-
-
 def equalise(model: ModelProto, examples: Iterable[Tensors]) -> ModelProto:
     """The same function, with weak channels made stronger between convolutions: a tensor has one scale for all."""
-    convs = _Convolutions(model)
+    convs = Convolutions(model)
     tied: nx.Graph[str] = nx.Graph()
     tied.add_nodes_from(convs.nodes)
     through = {node.output[0]: node for node in convs.flow.nodes if node.op_type in _PROPORTIONAL}
     tied.add_edges_from((name, output) for output, node in through.items() for name in node.input)
     groups = [sorted(group) for group in nx.connected_components(tied) if _can_scale(group, convs, through)]
-    inputs = {node.input[0] for node in convs.nodes.values()}
-    channels = _measure(model, (name for group in groups for name in group if name in inputs), examples)
+    ranges = measure_ranges(model, examples)
     for group in groups:
-        if not (
-            peaks := [channels[name].peak / (channels[name].peak.max() + 1e-12) for name in group if name in inputs]
-        ):
+        peaks = [ranges[name].peak / (ranges[name].peak.max() + 1e-12) for name in group if name in ranges]
+        if not peaks:
             continue
         factors = np.minimum(MAX_FACTOR, (np.max(peaks, axis=0) + 1e-12) ** -POWER)
         for name in group:
@@ -100,7 +76,7 @@ def equalise(model: ModelProto, examples: Iterable[Tensors]) -> ModelProto:
     return convs.graft.model
 
 
-def _can_scale(group: set[str], convs: _Convolutions, through: dict[str, NodeProto]) -> bool:
+def _can_scale(group: set[str], convs: Convolutions, through: dict[str, NodeProto]) -> bool:
     """Made by convolutions of one width, and read only by others or, where undoing it is cheap, after a pool."""
     widths = {len(convs.get(convs.nodes[name].input[1])) for name in group if name in convs.nodes}
     for name in group:
@@ -121,18 +97,3 @@ def _undo_before(reader: NodeProto, name: str, factors: NDArray[Any], graft: Gra
     place = next(place for place, node in enumerate(nodes) if node.output == reader.output)
     nodes[place].input[:] = [plain if one == name else one for one in nodes[place].input]
     nodes.insert(place, helper.make_node("Div", [name, graft.constant(factors[:, None, None])], [plain], plain))
-
-
-def round_weights(model: ModelProto, examples: Iterable[Tensors], per_channel: bool) -> ModelProto:
-    """Rounds weights as the quantiser will, and moves each bias by what that does to the mean of its output."""
-    convs = _Convolutions(model)
-    channels = _measure(model, (node.input[0] for node in convs.nodes.values()), examples)
-    for node in convs.nodes.values():
-        exact = convs.get(node.input[1])
-        step = np.abs(exact).max(axis=(1, 2, 3) if per_channel else None, keepdims=True) / WEIGHT_LEVELS + 1e-20
-        rounded = np.rint(exact / step) * step
-        shift = ((rounded - exact) * convs.per_weight(node, channels[node.input[0]].mean)).sum(axis=(1, 2, 3))
-        convs.put(node.input[1], rounded)
-        if len(node.input) > 2:
-            convs.put(node.input[2], convs.get(node.input[2]) - shift)
-    return convs.graft.model
