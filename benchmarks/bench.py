@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import Bench
 
-PARTS = ("hops", "cores", "simulated", "side_by_side", "thesis", "shaped")
+PARTS = ("one_core", "simulated", "side_by_side", "frames", "hops", "cores", "thesis", "shaped")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Measures the figures of docs/benchmarks.md. Keep the machine idle.")

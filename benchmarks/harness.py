@@ -7,11 +7,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from scipy import stats
 
 from edgenet import plots
 from edgenet.lab.feed import schedule_at
@@ -31,11 +34,13 @@ HERE = Path(__file__).parent
 EDGENET = [sys.executable, "-m", "edgenet"]
 MODEL_MS = 102
 ON_TIME_MS = 500
-BOARDS = [f"emulate.model_ms={MODEL_MS}", "emulate.link_mbit=50", "emulate.link_delay_ms=2"]
+LINK_DELAY_MS = 2
+BOARDS = [f"emulate.model_ms={MODEL_MS}", "emulate.link_mbit=50", f"emulate.link_delay_ms={LINK_DELAY_MS}"]
 SHARED = "policy.share_inputs=true"
 EXITS_OFF = ["policy.threshold=1", "policy.adapt=none"]
 FLEETS = {1: "single", 3: "mesh3", 5: "mesh5"}
 RATES = (20, 50, 100)
+SEEDS, REAL_SEEDS = range(4), range(3)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,18 @@ class Bench:
 
 def points(share: float | None) -> str:
     return f"{100 * (share or 0):.1f}"
+
+
+def with_interval(shares: Sequence[float]) -> str:
+    """The mean in points, and half the width of its 95% confidence interval."""
+    half = stats.t.ppf(0.975, len(shares) - 1) * stats.sem(shares)
+    return f"{points(sum(shares) / len(shares))} ± {points(half)}"
+
+
+def over_seeds(simulate: Callable[[int], Any]) -> list[Any]:
+    """On every core: a simulation's result does not depend on how busy the machine is."""
+    with ProcessPoolExecutor() as pool:
+        return list(pool.map(simulate, SEEDS))
 
 
 def as_options(settings: Iterable[str]) -> list[str]:

@@ -6,16 +6,13 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import hops
 import ray
-from harness import FLEETS, RATES
 from ray import serve
-from workers import Worker, play, queue_limit, schedule_of
-
-from edgenet.bundle.manifest import open_bundle
+from workers import REPLICAS, Case, Worker, play, schedule_of
 
 QUIET = {"logging_config": {"enable_access_log": False, "log_level": "ERROR"}, "ray_actor_options": {"num_cpus": 0}}
 
@@ -30,15 +27,11 @@ class Empty:
 class Board:
     """It turns pictures away itself, as the MQTT workers do. Ray's own limits make its router wait and try again."""
 
-    def __init__(self, folder: str, exits: bool) -> None:
-        self._worker, self._thread = Worker(folder, exits), ThreadPoolExecutor(1)
-        self._places = asyncio.Semaphore(queue_limit(open_bundle(folder), exits) + 1)
+    def __init__(self, folder: str) -> None:
+        self._worker, self._thread = Worker(folder), ThreadPoolExecutor(1)
 
-    async def __call__(self, picture: bytes) -> str:
-        if self._places.locked():
-            return ""
-        async with self._places:
-            return await asyncio.wrap_future(self._thread.submit(self._worker.answer, picture))
+    async def __call__(self, job: bytes) -> str:
+        return await asyncio.wrap_future(self._thread.submit(self._worker.answer, job))
 
 
 async def hop_figures(handle: serve.handle.DeploymentHandle) -> list[float]:
@@ -58,25 +51,20 @@ async def hop_figures(handle: serve.handle.DeploymentHandle) -> list[float]:
     return [one_ms, hops.CALLS / (time.perf_counter() - started)]
 
 
-def on_time(folder: str, pictures: str) -> Iterator[tuple[int, int, bool, float]]:
+def on_time(folder: str, pictures: str, cases: Sequence[Case]) -> Iterator[float]:
     loop, replies = asyncio.new_event_loop(), {}
     threading.Thread(target=loop.run_forever, daemon=True).start()
+    handle = serve.run(Board.options(num_replicas=REPLICAS).bind(folder), route_prefix=None)
 
-    async def ask(number: int, picture: bytes) -> None:
-        replies[number] = (await handle.remote(picture), time.perf_counter())
+    async def ask(number: int, job: bytes) -> None:
+        replies[number] = (await handle.remote(job), time.perf_counter())
 
-    for devices in FLEETS:
-        for exits in (False, True):
-            board = Board.options(num_replicas=devices).bind(folder, exits)
-            handle = serve.run(board, route_prefix=None)
-            for rate in RATES:
-                schedule = schedule_of(folder, pictures, rate)
-                warm_up = schedule.inputs.read(schedule.inputs.names[0])
-                for _ in range(3 * devices):
-                    asyncio.run_coroutine_threadsafe(ask(0, warm_up), loop).result()
-                share = play(schedule, lambda *job: asyncio.run_coroutine_threadsafe(ask(*job), loop), replies)
-                yield devices, rate, exits, share
-            serve.delete("default")
+    def score(rate: int, seed: int, thresholds: Sequence[float] | None) -> float:
+        schedule = schedule_of(folder, pictures, rate, seed)
+        return play(schedule, thresholds, lambda *job: asyncio.run_coroutine_threadsafe(ask(*job), loop), replies)
+
+    score(*cases[0])  # To warm it up.
+    return (score(*case) for case in cases)
 
 
 if __name__ == "__main__":
@@ -85,7 +73,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "hops":
         figures = asyncio.run(hop_figures(serve.run(Empty.bind(), route_prefix=None)))
     else:
-        figures = list(on_time(*sys.argv[2:]))
+        figures = list(on_time(*sys.argv[2:4], json.loads(sys.argv[4])))
     serve.shutdown()
     ray.shutdown()
     print(json.dumps(figures))

@@ -1,16 +1,23 @@
-"""On-time accuracy of real processes on emulated boards: edgenet, Ray Serve, and an MQTT shared subscription."""
+"""Real processes on three emulated boards: edgenet, Ray Serve, and workers on an MQTT shared subscription.
 
+The other two get the fixed thresholds that score best on each trace in `replicas.py`, or no exits at all.
+"""
+
+import itertools
+import json
 import sys
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from harness import BOARDS, FLEETS, HERE, RATES, SHARED, Bench, on_ray, points, running, secured_broker
-from workers import SECONDS, connected, play, schedule_of
+from harness import BOARDS, HERE, MODEL_MS, RATES, REAL_SEEDS, SHARED, Bench, on_ray, running, with_interval
+from replicas import Replicas
+from workers import REPLICAS, SECONDS, Case, connected, play, schedule_of
 
 from edgenet.transport.broker import LocalBroker
 
 
-def shared_subscription(bench: Bench, devices: int, exits: bool) -> Iterator[tuple[int, int, bool, float]]:
+def shared_subscription(bench: Bench, cases: Sequence[Case]) -> Iterator[float]:
     replies: dict[int, tuple[str, float]] = {}
 
     def on_label(number: str, label: bytes) -> None:
@@ -18,47 +25,41 @@ def shared_subscription(bench: Bench, devices: int, exits: bool) -> Iterator[tup
 
     with LocalBroker("mosquitto") as broker:
         port = broker.address.port
-        command = [sys.executable, HERE / "workers.py", bench.bundle, port, "exits" if exits else "whole"]
-        with running(*[command] * devices) as workers:
+        with running(*[[sys.executable, HERE / "workers.py", bench.bundle, port]] * REPLICAS) as workers:
             for worker in workers:
                 worker.stdout.readline()
             client = connected(port, "label/+", on_label)
-            for rate in RATES:
-                schedule = schedule_of(bench.bundle, bench.pictures, rate)
-                yield (
-                    devices,
-                    rate,
-                    exits,
-                    play(schedule, lambda n, data: client.publish(f"picture/{n}", data), replies),
-                )
+            for rate, seed, thresholds in cases:
+                schedule = schedule_of(bench.bundle, bench.pictures, rate, seed)
+                yield play(schedule, thresholds, lambda n, job: client.publish(f"picture/{n}", job), replies)
             client.disconnect()
 
 
 def measure(bench: Bench) -> None:
-    shares: dict[str, dict[tuple[int, int], float]] = {"edgenet": {}}
-    checks, secured = [], []
-    for devices, fleet in FLEETS.items():
-        for rate in RATES:
-            feed = {"rate": rate, "count": rate * SECONDS}
-            runs = [bench.run(fleet, [*BOARDS, SHARED], real, **feed) for real in (True, False)]
-            shares["edgenet"][devices, rate] = runs[0].on_time_accuracy
-            rates = [f"{run.throughput_per_s:.1f}" for run in runs]
-            checks.append((devices, rate, *rates, *(points(run.on_time_accuracy) for run in runs)))
-            if devices == 3:
-                with secured_broker([fleet], ["cam1", "nano2", "nano3"]) as address:
-                    run = bench.run(fleet, [*BOARDS, SHARED, f"brokers={address}"], True, **feed)
-                secured.append((rate, points(runs[0].on_time_accuracy), points(run.on_time_accuracy)))
-    bench.table("On-time accuracy of three emulated boards, with TLS", ("Inputs/s", "Plain", "TLS"), secured)
-    header = ("Devices", "Inputs/s", "Answers/s, real", "Simulated", "On time, real", "Simulated")
-    bench.table("The simulator against real processes", header, checks)
-    workers = [row for count in FLEETS for exits in (False, True) for row in shared_subscription(bench, count, exits)]
-    for peer, rows in (("Ray Serve", on_ray("on_time", bench.bundle, bench.pictures)), ("MQTT workers", workers)):
-        for devices, rate, exits, share in rows:
-            shares.setdefault(peer + ", exits" * exits, {})[devices, rate] = share
-    rows = [(*cell, *(points(column[cell]) for column in shares.values())) for cell in shares["edgenet"]]
-    bench.table("On-time accuracy, real processes on emulated boards", ("Devices", "Inputs/s", *shares), rows)
-    for devices in FLEETS:
-        series = {name: [(rate, 100 * column[devices, rate]) for rate in RATES] for name, column in shares.items()}
-        bench.plot(
-            f"side-by-side-{devices}", series, f"Inputs a second, on {devices} emulated boards", "Right on time, %"
-        )
+    scores: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    ways = {
+        "edgenet, not shared": ([], True),
+        "edgenet, shared": ([SHARED], True),
+        "Shared, simulated": ([SHARED], False),
+    }
+    tuned, in_turn, plain = [], [], []
+    for rate, seed in itertools.product(RATES, REAL_SEEDS):
+        feed = {"rate": rate, "count": rate * SECONDS, "seed": seed}
+        for name, (settings, real) in ways.items():
+            scores[name][rate].append(bench.run("mesh3", [*BOARDS, *settings], real, **feed).on_time_accuracy)
+        replicas = Replicas(bench, [MODEL_MS] * REPLICAS, **feed)
+        tuned.append((rate, seed, replicas.best_for_all()))
+        in_turn.append((rate, seed, replicas.best_for_all(in_turn=True)))
+        plain.append((rate, seed, None))
+    peers = {
+        "Ray Serve, tuned exits": lambda: on_ray("on_time", bench.bundle, bench.pictures, json.dumps(tuned)),
+        "MQTT workers, tuned exits": lambda: shared_subscription(bench, in_turn),
+        "MQTT workers, plain int8": lambda: shared_subscription(bench, plain),
+    }
+    for name, run in peers.items():
+        for (rate, *_), share in zip(tuned, run(), strict=True):
+            scores[name][rate].append(share)
+    rows = [(rate, *(with_interval(column[rate]) for column in scores.values())) for rate in RATES]
+    bench.table("Right and on time, real processes on three emulated boards", ("Inputs/s", *scores), rows)
+    series = {name: [(rate, 100 * sum(each) / len(each)) for rate, each in one.items()] for name, one in scores.items()}
+    bench.plot("side-by-side", series, "Inputs a second, on three emulated boards", "Right on time, %")

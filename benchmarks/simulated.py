@@ -1,64 +1,93 @@
-"""In the simulator, on every picture: the schedulers against the ceiling, top speed, and a weak newcomer."""
+"""In the simulator: one board against several, edgenet against replicas, top speed, and a weak newcomer."""
 
 import itertools
-import time
+import tempfile
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-from harness import BOARDS, EXITS_OFF, FLEETS, MODEL_MS, RATES, SHARED, Bench, points
+from harness import BOARDS, EXITS_OFF, FLEETS, MODEL_MS, RATES, SHARED, Bench, over_seeds, with_interval
+from replicas import Replicas, plain_share
 
-from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
-from edgenet.lab.recording import Recording
+from edgenet.lab.traces import arrival_times, shaped
 
+COUNT = 5000
 MAX_LOSS = 0.02
+STEADY_RATES = (10, 20, 50, 75, 100, 150, 200)
+NODES = ("cam1", "nano2", "nano3")
+EQUAL, UNEQUAL = (MODEL_MS,) * 3, (MODEL_MS, MODEL_MS / 2, 3 * MODEL_MS)
+# Loads that change: for each, the seconds at each rate, over and over.
+CHANGING = {
+    "Quiet and busy: 40 s at 30/s, 10 s at 180/s": ((40, 30), (10, 180)),
+    "Steps: 10 s each at 20, 50, 100 and 200/s": ((10, 20), (10, 50), (10, 100), (10, 200)),
+    "Bursts: 9 s at 40/s, 1 s at 250/s": ((9, 40), (1, 250)),
+}
 
 
-class Ceiling:
-    """The bundle's frontier, which was chosen on validation pictures, as it turns out on these."""
-
-    def __init__(self, bench: Bench) -> None:
-        bundle = open_bundle(bench.bundle)
-        labels, recording = bundle.manifest.labels, Recording(bundle)
-        inputs = InputSet(Path(bench.pictures), labels)
-        self.stage_ms = recording.timings().slowed(MODEL_MS).stage_ms
-        records = recording.records(inputs, inputs.names)
-        confidence = np.array([[one.confidence for one in record.exact] for record in records.values()])
-        right = np.array([[labels[one.label] == inputs.truth(name) for one in records[name].exact] for name in records])
-        self._points = []
-        for point in bundle.manifest.frontier:
-            taken = (confidence > [*point.thresholds, -1]).argmax(axis=1)
-            self._points.append((np.cumsum(self.stage_ms)[taken].mean(), right[np.arange(len(taken)), taken].mean()))
-
-    def at(self, devices: int, rate: float, shared: bool) -> float:
-        """What exceeds the compute is dropped. Codecs, links and bursts cost nothing."""
-        most = np.inf if shared else 1000 / self.stage_ms[0]
-        return max(accuracy * min(1, most / rate, devices * 1000 / ms / rate) for ms, accuracy in self._points)
+def on_time(bench: Bench, fleet: str, settings: Sequence[str], rate: float, seed: int) -> float:
+    return bench.run(fleet, [*BOARDS, *settings], rate=rate, count=COUNT, seed=seed).on_time_accuracy
 
 
-def on_time(bench: Bench) -> None:
-    ceiling, rows = Ceiling(bench), []
-    bench.say(f"Emulated stages, ms: {', '.join(f'{ms:.1f}' for ms in ceiling.stage_ms)}.")
-    for (devices, fleet), rate in itertools.product(FLEETS.items(), RATES):
-        ways = (["policy.scheduler=queue", "policy.codec=bottleneck"], [], [SHARED])
-        queue, kept, shared = (bench.run(fleet, [*BOARDS, *way], rate=rate).on_time_accuracy for way in ways)
-        figures = (queue, kept, ceiling.at(devices, rate, False), shared, ceiling.at(devices, rate, True))
-        rows.append((devices, rate, *map(points, figures)))
-    header = ("Devices", "Inputs/s", "`queue`", "`deadline`", "Ceiling", "Inputs shared", "Ceiling")
-    bench.table("On-time accuracy, simulated", header, rows)
+def fleets(bench: Bench) -> None:
+    columns = {"One board": (1, []), "Three": (3, []), "Three, shared": (3, [SHARED])}
+    columns |= {"Five": (5, []), "Five, shared": (5, [SHARED])}
+    rows = [
+        (
+            rate,
+            *(with_interval(over_seeds(partial(on_time, bench, FLEETS[n], way, rate))) for n, way in columns.values()),
+        )
+        for rate in RATES
+    ]
+    bench.table("Right and on time, simulated", ("Inputs/s", *columns), rows)
+
+
+def trace_of(phases: Sequence[tuple[float, float]], seed: int) -> str:
+    starts = itertools.accumulate(seconds for seconds, _ in itertools.cycle(phases))
+    rates = itertools.islice(itertools.cycle(rate for _, rate in phases), 1, 200)
+    steps = [f"{start}:{rate}" for start, rate in zip(starts, rates, strict=False)]
+    times = shaped(arrival_times(phases[0][1], "poisson", seed), phases[0][1], steps, None)
+    period_s, each = sum(seconds for seconds, _ in phases), sum(seconds * rate for seconds, rate in phases)
+    end_s = period_s * max(1, round(COUNT / each))
+    return "time_s\n" + "".join(f"{at:.6f}\n" for at in itertools.takewhile(lambda at: at < end_s, times))
+
+
+def contest(bench: Bench, boards_ms: Sequence[float], load: float | str, seed: int) -> tuple[float, ...]:
+    """Replicas in plain int8, replicas with exits, edgenet, and its lead."""
+    with tempfile.TemporaryDirectory() as folder:
+        feed = {"rate": load, "count": COUNT, "seed": seed}
+        if load in CHANGING:
+            (path := Path(folder, "trace.csv")).write_text(trace_of(CHANGING[load], seed))
+            feed = {"trace": str(path), "seed": seed}
+        speeds = [f"nodes.{node}.emulate.model_ms={ms}" for node, ms in zip(NODES, boards_ms, strict=True)]
+        ours = bench.run("mesh3", [*BOARDS, SHARED, *speeds], **feed).on_time_accuracy
+        replicas = Replicas(bench, boards_ms, **feed)
+    tuned = replicas.best()
+    return replicas.plain(), tuned, ours, ours - tuned
+
+
+def against_replicas(bench: Bench) -> None:
+    header = ("Load", "Replicas, plain int8", "Replicas, best thresholds", "edgenet", "Lead")
+    for title, boards_ms, loads in (("Equal", EQUAL, STEADY_RATES), ("Unequal", UNEQUAL, (100, *CHANGING))):
+        runs = {load: over_seeds(partial(contest, bench, boards_ms, load)) for load in loads}
+        rows = [(load, *map(with_interval, zip(*each, strict=True))) for load, each in runs.items()]
+        bench.table(f"{title} boards of {', '.join(map(str, boards_ms))} ms, inputs shared, simulated", header, rows)
 
 
 def top_speed(bench: Bench) -> None:
     """At the cheapest thresholds that lose at most two points on the validation pictures."""
-    frontier = open_bundle(bench.bundle).manifest.frontier
-    point = next(one for one in frontier if one.accuracy >= frontier[-1].accuracy - MAX_LOSS)
+    manifest = open_bundle(bench.bundle).manifest
+    most = manifest.about["validation"]["exit_accuracy"][-1]
+    point = next(one for one in manifest.frontier if one.accuracy >= most - MAX_LOSS)
     fixed = [*BOARDS, "policy.adapt=none", f"policy.threshold={list(point.thresholds)}"]
     rows, whole = [], bench.run("single", [*BOARDS, *EXITS_OFF])
+    plain_per_s = whole.throughput_per_s / plain_share(manifest.about)
     for name, settings in (("Shared", [*fixed, SHARED]), ("Not shared", fixed)):
-        run, real = bench.run("mesh3", settings), bench.run("mesh3", settings, real=True, count=1000)
-        ratios = (f"{one.throughput_per_s / whole.throughput_per_s:.2f}" for one in (run, real))
-        rows.append((name, *ratios, points(whole.accuracy - run.accuracy)))
-    header = ("Inputs", "Throughput, simulated", "Real processes", "Points lost")
+        run, real = bench.run("mesh3", settings), bench.run("mesh3", settings, real=True, count=2000)
+        ratios = [one.throughput_per_s / whole.throughput_per_s for one in (run, real)]
+        ratios.append(real.throughput_per_s / plain_per_s)
+        rows.append((name, *(f"{one:.2f}" for one in ratios), f"{100 * (whole.accuracy - run.accuracy):.1f}"))
+    header = ("Inputs", "Throughput, simulated", "Real processes", "Those, over plain int8", "Points lost")
     bench.table("Three emulated boards with exits, over one without", header, rows)
 
 
@@ -69,9 +98,9 @@ def newcomers(bench: Bench) -> None:
         "On 1 Mbit/s": "link_mbit=1",
     }
     rows = []
-    for (devices, rate), way in itertools.product(((1, 20), (3, 20), (3, 50), (3, 100)), ([], [SHARED])):
+    for (devices, rate), way in itertools.product(((1, 20), (3, 50), (3, 100)), ([], [SHARED])):
         before, *afters = (
-            bench.run(FLEETS[devices], [*BOARDS, *way, *added], rate=rate).on_time_accuracy
+            on_time(bench, FLEETS[devices], [*way, *added], rate, 0)
             for added in ([], *(["nodes.pi.role=worker", f"nodes.pi.emulate.{kind}"] for kind in kinds.values()))
         )
         rows.append((devices, rate, "yes" if way else "no", *(f"{100 * (after - before):+.1f}" for after in afters)))
@@ -79,9 +108,7 @@ def newcomers(bench: Bench) -> None:
 
 
 def measure(bench: Bench) -> None:
-    on_time(bench)
-    top_speed(bench)
+    top_speed(bench)  # First, because it records every picture once, for the runs that follow side by side.
+    fleets(bench)
+    against_replicas(bench)
     newcomers(bench)
-    started, summary = time.perf_counter(), bench.run("mesh5", [*BOARDS, SHARED], rate=20)
-    speed = summary.duration_s / (time.perf_counter() - started)
-    bench.say(f"Five nodes at 20 inputs/s simulate at {speed:.0f} times real time.")

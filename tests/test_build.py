@@ -143,6 +143,15 @@ def test_exits_are_tried_by_the_measured_times_which_a_resumed_build_keeps(tmp_p
     assert [tap.tensor for tap in candidates(taps, late_start)] == ["0", "4", "9", "14", "19"]
 
 
+def test_heads_that_were_kept_from_one_method_are_not_taken_for_another(tmp_path, colours):
+    options = {"backbone": str(save_colour_model(tmp_path / "m.onnx")), "images": str(colours), "exits": ["r2"]}
+    frozen, distilled = (
+        build_bundle(load_recipe(None, options | {"method": method}, ["training.epochs=2"]), tmp_path / "b", True)
+        for method in ("frozen", "distill")
+    )
+    assert frozen.manifest.files["stage0.onnx"] != distilled.manifest.files["stage0.onnx"]
+
+
 def test_stages_that_buy_nothing_are_dropped(build):
     about = build(head="new").manifest.about
     assert about["test"]["exit_accuracy"][-1] > 0.95

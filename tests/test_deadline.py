@@ -12,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 from paper_fleet import HARD, PaperFleet
 from programs import demo_pictures, results_in, sets, summary_in
+from tiny_models import save_colour_model
 
 import edgenet
 from edgenet.bundle.manifest import OperatingPoint
@@ -266,6 +267,31 @@ def test_a_picture_is_shared_in_its_cheapest_form(simulate, tmp_path):
     assert simulate.counts["sent_resized"] > 500
     assert small.dropped == large.dropped == 0
     assert not simulate.counts["sent_resized_jpeg"]
+
+
+def test_arrays_for_a_model_that_also_takes_pictures_are_shared_as_their_file(programs, tmp_path):
+    save_colour_model(tmp_path / "m.onnx")
+    programs.run("model", "split", "m.onnx", "--stages", 2, "--out", "net")
+    (tmp_path / "in").mkdir()
+    np.savez(tmp_path / "in" / "x.npz", x=np.ones((1, 3, 16, 16), np.float32))
+    slow = sets(model="net", nodes__cam1__emulate__model_ms=300, emulate__link_mbit=5, **SHARED)
+    programs.run("simulate", "server", "--inputs", "in", "--count", 5, *slow, "--out", "out")
+    assert {(one["status"], one["path"][0]) for one in results_in(tmp_path / "out")} == {("ok", "server1")}
+
+
+def test_a_users_scheduler_sees_one_exact_way_to_each_peer(simulate, tmp_path, monkeypatch):
+    seen = set()
+
+    class Watcher:
+        def choose(self, step, choices):
+            seen.add(tuple((one.node, one.codec) for one in choices)) if step.stage == 0 else None
+            return choices[-1]
+
+    monkeypatch.setattr("edgenet.lab.simulate.own_scheduler", lambda _: Watcher())
+    open_picture(next(iter(demo_pictures(1).values()))).resize((640, 480)).save(tmp_path / "large.bmp")
+    simulate("server", 5, 20, inputs=str(tmp_path), emulate__link_mbit=1, **SHARED)
+    assert seen == {(("cam1", None), ("server1", "raw"))}
+    assert simulate.counts["sent_resized"] == 20
 
 
 def test_the_floor_sheds_inputs_before_answers_fall_under_it(simulate):

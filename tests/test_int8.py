@@ -75,6 +75,7 @@ def test_a_range_leaves_out_what_a_relu_throws_away(tmp_path):
         "b": (-1, 0),
         "y": (0, 2),
     }
+    assert measure_ranges(model, [{"x": np.ones((1, 2, 1, 1), np.float32)}], tapped=["s"])["s"].low == -101
 
 
 def test_equalising_changes_no_answer(tmp_path):
@@ -137,6 +138,12 @@ def test_joint_training_in_int8_gives_both_bottlenecks(build):
         assert COLOURS[engine.run(1, engine.unpack(1, (code,)))[1].label] == "green"
     with pytest.raises(Malformed, match="wrong shape"):
         engine.unpack(1, (type(code)(name="", dtype="uint8", shape=code.shape, codec="bottleneck", data=code.data),))
+
+
+def test_joint_training_in_int8_takes_an_exit_on_a_map_of_one_cell(build):
+    options = {"weights": "none", "size": 16, "method": "joint", "exits": ["layer1", "layer3"]}
+    about = build("torchvision/resnet18", "training.epochs=2", **options, max_accuracy_loss=50).manifest.about
+    assert (about["int8"], about["places"]) == ([0, 1, 2], ["layer1", "layer3", "the backbone's head"])
 
 
 @pytest.mark.parametrize("shape", [(1, 6, 9, 13), (1, 8, 8, 6), (1, 10, 6)], ids=["uneven", "nhwc", "sequence"])

@@ -63,6 +63,15 @@ def test_the_release_opens_a_new_float_bundle_and_refuses_format_2_in_words(rele
     assert b"Upgrade edgenet" in subprocess.run(check, capture_output=True, check=False).stdout
 
 
+def test_a_push_of_format_2_names_the_boards_to_upgrade(released, fleet, tmp_path):
+    path = save_colour_bundle(tmp_path / "b").folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    fleet.write(SLOW_SOURCE.format("auto"))
+    fleet.programs.start("agent", fleet.file, "--node", "server1", program=(*released, "-m", "edgenet"))
+    fleet.state("server1")
+    assert "Upgrade edgenet on server1" in fleet.programs.run("model", "push", fleet.file, "b", status=1).stderr
+
+
 @pytest.mark.parametrize("codec", ["raw", "auto"])
 def test_the_releases_agent_answers_todays_copies(released, fleet, codec):
     fleet.write(SLOW_SOURCE.format(codec))

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from edgenet.agent.store import lasting_file
-from edgenet.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, sha256_of
+from edgenet.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, parse_manifest, sha256_of
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
 from edgenet.wire.messages import pack
@@ -91,7 +91,7 @@ class Transfers:
         if hashlib.sha256(text).hexdigest() != pushed.digest:
             raise Unavailable(f"{lender}'s {MANIFEST} does not match the operator's hash")
         try:
-            files = msgspec.json.decode(text.decode("utf-8-sig"), type=Manifest).files
+            files = parse_manifest(text.decode("utf-8-sig"), "its manifest").files
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise EdgenetError(f"its manifest is refused: {error}.") from None
         folder.mkdir(parents=True, exist_ok=True)

@@ -132,8 +132,8 @@ class FrozenBackbone:
         regime = regime_of(training, len(rows), TRIAL_EPOCHS if trial else EPOCHS, LEARNING_RATE)
         if trial and training.epochs:
             regime = replace(regime, epochs=min(regime.epochs, TRIAL_EPOCHS))
-        saved = self._work / f"head-{fingerprint(self._key, list(taps), len(rows), recipe.heads, regime)}.safetensors"
-        return self._lessons.fit(title, taps, rows, recipe, regime, saved)
+        key = fingerprint(self._key, self._task.key, list(taps), len(rows), recipe.heads, regime)
+        return self._lessons.fit(title, taps, rows, recipe, regime, self._work / f"head-{key}.safetensors")
 
     def _chosen(self) -> tuple[list[int], int]:
         """The taps of the early exits and of the last, by how a quickly trained head does at each."""

@@ -48,7 +48,7 @@ class Quantiser:
         for place, node in enumerate(self._float.graph.node):  # The quantiser knows a node only by its name.
             node.name = f"{PREFIX}node{place}"
         self._flow = Flow(self._float)
-        ranges = measure_ranges(self._float, calibration_pictures(data))
+        ranges = measure_ranges(self._float, calibration_pictures(data), (tap.tensor for tap in taps))
         self._ranges = {name: (one.low, one.high) for name, one in ranges.items()}
         self._rounded: dict[bool, ModelProto] = {}
 

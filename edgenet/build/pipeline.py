@@ -138,7 +138,8 @@ class _Build:
     def _add_exits(self, task: Task, original: ModelProto, named: list[str], ends_early: bool = False) -> ExitNetwork:
         """With `ends_early`, the last of the named exits is the last exit."""
         recipe, data, backbone = self._recipe, self._data, Network(original, original)
-        taps = find_taps(*survey(original, self._stopwatch.example), named)[: len(named) if ends_early else None]
+        taps = find_taps(*survey(original, self._stopwatch.example), named)
+        taps = [tap for tap in taps if tap.tensor in named or not ends_early]
         if recipe.int8:
             quantiser = Quantiser(original, taps, data, task.keeps_head)
             backbone = quantiser.choose(INT8_SHARE * recipe.allowed_loss, self._notes)

@@ -26,11 +26,12 @@ class Range:
     peak: NDArray[Any]
 
 
-def measure_ranges(model: ModelProto, examples: Iterable[Tensors]) -> dict[str, Range]:
-    """Values that a ReLU throws away do not count. A tensor that only a ReLU reads has no range of its own."""
+def measure_ranges(model: ModelProto, examples: Iterable[Tensors], tapped: Iterable[str] = ()) -> dict[str, Range]:
+    """Values that a ReLU throws away do not count. A tensor that only a ReLU reads, and no head, has no range."""
     flow = Flow(onnx.shape_inference.infer_shapes(model))
     readers, session = flow.readers(), showing_all(flow)
     rectified = {name for name, nodes in readers.items() if [node.op_type for node in nodes] == ["Relu"]}
+    rectified.difference_update(tapped)
     # A residual block's two branches may be far below zero, and it matters only where their sum is not.
     sum_of = {
         name: node.output[0]

@@ -61,7 +61,7 @@ def find_taps(flow: Flow, costs: Compute, named: Sequence[str]) -> list[Tap]:
         raise InputError("The backbone has no place for an exit: nowhere does all of it pass through one feature map.")
     *early, last = usable
     for name in named:
-        if name not in costs.seen or not _is_map(costs, name):
+        if name not in costs.seen or not _is_map(costs, name, may_be_one_cell=True):
             raise InputError(f"exits: {name} is not a feature map of the backbone. {suggest(name, usable)}")
     # Of the cuts around one layer, the last, so that its activation function stays with it.
     named = named or [
@@ -80,9 +80,10 @@ def candidates(taps: Sequence[Tap], depths: Sequence[float]) -> list[Tap]:
     return [tap for index, tap in enumerate(taps) if is_few or index in nearest or index == len(taps) - 1]
 
 
-def _is_map(costs: Compute, name: str) -> bool:
+def _is_map(costs: Compute, name: str, may_be_one_cell: bool = False) -> bool:
     seen = costs.seen[name]
-    return seen.dtype == np.float32 and len(seen.shape) in (3, 4) and seen.shape[0] == 1 and seen.size > max(seen.shape)
+    is_batch = seen.dtype == np.float32 and len(seen.shape) in (3, 4) and seen.shape[0] == 1
+    return is_batch and (may_be_one_cell or seen.size > max(seen.shape))
 
 
 def add_features(graft: Graft, tap: Tap, source: Activation, design: Heads, output: Scale | None = None) -> Activation:

@@ -15,7 +15,7 @@ from edgenet.bundle.pictures import Frame, Picture
 from edgenet.errors import InputError
 
 MAX_ARRAY_BYTES = 256 << 20
-_NUMPY_FILES = (b"PK\x03\x04", b"\x93NUMPY")
+NUMPY_FILES = (b"PK\x03\x04", b"\x93NUMPY")
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 Input: TypeAlias = Picture | Mapping[str, NDArray[Any]]
@@ -38,7 +38,7 @@ class TensorSpec(Struct, frozen=True, kw_only=True):
 def is_picture(data: object) -> bool:
     """Whether a model that takes both pictures and tensors reads it as a picture."""
     if isinstance(data, bytes):
-        return not data.startswith(_NUMPY_FILES)
+        return not data.startswith(NUMPY_FILES)
     if isinstance(data, np.ndarray):
         return data.dtype == np.uint8 and data.ndim <= 3
     return isinstance(data, Image.Image | Frame)

@@ -1,6 +1,7 @@
 """A bundle's `manifest.json`: reading it, proving that the files beside it are the ones it names, and writing it."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -69,6 +70,16 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Those on this stage's input, by the name of their codec."""
         named = {"bottleneck": self.bottleneck, "bottleneck_small": self.bottleneck_small}
         return {codec: one for codec, one in named.items() if one}
+
+    def codec_for(self, codec: str) -> str:
+        """The codec itself, or what stands in for it if this stage's input lacks that bottleneck."""
+        if codec in ("raw", "uint8", *self.bottlenecks):
+            return codec
+        return "bottleneck" if self.bottleneck else "uint8"
+
+    def distinct(self, codecs: Sequence[str]) -> list[str]:
+        """Without those that another of them stands in for."""
+        return [one for one in codecs if self.codec_for(one) == one or self.codec_for(one) not in codecs]
 
     @property
     def format(self) -> Literal[1, 2]:
@@ -139,6 +150,11 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
+def parse_manifest(text: str, source: object) -> Manifest:
+    require_format(source, msgspec.json.decode(text, type=_Versioned).format, NEWEST_FORMAT)
+    return msgspec.json.decode(text, type=Manifest)
+
+
 def bundle_folder(name_or_folder: str | Path, relative_to: Path) -> Path:
     return DEMO_BUNDLE if name_or_folder == "demo" else relative_to / expanded(name_or_folder)
 
@@ -150,9 +166,7 @@ def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundl
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {problem}. A bundle is `demo`, or a folder that `edgenet model` has made.")
     try:
-        text = read_text(path, MAX_MANIFEST_BYTES)
-        require_format(path, msgspec.json.decode(text, type=_Versioned).format, NEWEST_FORMAT)
-        manifest = msgspec.json.decode(text, type=Manifest)
+        manifest = parse_manifest(read_text(path, MAX_MANIFEST_BYTES), path)
         damage = _damage(folder, manifest)
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None

@@ -30,7 +30,8 @@ def bandwidth(topology: Topology, bundle: Bundle, rate: float) -> Bandwidth:
         {
             codec: sum(len(tensor.data) for tensor in engine.pack(stage, tensors, codec))
             for codec in topology.codecs
-            if codec != "bottleneck_small" or topology.codec == codec or engine.codec_for(stage, codec) == codec
+            # Release 0.1.0 lists `bottleneck` at every stage.
+            if codec == "bottleneck" or codec in bundle.manifest.stages[stage].distinct(topology.codecs)
         }
         for stage, tensors in enumerate(engine.examples)
     ][1:]

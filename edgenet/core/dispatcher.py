@@ -1,5 +1,6 @@
 """The mechanism under a scheduler that goes by time: estimates each choice, and orders this node's own work."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -30,6 +31,8 @@ OVERDUE_MS = 100.0
 LIVE_PRESSURE = 0.9
 # An overload is more than a burst once the pressure has stayed above this for so long.
 CALM_PRESSURE, BURST_MS = 0.75, 2000.0
+# A node whose queue has lately been so long is between two bursts, and not idle.
+BUSY_QUEUE = 3
 FREE = CodecCost(0, 0, 0)
 
 
@@ -54,19 +57,21 @@ class Dispatcher:
         wanted = topology.policy.min_agreement if me.node in topology.sources else None
         self.agreement = Agreement(self._own.ladder, wanted) if wanted else None
         self._codecs = [dict(costs) for costs in me.codecs] + [{}] * topology.stage_count
-        self.decoding = Decoding(self._codecs[0], is_loss_allowed=topology.chooses_codec)
+        self.decoding = Decoding(self._codecs[0], is_loss_allowed=topology.chooses_codec and not scheduler)
         # For each stage, how often a token goes on here after it, and so the work that one at that stage still means.
         self._goes_on = [0.5 * (stage + 1 in self._held) for stage in range(topology.stage_count)]
         self.work_ms = [0.0] * topology.stage_count
         self._ran_ms = [-math.inf] * topology.stage_count
         self._served_ms: dict[str, float] = {}
-        self._uplink_free_ms = self._calm_ms = self._sent_ms = -math.inf
+        self._uplink_free_ms = self._calm_ms = self._busy_ms = self._sent_ms = -math.inf
         self._refresh()
 
     # Learning
 
     def ran(self, job: Job, stayed: bool, now_ms: float) -> None:
         self._ran_ms[job.stage] = now_ms
+        if len(self._inputs) >= BUSY_QUEUE:
+            self._busy_ms = now_ms
         self._goes_on[job.stage] += SMOOTHING * (stayed - self._goes_on[job.stage])
         self._refresh()
 
@@ -191,8 +196,7 @@ class Dispatcher:
         in_time = [choice for choice, end_ms in options if now_ms + end_ms <= job.expires_ms]
         in_time = [choice for choice in in_time if self._is_placed(job, choice)] or in_time
         self._own.floor = job.token.floor
-        if confidence is not None and any(choice.encode_ms for choice in in_time) and 0 in self._held:
-            self._own.inputs_per_ms = self.pressure / max(1e-3, self._stage_ms[0] + self.decoding.usual_ms)
+        self._own.inputs_per_ms = self._inputs_per_ms() if job.stage and any(one.encode_ms for one in in_time) else 0.0
         if job.stage == 0 and self._is_swamped(now_ms):
             in_time = []
         if self.agreement and job.stage == 0:
@@ -214,6 +218,10 @@ class Dispatcher:
         is_content = self._scheduler is self._own and not self._own.choose(step, [choice for choice, _ in options])
         return None if is_content else Reason.DEADLINE if self._topology.deadline_ms else Reason.GAVE_UP
 
+    def _inputs_per_ms(self) -> float:
+        """The inputs that this node loses for each millisecond that goes into something else."""
+        return self.pressure / max(1e-3, self._stage_ms[0] + self.decoding.usual_ms) if 0 in self._held else 0.0
+
     def _is_swamped(self, now_ms: float) -> bool:
         """A source that runs every first stage sheds inputs early in a lasting overload, to leave its peers some time.
 
@@ -221,19 +229,15 @@ class Dispatcher:
         """
         if self._topology.policy.share_inputs or self._scheduler is not self._own or not self._topology.deadline_ms:
             return False
-        if (pressure := self.pressure) < CALM_PRESSURE:
+        if (pressure := self._own.pressure(self.backlog_ms(self._me.node), 0.0)) < CALM_PRESSURE:
             self._calm_ms = now_ms
         is_lasting = pressure >= 1 and now_ms - self._calm_ms > BURST_MS
         return is_lasting and now_ms - self._sent_ms < BURST_MS
 
     def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
         """Whether an idle node is to go on with a request that the model's default thresholds would let leave."""
-        if (
-            self._inputs
-            or not job.token.is_scheduled
-            or job.stage not in self._held
-            or self._scheduler is not self._own
-        ):
+        is_idle = not self._inputs and now_ms - self._busy_ms > BURST_MS
+        if not (is_idle and job.token.is_scheduled and job.stage in self._held and self._scheduler is self._own):
             return False
         is_in_time = now_ms + 2 * sum(self._stage_ms[job.stage :]) + self._home_ms(job) < job.expires_ms
         return is_in_time and confidence <= self._own.ladder.idle[job.stage - 1]
@@ -243,13 +247,17 @@ class Dispatcher:
 
     def _ask(self, step: Step, choices: list[Choice]) -> Choice | None:
         name = self._topology.policy.scheduler
+        shown = choices
+        if step.stage == 0 and self._scheduler is not self._own:  # To a user's scheduler, any exact form is `raw`.
+            shown = [dataclasses.replace(one, codec="raw") if one.codec else one for one in choices]
         try:
-            choice = self._scheduler.choose(step, list(choices))
+            choice = self._scheduler.choose(step, list(shown))
         except (Exception, SystemExit) as error:
             raise InputError(f"The scheduler {name} failed: {type(error).__name__}: {error}.") from error
-        if choice is not None and not any(choice is one for one in choices):
+        chosen = next((one for one, seen in zip(choices, shown, strict=True) if choice is seen), None)
+        if choice is not None and chosen is None:
             raise InputError(f"The scheduler {name} must return one of its choices or None, not {choice!r:.80}.")
-        return choice
+        return chosen
 
     def _can_finish(self, choice: Choice, left_ms: float) -> bool:
         """An answer cut short could be under the floor, so the wait must leave time for every stage, or half of it."""

@@ -172,7 +172,7 @@ class Core:
             return not is_live or len(self.requests) < 2 * (1 + len(self.exchange.peers.hops(1)))
         job = self._first_job(first.data, 0, (first.scheduled_ms or now_ms) + self.requests.life_ms)
         # Estimates lag when thresholds move, so a request that is running late also holds frames back.
-        may_press = is_live and self.requests.next_expiry_ms - now_ms > self.requests.life_ms / 2
+        may_press = is_live and self.requests.next_expiry_ms - now_ms > self.requests.life_ms / 5
         is_first = not len(self.requests) and not self.inputs.full
         return is_first or self._dispatcher.has_room(job, self.outputs, now_ms, may_press)
 

@@ -108,11 +108,6 @@ class Engine:
         others = (-scores).argsort(kind="stable")[1 : self.top_k].tolist()
         return Verdict(exit, label, confidence, tuple((other, odds.item(other) * confidence) for other in others))
 
-    def codec_for(self, index: int, codec: str) -> str:
-        """The codec itself, or what stands in for it where the stage lacks that bottleneck."""
-        own = self.manifest.stages[index].bottlenecks
-        return codec if codec in ("raw", *own) else "bottleneck" if own and codec != "uint8" else "uint8"
-
     def pack_input(self, data: Input, codec: str) -> tuple[WireTensor, ...]:
         """For a peer to run stage 0: a picture as a copy at the model's size, and anything else as tensors."""
         if codec not in COPY_FORMATS or not self.manifest.preprocess:
@@ -121,8 +116,8 @@ class Engine:
 
     def pack(self, index: int, tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
         """Encodes the input of a stage for a link. What a bottleneck does not cover goes as uint8."""
-        codec = self.codec_for(index, codec)
-        bottleneck = self.manifest.stages[index].bottlenecks.get(codec)
+        stage = self.manifest.stages[index]
+        bottleneck = stage.bottlenecks.get(codec := stage.codec_for(codec))
         if bottleneck is None:
             return codecs.encode(tensors, codec)
         code = self._sessions[bottleneck.encoder].run({TENSOR: tensors[bottleneck.tensor]})

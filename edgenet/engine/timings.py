@@ -36,7 +36,7 @@ class Timings(Struct, frozen=True):
 
         timed = []
         for stage, tensors in enumerate(engine.examples):
-            usable = [codec for codec in codecs if engine.codec_for(stage, codec) == codec or len(codecs) == 1]
+            usable = engine.manifest.stages[stage].distinct(codecs)
             timed.append({one: cost(stage, partial(engine.pack, stage, tensors, one)) for one in usable if stage})
         timed[0]["raw"] = cost(0, partial(engine.pack, 0, engine.examples[0], "raw"))
         if preprocess := engine.manifest.preprocess:

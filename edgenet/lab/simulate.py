@@ -14,6 +14,7 @@ from msgspec import structs
 from edgenet.agent.inference import identity_of
 from edgenet.agent.network import BULK
 from edgenet.agent.own_scheduler import own_scheduler
+from edgenet.bundle.arrays import NUMPY_FILES
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.core import events as ev
@@ -32,8 +33,9 @@ from edgenet.wire.topics import Address
 HOP_MS = 0.15
 TOPIC_BYTES = 40
 MEET_PERIODS = 3
-# What stands in for a picture or a token's tensors: the input's number, and the last lossy codec that changed it.
-_STAND_IN = struct.Struct("IB")
+# What stands in for a picture or a token's tensors: how the input's file starts, which tells a picture from arrays; its
+# number; and the last lossy codec that changed it.
+_STAND_IN = struct.Struct("6sIB")
 _CHANGES = ("raw", "resized_jpeg", "bottleneck", "bottleneck_small")
 
 
@@ -66,7 +68,7 @@ class Simulation:
         self._recording = recording = Recording(bundle, self._schedule.inputs)
         records = recording.records(arrival.name for arrival in self._schedule)
         self._numbers, self._records = {name: number for number, name in enumerate(records)}, list(records.items())
-        self._has_bottleneck = any(stage.bottlenecks for stage in bundle.manifest.stages)
+        self._stages = bundle.manifest.stages
         self._gossip_ms = topology.policy.gossip_ms
         self.now_ms, self._start_ms = 0.0, 1500 + MEET_PERIODS * self._gossip_ms
         self._due: list[tuple[float, int, Callable[[], None]]] = []
@@ -116,7 +118,8 @@ class Simulation:
     def _arrive(self, node: _Node, arrival: Arrival, rest: Iterator[Arrival]) -> None:
         number, is_paced = self._numbers[arrival.name], arrival.time_s is not None
         _, record = self._records[number]
-        data, fault = _stand_in(number, 0, record.size), (Reason.BAD_INPUT, record.error) if record.error else None
+        data = _stand_in(number, 0, record.size, b"" if record.copy_bytes else NUMPY_FILES[0])
+        fault = (Reason.BAD_INPUT, record.error) if record.error else None
         ticket = _Ticket(arrival.name, self.now_ms, None if is_paced else rest)
         self._handle(
             node, ev.InputArrived(ticket, printable(arrival.name), data, self.now_ms if is_paced else None, fault)
@@ -163,7 +166,7 @@ class Simulation:
 
     def _run_stage(self, node: _Node, order: ev.RunStage) -> None:
         data = order.data if isinstance(order.data, bytes) else order.packed[0].data
-        number, change = _STAND_IN.unpack_from(data)
+        _, number, change = _STAND_IN.unpack_from(data)
         (name, record), stage, timings = self._records[number], order.stage, node.timings
         codec = order.packed[0].codec if order.packed else "raw"
         unpack_ms = timings.codec(stage, codec).unpack_ms if order.packed else 0.0
@@ -172,17 +175,17 @@ class Simulation:
         verdict = self._recording.verdicts(name, record, _CHANGES[change])[stage]
         outputs = () if verdict is None and stage == len(timings.stage_ms) - 1 else None
         elapsed_ms, decode_ms = unpack_ms + timings.stage_ms[stage], 0.0 if stage else unpack_ms
-        finished = ev.StageFinished(_STAND_IN.pack(number, change), verdict, elapsed_ms, outputs, decode_ms)
+        finished = ev.StageFinished(_stand_in(number, change, 0), verdict, elapsed_ms, outputs, decode_ms)
         self._at(self.now_ms + elapsed_ms, partial(self._handle, node, finished))
 
     def _pack(self, node: _Node, stage: int, data: bytes, codec: str) -> None:
-        number, change = _STAND_IN.unpack_from(data)
+        _, number, change = _STAND_IN.unpack_from(data)
         (_, record), cost = self._records[number], node.timings.codecs[stage][codec]
         size, pack_ms = int(cost.size), cost.pack_ms
         if stage == 0:
             size, pack_ms = record.copy_bytes[codec], record.decode_ms + pack_ms
-        elif codec == "uint8" or (codec != "raw" and not (stage == 1 and self._has_bottleneck)):
-            size, codec = record.uint8_bytes[stage], "uint8"
+        elif (codec := self._stages[stage].codec_for(codec)) == "uint8":
+            size = record.uint8_bytes[stage]
         data = _stand_in(number, _CHANGES.index(codec) if codec in _CHANGES[1:] else change, size)
         tensor = WireTensor(name="x" if stage else FILE, dtype="uint8", shape=(), codec=codec, data=data)
         packed = ev.TensorsPacked((tensor,), 0.0 if stage else pack_ms)
@@ -204,5 +207,5 @@ class Simulation:
                     self._at(at_ms, partial(self._handle, node, message))
 
 
-def _stand_in(number: int, change: int, size: int) -> bytes:
-    return _STAND_IN.pack(number, change).ljust(size, b"\0")
+def _stand_in(number: int, change: int, size: int, start: bytes = b"") -> bytes:
+    return _STAND_IN.pack(start, number, change).ljust(size, b"\0")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from edgenet.agent.transfer import Transfers
 from edgenet.bundle.manifest import MANIFEST, Bundle
 from edgenet.clock import now_ms
-from edgenet.errors import EdgenetError, InputError
+from edgenet.errors import EdgenetError, InputError, names
 from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
 from edgenet.transport.credentials import refuse_role
@@ -109,6 +109,12 @@ class Rollout:
         lent: tuple[Pushed, Bundle] | None = None,
         progress: Callable[[dict[str, Confirmation]], None] = lambda _: None,
     ) -> Outcome:
+        behind = [node for node, state in self.online.items() if state.release == "0.1.0"]
+        if behind and lent and lent[1].manifest.format > 1:
+            raise Refused(
+                f"The bundle has format {lent[1].manifest.format}, which release 0.1.0 cannot read. "
+                f"Upgrade edgenet on {names(behind)}.\nNothing has changed."
+            )
         # The clock only breaks a tie with orders that nobody who is online has heard of.
         standing = replace(standing, revision=max(self.standing.revision + 1, int(time.time())))
         proposal, self._lent = Proposal(id=self._id, standing=standing), lent
