@@ -10,11 +10,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from harness import BOARDS, HERE, MODEL_MS, RATES, REAL_SEEDS, SHARED, Bench, on_ray, running, with_interval
+from harness import BOARDS, HERE, MODEL_MS, REAL_SEEDS, SHARED, Bench, on_ray, running, with_interval
 from replicas import Replicas
 from workers import REPLICAS, SECONDS, Case, connected, play, schedule_of
 
 from edgenet.transport.broker import LocalBroker
+
+# At lower rates, every contender answers nearly all that the model can.
+RATES = (50, 100)
 
 
 def shared_subscription(bench: Bench, cases: Sequence[Case]) -> Iterator[float]:

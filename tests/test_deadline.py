@@ -239,11 +239,11 @@ def retune(fleet, topology):
 )
 def test_idle_time_buys_accuracy_only_where_nobody_asked_otherwise(settings, is_scheduled, exits):
     fleet, nearly, sure = PaperFleet("single", policy__scheduler="deadline", **settings), 0.93, 0.99
-    retune(fleet, with_frontier(fleet, (0.1, 0.0, 0.7), (0.4, 0.9, 0.89), (0.5, 0.96, 0.9), (1.0, 1.0, 0.9005)))
+    retune(fleet, with_frontier(fleet, (0.1, 0.0, 0.7), (0.4, 0.9, 0.89), (0.5, 0.96, 0.9), (1.0, 1.0, 0.9001)))
     for first in (nearly, sure):
         fleet.feed([(first, sure, sure, sure)]) if is_scheduled else fleet.offer((first, sure, sure, sure))
         fleet.run(1000)
-    fleet.feed([(nearly, sure, sure, sure)] * 3)
+    fleet.feed([(nearly, sure, sure, sure)] * 6)
     fleet.run(1000)
     assert [(result.status, result.exit) for _, result in fleet.results[:4]] == [("ok", one) for one in (*exits, 0, 0)]
 
@@ -414,3 +414,8 @@ def test_a_placement_is_followed_while_it_is_in_time(simulate):
 def test_a_placement_that_cannot_be_followed_is_refused(name, placement, other, words):
     with pytest.raises(edgenet.InputError, match=words):
         load_topology(name, sets(policy__placement=json.dumps(placement.split()), **other)[1::2])
+
+
+def test_a_source_that_shares_no_inputs_keeps_its_peers_fed(simulate):
+    settings = {"policy__adapt": "none", "policy__threshold": 1, "emulate__model_ms": 160}
+    assert simulate("mesh3", None, 600, **settings).throughput_per_s > 0.85 * 3 * 1000 / 160

@@ -34,7 +34,12 @@ def test_three_emulated_tiers_are_measured_and_their_plan_runs(programs):
     programs.run("profile", "tiers.toml", "--out", "measured/profile.json")
     profile = read_profile(folder / "measured" / "profile.json")
     totals = {node: sum(block.ms[node] for block in profile.blocks) for node in profile.hosts}
-    assert totals == pytest.approx({"pi": 400, "gateway": 160, "server": 10}, rel=1e-3)
+    # Each first block has the decoding of the picture on top, which is not slowed.
+    later = {node: total - profile.blocks[0].ms[node] for node, total in totals.items()}
+    assert later == pytest.approx(
+        {"pi": 40 * later["server"], "gateway": 16 * later["server"], "server": later["server"]}, rel=1e-3
+    )
+    assert all(0 < totals[node] - ms < 5 for node, ms in {"pi": 400, "gateway": 160, "server": 10}.items())
     assert min(profile.links, key=lambda link: link.mbit).a == "server"
     assert (profile.made_from.mode, profile.share_inputs) == ("emulated", False)
     plan = json.loads(programs.run("plan", "measured/profile.json", "--out", "plan", "--json").stdout)

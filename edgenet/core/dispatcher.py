@@ -33,6 +33,8 @@ LIVE_PRESSURE = 0.9
 CALM_PRESSURE, BURST_MS = 0.75, 2000.0
 # A node whose queue has lately been so long is between two bursts, and not idle.
 BUSY_QUEUE = 3
+# The most waiting inputs that count against a source for running a later stage itself.
+HELD_UP = 2
 FREE = CodecCost(0, 0, 0)
 
 
@@ -236,7 +238,7 @@ class Dispatcher:
 
     def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
         """Whether an idle node is to go on with a request that the model's default thresholds would let leave."""
-        is_idle = not self._inputs and now_ms - self._busy_ms > BURST_MS
+        is_idle = len(self._inputs) < BUSY_QUEUE - 1 and now_ms - self._busy_ms > BURST_MS
         if not (is_idle and job.token.is_scheduled and job.stage in self._held and self._scheduler is self._own):
             return False
         is_in_time = now_ms + 2 * sum(self._stage_ms[job.stage :]) + self._home_ms(job) < job.expires_ms
@@ -307,6 +309,9 @@ class Dispatcher:
         if stage in self._held and (stage > 0 or not self._inputs.full):
             fill, decode_ms = len(self._inputs) / self._queue_size, self.unpack_ms(job)
             finish_ms = here_ms + decode_ms + self.work_ms[stage]
+            if stage and not self._topology.policy.share_inputs:
+                # Going on here also holds up the inputs that only this node can start, and that peers are waiting for.
+                finish_ms += min(HELD_UP, self._inputs.by_stage[0]) * self.work_ms[stage]
             here = Choice(node=self._me.node, codec=None, wait_ms=here_ms, finish_ms=finish_ms, fill=fill)
             # A job that is under way is due before those behind it, and so goes first.
             ahead_ms = here_ms + decode_ms if stage == 0 else 0.0

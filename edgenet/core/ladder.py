@@ -11,7 +11,7 @@ PLAIN_LOWEST = 0.3
 # Cautious: with these, the later stages mend only a third of the first exit's mistakes.
 PLAIN_ACCURACIES = (0.85, 0.9)
 # Less accuracy than this is not worth even idle time.
-MIN_GAIN = 0.001
+MIN_GAIN = 0.0003
 
 
 class Ladder:
