@@ -14,8 +14,8 @@ from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running, secu
 from edgenet.bundle.manifest import open_bundle
 from edgenet.engine.sessions import Processor, RunFailed, Session
 from edgenet.engine.stages import Engine, least_ms
-from edgenet.lab.feed import Schedule
-from edgenet.transport.broker import LocalBroker
+from edgenet.lab.feeds.schedule import Schedule
+from edgenet.transport.brokers.local import LocalBroker
 from edgenet.wire.experiments import Feed
 
 COUNT, ROUNDS, BATCH = 300, 5, 4

@@ -13,13 +13,13 @@ import onnx
 import torch
 import torchvision
 
-from edgenet.build.export import export
+from edgenet.build.backbones.export import export
 from edgenet.dataflow import Graph, analyse, load_graph, run
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.interface import OutputPorts
 from edgenet.dataflow.nodes import GraphNode, edge_name
 from edgenet.engine.sessions import Processor, Session
-from edgenet.transport.broker import LocalBroker
+from edgenet.transport.brokers.local import LocalBroker
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "dataflow"
 IMAGES, ROUNDS = 40, 5

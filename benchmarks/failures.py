@@ -16,7 +16,7 @@ from pathlib import Path
 from harness import EDGENET, EXITS_OFF, as_options, running
 from shaped import NODES, hosts
 
-from edgenet.transport.broker import LocalBroker
+from edgenet.transport.brokers.local import LocalBroker
 
 MODEL_MS, SECONDS, FAULT_AT_S, GRACE_S = 40, 20, 3, 2
 Fault = Callable[[Sequence["subprocess.Popen[bytes]"]], object]

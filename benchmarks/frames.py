@@ -11,7 +11,7 @@ from harness import BOARDS, EDGENET, ON_TIME_MS, REAL_SEEDS, SHARED, Bench, as_o
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
-from edgenet.transport.broker import LocalBroker
+from edgenet.transport.brokers.local import LocalBroker
 
 NODES = ("cam1", "nano2", "nano3")
 

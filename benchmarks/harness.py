@@ -17,17 +17,17 @@ from unittest import mock
 from scipy import stats
 
 from edgenet import plots
-from edgenet.lab.feed import schedule_at
-from edgenet.lab.local import run_locally
-from edgenet.lab.recorder import Recorder
-from edgenet.lab.simulate import Simulation
-from edgenet.lab.summary import Summary
+from edgenet.lab.feeds.schedule import schedule_at
+from edgenet.lab.fleets.local import run_locally
+from edgenet.lab.reports.recorder import Recorder
+from edgenet.lab.reports.summary import Summary
+from edgenet.lab.simulator.simulation import Simulation
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.load import load_topology
-from edgenet.transport import credentials
-from edgenet.transport.broker import find_mosquitto, free_port
-from edgenet.transport.mosquitto import Members
-from edgenet.transport.setup import Setup
+from edgenet.transport.brokers.local import find_mosquitto, free_port
+from edgenet.transport.brokers.mosquitto import Members
+from edgenet.transport.security import credentials
+from edgenet.transport.security.setup import Setup
 from edgenet.wire.experiments import Feed
 
 HERE = Path(__file__).parent

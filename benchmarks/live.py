@@ -18,7 +18,7 @@ import numpy as np
 from harness import EDGENET, running
 from shaped import NODES, hosts
 
-from edgenet.transport.broker import find_mosquitto
+from edgenet.transport.brokers.local import find_mosquitto
 
 MODEL_MS, PHASE_S, LOGIN = 100, 8, "viewer:secret"
 FPS = 2 * len(NODES) * 1000 // MODEL_MS

@@ -17,7 +17,7 @@ from harness import Bench, points
 from onnxruntime import quantization
 
 from edgenet.agent.streams.video import VideoFrame
-from edgenet.build.export import export
+from edgenet.build.backbones.export import export
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, open_bundle
 from edgenet.engine.sessions import Processor, Session

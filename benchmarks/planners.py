@@ -14,13 +14,13 @@ from harness import EDGENET, Bench
 from msgspec.structs import replace
 
 from edgenet.engine.operators import operator_ms
-from edgenet.plan import ants, genetic
 from edgenet.plan.costs import Costs
-from edgenet.plan.exact import exact
-from edgenet.plan.layers import Layer, LayerKind
-from edgenet.plan.neurosurgeon import rank
 from edgenet.plan.profile import Block, Link, Profile, write_profile
-from edgenet.plan.specimens import specimen_of
+from edgenet.plan.profiling.calibration_layers import specimen_of
+from edgenet.plan.profiling.layers import Layer, LayerKind
+from edgenet.plan.search import ants, genetic
+from edgenet.plan.search.exact import exact
+from edgenet.plan.search.neurosurgeon import rank
 
 SEEDS = range(10)
 # Each tier's time over that of one core here.

@@ -11,10 +11,10 @@ from pathlib import Path
 from harness import EDGENET, HERE, as_options, running
 
 from edgenet.plan.costs import Costs
-from edgenet.plan.explorer import try_out
 from edgenet.plan.profile import read_profile
 from edgenet.plan.runnable import Subject
-from edgenet.transport.broker import LocalBroker
+from edgenet.plan.search.explorer import try_out
+from edgenet.transport.brokers.local import LocalBroker
 
 TIERS, COUNT = HERE.resolve().parent / "examples" / "planning" / "tiers.toml", 5
 

@@ -15,8 +15,8 @@ from harness import LINK_DELAY_MS, ON_TIME_MS, Bench
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
-from edgenet.lab.feed import Schedule
-from edgenet.lab.recording import Recording
+from edgenet.lab.feeds.schedule import Schedule
+from edgenet.lab.simulator.recording import Recording
 from edgenet.wire.experiments import Feed
 
 Thresholds = tuple[float, ...]

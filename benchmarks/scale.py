@@ -15,12 +15,12 @@ import psutil
 from harness import EDGENET, running
 
 import edgenet
-from edgenet.lab.feed import schedule_at
-from edgenet.lab.recorder import Recorder
-from edgenet.lab.simulate import Simulation
+from edgenet.lab.feeds.schedule import schedule_at
+from edgenet.lab.reports.recorder import Recorder
+from edgenet.lab.simulator.simulation import Simulation
 from edgenet.release import DEMO_IMAGES
 from edgenet.topology.load import load_topology
-from edgenet.transport.broker import LocalBroker
+from edgenet.transport.brokers.local import LocalBroker
 from edgenet.wire.experiments import Feed
 
 SERVER_MS, PROCESSES = 20, 4
@@ -92,7 +92,7 @@ def simulated(folder: Path, count: int) -> None:
     recorder = Recorder(topology, bundle, schedule_at(None, topology, bundle, feed), None)
     simulation, started = Simulation(bundle, recorder), time.process_time()
     simulation.run()
-    used_s, summary, nodes = time.process_time() - started, recorder.finish(), simulation.nodes.values()
+    used_s, summary, nodes = time.process_time() - started, recorder.finish(), simulation.boards.values()
     each = count * simulation.now_ms / 1000
     heard = (
         f"{sum(node.heard for node in nodes) / each:.0f} | {sum(node.heard_bytes for node in nodes) / each / 1000:.0f}"

@@ -10,7 +10,7 @@ from harness import BOARDS, EXITS_OFF, FLEETS, MODEL_MS, RATES, SHARED, Bench, o
 from replicas import Replicas, plain_share
 
 from edgenet.bundle.manifest import open_bundle
-from edgenet.lab.traces import arrival_times, shaped
+from edgenet.lab.feeds.traces import arrival_times, shaped
 
 COUNT = 5000
 MAX_LOSS = 0.02

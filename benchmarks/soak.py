@@ -8,7 +8,7 @@ import psutil
 from harness import EDGENET, EXITS_OFF, SHARED, as_options, running
 from paho.mqtt import client as mqtt
 
-from edgenet.transport.broker import LocalBroker
+from edgenet.transport.brokers.local import LocalBroker
 
 NODES, MODEL_MS = ("cam1", "nano2", "nano3"), 100
 RATE = 3 * len(NODES) * 1000 / MODEL_MS

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from harness import Bench, points
 
 from edgenet.bundle.manifest import open_bundle
-from edgenet.lab.summary import Summary
+from edgenet.lab.reports.summary import Summary
 
 COUNT, REAL_COUNT = 2000, 600
 THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 1)

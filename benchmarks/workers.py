@@ -19,7 +19,7 @@ from edgenet.bundle.manifest import open_bundle
 from edgenet.engine.sessions import Processor
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import recorded_timings
-from edgenet.lab.feed import Schedule
+from edgenet.lab.feeds.schedule import Schedule
 from edgenet.wire.experiments import Feed
 
 SECONDS, REPLICAS = 12, 3

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from edgenet.core.choices import Choice, Scheduler, Step
+from edgenet.core.scheduling.choices import Choice, Scheduler, Step
 from edgenet.errors import EdgenetError, InputError
 from edgenet.release import VERSION as __version__
 

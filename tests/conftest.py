@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from programs import Fleet, Programs
 
-from edgenet.transport.broker import LocalBroker, find_mosquitto
+from edgenet.transport.brokers.local import LocalBroker, find_mosquitto
 
 # Torch's threads spin while they wait for each other, which makes a build ten times slower on busy cores.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -3,23 +3,24 @@
 python tests/faults.py SEEDS [FIRST] runs that many on every core, and names the seeds that broke a promise.
 """
 
-import heapq
 import itertools
 import multiprocessing
 import random
 import struct
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
 from edgenet.core import events as ev
-from edgenet.core.exchange import Identity
-from edgenet.core.node import Core
+from edgenet.core.peers.exchange import Identity
+from edgenet.core.state_machine import Core
+from edgenet.lab.simulator import fleet
 from edgenet.topology.findings import mistakes
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Link, Node, Policy, QueueRules, TopologyFile
-from edgenet.wire.messages import Verdict, Vitals
+from edgenet.wire.envelopes import BrokerChanged, MessageArrived, Publish
+from edgenet.wire.messages import Verdict
 from edgenet.wire.results import Reason
 from edgenet.wire.tensors import WireTensor
 from edgenet.wire.topics import Address
@@ -78,17 +79,11 @@ def any_topology(chance):
             return topology
 
 
-@dataclass(eq=False)
-class Board:
-    name: str
-    core: Core
+@dataclass(eq=False, kw_only=True)
+class Board(fleet.Board):
     model: int
-    is_alive: bool = True
-    paused_until_ms: float = 0.0
     # How much longer than usual a stage takes; 0 makes it fail.
     slowness: float = 1.0
-    timer: object = None
-    follows: tuple = ()
     outcomes: Counter = field(default_factory=Counter)
 
 
@@ -99,48 +94,34 @@ class Input:
     result: object = None
 
 
-class World:
+class World(fleet.SimulatedFleet):
     def __init__(self, topology, seed=0, token_bytes=100):
-        self.topology, self.chance, self.token_bytes = topology, random.Random(seed), token_bytes
-        self.now_ms, self.loss, self.repeats, self.jitter_ms = 0.0, 0.0, 0.0, 0.0
-        self.boards, self.inputs, self.told = {}, [], []
+        super().__init__(topology)
+        self.chance, self.token_bytes = random.Random(seed), token_bytes
+        self.loss, self.repeats, self.jitter_ms = 0.0, 0.0, 0.0
+        self.inputs, self.told = [], []
         # Brokers that are down; and (node, broker, "out" or "in") for each direction of a link that is cut.
         self.down, self.cuts = set(), set()
-        self.twins = defaultdict(list)
-        self._due, self._order = [], itertools.count()
         self._life_ms = topology.deadline_ms or 1000 * topology.policy.give_up_s
         for name in topology.nodes:
             self.boot(name)
-
-    def after(self, ms, call, *arguments):
-        heapq.heappush(self._due, (self.now_ms + ms, next(self._order), call, arguments))
-
-    def run(self, ms):
-        end_ms = self.now_ms + ms
-        while self._due and self._due[0][0] <= end_ms:
-            self.now_ms, _, call, arguments = heapq.heappop(self._due)
-            call(*arguments)
-        self.now_ms = end_ms
 
     def boot(self, name, model=0):
         held = self.topology.stages(name)
         times = tuple(STAGE_MS * (stage in held) for stage in range(STAGES))
         me = Identity(name, f"{self.chance.getrandbits(32):x}", f"model{model}", LABELS, times)
-        board = Board(name, Core(self.topology, me, random.Random(me.boot), self.now_ms), model)
-        self.boards[name] = board
-        self.twins[name] = [*(twin for twin in self.twins[name] if twin.is_alive), board]
-        self._gossip(board)
-        return board
+        core = Core(self.topology, me, random.Random(me.boot), self.now_ms)
+        return self.start(Board(name=name, core=core, model=model))
 
     def crash(self, name, with_will=True):
         self.boards[name].is_alive = False
         if with_will:
-            self._publish(name, ev.Publish("status", "", b"offline"))
+            self.transmit(self.boards[name], Publish("status", "", b"offline"))
 
     def set_broker(self, broker, is_up):
         (self.down.discard if is_up else self.down.add)(broker)
         for board in self.boards.values():
-            self.handle(board, ev.BrokerChanged(broker, is_up))
+            self.handle(board, BrokerChanged(broker, is_up))
 
     def feed(self, name, is_scheduled=True):
         board, number = self.boards[name], len(self.inputs)
@@ -149,23 +130,8 @@ class World:
             at_ms = self.now_ms if is_scheduled else None
             self.handle(board, ev.InputArrived(number, str(number), DATA.pack(PICTURE, number, 0), at_ms))
 
-    def _gossip(self, board):
-        if board.is_alive:
-            self.handle(board, ev.GossipDue(Vitals()))
-            self.after(max(self.topology.policy.gossip_ms, board.paused_until_ms - self.now_ms), self._gossip, board)
-
-    def _fire(self, board, timer):
-        if board.timer is timer:
-            self.handle(board, ev.TimerFired())
-
     def handle(self, board, event):
-        if not board.is_alive:
-            return
-        if self.now_ms < board.paused_until_ms:
-            self.after(board.paused_until_ms - self.now_ms + 1e-6, self.handle, board, event)
-            return
-        for order in board.core.handle(event, self.now_ms):
-            self._carry_out(board, order)
+        super().handle(board, event)
         core, rules = board.core, self.topology.policy.queue
         # Under `deadline`, a token may also come back from a full output queue, and each node may have some on the way.
         most = 2 * (rules.input_queue_size + rules.output_queue_size) + STAGES
@@ -173,26 +139,20 @@ class World:
         buffer_bytes = self.topology.file.nodes[board.name].buffer_mb * 2**20
         hold(5, core.exchange.readers.claimed_bytes <= buffer_bytes, "the grants outgrew the buffer")
 
-    def _carry_out(self, board, order):
-        match order:
-            case ev.Publish():
-                is_private = self.topology.policy.share_inputs or PICTURE not in order.payload[:400]
-                hold(6, is_private, "a picture was published")
-                self._publish(board.name, order)
-            case ev.SetTimer(at_ms):
-                board.timer = order
-                self.after(max(0.0, at_ms - self.now_ms), self._fire, board, order)
+    def perform(self, board, work):
+        match work:
             case ev.RunStage(stage, data, packed):
                 _, number, model = DATA.unpack_from(packed[0].data if data is None else data)
                 hold(4, stage == 0 or model == board.model, "two models ran stages of one input")
                 ms, made = STAGE_MS * board.slowness, DATA.pack(b"features", number, board.model)
                 done = ev.StageFinished(made, verdict_of(number + 50 * board.model, stage), ms)
-                self.after(ms, self.handle, board, done if ms else ev.WorkFailed(Reason.STAGE_FAILED, "planned"))
+                return ms, done if ms else ev.WorkFailed(Reason.STAGE_FAILED, "planned")
             case ev.PackTensors(_, data):
                 tensor = WireTensor(name="x", dtype="uint8", shape=(), data=data.ljust(self.token_bytes))
-                self.after(0.1, self.handle, board, ev.TensorsPacked((tensor,)))
-            case ev.Follow(names):
-                board.follows = names
+                return 0.1, ev.TensorsPacked((tensor,))
+
+    def observe(self, board, instruction):
+        match instruction:
             case ev.Accept(number):
                 self.inputs[number].arrived_ms = self.now_ms
             case ev.Deliver(number, result):
@@ -213,18 +173,17 @@ class World:
         if result.status == "ok":
             hold(3, result.exit == exit_of(number + 50 * board.model), f"input {number} left at the wrong exit")
 
-    def _publish(self, sender, order):
+    def transmit(self, sender, message):
+        hold(6, self.topology.policy.share_inputs or PICTURE not in message.payload[:400], "a picture was published")
         chance = self.chance
-        for broker in range(len(self.topology.brokers)) if order.broker is None else [order.broker]:
-            if broker in self.down or (sender, broker, "out") in self.cuts:
+        for broker in range(len(self.topology.brokers)) if message.broker is None else [message.broker]:
+            if broker in self.down or (sender.name, broker, "out") in self.cuts:
                 continue
-            message = ev.MessageArrived(Address(sender, order.kind, order.to), order.payload, broker)
-            for name in [order.to] if order.to else self.boards:
-                for board in self.twins[name]:
-                    is_heard = order.to or name == sender or not self.topology.is_large or sender in board.follows
-                    if is_heard and (name, broker, "in") not in self.cuts and chance.random() >= self.loss:
-                        for _ in range(1 + (chance.random() < self.repeats)):
-                            self.after(1 + self.jitter_ms * chance.random() ** 4, self.handle, board, message)
+            arrived = MessageArrived(Address(sender.name, message.kind, message.to), message.payload, broker)
+            for board in self.listeners(sender.name, message):
+                if (board.name, broker, "in") not in self.cuts and chance.random() >= self.loss:
+                    for _ in range(1 + (chance.random() < self.repeats)):
+                        self.after(1 + self.jitter_ms * chance.random() ** 4, self.handle, board, arrived)
 
     def check_books(self):
         for number, taken in enumerate(self.inputs):
@@ -242,7 +201,7 @@ class Storm(World):
         super().__init__(any_topology(chance), seed, chance.choice([100, 100, 100, 250_000]))
 
     def play(self):
-        self.run(400)
+        self.run_for(400)
         self._rage()
         self._isolate()
         self._heal()
@@ -260,7 +219,7 @@ class Storm(World):
             at_ms = chance.uniform(0, STORM_MS - 100)
             lasting_ms = chance.uniform(0, STORM_MS - at_ms)
             self.after(at_ms, chance.choice(faults), chance.choice(self.topology.nodes), lasting_ms)
-        self.run(STORM_MS + 1)
+        self.run_for(STORM_MS + 1)
 
     def _crash(self, name, ms):
         if self.boards[name].is_alive:
@@ -287,16 +246,16 @@ class Storm(World):
     def _forge(self, name, _):
         for kind in ("work", "answer", "state", "control"):
             to = "" if kind == "state" else self.chance.choice(self.topology.nodes)
-            self._publish(name, ev.Publish(kind, to, self.chance.randbytes(self.chance.randrange(40))))
+            self.transmit(self.boards[name], Publish(kind, to, self.chance.randbytes(self.chance.randrange(40))))
 
     def _isolate(self):
         self.cuts = set(itertools.product(self.boards, range(len(self.topology.brokers)), ["out"]))
-        self.run(self._life_ms + 1800 * bool(self.topology.deadline_ms))
+        self.run_for(self._life_ms + 1800 * bool(self.topology.deadline_ms))
         self.check_books()
         first = len(self.inputs)
         for source in self.topology.sources:
             self.feed(source)
-        self.run(100)
+        self.run_for(100)
         for number, taken in enumerate(self.inputs[first:], start=first):
             held = self.topology.stages(taken.board.name)
             deepest = next((stage for stage in range(STAGES) if stage not in held), STAGES) - 1
@@ -308,16 +267,16 @@ class Storm(World):
         for name in [name for name, board in self.boards.items() if board.model]:
             self.crash(name)
             self.boot(name)
-        self.run(700)
+        self.run_for(700)
         for board in self.boards.values():
             peers = board.core.exchange.peers
             hold(2, not peers.missing() and not any(peer.fault for peer in peers), f"{board.name} did not rejoin")
         first = len(self.inputs)
         for turn, source in itertools.product(range(6), self.topology.sources):
             self.after(25 * turn, self.feed, source, False)
-        self.run(200)
+        self.run_for(200)
         while not all(taken.result for taken in self.inputs[first:]) and self.now_ms < 20_000:
-            self.run(100)
+            self.run_for(100)
         self.check_books()
         for taken in self.inputs[first:]:
             is_excused = self.topology.deadline_ms and taken.result.reason == "deadline" and taken.result.label

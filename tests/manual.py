@@ -8,7 +8,7 @@ from pathlib import Path
 
 from programs import until
 
-from edgenet.transport.broker import find_mosquitto, free_port
+from edgenet.transport.brokers.local import find_mosquitto, free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -30,7 +30,7 @@ HURRIED = """
 import sys
 from edgenet.cli import main
 if "profile" in sys.argv:
-    from edgenet.plan import profiling
+    from edgenet.plan.profiling import profiler as profiling
     profiling.LAYERS = 25
 if "explore" in sys.argv:
     from edgenet.plan.graphs import runs, weights

@@ -12,7 +12,7 @@ import time
 import zipfile
 
 from edgenet.release import DEMO_IMAGES
-from edgenet.transport.connection import connect
+from edgenet.transport.client.connection import connect
 
 PATIENCE_S = 90
 

@@ -13,14 +13,14 @@ from msgspec import inspect as types
 
 import edgenet
 from edgenet import dataflow
-from edgenet.agent.metrics import Metrics
+from edgenet.agent.sinks.metrics import Metrics
 from edgenet.build.recipe import Recipe
 from edgenet.bundle.manifest import Manifest
 from edgenet.cli import app
 from edgenet.dataflow.nodes import Report
 from edgenet.dataflow.schema import GraphFile
 from edgenet.dataflow.wiring import Finding
-from edgenet.lab.summary import Summary
+from edgenet.lab.reports.summary import Summary
 from edgenet.lab.sweep import Case
 from edgenet.ops import doctor, rollout
 from edgenet.ops.view import Snapshot
@@ -30,7 +30,7 @@ from edgenet.plan.profile import Profile
 from edgenet.release import MODELS
 from edgenet.topology.load import built_in_names
 from edgenet.topology.schema import TopologyFile
-from edgenet.transport import setup
+from edgenet.transport.security import setup
 from edgenet.wire import experiments, measuring, messages, orders, topics, values
 from edgenet.wire.results import Reason, Result
 
@@ -59,7 +59,7 @@ MESSAGES = {
     "pong": messages.Pong,
     "confirmation": messages.Confirmation,
     "value": values.Numbered,
-    "standing": orders.Standing,
+    "standing": orders.DesiredState,
     "proposal": orders.Proposal,
     "fetch": orders.Fetch,
     "piece": orders.Piece,

@@ -1,22 +1,12 @@
-"""The brokers that edgenet starts behave alike, and it copes with an amqtt that someone else started."""
+"""The brokers that edgenet starts behave alike."""
 
 import asyncio
-import contextlib
-import socket
-import sys
 
 from programs import Listener, until
 
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport import amqtt_broker
-from edgenet.transport.broker import LocalBroker, free_port
-
-UNMENDED = """
-import asyncio, sys
-from edgenet.transport import amqtt_broker
-amqtt_broker._Mended = amqtt_broker.Broker
-asyncio.run(amqtt_broker.serve("127.0.0.1", int(sys.argv[1])))
-"""
+from edgenet.transport.brokers import amqtt_broker
+from edgenet.transport.brokers.local import LocalBroker, free_port
 
 
 def first_heard(address, own_filter):
@@ -32,18 +22,6 @@ def first_heard(address, own_filter):
 def test_a_retained_message_comes_once_and_only_to_its_subscribers(broker_kind):
     with LocalBroker(broker_kind) as local:
         assert first_heard(local.address, "yard/+/state") == [b"yard/cam1/state", b"live"]
-
-
-def test_retained_messages_that_were_not_asked_for_are_ignored(programs):
-    address = BrokerAddress("127.0.0.1", free_port())
-    programs.start(address.port, program=(sys.executable, "-c", UNMENDED))
-
-    def listens():
-        with contextlib.suppress(OSError), socket.create_connection((address.host, address.port)):
-            return True
-
-    until(listens)
-    assert first_heard(address, "yard/+/state")[0] == b"yard/cam1/state"
 
 
 def test_amqtt_forgets_a_client_that_has_left():

@@ -16,17 +16,17 @@ from programs import results_in, summary_in
 from safetensors.torch import save_file
 from tiny_models import COLOURS, colour_picture, save_colour_model, save_colours
 
-from edgenet.build import features, training
-from edgenet.build.backbones import load_backbone
-from edgenet.build.chain import step_of
-from edgenet.build.data import load_data
-from edgenet.build.listing import list_pictures
+from edgenet.build.backbones.catalogue import load_backbone
+from edgenet.build.backbones.chain import step_of
+from edgenet.build.backbones.survey import survey
+from edgenet.build.backbones.timing import Stopwatch
+from edgenet.build.data.listing import list_pictures
+from edgenet.build.data.pictures import load_data
+from edgenet.build.exits import features, training
+from edgenet.build.exits.taps import Tap, candidates
 from edgenet.build.pipeline import build_bundle
 from edgenet.build.progress import Notes
 from edgenet.build.recipe import load_recipe
-from edgenet.build.survey import survey
-from edgenet.build.taps import Tap, candidates
-from edgenet.build.timing import Stopwatch
 from edgenet.bundle.manifest import open_bundle
 from edgenet.bundle.pictures import Preprocess
 from edgenet.engine.sessions import Processor

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from programs import Listener, demo_pictures, results_in, sets, summary_in, until
 
-from edgenet.transport.broker import free_port
+from edgenet.transport.brokers.local import free_port
 
 
 def write_topology(folder, broker, name, more=""):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from edgenet.build import exits as placement
-from edgenet.build.exits import last_useful, place
-from edgenet.build.frontier import Exit, default_point, fit_temperature, frontier, point_at
-from edgenet.build.labels import read_labels
+from edgenet.build.data.labels import read_labels
+from edgenet.build.exits import selection as placement
+from edgenet.build.exits.frontier import Exit, default_point, fit_temperature, frontier, point_at
+from edgenet.build.exits.selection import last_useful, place
 from edgenet.build.recipe import load_recipe
 from edgenet.errors import InputError
 from edgenet.release import MODELS

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from edgenet.release import DEMO_BUNDLE
-from edgenet.transport.broker import free_port
+from edgenet.transport.brokers.local import free_port
 
 GRAPH = Path(__file__).parents[1] / "examples" / "dataflow" / "detect_recognise.toml"
 

@@ -10,8 +10,8 @@ import pytest
 from programs import PATIENCE_S, Listener
 
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport import connection
-from edgenet.transport.connection import Connection, start_all
+from edgenet.transport.client import connection
+from edgenet.transport.client.connection import Connection, start_all
 
 pytestmark = pytest.mark.usefixtures("mosquitto")
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from paper_fleet import HARD, PaperFleet, core_of, topology_of
 
 from edgenet.core import events as ev
+from edgenet.wire.envelopes import MessageArrived
 from edgenet.wire.messages import Verdict
 from edgenet.wire.results import Reason
 from edgenet.wire.topics import Address
@@ -68,28 +69,28 @@ def test_stopping_ends_open_waiting_and_later_inputs():
 def test_a_full_queue_drops_scheduled_inputs():
     fleet = PaperFleet("single")
     fleet.feed([HARD] * 100)
-    fleet.run(5000)
+    fleet.run_for(5000)
     assert outcomes(fleet) == {("ok", None): 60, ("dropped", "queue_full"): 40}
 
 
 def test_scheduled_inputs_that_come_too_soon_are_paced():
     fleet = PaperFleet("single", policy__adapt="interval", policy__interval_min_ms=50)
     fleet.feed([HARD] * 10, gap_ms=25)
-    fleet.run(1000)
+    fleet.run_for(1000)
     assert outcomes(fleet) == {("ok", None): 5, ("dropped", "paced"): 5}
 
 
 def test_a_light_load_stays_local():
     fleet = PaperFleet("mesh3")
     fleet.feed([HARD] * 5, gap_ms=100)
-    fleet.run(1000)
+    fleet.run_for(1000)
     assert {result.path for _, result in fleet.results} == {("cam1",) * 4}
 
 
 def test_the_local_scheduler_sends_no_work():
     fleet = PaperFleet("mesh3", policy__scheduler="local")
     fleet.feed([HARD] * 50)
-    fleet.run(5000)
+    fleet.run_for(5000)
     assert outcomes(fleet) == {("ok", None): 50}
     assert {publish.kind for _, publish in fleet.sent} == {"state"}
 
@@ -98,7 +99,7 @@ def test_gossip_carries_measured_stage_and_link_times():
     fleet = PaperFleet("mesh3", link_ms=3)
     fleet.stage_ms = 20
     fleet.feed([HARD] * 60, gap_ms=100)
-    fleet.run(7000)
+    fleet.run_for(7000)
     state = fleet.cores["cam1"].state(fleet.now_ms)
     assert state.link_ms == {"nano2": 6, "nano3": 6}
     assert state.stage_ms == pytest.approx([20] * 4, abs=0.1)
@@ -109,16 +110,16 @@ def test_a_ring_moves_work_to_the_successor_and_closes_over_a_dead_one():
     for moves in ({("cam1", "nano2"), ("nano2", "nano3"), ("nano3", "cam1")}, {("cam1", "nano3"), ("nano3", "cam1")}):
         fleet.results.clear()
         fleet.feed([HARD] * 50)
-        fleet.run(5000)
+        fleet.run_for(5000)
         assert {move for _, result in fleet.results for move in pairwise(result.path) if move[0] != move[1]} == moves
-        fleet.cores.pop("nano2", None)
-        fleet.run(2000)
+        fleet.kill("nano2")
+        fleet.run_for(2000)
 
 
 def test_servers_pass_nothing_on():
     fleet = PaperFleet("dual-server")
     fleet.feed([HARD] * 50)
-    fleet.run(5000)
+    fleet.run_for(5000)
     moves = {move for _, result in fleet.results for move in pairwise(result.path) if move[0] != move[1]}
     assert moves == {("cam1", "server1"), ("cam1", "server2")}
 
@@ -126,23 +127,23 @@ def test_servers_pass_nothing_on():
 def test_a_source_left_alone_answers_from_the_deepest_exit_it_holds():
     fleet = PaperFleet("server", nodes__cam1__stages=[0, 1])
     fleet.feed([HARD] * 20)
-    fleet.run(300)
+    fleet.run_for(300)
     fleet.kill("server1")
-    fleet.run(3000)
+    fleet.run_for(3000)
     assert set(outcomes(fleet)) <= {("ok", None), ("degraded", "no_route")}
     assert len(fleet.results) == 20
     assert fleet.results[-1][1].exit == 1
     fleet.boot("server1")
-    fleet.run(1000)
+    fleet.run_for(1000)
     fleet.feed([HARD])
-    fleet.run(1000)
+    fleet.run_for(1000)
     assert fleet.results[-1][1].path == ("cam1", "cam1", "server1", "server1")
 
 
 def test_a_peer_on_another_model_is_named_and_not_used():
     fleet = PaperFleet("mesh3", models={"nano2": "m2"})
     fleet.feed([HARD] * 50)
-    fleet.run(5000)
+    fleet.run_for(5000)
     assert {node for _, result in fleet.results for node in result.path} == {"cam1", "nano3"}
     assert any(text.startswith("nano2 is not used: it runs model m2, this node runs m1.") for text in fleet.told)
 
@@ -151,7 +152,7 @@ def test_a_silent_loss_is_tried_again_by_the_origin():
     fleet = PaperFleet("mesh3")
     fleet.copies = lambda sender, publish: publish.kind != "answer"
     fleet.feed([HARD] * 30)
-    fleet.run(25_000)
+    fleet.run_for(25_000)
     assert outcomes(fleet) == {("ok", None): 30}
     assert fleet.cores["cam1"].counts["retries"] > 0
 
@@ -159,7 +160,7 @@ def test_a_silent_loss_is_tried_again_by_the_origin():
 @given(kind=st.sampled_from(["work", "answer", "state", "control"]), payload=st.binary(max_size=60))
 def test_garbage_is_counted_and_changes_nothing(kind, payload):
     core = core_of(topology_of("mesh3"), "cam1")
-    instructions = core.handle(ev.MessageArrived(Address("nano2", kind, ""), payload), 0)
+    instructions = core.handle(MessageArrived(Address("nano2", kind, ""), payload), 0)
     assert instructions == only(ev.SetTimer, instructions)
     assert core.counts["malformed"] == 1
 
@@ -190,7 +191,7 @@ def test_promise_3_holds_whoever_holds_which_stages(shape, own, other, size, two
     for node in fleet.topology.sources:
         for confidences in mixed(120, seed):
             fleet.offer(confidences, node)
-    fleet.run(60_000)
+    fleet.run_for(60_000)
     assert outcomes(fleet) == {("ok", None): 120 * len(fleet.topology.sources)}
     assert all(result.exit == first_confident(ticket) == len(result.path) - 1 for ticket, result in fleet.results)
 
@@ -202,9 +203,9 @@ def test_each_input_has_one_outcome_by_its_deadline_under_loss_duplicates_and_a_
     fleet = PaperFleet(name, policy__deadline_ms=2000)
     fleet.copies = lambda *_: 0 if chance.random() < loss else chance.choice([1, 1, 1, 2])
     fleet.feed(mixed(200, seed), gap_ms=15)
-    fleet.run(chance.uniform(0, 3000))
+    fleet.run_for(chance.uniform(0, 3000))
     fleet.kill(fleet.topology.nodes[-1])
-    fleet.run(6000)
+    fleet.run_for(6000)
     assert sorted(int(result.input) for _, result in fleet.results) == list(range(200))
     assert max(result.latency_ms for _, result in fleet.results) <= 2000.001
     assert not any(core.inputs or core.outputs or core.requests for core in fleet.cores.values())

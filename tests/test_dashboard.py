@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from programs import PATIENCE_S, Listener, until
 
-from edgenet.transport.broker import free_port
+from edgenet.transport.brokers.local import free_port
 
 MESH = '[emulate]\nmodel_ms = 60\n[nodes.cam1]\nrole = "source"\n[nodes.nano2]\n[nodes.nano3]'
 MARKUP = "<img src=x onerror=\"document.title='owned'\">[red]\x1b[2J"

@@ -18,14 +18,14 @@ import edgenet
 from edgenet.bundle.manifest import OperatingPoint
 from edgenet.bundle.pictures import open_picture
 from edgenet.core import events as ev
-from edgenet.core.agreement import Agreement
-from edgenet.core.ladder import Ladder
+from edgenet.core.scheduling.agreement import Agreement
+from edgenet.core.scheduling.thresholds import ThresholdTable
 from edgenet.engine.timings import Timings
-from edgenet.lab.feed import schedule_at
-from edgenet.lab.recorder import Recorder
-from edgenet.lab.recording import Recording
-from edgenet.lab.simulate import Simulation
-from edgenet.lab.traces import arrival_times, shaped
+from edgenet.lab.feeds.schedule import schedule_at
+from edgenet.lab.feeds.traces import arrival_times, shaped
+from edgenet.lab.reports.recorder import Recorder
+from edgenet.lab.simulator.recording import Recording
+from edgenet.lab.simulator.simulation import Simulation
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
@@ -162,14 +162,14 @@ def test_one_long_pause_does_not_shut_a_node_for_good():
     for stage_ms in (20_000, 10):
         fleet.stage_ms = stage_ms
         fleet.feed([HARD])
-        fleet.run(30_000)
+        fleet.run_for(30_000)
     assert [result.status for _, result in fleet.results] == ["dropped", "ok"]
 
 
 def test_a_stage_that_would_end_too_late_is_not_started():
     fleet = PaperFleet("single", stage_ms=200, policy__scheduler="deadline")
     fleet.feed([HARD])
-    fleet.run(1000)
+    fleet.run_for(1000)
     ((_, result),) = fleet.results
     assert (result.status, result.reason, result.exit, result.latency_ms) == ("degraded", "deadline", 1, 400)
 
@@ -179,9 +179,9 @@ def test_every_input_ends_once_and_on_time_when_messages_and_a_peer_are_lost(nam
     fleet, chance = PaperFleet(name, policy__scheduler="deadline", **SHARED), np.random.default_rng(0)
     fleet.copies = lambda *_: chance.choice([0, 1, 2], p=[0.05, 0.9, 0.05])
     fleet.feed([HARD] * 300, gap_ms=15)
-    fleet.run(2000)
+    fleet.run_for(2000)
     fleet.kill(fleet.topology.nodes[1])
-    fleet.run(4000)
+    fleet.run_for(4000)
     assert sorted(int(result.input) for _, result in fleet.results) == list(range(300))
     assert max(result.latency_ms for _, result in fleet.results) <= 500
     assert sum(result.label is not None for _, result in fleet.results) > 180
@@ -194,21 +194,21 @@ def test_a_token_lost_on_its_way_to_a_peer_with_some_stages_is_sent_again_in_tim
     fleet.copies = lambda sender, publish: (sender, publish.kind) != ("cam1", "work") or next(tokens) % 23 != 9
     if 3 in last_held:
         fleet.kill("nano3")
-        fleet.run(3000)
+        fleet.run_for(3000)
     fleet.feed([HARD] * 200, gap_ms=50)
-    fleet.run(11_000)
+    fleet.run_for(11_000)
     assert [result.status for _, result in fleet.results] == ["ok"] * 200
 
 
-def ladder_of(top, *points):
+def table_of(top, *points):
     topology, _ = load_topology("single", [f"policy.threshold={top}"])
     frontier = tuple(OperatingPoint(thresholds=(level,) * 3, accuracy=0, compute=compute) for compute, level in points)
-    return Ladder(Topology(topology.file, "", topology.model_thresholds, frontier))
+    return ThresholdTable(Topology(topology.file, "", topology.model_thresholds, frontier))
 
 
-def test_the_ladder_is_the_frontier_below_the_topologys_thresholds():
-    ladder = ladder_of([0.9, 0.7, 0.9], (0.1, 0.0), (0.2, 0.8), (0.5, 0.95), (0.9, 1.0))
-    assert [ladder.at(height) for height in (0, 0.24, 0.25, 1)] == [
+def test_the_threshold_table_is_the_frontier_below_the_topologys_thresholds():
+    table = table_of([0.9, 0.7, 0.9], (0.1, 0.0), (0.2, 0.8), (0.5, 0.95), (0.9, 1.0))
+    assert [table.at(height) for height in (0, 0.24, 0.25, 1)] == [
         (0, 0, 0),
         (0, 0, 0),
         (0.8, 0.7, 0.8),
@@ -242,9 +242,9 @@ def test_idle_time_buys_accuracy_only_where_nobody_asked_otherwise(settings, is_
     retune(fleet, with_frontier(fleet, (0.1, 0.0, 0.7), (0.4, 0.9, 0.89), (0.5, 0.96, 0.9), (1.0, 1.0, 0.9001)))
     for first in (nearly, sure):
         fleet.feed([(first, sure, sure, sure)]) if is_scheduled else fleet.offer((first, sure, sure, sure))
-        fleet.run(1000)
+        fleet.run_for(1000)
     fleet.feed([(nearly, sure, sure, sure)] * 6)
-    fleet.run(1000)
+    fleet.run_for(1000)
     assert [(result.status, result.exit) for _, result in fleet.results[:4]] == [("ok", one) for one in (*exits, 0, 0)]
 
 
@@ -287,7 +287,7 @@ def test_a_users_scheduler_sees_one_exact_way_to_each_peer(simulate, tmp_path, m
             seen.add(tuple((one.node, one.codec) for one in choices)) if step.stage == 0 else None
             return choices[-1]
 
-    monkeypatch.setattr("edgenet.lab.simulate.own_scheduler", lambda _: Watcher())
+    monkeypatch.setattr("edgenet.lab.simulator.simulation.own_scheduler", lambda _: Watcher())
     open_picture(next(iter(demo_pictures(1).values()))).resize((640, 480)).save(tmp_path / "large.bmp")
     simulate("server", 5, 20, inputs=str(tmp_path), emulate__link_mbit=1, **SHARED)
     assert seen == {(("cam1", None), ("server1", "raw"))}
@@ -308,7 +308,7 @@ def test_the_floor_sheds_inputs_before_answers_fall_under_it(simulate):
 
 
 def test_the_floor_rises_soon_after_the_scene_changes():
-    floor, chance = Agreement(ladder_of(0.9), 0.95), np.random.default_rng(0)
+    floor, chance = Agreement(table_of(0.9), 0.95), np.random.default_rng(0)
 
     def audit(wrong_below):
         confidence = chance.uniform(0.3, 1)

@@ -9,7 +9,7 @@ from tiny_models import save_colour_bundle
 
 from edgenet.agent import vitals
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.broker import find_mosquitto, free_port
+from edgenet.transport.brokers.local import find_mosquitto, free_port
 
 ALONE = '[nodes.cam1]\nrole = "source"\n'
 HOT = """
@@ -18,8 +18,8 @@ vitals.temperature_c = lambda: 84.0
 """
 OLD = 'import edgenet.release\nedgenet.release.VERSION = "0.0.1"\n'
 FAILING = """
-from edgenet.core.trust import Trust
-Trust.is_benched = lambda *_: True
+from edgenet.core.peers.circuit_breaker import CircuitBreaker
+CircuitBreaker.is_open = lambda *_: True
 """
 
 

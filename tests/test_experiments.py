@@ -98,8 +98,8 @@ def test_changing_the_policy_under_load_loses_nothing():
     fleet = PaperFleet("mesh3", **common)
     fleet.feed([HARD] * 300, gap_ms=20)
     for scheduler in ("deadline", "local", "queue", "deadline", "queue"):
-        fleet.run(700)
-        for core in fleet.cores.values():
-            fleet._at(0, core, ev.PolicyChanged(topology_of("mesh3", policy__scheduler=scheduler, **common)))
-    fleet.run(10_000)
+        fleet.run_for(700)
+        for node in fleet.boards:
+            fleet.tell(node, ev.PolicyChanged(topology_of("mesh3", policy__scheduler=scheduler, **common)))
+    fleet.run_for(10_000)
     assert [result.status for _, result in fleet.results] == ["ok"] * 300

@@ -8,16 +8,16 @@ from faults import Broken, Storm, World
 from msgspec.structs import replace
 
 from edgenet.core import events as ev
-from edgenet.core import following
-from edgenet.core.dispatcher import Dispatcher
-from edgenet.core.node import Core
-from edgenet.core.peers import PeerTable
-from edgenet.core.queues import JobQueue
-from edgenet.core.requests import Requests
+from edgenet.core.execution.queues import JobQueue
+from edgenet.core.peers import following
+from edgenet.core.peers.table import PeerTable
+from edgenet.core.requests.table import Requests
+from edgenet.core.scheduling.dispatcher import Dispatcher
+from edgenet.core.state_machine import Core
 from edgenet.edge.reader import EdgeReaders
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import load_topology
-from edgenet.topology.schema import Node, Policy, TopologyFile
+from edgenet.topology.schema import Node, Policy, QueueRules, TopologyFile
 from edgenet.topology.weak_points import weak_points
 from edgenet.wire.tensors import CodecCost
 
@@ -25,14 +25,6 @@ from edgenet.wire.tensors import CodecCost
 def test_every_promise_holds_through_a_storm():
     for seed in range(150):
         Storm(seed).play()
-
-
-def test_a_waiting_input_is_not_taken_while_peers_fill_the_queue():
-    Storm(1470).play()
-
-
-def test_a_link_that_was_once_very_slow_is_used_again():
-    Storm(9283).play()
 
 
 def after(owner, name, change):
@@ -72,7 +64,7 @@ BUGS = {
     "no timeout": (1, [(Requests, "expire", lambda *_: None), (Requests, "next_expiry_ms", float("inf"))]),
     "the silent stay": (2, [(PeerTable, "silent", lambda *_: [])]),
     "nobody rejoins": (2, after(EdgeReaders, "close", lambda readers, *_: setattr(readers, "_senders", ()))),
-    "any exit will do": (3, [("edgenet.core.adaptation.Adaptation.is_confident", lambda *_: True)]),
+    "any exit will do": (3, [("edgenet.core.scheduling.adaptation.Adaptation.is_confident", lambda *_: True)]),
     "models mix": (4, [USES_ANY, *after(Core, "_on_token", blind_to_models)]),
     "no full queue": (5, [(JobQueue, "full", False)]),
     "too much credit": (5, after(EdgeReaders, "credit", granting_twice)),
@@ -102,7 +94,7 @@ def world_of(count=3, shape="mesh", brokers=1, sources=1, stages=(), **policy):
     policy, brokers = Policy(adapt="none", codec="raw", **policy), [f"mqtt://b{n}" for n in range(brokers)]
     file = TopologyFile(name="w", shape=shape, nodes=nodes, policy=policy, brokers=brokers)
     world = World(Topology(file, "w", (0.9,) * 3))
-    world.run(1000)
+    world.run_for(1000)
     return world
 
 
@@ -111,16 +103,16 @@ def load(world, seconds, gap_ms=22, source="n0"):
     first = len(world.inputs)
     for turn in range(int(seconds * 1000 / gap_ms)):
         world.after(turn * gap_ms, world.feed, source)
-    world.run(seconds * 1000)
+    world.run_for(seconds * 1000)
     results = [taken.result for taken in world.inputs[first:] if taken.result]
     ran = Counter(node for result in results for node in result.path)
     return sum(result.status == "ok" for result in results) / len(results), ran
 
 
 def withhold_answers(world):
-    publish = world._publish
-    world._publish = lambda sender, order: (sender, order.kind) == ("n1", "answer") or publish(sender, order)
-    return lambda: setattr(world, "_publish", publish)
+    transmit = world.transmit
+    world.transmit = lambda sender, order: (sender.name, order.kind) == ("n1", "answer") or transmit(sender, order)
+    return lambda: setattr(world, "transmit", transmit)
 
 
 def slowed(times):
@@ -160,6 +152,35 @@ def test_a_bad_peer_loses_its_traffic_and_earns_it_back(harm, scheduler):
     assert ran["n1"] > 20
 
 
+def test_a_waiting_input_is_not_taken_while_peers_fill_the_queue():
+    world = world_of(2, sources=2, stages=[0], deadline_ms=0, queue=QueueRules(input_queue_size=4))
+    helper = world.boards["n1"]
+    helper.slowness = 30
+    for turn in range(8):
+        world.after(11 * turn, world.feed, "n0")
+    world.run_for(200)
+    assert helper.core.inputs.full
+    world.feed("n1", is_scheduled=False)
+    helper.slowness = 1
+    world.run_for(2000)
+    assert world.inputs[-1].result.status == "ok"
+
+
+def test_a_link_that_was_once_very_slow_is_used_again():
+    world = world_of(2, stages=[0])
+    world.feed("n0")  # The first input leaves at the first exit.
+    world.run_for(100)
+    peer = world.boards["n0"].core.exchange.peers.get("n1")
+    world.feed("n0")
+    world.run_for(10.05)
+    # The token is placed and not yet sent. By this timing, it books the link for a minute.
+    peer.ms_per_byte = 500
+    world.run_for(5000)
+    world.feed("n0")
+    world.run_for(100)
+    assert world.inputs[-1].result.path[-1] == "n1"
+
+
 def test_a_lost_token_is_tried_again_before_the_deadline():
     world = world_of(share_inputs=True)
     world.loss = 0.02
@@ -189,17 +210,17 @@ def test_of_two_agents_with_one_name_one_stands_by_until_the_other_has_gone(late
     world = world_of(stages=[0])
     world.crash("n1")
     elder = world.boot("n1")
-    world.run(later_ms)
+    world.run_for(later_ms)
     twins = [elder, world.boot("n1")]
-    world.run(5000)
+    world.run_for(5000)
     assert "n1: Another agent has the same name. Give each board a node of its own." in world.told
-    (working,) = [twin for twin in twins if not twin.core.exchange.mirror.stands_by]
+    (working,) = [twin for twin in twins if not twin.core.exchange.duplicate_name.stands_by]
     assert working is elder or later_ms < 2000
     world.told.clear()
     assert load(world, 5)[0] == 1
     assert not world.told
     working.is_alive = False
-    world.run(2500)
+    world.run_for(2500)
     assert load(world, 2)[1]["n1"] > 20
 
 
@@ -207,10 +228,10 @@ def test_a_large_ring_closes_over_a_run_of_dead_nodes_and_opens_again():
     world = world_of(20, "ring", stages=[0])
     for name in ("n1", "n2", "n3", "n4"):
         world.crash(name)
-    world.run(5000)
+    world.run_for(5000)
     assert set(load(world, 1, gap_ms=100)[1]) == {"n0", "n5"}
     world.boot("n2")
-    world.run(500)
+    world.run_for(500)
     assert set(load(world, 1, gap_ms=100)[1]) == {"n0", "n2"}
 
 
@@ -221,7 +242,7 @@ def test_a_node_of_a_large_mesh_follows_a_few_and_replaces_the_dead(count):
     assert {len(board.follows) - following.HOLDERS for board in world.boards.values()} == {0, 1}
     for name in world.boards["n0"].follows:
         world.crash(name)
-    world.run(3000)
+    world.run_for(3000)
     share, ran = load(world, 1)
     assert share == 1
     assert len(ran) > 1
@@ -257,7 +278,7 @@ def test_one_slow_ping_does_not_keep_a_source_from_a_server_that_has_many():
     nodes = {f"cam{number}": Node(role="source", stages=[0]) for number in range(60)} | {"hub": Node(role="server")}
     file = TopologyFile(name="star", shape="server", nodes=nodes, brokers=["mqtt://b"], policy=Policy(adapt="none"))
     world = World(Topology(file, "star", (1.0,) * 3))
-    world.run(1500)
+    world.run_for(1500)
     core = world.boards["cam0"].core
     core._dispatcher._codecs[1] = {"raw": CodecCost(20_000, 0, 0)}
     peer = core.exchange.peers.get("hub")
@@ -266,17 +287,17 @@ def test_one_slow_ping_does_not_keep_a_source_from_a_server_that_has_many():
         peer.timed_link(900, 10_000, world.now_ms)
     for _ in range(2):
         world.feed("cam0")
-        world.run(1300)
+        world.run_for(1300)
     assert [taken.result.status for taken in world.inputs] == ["degraded", "ok"]
 
 
 def test_a_thin_link_is_seldom_pinged():
     nodes = {"cam": Node(role="source"), "hub": Node()}
     world = World(Topology(TopologyFile(name="pair", nodes=nodes, brokers=["mqtt://b"]), "pair", (1.0,) * 3))
-    world.run(3500)
+    world.run_for(3500)
     peer = world.boards["cam"].core.exchange.peers.get("hub")
     peer.ms_per_byte, last_ms = 8e-3 / 1.5, peer.pinged_ms
-    world.run(8000)
+    world.run_for(8000)
     assert peer.pinged_ms == last_ms
-    world.run(3000)
+    world.run_for(3000)
     assert peer.pinged_ms > last_ms

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from edgenet.errors import InputError
-from edgenet.lab.feed import Schedule
-from edgenet.lab.traces import arrival_times, read_trace, write_trace
+from edgenet.lab.feeds.schedule import Schedule
+from edgenet.lab.feeds.traces import arrival_times, read_trace, write_trace
 from edgenet.wire.experiments import Feed
 
 

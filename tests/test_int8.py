@@ -9,15 +9,15 @@ import torch
 from onnx import numpy_helper
 from tiny_models import COLOURS, colour_picture, save_colour_model, save_colours, save_model
 
-from edgenet.build.autoencoder import Autoencoder, Layout, Moments
-from edgenet.build.chain import step_of
-from edgenet.build.codec_models import decoder_of, encoder_of
-from edgenet.build.equalisation import equalise
+from edgenet.build.backbones.chain import step_of
+from edgenet.build.backbones.survey import with_outputs
+from edgenet.build.compression.autoencoder import Autoencoder, Layout, Moments
+from edgenet.build.compression.codec_models import decoder_of, encoder_of
+from edgenet.build.compression.equalisation import equalise
+from edgenet.build.compression.ranges import measure_ranges
+from edgenet.build.compression.rounding import round_weights
 from edgenet.build.pipeline import build_bundle
-from edgenet.build.ranges import measure_ranges
 from edgenet.build.recipe import load_recipe
-from edgenet.build.rounding import round_weights
-from edgenet.build.survey import with_outputs
 from edgenet.bundle.manifest import Scale
 from edgenet.engine.quantise import WEIGHT_LEVELS, quantise
 from edgenet.engine.sessions import Processor

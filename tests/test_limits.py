@@ -21,20 +21,21 @@ from programs import Listener, demo_pictures, sets, until
 from tiny_models import save_model
 
 import edgenet
-from edgenet.agent.store import Store
+from edgenet.agent.control.store import Store
 from edgenet.bundle.manifest import open_bundle
 from edgenet.core import events as ev
-from edgenet.core.answers import AnswerParts
+from edgenet.core.requests.answer_parts import AnswerParts
 from edgenet.edge.reader import EdgeReaders
 from edgenet.engine.sessions import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.broker import find_mosquitto, free_port
+from edgenet.transport.brokers.local import find_mosquitto, free_port
 from edgenet.wire import messages, tensors, values
+from edgenet.wire.envelopes import MessageArrived
 from edgenet.wire.experiments import Experiment, unpack_experiment
 from edgenet.wire.messages import Answer, Chunk, Credit, Ping, State, Token, Verdict
-from edgenet.wire.orders import Fetch, Models, Piece, Proposal, Pushed, Standing, unpack_transfer
+from edgenet.wire.orders import DesiredState, Fetch, Models, Piece, Proposal, Pushed, unpack_transfer
 from edgenet.wire.tensors import Malformed, WireTensor
 from edgenet.wire.topics import Address
 
@@ -45,7 +46,7 @@ ANSWER = Answer(boot="b1", request=1, attempt=0, best=Verdict(1, 1, 0.5), path=(
 STATE = messages.pack_state(State(boot="b", sequence=1, model="m1", stages=(0, 1), stage_ms=(1.0, 2.0)))
 PUSHED = Pushed(digest="0" * 64, model="m1", size=9)
 MODELS = Models(fleet=PUSHED, nodes={"cam1": PUSHED})
-STANDING = Standing(revision=1, settings=("policy.threshold=0.8",), models=MODELS, previous=Models())
+STANDING = DesiredState(revision=1, settings=("policy.threshold=0.8",), models=MODELS, previous=Models())
 FETCH = Fetch(bundle=PUSHED.digest, file="stage0.onnx", offset=60_000)
 
 
@@ -77,7 +78,7 @@ DECODERS = {
     "ping": (messages.unpack_control, messages.pack(Ping(sent_ms=1.0, padding=b"xx"))),
     "state": (messages.unpack_state, STATE),
     "order": (unpack_experiment, msgspec.json.encode(Experiment(id="a", phase="play", settings=["policy.a=1"]))),
-    "standing": (lambda data: messages.unpack_json(data, Standing), msgspec.json.encode(STANDING)),
+    "standing": (lambda data: messages.unpack_json(data, DesiredState), msgspec.json.encode(STANDING)),
     "proposal": (
         lambda data: messages.unpack_json(data, Proposal),
         msgspec.json.encode(Proposal(id="a", standing=STANDING)),
@@ -130,14 +131,14 @@ def test_no_request_for_a_file_leads_out_of_a_bundles_folder(bundle, file):
 def test_a_fleet_goes_on_serving_through_damaged_copies_of_its_own_messages(data):
     fleet = PaperFleet("mesh3", policy__scheduler=data.draw(st.sampled_from(["queue", "deadline"])))
     fleet.feed([HARD] * 10)
-    fleet.run(1000)
+    fleet.run_for(1000)
     for kind in ("work", "answer", "control", "state"):
         sender, sent = data.draw(st.sampled_from([one for one in fleet.sent if one[1].kind == kind]))
-        message = ev.MessageArrived(Address(sender, kind, sent.to), data.draw(damaged(sent.payload)))
-        fleet._at(0, fleet.cores[sent.to or "cam1"], message)
-    fleet.run(3000)
+        message = MessageArrived(Address(sender, kind, sent.to), data.draw(damaged(sent.payload)))
+        fleet.tell(sent.to or "cam1", message)
+    fleet.run_for(3000)
     fleet.feed([HARD] * 10)
-    fleet.run(10_000)
+    fleet.run_for(10_000)
     assert [(result.status, result.exit) for _, result in fleet.results] == [("ok", 3)] * 20
 
 

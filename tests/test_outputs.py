@@ -9,10 +9,10 @@ from programs import Listener, demo_pictures, until
 from prometheus_client.parser import text_string_to_metric_families
 
 import edgenet
-from edgenet.agent.outputs import Outputs, Ticket
-from edgenet.agent.steward import Steward
+from edgenet.agent.control.reconciler import Reconciler
+from edgenet.agent.sinks.delivery import Outputs, Ticket
 from edgenet.core.events import Deliver
-from edgenet.transport.broker import free_port
+from edgenet.transport.brokers.local import free_port
 
 SOURCE = '[nodes.cam1]\nrole = "source"\n'
 
@@ -104,7 +104,7 @@ def test_home_assistant_finds_each_stream_and_forgets_one_that_goes(fleet, tmp_p
 
 def test_home_assistant_is_told_while_a_change_is_being_prepared(fleet, monkeypatch):
     told = threading.Event()
-    monkeypatch.setattr(Steward, "run", lambda *_: told.wait())
+    monkeypatch.setattr(Reconciler, "run", lambda *_: told.wait())
     fleet.write(f'[outputs]\nhome_assistant = true\ndiscovery_prefix = "{fleet.name}"\n{SOURCE}')
     with Listener(fleet.broker, f"{fleet.root}/cam1/latest/+") as values, edgenet.Agent(fleet.file) as agent:
         fleet.state("cam1")

@@ -14,7 +14,7 @@ from edgenet.agent.streams.video import VideoFrame
 from edgenet.bundle.arrays import held_bytes
 from edgenet.bundle.pictures import Preprocess, open_picture
 from edgenet.core import events as ev
-from edgenet.core.intake import MAX_HELD_BYTES
+from edgenet.core.requests.intake import MAX_HELD_BYTES
 
 FULL_HD = (1920, 1080)
 STRETCH, CROP = Preprocess(height=128, width=128), Preprocess(height=96, width=64, resize="crop", crop_fraction=0.8)

@@ -14,10 +14,10 @@ import networkx as nx
 import pytest
 
 from edgenet.errors import InputError
-from edgenet.plan import ants, programme
 from edgenet.plan.costs import Costs
 from edgenet.plan.plans import Planning, Wishes
 from edgenet.plan.profile import Profile
+from edgenet.plan.search import ants, programme
 from edgenet.topology.load import load_topology
 
 BY_HAND = Path(__file__).parent.parent / "examples" / "planning" / "by-hand.json"

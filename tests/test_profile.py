@@ -13,15 +13,16 @@ from msgspec.structs import replace
 from programs import results_in
 from tiny_models import save_colour_model
 
-from edgenet.build.survey import survey
+from edgenet.build.backbones.survey import survey
 from edgenet.engine.operators import operator_ms
 from edgenet.errors import EdgenetError, InputError
-from edgenet.plan import explorer, profiling
 from edgenet.plan.costs import Costs
-from edgenet.plan.forest import Forest
-from edgenet.plan.layers import Layer, LayerKind, layers_of
 from edgenet.plan.profile import Calibration, read_profile, write_profile
-from edgenet.plan.specimens import made_up_layers, specimen_of
+from edgenet.plan.profiling import profiler as profiling
+from edgenet.plan.profiling.calibration_layers import made_up_layers, specimen_of
+from edgenet.plan.profiling.forest import Forest
+from edgenet.plan.profiling.layers import Layer, LayerKind, layers_of
+from edgenet.plan.search import explorer
 from edgenet.topology.load import load_topology
 from edgenet.wire.measuring import Conditions
 
@@ -114,7 +115,7 @@ def test_a_calibration_predicts_a_model_that_never_ran_there(programs, monkeypat
 
 
 def test_a_node_that_fails_in_any_way_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("edgenet.agent.measuring.Measuring._stages", lambda *_: (tmp_path / "gone").read_text())
+    monkeypatch.setattr("edgenet.agent.control.measuring.Measuring._stages", lambda *_: (tmp_path / "gone").read_text())
     with pytest.raises(EdgenetError, match="cam1 could not be measured: FileNotFoundError"):
         profiling.Profiling("single", [], None, None, tmp_path).measure(calibrates=False)
 

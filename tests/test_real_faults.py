@@ -9,8 +9,8 @@ from programs import Listener, demo_pictures, results_in, summary_in, until
 
 import edgenet
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport import connection
-from edgenet.transport.broker import LocalBroker
+from edgenet.transport.brokers.local import LocalBroker
+from edgenet.transport.client import connection
 
 PICTURE = next(iter(demo_pictures(1).values()))
 
@@ -99,7 +99,7 @@ def test_a_fleet_too_large_to_hear_all_its_gossip(programs, tmp_path, broker):
 
 
 def test_a_broker_that_never_confirms_a_subscription_is_tried_again(monkeypatch):
-    monkeypatch.setattr(connection, "SUBSCRIBE_S", 0.2)
+    monkeypatch.setattr(connection, "HANDSHAKE_S", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(30)
         stuck = connection.Connection(BrokerAddress(*server.getsockname()), ["a"], print, lambda: None)

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import pytest
 from programs import results_in, summary_in
 
-from edgenet.lab.feed import schedule_at
-from edgenet.lab.recorder import MAX_READINGS, Recorder
+from edgenet.lab.feeds.schedule import schedule_at
+from edgenet.lab.reports.recorder import MAX_READINGS, Recorder
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
 from edgenet.wire.messages import State

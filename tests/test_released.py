@@ -12,7 +12,7 @@ from programs import results_in, summary_in
 from surface import MESSAGES, surface
 
 from edgenet import dataflow, tomlfile
-from edgenet.agent.store import Store
+from edgenet.agent.control.store import Store
 from edgenet.build.recipe import load_recipe
 from edgenet.bundle.manifest import open_bundle
 from edgenet.dataflow.analysis import Checked
@@ -20,14 +20,14 @@ from edgenet.dataflow.files import read_file
 from edgenet.dataflow.nodes import edge_name
 from edgenet.engine.sessions import Processor
 from edgenet.engine.stages import Engine
-from edgenet.lab.summary import Summary
-from edgenet.lab.traces import read_trace
+from edgenet.lab.feeds.traces import read_trace
+from edgenet.lab.reports.summary import Summary
 from edgenet.ops.changes import as_pushed
-from edgenet.plan.forest import Forest
-from edgenet.plan.layers import Layer
 from edgenet.plan.profile import read_profile
+from edgenet.plan.profiling.forest import Forest
+from edgenet.plan.profiling.layers import Layer
 from edgenet.topology.load import load_topology
-from edgenet.transport.setup import REGISTER, Setup
+from edgenet.transport.security.setup import REGISTER, Setup
 from edgenet.wire import messages, tensors, values
 from edgenet.wire.results import Result
 from edgenet.wire.topics import Topics

@@ -14,14 +14,14 @@ from tiny_models import save_colour_bundle
 
 import edgenet
 from edgenet.agent import runtime
+from edgenet.agent.control.store import Store
+from edgenet.agent.control.transfer import Transfers, Unavailable
 from edgenet.agent.station import Station
-from edgenet.agent.store import Store
-from edgenet.agent.transfer import Transfers, Unavailable
 from edgenet.bundle.manifest import Manifest, open_bundle, seal, write_manifest
 from edgenet.errors import EdgenetError
 from edgenet.ops.changes import as_pushed, rolled_back, with_model
-from edgenet.transport.broker import LocalBroker
-from edgenet.wire.orders import Models, Proposal, Pushed, Standing
+from edgenet.transport.brokers.local import LocalBroker
+from edgenet.wire.orders import DesiredState, Models, Proposal, Pushed
 
 DEMO = open_bundle("demo").model_id
 MESH = '[policy]\nthreshold = 0.9\n[nodes.cam1]\nrole = "source"\n[nodes.nano2]\n'
@@ -145,7 +145,7 @@ def station(fleet):
 
 
 def test_a_change_that_fails_in_an_unforeseen_way_is_refused(fleet, station):
-    station.order("standing", Standing(revision=1, settings=("policy.threshold=" + "[" * 5000,)))
+    station.order("standing", DesiredState(revision=1, settings=("policy.threshold=" + "[" * 5000,)))
     station.reread('model = "~nobody-at-all/model"\n' + MESH)
     state = fleet.state("cam1", lambda state: len(state["troubles"]) == 2 or state["draining"])
     assert (set(state["troubles"]), state["threshold"], station.runtime.failure) == (
@@ -159,7 +159,7 @@ def test_a_refused_file_leaves_a_push_that_is_under_way_alone(fleet, station, co
     monkeypatch.setattr(runtime, "RETIRE_MS", 0)
     pushed = as_pushed(colours)
     shutil.copytree(colours.folder, Store(fleet.name, "cam1").place_of(pushed.digest))
-    standing = Standing(revision=1, models=Models(fleet=pushed))
+    standing = DesiredState(revision=1, models=Models(fleet=pushed))
     station.order("proposal", Proposal(id="a", standing=standing, lease_ms=600_000))
     fleet.state("cam1", lambda state: state["models"])
     station.reread("shape = 1\n" + MESH)
@@ -199,7 +199,7 @@ def test_a_push_goes_to_one_node_first_fails_safely_and_reaches_a_new_board(flee
 
 def test_a_roll_back_undoes_every_step_of_a_staged_push():
     old, new = (Pushed(digest=digit * 64, model=digit, size=1) for digit in "01")
-    standing = before = with_model(Standing(), old, [])
+    standing = before = with_model(DesiredState(), old, [])
     for nodes in (["cam1"], ["nano2"], []):
         standing = with_model(standing, new, nodes)
         assert rolled_back(standing).models == before.models

@@ -15,11 +15,11 @@ from edgenet.errors import EdgenetError, InputError
 from edgenet.ops.doctor import diagnose
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.load import read_topology
-from edgenet.transport.broker import find_mosquitto, free_port
-from edgenet.transport.connection import connect
-from edgenet.transport.credentials import find_credentials
-from edgenet.transport.mosquitto import Members
-from edgenet.transport.setup import Setup
+from edgenet.transport.brokers.local import find_mosquitto, free_port
+from edgenet.transport.brokers.mosquitto import Members
+from edgenet.transport.client.connection import connect
+from edgenet.transport.security.credentials import find_credentials
+from edgenet.transport.security.setup import Setup
 
 NODES = ["cam1", "nano2", "nano3"]
 PICTURE = next(iter(demo_pictures(1).values()))

@@ -12,7 +12,7 @@ pytest.importorskip("onnx")
 from tiny_models import save_colour_model, save_colours, save_model
 
 import edgenet
-from edgenet.build.preprocessing import PictureOptions
+from edgenet.build.data.preprocessing import PictureOptions
 from edgenet.build.split import PlainModel
 from edgenet.engine.sessions import Processor, Session
 from edgenet.engine.stages import Engine

@@ -10,9 +10,9 @@ import torch
 import torchvision
 
 import edgenet
-from edgenet.build.export import export
-from edgenet.build.preprocessing import PictureOptions
-from edgenet.build.replica import Replica, unsupported
+from edgenet.build.backbones.export import export
+from edgenet.build.backbones.replica import Replica, unsupported
+from edgenet.build.data.preprocessing import PictureOptions
 from edgenet.build.split import PlainModel
 from edgenet.cut.flow import Flow
 from edgenet.engine.sessions import Processor, Session

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from paper_fleet import HARD, PaperFleet, topology_of
 
-from edgenet.core.adaptation import Adaptation
-from edgenet.core.thesis import Candidate, QueueScheduler
+from edgenet.core.scheduling.adaptation import Adaptation
+from edgenet.core.scheduling.thesis import Candidate, QueueScheduler
 from edgenet.topology.schema import QueueRules
 
 
@@ -91,10 +91,10 @@ def test_a_slower_peer_takes_a_token_in_proportion_unless_the_output_queue_is_lo
 
 def test_adaptation_starts_with_the_first_work():
     fleet = PaperFleet("mesh3", policy__threshold_start=0.5)
-    fleet.run(5000)
+    fleet.run_for(5000)
     assert {core.adaptation.threshold for core in fleet.cores.values()} == {0.5}
     fleet.feed([HARD])
-    fleet.run(5000)
+    fleet.run_for(5000)
     assert fleet.cores["cam1"].adaptation.threshold == 0.9
 
 
@@ -103,7 +103,7 @@ def test_adaptation_counts_both_queues():
     fleet.copies = lambda sender, publish: publish.kind != "control"
     fleet.flood(HARD)
     fleet.feed([HARD] * 10)
-    fleet.run(3000)
+    fleet.run_for(3000)
     source = fleet.cores["cam1"]
     assert len(source.outputs) > 0
     assert source.adaptation.threshold == 0.5
@@ -113,9 +113,9 @@ def test_adaptation_counts_both_queues():
 def test_load_lowers_the_threshold_and_rest_restores_it(name):
     fleet = PaperFleet(name)
     fleet.feed([HARD] * 1000, gap_ms=5)
-    fleet.run(5000)
+    fleet.run_for(5000)
     assert fleet.cores["cam1"].adaptation.threshold == 0.5
-    fleet.run(15_000)
+    fleet.run_for(15_000)
     assert {core.adaptation.threshold for core in fleet.cores.values()} == {0.9}
 
 
@@ -126,5 +126,5 @@ def test_the_interval_finds_the_fleets_capacity(name, devices, start):
     start_ms = 1000 / (start * capacity_per_s)
     fleet = PaperFleet(name, stage_ms=25, policy__adapt="interval", policy__interval_start_ms=start_ms)
     fleet.flood(HARD)
-    fleet.run(90_000)
+    fleet.run_for(90_000)
     assert len(fleet.accepted_ms) / 90 == pytest.approx(capacity_per_s, rel=0.15)

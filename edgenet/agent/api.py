@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from edgenet.agent.outputs import Ticket
+from edgenet.agent.sinks.delivery import Ticket
 from edgenet.agent.station import Station
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.inputs import printable, read_input
 from edgenet.bundle.pictures import open_picture
 from edgenet.clock import now_ms
-from edgenet.core.intake import MAX_WAITING
+from edgenet.core.requests.intake import MAX_WAITING
 from edgenet.errors import EdgenetError, InputError
 from edgenet.tomlfile import as_settings
 from edgenet.wire.results import Result

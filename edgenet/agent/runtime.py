@@ -11,25 +11,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from edgenet.agent.experiments import Experiments
-from edgenet.agent.inference import Inference, identity_of
-from edgenet.agent.measuring import ECHO, Measuring
-from edgenet.agent.network import Network
-from edgenet.agent.outputs import Outputs, Ticket
-from edgenet.agent.own_scheduler import own_scheduler
+from edgenet.agent.control.experiments import Experiments
+from edgenet.agent.control.measuring import ECHO, Measuring
+from edgenet.agent.control.own_scheduler import own_scheduler
 from edgenet.agent.service import Service
+from edgenet.agent.sinks.delivery import Outputs, Ticket
 from edgenet.agent.vitals import read_vitals
+from edgenet.agent.workers.inference import Inference, identity_of
 from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
 from edgenet.bundle.manifest import Bundle
 from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.core.handover import addressees
-from edgenet.core.node import Core
+from edgenet.core.state_machine import Core
 from edgenet.engine.sessions import RUNTIME_VERSION
 from edgenet.errors import EdgenetError, InputError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import with_policy
-from edgenet.transport.client import Oversized
+from edgenet.transport.client.network import network_of
+from edgenet.transport.client.paho_client import Oversized
+from edgenet.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
 from edgenet.wire.experiments import unpack_experiment
 from edgenet.wire.messages import Confirmation, State, Vitals, pack
 from edgenet.wire.results import Reason
@@ -62,13 +63,13 @@ class Runtime:
         self._current = self._load(topology, bundle, None)
         self._services = {bundle.model_id: self._current}
         self.warnings = [f"{node}: {text}" for text in self._current.inference.warnings]
-        self.network = Network(topology, node, self._from_network, for_link, credentials)
+        self.network = network_of(topology, node, self._from_network, credentials, for_link)
         self.outputs = Outputs(self.network, topology.file.outputs.in_order)
         self.experiments = Experiments(node, node in topology.sources, self._retune, self.confirm)
         self._measuring = Measuring(node, self.network, lambda: self._current)
         self._run_settings: Sequence[str] = ()
         # Set by whoever looks after the node: what hears of brokers, orders and files, and what adds to its gossip.
-        self.on_order: Callable[[ev.MessageArrived | ev.BrokerChanged], None] = lambda _: None
+        self.on_order: Callable[[NetworkEvent], None] = lambda _: None
         self.gossip_fields: Callable[[], dict[str, object]] = dict
         self._threads: list[threading.Thread] = []
         self._stopping = threading.Event()
@@ -85,7 +86,7 @@ class Runtime:
 
     @property
     def stands_by(self) -> bool:
-        return self._current.core.exchange.mirror.stands_by
+        return self._current.core.exchange.duplicate_name.stands_by
 
     def start(self) -> None:
         self.spawn("outputs", self.outputs.run)
@@ -93,7 +94,6 @@ class Runtime:
         self.gossip()
         self.spawn("gossip", self._keep_gossiping)
         self.spawn("control", self.experiments.run)
-        self.spawn("link", self.network.delays.run)
         self.network.start()
 
     def spawn(self, name: str, job: Callable[[], None], is_awaited: bool = True) -> threading.Thread:
@@ -265,10 +265,10 @@ class Runtime:
     # Events
 
     def confirm(self, reply: Confirmation) -> None:
-        self.network.publish(ev.Publish("control", OPERATOR, pack(reply)))
+        self.network.publish(Publish("control", OPERATOR, pack(reply)))
 
-    def _from_network(self, event: ev.MessageArrived | ev.BrokerChanged) -> None:
-        if isinstance(event, ev.BrokerChanged):
+    def _from_network(self, event: NetworkEvent) -> None:
+        if isinstance(event, BrokerChanged):
             self._handle(event)
             self.on_order(event)
             return
@@ -297,13 +297,13 @@ class Runtime:
             if kind == "input":
                 self.take(name, event.payload, Ticket(), now_ms(), fault)
             else:
-                accepted = partial(self.network.publish, ev.Publish("accepted", "", name.encode(), event.broker))
+                accepted = partial(self.network.publish, Publish("accepted", "", name.encode(), event.broker))
                 self.take(name, event.payload, Ticket(on_accept=accepted), None, fault)
 
     def _concerned(self, event: ev.Event) -> list[Service]:
         if len(self._services) == 1 or isinstance(event, ev.InputArrived):
             return [self._current]
-        if isinstance(event, ev.MessageArrived):
+        if isinstance(event, MessageArrived):
             cores = {model: service.core for model, service in self._services.items()}
             return [self._services[model] for model in addressees(event, cores, self.bundle.model_id)]
         return list(self._services.values())
@@ -325,7 +325,7 @@ class Runtime:
                 case ev.RunStage() | ev.PackTensors():
                     service.inference.order(order)
                     service.busy_ms = at_ms
-                case ev.Publish():
+                case Publish():
                     self.network.publish(order)
                 case ev.Follow(names):
                     service.follows = names

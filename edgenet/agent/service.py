@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from edgenet.agent.inference import Inference
+from edgenet.agent.workers.inference import Inference
 from edgenet.bundle.manifest import Bundle
 from edgenet.clock import Alarms
-from edgenet.core.node import Core
+from edgenet.core.state_machine import Core
 from edgenet.topology.fleet import Topology
 
 

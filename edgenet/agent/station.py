@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from edgenet.agent.home_assistant import HomeAssistant
-from edgenet.agent.newcomer import fetch_pushed_model
-from edgenet.agent.results_log import ResultsLog
+from edgenet.agent.control.bootstrap import fetch_pushed_model
+from edgenet.agent.control.reconciler import Reconciler, describe
+from edgenet.agent.control.store import Store
 from edgenet.agent.runtime import Runtime
-from edgenet.agent.steward import Steward, describe
-from edgenet.agent.store import Store
+from edgenet.agent.sinks.home_assistant import HomeAssistant
+from edgenet.agent.sinks.results_log import ResultsLog
 from edgenet.agent.streams import Streams
 from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
-from edgenet.core import events as ev
 from edgenet.engine.sessions import clash
 from edgenet.errors import EdgenetError, InputError, refusing
 from edgenet.files import expanded
 from edgenet.topology.fleet import Topology
 from edgenet.topology.listening import metrics_address
-from edgenet.topology.load import Written, read_topology
+from edgenet.topology.load import TopologySource, read_topology
+from edgenet.wire.envelopes import BrokerChanged, NetworkEvent
 from edgenet.wire.messages import State
-from edgenet.wire.orders import Standing
+from edgenet.wire.orders import DesiredState
 from edgenet.wire.results import Result
 
 if TYPE_CHECKING:
-    from edgenet.agent.metrics import Metrics
+    from edgenet.agent.sinks.metrics import Metrics
 
 MAX_TROUBLE_CHARACTERS = 400
 
@@ -47,15 +47,15 @@ class Station:
     ) -> None:
         """`vet` may refuse the start before the model is loaded. Setting `reload` has the file read again."""
         self._name, self._settings = topology, settings
-        written = read_topology(topology, settings)
-        fleet = written.without_model()
+        source = read_topology(topology, settings)
+        fleet = source.without_model()
         if node is None and not fleet.sources:  # That is a mistake, which this reports with any others.
-            written.fitted(written.open_model().manifest)
+            source.fitted(source.open_model().manifest)
         self._node = node = node or fleet.only_source()
         fleet.require_node(node)
         self._troubles = {"runtime_clash": clash()}
         store = Store(fleet.name, node)
-        own, bundle, standing = self._boot(written, store, credentials)
+        own, bundle, standing = self._boot(source, store, credentials)
         if standing.revision:
             log.info("%s: follows the standing orders: %s.", node, describe(bundle, standing))
         vet(own, bundle)
@@ -64,26 +64,26 @@ class Station:
         self._streams = Streams(node)
         self._planned = self._streams.plan(own)
         self.runtime = runtime = Runtime(own, bundle, node, credentials=credentials)
-        self.steward = Steward(runtime, store, written, standing)
+        self.reconciler = Reconciler(runtime, store, source, standing)
         runtime.on_order, runtime.gossip_fields = self._hear, self._gossip_fields
         self._reload = reload or threading.Event()
         self._metrics = self._serve_metrics(own)
         self._connect_outputs(own)
 
-    def _boot(self, written: Written, store: Store, login: Path | None) -> tuple[Topology, Bundle, Standing]:
+    def _boot(self, source: TopologySource, store: Store, login: Path | None) -> tuple[Topology, Bundle, DesiredState]:
         """Whatever is wrong with what is stored, the node still starts if its file allows."""
-        node, fleet = self._node, written.without_model()
+        node, fleet = self._node, source.without_model()
         try:
             standing = store.standing()
         except InputError as error:
             log.warning("%s: %s Going on without the orders in it.", node, error)
-            standing = Standing()
+            standing = DesiredState()
         pushed = standing.models.of(node)
         bundle = pushed and store.bundle(pushed)
-        if not bundle and fleet.brokers and not (written.model_folder / MANIFEST).exists():
+        if not bundle and fleet.brokers and not (source.model_folder / MANIFEST).exists():
             if not (fetched := fetch_pushed_model(fleet, node, store, standing, login)):
                 raise InputError(
-                    f"{written.model_folder} is not a bundle's folder, and the brokers know of no pushed model. "
+                    f"{source.model_folder} is not a bundle's folder, and the brokers know of no pushed model. "
                     "Correct `model`, copy the bundle there, or run `edgenet model push` while a node is online."
                 )
             standing, pushed = fetched, fetched.models.of(node)
@@ -91,23 +91,23 @@ class Station:
         try:
             if pushed and not bundle:
                 raise InputError(f"its copy of model {pushed.model} is missing or damaged.")
-            bundle = bundle or written.open_model()
-            return written.fitted(bundle.manifest, standing.settings), bundle, standing
+            bundle = bundle or source.open_model()
+            return source.fitted(bundle.manifest, standing.settings), bundle, standing
         except InputError as error:
-            if not standing.revision or not (written.model_folder / MANIFEST).exists():
+            if not standing.revision or not (source.model_folder / MANIFEST).exists():
                 raise
-            bundle = written.open_model()
-            own = written.fitted(bundle.manifest)
+            bundle = source.open_model()
+            own = source.fitted(bundle.manifest)
             log.warning("%s: starting from its file alone: %s", node, error)
-            return own, bundle, Standing()
+            return own, bundle, DesiredState()
 
     def start(self) -> None:
         self._streams.follow(self._planned, self.runtime)
         self.runtime.start()
-        self.runtime.spawn("orders", lambda: self.steward.run(self._reload_if_asked), is_awaited=False)
+        self.runtime.spawn("orders", lambda: self.reconciler.run(self._reload_if_asked), is_awaited=False)
 
     def close(self) -> None:
-        self.steward.stop()
+        self.reconciler.stop()
         self._streams.stop()
         if self._home:
             self._home.stop()
@@ -116,19 +116,19 @@ class Station:
             self._metrics = None
             metrics.close()
 
-    def _hear(self, event: ev.MessageArrived | ev.BrokerChanged) -> None:
-        self.steward.hear(event)
-        if isinstance(event, ev.BrokerChanged) and event.connected and self._home:
+    def _hear(self, event: NetworkEvent) -> None:
+        self.reconciler.hear(event)
+        if isinstance(event, BrokerChanged) and event.connected and self._home:
             self._home.announce()
 
     def _gossip_fields(self) -> dict[str, object]:
         troubles = self._troubles | {
             "cpu_fall_back": " ".join(self.runtime.inference.engine.warnings),
-            "orders_not_followed": self.steward.problem,
+            "orders_not_followed": self.reconciler.problem,
             "results_log": self._log.problem if self._log else "",
         }
         return {
-            "revision": self.steward.standing.revision,
+            "revision": self.reconciler.standing.revision,
             "topology": self._digest,
             "troubles": {kind: text[:MAX_TROUBLE_CHARACTERS] for kind, text in troubles.items() if text},
             "streams": self._streams.states(),
@@ -149,16 +149,16 @@ class Station:
     def _read_again(self) -> None:
         """The standing orders stay on top of the new file."""
         with refusing():
-            written = read_topology(self._name, self._settings)
-            before, after = self.steward.written.without_model(), written.without_model()
+            source = read_topology(self._name, self._settings)
+            before, after = self.reconciler.source.without_model(), source.without_model()
             after.require_node(self._node)
             fixed = [_fixed(one, self._node) for one in (before, after)]
             if changed := [what for what in fixed[0] if fixed[0][what] != fixed[1][what]]:
                 raise InputError(f"{self._name}: a change of {' and '.join(changed)} needs a restart.")
-            ready = self.steward.fit(written, self.steward.standing)
+            ready = self.reconciler.fit(source, self.reconciler.standing)
             planned, results_log = self._streams.plan(after), self._log_of(after)
             self.runtime.prepare(ready.own, ready.bundle)
-        self.steward.reload(written, ready)
+        self.reconciler.reload(source, ready)
         self._digest, self._log = after.digest, results_log
         self._connect_outputs(ready.own)
         self._streams.follow(planned, self.runtime)
@@ -170,7 +170,7 @@ class Station:
     def _serve_metrics(self, own: Topology) -> "Metrics | None":
         if not (address := metrics_address(own.file.nodes[self._node])):
             return None
-        from edgenet.agent.metrics import Metrics
+        from edgenet.agent.sinks.metrics import Metrics
 
         def state() -> State:
             return replace(self.runtime.state(), streams=self._streams.states())

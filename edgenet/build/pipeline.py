@@ -11,24 +11,24 @@ import torch
 from msgspec import structs
 from onnx import ModelProto
 
-from edgenet.build.backbones import TorchBackbone
-from edgenet.build.bottleneck import BottleneckTrainer, TrainedBottleneck, require_trainable
-from edgenet.build.calibrated import Calibrated
-from edgenet.build.chain import labels_given, step_of
-from edgenet.build.classifier import SCORES
-from edgenet.build.data import DataSet, load_data
-from edgenet.build.frozen import FrozenBackbone
-from edgenet.build.int8 import Quantiser
-from edgenet.build.joint import train_jointly
-from edgenet.build.listing import list_pictures
-from edgenet.build.network import CHECKED_PICTURES, OWN_HEAD, ExitNetwork, Network, Stages, require_close
-from edgenet.build.original import as_onnx, judge
+from edgenet.build.backbones.catalogue import TorchBackbone
+from edgenet.build.backbones.chain import labels_given, step_of
+from edgenet.build.backbones.classifier import SCORES
+from edgenet.build.backbones.network import CHECKED_PICTURES, OWN_HEAD, ExitNetwork, Network, Stages, require_close
+from edgenet.build.backbones.original import as_onnx, judge
+from edgenet.build.backbones.survey import survey
+from edgenet.build.backbones.timing import Stopwatch
+from edgenet.build.compression.bottleneck import BottleneckTrainer, TrainedBottleneck, require_trainable
+from edgenet.build.compression.int8 import Quantiser
+from edgenet.build.data.listing import list_pictures
+from edgenet.build.data.pictures import DataSet, load_data
+from edgenet.build.exits.calibrated import Calibrated
+from edgenet.build.exits.frozen import FrozenBackbone
+from edgenet.build.exits.joint import train_jointly
+from edgenet.build.exits.taps import find_taps
 from edgenet.build.progress import Notes
 from edgenet.build.recipe import Recipe
-from edgenet.build.survey import survey
-from edgenet.build.taps import find_taps
-from edgenet.build.task import Task, settle
-from edgenet.build.timing import Stopwatch
+from edgenet.build.settings import Task, settle
 from edgenet.build.work import Work, fingerprint
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, Manifest, seal

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from edgenet import tomlfile
-from edgenet.build.labels import read_labels
-from edgenet.build.preprocessing import PictureOptions
+from edgenet.build.data.labels import read_labels
+from edgenet.build.data.preprocessing import PictureOptions
 from edgenet.bundle.manifest import Threshold
 from edgenet.errors import InputError
 from edgenet.files import expanded

@@ -12,9 +12,9 @@ import onnx
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edgenet.build.preprocessing import PictureOptions, declared_by, resolve
+from edgenet.build.backbones.survey import session_of, survey
+from edgenet.build.data.preprocessing import PictureOptions, declared_by, resolve
 from edgenet.build.progress import Notes
-from edgenet.build.survey import session_of, survey
 from edgenet.build.work import Work
 from edgenet.bundle.arrays import MAX_ARRAY_BYTES, Arrays, TensorSpec, given_arrays
 from edgenet.bundle.inputs import read_input

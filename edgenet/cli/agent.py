@@ -42,9 +42,9 @@ def agent(
 
     from edgenet.agent.station import Station
     from edgenet.bundle.manifest import Bundle
-    from edgenet.lab.feed import schedule_at
-    from edgenet.lab.recorder import Recorder
-    from edgenet.lab.serve import open_feed, play_on, serve
+    from edgenet.lab.feeds.schedule import schedule_at
+    from edgenet.lab.fleets.serve import open_feed, play_on, serve
+    from edgenet.lab.reports.recorder import Recorder
     from edgenet.topology.fleet import Topology
 
     if log_format is LogFormat.JSON:

@@ -26,7 +26,7 @@ def run(
     broker: o.Broker = o.BrokerKind.AUTO,
 ) -> None:
     """Run a broker until it is stopped. It is Mosquitto, or amqtt where that is not installed."""
-    from edgenet.transport.broker import LocalBroker
+    from edgenet.transport.brokers.local import LocalBroker
 
     with contextlib.suppress(KeyboardInterrupt), LocalBroker(broker.value, host, port, allow_anonymous) as local:
         print(f"{local.name} is listening on {local.address}", flush=True)
@@ -54,7 +54,7 @@ def init(
 ) -> None:
     """Write a Mosquitto set-up with TLS, identities and ACLs. Run it again to add or revoke."""
     from edgenet.ops.parties import parties_of
-    from edgenet.transport.setup import Setup
+    from edgenet.transport.security.setup import Setup
 
     fleet, members = parties_of(topology, settings or [])
     named = {"client": client or [], "operator": operator or []}

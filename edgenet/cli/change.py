@@ -64,8 +64,8 @@ def push(
     from edgenet.topology.load import read_topology
     from edgenet.wire.messages import Confirmation
 
-    written, nodes = read_topology(topology, settings or []), node or []
-    fleet = written.without_model()
+    source, nodes = read_topology(topology, settings or []), node or []
+    fleet = source.without_model()
     if rollback:
         if bundle or nodes:
             raise InputError("--rollback undoes the last push as a whole, so it takes no bundle and no --node.")
@@ -74,7 +74,7 @@ def push(
         return
     for name in nodes:
         fleet.require_node(name)
-    opened = open_bundle(bundle) if bundle else written.open_model()
+    opened = open_bundle(bundle) if bundle else source.open_model()
     pushed, console = as_pushed(opened), Console(stderr=True)
     with Rollout(fleet) as rollout:
         if away := [name for name in nodes if name not in rollout.online]:

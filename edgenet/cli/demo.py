@@ -19,7 +19,7 @@ def demo(
     """Watch one device and a mesh of three take the same trace."""
     from edgenet.cli.watch import live_view
     from edgenet.lab import demo as script
-    from edgenet.lab.local import run_locally
+    from edgenet.lab.fleets.local import run_locally
 
     complain(script.INTRODUCTION)
     summaries = {}

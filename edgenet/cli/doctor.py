@@ -18,13 +18,13 @@ def doctor(
     from edgenet.ops.doctor import diagnose
     from edgenet.topology.load import read_topology
 
-    written = read_topology(topology, settings or [])
-    found = diagnose(written, node)
+    source = read_topology(topology, settings or [])
+    found = diagnose(source, node)
     if as_json:
         print_json(found)
     else:
         for one in found.findings:
             print(plain(f"{one.where}: {one.problem}\n  {one.remedy}"))
-        count, nodes = len(found.findings), f"{len(found.online)} of {len(written.file.nodes)} nodes are online."
+        count, nodes = len(found.findings), f"{len(found.online)} of {len(source.file.nodes)} nodes are online."
         print(f"{count} finding{'s' * (count > 1)}. {nodes}" if count else f"All is well. {nodes}")
     raise typer.Exit(bool(found.findings))

@@ -35,8 +35,8 @@ def run(
     from edgenet.dataflow.analysis import Checked
     from edgenet.dataflow.files import read_graph
     from edgenet.dataflow.nodes import GraphNode, Output
-    from edgenet.lab.graph_results import GraphResults
-    from edgenet.lab.local_graph import GraphLaunch, LocalGraph
+    from edgenet.lab.fleets.local_graph import GraphLaunch, LocalGraph
+    from edgenet.lab.reports.graph_results import GraphResults
 
     if inputs and Path(graph).is_file() and "bundle" not in map(str.lower, tomlfile.read_table(Path(graph))):
         raise InputError(f"--inputs feeds a bundle, and {graph} has none. Give its source's args with --set.")

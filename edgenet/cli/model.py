@@ -112,7 +112,7 @@ def split(
 ) -> None:
     """Cut an ONNX model into a bundle with no exits. It answers with its output tensors."""
     from edgenet import tomlfile
-    from edgenet.build.preprocessing import PictureOptions
+    from edgenet.build.data.preprocessing import PictureOptions
 
     if [list_cuts, stages is not None, bool(at), bridges].count(True) != 1 or list_cuts == bool(out):
         raise InputError("Give --list; or --stages N, --at CUT or --bridges, with --out BUNDLE.")
@@ -148,9 +148,9 @@ def evaluate(
 ) -> None:
     """Score a bundle in one process. This is the reference for a fleet's answers."""
     from edgenet.cli.watch import watch
-    from edgenet.lab import evaluate as reference
-    from edgenet.lab.feed import schedule_at
-    from edgenet.lab.recorder import Recorder
+    from edgenet.lab.feeds.schedule import schedule_at
+    from edgenet.lab.fleets import evaluate as reference
+    from edgenet.lab.reports.recorder import Recorder
 
     alone, model = reference.one_process(bundle, threshold, codec.value)
     feed = o.feed_of(inputs, None, o.ArrivalKind.POISSON, None, count, seed)

@@ -24,7 +24,7 @@ def profile(
 ) -> None:
     """Time each stage on each node, and the links. `edgenet plan` reads the result."""
     from edgenet.plan.profile import write_profile
-    from edgenet.plan.profiling import Profiling
+    from edgenet.plan.profiling.profiler import Profiling
 
     if predict and (calibrate or predict.resolve() == out.resolve()):
         raise InputError("--predict reads a calibration: it takes no --calibrate, and needs another file as --out.")

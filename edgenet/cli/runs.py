@@ -7,8 +7,8 @@ from edgenet.bundle.manifest import Bundle
 from edgenet.cli.output import complain, plain, print_json
 from edgenet.cli.watch import live_view, watch
 from edgenet.errors import EdgenetError
-from edgenet.lab.feed import schedule_at
-from edgenet.lab.recorder import Recorder
+from edgenet.lab.feeds.schedule import schedule_at
+from edgenet.lab.reports.recorder import Recorder
 from edgenet.lab.sweep import as_csv, cases_of, forget_earlier_runs, rows_of
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed

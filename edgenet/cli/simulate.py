@@ -18,7 +18,7 @@ def simulate(
 ) -> None:
     """As `run`, on a fake clock. It drives the agents' own core, with answers recorded from the real model."""
     from edgenet.cli.runs import play_all
-    from edgenet.lab.simulate import Simulation
+    from edgenet.lab.simulator.simulation import Simulation
 
     feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
     options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)

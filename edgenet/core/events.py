@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from edgenet.bundle.arrays import held_bytes
-from edgenet.core.choices import Scheduler
+from edgenet.core.scheduling.choices import Scheduler
 from edgenet.topology.fleet import Topology
+from edgenet.wire.envelopes import BrokerChanged, MessageArrived, Publish
 from edgenet.wire.messages import Verdict, Vitals
 from edgenet.wire.results import Reason, Result
 from edgenet.wire.tensors import CodecCost, WireTensor
-from edgenet.wire.topics import Address, TopicKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,19 +57,6 @@ class WorkFailed:
     detail: str
     # The token's fault, and none of this node's.
     is_malformed: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class MessageArrived:
-    address: Address
-    payload: bytes
-    broker: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class BrokerChanged:
-    broker: int
-    connected: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,16 +123,6 @@ class PackTensors:
     stage: int
     data: object
     codec: str
-
-
-@dataclass(frozen=True, slots=True)
-class Publish:
-    """On this node's topic of that kind, through one broker or, with None, through all."""
-
-    kind: TopicKind
-    to: str
-    payload: bytes
-    broker: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

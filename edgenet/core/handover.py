@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from edgenet.core.events import MessageArrived
-from edgenet.core.node import Core
+from edgenet.core.state_machine import Core
+from edgenet.wire.envelopes import MessageArrived
 from edgenet.wire.messages import unpack
 from edgenet.wire.tensors import Malformed
 

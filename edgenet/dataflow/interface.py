@@ -2,22 +2,21 @@
 
 import contextlib
 import logging
-import random
 import secrets
 import threading
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from edgenet.agent.network import Network
 from edgenet.clock import now_ms
-from edgenet.core import events as ev
 from edgenet.dataflow.network import NetworkGraph
 from edgenet.edge.reader import EdgeReaders
 from edgenet.edge.writer import IDLE_PROBE_GAP_MS, PROBE_GAP_MS, EdgeWriter
-from edgenet.topology.fleet import SMALL_FLEET, Topology
-from edgenet.topology.schema import Node, TopologyFile
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.topology.fleet import SMALL_FLEET
+from edgenet.transport.client.network import Network
 from edgenet.wire import messages, values
+from edgenet.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
 from edgenet.wire.messages import Chunk, Credit
 from edgenet.wire.tensors import Malformed
 
@@ -32,18 +31,17 @@ class _Ports:
     def __init__(self, name: str, graph: NetworkGraph, node: str, edge: str) -> None:
         """`edge` names the edge in topics. It changes with the graph, so that nodes with different ones never mix."""
         settings = graph.settings
-        nodes = {one: Node() for one in (*graph.devices, *graph.servers)}
-        file = TopologyFile(name=name, brokers=settings.brokers, nodes=nodes, emulate=settings.emulate)
+        brokers = list(dict.fromkeys(map(BrokerAddress.parse, settings.brokers)))
+        is_small = len(graph.devices) + len(graph.servers) <= SMALL_FLEET
         self._node, self._edge, self._buffer_bytes = node, edge, int(settings.buffer_mb * 2**20)
         self._changed = threading.Condition()
         self._is_closed = False
         self.counts: Counter[str] = Counter()
-        self._network = Network(Topology(file, name, ()), node, self._on_event, random.Random())
-        if len(nodes) > SMALL_FLEET:
+        self._network = Network(name, node, brokers, self._on_event, hears_all=is_small, link=settings.emulate.link)
+        if not is_small:
             self._network.follow(graph.devices if node in graph.servers else graph.servers)
 
     def start(self) -> None:
-        threading.Thread(target=self._network.delays.run, name="link", daemon=True).start()
         self._network.start()
 
     def close(self) -> None:
@@ -52,9 +50,9 @@ class _Ports:
             self._changed.notify_all()
         self._network.close()
 
-    def _on_event(self, event: ev.MessageArrived | ev.BrokerChanged) -> None:
+    def _on_event(self, event: NetworkEvent) -> None:
         with self._changed:
-            if isinstance(event, ev.BrokerChanged):
+            if isinstance(event, BrokerChanged):
                 self._changed.notify_all()
                 return
             try:
@@ -62,7 +60,7 @@ class _Ports:
             except Malformed:
                 self.counts["malformed"] += 1
 
-    def _on_message(self, message: ev.MessageArrived) -> None:
+    def _on_message(self, message: MessageArrived) -> None:
         raise NotImplementedError
 
 
@@ -134,7 +132,7 @@ class OutputPorts(_Ports):
                 self._publish(edge, chunk)
 
     def _publish(self, edge: _Outbound, chunk: Chunk) -> None:
-        self._network.publish(ev.Publish("edge", f"{edge.server}/{self._edge}", messages.pack(chunk), edge.broker))
+        self._network.publish(Publish("edge", f"{edge.server}/{self._edge}", messages.pack(chunk), edge.broker))
 
     def _keep_in_step(self) -> None:
         with self._changed:
@@ -156,7 +154,7 @@ class OutputPorts(_Ports):
                 self._route(message)
         self._changed.notify_all()
 
-    def _on_message(self, message: ev.MessageArrived) -> None:
+    def _on_message(self, message: MessageArrived) -> None:
         if (edge := self._edges.get(message.address.node)) is None:
             return
         if message.address.kind == "status" and message.payload == b"offline" and edge.broker == message.broker:
@@ -211,9 +209,9 @@ class InputPorts(_Ports):
 
     def _grant(self, device: str, broker: int) -> None:
         if self._readers.credit_is_due(device) and (credit := self._readers.credit(device, name=self._edge)):
-            self._network.publish(ev.Publish("control", device, messages.pack(credit), broker))
+            self._network.publish(Publish("control", device, messages.pack(credit), broker))
 
-    def _on_message(self, message: ev.MessageArrived) -> None:
+    def _on_message(self, message: MessageArrived) -> None:
         device, kind, rest = message.address
         if device not in self._readers:
             self.counts["unknown_node"] += kind == "edge"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from edgenet.build.preprocessing import PictureOptions
+from edgenet.build.data.preprocessing import PictureOptions
 from edgenet.build.split import PlainModel
 from edgenet.cut.flow import Flow
 from edgenet.cut.parts import split

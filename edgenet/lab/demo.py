@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from edgenet.bundle.manifest import Bundle
-from edgenet.lab.feed import Schedule
-from edgenet.lab.recorder import Recorder
-from edgenet.lab.summary import Summary, percent
+from edgenet.lab.feeds.schedule import Schedule
+from edgenet.lab.reports.recorder import Recorder
+from edgenet.lab.reports.summary import Summary, percent
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
 

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import InputError
-from edgenet.lab.recorder import FILES
-from edgenet.lab.summary import STATUSES, Summary
+from edgenet.lab.reports.recorder import FILES
+from edgenet.lab.reports.summary import STATUSES, Summary
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed

@@ -11,8 +11,8 @@ from edgenet.clock import now_ms
 from edgenet.edge.writer import CHUNK_BYTES
 from edgenet.ops.finding import Finding
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.connection import CONNECT_S, Connection, try_all
-from edgenet.transport.credentials import Credentials
+from edgenet.transport.client.connection import CONNECT_S, Connection, try_all
+from edgenet.transport.security.credentials import Credentials
 from edgenet.wire.topics import Topics
 
 # Just over the default limit of Mosquitto 2.1; and a chunk with its header.

@@ -10,7 +10,7 @@ from edgenet.tomlfile import key_of
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Policy, TopologyFile
 from edgenet.wire.messages import State
-from edgenet.wire.orders import Models, Pushed, Standing
+from edgenet.wire.orders import DesiredState, Models, Pushed
 
 
 def _key(text: str) -> str:
@@ -35,11 +35,11 @@ def checked_settings(words: Sequence[str]) -> dict[str, str]:
     return settings
 
 
-def with_settings(standing: Standing, settings: Mapping[str, str]) -> Standing:
+def with_settings(standing: DesiredState, settings: Mapping[str, str]) -> DesiredState:
     return replace(standing, settings=tuple(({_key(one): one for one in standing.settings} | dict(settings)).values()))
 
 
-def without(standing: Standing, words: Sequence[str]) -> Standing:
+def without(standing: DesiredState, words: Sequence[str]) -> DesiredState:
     """With no words, without anything."""
     known = [*map(_key, standing.settings), "model"]
     keys = [_key(word) for word in words] or known
@@ -55,7 +55,7 @@ def as_pushed(bundle: Bundle) -> Pushed:
     return Pushed(digest=sha256_of(bundle.folder / MANIFEST), model=bundle.model_id, size=size)
 
 
-def with_model(standing: Standing, pushed: Pushed, nodes: Sequence[str]) -> Standing:
+def with_model(standing: DesiredState, pushed: Pushed, nodes: Sequence[str]) -> DesiredState:
     """Pushes of one bundle to ever more nodes count as one, so that a roll-back takes it from them all."""
     before = standing.models
     models = replace(before, nodes=before.nodes | dict.fromkeys(nodes, pushed)) if nodes else Models(fleet=pushed)
@@ -64,7 +64,7 @@ def with_model(standing: Standing, pushed: Pushed, nodes: Sequence[str]) -> Stan
     return _with_models(standing, models)
 
 
-def threshold_caution(topology: Topology, standing: Standing, bundle: Bundle) -> str | None:
+def threshold_caution(topology: Topology, standing: DesiredState, bundle: Bundle) -> str | None:
     """A threshold that suited the last model may let this one's weak exits answer."""
     if "policy.threshold" in map(_key, standing.settings):
         remedy = f"Run `edgenet set {topology.title} --reset policy.threshold`"
@@ -78,13 +78,13 @@ def threshold_caution(topology: Topology, standing: Standing, bundle: Bundle) ->
     )
 
 
-def rolled_back(standing: Standing) -> Standing:
+def rolled_back(standing: DesiredState) -> DesiredState:
     if standing.previous is None:
         raise InputError("No model has been pushed, so there is nothing to roll back.")
     return _with_models(standing, standing.previous)
 
 
-def _with_models(standing: Standing, models: Models) -> Standing:
+def _with_models(standing: DesiredState, models: Models) -> DesiredState:
     return standing if models == standing.models else replace(standing, models=models, previous=standing.models)
 
 

@@ -17,8 +17,8 @@ from edgenet.ops.finding import Finding
 from edgenet.ops.operator import Operator
 from edgenet.release import VERSION
 from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
-from edgenet.topology.load import Written
-from edgenet.transport.connection import try_all
+from edgenet.topology.load import TopologySource
+from edgenet.transport.client.connection import try_all
 from edgenet.wire.messages import ENDED, State
 from edgenet.wire.topics import OPERATOR
 
@@ -47,9 +47,9 @@ class Diagnosis(Struct):
     online: list[str]
 
 
-def diagnose(written: Written, node: str | None) -> Diagnosis:
+def diagnose(source: TopologySource, node: str | None) -> Diagnosis:
     """`node` is the one that this machine runs, if any."""
-    topology = written.without_model()
+    topology = source.without_model()
     if node:
         topology.require_node(node)
     operator, findings = Operator(topology, [], lambda *_: None, node), list(_check_machine(topology, node))
@@ -68,7 +68,7 @@ def diagnose(written: Written, node: str | None) -> Diagnosis:
     for broker in topology.brokers:
         findings += check_broker(broker, operator.topics, party, operator.login)
     if node and not operator.standing.models.of(node):
-        findings += _check_model(written)
+        findings += _check_model(source)
     if online or not any(one.kind in ("broker_refuses", "broker_unreachable") for one in findings):
         findings += [*_check_presence(topology, online, operator.strangers), *_check_sameness(topology, online)]
     if any(state.revision > operator.standing.revision for state in online.values()):
@@ -100,9 +100,9 @@ def _check_machine(topology: Topology, node: str | None) -> Iterator[Finding]:
         yield Finding("cpu_fall_back", HERE, f"This build of ONNX Runtime has no {wanted}.", _GPU)
 
 
-def _check_model(written: Written) -> Iterator[Finding]:
+def _check_model(source: TopologySource) -> Iterator[Finding]:
     try:
-        written.fitted(written.open_model().manifest)
+        source.fitted(source.open_model().manifest)
     except EdgenetError as error:
         yield Finding("cannot_start", HERE, str(error), "Correct that, or send a bundle with `edgenet model push`.")
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from functools import partial
 
 from edgenet.clock import now_ms
-from edgenet.core.peers import silence_ms
+from edgenet.core.peers.table import silence_ms
 from edgenet.topology.fleet import Topology
-from edgenet.transport.connection import Connection, start_all
-from edgenet.transport.credentials import find_credentials, refuse_role
+from edgenet.transport.client.connection import Connection, start_all
+from edgenet.transport.security.credentials import find_credentials, refuse_role
 from edgenet.wire.messages import State, unpack_json, unpack_state
-from edgenet.wire.orders import Standing
+from edgenet.wire.orders import DesiredState
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import OPERATOR, Address, TopicKind, Topics
 
@@ -38,7 +38,7 @@ class Operator:
         self.heard_ms: dict[str, float] = {}
         # Nodes that gossip in this fleet, and are not in the file.
         self.strangers: set[str] = set()
-        self.standing = Standing()
+        self.standing = DesiredState()
         kinds: list[tuple[TopicKind, str]] = [("state", ""), ("status", ""), *listens_to]
         filters = [self.topics.of(OPERATOR, "standing"), *(self.topics.of("+", kind, rest) for kind, rest in kinds)]
         self.connections = [
@@ -76,7 +76,7 @@ class Operator:
         node, kind, _ = address
         with self.changed, contextlib.suppress(Malformed):
             if (node, kind) == (OPERATOR, "standing"):
-                self.standing = max(self.standing, unpack_json(payload, Standing), key=lambda one: one.revision)
+                self.standing = max(self.standing, unpack_json(payload, DesiredState), key=lambda one: one.revision)
             elif is_retained:
                 return
             elif node not in self.topology.file.nodes:

@@ -8,7 +8,7 @@ from edgenet.errors import InputError
 from edgenet.files import expanded
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.load import load_topology
-from edgenet.transport.mosquitto import Members
+from edgenet.transport.brokers.mosquitto import Members
 
 
 def parties_of(file: str, settings: Sequence[str]) -> tuple[str, Members]:

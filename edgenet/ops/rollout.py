@@ -9,15 +9,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from edgenet.agent.transfer import Transfers
+from edgenet.agent.control.transfer import Transfers
 from edgenet.bundle.manifest import MANIFEST, Bundle
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError, names
 from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
-from edgenet.transport.credentials import refuse_role
+from edgenet.transport.security.credentials import refuse_role
 from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, unpack, unpack_json
-from edgenet.wire.orders import STANDING_FILE, Fetch, Proposal, Pushed, Standing
+from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Proposal, Pushed
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import FILES, OPERATOR, Address
 
@@ -31,7 +31,7 @@ class Refused(EdgenetError):
 
 
 class Outcome(Struct):
-    standing: Standing
+    standing: DesiredState
     # The model that each node has confirmed it runs; and the nodes that will follow when they are back.
     confirmed: dict[str, str]
     away: list[str]
@@ -63,7 +63,7 @@ class Rollout:
     def __exit__(self, *_: object) -> None:
         self._operator.__exit__()
 
-    def _newest_orders(self) -> Standing:
+    def _newest_orders(self) -> DesiredState:
         """If the brokers have lost them, it takes them from a node and gives them back."""
         node = max(self.online, key=lambda name: self.online[name].revision)
         with self._operator.changed:
@@ -73,7 +73,7 @@ class Rollout:
                 return self._operator.standing
         try:
             text = b"".join(self._transfers.pieces(node, None, STANDING_FILE, MAX_SMALL_BYTES))
-            standing = unpack_json(text, Standing)
+            standing = unpack_json(text, DesiredState)
         except (EdgenetError, Malformed) as error:
             raise EdgenetError(f"The brokers have lost the standing orders, and {node} gave none: {error}.") from None
         self._operator.publish("standing", "", text)
@@ -105,7 +105,7 @@ class Rollout:
 
     def change(
         self,
-        standing: Standing,
+        standing: DesiredState,
         lent: tuple[Pushed, Bundle] | None = None,
         progress: Callable[[dict[str, Confirmation]], None] = lambda _: None,
     ) -> Outcome:

@@ -15,11 +15,11 @@ from edgenet.errors import InputError, suggest
 from edgenet.files import json_text
 from edgenet.plan import wording
 from edgenet.plan.costs import Costs, Objective, Placement
-from edgenet.plan.exact import exact
-from edgenet.plan.genetic import oega
-from edgenet.plan.neurosurgeon import Point, rank
 from edgenet.plan.profile import Profile, read_profile
 from edgenet.plan.runnable import Subject, hubs, obstacles
+from edgenet.plan.search.exact import exact
+from edgenet.plan.search.genetic import oega
+from edgenet.plan.search.neurosurgeon import Point, rank
 from edgenet.topology.fleet import Topology
 
 TOPOLOGY = "topology.toml"
@@ -109,7 +109,7 @@ class Planning:
             return placement, f"This is the best that a search by chance found along {way}."
         points = rank(costs, server, wishes.objective)
         if wishes.method == "explorer":
-            from edgenet.plan.explorer import explore
+            from edgenet.plan.search.explorer import explore
 
             if wishes.objective != "latency":
                 raise InputError("The Explorer measures latency only.")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from edgenet import plots
 from edgenet.plan.costs import Costs, Move, Objective, Placement, Resource
-from edgenet.plan.neurosurgeon import Point
 from edgenet.plan.profile import BROKER
+from edgenet.plan.search.neurosurgeon import Point
 
 MAX_STEPS = 15
 _TRANSFER = "on links"

@@ -28,13 +28,13 @@ def load_topology(
     name_or_path: str | Path, settings: Sequence[str] = (), built_in: bool = False
 ) -> tuple[Topology, Bundle]:
     """A file goes before a built-in topology of the same name, unless `built_in` is set."""
-    written = read_topology(name_or_path, settings, built_in)
-    bundle = written.open_model()
-    return written.fitted(bundle.manifest), bundle
+    source = read_topology(name_or_path, settings, built_in)
+    bundle = source.open_model()
+    return source.fitted(bundle.manifest), bundle
 
 
 @dataclass(frozen=True)
-class Written:
+class TopologySource:
     """A topology as its file and `--set` have it, before its model is opened."""
 
     file: TopologyFile
@@ -58,7 +58,7 @@ class Written:
         return topology
 
 
-def read_topology(name_or_path: str | Path, settings: Sequence[str] = (), built_in: bool = False) -> Written:
+def read_topology(name_or_path: str | Path, settings: Sequence[str] = (), built_in: bool = False) -> TopologySource:
     title = str(name_or_path)
     path = TOPOLOGIES / f"{title}.toml" if built_in else _locate(title)
     table = tomlfile.read_table(path)
@@ -71,7 +71,7 @@ def read_topology(name_or_path: str | Path, settings: Sequence[str] = (), built_
     tomlfile.apply_settings(table, settings)
     file = tomlfile.convert(table, TopologyFile, title)
     # A path typed on the command line starts from the current folder, as every other one there does.
-    return Written(file, title, path.parent if file.model == model_in_file else Path())
+    return TopologySource(file, title, path.parent if file.model == model_in_file else Path())
 
 
 def with_policy(own: Topology, manifest: Manifest, settings: Sequence[str]) -> Topology:

@@ -40,7 +40,7 @@ class Token(Struct, frozen=True, kw_only=True):
     best: Verdict | None = None
     path: Path = ()
     remaining_ms: Ms
-    # How far down its ladder of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
+    # How far down its table of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
     floor: Share = 0.0
     # Its input came at a time of its own, so answering it sooner would not bring the next one sooner.
     is_scheduled: bool = False

@@ -35,7 +35,7 @@ class Models(Struct, frozen=True, kw_only=True):
         return {one.digest for one in (self.fleet, *self.nodes.values()) if one}
 
 
-class Standing(Struct, frozen=True, kw_only=True):
+class DesiredState(Struct, frozen=True, kw_only=True):
     """All that an operator has changed. A node follows the one with the highest revision."""
 
     format: int = 1
@@ -51,7 +51,7 @@ class Proposal(Struct, frozen=True, kw_only=True):
     """Asks each node to get ready for these orders. It is repeated; `lease_ms` after the last, a node lets go."""
 
     id: Name
-    standing: Standing
+    standing: DesiredState
     lease_ms: Annotated[float, Meta(ge=0, le=600_000)] = 5000
 
 

@@ -8,8 +8,8 @@ from collections import Counter
 from datetime import datetime, timezone
 from functools import partial
 
-from edgenet.agent.outputs import Ticket
 from edgenet.agent.runtime import Runtime
+from edgenet.agent.sinks.delivery import Ticket
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
 from edgenet.topology.schema import Stream

@@ -3,15 +3,15 @@
 import ssl
 from urllib.parse import unquote
 
-from edgenet.agent.network import MAX_BULK_PACKET
 from edgenet.agent.streams.reader import Reader
 from edgenet.bundle.inputs import TooLarge
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.client import Oversized
-from edgenet.transport.connection import Connection
-from edgenet.transport.credentials import Credentials
+from edgenet.transport.client.connection import Connection
+from edgenet.transport.client.network import MAX_BULK_PACKET
+from edgenet.transport.client.paho_client import Oversized
+from edgenet.transport.security.credentials import Credentials
 
 
 def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:

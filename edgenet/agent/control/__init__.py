@@ -1,0 +1,1 @@
+"""What changes a running node: an operator's orders, experiments and measurements, and its own file."""

@@ -1,0 +1,63 @@
+"""A board that starts with no bundle: it learns the operator's choice from the broker, and fetches it from a peer."""
+
+import contextlib
+import logging
+import queue
+import random
+from pathlib import Path
+
+from edgenet.agent.control.store import Store
+from edgenet.agent.control.transfer import Transfers
+from edgenet.clock import now_ms
+from edgenet.topology.fleet import Topology
+from edgenet.transport.client.network import network_of
+from edgenet.wire.envelopes import MessageArrived, NetworkEvent
+from edgenet.wire.messages import unpack_json, unpack_state
+from edgenet.wire.orders import DesiredState
+from edgenet.wire.tensors import Malformed
+from edgenet.wire.topics import FILES, OPERATOR
+
+ORDERS_MS = 3000.0
+MAX_LENDERS = 16
+
+log = logging.getLogger("edgenet")
+
+
+def fetch_pushed_model(
+    topology: Topology, node: str, store: Store, standing: DesiredState, credentials: Path | None
+) -> DesiredState | None:
+    """Returns the orders, whose bundle is then in the store. None if no model has been pushed."""
+    news: queue.SimpleQueue[DesiredState] = queue.SimpleQueue()
+    models: dict[str, str] = {}
+
+    def hear(event: NetworkEvent) -> None:
+        if isinstance(event, MessageArrived):
+            sender, kind, rest = event.address
+            with contextlib.suppress(Malformed):
+                if kind == "control" and rest.endswith(FILES):
+                    transfers.hear(sender, event.payload, event.broker)
+                elif (sender, kind) == (OPERATOR, "standing"):
+                    news.put(unpack_json(event.payload, DesiredState))
+                elif kind == "state" and sender in topology.file.nodes and sender != node:
+                    models[sender] = unpack_state(event.payload).model
+
+    network = network_of(topology, node, hear, credentials)
+    transfers = Transfers(network.send_transfer, len(topology.brokers), lambda _: None)
+    if topology.is_large:
+        network.follow(random.sample(topology.nodes, MAX_LENDERS))
+    network.start()
+    try:
+        give_up_ms = now_ms() + ORDERS_MS + 2 * topology.policy.gossip_ms
+        while now_ms() < give_up_ms and not ((pushed := standing.models.of(node)) and pushed.model in models.values()):
+            with contextlib.suppress(queue.Empty):
+                standing = max(standing, news.get(timeout=0.05), key=lambda one: one.revision)
+        if not (pushed := standing.models.of(node)):
+            return None
+        if not store.bundle(pushed):
+            log.info("%s: fetching model %s, %.1f MB.", node, pushed.model, pushed.size / 1e6)
+            lenders = sorted(models.copy(), key=lambda name: models[name] != pushed.model)[:MAX_LENDERS]
+            transfers.fetch(pushed, store.place_of(pushed.digest), lenders, lambda _: None)
+        store.save(standing)
+        return standing
+    finally:
+        network.close()

@@ -1,0 +1,67 @@
+"""What a node keeps across reboots: the operator's standing orders, and the bundles that they name."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from edgenet.bundle.manifest import Bundle, open_bundle
+from edgenet.errors import EdgenetError, InputError
+from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Pushed
+
+
+@contextlib.contextmanager
+def lasting_file(path: Path) -> Iterator[BinaryIO]:
+    """What is written to it is on the disk when the block ends, and so outlives a power cut."""
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Store:
+    def __init__(self, fleet: str, node: str) -> None:
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+        self.folder = home / "edgenet" / fleet / node
+        self._orders = self.folder / STANDING_FILE
+
+    def standing(self) -> DesiredState:
+        try:
+            return msgspec.json.decode(self._orders.read_bytes(), type=DesiredState)
+        except (FileNotFoundError, NotADirectoryError):
+            return DesiredState()
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InputError(f"{self._orders} cannot be read ({error}).") from None
+
+    def save(self, standing: DesiredState, for_good: bool = True) -> None:
+        """A power cut leaves either the old or the new. Unless it is `for_good`, this only shows that it could."""
+        draft = self._orders.with_suffix(".next")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with lasting_file(draft) as file:
+                file.write(msgspec.json.encode(standing))
+            draft.replace(self._orders) if for_good else draft.unlink()
+        except OSError as error:
+            raise EdgenetError(f"{self.folder} cannot be written: {error.strerror}. Set XDG_STATE_HOME.") from None
+
+    def place_of(self, digest: str) -> Path:
+        return self.folder / "bundles" / digest
+
+    def locate(self, wanted: Fetch) -> Path:
+        return self.place_of(wanted.bundle) / wanted.file if wanted.bundle else self._orders
+
+    def bundle(self, pushed: Pushed) -> Bundle | None:
+        """None if it is missing or damaged."""
+        try:
+            return open_bundle(self.place_of(pushed.digest))
+        except InputError:
+            return None
+
+    def prune(self, kept: Collection[str]) -> None:
+        for path in self.folder.glob("bundles/*"):
+            if path.name not in kept:
+                shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,110 @@
+"""Bundles over the broker. Files are asked for piece by piece, so that they never crowd out live traffic."""
+
+import contextlib
+import hashlib
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from edgenet.agent.control.store import lasting_file
+from edgenet.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, parse_manifest, sha256_of
+from edgenet.clock import now_ms
+from edgenet.errors import EdgenetError
+from edgenet.wire.messages import pack
+from edgenet.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack_transfer
+
+MAX_BUNDLE_BYTES = 4 << 30
+# A piece is asked for again after the first of these, and then after ever longer waits, on each broker in turn.
+PATIENCE_MS = (500.0, 500.0, 1000.0, 2000.0, 4000.0)
+
+
+class Unavailable(EdgenetError):
+    """Nobody who was asked gave the right bytes. Another try may go better."""
+
+
+class Transfers:
+    def __init__(
+        self, send: Callable[[str, bytes, int], None], brokers: int, locate: Callable[[Fetch], Path | None]
+    ) -> None:
+        """`send` takes the receiver, the payload and the broker. `locate` gives the file that this party would lend."""
+        self._send, self._brokers, self._locate = send, brokers, locate
+        self._broker = 0
+        self._awaited: tuple[str, Fetch] | None = None
+        self._pieces: queue.SimpleQueue[Piece] = queue.SimpleQueue()
+
+    def hear(self, sender: str, payload: bytes, broker: int) -> None:
+        message = unpack_transfer(payload)
+        if isinstance(message, Fetch):
+            self._send(sender, pack(Piece(of=message, data=self._read(message))), broker)
+        elif (sender, message.of) == self._awaited:
+            self._awaited = None
+            self._pieces.put(message)
+
+    def _read(self, wanted: Fetch) -> bytes | None:
+        with contextlib.suppress(OSError):
+            if path := self._locate(wanted):
+                with path.open("rb") as file:
+                    file.seek(wanted.offset)
+                    return file.read(PIECE_BYTES)
+        return None
+
+    def pieces(self, lender: str, bundle: str | None, file: str, limit: int) -> Iterator[bytes]:
+        offset = 0
+        while data := self._ask(lender, Fetch(bundle=bundle, file=file, offset=offset)):
+            if (offset := offset + len(data)) > limit:
+                raise Unavailable(f"{lender}'s {file} is too large")
+            yield data
+
+    def _ask(self, lender: str, wanted: Fetch) -> bytes:
+        self._awaited = lender, wanted
+        for patience_ms in PATIENCE_MS:
+            self._send(lender, pack(wanted), self._broker)
+            give_up_ms = now_ms() + patience_ms
+            with contextlib.suppress(queue.Empty):
+                while (piece := self._pieces.get(timeout=max(0.0, give_up_ms - now_ms()) / 1000)).of != wanted:
+                    pass
+                if piece.data is None:
+                    raise Unavailable(f"{lender} does not have it")
+                return piece.data
+            self._broker = (self._broker + 1) % self._brokers
+        raise Unavailable(f"{lender} does not answer")
+
+    def fetch(self, pushed: Pushed, folder: Path, lenders: Sequence[str], progress: Callable[[int], None]) -> None:
+        """Goes on from the files that are whole. The manifest is written last, so half a bundle never opens as one."""
+        if pushed.size > MAX_BUNDLE_BYTES:
+            raise EdgenetError(f"the bundle is over the limit of {MAX_BUNDLE_BYTES >> 30} GiB.")
+        reasons = []
+        for lender in lenders:
+            try:
+                return self._fetch_from(lender, pushed, folder, progress)
+            except Unavailable as error:
+                reasons.append(str(error))
+            except OSError as error:
+                raise EdgenetError(f"{folder} cannot be written: {error.strerror}.") from None
+        why = "; ".join(reasons[:4]) or "no peer is online"
+        raise Unavailable(f"model {pushed.model} cannot be fetched: {why}.")
+
+    def _fetch_from(self, lender: str, pushed: Pushed, folder: Path, progress: Callable[[int], None]) -> None:
+        text = b"".join(self.pieces(lender, pushed.digest, MANIFEST, MAX_MANIFEST_BYTES))
+        if hashlib.sha256(text).hexdigest() != pushed.digest:
+            raise Unavailable(f"{lender}'s {MANIFEST} does not match the operator's hash")
+        try:
+            files = parse_manifest(text.decode("utf-8-sig"), "its manifest").files
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise EdgenetError(f"its manifest is refused: {error}.") from None
+        folder.mkdir(parents=True, exist_ok=True)
+        done = len(text)
+        for name, digest in files.items():
+            path = folder / name
+            if not (path.is_file() and sha256_of(path) == digest):
+                with lasting_file(path) as file:
+                    for piece in self.pieces(lender, pushed.digest, name, pushed.size - done):
+                        file.write(piece)
+                        progress(done + file.tell())
+                if sha256_of(path) != digest:
+                    raise Unavailable(f"{lender}'s {name} does not match the operator's hash")
+            done += path.stat().st_size
+        with lasting_file(folder / MANIFEST) as file:
+            file.write(text)

@@ -1,0 +1,1 @@
+"""Where results go: callers, the results topic, a log, metrics and Home Assistant."""

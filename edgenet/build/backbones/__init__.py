@@ -1,0 +1,1 @@
+"""The user's network: finding it, bringing it to ONNX, running it and timing it."""

@@ -1,0 +1,62 @@
+"""The backbone as it came: as ONNX, and held against the user's labels before anything is trained on it."""
+
+import numpy as np
+import torch
+from onnx import ModelProto
+
+from edgenet.build.backbones.catalogue import TorchBackbone
+from edgenet.build.backbones.chain import labels_given, run_all, step_of
+from edgenet.build.backbones.classifier import SCORES
+from edgenet.build.backbones.export import export
+from edgenet.build.backbones.network import CHECKED_PICTURES, require_close
+from edgenet.build.backbones.tapped import Tapped
+from edgenet.build.data.pictures import DataSet, Indices
+from edgenet.build.progress import Notes, say
+from edgenet.build.settings import Task
+from edgenet.bundle.manifest import PICTURE_INPUT
+from edgenet.cut.graft import PREFIX, Graft
+from edgenet.errors import InputError
+
+MAX_JUDGED = 1000
+# How far from chance towards a perfect score a model must be: Cohen's kappa.
+MIN_SKILL = 0.15
+
+
+def as_onnx(task: Task, exits: list[str], data: DataSet) -> tuple[ModelProto, list[str]]:
+    """The model, whose one output is SCORES, and the names that the exits' tensors have in it."""
+    if not isinstance(task.source, TorchBackbone):
+        return task.source, exits
+    rows = data.train[:CHECKED_PICTURES]
+    images = torch.from_numpy(data.batch(rows))
+    tapped = Tapped(task.source.network, exits, images[:2])
+    names = [PREFIX + name for name in tapped.names]
+    say("Exporting the backbone")
+    model = Graft(export(tapped, {PICTURE_INPUT: images[:2]}, [*names, SCORES])).giving([SCORES])
+    require_close(
+        run_all([step_of(model)], [SCORES], data, rows), [task.source.scores(images).numpy()], "The exported layers"
+    )
+    return model, names
+
+
+def judge(model: ModelProto, data: DataSet, notes: Notes) -> float:
+    """Its accuracy. Near chance, the labels or the preprocessing are wrong, and every exit would be too."""
+    rows = np.concatenate([data.validation, data.train])[:MAX_JUDGED]
+    given, truth = labels_given([step_of(model)], SCORES, data, rows, "Scoring the original"), data.truth[rows]
+    accuracy = float((given == truth).mean())
+    chance = sum(float((given == label).mean() * (truth == label).mean()) for label in np.unique(truth))
+    say(f"The original model is right on {accuracy:.1%} of {len(rows):,} pictures; chance would give {chance:.1%}")
+    relabelled = _if_relabelled(given, truth)
+    is_mixed_up = relabelled > accuracy + 0.2
+    order = f"With its labels in another order it would score about {relabelled:.0%}: check --labels."
+    if accuracy - chance < MIN_SKILL * (1 - chance):
+        advice = order if is_mixed_up else "Check --labels, --mean, --std, --channels, --size and --resize."
+        raise InputError(f"The original model's {accuracy:.1%} is near chance. {advice} Or give --head new.")
+    if is_mixed_up:
+        notes.warn(order)
+    return accuracy
+
+
+def _if_relabelled(given: Indices, truth: Indices) -> float:
+    """Names each output after its commonest truth in one half of the pictures, and scores that on the other."""
+    names = {label: np.bincount(truth[::2][given[::2] == label]).argmax() for label in np.unique(given[::2])}
+    return float(np.mean([names.get(label) == right for label, right in zip(given[1::2], truth[1::2], strict=True)]))

@@ -1,0 +1,1 @@
+"""The pictures and labels that a build learns from."""

@@ -1,0 +1,97 @@
+"""The pictures a build learns from, resized once into a file and split into training, validation and test."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgenet.build.data.listing import NO_CLASS, TEST, TRAIN, VALIDATION, Listing
+from edgenet.build.data.rows import Rows, resume
+from edgenet.build.progress import Notes, say, track
+from edgenet.build.work import fingerprint
+from edgenet.bundle.inputs import printable
+from edgenet.bundle.pictures import Preprocess
+from edgenet.errors import InputError
+
+MAX_VALIDATION = 5000
+MIN_PICTURES = 10
+MAX_NAMED = 100
+
+_BROKEN = -2
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class DataSet:
+    pixels: Rows
+    preprocess: Preprocess
+    # For each row, the index of its label among the model's, or NO_CLASS.
+    truth: Indices
+    train: Indices
+    validation: Indices
+    test: Indices
+    key: str
+
+    def batch(self, rows: Sequence[int] | Indices) -> NDArray[np.float32]:
+        return self.preprocess.normalise(self.pixels.read(rows))
+
+
+def load_data(
+    listing: Listing, preprocess: Preprocess, label_of: Sequence[int], seed: int, work: Path, notes: Notes
+) -> DataSet:
+    """`label_of` maps the listing's classes to the model's labels. It is empty if they are not to be used."""
+    key = fingerprint(listing.key, preprocess)
+    pixels = Rows(work / f"pixels-{key}", (preprocess.height, preprocess.width, preprocess.depth), np.uint8)
+    classes = _read(listing, preprocess, pixels, Rows(work / f"classes-{key}", (), np.int64))
+    broken = np.flatnonzero(classes == _BROKEN)
+    if len(broken):
+        names = ", ".join(printable(listing.name(row)) for row in broken[:MAX_NAMED])
+        notes.warn(f"Skipped {len(broken)} unreadable pictures: {names}{', ...' * (len(broken) > MAX_NAMED)}")
+    usable, truth = classes != _BROKEN, np.full(len(classes), NO_CLASS)
+    if label_of:
+        if len(strays := np.flatnonzero(classes == NO_CLASS)):
+            example = printable(listing.name(strays[0]))
+            notes.warn(f"Skipped {len(strays)} pictures that are in no class of the training set, such as {example}.")
+        usable = classes >= 0
+        truth[usable] = np.array(label_of)[classes[usable]]
+    parts = np.array(listing.parts)
+    train, validation, test = (np.flatnonzero(usable & (parts == part)) for part in (TRAIN, VALIDATION, TEST))
+    if len(train) < MIN_PICTURES:
+        raise InputError(f"There are {len(train)} usable pictures to train on, but a build needs {MIN_PICTURES}.")
+    chance = np.random.default_rng(seed)
+    if not len(validation):
+        order = _interleaved(chance.permutation(train), truth)
+        held = min(MAX_VALIDATION, len(train) // 5)
+        train, validation = order[held:], order[:held]
+    validation = chance.permutation(validation)[:MAX_VALIDATION]
+    say(f"Pictures: {len(train):,} to train on, {len(validation):,} for validation, {len(test):,} for the test")
+    return DataSet(
+        pixels, preprocess, truth, chance.permutation(train), validation, test, fingerprint(key, label_of, seed)
+    )
+
+
+def _interleaved(rows: Indices, truth: Indices) -> Indices:
+    """In an order whose every start holds each class in proportion, and never a class's only picture."""
+    place = np.empty(len(rows))
+    for label in np.unique(truth[rows]):
+        members = np.flatnonzero(truth[rows] == label)
+        place[members] = (np.arange(len(members)) + 0.5) / len(members)
+    return rows[np.argsort(place, kind="stable")]
+
+
+def _read(listing: Listing, preprocess: Preprocess, pixels: Rows, classes: Rows) -> Indices:
+    count = len(listing.parts)
+    done = resume([pixels, classes], count, "the resized pictures")
+    for row in track(range(done, count), "Reading pictures"):
+        try:
+            picture, label = listing.read(row)
+            resized = preprocess.pixels(picture)
+        except InputError as error:
+            say(f"Skipping {ascii(listing.name(row))[1:-1]}: {error}")
+            resized, label = np.zeros(pixels.shape, np.uint8), _BROKEN
+        pixels.append(resized)
+        classes.append(np.array(label))
+    return classes.read(range(count))

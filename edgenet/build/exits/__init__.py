@@ -1,0 +1,1 @@
+"""Placing, training and calibrating the early exits."""

@@ -1,0 +1,99 @@
+"""Stages with their temperatures and thresholds: how they score, and the files that they become."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from msgspec.structs import replace
+
+from edgenet import plots
+from edgenet.build.backbones.chain import Columns, run_all
+from edgenet.build.backbones.network import CHECKED_PICTURES, Stages
+from edgenet.build.compression.bottleneck import TrainedBottleneck
+from edgenet.build.data.pictures import DataSet, Indices
+from edgenet.build.exits.frontier import Exit, default_point, fit_temperature, frontier, outcome, point_at
+from edgenet.build.recipe import Recipe
+from edgenet.bundle.manifest import PICTURE_INPUT, Bottleneck, Bundle, Stage
+from edgenet.engine.sessions import Processor
+from edgenet.engine.stages import Engine
+from edgenet.errors import EdgenetError
+
+PLOT = "frontier.svg"
+
+
+class Calibrated:
+    def __init__(self, stages: Stages, costs: list[float], data: DataSet, recipe: Recipe, own_last: bool) -> None:
+        """`costs` is the compute up to each exit. With `own_last`, the truth is the last exit's own answer."""
+        self.stages, self.costs, self._data = stages, costs, data
+        truth, scores = data.truth[data.validation], stages.scores(data, data.validation, "Measuring each exit")
+        self.temperatures = [fit_temperature(logits, truth) for logits in scores]
+        if own_last:
+            self.temperatures[-1] = 1.0
+        self.validation = self._exits(scores, data.validation)
+        self.frontier = frontier(self.validation, costs)
+        if recipe.threshold is None:
+            self.default = default_point(self.validation, costs, self.frontier, recipe.allowed_loss)
+        else:
+            self.default = point_at(self.validation, costs, [recipe.threshold] * (len(scores) - 1))
+
+    def _exits(self, scores: Columns, rows: Indices) -> list[Exit]:
+        truth = self._data.truth[rows]
+        return [Exit.of(logits, truth, heat) for logits, heat in zip(scores, self.temperatures, strict=True)]
+
+    def measure(self, rows: Indices, title: str, codec: TrainedBottleneck | None = None) -> dict[str, Any]:
+        """What each exit and the default thresholds give on these pictures."""
+        steps = self.stages.steps()
+        steps[1:1] = [codec.round_trip()] if codec else []
+        blocks = np.array_split(rows, 1 + len(rows) // 10_000)
+        each = [self._exits(run_all(steps, self.stages.logits, self._data, block, title), block) for block in blocks]
+        return self.figures([Exit.joined(parts) for parts in zip(*each, strict=True)])
+
+    def figures(self, exits: Sequence[Exit]) -> dict[str, Any]:
+        point = point_at(exits, self.costs, self.default.thresholds)
+        taken, _ = outcome(exits, point.thresholds)
+        return {
+            "pictures": len(taken),
+            "exit_accuracy": [round(exit.accuracy, 5) for exit in exits],
+            "exit_share": (np.bincount(taken, minlength=len(exits)) / len(taken)).round(5).tolist(),
+            "accuracy": point.accuracy,
+            "compute": point.compute,
+        }
+
+    def write(self, folder: Path, codecs: Mapping[str, TrainedBottleneck], measure: str) -> tuple[Stage, ...]:
+        stages, bottlenecks = [], {}
+        for name, codec in codecs.items():
+            ending = f"1{name.removeprefix('bottleneck')}.onnx"
+            bottlenecks[name] = Bottleneck(tensor=codec.tensor, encoder=f"encoder{ending}", decoder=f"decoder{ending}")
+            onnx.save(codec.encoder, folder / bottlenecks[name].encoder)
+            onnx.save(codec.decoder, folder / bottlenecks[name].decoder)
+        for index, (part, logits) in enumerate(zip(self.stages.parts, self.stages.logits, strict=True)):
+            stage = Stage(
+                file=f"stage{index}.onnx",
+                passes=part.passes,
+                logits=logits,
+                temperature=self.temperatures[index],
+                scales={name: self.stages.scales[name] for name in part.passes if name in self.stages.scales},
+            )
+            stages.append(replace(stage, **bottlenecks) if index == 1 else stage)
+            onnx.save(part.model, folder / stage.file)
+        series = {"frontier": [(100 * point.compute, 100 * point.accuracy) for point in self.frontier]}
+        series["default"] = [(100 * self.default.compute, 100 * self.default.accuracy)]
+        for index, (cost, exit) in enumerate(zip(self.costs, self.validation, strict=True)):
+            series[f"exit {index} alone"] = [(100 * cost, 100 * exit.accuracy)]
+        most = 100 * max(1.0, self.costs[-1])
+        plot = plots.lines(series, "time, % of the whole backbone's", f"validation {measure}, %", most, from_zero=False)
+        (folder / PLOT).write_text(plot, encoding="utf-8")
+        return tuple(stages)
+
+    def verify(self, bundle: Bundle) -> None:
+        """The files, run as an agent runs them, must say what was measured."""
+        engine = Engine(bundle, Processor(["cpu"], threads=1))
+        for place, row in enumerate(self._data.validation[:CHECKED_PICTURES]):
+            tensors = {PICTURE_INPUT: self._data.batch([row])}
+            for index, exit in enumerate(self.validation):
+                passed, verdict = engine.run(index, tensors)
+                tensors = dict(passed)
+                if verdict is None or abs(verdict.confidence - exit.confidence[place]) > 1e-3:
+                    raise EdgenetError(f"Exit {index} of the written bundle does not answer as it did when measured.")

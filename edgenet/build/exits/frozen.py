@@ -1,0 +1,154 @@
+"""Exits on a backbone that stays as it is, learnt from labels or distilled from the backbone's own answers.
+
+An int8 backbone's heads learn from its int8 features, so they are used to its errors.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from onnx import ModelProto
+
+from edgenet.build.backbones.chain import Columns, run_all, step_of
+from edgenet.build.backbones.classifier import SCORES
+from edgenet.build.backbones.network import OWN_HEAD, ExitNetwork, Network, exit_costs
+from edgenet.build.backbones.survey import with_outputs
+from edgenet.build.backbones.timing import Stopwatch
+from edgenet.build.compression.int8 import CALIBRATION_PICTURES
+from edgenet.build.compression.layers import Activation, scale_over
+from edgenet.build.data.pictures import DataSet
+from edgenet.build.exits.features import cache_features
+from edgenet.build.exits.frontier import Exit, fit_temperature
+from edgenet.build.exits.heads import MIN_GRID, Head, Lessons
+from edgenet.build.exits.selection import last_useful, place
+from edgenet.build.exits.taps import Tap, add_features, candidates
+from edgenet.build.exits.training import regime_of
+from edgenet.build.progress import say
+from edgenet.build.recipe import Recipe
+from edgenet.build.settings import Task
+from edgenet.build.work import fingerprint
+from edgenet.bundle.manifest import PICTURE_INPUT, Scale
+from edgenet.cut.graft import PREFIX, Graft
+
+EPOCHS, LEARNING_RATE = 6, 0.008
+TRIAL_EPOCHS, TRIAL_ROWS = 2, 16_000
+# How many taps one head reads: its own, and those before it back to its stage's input. An early head whose own tap is
+# large enough for convolutions gains nothing from the others.
+MAX_TAPS = 3
+
+# A trained head, and the taps that it reads.
+Reading = tuple[Head, Sequence[int]]
+
+
+class FrozenBackbone:
+    def __init__(
+        self,
+        backbone: Network,
+        taps: Sequence[Tap],
+        named: Sequence[str],
+        task: Task,
+        data: DataSet,
+        recipe: Recipe,
+        stopwatch: Stopwatch,
+        work: Path,
+    ) -> None:
+        self._backbone, self._task, self._recipe, self._stopwatch, self._work = backbone, task, recipe, stopwatch, work
+        self._taps = list(taps) if named else candidates(taps, self._depths(taps))
+        self._named = [index for index, tap in enumerate(self._taps) if tap.tensor in named]
+        self._scales: list[Scale | None] = [None] * len(self._taps)
+        self._float_extractor, pooled = self._extractor(backbone.in_float)
+        if backbone.quantised:
+            names = [one.name for one in pooled[: len(self._taps)]]
+            seen = run_all([step_of(self._float_extractor)], names, data, data.train[:CALIBRATION_PICTURES])
+            self._scales = [scale_over(float(column.min()), float(column.max())) for column in seen]
+        extractor, outputs = self._extractor(backbone)
+        self._key = fingerprint(data.key, extractor.SerializeToString())
+        rows = np.concatenate([data.validation, data.train])
+        files = cache_features(extractor, outputs, data, rows, work / f"features-{self._key}")
+        self._validation, self._train = np.split(np.arange(len(rows)), [len(data.validation)])
+        truth, teacher = data.truth[rows], files[-1] if task.method == "distill" else None
+        if teacher is not None:
+            blocks = np.array_split(np.arange(len(rows)), 1 + len(rows) // 512)
+            truth = np.concatenate([teacher.read(block).argmax(1).numpy() for block in blocks])
+        self._lessons = Lessons(files, truth, len(task.labels), teacher)
+
+    def _depths(self, taps: Sequence[Tap]) -> list[float]:
+        """The share of the backbone's time before each tap."""
+        ends = [[self._backbone.holding(tap.tensor).name] for tap in taps]
+        parts, _ = self._backbone.cut([*ends, [SCORES]], self._stopwatch.example)
+        *before, whole_ms = accumulate(self._stopwatch.ms([part.model for part in parts]))
+        return [ms / whole_ms for ms in before]
+
+    def _pooled(self, graft: Graft, backbone: Network, index: int) -> Activation:
+        tap = self._taps[index]
+        return add_features(graft, tap, backbone.holding(tap.tensor), self._recipe.heads, self._scales[index])
+
+    def _extractor(self, backbone: Network) -> tuple[ModelProto, list[Activation]]:
+        """A model that gives each tap's features, and the backbone's scores if its head is kept."""
+        graft = Graft(backbone.model)
+        outputs = [self._pooled(graft, backbone, index) for index in range(len(self._taps))]
+        outputs += [Activation(SCORES)] * self._task.keeps_head
+        return with_outputs(graft.model, [one.name for one in outputs]), outputs
+
+    def _with(self, readings: Sequence[Reading], own_head: bool) -> Network:
+        def grafted(backbone: Network) -> ModelProto:
+            graft, names = Graft(backbone.model), [f"exit{index}" for index in range(len(readings))]
+            for (head, taps), name in zip(readings, names, strict=True):
+                # Each head pools for itself, so that no features travel in a token.
+                head.add_to(graft, [self._pooled(graft, backbone, tap) for tap in taps], name)
+            return graft.giving(names + [SCORES] * own_head)
+
+        in_float = grafted(self._backbone.in_float)
+        model = grafted(self._backbone) if self._backbone.quantised else in_float
+        return Network(model, in_float, self._backbone.quantised)
+
+    def add_exits(self) -> ExitNetwork:
+        early, last = self._chosen()
+        keeps_head = self._task.keeps_head
+        ends = [*early, *([] if keeps_head else [last])]
+        reads = []
+        for start, end in zip([0, *ends], ends, strict=False):
+            is_rich = end != last and self._lessons.features[end].file.shape[0] >= MIN_GRID
+            reads.append(range(end if is_rich else max(start, end + 1 - MAX_TAPS), end + 1))
+        readings = [(self._fit(f"Training exit {index}", taps), taps) for index, taps in enumerate(reads)]
+        extract = step_of(self._float_extractor)
+
+        def expected(images: NDArray[np.float32]) -> Columns:
+            each = [extract({PICTURE_INPUT: image[np.newaxis]}).values() for image in images]
+            columns = [torch.from_numpy(np.concatenate(column)) for column in zip(*each, strict=True)]
+            logits = [head([columns[tap] for tap in taps]) for head, taps in readings]
+            return [one.numpy(force=True) for one in logits + columns[len(self._taps) :]]
+
+        places = [self._taps[end].tensor.removeprefix(PREFIX) for end in ends] + [OWN_HEAD] * keeps_head
+        return ExitNetwork(self._with(readings, keeps_head), self._backbone.model, places, expected)
+
+    def _fit(self, title: str, taps: Sequence[int], trial: bool = False) -> Head:
+        recipe, rows = self._recipe, self._train[:TRIAL_ROWS] if trial else self._train
+        training = recipe.training
+        regime = regime_of(training, len(rows), TRIAL_EPOCHS if trial else EPOCHS, LEARNING_RATE)
+        if trial and training.epochs:
+            regime = replace(regime, epochs=min(regime.epochs, TRIAL_EPOCHS))
+        key = fingerprint(self._key, self._task.key, list(taps), len(rows), recipe.heads, regime)
+        return self._lessons.fit(title, taps, rows, recipe, regime, self._work / f"head-{key}.safetensors")
+
+    def _chosen(self) -> tuple[list[int], int]:
+        """The taps of the early exits and of the last, by how a quickly trained head does at each."""
+        count, lessons, rows = len(self._taps), self._lessons, self._validation
+        if self._named:
+            return [tap for tap in self._named if self._task.keeps_head or tap < count - 1], count - 1
+        readings = [(self._fit(f"Trying exit {tap + 1} of {count}", [tap], trial=True), [tap]) for tap in range(count)]
+        truth, scores = lessons.truth[rows], [lessons.logits(head, taps, rows) for head, taps in readings]
+        exits = [Exit.of(logits, truth, fit_temperature(logits, truth)) for logits in scores]
+        depths, heads = exit_costs(self._with(readings, own_head=True), self._stopwatch)
+        tried = (f"{one.accuracy:.1%} at {at:.0%}" for one, at in zip(exits, depths, strict=False))
+        say(f"Candidate exits: {', '.join(tried)}")
+        last = last_useful(exits)
+        if self._task.keeps_head:
+            exits.append(Exit.of(lessons.features[-1].read(rows).numpy(), truth, 1.0))
+            last = count
+        *early, last = place(exits, depths, heads, self._recipe.max_exits, last, self._recipe.allowed_loss)
+        return early, last

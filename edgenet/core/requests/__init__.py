@@ -1,0 +1,1 @@
+"""The origin's side: inputs at the door, open requests, and trying again."""

@@ -1,0 +1,71 @@
+"""A source's door: takes an input, keeps it waiting, or turns it away with the reason."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+from edgenet.core import events as ev
+from edgenet.core.requests.table import Requests
+from edgenet.wire.results import Reason
+
+MAX_WAITING = 256
+# For the inputs that wait, and again for those of open requests.
+MAX_HELD_BYTES = 256 << 20
+
+
+class Intake:
+    def __init__(self, requests: Requests, emit: Callable[[ev.Instruction], None]) -> None:
+        self._requests, self._emit = requests, emit
+        # The newest frame of each live stream. Streams take turns with each other, and with the inputs below.
+        self.frames: dict[str, ev.InputArrived] = {}
+        self._frame_is_next = True
+        # Inputs with no schedule, until the queues have a place for them.
+        self._waiting: deque[ev.InputArrived] = deque()
+        self._waiting_bytes = 0
+        self.is_closed = False
+
+    @property
+    def first(self) -> ev.InputArrived | None:
+        if self.frames and (self._frame_is_next or not self._waiting):
+            return next(iter(self.frames.values()))
+        return self._waiting[0] if self._waiting else None
+
+    def admits(self, arrival: ev.InputArrived, obstacle: Reason | None, now_ms: float) -> bool:
+        """True if it is to start now. Otherwise it waits here, or has had its result."""
+        if arrival.stream is not None and not arrival.fault:
+            if skipped := arrival if self.is_closed else self.frames.get(arrival.stream):
+                self._emit(ev.Skip(skipped.ticket))
+            if not self.is_closed:
+                self.frames[arrival.stream] = arrival
+            return False
+        fault: tuple[Reason, str | None] | None = (Reason.STOPPED, None) if self.is_closed else arrival.fault
+        if fault is None and arrival.scheduled_ms is None:
+            if len(self._waiting) < MAX_WAITING and self._waiting_bytes < MAX_HELD_BYTES:
+                self._waiting.append(arrival)
+                self._waiting_bytes += arrival.size
+                return False
+            obstacle = Reason.QUEUE_FULL
+        if fault := fault or ((obstacle, None) if obstacle else None):
+            self._requests.close(self._requests.open(arrival, now_ms), now_ms, *fault)
+        return fault is None
+
+    def take(self) -> ev.InputArrived:
+        first = self.first
+        assert first is not None, "nothing waits"
+        self._frame_is_next = first.stream is None
+        if first.stream is not None:
+            return self.frames.pop(first.stream)
+        self._waiting_bytes -= first.size
+        return self._waiting.popleft()
+
+    def skip_frames(self, before_ms: float) -> None:
+        for stream in [name for name, frame in self.frames.items() if (frame.scheduled_ms or 0) < before_ms]:
+            self._emit(ev.Skip(self.frames.pop(stream).ticket))
+
+    def stop(self, now_ms: float) -> None:
+        self.is_closed = True
+        self.skip_frames(math.inf)
+        while self._waiting:
+            self._requests.open(self.take(), now_ms)
+        for request in self._requests:
+            self._requests.close(request, now_ms, Reason.STOPPED)

@@ -1,0 +1,127 @@
+"""The origin's books: each input it took, the best answer seen for it, and the one outcome it gets."""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from edgenet.core.events import Deliver, InputArrived, Instruction
+from edgenet.core.execution.queues import Job
+from edgenet.core.peers.exchange import Identity
+from edgenet.topology.fleet import Topology
+from edgenet.wire.messages import Token, Verdict
+from edgenet.wire.results import Reason, Result, answer_fields
+from edgenet.wire.tensors import Tensors
+
+EARLY_MS = 8.0
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    number: int
+    ticket: object
+    name: str
+    arrived_ms: float
+    expires_ms: float
+    size: int
+    attempt: int = 0
+    failures: int = 0
+    best: Verdict | None = None
+    path: tuple[str, ...] = ()
+    outputs: Tensors | None = None
+    # While its token is away: the job as it left, to try again from, and where and when it went.
+    checkpoint: Job | None = None
+    sent_to: str = ""
+    sent_ms: float = 0.0
+    # When a dispatcher would no longer expect an answer.
+    overdue_ms: float = math.inf
+
+    def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
+        """A deeper exit is taken to know better."""
+        if verdict and (self.best is None or verdict.exit > self.best.exit):
+            self.best, self.path = verdict, path
+
+
+class Requests:
+    def __init__(self, me: Identity, counts: Counter[str], emit: Callable[[Instruction], None]) -> None:
+        self._me, self._counts, self._emit = me, counts, emit
+        self._open: dict[int, Request] = {}
+        self._expiries: list[tuple[float, int]] = []
+        self.numbers = itertools.count()
+        self.held_bytes = 0
+
+    def tune(self, topology: Topology) -> None:
+        deadline_ms = topology.deadline_ms
+        # A dispatcher ends a request just ahead of its deadline, so that the best answer so far is still on time.
+        self.life_ms = (
+            deadline_ms - topology.schedules_by_time * min(EARLY_MS, deadline_ms / 20)
+            or topology.policy.give_up_s * 1000
+        )
+        self.expiry_reason = Reason.DEADLINE if deadline_ms else Reason.GAVE_UP
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(list(self._open.values()))
+
+    def get(self, boot: str, number: int) -> Request | None:
+        return self._open.get(number) if boot == self._me.boot else None
+
+    def of(self, token: Token) -> Request | None:
+        return self.get(token.boot, token.request) if token.origin == self._me.node else None
+
+    def wants(self, job: Job, now_ms: float) -> bool:
+        if job.token.origin != self._me.node:
+            return now_ms < job.expires_ms
+        request = self.of(job.token)
+        return request is not None and request.attempt == job.token.attempt
+
+    def open(self, arrival: InputArrived, now_ms: float) -> Request:
+        arrived_ms = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms
+        request = Request(
+            next(self.numbers), arrival.ticket, arrival.name, arrived_ms, arrived_ms + self.life_ms, arrival.size
+        )
+        self.held_bytes += arrival.size
+        self._open[request.number] = request
+        heapq.heappush(self._expiries, (request.expires_ms, request.number))
+        return request
+
+    @property
+    def next_expiry_ms(self) -> float:
+        while self._expiries and self._expiries[0][1] not in self._open:
+            heapq.heappop(self._expiries)
+        return self._expiries[0][0] if self._expiries else math.inf
+
+    def expire(self, now_ms: float) -> None:
+        while self.next_expiry_ms <= now_ms:
+            self.close(self._open[self._expiries[0][1]], now_ms, self.expiry_reason)
+
+    def answer(
+        self, request: Request, verdict: Verdict | None, path: tuple[str, ...], outputs: Tensors | None, now_ms: float
+    ) -> None:
+        request.best, request.path, request.outputs = verdict, path, outputs
+        self.close(request, now_ms)
+
+    def close(self, request: Request, now_ms: float, reason: Reason | None = None, detail: str | None = None) -> None:
+        """The only way out of the table, so no request can end twice."""
+        del self._open[request.number]
+        self.held_bytes -= request.size
+        best = request.best
+        self._counts[reason.value if reason else "ok"] += 1
+        result = Result(
+            id=f"{self._me.node}-{self._me.boot}-{request.number}",
+            input=request.name,
+            status="ok" if reason is None else "degraded" if best else reason.status,
+            reason=reason.value if reason else None,
+            detail=detail,
+            **answer_fields(best, self._me.labels),
+            outputs=None if request.outputs is None else dict(request.outputs),
+            path=request.path,
+            latency_ms=round(now_ms - request.arrived_ms, 3),
+            model=self._me.model,
+            node=self._me.node,
+        )
+        self._emit(Deliver(request.ticket, result, request.number))

@@ -1,0 +1,1 @@
+"""Which input arrives where and when, and playing that into a node."""

@@ -1,0 +1,1 @@
+"""The figures and files that a run leaves."""

@@ -1,0 +1,116 @@
+"""Collects a run's results and gossip, and writes its three files."""
+
+import logging
+import threading
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from edgenet.bundle.inputs import printable
+from edgenet.bundle.manifest import Bundle
+from edgenet.errors import EdgenetError
+from edgenet.files import make_results_folder, write_json
+from edgenet.lab.feeds.schedule import Schedule
+from edgenet.lab.reports.advice import advice
+from edgenet.lab.reports.report import Reading, render_report
+from edgenet.lab.reports.summary import Mode, Summary, Tally, versions
+from edgenet.topology.fleet import Topology
+from edgenet.wire.messages import State
+from edgenet.wire.results import Result, to_json
+
+# Per node. A longer run keeps every second reading, and so on.
+MAX_READINGS = 1000
+FILES = RESULTS, SUMMARY, REPORT = "results.jsonl", "summary.json", "report.html"
+
+log = logging.getLogger("edgenet")
+
+
+class Recorder:
+    """An earlier run's files in `out` stay as they are until this one has a result to put in their place."""
+
+    def __init__(self, topology: Topology, bundle: Bundle, schedule: Schedule, out: Path | None) -> None:
+        self.topology, self.schedule = topology, schedule
+        self._bundle, self._out = bundle, out
+        self.tally = Tally(bundle.stage_count, topology.policy.on_time_ms, topology.thresholds)
+        self.states: dict[str, State] = {}
+        self.providers: dict[str, str] = {}
+        self.mode: Mode | None = None
+        self.warnings: list[str] = []
+        self._readings: dict[str, list[Reading]] = {}
+        self._gap_s = 0.05
+        self._lock = threading.Lock()
+        self._results: BinaryIO | None = None
+        self._failure: OSError | None = None
+        if out:
+            make_results_folder(out)
+        for text in schedule.cautions:
+            self.warn(text)
+
+    def warn(self, text: str) -> None:
+        if printable(text) not in self.warnings:
+            log.warning("%s", text)
+            self.warnings.append(printable(text))
+
+    def add_result(self, result: Result) -> None:
+        with self._lock:
+            self.tally.add(result)
+            try:
+                if self._out:
+                    self._open_results(self._out).write(to_json(result) + b"\n")
+            except OSError as error:
+                self._failure = error
+
+    def _open_results(self, out: Path) -> BinaryIO:
+        if self._results is None:
+            for stale in (SUMMARY, REPORT):
+                (out / stale).unlink(missing_ok=True)
+            self._results = (out / RESULTS).open("wb", buffering=0)
+        return self._results
+
+    def add_state(self, node: str, state: State, at_s: float) -> None:
+        with self._lock:
+            self.states[node] = state
+            self.providers[node] = f"{state.provider} {state.precision}"
+            readings = self._readings.setdefault(node, [])
+            if at_s >= 0 and (not readings or at_s - readings[-1].at_s >= self._gap_s):
+                queued = state.input_queue + state.output_queue
+                readings.append(Reading(at_s, queued, state.threshold, state.interval_ms))
+            if len(readings) > MAX_READINGS:
+                self._readings = {name: kept[::2] for name, kept in self._readings.items()}
+                self._gap_s = max(2 * self._gap_s, 2 * at_s / MAX_READINGS)
+
+    def finish(self) -> Summary:
+        topology, feed = self.topology, self.schedule.feed
+        in_effect = msgspec.to_builtins(topology.file)
+        in_effect["policy"] |= {"threshold": topology.thresholds, "threshold_min": topology.threshold_min}
+        in_effect["policy"]["deadline_ms"] = topology.deadline_ms
+        with self._lock:
+            emulated = any(state.emulated for state in self.states.values())
+            summary = Summary(
+                name=topology.name,
+                mode=self.mode or ("emulated" if emulated else "real"),
+                **self.tally.figures(),
+                complete=len(self.tally) == self.schedule.total,
+                warnings=self.warnings,
+                advice=list(advice(topology, self.states, self.tally)),
+                model=self._bundle.model_id,
+                seed=feed.seed,
+                feed=msgspec.structs.asdict(feed),
+                settings=in_effect,
+                providers=self.providers,
+                versions=versions(),
+            )
+            if self._out and len(self.tally):
+                self._write(self._out, summary)
+        return summary
+
+    def _write(self, out: Path, summary: Summary) -> None:
+        try:
+            if self._failure:
+                raise self._failure
+            self._open_results(out).close()
+            write_json(out / SUMMARY, summary)
+            (out / REPORT).write_text(render_report(summary, self.tally, self._readings), encoding="utf-8")
+        except OSError as error:
+            raise EdgenetError(f"{out}: the results could not be written: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""Fleets of real cores on a fake clock."""

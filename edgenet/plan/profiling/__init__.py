@@ -1,0 +1,1 @@
+"""Measuring or predicting how long a model's blocks take on each node."""

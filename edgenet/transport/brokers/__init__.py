@@ -1,0 +1,1 @@
+"""Starting a broker on this machine, and configuring Mosquitto."""

@@ -1,0 +1,1 @@
+"""A program's connections to brokers."""

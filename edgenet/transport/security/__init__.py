@@ -1,0 +1,1 @@
+"""Certificates, logins, and the set-up of a broker that requires them."""
