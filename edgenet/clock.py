@@ -15,16 +15,17 @@ class Alarms:
     """Calls set for the same time run in the order in which they were set."""
 
     def __init__(self) -> None:
-        self._due: list[tuple[float, int, Callable[[], None]]] = []
+        self._due: list[tuple[float, int, Callable[[], None], str]] = []
         self._order = itertools.count()
         self._changed = threading.Condition()
         self._stopped = False
 
-    def add(self, at_ms: float, call: Callable[[], None], replace: bool = False) -> None:
+    def add(self, at_ms: float, call: Callable[[], None], key: str = "") -> None:
+        """A call with a `key` replaces the one that has the same."""
         with self._changed:
-            if replace:
-                self._due.clear()
-            heapq.heappush(self._due, (at_ms, next(self._order), call))
+            if key:
+                self._due = sorted(alarm for alarm in self._due if alarm[3] != key)
+            heapq.heappush(self._due, (at_ms, next(self._order), call, key))
             self._changed.notify()
 
     def run(self) -> None:
@@ -46,5 +47,5 @@ class Alarms:
             self._stopped = True
             due = sorted(self._due) if flush else []
             self._changed.notify()
-        for _, _, call in due:
+        for _, _, call, _ in due:
             call()

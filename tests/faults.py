@@ -12,8 +12,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
+from paper_fleet import model_of
+
 from edgenet.core import events as ev
-from edgenet.core.peers.exchange import Identity
+from edgenet.core.identity import Identity
 from edgenet.core.state_machine import Core
 from edgenet.lab.simulator import fleet
 from edgenet.topology.findings import mistakes
@@ -31,6 +33,7 @@ PICTURE = b"PICTURE!"
 # A picture or an activation: its kind, the input's number, and the model that made it.
 DATA = struct.Struct("8sIB")
 STORM_MS = 2500
+RESTART_MS = 300
 
 
 class Broken(AssertionError):
@@ -44,23 +47,31 @@ def hold(promise, condition, text):
         raise Broken(promise, text)
 
 
-def verdict_of(number, stage):
+def verdict_of(number, model, stage):
+    number += 50 * model
     return Verdict(stage, (7 * number + stage) % len(LABELS), 0.95 if (number * 5 + stage * 3) % 7 == 0 else 0.5)
 
 
-def exit_of(number):
-    return next((stage for stage in range(STAGES) if verdict_of(number, stage).confidence > THRESHOLD), STAGES - 1)
+def exit_of(number, model):
+    confident = (stage for stage in range(STAGES) if verdict_of(number, model, stage).confidence > THRESHOLD)
+    return next(confident, STAGES - 1)
+
+
+def any_workers(chance):
+    return {"workers": chance.choice([1, 1, 2, 3]), "decoders": chance.choice([0, 0, 2])}
 
 
 def any_topology(chance):
     while True:
         names = [f"n{number}" for number in range(chance.randint(2, 4))]
         shape, scheduler = chance.choice(["mesh", "ring", "server", "custom"]), chance.choice(["deadline", "queue"])
-        nodes = {"n0": Node(role="source", stages=chance.choice([[], [], [0], [0, 1]]), buffer_mb=1)}
+        nodes = {
+            "n0": Node(role="source", stages=chance.choice([[], [], [0], [0, 1]]), buffer_mb=1, **any_workers(chance))
+        }
         for name in names[1:]:
             role = chance.choice(["source", "server", "server"])
             stages = chance.choice([[], [], [0, 1] if role == "source" else [2, 3]])
-            nodes[name] = Node(role=role, stages=stages, buffer_mb=chance.choice([1, 64]))
+            nodes[name] = Node(role=role, stages=stages, buffer_mb=chance.choice([1, 64]), **any_workers(chance))
         pairs = [pair for pair in itertools.permutations(names, 2) if shape == "custom" and chance.random() < 0.6]
         size = chance.choice([4, 60])
         policy = Policy(
@@ -81,23 +92,34 @@ def any_topology(chance):
 
 @dataclass(eq=False, kw_only=True)
 class Board(fleet.Board):
-    model: int
     # How much longer than usual a stage takes; 0 makes it fail.
     slowness: float = 1.0
+    # What becomes of its next pieces of work in a worker process: each "crashes" or "hangs".
+    fates: list = field(default_factory=list)
+    # As its workers see it: their models, the work that each has, and each worker and model whose process has ended.
+    loaded: set = field(default_factory=set)
+    busy: dict = field(default_factory=dict)
+    ended: set = field(default_factory=set)
     outcomes: Counter = field(default_factory=Counter)
+
+    @property
+    def model(self):
+        return int(self.core.models.current.id)
 
 
 @dataclass
 class Input:
     board: Board
     arrived_ms: float
+    model: int = 0
     result: object = None
 
 
 class World(fleet.SimulatedFleet):
-    def __init__(self, topology, seed=0, token_bytes=100):
+    def __init__(self, topology, seed=0, token_bytes=100, picture_bytes=0, batches=None):
         super().__init__(topology)
-        self.chance, self.token_bytes = random.Random(seed), token_bytes
+        self.chance, self.token_bytes, self.picture_bytes = random.Random(seed), token_bytes, picture_bytes
+        self.batches, self.restart_ms = batches or {}, RESTART_MS
         self.loss, self.repeats, self.jitter_ms = 0.0, 0.0, 0.0
         self.inputs, self.told = [], []
         # Brokers that are down; and (node, broker, "out" or "in") for each direction of a link that is cut.
@@ -106,12 +128,27 @@ class World(fleet.SimulatedFleet):
         for name in topology.nodes:
             self.boot(name)
 
+    def _model(self, name, model):
+        batches = [self.batches] * STAGES
+        return model_of(self.topology, name, str(model), STAGE_MS, LABELS, batch_costs=batches, is_isolated=True)
+
     def boot(self, name, model=0):
-        held = self.topology.stages(name)
-        times = tuple(STAGE_MS * (stage in held) for stage in range(STAGES))
-        me = Identity(name, f"{self.chance.getrandbits(32):x}", f"model{model}", LABELS, times)
-        core = Core(self.topology, me, random.Random(me.boot), self.now_ms)
-        return self.start(Board(name=name, core=core, model=model))
+        keys = self.topology.file.nodes[name]
+        me = Identity(name, f"{self.chance.getrandbits(32):x}", keys.workers, keys.decoders or 0)
+        core = Core(me, self._model(name, model), random.Random(me.boot), self.now_ms)
+        return self.start(Board(name=name, core=core, loaded={str(model)}))
+
+    def add(self, name, model):
+        self.handle(self.boards[name], self._model(name, model))
+
+    def switch(self, name, model):
+        self.add(name, model)
+        self.handle(self.boards[name], ev.ModelSwitched(str(model)))
+        for other in range(3):
+            self.retire(name, other)
+
+    def retire(self, name, model):
+        self.handle(self.boards[name], ev.ModelRetired(str(model)))
 
     def crash(self, name, with_will=True):
         self.boards[name].is_alive = False
@@ -128,35 +165,72 @@ class World(fleet.SimulatedFleet):
         if board.is_alive:
             self.inputs.append(Input(board, self.now_ms))
             at_ms = self.now_ms if is_scheduled else None
-            self.handle(board, ev.InputArrived(number, str(number), DATA.pack(PICTURE, number, 0), at_ms))
+            picture = DATA.pack(PICTURE, number, 0).ljust(self.picture_bytes)
+            self.handle(board, ev.InputArrived(number, str(number), picture, at_ms))
 
     def handle(self, board, event):
+        if self.now_ms >= board.paused_until_ms:
+            self._note(board, event)
         super().handle(board, event)
         core, rules = board.core, self.topology.policy.queue
         # Under `deadline`, a token may also come back from a full output queue, and each node may have some on the way.
-        most = 2 * (rules.input_queue_size + rules.output_queue_size) + STAGES
+        most = 2 * (rules.input_queue_size + rules.output_queue_size) + STAGES * len(board.loaded)
         hold(5, len(core.inputs) + len(core.outputs) <= most, "the queues outgrew their limit")
         buffer_bytes = self.topology.file.nodes[board.name].buffer_mb * 2**20
         hold(5, core.exchange.readers.claimed_bytes <= buffer_bytes, "the grants outgrew the buffer")
 
+    def _note(self, board, event):
+        """Keeps the workers' own books, against which the core's instructions are checked."""
+        match event:
+            case ev.InputArrived(number):
+                self.inputs[number].model = board.model
+            case ev.ModelAdded(loaded):
+                board.loaded.add(loaded.id)
+            case ev.WorkerReady(worker, model):
+                board.ended.discard((worker, model))
+            case ev.Done(id) | ev.WorkerLost(id):
+                (work,) = [work for work in board.busy.values() if work.work == id]
+                del board.busy[work.worker]
+                if isinstance(event, ev.WorkerLost):
+                    board.ended.add((work.worker, work.model))
+                    self.after(self.restart_ms, self.handle, board, ev.WorkerReady(work.worker, work.model))
+
     def perform(self, board, work):
-        match work:
-            case ev.RunStage(stage, data, packed):
-                _, number, model = DATA.unpack_from(packed[0].data if data is None else data)
-                hold(4, stage == 0 or model == board.model, "two models ran stages of one input")
-                ms, made = STAGE_MS * board.slowness, DATA.pack(b"features", number, board.model)
-                done = ev.StageFinished(made, verdict_of(number + 50 * board.model, stage), ms)
-                return ms, done if ms else ev.WorkFailed(Reason.STAGE_FAILED, "planned")
-            case ev.PackTensors(_, data):
-                tensor = WireTensor(name="x", dtype="uint8", shape=(), data=data.ljust(self.token_bytes))
-                return 0.1, ev.TensorsPacked((tensor,))
+        assert work.worker not in board.busy, "a worker was given two pieces of work"
+        assert work.model in board.loaded, "work for a model that is not loaded"
+        board.busy[work.worker] = work
+        if work.operation == "run" or work.stage:
+            assert work.worker < self.topology.file.nodes[board.name].workers, "a decoder was given a stage"
+            assert (work.worker, work.model) not in board.ended, "work for a process that has ended"
+            if board.fates:
+                return (1, ev.WorkerLost(work.work, "crashed")) if board.fates.pop(0) == "crashes" else None
+        ms = STAGE_MS * board.slowness * self.batches.get(len(work.handles), 1) if work.operation == "run" else 0.1
+        return ms, ev.Done(work.work, tuple(self._outcome(work, handle, ms) for handle in work.handles))
+
+    def _outcome(self, work, handle, ms):
+        data = handle.packed[0].data if handle.data is None else handle.data
+        if work.operation == "prepare":
+            return ev.Prepared(data, ms)
+        if work.operation == "pack":
+            return ev.Packed((WireTensor(name="x", dtype="uint8", shape=(), data=data.ljust(self.token_bytes)),))
+        (_, number, made_by), model = DATA.unpack_from(data), int(work.model)
+        hold(4, work.stage == 0 or made_by == model, "two models ran stages of one input")
+        ran = ev.Ran(DATA.pack(b"features", number, model), verdict_of(number, model, work.stage), ms)
+        return ran if ms else ev.Failed(Reason.STAGE_FAILED, "planned")
 
     def observe(self, board, instruction):
         match instruction:
             case ev.Accept(number):
-                self.inputs[number].arrived_ms = self.now_ms
+                self.inputs[number].arrived_ms, self.inputs[number].model = self.now_ms, board.model
             case ev.Deliver(number, result):
                 self._check_result(board, number, result)
+            case ev.KillWorker(work, worker):
+                self.after(1, self.handle, board, ev.WorkerLost(work, "hung and was ended"))
+                assert board.busy[worker].work == work
+            case ev.Unload(model):
+                assert all(work.model != model for work in board.busy.values()), "a model was unloaded in use"
+                board.loaded.remove(model)
+                board.ended = {pair for pair in board.ended if pair[1] != model}
             case ev.Tell(text):
                 self.told.append(f"{board.name}: {text}")
 
@@ -168,10 +242,10 @@ class World(fleet.SimulatedFleet):
         taken.result = result
         board.outcomes[result.reason or "ok"] += 1
         if result.label is not None:
-            is_own = result.label == LABELS[verdict_of(number + 50 * board.model, result.exit).label]
-            hold(4, is_own, f"input {number} got another's answer")
+            is_own = result.label == LABELS[verdict_of(number, taken.model, result.exit).label]
+            hold(4, is_own and result.model == str(taken.model), f"input {number} got another's answer")
         if result.status == "ok":
-            hold(3, result.exit == exit_of(number + 50 * board.model), f"input {number} left at the wrong exit")
+            hold(3, result.exit == exit_of(number, taken.model), f"input {number} left at the wrong exit")
 
     def transmit(self, sender, message):
         hold(6, self.topology.policy.share_inputs or PICTURE not in message.payload[:400], "a picture was published")
@@ -198,7 +272,8 @@ class Storm(World):
 
     def __init__(self, seed):
         chance = random.Random(seed)
-        super().__init__(any_topology(chance), seed, chance.choice([100, 100, 100, 250_000]))
+        sizes = chance.choice([100, 100, 100, 250_000]), chance.choice([0, 40_000])
+        super().__init__(any_topology(chance), seed, *sizes, chance.choice([{}, {2: 1.2, 4: 1.8}]))
 
     def play(self):
         self.run_for(400)
@@ -215,7 +290,8 @@ class Storm(World):
             for _ in range(chance.choice([10, 40])):
                 self.after(start_ms + chance.uniform(0, span_ms), self.feed, source)
         faults = [self._crash, self._crash, self._pause, self._partition, self._lose_broker, self._ail, self._forge]
-        for _ in range(chance.randint(1, 4)):
+        faults += [self._push, self._push, self._crash_workers, self._crash_workers]
+        for _ in range(chance.randint(1, 6)):
             at_ms = chance.uniform(0, STORM_MS - 100)
             lasting_ms = chance.uniform(0, STORM_MS - at_ms)
             self.after(at_ms, chance.choice(faults), chance.choice(self.topology.nodes), lasting_ms)
@@ -243,6 +319,18 @@ class Storm(World):
         self.boards[name].slowness = self.chance.choice([0, 20])
         self.after(ms, partial(setattr, self.boards[name], "slowness", 1))
 
+    def _push(self, name, ms):
+        """To one node or to all, each in its own time. Some call it off."""
+        chance, model = self.chance, self.chance.randrange(3)
+        for one in chance.choice([[name], self.topology.nodes]):
+            added_ms, decided_ms = sorted(chance.uniform(0, ms) for _ in range(2))
+            self.after(added_ms, self.add, one, model)
+            self.after(decided_ms, self.switch if chance.random() < 0.8 else self.retire, one, model)
+
+    def _crash_workers(self, name, ms):
+        self.boards[name].fates += ["crashes"] * self.chance.choice([1, 1, 2, 10])
+        self.after(ms, self.boards[name].fates.clear)
+
     def _forge(self, name, _):
         for kind in ("work", "answer", "state", "control"):
             to = "" if kind == "state" else self.chance.choice(self.topology.nodes)
@@ -259,18 +347,22 @@ class Storm(World):
         for number, taken in enumerate(self.inputs[first:], start=first):
             held = self.topology.stages(taken.board.name)
             deepest = next((stage for stage in range(STAGES) if stage not in held), STAGES) - 1
-            wanted = min(deepest, exit_of(number + 50 * taken.board.model))
+            wanted = min(deepest, exit_of(number, taken.model))
             hold(2, taken.result and taken.result.exit == wanted, f"left alone, a source gave {taken.result}")
 
     def _heal(self):
         self.loss, self.repeats, self.jitter_ms, self.cuts = 0, 0, 0, set()
         for name in [name for name, board in self.boards.items() if board.model]:
-            self.crash(name)
-            self.boot(name)
+            if self.chance.random() < 0.5:
+                self.crash(name)
+                self.boot(name)
+        for name in self.boards:
+            self.switch(name, 0)
         self.run_for(700)
         for board in self.boards.values():
-            peers = board.core.exchange.peers
-            hold(2, not peers.missing() and not any(peer.fault for peer in peers), f"{board.name} did not rejoin")
+            peers = board.core.peers
+            has_fault = any(route.fault for route in peers.routes("0"))
+            hold(2, not peers.missing("0") and not has_fault, f"{board.name} did not rejoin")
         first = len(self.inputs)
         for turn, source in itertools.product(range(6), self.topology.sources):
             self.after(25 * turn, self.feed, source, False)
@@ -281,6 +373,9 @@ class Storm(World):
         for taken in self.inputs[first:]:
             is_excused = self.topology.deadline_ms and taken.result.reason == "deadline" and taken.result.label
             hold(3, taken.result.status == "ok" or is_excused, f"a healed fleet gave {taken.result}")
+        give_up_ms = self.now_ms + 4000
+        self.run_until(lambda: self.now_ms > give_up_ms or all(len(one.loaded) == 1 for one in self.boards.values()))
+        hold(5, self.now_ms <= give_up_ms, "a retired model was never unloaded")
 
 
 def trouble_with(seed):

@@ -4,10 +4,12 @@ import itertools
 import random
 import struct
 
+from edgenet.bundle.manifest import Stage
 from edgenet.core import events as ev
-from edgenet.core.peers.exchange import Identity
+from edgenet.core.identity import Identity, LoadedModel
 from edgenet.core.state_machine import Core
 from edgenet.lab.simulator.fleet import Board, SimulatedFleet
+from edgenet.tasks.classification import Classification
 from edgenet.topology.load import load_topology
 from edgenet.wire.envelopes import MessageArrived
 from edgenet.wire.messages import Verdict
@@ -23,9 +25,15 @@ def topology_of(name, **settings):
     return load_topology(name, [f"{key.replace('__', '.')}={value}" for key, value in settings.items()])[0]
 
 
-def core_of(topology, node, model="m1", boot="b1", stage_ms=10.0, now_ms=0.0):
+def model_of(topology, node, id="m1", stage_ms=10.0, labels=LABELS, **more):
     times = tuple(stage_ms if stage in topology.stages(node) else 0.0 for stage in range(4))
-    return Core(topology, Identity(node, boot, model, LABELS, times), random.Random(node), now_ms)
+    task = Classification(labels, [Stage(file="stage.onnx", logits="logits")] * 4)
+    return ev.ModelAdded(LoadedModel(id, task, times, **more), topology)
+
+
+def core_of(topology, node, model="m1", boot="b1", stage_ms=10.0, now_ms=0.0, workers=1, decoders=0, **more):
+    first = model_of(topology, node, model, stage_ms, **more)
+    return Core(Identity(node, boot, workers, decoders), first, random.Random(node), now_ms)
 
 
 class PaperFleet(SimulatedFleet):
@@ -55,6 +63,10 @@ class PaperFleet(SimulatedFleet):
     def tell(self, node, event, in_ms=0):
         self.after(in_ms, self.handle, self.boards[node], event)
 
+    def retune(self, topology):
+        for board in self.boards.values():
+            self.handle(board, ev.PolicyChanged(board.core.models.current.loaded, topology))
+
     def feed(self, inputs, gap_ms=0.0, node="cam1"):
         for index, confidences in enumerate(inputs):
             arrival = ev.InputArrived(confidences, str(index), confidences, self.now_ms + index * gap_ms)
@@ -75,15 +87,14 @@ class PaperFleet(SimulatedFleet):
         assert len(board.core.outputs) <= rules.output_queue_size + 4
 
     def perform(self, board, work):
-        match work:
-            case ev.RunStage(stage, data, packed):
-                assert stage in self.topology.stages(board.name)
-                data = struct.unpack("4d", packed[0].data) if data is None else data
-                return self.stage_ms, ev.StageFinished(data, Verdict(stage, stage, data[stage]), self.stage_ms)
-            case ev.PackTensors(stage, data):
-                assert stage > 0 or self.topology.policy.share_inputs, "an input left its device"
-                tensor = WireTensor(name="x", dtype="float64", shape=(4,), data=struct.pack("4d", *data))
-                return 0, ev.TensorsPacked((tensor,))
+        stage, (handle,) = work.stage, work.handles
+        if work.operation == "run":
+            assert stage in self.topology.stages(board.name)
+            data = struct.unpack("4d", handle.packed[0].data) if handle.data is None else handle.data
+            return self.stage_ms, ev.Done(work.work, (ev.Ran(data, Verdict(stage, stage, data[stage]), self.stage_ms),))
+        assert stage > 0 or self.topology.policy.share_inputs, "an input left its device"
+        tensor = WireTensor(name="x", dtype="float64", shape=(4,), data=struct.pack("4d", *handle.data))
+        return 0, ev.Done(work.work, (ev.Packed((tensor,)),))
 
     def transmit(self, sender, message):
         self.sent.append((sender.name, message))

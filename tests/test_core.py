@@ -18,6 +18,10 @@ def only(kind, instructions):
     return [instruction for instruction in instructions if isinstance(instruction, kind)]
 
 
+def ran(work, data, verdict):
+    return ev.Done(work, (ev.Ran(data, verdict, 10),))
+
+
 def outcomes(fleet):
     return Counter((result.status, result.reason) for _, result in fleet.results)
 
@@ -33,9 +37,11 @@ def first_confident(confidences):
 
 def test_an_input_leaves_at_the_first_confident_exit():
     core = core_of(topology_of("single"), "cam1")
-    assert only(ev.RunStage, core.handle(ev.InputArrived("t", "a.png", "picture", 0), 0)) == [ev.RunStage(0, "picture")]
-    assert core.handle(ev.StageFinished("tensors", Verdict(0, 2, 0.9), 10), 10) == [ev.RunStage(1, "tensors")]
-    (deliver,) = core.handle(ev.StageFinished("more", Verdict(1, 3, 0.95), 10), 20)
+    first = only(ev.Execute, core.handle(ev.InputArrived("t", "a.png", "picture", 0), 0))
+    assert first == [ev.Execute(0, 0, "m1", "run", 0, (ev.Handle("picture"),))]
+    second = core.handle(ran(0, "tensors", Verdict(0, 2, 0.9)), 10)
+    assert second == [ev.Execute(1, 0, "m1", "run", 1, (ev.Handle("tensors"),))]
+    (deliver,) = core.handle(ran(1, "more", Verdict(1, 3, 0.95)), 20)
     result = deliver.result
     assert (result.id, result.input, result.status, result.label) == ("cam1-b1-0", "a.png", "ok", "exit3")
     assert (result.exit, result.path, result.latency_ms) == (1, ("cam1", "cam1"), 20)
@@ -44,18 +50,19 @@ def test_an_input_leaves_at_the_first_confident_exit():
 def test_a_deadline_yields_the_best_answer_so_far_and_only_once():
     core = core_of(topology_of("single", policy__deadline_ms=500), "cam1")
     core.handle(ev.InputArrived("t", "a", "picture", 0), 0)
-    core.handle(ev.StageFinished("tensors", Verdict(0, 2, 0.4), 16), 16)
+    core.handle(ran(0, "tensors", Verdict(0, 2, 0.4)), 16)
     (deliver,) = only(ev.Deliver, core.handle(ev.TimerFired(), 500))
     assert (deliver.result.status, deliver.result.reason, deliver.result.label) == ("degraded", "deadline", "exit2")
-    assert not only(ev.Deliver, core.handle(ev.StageFinished("more", Verdict(1, 3, 0.99), 600), 616))
+    assert not only(ev.Deliver, core.handle(ran(1, "more", Verdict(1, 3, 0.99)), 616))
 
 
 def test_a_bad_picture_is_an_error_and_the_next_input_runs():
     core = core_of(topology_of("single"), "cam1")
     core.handle(ev.InputArrived("t", "a", "bad", 0), 0)
     core.handle(ev.InputArrived("u", "b", "good", 0), 0)
-    deliver, run = core.handle(ev.WorkFailed(Reason.BAD_INPUT, "not a picture"), 1)
-    assert (deliver.result.status, deliver.result.detail, run) == ("error", "not a picture", ev.RunStage(0, "good"))
+    deliver, run = core.handle(ev.Done(0, (ev.Failed(Reason.BAD_INPUT, "not a picture"),)), 1)
+    assert (deliver.result.status, deliver.result.detail) == ("error", "not a picture")
+    assert run.handles == (ev.Handle("good"),)
 
 
 def test_stopping_ends_open_waiting_and_later_inputs():

@@ -17,7 +17,6 @@ from tiny_models import save_colour_model
 import edgenet
 from edgenet.bundle.manifest import OperatingPoint
 from edgenet.bundle.pictures import open_picture
-from edgenet.core import events as ev
 from edgenet.core.scheduling.agreement import Agreement
 from edgenet.core.scheduling.thresholds import ThresholdTable
 from edgenet.engine.timings import Timings
@@ -26,6 +25,7 @@ from edgenet.lab.feeds.traces import arrival_times, shaped
 from edgenet.lab.reports.recorder import Recorder
 from edgenet.lab.simulator.recording import Recording
 from edgenet.lab.simulator.simulation import Simulation
+from edgenet.tasks.classification import Classification
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
@@ -222,11 +222,6 @@ def with_frontier(fleet, *points):
     return dataclasses.replace(fleet.topology, frontier=frontier)
 
 
-def retune(fleet, topology):
-    for core in fleet.cores.values():
-        core.handle(ev.PolicyChanged(topology), fleet.now_ms)
-
-
 @pytest.mark.parametrize(
     ("settings", "is_scheduled", "exits"),
     [
@@ -239,7 +234,7 @@ def retune(fleet, topology):
 )
 def test_idle_time_buys_accuracy_only_where_nobody_asked_otherwise(settings, is_scheduled, exits):
     fleet, nearly, sure = PaperFleet("single", policy__scheduler="deadline", **settings), 0.93, 0.99
-    retune(fleet, with_frontier(fleet, (0.1, 0.0, 0.7), (0.4, 0.9, 0.89), (0.5, 0.96, 0.9), (1.0, 1.0, 0.9001)))
+    fleet.retune(with_frontier(fleet, (0.1, 0.0, 0.7), (0.4, 0.9, 0.89), (0.5, 0.96, 0.9), (1.0, 1.0, 0.9001)))
     for first in (nearly, sure):
         fleet.feed([(first, sure, sure, sure)]) if is_scheduled else fleet.offer((first, sure, sure, sure))
         fleet.run_for(1000)
@@ -308,7 +303,7 @@ def test_the_floor_sheds_inputs_before_answers_fall_under_it(simulate):
 
 
 def test_the_floor_rises_soon_after_the_scene_changes():
-    floor, chance = Agreement(table_of(0.9), 0.95), np.random.default_rng(0)
+    floor, chance = Agreement(table_of(0.9), 0.95, Classification((), ()).agree), np.random.default_rng(0)
 
     def audit(wrong_below):
         confidence = chance.uniform(0.3, 1)

@@ -6,7 +6,8 @@ from programs import demo_pictures
 
 from edgenet.bundle.manifest import open_bundle
 from edgenet.engine import sessions
-from edgenet.engine.sessions import Processor, RunFailed, provider_options, session_options
+from edgenet.engine.host import session_options
+from edgenet.engine.sessions import Processor, RunFailed, provider_options
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import Timings
 from edgenet.errors import EdgenetError

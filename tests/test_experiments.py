@@ -8,7 +8,6 @@ import pytest
 from paper_fleet import HARD, PaperFleet, topology_of
 from programs import Listener, Programs, results_in, save_pictures, sets, summary_in, until
 
-from edgenet.core import events as ev
 from edgenet.errors import InputError
 from edgenet.topology.load import load_topology, with_policy
 
@@ -99,7 +98,6 @@ def test_changing_the_policy_under_load_loses_nothing():
     fleet.feed([HARD] * 300, gap_ms=20)
     for scheduler in ("deadline", "local", "queue", "deadline", "queue"):
         fleet.run_for(700)
-        for node in fleet.boards:
-            fleet.tell(node, ev.PolicyChanged(topology_of("mesh3", policy__scheduler=scheduler, **common)))
+        fleet.retune(topology_of("mesh3", policy__scheduler=scheduler, **common))
     fleet.run_for(10_000)
     assert [result.status for _, result in fleet.results] == ["ok"] * 300

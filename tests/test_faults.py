@@ -8,12 +8,13 @@ from faults import Broken, Storm, World
 from msgspec.structs import replace
 
 from edgenet.core import events as ev
+from edgenet.core.execution.pipeline import Pipeline
 from edgenet.core.execution.queues import JobQueue
+from edgenet.core.models import Models
 from edgenet.core.peers import following
 from edgenet.core.peers.table import PeerTable
 from edgenet.core.requests.table import Requests
-from edgenet.core.scheduling.dispatcher import Dispatcher
-from edgenet.core.state_machine import Core
+from edgenet.core.scheduling.estimates import Estimates
 from edgenet.edge.reader import EdgeReaders
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import load_topology
@@ -29,7 +30,7 @@ def test_every_promise_holds_through_a_storm():
 
 def after(owner, name, change):
     original = getattr(owner, name)
-    return [(owner, name, lambda self, *arguments: change(self, original, *arguments))]
+    return [(owner, name, lambda self, *arguments, **named: change(self, original, *arguments, **named))]
 
 
 def delivering_twice(requests, close, request, *more):
@@ -38,19 +39,19 @@ def delivering_twice(requests, close, request, *more):
     close(requests, request, *more)
 
 
-def sharing_anyway(dispatcher, options, *arguments):
-    file = dispatcher._topology.file
-    dispatcher._topology = Topology(replace(file, policy=replace(file.policy, share_inputs=True)), "", (0.9,) * 3)
-    return options(dispatcher, *arguments)
+def sharing_anyway(estimates, options, *arguments):
+    file = estimates._topology.file
+    estimates._topology = Topology(replace(file, policy=replace(file.policy, share_inputs=True)), "", (0.9,) * 3)
+    return options(estimates, *arguments)
 
 
-def blind_to_models(core, on_token, read, *more):
-    on_token(core, type(read)(read.sender, replace(read.token, model=core._me.model), read.size), *more)
+def blind_to_models(pipeline, on_token, read, *more):
+    on_token(pipeline, replace(read, token=replace(read.token, model=pipeline._models.current.id)), *more)
 
 
-def granting_twice(readers, credit, *arguments):
+def granting_twice(readers, credit, *arguments, **named):
     readers._share = readers.max_message_bytes * 3
-    return credit(readers, *arguments)
+    return credit(readers, *arguments, **named)
 
 
 def not_counting(requests, close, *arguments):
@@ -58,18 +59,18 @@ def not_counting(requests, close, *arguments):
     requests._counts["ok"] = 0
 
 
-USES_ANY = (PeerTable, "uses", lambda table, peer: peer.name in table.receivers)
 BUGS = {
     "an outcome twice": (1, after(Requests, "close", delivering_twice)),
     "no timeout": (1, [(Requests, "expire", lambda *_: None), (Requests, "next_expiry_ms", float("inf"))]),
     "the silent stay": (2, [(PeerTable, "silent", lambda *_: [])]),
     "nobody rejoins": (2, after(EdgeReaders, "close", lambda readers, *_: setattr(readers, "_senders", ()))),
     "any exit will do": (3, [("edgenet.core.scheduling.adaptation.Adaptation.is_confident", lambda *_: True)]),
-    "models mix": (4, [USES_ANY, *after(Core, "_on_token", blind_to_models)]),
+    "models mix": (4, after(Pipeline, "on_token", blind_to_models)),
     "no full queue": (5, [(JobQueue, "full", False)]),
     "too much credit": (5, after(EdgeReaders, "credit", granting_twice)),
     "an outcome uncounted": (5, after(Requests, "close", not_counting)),
-    "pictures leave": (6, after(Dispatcher, "_options", sharing_anyway)),
+    "models pile up": (5, [(Models, "sweep", lambda *_: False)]),
+    "pictures leave": (6, after(Estimates, "options", sharing_anyway)),
 }
 
 
@@ -170,7 +171,7 @@ def test_a_link_that_was_once_very_slow_is_used_again():
     world = world_of(2, stages=[0])
     world.feed("n0")  # The first input leaves at the first exit.
     world.run_for(100)
-    peer = world.boards["n0"].core.exchange.peers.get("n1")
+    peer = world.boards["n0"].core.peers.get("n1")
     world.feed("n0")
     world.run_for(10.05)
     # The token is placed and not yet sent. By this timing, it books the link for a minute.
@@ -280,8 +281,8 @@ def test_one_slow_ping_does_not_keep_a_source_from_a_server_that_has_many():
     world = World(Topology(file, "star", (1.0,) * 3))
     world.run_for(1500)
     core = world.boards["cam0"].core
-    core._dispatcher._codecs[1] = {"raw": CodecCost(20_000, 0, 0)}
-    peer = core.exchange.peers.get("hub")
+    core.models.current.costs.codecs[1] = {"raw": CodecCost(20_000, 0, 0)}
+    peer = core.peers.get("hub")
     peer.round_trips.clear()
     for _ in range(3):
         peer.timed_link(900, 10_000, world.now_ms)
@@ -295,7 +296,7 @@ def test_a_thin_link_is_seldom_pinged():
     nodes = {"cam": Node(role="source"), "hub": Node()}
     world = World(Topology(TopologyFile(name="pair", nodes=nodes, brokers=["mqtt://b"]), "pair", (1.0,) * 3))
     world.run_for(3500)
-    peer = world.boards["cam"].core.exchange.peers.get("hub")
+    peer = world.boards["cam"].core.peers.get("hub")
     peer.ms_per_byte, last_ms = 8e-3 / 1.5, peer.pinged_ms
     world.run_for(8000)
     assert peer.pinged_ms == last_ms

@@ -240,7 +240,7 @@ def around(path, tokens, rate=1, **how):
 )
 @pytest.mark.parametrize("resident", [False, True])
 def test_a_model_gives_its_outputs_however_it_is_taken_apart(branchy, monkeypatch, how, actors, resident):
-    """With `resident`, the CPU stands in for a GPU, so tensors pass between parts as ONNX GraphRuntime's own values."""
+    """With `resident`, the CPU stands in for a GPU, so tensors pass between parts as ONNX Runtime's own values."""
     tokens = np.random.default_rng(1).normal(size=(3, 2, 4)).astype(np.float32)
     expected = [Session(branchy, Processor(["cpu"])).run({"x": token}) for token in tokens]
     monkeypatch.setattr(sessions, "DEVICES", {"cpu": "cpu"} if resident else {})

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import edgenet
 from edgenet.agent.control.reconciler import Reconciler
-from edgenet.agent.sinks.delivery import Outputs, Ticket
+from edgenet.agent.sinks.delivery import Delivery, Ticket
 from edgenet.core.events import Deliver
 from edgenet.transport.brokers.local import free_port
 
@@ -30,17 +30,18 @@ def test_top_labels_come_home_from_a_peer_best_first(fleet, top_k, count):
     assert count < 10 or sum(confidences) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize(("in_order", "expected"), [(False, "2013"), (True, "0123")])
-def test_in_order_holds_a_result_for_those_before_it(in_order, expected):
+@pytest.mark.parametrize(("in_order", "expected"), [(False, "a2 b1 b0 a0 a1 a3"), (True, "b0 b1 a0 a1 a2 a3")])
+def test_in_order_holds_a_result_for_those_before_it_in_its_own_stream(in_order, expected):
     class Offline:
         connected = False
 
-    outputs, seen = Outputs(Offline(), in_order), []
-    for name in "2013":
-        outputs.put(Deliver(Ticket(seen.append), edgenet.Result(id=name, input="", status="ok"), int(name)))
-    outputs.stop()
-    outputs.run()
-    assert "".join(one.id for one in seen) == expected
+    delivery, seen = Delivery(Offline(), in_order), []
+    for name in ("a2", "b1", "b0", "a0", "a1", "a3"):
+        result = edgenet.Result(id=name, input="", status="ok")
+        delivery.put(Deliver(Ticket(seen.append), result, name[0], int(name[1])))
+    delivery.stop()
+    delivery.run()
+    assert [one.id for one in seen] == expected.split()
 
 
 def test_the_log_survives_rotation_and_a_folder_that_goes(fleet, tmp_path, caplog):

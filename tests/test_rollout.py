@@ -13,10 +13,9 @@ from programs import Fleet, Listener, until
 from tiny_models import save_colour_bundle
 
 import edgenet
-from edgenet.agent import runtime
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers, Unavailable
-from edgenet.agent.station import Station
+from edgenet.agent.node import Node
 from edgenet.bundle.manifest import Manifest, open_bundle, seal, write_manifest
 from edgenet.errors import EdgenetError
 from edgenet.ops.changes import as_pushed, rolled_back, with_model
@@ -92,7 +91,7 @@ def test_settings_are_confirmed_refused_kept_caught_up_with_and_reset(fleet):
     fleet.state("nano2", lambda state: state["threshold"] == 0.7)
     cam1.kill()
     with edgenet.Agent(fleet.file, settings={"brokers": []}) as alone:
-        assert alone._runtime.state().threshold == 0.7
+        assert alone._node.loop.state().threshold == 0.7
     assert fleet.ask("set", "--reset", "threshold")["standing"]["settings"] == ["policy.gossip_ms=200"]
     assert fleet.state("nano2")["threshold"] == 0.9
     assert fleet.ask("set", "--reset")["standing"]["settings"] == []
@@ -132,11 +131,12 @@ def test_sighup_reloads_the_file_under_the_operators_settings(fleet, colours):
 
 
 @pytest.fixture
-def station(fleet):
+def node(fleet):
     """cam1 in this process, with `reread(text)` for a SIGHUP, and `order(kind, message)` for an operator."""
     fleet.write(MESH)
     reload = threading.Event()
-    with contextlib.closing(Station(str(fleet.file), [], "cam1", reload=reload)) as one, Listener(fleet.broker) as boss:
+    one = Node.from_file(str(fleet.file), [], "cam1", reload=reload)
+    with contextlib.closing(one), Listener(fleet.broker) as boss:
         one.reread = lambda text: fleet.write(text) or reload.set()
         one.order = lambda kind, message: boss.publish(f"{fleet.root}/_control/{kind}", msgspec.json.encode(message))
         one.start()
@@ -144,27 +144,27 @@ def station(fleet):
         yield one
 
 
-def test_a_change_that_fails_in_an_unforeseen_way_is_refused(fleet, station):
-    station.order("standing", DesiredState(revision=1, settings=("policy.threshold=" + "[" * 5000,)))
-    station.reread('model = "~nobody-at-all/model"\n' + MESH)
+def test_a_change_that_fails_in_an_unforeseen_way_is_refused(fleet, node):
+    node.order("standing", DesiredState(revision=1, settings=("policy.threshold=" + "[" * 5000,)))
+    node.reread('model = "~nobody-at-all/model"\n' + MESH)
     state = fleet.state("cam1", lambda state: len(state["troubles"]) == 2 or state["draining"])
-    assert (set(state["troubles"]), state["threshold"], station.runtime.failure) == (
+    assert (set(state["troubles"]), state["threshold"], node.failure) == (
         {"orders_not_followed", "file_refused"},
         0.9,
         None,
     )
 
 
-def test_a_refused_file_leaves_a_push_that_is_under_way_alone(fleet, station, colours, monkeypatch):
-    monkeypatch.setattr(runtime, "RETIRE_MS", 0)
+def test_a_refused_file_leaves_a_push_that_is_under_way_alone(fleet, node, colours, monkeypatch):
+    monkeypatch.setattr("edgenet.core.models.RETIRE_MS", 0)
     pushed = as_pushed(colours)
     shutil.copytree(colours.folder, Store(fleet.name, "cam1").place_of(pushed.digest))
     standing = DesiredState(revision=1, models=Models(fleet=pushed))
-    station.order("proposal", Proposal(id="a", standing=standing, lease_ms=600_000))
+    node.order("proposal", Proposal(id="a", standing=standing, lease_ms=600_000))
     fleet.state("cam1", lambda state: state["models"])
-    station.reread("shape = 1\n" + MESH)
+    node.reread("shape = 1\n" + MESH)
     fleet.state("cam1", lambda state: state["troubles"])
-    station.order("standing", standing)
+    node.order("standing", standing)
     assert fleet.state("cam1", lambda state: state["revision"] or state["draining"])["model"] == colours.model_id
 
 

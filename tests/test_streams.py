@@ -1,6 +1,5 @@
 import json
 import signal
-import time
 from datetime import datetime, timezone
 
 import pytest
@@ -119,8 +118,8 @@ def test_a_file_that_waits_for_the_node_ends_when_the_node_drains(fleet, source,
     save_video(tmp_path / "clip.mp4", ["red"] * 25)
     results = source("clip = {url = 'clip.mp4', live = false, loop = true}", "[policy]\ndeadline_ms = 0")
     with edgenet.Agent(fleet.file) as agent:
-        until(lambda: results() and agent._runtime.network.connected)
-        agent._runtime.drain()
+        until(lambda: results() and agent._node.loop.network.connected)
+        agent._node.loop.drain()
     assert sum(one["status"] != "ok" for one in results()) <= 1
 
 
@@ -135,13 +134,16 @@ def test_a_watched_folder_gives_each_new_picture_once(fleet, source, tmp_path):
         until(lambda: len(results()) == 2)
         (drop / "old.jpg").write_bytes(jpeg("lime"))
         until(lambda: len(results()) == 3)
-        time.sleep(0.6)
+        # By the time that this one is taken, the folder has been looked at twice more.
+        (drop / "last.jpg").write_bytes(jpeg("red"))
+        until(lambda: results()[-1]["input"] == "day/last.jpg")
     assert {one["input"]: one["label"] or one["reason"] for one in results()} == {
         "day/A.JPG": "blue",
         "day/bad.png": "bad_input",
         "day/old.jpg": "green",
+        "day/last.jpg": "red",
     }
-    assert len(results()) == 3
+    assert len(results()) == 4
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])

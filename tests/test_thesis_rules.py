@@ -92,10 +92,10 @@ def test_a_slower_peer_takes_a_token_in_proportion_unless_the_output_queue_is_lo
 def test_adaptation_starts_with_the_first_work():
     fleet = PaperFleet("mesh3", policy__threshold_start=0.5)
     fleet.run_for(5000)
-    assert {core.adaptation.threshold for core in fleet.cores.values()} == {0.5}
+    assert {core.models.current.adaptation.threshold for core in fleet.cores.values()} == {0.5}
     fleet.feed([HARD])
     fleet.run_for(5000)
-    assert fleet.cores["cam1"].adaptation.threshold == 0.9
+    assert fleet.cores["cam1"].models.current.adaptation.threshold == 0.9
 
 
 def test_adaptation_counts_both_queues():
@@ -106,7 +106,7 @@ def test_adaptation_counts_both_queues():
     fleet.run_for(3000)
     source = fleet.cores["cam1"]
     assert len(source.outputs) > 0
-    assert source.adaptation.threshold == 0.5
+    assert source.models.current.adaptation.threshold == 0.5
 
 
 @pytest.mark.parametrize("name", ["single", "mesh3"])
@@ -114,9 +114,9 @@ def test_load_lowers_the_threshold_and_rest_restores_it(name):
     fleet = PaperFleet(name)
     fleet.feed([HARD] * 1000, gap_ms=5)
     fleet.run_for(5000)
-    assert fleet.cores["cam1"].adaptation.threshold == 0.5
+    assert fleet.cores["cam1"].models.current.adaptation.threshold == 0.5
     fleet.run_for(15_000)
-    assert {core.adaptation.threshold for core in fleet.cores.values()} == {0.9}
+    assert {core.models.current.adaptation.threshold for core in fleet.cores.values()} == {0.9}
 
 
 @pytest.mark.parametrize(("name", "devices"), [("single", 1), ("mesh3", 3), ("ring3", 3)])

@@ -1,1 +1,1 @@
-"""The threads around the core: inference, network, gossip, adaptation and outputs."""
+"""The threads and processes around the core: the event loop, workers, streams, sinks and control."""

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from edgenet.agent.node import Node
 from edgenet.agent.sinks.delivery import Ticket
-from edgenet.agent.station import Station
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.inputs import printable, read_input
 from edgenet.bundle.pictures import open_picture
@@ -39,11 +39,10 @@ class Agent:
         credentials: str | os.PathLike[str] | None = None,
     ) -> None:
         login = Path(credentials) if credentials else None
-        self._station = Station(os.fspath(topology), as_settings(settings or {}), node, login)
-        self._runtime = self._station.runtime
+        self._node = Node.from_file(os.fspath(topology), as_settings(settings or {}), node, login)
         self._numbers = itertools.count()
         self._places = threading.Semaphore(MAX_WAITING // 2)
-        self._station.start()
+        self._node.start()
 
     def __enter__(self) -> "Agent":
         return self
@@ -53,11 +52,11 @@ class Agent:
 
     def close(self) -> None:
         """Inputs that are still open end with the reason `stopped`."""
-        self._station.close()
+        self._node.close()
 
     def wait_for_peers(self, timeout_s: float = 10) -> bool:
         """Whether every node that this one may pass work to came online in time. The agent works without them."""
-        return not self._runtime.wait_for_peers(timeout_s)
+        return not self._node.loop.wait_for_peers(timeout_s)
 
     def infer(self, image: Input, *, name: str | None = None) -> Result:
         """Takes a path, encoded bytes, a PIL image or a uint8 array in RGB order. A bad one gives an `error` result.
@@ -68,8 +67,8 @@ class Agent:
 
     def submit(self, image: Input, *, name: str | None = None, wait: bool = True) -> "Future[Result]":
         """Blocks while the node is full. With `wait=False` such an input is dropped instead, as a camera needs."""
-        runtime = self._runtime
-        runtime.topology.require_source(runtime.node)
+        loop = self._node.loop
+        loop.topology.require_source(loop.node)
         if name is None:
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else str(next(self._numbers))
         future: Future[Result] = Future()
@@ -81,12 +80,12 @@ class Agent:
         except InputError as error:
             fault = error
         if not wait or fault:
-            runtime.take(printable(name), data, Ticket(future.set_result), now_ms(), fault)
+            loop.take(printable(name), data, Ticket(future.set_result), now_ms(), fault)
             return future
         taken = threading.Event()
         future.add_done_callback(lambda _: taken.set())
         with self._places:
-            runtime.take(printable(name), data, Ticket(future.set_result, taken.set), None)
+            loop.take(printable(name), data, Ticket(future.set_result, taken.set), None)
             taken.wait()
         return future
 

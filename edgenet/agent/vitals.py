@@ -12,17 +12,21 @@ from edgenet.wire.messages import Vitals
 THERMAL = Path("/sys/devices/virtual/thermal")
 
 
-def read_vitals() -> Vitals:
-    """Fresh each second. Reading them takes longer than all the rest of a node's gossip."""
-    return _vitals_at(int(time.monotonic()))
+def read_vitals(workers: tuple[int, ...] = ()) -> Vitals:
+    """Fresh each second, since reading them takes longer than all the rest of gossip. `workers` are process ids."""
+    return _vitals_at(int(time.monotonic()), workers)
 
 
 @functools.lru_cache(1)
-def _vitals_at(_second: int) -> Vitals:
+def _vitals_at(_second: int, workers: tuple[int, ...]) -> Vitals:
+    resident = psutil.Process().memory_info().rss
+    for pid in workers:
+        with contextlib.suppress(psutil.Error):
+            resident += psutil.Process(pid).memory_info().rss
     return Vitals(
         cpu_percent=psutil.cpu_percent(),
         memory_percent=psutil.virtual_memory().percent,
-        process_mb=round(psutil.Process().memory_info().rss / 2**20, 1),
+        process_mb=round(resident / 2**20, 1),
         temperature_c=temperature_c(),
     )
 

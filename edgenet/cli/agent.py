@@ -40,7 +40,7 @@ def agent(
     reload = threading.Event()
     signal.signal(signal.SIGHUP, lambda *_: reload.set())
 
-    from edgenet.agent.station import Station
+    from edgenet.agent.node import Node
     from edgenet.bundle.manifest import Bundle
     from edgenet.lab.feeds.schedule import schedule_at
     from edgenet.lab.fleets.serve import open_feed, play_on, serve
@@ -61,18 +61,17 @@ def agent(
 
     with (
         contextlib.suppress(KeyboardInterrupt),
-        contextlib.closing(Station(topology, settings or [], node, vet=vet, reload=reload)) as station,
+        contextlib.closing(Node.from_file(topology, settings or [], node, vet=vet, reload=reload)) as running,
     ):
-        runtime = station.runtime
-        state, log = runtime.state(), logging.getLogger("edgenet")
+        state, log = running.loop.state(), logging.getLogger("edgenet")
         log.info("%s: model %s is loaded on %s, stages %s.", node, state.model, state.provider, list(state.stages))
-        runtime.experiments.open_feed = partial(open_feed, runtime)
-        station.start()
+        running.experiments.open_feed = partial(open_feed, running)
+        running.start()
         if playing := recorder:
             from edgenet.cli.watch import watch
 
-            watch(playing, lambda: play_on(runtime, playing), out, as_json)
-            if exit_when_done or not runtime.topology.brokers:
+            watch(playing, lambda: play_on(running, playing), out, as_json)
+            if exit_when_done or not running.loop.topology.brokers:
                 return
             log.info("%s: the feed has ended. Serving peers until Ctrl-C.", node)
-        serve(runtime)
+        serve(running)

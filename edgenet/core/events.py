@@ -3,20 +3,71 @@
 Pictures and local tensors are `object`s here: the core holds them and hands them back, but never looks inside.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
 
 from edgenet.bundle.arrays import held_bytes
+from edgenet.core.identity import LoadedModel
 from edgenet.core.scheduling.choices import Scheduler
 from edgenet.topology.fleet import Topology
 from edgenet.wire.envelopes import BrokerChanged, MessageArrived, Publish
 from edgenet.wire.messages import Verdict, Vitals
 from edgenet.wire.results import Reason, Result
-from edgenet.wire.tensors import CodecCost, WireTensor
+from edgenet.wire.tensors import WireTensor
+
+# Work, and what comes of it
+
+Operation = Literal["prepare", "run", "pack"]
 
 
-@dataclass(frozen=True, slots=True)
-class InputArrived:
+class Handle(Struct, frozen=True):
+    """One token's data. A token that came over a link has only `packed`."""
+
+    data: object
+    packed: tuple[WireTensor, ...] = ()
+    # At stage 0: `data` holds the model's input tensors, and is no longer the picture.
+    is_prepared: bool = False
+
+
+class Prepared(Struct, frozen=True):
+    data: object
+    elapsed_ms: float
+
+
+class Ran(Struct, frozen=True):
+    data: object
+    verdict: Verdict | None
+    # Of the stage alone, for the whole batch; and of decoding this token before it.
+    elapsed_ms: float
+    unpack_ms: float = 0.0
+    # What goes home beside the verdict, if the request ends here.
+    outputs: tuple[WireTensor, ...] | None = None
+    # `data` in the `raw` codec, where that takes less time than asking for it would.
+    packed: tuple[WireTensor, ...] | None = None
+
+
+class Packed(Struct, frozen=True):
+    tensors: tuple[WireTensor, ...]
+    # Of an input: the time to decode it and make the copy.
+    decode_ms: float = 0.0
+
+
+class Failed(Struct, frozen=True):
+    reason: Reason
+    detail: str
+    # The token's fault, and none of this node's.
+    is_malformed: bool = False
+
+
+Outcome = Prepared | Ran | Packed | Failed
+
+
+# Events
+
+
+class InputArrived(Struct, frozen=True):
     """`ticket` comes back with the result. An input with no `scheduled_ms` waits until the node can take it."""
 
     ticket: object
@@ -25,148 +76,168 @@ class InputArrived:
     scheduled_ms: float | None
     # Set for an input that is known to be bad already, so that it still gets its one result.
     fault: tuple[Reason, str] | None = None
-    # The live stream that it is a frame of. It then waits for room only until that stream has a newer one.
-    stream: str | None = None
+    # Empty for an input that comes from no stream.
+    stream: str = ""
+    # A live frame waits for room only until its stream has a newer one.
+    is_live: bool = False
 
     @property
     def size(self) -> int:
         return held_bytes(self.data)
 
 
-@dataclass(frozen=True, slots=True)
-class StageFinished:
-    data: object
-    verdict: Verdict | None
-    elapsed_ms: float
-    # From the last stage of a model that is no classifier.
-    outputs: tuple[WireTensor, ...] | None = None
-    # Of stage 0: the part of `elapsed_ms` that went into decoding the input.
-    decode_ms: float = 0.0
+class Done(Struct, frozen=True):
+    work: int
+    # One for each of the work's handles.
+    outcomes: tuple[Outcome, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class TensorsPacked:
-    tensors: tuple[WireTensor, ...]
-    # Of an input: the time to decode it and make the copy.
-    decode_ms: float = 0.0
+class WorkerLost(Struct, frozen=True):
+    """The process that had this work has ended. Its worker runs that model again after `WorkerReady`."""
 
-
-@dataclass(frozen=True, slots=True)
-class WorkFailed:
-    reason: Reason
+    work: int
     detail: str
-    # The token's fault, and none of this node's.
-    is_malformed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class GossipDue:
-    vitals: Vitals
-    # What the threads have counted, to be told along with the core's own counts.
-    counts: dict[str, int] = field(default_factory=dict)
-    # The fields of `State` that only the threads know.
-    fields: dict[str, object] = field(default_factory=dict)
+class WorkerReady(Struct, frozen=True):
+    worker: int
+    model: str
 
 
-@dataclass(frozen=True, slots=True)
-class PolicyChanged:
-    """The same nodes and shape under another policy. Adaptation starts again."""
+class ModelAdded(Struct, frozen=True):
+    """From now on the model serves peers. For a model that is still here, this only calls off its retirement."""
 
+    loaded: LoadedModel
     topology: Topology
-    codecs: Sequence[Mapping[str, CodecCost]] = ()
+    # The user's own.
     scheduler: Scheduler | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class TimerFired:
+class PolicyChanged(Struct, frozen=True):
+    """The same nodes and shape under another policy. Adaptation starts again."""
+
+    loaded: LoadedModel
+    topology: Topology
+    scheduler: Scheduler | None = None
+
+
+class ModelSwitched(Struct, frozen=True):
+    """New inputs go to this model. A request that is under way keeps the model that it started on."""
+
+    model: str
+
+
+class ModelRetired(Struct, frozen=True):
+    """Answered by `Unload` once neither this node nor its peers have work for the model."""
+
+    model: str
+
+
+class GossipDue(Struct, frozen=True):
+    vitals: Vitals
+    # What the threads have counted, to be told along with the core's own counts.
+    counts: Mapping[str, int] = {}
+    # The fields of `State` that only the threads know.
+    fields: Mapping[str, object] = {}
+
+
+class TimerFired(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Draining:
+class Draining(Struct, frozen=True):
     """Take no more inputs, have peers send no more, and finish what is here."""
 
 
-@dataclass(frozen=True, slots=True)
-class Stopping:
+class Stopping(Struct, frozen=True):
     pass
 
 
 Event = (
     InputArrived
-    | StageFinished
-    | TensorsPacked
-    | WorkFailed
+    | Done
+    | WorkerLost
+    | WorkerReady
     | MessageArrived
     | BrokerChanged
-    | GossipDue
+    | ModelAdded
     | PolicyChanged
+    | ModelSwitched
+    | ModelRetired
+    | GossipDue
     | TimerFired
     | Draining
     | Stopping
 )
 
 
-@dataclass(frozen=True, slots=True)
-class RunStage:
-    """On `packed` if the token came over a link, else on `data`. Answered by StageFinished or WorkFailed."""
+# Instructions
 
+
+class Execute(Struct, frozen=True):
+    """Answered by `Done` or `WorkerLost` with the same `work`. A worker has one at a time.
+
+    `prepare` decodes a picture, `run` runs the stage on a batch, and `pack` encodes the stage's input in `codec`.
+    """
+
+    work: int
+    worker: int
+    model: str
+    operation: Operation
     stage: int
-    data: object
-    packed: tuple[WireTensor, ...] = ()
+    handles: tuple[Handle, ...]
+    codec: str = "raw"
 
 
-@dataclass(frozen=True, slots=True)
-class PackTensors:
-    """Encodes the input of `stage` for a link. Answered by TensorsPacked or WorkFailed."""
+class KillWorker(Struct, frozen=True):
+    """End the process in which this work has hung."""
 
-    stage: int
-    data: object
-    codec: str
+    work: int
+    worker: int
+    model: str
 
 
-@dataclass(frozen=True, slots=True)
-class Follow:
+class Unload(Struct, frozen=True):
+    model: str
+
+
+class Follow(Struct, frozen=True):
     """In a large fleet: the only nodes whose gossip and status are wanted."""
 
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Accept:
+class Accept(Struct, frozen=True):
     """An input that was waiting has been taken, and its latency counts from now."""
 
     ticket: object
 
 
-@dataclass(frozen=True, slots=True)
-class Deliver:
+class Deliver(Struct, frozen=True):
     ticket: object
     result: Result
-    # Requests are numbered from 0 as they are taken, and each gets one of these.
+    # Each stream's requests are numbered from 0 as they are taken, and each gets one of these.
+    stream: str
     number: int
 
 
-@dataclass(frozen=True, slots=True)
-class Skip:
+class Skip(Struct, frozen=True):
     """A live frame that will never be an input."""
 
     ticket: object
 
 
-@dataclass(frozen=True, slots=True)
-class SetTimer:
+class SetTimer(Struct, frozen=True):
     """Replaces the one timer. Answered by TimerFired."""
 
     at_ms: float
 
 
-@dataclass(frozen=True, slots=True)
-class Tell:
+class Tell(Struct, frozen=True):
     """Something for the log."""
 
     text: str
     warning: bool = False
 
 
-Instruction = RunStage | PackTensors | Publish | Follow | Accept | Deliver | Skip | SetTimer | Tell
+Instruction = Execute | KillWorker | Unload | Publish | Follow | Accept | Deliver | Skip | SetTimer | Tell

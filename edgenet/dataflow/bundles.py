@@ -22,8 +22,9 @@ from edgenet.dataflow.schema import BundleKeys
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.release import DEMO_IMAGES
+from edgenet.tasks import task_for
+from edgenet.tasks.task import Task
 from edgenet.wire.messages import Verdict
-from edgenet.wire.results import answer_fields
 
 Token = dict[str, Any]
 
@@ -50,7 +51,7 @@ def add_bundle(graph: Graph, keys: BundleKeys) -> None:
         graph.edge(f"{layers}.made", f"{select}.made")
         graph.control(f"{gate}.run", [f"{switch}.data", f"{layers}.data", f"{layers}.made", f"{select}.made"])
         previous = f"{select}.token"
-    graph.actor("answers", _answer, args={"labels": labels})
+    graph.actor("answers", _answer, args={"task": task_for(bundle.manifest)})
     graph.edge(previous, "answers.token")
 
 
@@ -81,10 +82,10 @@ def _select(best: Token, made: list[Token]) -> Token:
     return best | made[0] if made else best
 
 
-def _answer(token: Token, labels: tuple[str, ...]) -> Token:
+def _answer(token: Token, task: Task) -> Token:
     if token["detail"]:
         return {"input": token["input"], "status": "error", "detail": token["detail"]}
-    answer = answer_fields(token["verdict"] and Verdict(**token["verdict"]), labels) or {"outputs": token["data"]}
+    answer = task.fields(token["verdict"] and Verdict(**token["verdict"]), token["data"])
     return {"input": token["input"], "status": "ok", **answer, "truth": token["truth"]}
 
 

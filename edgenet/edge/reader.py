@@ -25,23 +25,27 @@ class _Inbound:
     parts_span: tuple[int, int] = (0, 0)
     news: int = 0
     reported: int = 0
+    is_heard: bool = False
 
     def clear_parts(self) -> None:
         self.parts, self.parts_bytes = [], 0
 
     @property
     def claim(self) -> int:
-        """The most of the buffer that this sender can come to fill with no further grant."""
+        """The most of the buffer that this edge can come to fill with no further grant."""
         return self.held + self.parts_bytes + max(0, self.limit - self.seen)
 
 
 class EdgeReaders:
-    """Half the buffer is split evenly among the senders. The other half is lent to those with larger messages."""
+    """Half the buffer is split evenly among the senders. The other half is lent to those with larger messages.
+
+    A sender may have several edges open at once, each on a lane of its own. They divide that sender's share.
+    """
 
     def __init__(self, senders: Collection[str], buffer_bytes: int, counts: Counter[str]) -> None:
         self._senders = frozenset(senders)
-        self._edges: defaultdict[str, _Inbound] = defaultdict(_Inbound)
-        self._heard: set[str] = set()
+        # By sender, and then by lane.
+        self._edges: defaultdict[str, defaultdict[str, _Inbound]] = defaultdict(lambda: defaultdict(_Inbound))
         self.max_message_bytes = buffer_bytes // 2
         self._share = self.max_message_bytes // max(1, len(senders))
         self._borrowers: set[str] = set()
@@ -55,12 +59,18 @@ class EdgeReaders:
 
     @property
     def claimed_bytes(self) -> int:
-        return sum(edge.claim for edge in self._edges.values())
+        return sum(map(self._claim, self._edges))
 
-    def read(self, sender: str, chunk: Chunk) -> bytes | None:
+    def _claim(self, sender: str) -> int:
+        return sum(edge.claim for edge in self._edges[sender].values())
+
+    def is_open(self, sender: str, lane: str) -> bool:
+        return lane in self._edges.get(sender, ())
+
+    def read(self, sender: str, chunk: Chunk, lane: str = "") -> bytes | None:
         """The message that this chunk completes. Its bytes count against the sender until `release`."""
-        edge = self._edges[sender]
-        self._heard.add(sender)
+        edge = self._edges[sender][lane]
+        edge.is_heard = True
         if not chunk.data:
             self._on_probe(edge, chunk)
             return None
@@ -110,39 +120,50 @@ class EdgeReaders:
         edge.seen = edge.limit = edge.reported = offset
         edge.clear_parts()
 
-    def release(self, sender: str, size: int) -> None:
-        self._edges[sender].held -= size
-        self._edges[sender].news += 1
+    def release(self, sender: str, size: int, lane: str = "") -> None:
+        edge = self._edges[sender][lane]
+        edge.held -= size
+        edge.news += 1
 
     def close(self, sender: str) -> None:
-        """Takes back the grant of a sender that is gone. If it returns, its next probe starts afresh."""
+        """Takes back the grants of a sender that is gone. If it returns, its next probe starts afresh."""
         if sender in self._edges:
-            self._restart(self._edges[sender], "", 0)
+            for edge in self._edges[sender].values():
+                self._restart(edge, "", 0)
 
     def close_idle(self) -> None:
-        """Those that have sent nothing, not even a probe, since the last call."""
-        for sender in self._edges.keys() - self._heard:
-            self.close(sender)
-            if not self._edges[sender].held:
+        """The edges that have carried nothing, not even a probe, since the last call."""
+        for sender, lanes in list(self._edges.items()):
+            for lane, edge in list(lanes.items()):
+                if not edge.is_heard:
+                    self._restart(edge, "", 0)
+                    if not edge.held:
+                        del lanes[lane]
+                edge.is_heard = False
+            if not lanes:
                 del self._edges[sender]
                 self._borrowers.discard(sender)
-        self._heard.clear()
 
-    def credit_is_due(self, sender: str) -> bool:
-        edge = self._edges[sender]
-        unreported = edge.seen - edge.reported
-        return edge.news >= NEWS_PER_CREDIT or unreported >= min(UNCONFIRMED_BYTES, self._share) // 4 or edge.wanted > 0
+    def credit_is_due(self, sender: str, lane: str = "") -> bool:
+        lanes = self._edges[sender]
+        edge = lanes[lane]
+        is_behind = edge.seen - edge.reported >= min(UNCONFIRMED_BYTES, self._share // len(lanes)) // 4
+        return edge.news >= NEWS_PER_CREDIT or is_behind or edge.wanted > 0
 
-    def credit(self, sender: str, queued: tuple[int, ...] = (), name: str = "work") -> Credit | None:
+    def credit(self, sender: str, queued: tuple[int, ...] = (), name: str = "work", lane: str = "") -> Credit | None:
         """Grants what the buffer allows, on the edge of that name. None until the sender has opened a stream."""
-        edge = self._edges[sender]
+        lanes = self._edges[sender]
+        edge = lanes[lane]
         if not edge.stream:
             return None
-        used = edge.held + edge.parts_bytes
-        room = self._share - used
-        if edge.wanted > room and used + edge.wanted - self._share <= self._lendable(sender):
-            room = edge.wanted
+        used, other_lanes = edge.held + edge.parts_bytes, self._claim(sender) - edge.claim
+        room, unborrowed = self._share // len(lanes) - used, self._share - other_lanes - used
+        if max(room, edge.wanted) > unborrowed:
+            most = unborrowed + self._lendable(sender)
             self._borrowers.add(sender)
+        else:
+            most = unborrowed
+        room = min(most, room if edge.wanted > most else max(room, edge.wanted))
         edge.limit = max(edge.limit, edge.seen + room)
         if edge.limit - edge.seen >= edge.wanted:
             edge.wanted = 0
@@ -150,5 +171,5 @@ class EdgeReaders:
         return Credit(edge=name, stream=edge.stream, seen=edge.seen, limit=edge.limit, queued=queued)
 
     def _lendable(self, to: str) -> int:
-        self._borrowers = {name for name in self._borrowers if self._edges[name].claim > self._share}
-        return self.max_message_bytes - sum(self._edges[name].claim - self._share for name in self._borrowers - {to})
+        self._borrowers = {name for name in self._borrowers if self._claim(name) > self._share}
+        return self.max_message_bytes - sum(self._claim(name) - self._share for name in self._borrowers - {to})

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from edgenet.engine.sessions import PROVIDERS, RunFailed, gist, session_options
+from edgenet.engine.host import session_options
+from edgenet.engine.sessions import PROVIDERS, RunFailed, default_threads, gist
 from edgenet.wire.tensors import Tensors
 
 
 def operator_ms(model: bytes, tensors: Tensors, threads: int | None, runs: int) -> dict[str, float]:
     """Medians, by each operator's name after fusion. Those that only change a tensor's layout are left out."""
     with tempfile.TemporaryDirectory(prefix="edgenet-") as folder:
-        options = session_options(threads)
+        options = session_options(threads or default_threads())
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         try:
             session = ort.InferenceSession(model, options, providers=[PROVIDERS["cpu"]])

@@ -17,14 +17,14 @@ from edgenet.wire.tensors import Tensors
 
 try:
     import onnxruntime as ort
+
+    from edgenet.engine.host import open_session
+    from edgenet.engine.process import ProcessEnded, RemoteSession, WorkerProcess
 except ImportError as error:
     raise EdgenetError(
         f"ONNX Runtime cannot be loaded: {error}. On a Jetson, install the onnxruntime-gpu wheel for your JetPack; "
         "elsewhere, pip install onnxruntime."
     ) from None
-
-ort.disable_telemetry_events()
-ort.set_default_logger_severity(4)
 
 RUNTIME_VERSION: str = ort.__version__
 PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
@@ -106,34 +106,26 @@ def provider_options(provider: str, digest: str, precision: str) -> dict[str, An
     return options
 
 
-def session_options(threads: int | None) -> Any:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = threads or default_threads()
-    options.inter_op_num_threads = 1
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.inter_op.allow_spinning", "0")
-    return options
-
-
 class Session:
-    def __init__(self, path: Path, processor: Processor, digest: str = "") -> None:
-        """`digest` is the file's SHA-256, under which TensorRT's engines are kept."""
+    def __init__(
+        self, path: Path, processor: Processor, digest: str = "", process: WorkerProcess | None = None
+    ) -> None:
+        """`digest` is the file's SHA-256, under which TensorRT's engines are kept. It runs in `process`, or here."""
         wanted, installed = processor.wanted, processor.available
+        opener = process.open_session if process else open_session
         try:
             providers = [(PROVIDERS[name], provider_options(name, digest, processor.precision)) for name in installed]
-            self._session = ort.InferenceSession(str(path), session_options(processor.threads), providers=providers)
+            opened: tuple[Any, dict[str, Any]] = opener(str(path), providers, processor.threads or default_threads())
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise InputError(f"{path}: ONNX Runtime {RUNTIME_VERSION} cannot load it: {gist(error)}") from None
-        self._session.disable_fallback()
-        active = self._session.get_providers()[0]
-        self.provider = next(name for name, long_name in PROVIDERS.items() if long_name == active)
+            why = f"its process {error.how}" if isinstance(error, ProcessEnded) else gist(error)
+            raise InputError(f"{path}: ONNX Runtime {RUNTIME_VERSION} cannot load it: {why}") from None
+        self._session, facts = opened
+        self.provider = next(name for name, long_name in PROVIDERS.items() if long_name == facts["provider"])
         self.precision = "fp16" if self.provider == "tensorrt" and processor.precision != "fp32" else "fp32"
-        self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
-        self.outputs: list[str] = [tensor.name for tensor in self._session.get_outputs()]
-        self.ranks: dict[str, int] = {tensor.name: len(tensor.shape) for tensor in self._session.get_inputs()}
-        self.batches: dict[str, object] = {one.name: one.shape[0] for one in self._session.get_inputs() if one.shape}
+        self.inputs: list[str] = list(facts["inputs"])
+        self.outputs: list[str] = facts["outputs"]
+        self.ranks: dict[str, int] = {name: len(shape) for name, shape in facts["inputs"].items()}
+        self.batches: dict[str, object] = {name: shape[0] for name, shape in facts["inputs"].items() if shape}
         self.device = DEVICES.get(self.provider)
         self.warnings: list[str] = []
         if self.provider != wanted[0]:
@@ -173,9 +165,16 @@ class Session:
             values = self._session.run(self.outputs, {name: tensors[name] for name in self.inputs})
         except KeyError as missing:
             raise RunFailed(f"the tensor {missing} is missing") from None
+        except ProcessEnded:
+            raise
         except Exception as error:
             raise RunFailed(gist(error)) from None
         return dict(zip(self.outputs, values, strict=True))
+
+    def close(self) -> None:
+        """In this process, letting go of the object is enough."""
+        if isinstance(self._session, RemoteSession):
+            self._session.close()
 
 
 def gist(error: Exception) -> str:

@@ -1,21 +1,20 @@
-"""A bundle's stages, loaded and warm: what an agent's inference thread and `model eval` both run."""
+"""A bundle's stages, loaded and warm: what an agent's workers and `model eval` both run."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from edgenet.bundle.arrays import Input, given_arrays
 from edgenet.bundle.manifest import EXAMPLE, Bundle
 from edgenet.bundle.pictures import COPY_FORMATS, Picture
+from edgenet.engine.process import ProcessEnded, WorkerProcess
 from edgenet.engine.sessions import Processor, RunFailed, Session
 from edgenet.errors import InputError
-from edgenet.topology.schema import OutputKeys
+from edgenet.tasks import task_for
 from edgenet.wire import tensors as codecs
 from edgenet.wire.messages import Verdict
 from edgenet.wire.tensors import Tensors, WireTensor
@@ -28,13 +27,22 @@ WARM_UP_MS = 150.0
 
 class Engine:
     def __init__(
-        self, bundle: Bundle, processor: Processor, held: Collection[int] | None = None, time_all: bool = False
+        self,
+        bundle: Bundle,
+        processor: Processor,
+        held: Collection[int] | None = None,
+        time_all: bool = False,
+        process: WorkerProcess | None = None,
     ) -> None:
-        """Loads the `held` stages, or all. With `time_all` it also times, and then lets go of, the others."""
+        """Loads the `held` stages, or all. With `time_all` it also times, and then lets go of, the others.
+
+        With a `process`, ONNX Runtime does its part there.
+        """
+        self.process = process
         self.manifest = manifest = bundle.manifest
         held = range(bundle.stage_count) if held is None else held
         self._sessions: dict[str, Session] = {}
-        self.top_k = OutputKeys().top_k
+        self.task = task_for(manifest)
         # As at warm-up.
         self._code_shapes: dict[tuple[int, str], tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
@@ -43,13 +51,15 @@ class Engine:
         tensors = self.prepare(_example(bundle))
         for index, stage in enumerate(manifest.stages[: None if time_all else max(held) + 1]):
             runs_on = processor if index in held or time_all else Processor(["cpu"], threads=processor.threads)
-            self._sessions[stage.file] = Session(bundle.folder / stage.file, runs_on, manifest.files[stage.file])
+            self._sessions[stage.file] = Session(
+                bundle.folder / stage.file, runs_on, manifest.files[stage.file], process
+            )
             self.examples.append(tensors)
             with _damage_to(bundle, index):
                 self.stage_ms[index] = least_ms(self.run, index, tensors)
                 tensors, _ = self.run(index, tensors)
             if index not in held:
-                del self._sessions[stage.file]
+                self._sessions.pop(stage.file).close()
         if len(self.examples) < bundle.stage_count:
             self.examples.append(tensors)
         sessions = list(self._sessions.values())
@@ -59,7 +69,7 @@ class Engine:
         for index, example in enumerate(self.examples):
             for codec, bottleneck in manifest.stages[index].bottlenecks.items():
                 for file in (bottleneck.encoder, bottleneck.decoder):
-                    self._sessions[file] = Session(bundle.folder / file, processor, manifest.files[file])
+                    self._sessions[file] = Session(bundle.folder / file, processor, manifest.files[file], process)
                 with _damage_to(bundle, index):
                     self.unpack(index, self.pack(index, example, codec))
 
@@ -74,14 +84,29 @@ class Engine:
 
     def run(self, index: int, tensors: Tensors) -> tuple[Tensors, Verdict | None]:
         """The tensors that are alive after the stage, and what its exit says."""
-        stage = self.manifest.stages[index]
-        known = {**tensors, **self._sessions[stage.file].run(tensors)}
+        return self._passed(index, {**tensors, **self._sessions[self.manifest.stages[index].file].run(tensors)})
+
+    def run_batch(self, index: int, batch: Sequence[Tensors]) -> list[tuple[Tensors, Verdict | None]]:
+        """As `run` for each, but joined along the first axis. Only for a stage that `batch_costs` allows."""
+        session = self._sessions[self.manifest.stages[index].file]
         try:
-            passed = {name: known[name] for name in stage.passes}
-            scores = known[stage.logits] if stage.logits else None
+            joined = {name: np.concatenate([tensors[name] for tensors in batch]) for name in session.inputs}
+            is_one_each = all(len(tensors[name]) == 1 for tensors in batch for name in session.inputs)
+        except (KeyError, ValueError) as error:
+            raise RunFailed(f"the tensors make no batch: {error}") from None
+        made = session.run(joined)
+        if not is_one_each or any(array.shape[:1] != (len(batch),) for array in made.values()):
+            raise RunFailed("the first axis is not the batch")
+        rows = ({name: array[row : row + 1] for name, array in made.items()} for row in range(len(batch)))
+        return [self._passed(index, {**tensors, **own}) for tensors, own in zip(batch, rows, strict=True)]
+
+    def _passed(self, index: int, known: Tensors) -> tuple[Tensors, Verdict | None]:
+        try:
+            return {name: known[name] for name in self.manifest.stages[index].passes}, self.task.verdict(index, known)
         except KeyError as missing:
             raise RunFailed(f"the tensor {missing} is missing") from None
-        return passed, None if scores is None else self._verdict(index, scores, stage.temperature)
+        except ValueError as error:
+            raise RunFailed(str(error)) from None
 
     def infer(
         self, tensors: Tensors, thresholds: Sequence[float], codec: str = "raw"
@@ -94,19 +119,6 @@ class Engine:
             if verdict and verdict.confidence > threshold:
                 break
         return tensors, verdict
-
-    def _verdict(self, exit: int, scores: NDArray[Any], temperature: float) -> Verdict:
-        """The confidence is the highest softmax probability, as in the thesis."""
-        scores = scores.ravel().astype(np.float64)
-        if len(scores) != len(self.manifest.labels):
-            raise RunFailed(f"exit {exit} gave {len(scores)} scores for {len(self.manifest.labels)} labels")
-        label = int(scores.argmax())
-        if not math.isfinite(scores[label]):
-            raise RunFailed(f"exit {exit} gave scores that are not finite")
-        odds = np.exp((scores - scores[label]) / temperature)
-        confidence = 1 / float(odds.sum())
-        others = (-scores).argsort(kind="stable")[1 : self.top_k].tolist()
-        return Verdict(exit, label, confidence, tuple((other, odds.item(other) * confidence) for other in others))
 
     def pack_input(self, data: Input, codec: str) -> tuple[WireTensor, ...]:
         """For a peer to run stage 0: a picture as a copy at the model's size, and anything else as tensors."""
@@ -151,8 +163,9 @@ def _example(bundle: Bundle) -> Input:
 def _damage_to(bundle: Bundle, stage: int) -> Iterator[None]:
     try:
         yield
-    except (RunFailed, KeyError) as error:
-        raise InputError(f"The bundle {bundle.folder} does not run: stage {stage}: {error}.") from None
+    except (RunFailed, KeyError, ProcessEnded) as error:
+        why = f"its process {error.how}" if isinstance(error, ProcessEnded) else error
+        raise InputError(f"The bundle {bundle.folder} does not run: stage {stage}: {why}.") from None
 
 
 def least_ms(work: Callable[..., object], *arguments: object) -> float:

@@ -135,7 +135,7 @@ class State(Struct, frozen=True, kw_only=True):
     onnxruntime: Name = ""
     model: Name
     # While it changes models, a node sends a state for each of these. Its own inputs go to the one that is not `spare`.
-    models: tuple[Name, ...] = ()
+    models: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
     spare: bool = False
     # Of the operator's standing orders that it follows; and a hash of what in its topology file concerns every node.
     revision: Count = 0
@@ -155,6 +155,9 @@ class State(Struct, frozen=True, kw_only=True):
     # How many nodes have an edge open to it.
     senders: Count = 0
     max_token_bytes: Count = 32 << 20
+    # How many of its threads or processes run stages, and how many threads decode large pictures beside them.
+    workers: Annotated[int, Meta(ge=1, le=2**16)] = 1
+    decoders: Count = 0
     stages: tuple[Count, ...]
     queued: tuple[Count, ...] = ()
     input_queue: Count = 0
@@ -186,6 +189,14 @@ _BROKEN = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 pack = msgspec.msgpack.encode
 pack_state = msgspec.json.encode
+
+
+def size_bound(token: Token) -> int:
+    """No less than the packed token's length, without packing it. A character may take four bytes."""
+    names = len(token.origin) + len(token.boot) + len(token.model) + sum(map(len, token.path)) + len(token.path)
+    others = len(token.best.others) if token.best else 0
+    tensors = sum(len(tensor.data) + 4 * len(tensor.name) + 160 for tensor in token.tensors)
+    return 300 + 4 * names + 20 * others + tensors
 
 
 def unpack(payload: bytes, kind: type[M]) -> M:

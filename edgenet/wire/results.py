@@ -1,13 +1,10 @@
 """The one outcome that each input gets, as it appears in `results.jsonl`, on the results topic and in Python."""
 
-from collections.abc import Sequence
 from enum import Enum
 from typing import Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Struct
-
-from edgenet.wire.messages import Verdict
 
 MAX_TOPIC_BYTES = 1_000_000
 
@@ -73,12 +70,3 @@ def for_topic(result: Result) -> bytes:
         return payload
     detail = f"the outputs are over the topic's limit of {MAX_TOPIC_BYTES:,} bytes"
     return to_json(msgspec.structs.replace(result, outputs=None, detail=detail))
-
-
-def answer_fields(verdict: Verdict | None, labels: Sequence[str]) -> dict[str, Any]:
-    """The fields of a `Result` that hold what an exit said."""
-    if verdict is None:
-        return {}
-    guesses = ((verdict.label, verdict.confidence), *verdict.others)
-    top = tuple(Guess(label=labels[label], confidence=round(confidence, 6)) for label, confidence in guesses)
-    return {**top[0], "exit": verdict.exit, "top": top}

@@ -1,4 +1,7 @@
-"""A board that starts with no bundle: it learns the operator's choice from the broker, and fetches it from a peer."""
+"""What a board starts with: its stored orders and their model, or else its file's.
+
+A board that has no bundle learns the operator's choice from the broker, and fetches it from a peer.
+"""
 
 import contextlib
 import logging
@@ -8,8 +11,11 @@ from pathlib import Path
 
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers
+from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
 from edgenet.clock import now_ms
+from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
+from edgenet.topology.load import TopologySource
 from edgenet.transport.client.network import network_of
 from edgenet.wire.envelopes import MessageArrived, NetworkEvent
 from edgenet.wire.messages import unpack_json, unpack_state
@@ -23,7 +29,41 @@ MAX_LENDERS = 16
 log = logging.getLogger("edgenet")
 
 
-def fetch_pushed_model(
+def starting_point(
+    source: TopologySource, node: str, store: Store, login: Path | None
+) -> tuple[Topology, Bundle, DesiredState]:
+    """Whatever is wrong with what is stored, the node still starts if its file allows."""
+    fleet = source.without_model()
+    try:
+        standing = store.standing()
+    except InputError as error:
+        log.warning("%s: %s Going on without the orders in it.", node, error)
+        standing = DesiredState()
+    pushed = standing.models.of(node)
+    bundle = pushed and store.bundle(pushed)
+    if not bundle and fleet.brokers and not (source.model_folder / MANIFEST).exists():
+        if not (fetched := _fetch_pushed_model(fleet, node, store, standing, login)):
+            raise InputError(
+                f"{source.model_folder} is not a bundle's folder, and the brokers know of no pushed model. "
+                "Correct `model`, copy the bundle there, or run `edgenet model push` while a node is online."
+            )
+        standing, pushed = fetched, fetched.models.of(node)
+        bundle = pushed and open_bundle(store.place_of(pushed.digest))
+    try:
+        if pushed and not bundle:
+            raise InputError(f"its copy of model {pushed.model} is missing or damaged.")
+        bundle = bundle or source.open_model()
+        return source.fitted(bundle.manifest, standing.settings), bundle, standing
+    except InputError as error:
+        if not standing.revision or not (source.model_folder / MANIFEST).exists():
+            raise
+        bundle = source.open_model()
+        own = source.fitted(bundle.manifest)
+        log.warning("%s: starting from its file alone: %s", node, error)
+        return own, bundle, DesiredState()
+
+
+def _fetch_pushed_model(
     topology: Topology, node: str, store: Store, standing: DesiredState, credentials: Path | None
 ) -> DesiredState | None:
     """Returns the orders, whose bundle is then in the store. None if no model has been pushed."""

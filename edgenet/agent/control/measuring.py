@@ -13,9 +13,10 @@ import psutil
 from msgspec.structs import replace
 from PIL import Image
 
-from edgenet.agent.service import Service
+from edgenet.agent.workers.engines import ModelEngines
 from edgenet.clock import now_ms
 from edgenet.edge.writer import CHUNK_BYTES
+from edgenet.engine.process import WorkerProcess
 from edgenet.engine.stages import Engine, least_ms
 from edgenet.engine.timings import Timings, recorded_timings
 from edgenet.errors import EdgenetError, refusing
@@ -34,8 +35,8 @@ _MARK_BYTES = 8
 
 
 class Measuring:
-    def __init__(self, node: str, network: Network, service: Callable[[], Service]) -> None:
-        self._node, self._network, self._service = node, network, service
+    def __init__(self, node: str, network: Network, model: Callable[[], ModelEngines]) -> None:
+        self._node, self._network, self._model = node, network, model
         self._busy = threading.Lock()
         self._last: Measured | None = None
         self._echoes: queue.Queue[tuple[bytes, float]] = queue.Queue(16)
@@ -65,13 +66,12 @@ class Measuring:
 
     def _stages(self, order: Measure) -> Measured:
         """Those that it does not hold too: one at a time, so that a small board can."""
-        service = self._service()
-        if model_ms := service.own.emulation(self._node).model_ms:
-            timings = recorded_timings(service.bundle).slowed(model_ms)
+        model = self._model()
+        if model_ms := model.model_ms:
+            timings = recorded_timings(model.bundle).slowed(model_ms)
         else:
-            engine = Engine(service.bundle, service.inference.processor, held=(), time_all=True)
-            timings = Timings.of(engine, [order.codec])
-        prepare_ms = least_ms(service.inference.engine.prepare, _photograph(order.picture)) if order.picture else 0.0
+            timings = self._time_all(model, order.codec)
+        prepare_ms = least_ms(model.engines[0].prepare, _photograph(order.picture)) if order.picture else 0.0
         codecs = [timings.codec(stage, order.codec) for stage in range(len(timings.stage_ms))]
         return Measured(
             id=order.id,
@@ -79,6 +79,13 @@ class Measuring:
             pack_ms=(0.0, *(one.pack_ms for one in codecs[1:])),  # An input travels as its file.
             unpack_ms=tuple(one.unpack_ms for one in codecs),
         )
+
+    def _time_all(self, model: ModelEngines, codec: str) -> Timings:
+        """The node is online, so as for a pushed model, the load must not hold this process's GIL."""
+        with contextlib.ExitStack() as stack:
+            is_here = model.topology.file.nodes[self._node].worker_type == "thread"
+            process = None if is_here else stack.enter_context(contextlib.closing(WorkerProcess()))
+            return Timings.of(Engine(model.bundle, model.processor, (), time_all=True, process=process), [codec])
 
     def _link(self, measured: Measured, broker: int) -> Measured:
         """An echo crosses the link twice. On a slow link, a small one tells enough."""
@@ -105,11 +112,11 @@ class Measuring:
     def _specimens(self, order: Measure) -> Measured:
         from edgenet.engine.operators import operator_ms
 
-        service = self._service()
-        engine, threads = service.inference.engine, service.inference.processor.threads
+        model = self._model()
+        engine, threads = model.engines[0], model.processor.threads
         if engine.provider != "cpu":
             raise EdgenetError(f"single layers can be timed only on the CPU, and it runs on {engine.provider}.")
-        slowdown, times = service.inference.slowdown, []
+        slowdown, times = model.slowdown, []
         for specimen in order.specimens:
             if math.prod(specimen.shape) > MAX_SPECIMEN_VALUES:
                 raise EdgenetError(f"a layer's input may have at most {MAX_SPECIMEN_VALUES:,} values.")

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import msgspec
 
+from edgenet.agent.control.deployment import Deployment
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers, Unavailable
-from edgenet.agent.runtime import Runtime
+from edgenet.agent.loop import EventLoop
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
 from edgenet.core.peers.table import silence_ms
@@ -40,9 +41,12 @@ class Ready:
 
 
 class Reconciler:
-    def __init__(self, runtime: Runtime, store: Store, source: TopologySource, standing: DesiredState) -> None:
-        """`standing` are the orders that the runtime was started under."""
-        self._runtime, self._store, self.source, self.standing = runtime, store, source, standing
+    def __init__(
+        self, loop: EventLoop, deployment: Deployment, store: Store, source: TopologySource, standing: DesiredState
+    ) -> None:
+        """`standing` are the orders that the node was started under."""
+        self._loop, self._deployment, self._store = loop, deployment, store
+        self.source, self.standing = source, standing
         # Why the newest orders are not followed.
         self.problem = ""
         self._newest, self._retry_ms = standing, 0.0
@@ -53,7 +57,7 @@ class Reconciler:
         # For each broker that has not yet shown these orders, when it should have.
         self._unshown: dict[int, float] = {}
         self._wake, self._is_stopped = threading.Event(), False
-        self._transfers = Transfers(runtime.network.send_transfer, len(runtime.topology.brokers), store.locate)
+        self._transfers = Transfers(loop.network.send_transfer, len(loop.topology.brokers), store.locate)
 
     def hear(self, event: NetworkEvent) -> None:
         """On the network's threads."""
@@ -74,11 +78,11 @@ class Reconciler:
     def _on_proposal(self, proposal: Proposal) -> None:
         if self._proposal and self._proposal.id != proposal.id and now_ms() < self._lease_ms:
             busy = "another change is under way. Wait until that has ended."
-            self._runtime.confirm(Confirmation(id=proposal.id, phase="ready", refused=busy))
+            self._loop.confirm(Confirmation(id=proposal.id, phase="ready", refused=busy))
         elif proposal.standing.revision > self.standing.revision or not proposal.lease_ms:
             self._proposal, self._lease_ms = proposal, now_ms() + proposal.lease_ms
             reply = self._reply
-            self._runtime.confirm(reply if reply and reply.id == proposal.id else Confirmation(id=proposal.id))
+            self._loop.confirm(reply if reply and reply.id == proposal.id else Confirmation(id=proposal.id))
             self._wake.set()
 
     def stop(self) -> None:
@@ -96,7 +100,6 @@ class Reconciler:
                     self._answer(proposal)
             elif self._reply:
                 self._let_go()
-            self._runtime.retire_spares()
             self._remind_brokers()
             self._wake.wait(TICK_S)
 
@@ -112,45 +115,45 @@ class Reconciler:
             self._ready = self._prepare(proposal.standing, proposal)
         except EdgenetError as error:
             refused = str(error)[:2000]
-            log.warning("%s: refused an operator's change: %s", self._runtime.node, refused)
+            log.warning("%s: refused an operator's change: %s", self._loop.node, refused)
         self._reply = Confirmation(id=proposal.id, phase="ready", refused=refused)
-        self._runtime.confirm(self._reply)
+        self._loop.confirm(self._reply)
 
     def _let_go(self) -> None:
         self._reply = self._ready = None
-        self._runtime.dismiss_spares()
+        self._deployment.dismiss_spares()
         self._prune()
 
     def _catch_up(self, standing: DesiredState) -> None:
-        node, ready = self._runtime.node, self._ready
+        node, ready = self._loop.node, self._ready
         try:
             if not (ready and ready.standing == standing):
                 ready = self._prepare(standing, None)
             self._store.save(standing)
         except EdgenetError as error:
             self._retry_ms = now_ms() + RETRY_MS if isinstance(error, Unavailable) else math.inf
-            self._runtime.dismiss_spares()
+            self._deployment.dismiss_spares()
             if self.problem != str(error):
                 log.warning("%s: cannot follow the operator's orders, and goes on as it was: %s", node, error)
             self.problem, self._ready = str(error), None
             return
         self._adopt(ready)
         self.standing, self.problem, self._ready, self._lease_ms = standing, "", None, -math.inf
-        self._runtime.gossip()
+        self._loop.gossip()
         self._prune()
         log.info("%s: now runs %s.", node, describe(ready.bundle, standing))
 
     def _prepare(self, standing: DesiredState, proposal: Proposal | None) -> Ready:
         with refusing():
             ready = self.fit(self.source, standing, proposal)
-            self._runtime.prepare(ready.own, ready.bundle)
+            self._deployment.prepare(ready.own, ready.bundle)
         return ready
 
     def fit(self, source: TopologySource, standing: DesiredState, proposal: Proposal | None = None) -> Ready:
         """What the node would run under this file and these orders. It loads nothing."""
-        pushed = standing.models.of(self._runtime.node)
-        if pushed == self.standing.models.of(self._runtime.node) and source is self.source:
-            bundle = self._runtime.bundle
+        pushed = standing.models.of(self._loop.node)
+        if pushed == self.standing.models.of(self._loop.node) and source is self.source:
+            bundle = self._deployment.current.bundle
         else:
             bundle = self._obtain(pushed, proposal) if pushed else source.open_model()
         return Ready(standing, source.fitted(bundle.manifest, standing.settings), bundle)
@@ -161,32 +164,32 @@ class Reconciler:
                 raise EdgenetError("the change was called off.")
             if proposal and now_ms() > self._progress_ms + PROGRESS_MS:
                 self._progress_ms = now_ms()
-                self._runtime.confirm(Confirmation(id=proposal.id, fetched_bytes=fetched_bytes))
+                self._loop.confirm(Confirmation(id=proposal.id, fetched_bytes=fetched_bytes))
 
         if bundle := self._store.bundle(pushed):
             return bundle
-        peers = self._runtime.peer_states() if proposal else self._await_lender(pushed)
+        peers = self._loop.peer_states() if proposal else self._await_lender(pushed)
         lenders = sorted(peers, key=lambda name: peers[name].model != pushed.model)
         folder = self._store.place_of(pushed.digest)
         self._transfers.fetch(pushed, folder, [OPERATOR, *lenders] if proposal else lenders, progress)
         if proposal:
-            self._runtime.confirm(Confirmation(id=proposal.id, fetched_bytes=pushed.size))
+            self._loop.confirm(Confirmation(id=proposal.id, fetched_bytes=pushed.size))
         return open_bundle(folder)
 
     def _await_lender(self, pushed: Pushed) -> dict[str, State]:
         """A broker hands over its orders before any peer has been heard."""
-        give_up_ms = now_ms() + min(RETRY_MS, silence_ms(self._runtime.topology.policy.gossip_ms))
+        give_up_ms = now_ms() + min(RETRY_MS, silence_ms(self._loop.topology.policy.gossip_ms))
         while True:
-            peers = self._runtime.peer_states()
+            peers = self._loop.peer_states()
             if now_ms() > give_up_ms or any(state.model == pushed.model for state in peers.values()):
                 return peers
             time.sleep(TICK_S)
 
     def _adopt(self, ready: Ready) -> None:
-        give_up_ms = now_ms() + LINK_MS * (ready.bundle.model_id != self._runtime.bundle.model_id)
-        while now_ms() < give_up_ms and not self._runtime.is_linked(ready.bundle.model_id) and not self._is_stopped:
+        give_up_ms = now_ms() + LINK_MS * (ready.bundle.model_id != self._deployment.current.bundle.model_id)
+        while now_ms() < give_up_ms and not self._loop.is_linked(ready.bundle.model_id) and not self._is_stopped:
             time.sleep(0.01)
-        self._runtime.adopt(ready.own, ready.bundle)
+        self._deployment.adopt(ready.own, ready.bundle)
 
     def _prune(self) -> None:
         each = (models for one in (self.standing, self._newest) for models in (one.models, one.previous) if models)
@@ -194,11 +197,11 @@ class Reconciler:
 
     def _remind_brokers(self) -> None:
         """A broker that anyone may write to has often lost them in a restart. One with logins must keep them itself."""
-        network = self._runtime.network
+        network = self._loop.network
         for broker in [broker for broker, due_ms in list(self._unshown.items()) if now_ms() > due_ms]:
             self._unshown[broker] = math.inf
             if self.standing.revision and self._newest == self.standing and not network.login:
-                topic = Topics(self._runtime.topology.name).of(OPERATOR, "standing")
+                topic = Topics(self._loop.topology.name).of(OPERATOR, "standing")
                 network.retain(topic, msgspec.json.encode(self.standing), broker)
 
 

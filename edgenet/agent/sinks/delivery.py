@@ -1,6 +1,7 @@
 """Hands each result to whoever waits for it, to the `results` topic and to the node's other outputs."""
 
 import queue
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
@@ -15,7 +16,7 @@ from edgenet.wire.results import Result, for_topic
 
 @dataclass(slots=True)
 class Ticket:
-    """Who waits for an input. `on_result` runs on the outputs thread; the other two run under the core's lock."""
+    """Who waits for an input. `on_result` runs on the delivery thread, the other two under the event loop's lock."""
 
     on_result: Callable[[Result], None] | None = None
     on_accept: Callable[[], None] | None = None
@@ -26,7 +27,7 @@ class Ticket:
     on_skip: Callable[[], None] | None = None
 
 
-class Outputs:
+class Delivery:
     def __init__(self, network: Network, in_order: bool) -> None:
         self._network, self.in_order = network, in_order
         self.sinks: list[Callable[[Result], None]] = []
@@ -35,16 +36,17 @@ class Outputs:
 
     def run(self) -> None:
         """A thread of its own, so that a user's slow callback holds up neither inference nor the network."""
-        # The oldest request that is still open, and those after it that have ended, if they are still to be delivered.
-        oldest, ahead = 0, dict[int, ev.Deliver | None]()
+        # Each stream's oldest request that is still open; and the later ones that have ended, if they are held back.
+        oldest, ahead = Counter[str](), dict[tuple[str, int], ev.Deliver | None]()
         while order := self._orders.get():
-            ahead[order.number] = order if self.in_order else None
-            if not ahead[order.number]:
+            stream, is_held = order.stream, self.in_order
+            ahead[stream, order.number] = order if is_held else None
+            if not is_held:
                 self.deliver(order)
-            while oldest in ahead:
-                if held := ahead.pop(oldest):
+            while (stream, oldest[stream]) in ahead:
+                if held := ahead.pop((stream, oldest[stream])):
                     self.deliver(held)
-                oldest += 1
+                oldest[stream] += 1
 
     def stop(self) -> None:
         self._orders.put(None)

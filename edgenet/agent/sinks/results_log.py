@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 
 from edgenet.errors import InputError
+from edgenet.files import expanded
+from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Result, to_json
 
 log = logging.getLogger("edgenet")
@@ -34,3 +36,8 @@ class ResultsLog:
         """Opened each time, so that the file can be rotated or removed at any moment."""
         with self._path.open("ab") as file:
             file.write(line)
+
+
+def open_results_log(topology: Topology, node: str) -> ResultsLog | None:
+    name = topology.file.nodes[node].results_log
+    return ResultsLog(node, topology.folder / expanded(name)) if name else None

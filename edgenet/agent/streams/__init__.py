@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from edgenet.agent.runtime import Runtime
+from edgenet.agent.loop import EventLoop
 from edgenet.agent.streams.folder import FolderReader
 from edgenet.agent.streams.reader import Reader
 from edgenet.agent.streams.topic import TopicReader, other_broker
@@ -24,16 +24,11 @@ class Planned:
 
 
 class Streams:
-    def __init__(self, node: str) -> None:
-        self._node = node
+    def __init__(self, loop: EventLoop) -> None:
+        self._loop = loop
         self._running: dict[str, tuple[Planned, Reader]] = {}
 
-    def plan(self, topology: Topology) -> dict[str, Planned]:
-        """Raises for whatever would keep a stream from ever starting."""
-        streams = topology.file.nodes[self._node].streams
-        return {name: _plan(name, keys, topology) for name, keys in streams.items()}
-
-    def follow(self, planned: dict[str, Planned], runtime: Runtime) -> None:
+    def follow(self, planned: dict[str, Planned]) -> None:
         """Those that have not changed go on undisturbed."""
         running = {}
         for name, (one, reader) in self._running.items():
@@ -43,8 +38,8 @@ class Streams:
                 reader.stop()
         for name, one in planned.items():
             if name not in running:
-                running[name] = one, one.kind(name, one.keys, one.url, runtime)
-                runtime.spawn(f"stream {name}", running[name][1].run, is_awaited=False)
+                running[name] = one, one.kind(name, one.keys, one.url, self._loop)
+                self._loop.threads.spawn(f"stream {name}", running[name][1].run, is_awaited=False)
         self._running = running
 
     def stop(self) -> None:
@@ -53,6 +48,11 @@ class Streams:
 
     def states(self) -> dict[str, StreamState]:
         return {name: reader.state() for name, (_, reader) in self._running.items()}
+
+
+def plan_streams(topology: Topology, node: str) -> dict[str, Planned]:
+    """Raises for whatever would keep a stream from ever starting."""
+    return {name: _plan(name, keys, topology) for name, keys in topology.file.nodes[node].streams.items()}
 
 
 def _plan(name: str, keys: Stream, topology: Topology) -> Planned:

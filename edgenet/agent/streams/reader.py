@@ -8,7 +8,7 @@ from collections import Counter
 from datetime import datetime, timezone
 from functools import partial
 
-from edgenet.agent.runtime import Runtime
+from edgenet.agent.loop import EventLoop
 from edgenet.agent.sinks.delivery import Ticket
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
@@ -27,8 +27,8 @@ class Lost(Exception):
 
 
 class Reader:
-    def __init__(self, name: str, keys: Stream, url: str, runtime: Runtime) -> None:
-        self._name, self._keys, self._url, self._runtime = name, keys, url, runtime
+    def __init__(self, name: str, keys: Stream, url: str, loop: EventLoop) -> None:
+        self._name, self._keys, self._url, self._loop = name, keys, url, loop
         self._is_live = keys.live is not False
         self._stopped = threading.Event()
         self._problem = STARTING
@@ -50,7 +50,7 @@ class Reader:
                 self._stopped.wait(RETRY_S)
         if not self._stopped.is_set():
             self._problem = ENDED
-            log.info("%s: the stream %s has ended.", self._runtime.node, self._name)
+            log.info("%s: the stream %s has ended.", self._loop.node, self._name)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -69,10 +69,10 @@ class Reader:
         if problem == before or self._stopped.is_set():
             return
         if not problem:
-            log.info("%s: the stream %s is up.", self._runtime.node, self._name)
+            log.info("%s: the stream %s is up.", self._loop.node, self._name)
             return
         self._count("losses", not before)
-        log.warning("%s: the stream %s is down: %s. Trying again.", self._runtime.node, self._name, problem)
+        log.warning("%s: the stream %s is down: %s. Trying again.", self._loop.node, self._name, problem)
 
     def _hand_over(
         self, name: str, data: object, at_ms: float, clock_ms: float | None = None, fault: EdgenetError | None = None
@@ -85,14 +85,14 @@ class Reader:
         skip = partial(self._count, "skipped")
         moment = datetime.fromtimestamp(time.time() - (now_ms() - at_ms) / 1000, timezone.utc)
         ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"), on_skip=skip)
-        if self._runtime.stands_by or self._stopped.is_set():
+        if self._loop.stands_by or self._stopped.is_set():
             skip()
         elif self._is_live:
-            self._runtime.take(name, data, ticket, at_ms, fault, is_live=True)
+            self._loop.take(name, data, ticket, at_ms, fault, is_live=True)
         else:
             taken = threading.Event()
             ticket.on_accept, ticket.on_result = taken.set, partial(self._on_result, taken)
-            self._runtime.take(name, data, ticket, None, fault)
+            self._loop.take(name, data, ticket, None, fault)
             taken.wait()
 
     def _on_result(self, taken: threading.Event, result: Result) -> None:

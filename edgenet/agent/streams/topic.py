@@ -27,7 +27,7 @@ def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:
 
 class TopicReader(Reader):
     def read(self) -> None:
-        brokers, login = self._runtime.topology.brokers, self._runtime.network.login
+        brokers, login = self._loop.topology.brokers, self._loop.network.login
         if self._url:
             address, login = other_broker(self._name, self._url)
             brokers = [address]

@@ -76,7 +76,7 @@ class VideoReader(Reader):
             self._decode(video, None, now_ms())
             return
         backlog = Backlog()
-        decoder = self._runtime.spawn("decoder", partial(self._keep_decoding, video, backlog), is_awaited=False)
+        decoder = self._loop.threads.spawn("video", partial(self._keep_decoding, video, backlog), is_awaited=False)
         try:
             for packet in self._paced(packets, video) if is_recording else packets:
                 if self._stopped.is_set():

@@ -1,1 +1,1 @@
-"""The threads that load models, decode pictures, and run stages and codecs."""
+"""The threads and processes that load models, decode pictures, and run stages and codecs."""

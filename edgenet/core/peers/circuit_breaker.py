@@ -1,9 +1,9 @@
-"""Failures in a row put a node on the bench, for longer each time. One success clears its record."""
+"""Failures in a row open the breaker, for longer each time. One success closes it and clears its record."""
 
 import math
 
-STRIKES = 3
-FIRST_BENCH_MS, LONGEST_BENCH_MS = 500.0, 8000.0
+MAX_FAILURES = 3
+FIRST_OPEN_MS, LONGEST_OPEN_MS = 500.0, 8000.0
 
 
 class CircuitBreaker:
@@ -11,21 +11,21 @@ class CircuitBreaker:
         self.worked()
 
     def worked(self) -> None:
-        self._strikes, self._bench_ms, self._until_ms = 0, FIRST_BENCH_MS, -math.inf
+        self._failures, self._open_ms, self._until_ms = 0, FIRST_OPEN_MS, -math.inf
 
     def failed(self, now_ms: float) -> None:
-        self._strikes += 1
+        self._failures += 1
         self.tried(now_ms)
 
     def tried(self, now_ms: float) -> None:
-        """Off the bench, it gets one try before it goes back there."""
-        if self._strikes >= STRIKES and not self.is_open(now_ms):
-            self._until_ms = now_ms + self._bench_ms
-            self._bench_ms = min(LONGEST_BENCH_MS, 2 * self._bench_ms)
+        """When its time is up, the breaker allows one try and then opens again."""
+        if self.is_tripped and not self.is_open(now_ms):
+            self._until_ms = now_ms + self._open_ms
+            self._open_ms = min(LONGEST_OPEN_MS, 2 * self._open_ms)
 
     def is_open(self, now_ms: float) -> bool:
         return now_ms < self._until_ms
 
     @property
     def is_tripped(self) -> bool:
-        return self._strikes >= STRIKES
+        return self._failures >= MAX_FAILURES

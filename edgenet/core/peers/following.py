@@ -13,7 +13,7 @@ MAX_SILENT = 256
 
 class Following:
     def __init__(self, topology: Topology, node: str, chance: random.Random, now_ms: float) -> None:
-        self._topology, self._is_ring = topology, topology.file.shape == "ring"
+        self.topology, self._is_ring = topology, topology.file.shape == "ring"
         self._order = topology.receivers(node)
         self._since_ms: dict[str, float] = {}
         # In order of preference.
@@ -30,13 +30,13 @@ class Following:
         """
         if spare and not self._is_ring:
             self._to_the_end([spare])
-        lacking = dict.fromkeys(range(self._topology.stage_count), RING_HOLDERS if self._is_ring else HOLDERS)
+        lacking = dict.fromkeys(range(self.topology.stage_count), RING_HOLDERS if self._is_ring else HOLDERS)
         names: list[str] = []
         silent: list[str] = []
         for name in self._order:
             if not lacking or len(silent) >= MAX_SILENT:
                 break
-            if wanted := lacking.keys() & self._topology.stages(name):
+            if wanted := lacking.keys() & self.topology.stages(name):
                 names.append(name)
                 if is_live(name) or self._since_ms.get(name, now_ms) >= since_ms:
                     lacking = {stage: left for stage, count in lacking.items() if (left := count - (stage in wanted))}

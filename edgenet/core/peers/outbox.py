@@ -1,17 +1,15 @@
-"""Takes tokens from the output queue to peers: where a dispatcher placed them, or else by the thesis's rules."""
+"""Takes tokens from the output queue to peers, as soon as they are packed and an edge has room."""
 
-import math
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from edgenet.core.execution.queues import Job, JobQueue
+from edgenet.core.context import Context
+from edgenet.core.execution.queues import Job
+from edgenet.core.models import Models
 from edgenet.core.peers.exchange import Exchange
-from edgenet.core.peers.table import Peer
+from edgenet.core.peers.peer import Route
 from edgenet.core.requests.table import Requests
-from edgenet.core.scheduling.dispatcher import Dispatcher
-from edgenet.core.scheduling.thesis import ThesisScheduler
 from edgenet.wire.messages import Token
 from edgenet.wire.results import Reason
 
@@ -19,78 +17,76 @@ from edgenet.wire.results import Reason
 class Outbox:
     def __init__(
         self,
-        stages: Collection[int],
-        inputs: JobQueue,
-        outputs: JobQueue,
+        context: Context,
+        models: Models,
         exchange: Exchange,
         requests: Requests,
-        scheduler: ThesisScheduler,
-        dispatcher: Dispatcher | None,
-        counts: Counter[str],
         abandon: Callable[[Token, Reason, float], None],
     ) -> None:
-        self._stages, self._inputs, self._outputs = stages, inputs, outputs
-        self._exchange, self._requests, self._counts, self._abandon = exchange, requests, counts, abandon
-        self._scheduler, self._dispatcher = scheduler, dispatcher
+        self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
+        self._models, self._exchange, self._requests = models, exchange, requests
+        self._counts, self._abandon = context.counts, abandon
 
-    def send(self, running: Job | None, now_ms: float) -> None:
+    def send(self, now_ms: float) -> None:
         if not self._outputs:
             return
-        blocked: set[int] = set()
+        # The stages whose first job in the queue cannot leave, and so keeps the others behind it.
+        blocked: set[tuple[str, int]] = set()
         for job in list(self._outputs):
-            if job.stage in blocked or job is running:
+            model, stage = job.model, job.stage
+            if job.is_busy or (model, stage) in blocked:
                 continue
-            holds = job.stage in self._stages
-            hops = [peer for peer in self._exchange.peers.hops(job.stage) if job.size <= peer.state.max_token_bytes]
-            if not hops and not holds:
+            is_held = stage in self._models[model].stages
+            routes = [route for route in self._peers.hops(model, stage) if job.size <= route.state.max_token_bytes]
+            if not routes and not is_held:
                 self._outputs.remove(job)
                 self._abandon(job.token, Reason.NO_ROUTE, now_ms)
             elif job.target:
-                self._send_as_planned(job, hops, now_ms)
-            elif not hops and not self._inputs.full:
-                self._outputs.remove(job)
-                self._inputs.add(job)
-            elif not (job.size and self._send(job, hops, not holds, now_ms)):
-                blocked.add(job.stage)
+                self._send_to_target(job, routes, is_held, now_ms)
+            elif not routes and not self._inputs.full:
+                self.take_back(job)
+            elif not (job.size and self._send_to_any(job, routes, now_ms)):
+                blocked.add((model, stage))
 
-    def _send_as_planned(self, job: Job, hops: list[Peer], now_ms: float) -> None:
-        peer = next((peer for peer in hops if peer.name == job.target), None)
-        if peer is None and job.stage in self._stages:
-            self._outputs.remove(job)
-            self._inputs.add(job)
-        elif peer is None:
+    def take_back(self, job: Job) -> None:
+        self._outputs.remove(job)
+        self._inputs.add(job)
+
+    def _send_to_target(self, job: Job, routes: list[Route], is_held: bool, now_ms: float) -> None:
+        route = next((route for route in routes if route.peer.name == job.target), None)
+        if route is None and is_held:
+            self.take_back(job)
+        elif route is None:
             job.target = ""
-        elif job.size and peer.writer.has_room(job.size):
-            self._hand_over(job, peer, now_ms)
-        elif job.size:
-            self._exchange.probe(peer, now_ms)
+        elif job.size and self._has_room(route, job, now_ms):
+            self._hand_over(job, route, now_ms)
 
-    def _send(self, job: Job, hops: list[Peer], must_leave: bool, now_ms: float) -> bool:
-        candidates = []
-        for peer in hops:
-            if peer.writer.has_room(job.size):
-                candidates.append(peer.candidate(job.stage, must_leave))
-            else:
-                self._exchange.probe(peer, now_ms)
-        name = self._scheduler.pick(candidates, len(self._outputs))
-        if name is not None:
-            self._hand_over(job, next(peer for peer in hops if peer.name == name), now_ms)
-        return name is not None
+    def _send_to_any(self, job: Job, routes: list[Route], now_ms: float) -> bool:
+        with_room = [route for route in routes if self._has_room(route, job, now_ms)]
+        if route := self._models[job.model].dispatcher.pick(job, with_room):
+            self._hand_over(job, route, now_ms)
+        return route is not None
 
-    def _hand_over(self, job: Job, peer: Peer, now_ms: float) -> None:
+    def _has_room(self, route: Route, job: Job, now_ms: float) -> bool:
+        """If not, this asks the peer for credit."""
+        if not (has_room := route.writer.has_room(job.size)):
+            self._exchange.membership.probe(route, now_ms)
+        return has_room
+
+    def _hand_over(self, job: Job, route: Route, now_ms: float) -> None:
         self._outputs.remove(job)
         if not self._requests.wants(job, now_ms):
             self._counts["stale_token"] += 1
             return
-        arrival_ms = self._dispatcher.sent(job, peer, now_ms) if self._dispatcher else now_ms
-        remaining_ms = max(0.0, float(job.expires_ms - arrival_ms))
-        self._exchange.send_token(peer, replace(job.token, remaining_ms=remaining_ms))
+        dispatcher, peer = self._models[job.model].dispatcher, route.peer
+        remaining_ms = max(0.0, float(job.expires_ms - dispatcher.sent(job, route, now_ms)))
+        self._exchange.send_token(route, replace(job.token, remaining_ms=remaining_ms))
         self._counts["tokens_out"] += 1
         self._counts[f"sent_{job.codec}"] += 1
         if request := self._requests.of(job.token):
-            checkpoint = Job(replace(job.token, tensors=()), job.expires_ms, job.data, codec=job.codec)
-            request.checkpoint, request.sent_to, request.sent_ms = checkpoint, peer.name, now_ms
-            request.overdue_ms = self._dispatcher.overdue_ms(job, peer, now_ms) if self._dispatcher else math.inf
+            request.checkpoint = Job(replace(job.token, tensors=()), job.expires_ms, job.data, codec=job.codec)
+            request.sent_to, request.sent_ms = peer.name, now_ms
+            request.overdue_ms = dispatcher.overdue_ms(job, route, now_ms)
             peer.breaker.tried(now_ms)
             if peer.breaker.is_tripped:
-                self._exchange.peers.judge(peer, now_ms)
+                self._peers.judge(route, now_ms)

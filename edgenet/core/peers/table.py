@@ -1,23 +1,17 @@
-"""What this node knows of the others: who is alive, on which broker, how loaded, and how far away."""
+"""What this node knows of the others: who is alive, which models each runs, and where a token may go."""
 
+import itertools
+import math
 import random
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
-from edgenet.core.peers.circuit_breaker import CircuitBreaker
 from edgenet.core.peers.following import Following
-from edgenet.core.scheduling.thesis import Candidate
+from edgenet.core.peers.peer import MIN_SILENCE_MS, Peer, Route
 from edgenet.edge.writer import EdgeWriter
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State
 
-LINK_WINDOW_MS = 5000.0  # The thesis's moving average.
-# Where pings are rare, one that met a pause must not stand alone.
-LEAST_TRIPS = 3
-MIN_SILENCE_MS = 1000.0
 SILENT_PERIODS = 3.5
-REFILL_MS = 100.0
 # How often a node in a large fleet looks at whom it follows, in silences; and the backlog at which it tries another.
 REVIEW_SILENCES = 2
 BUSY_MS = 100.0
@@ -28,151 +22,93 @@ def silence_ms(gossip_ms: float) -> float:
     return max(MIN_SILENCE_MS, SILENT_PERIODS * gossip_ms)
 
 
-@dataclass(eq=False)
-class Peer:
-    name: str
-    state: State
-    writer: EdgeWriter
-    queued: tuple[int, ...] = ()
-    heard_ms: dict[int, float] = field(default_factory=dict)
-    round_trips: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))
-    # Of pings with no padding, which only a dispatcher sends.
-    bare_trips: deque[float] = field(default_factory=lambda: deque(maxlen=8))
-    pinged_ms: float = float("-inf")
-    # Its link looks too slow to be used, and so is worth timing again soon.
-    is_doubted: bool = False
-    # One way, for a small message and for each further byte.
-    latency_ms: float = 0.0
-    ms_per_byte: float = 0.0
-    # When it will have worked off what it has, and when its link will be free.
-    busy_until_ms: float = float("-inf")
-    link_free_ms: float = float("-inf")
-    # By how much its reports have lately exceeded that: the work that others keep giving it.
-    foreign_ms: float = 0.0
-    reported_ms: float = float("-inf")
-    breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
-    sent_tokens: int = 0
-    sent_bytes: int = 0
-    # Why it gets no work that could go elsewhere, as the rest of a sentence.
-    fault: str = ""
-    # How many brokers have been given up on, because nothing sent through them was answered; and when the last.
-    detours: int = 0
-    detoured_ms: float = float("-inf")
-    # When each token that was sent there arrives, and the work that it brings.
-    _on_the_way: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=256))
-
-    @property
-    def broker(self) -> int:
-        """The first in file order on which it was lately heard. Keeping to one keeps an edge in order."""
-        return sorted(self.heard_ms)[self.detours % len(self.heard_ms)] if self.detours else min(self.heard_ms)
-
-    def fault_at(self, now_ms: float) -> str:
-        if self.state.draining:
-            return "is about to stop"
-        if self.state.ailing:
-            return "reports that its stages fail or hang"
-        if now_ms - self.writer.asked_ms > MIN_SILENCE_MS:
-            return "does not answer on its work topic: the link to it is too slow or down, or an ACL denies it"
-        return "keeps losing or failing tokens" if self.breaker.is_open(now_ms) else ""
-
-    @property
-    def link_ms(self) -> float:
-        return sum(ms for _, ms in self.round_trips) / max(1, len(self.round_trips))
-
-    @property
-    def is_well_timed(self) -> bool:
-        return len(self.round_trips) >= LEAST_TRIPS and not self.is_doubted
-
-    @property
-    def compute_ms(self) -> float:
-        timed = [ms for ms in self.state.stage_ms if ms]
-        return sum(timed) / max(1, len(timed))
-
-    def timed_link(self, round_trip_ms: float, size: int, now_ms: float) -> None:
-        if not size:
-            self.bare_trips.append(round_trip_ms)
-            self.latency_ms = min(self.bare_trips) / 2
-            return
-        self.round_trips.append((now_ms, round_trip_ms))
-        self.is_doubted = False
-        while len(self.round_trips) > LEAST_TRIPS and self.round_trips[0][0] < now_ms - LINK_WINDOW_MS:
-            self.round_trips.popleft()
-        # The quickest of each kind, because waiting only ever adds to a round trip.
-        self.ms_per_byte = max(0.0, min(ms for _, ms in self.round_trips) - 2 * self.latency_ms) / size
-
-    def expect(self, arrival_ms: float, work_ms: float) -> None:
-        self._on_the_way.append((arrival_ms, work_ms))
-        self.busy_until_ms = max(self.busy_until_ms, arrival_ms) + work_ms
-
-    def all_arrived(self, now_ms: float) -> None:
-        self.link_free_ms = min(self.link_free_ms, now_ms)
-        while self._on_the_way and self._on_the_way[-1][0] > now_ms:
-            self._on_the_way.pop()
-
-    def backlog_ms(self, now_ms: float) -> float:
-        """What it had is being worked off, while others fill it again as they have lately."""
-        return max(0.0, self.busy_until_ms - now_ms) + max(0.0, self.foreign_ms) * min(
-            1.0, (now_ms - self.reported_ms) / REFILL_MS
-        )
-
-    def reported(self, backlog_ms: float | None, now_ms: float) -> None:
-        """Its report cannot count the tokens that had not reached it when it was made."""
-        if backlog_ms is None:
-            return
-        made_ms = now_ms - self.latency_ms
-        while self._on_the_way and self._on_the_way[0][0] <= made_ms:
-            self._on_the_way.popleft()
-        coming_ms = sum(work_ms for _, work_ms in self._on_the_way)
-        expected_ms = max(0.0, self.busy_until_ms - coming_ms - made_ms)
-        self.foreign_ms += 0.5 * (min(backlog_ms, backlog_ms - expected_ms) - self.foreign_ms)
-        self.busy_until_ms, self.reported_ms = made_ms + backlog_ms, made_ms
-        for arrival_ms, work_ms in self._on_the_way:
-            self.busy_until_ms = max(self.busy_until_ms, arrival_ms) + work_ms
-
-    def candidate(self, stage: int, must_leave: bool) -> Candidate:
-        # Count our own sends now: the peer's next report is up to a gossip period away.
-        on_the_way = self.writer.unconfirmed
-        starved = must_leave and not any(self.queued[stage : stage + 1]) and stage not in on_the_way
-        return Candidate(self.name, sum(self.queued) + len(on_the_way), self.compute_ms, self.link_ms, starved)
-
-
 class PeerTable:
     """Holds live peers only: a reading that expires takes its peer with it."""
 
-    def __init__(
-        self, topology: Topology, node: str, boot: str, model: str, chance: random.Random, now_ms: float
-    ) -> None:
-        self._node, self._boot, self._model = node, boot, model
+    def __init__(self, topology: Topology, node: str, boot: str, chance: random.Random, now_ms: float) -> None:
+        self._node, self._boot, self._is_large = node, boot, topology.is_large
         self._live: dict[str, Peer] = {}
-        self._hops: dict[int, list[Peer]] = {}
-        self._streams = 0
-        self._reviewed_ms = now_ms
+        self.get = self._live.get
+        # For each of this node's models, its topology and the nodes that it may pass work to.
+        self._topologies: dict[str, Topology] = {}
+        self._receivers: dict[str, frozenset[str]] = {}
+        self._preferred = ""
+        self._hops: dict[tuple[str, int], list[Route]] = {}
+        self._streams = itertools.count(1)
+        self._reviewed_ms, self._uplink_free_ms = now_ms, -math.inf
         self.following = Following(topology, node, chance, now_ms)
-        self.tune(topology)
-
-    def tune(self, topology: Topology) -> None:
-        self._topology = topology
-        self.receivers = frozenset(() if topology.policy.scheduler == "local" else self.following.names)
-        self._hops.clear()
 
     def __iter__(self) -> Iterator[Peer]:
         return iter(list(self._live.values()))
 
-    def get(self, name: str) -> Peer | None:
-        return self._live.get(name)
+    # This node's models
+
+    def serve(self, model: str, topology: Topology) -> None:
+        self._topologies[model] = topology
+        self._receivers[model] = frozenset(() if topology.policy.scheduler == "local" else self.following.names)
+        self._hops.clear()
+
+    def prefer(self, model: str) -> None:
+        """A node of a large fleet follows the peers that are of use to this model."""
+        self._preferred, self.following.topology = model, self._topologies[model]
+
+    def stop_serving(self, model: str) -> None:
+        del self._topologies[model], self._receivers[model]
+        self._hops.clear()
+        # The peers will close these edges as idle, so the credit must not outlast the model.
+        for route in self.routes(model):
+            route.writer, route.fault = self._writer(model), ""
+
+    # Peers and their routes
 
     def listens_to(self, name: str) -> bool:
-        return not self._topology.is_large or name in self.following.names
+        return not self._is_large or name in self.following.names
 
     def add(self, name: str, state: State) -> Peer:
-        self._streams += 1
-        self._live[name] = Peer(name, state, EdgeWriter(f"{self._boot}.{self._streams}.{self._model}"))
-        self._hops.clear()
+        self._live[name] = Peer(name, state)
         return self._live[name]
 
     def remove(self, peer: Peer) -> None:
         del self._live[peer.name]
         self._hops.clear()
+
+    def update_routes(self, peer: Peer, state: State) -> list[str]:
+        """From gossip that is no older than any heard before. Returns the models that the peer no longer runs."""
+        gone = [model for model in peer.routes if model != state.model and model not in state.models]
+        if gone or state.model not in peer.routes:
+            self._hops.clear()
+        for model in gone:
+            del peer.routes[model]
+        if state.model not in peer.routes:
+            peer.routes[state.model] = Route(peer, state, self._writer(state.model))
+        return gone
+
+    def _writer(self, model: str) -> EdgeWriter:
+        return EdgeWriter(f"{self._boot}.{next(self._streams)}.{model}")
+
+    def route(self, name: str, model: str) -> Route | None:
+        peer = self._live.get(name)
+        return peer.routes.get(model) if peer else None
+
+    def routes(self, model: str) -> list[Route]:
+        return [peer.routes[model] for peer in self._live.values() if model in peer.routes]
+
+    def uses(self, route: Route) -> bool:
+        return route.peer.name in self._receivers.get(route.state.model, ())
+
+    def hops(self, model: str, stage: int) -> list[Route]:
+        """Where a token for this stage may go. A route with a fault is a last resort."""
+        if (model, stage) not in self._hops:
+            topology = self._topologies[model]
+            able = {one.peer.name: one for one in self.routes(model) if self.uses(one) and stage in one.state.stages}
+            names = {name for name, route in able.items() if not route.fault}
+            if not names and stage not in topology.stages(self._node):
+                names = {name for name, route in able.items() if not route.state.draining}
+            hops = topology.next_hops(self._node, names.__contains__, self.following.names)
+            self._hops[model, stage] = [able[name] for name in hops]
+        return self._hops[model, stage]
+
+    # Health
 
     def silent(self, now_ms: float) -> list[Peer]:
         """Forgets the brokers on which a peer has gone quiet, and returns the peers that are left with none."""
@@ -181,54 +117,83 @@ class PeerTable:
             peer.heard_ms = {broker: at_ms for broker, at_ms in peer.heard_ms.items() if at_ms >= since_ms}
         return [peer for peer in self._live.values() if not peer.heard_ms]
 
-    def judge(self, peer: Peer, now_ms: float) -> bool:
+    def judge(self, route: Route, now_ms: float) -> bool:
         """True if its fault has changed."""
-        if now_ms - max(peer.writer.asked_ms, peer.detoured_ms) > MIN_SILENCE_MS / 2:
+        peer = route.peer
+        if now_ms - max(route.writer.asked_ms, peer.detoured_ms) > MIN_SILENCE_MS / 2:
             peer.detours, peer.detoured_ms = peer.detours + 1, now_ms
-        before, peer.fault = peer.fault, peer.fault_at(now_ms)
-        if peer.fault != before:
+        before, route.fault = route.fault, route.fault_at(now_ms)
+        if route.fault != before:
             self._hops.clear()
-        return peer.fault != before
+        return route.fault != before
 
     def review(self, now_ms: float) -> bool:
         """In a large fleet, swaps the silent and the busiest for others. True if those that it follows have changed."""
-        period_ms = silence_ms(self._topology.policy.gossip_ms)
-        if not self._topology.is_large or now_ms - self._reviewed_ms < REVIEW_SILENCES * period_ms:
+        period_ms = silence_ms(self.following.topology.policy.gossip_ms)
+        if not self._is_large or now_ms - self._reviewed_ms < REVIEW_SILENCES * period_ms:
             return False
         self._reviewed_ms = now_ms
-        fit = {peer.name: peer.state.backlog_ms for peer in self if not peer.fault and peer.state.model == self._model}
+        fit = {route.peer.name: route.state.backlog_ms for route in self.routes(self._preferred) if not route.fault}
         spare = max((name for name in fit if fit[name] > BUSY_MS), key=fit.__getitem__, default=None)
         if not self.following.review(fit.__contains__, spare, now_ms - period_ms, now_ms):
             return False
-        self._live = {name: peer for name, peer in self._live.items() if self.listens_to(name)}
-        self.tune(self._topology)
+        for peer in self:
+            if not self.listens_to(peer.name):
+                self.remove(peer)
+        for model, topology in self._topologies.items():
+            self.serve(model, topology)
         return True
 
-    def hops(self, stage: int) -> list[Peer]:
-        """The live peers that a token for this stage may go to. One with a fault is a last resort."""
-        if stage not in self._hops:
-            able = {peer.name: peer for peer in self if self.uses(peer) and stage in peer.state.stages}
-            names = {name for name, peer in able.items() if not peer.fault}
-            if not names and stage not in self._topology.stages(self._node):
-                names = {name for name, peer in able.items() if not peer.state.draining}
-            hops = self._topology.next_hops(self._node, names.__contains__, self.following.names)
-            self._hops[stage] = [able[name] for name in hops]
-        return self._hops[stage]
+    def missing(self, model: str) -> list[str]:
+        """The nodes that this one may pass work to, and cannot yet. A node that runs another model never will."""
+        return sorted(self._receivers[model].difference(self._live).union(self.unlinked(model)))
 
-    def uses(self, peer: Peer) -> bool:
-        return peer.name in self.receivers and peer.state.model == self._model
+    def unlinked(self, model: str) -> list[str]:
+        """Those of them that are known to run the model."""
+        names = []
+        for peer in self._live.values():
+            route = peer.routes.get(model)
+            is_closed = (
+                not route.writer.open if route else any(model in one.state.models for one in peer.routes.values())
+            )
+            if is_closed and peer.name in self._receivers[model]:
+                names.append(peer.name)
+        return names
+
+    # Links
+
+    def _uplink_ms_per_byte(self) -> float:
+        """A hop crosses this node's link and the peer's, so its own takes at most half of the quickest hop's time."""
+        return min((peer.ms_per_byte for peer in self._live.values() if peer.round_trips), default=0.0) / 2
+
+    def uplink_wait_ms(self, waiting_bytes: float, now_ms: float) -> float:
+        """Until this node's own link has carried what was sent, and so many bytes more."""
+        waiting_ms = waiting_bytes and waiting_bytes * self._uplink_ms_per_byte()
+        return max(0.0, self._uplink_free_ms - now_ms) + waiting_ms
+
+    def book_link(self, peer: Peer, size: int, now_ms: float) -> float:
+        """For a token that leaves now. Returns when it should arrive."""
+        self._uplink_free_ms = max(now_ms, self._uplink_free_ms) + size * self._uplink_ms_per_byte()
+        peer.link_free_ms = max(now_ms, peer.link_free_ms) + size * peer.ms_per_byte / 2
+        return max(peer.link_free_ms, self._uplink_free_ms, now_ms + size * peer.ms_per_byte) + peer.latency_ms
+
+    def free_links(self, now_ms: float) -> None:
+        """A bad spell of the network must not leave a link booked for tokens that have long since arrived or gone."""
+        quiet = [peer for peer in self if not any(route.writer.unconfirmed for route in peer.routes.values())]
+        for peer in quiet:
+            peer.all_arrived(now_ms)
+        if len(quiet) == len(self._live):
+            self._uplink_free_ms = min(self._uplink_free_ms, now_ms)
 
     def longest_wait_ms(self) -> float:
         """What one stage could take at the back of the longest queue."""
-        waits = (one.state.backlog_ms + (one.state.output_queue + 1) * one.compute_ms + one.link_ms for one in self)
+        routes = (route for peer in self._live.values() for route in peer.routes.values())
+        waits = (
+            one.state.backlog_ms + (one.state.output_queue + 1) * one.compute_ms + one.peer.link_ms for one in routes
+        )
         return max(waits, default=0.0)
 
-    def hops_ms(self, size: float) -> dict[str, float]:
+    def hops_ms(self, model: str, size: float) -> dict[str, float]:
         """How long a token would take to each peer, with nothing ahead of it."""
-        timed = [peer for peer in self if self.uses(peer) and peer.round_trips][:64]
+        timed = [route.peer for route in self.routes(model) if self.uses(route) and route.peer.round_trips][:64]
         return {peer.name: round(peer.latency_ms + size * peer.ms_per_byte, 3) for peer in timed}
-
-    def missing(self) -> list[str]:
-        """The nodes that this one may pass work to, and cannot yet."""
-        ready = {peer.name for peer in self._live.values() if peer.writer.open or not self.uses(peer)}
-        return sorted(self.receivers - ready)

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from edgenet.core.execution.queues import Job
 from edgenet.core.peers.table import PeerTable
 from edgenet.core.requests.table import Request, Requests
+from edgenet.tasks.task import Task
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import Answer
 from edgenet.wire.results import Reason
-from edgenet.wire.tensors import Tensors
+from edgenet.wire.tensors import Malformed, Tensors
 
 MAX_FAILURES = 3
 MIN_PATIENCE_MS = 1000.0
@@ -27,6 +28,8 @@ class Attempts:
         request = self._requests.get(answer.boot, answer.request)
         if request is None:
             self._counts["late_answer"] += 1
+        elif not _is_sound(answer, outputs, request.model.task):
+            self._counts["malformed"] += 1
         elif answer.refused is None:
             self.on_return(request, now_ms)
             self._requests.answer(request, answer.best, answer.path, outputs, now_ms)
@@ -61,9 +64,10 @@ class Attempts:
         if peer := self._peers.get(request.sent_to):
             peer.breaker.failed(now_ms)
 
-    def on_peer_lost(self, name: str) -> None:
+    def on_peer_lost(self, name: str, model: str | None) -> None:
+        """With a model, the peer is still there but no longer runs that one."""
         for request in self._requests:
-            if request.sent_to == name:
+            if request.sent_to == name and model in (None, request.model.id):
                 self._retry(request)
 
     def _retry(self, request: Request) -> None:
@@ -83,3 +87,12 @@ class Attempts:
             if request.checkpoint and now_ms > min(request.sent_ms + patience_ms, request.overdue_ms):
                 self._blame(request, now_ms)
                 self._retry(request)
+
+
+def _is_sound(answer: Answer, outputs: Tensors | None, task: Task) -> bool:
+    try:
+        if answer.best:
+            task.check(answer.best)
+    except Malformed:
+        return False
+    return answer.refused is not None or task.is_answer(answer.best, outputs)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from edgenet.core import events as ev
+from edgenet.core.models import Models
 from edgenet.core.requests.table import Requests
 from edgenet.wire.results import Reason
 
@@ -14,8 +15,8 @@ MAX_HELD_BYTES = 256 << 20
 
 
 class Intake:
-    def __init__(self, requests: Requests, emit: Callable[[ev.Instruction], None]) -> None:
-        self._requests, self._emit = requests, emit
+    def __init__(self, requests: Requests, models: Models, emit: Callable[[ev.Instruction], None]) -> None:
+        self._requests, self._models, self._emit = requests, models, emit
         # The newest frame of each live stream. Streams take turns with each other, and with the inputs below.
         self.frames: dict[str, ev.InputArrived] = {}
         self._frame_is_next = True
@@ -32,7 +33,7 @@ class Intake:
 
     def admits(self, arrival: ev.InputArrived, obstacle: Reason | None, now_ms: float) -> bool:
         """True if it is to start now. Otherwise it waits here, or has had its result."""
-        if arrival.stream is not None and not arrival.fault:
+        if arrival.is_live and not arrival.fault:
             if skipped := arrival if self.is_closed else self.frames.get(arrival.stream):
                 self._emit(ev.Skip(skipped.ticket))
             if not self.is_closed:
@@ -46,14 +47,14 @@ class Intake:
                 return False
             obstacle = Reason.QUEUE_FULL
         if fault := fault or ((obstacle, None) if obstacle else None):
-            self._requests.close(self._requests.open(arrival, now_ms), now_ms, *fault)
+            self._requests.close(self._requests.open(arrival, self._models.current, now_ms), now_ms, *fault)
         return fault is None
 
     def take(self) -> ev.InputArrived:
         first = self.first
         assert first is not None, "nothing waits"
-        self._frame_is_next = first.stream is None
-        if first.stream is not None:
+        self._frame_is_next = not first.is_live
+        if first.is_live:
             return self.frames.pop(first.stream)
         self._waiting_bytes -= first.size
         return self._waiting.popleft()
@@ -66,6 +67,6 @@ class Intake:
         self.is_closed = True
         self.skip_frames(math.inf)
         while self._waiting:
-            self._requests.open(self.take(), now_ms)
+            self._requests.open(self.take(), self._models.current, now_ms)
         for request in self._requests:
             self._requests.close(request, now_ms, Reason.STOPPED)

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 
 from edgenet.core.events import Deliver, InputArrived, Instruction
 from edgenet.core.execution.queues import Job
-from edgenet.core.peers.exchange import Identity
-from edgenet.topology.fleet import Topology
+from edgenet.core.identity import Identity
+from edgenet.core.models import Model
 from edgenet.wire.messages import Token, Verdict
-from edgenet.wire.results import Reason, Result, answer_fields
+from edgenet.wire.results import Reason, Result
 from edgenet.wire.tensors import Tensors
-
-EARLY_MS = 8.0
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +21,11 @@ class Request:
     number: int
     ticket: object
     name: str
+    # It keeps this model to its end.
+    model: Model
+    # Its stream, and its place among that stream's requests.
+    stream: str
+    turn: int
     arrived_ms: float
     expires_ms: float
     size: int
@@ -49,17 +52,9 @@ class Requests:
         self._me, self._counts, self._emit = me, counts, emit
         self._open: dict[int, Request] = {}
         self._expiries: list[tuple[float, int]] = []
-        self.numbers = itertools.count()
+        self._numbers = itertools.count()
+        self._turns: Counter[str] = Counter()
         self.held_bytes = 0
-
-    def tune(self, topology: Topology) -> None:
-        deadline_ms = topology.deadline_ms
-        # A dispatcher ends a request just ahead of its deadline, so that the best answer so far is still on time.
-        self.life_ms = (
-            deadline_ms - topology.schedules_by_time * min(EARLY_MS, deadline_ms / 20)
-            or topology.policy.give_up_s * 1000
-        )
-        self.expiry_reason = Reason.DEADLINE if deadline_ms else Reason.GAVE_UP
 
     def __len__(self) -> int:
         return len(self._open)
@@ -71,7 +66,8 @@ class Requests:
         return self._open.get(number) if boot == self._me.boot else None
 
     def of(self, token: Token) -> Request | None:
-        return self.get(token.boot, token.request) if token.origin == self._me.node else None
+        request = self.get(token.boot, token.request) if token.origin == self._me.node else None
+        return request if request and request.model.id == token.model else None
 
     def wants(self, job: Job, now_ms: float) -> bool:
         if job.token.origin != self._me.node:
@@ -79,12 +75,14 @@ class Requests:
         request = self.of(job.token)
         return request is not None and request.attempt == job.token.attempt
 
-    def open(self, arrival: InputArrived, now_ms: float) -> Request:
-        arrived_ms = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms
+    def open(self, arrival: InputArrived, model: Model, now_ms: float) -> Request:
+        arrived_ms, stream = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms, arrival.stream
+        number, turn, expires_ms = next(self._numbers), self._turns[stream], arrived_ms + model.life_ms
         request = Request(
-            next(self.numbers), arrival.ticket, arrival.name, arrived_ms, arrived_ms + self.life_ms, arrival.size
+            number, arrival.ticket, arrival.name, model, stream, turn, arrived_ms, expires_ms, arrival.size
         )
-        self.held_bytes += arrival.size
+        self._turns[stream] += 1
+        self.held_bytes += request.size
         self._open[request.number] = request
         heapq.heappush(self._expiries, (request.expires_ms, request.number))
         return request
@@ -97,7 +95,8 @@ class Requests:
 
     def expire(self, now_ms: float) -> None:
         while self.next_expiry_ms <= now_ms:
-            self.close(self._open[self._expiries[0][1]], now_ms, self.expiry_reason)
+            request = self._open[self._expiries[0][1]]
+            self.close(request, now_ms, request.model.expiry_reason)
 
     def answer(
         self, request: Request, verdict: Verdict | None, path: tuple[str, ...], outputs: Tensors | None, now_ms: float
@@ -117,11 +116,10 @@ class Requests:
             status="ok" if reason is None else "degraded" if best else reason.status,
             reason=reason.value if reason else None,
             detail=detail,
-            **answer_fields(best, self._me.labels),
-            outputs=None if request.outputs is None else dict(request.outputs),
+            **request.model.task.fields(best, request.outputs),
             path=request.path,
             latency_ms=round(now_ms - request.arrived_ms, 3),
-            model=self._me.model,
+            model=request.model.id,
             node=self._me.node,
         )
-        self._emit(Deliver(request.ticket, result, request.number))
+        self._emit(Deliver(request.ticket, result, request.stream, request.turn))

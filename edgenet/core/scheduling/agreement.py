@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from edgenet.core.scheduling.thresholds import ThresholdTable
 from edgenet.wire.messages import Verdict
@@ -16,8 +16,8 @@ DOUBT, LIKELY, CERTAIN = 1.5, 3.5, 9.0
 
 
 class Agreement:
-    def __init__(self, table: ThresholdTable, wanted: float) -> None:
-        self._table, self._wanted = table, wanted
+    def __init__(self, table: ThresholdTable, wanted: float, agree: Callable[[Verdict, Verdict], bool]) -> None:
+        self._table, self._wanted, self._agree = table, wanted, agree
         # For each audited input, whether each row's answer would have been the last exit's.
         self._audits: deque[list[bool]] = deque(maxlen=WINDOW)
         self._row = len(table.rows) - 1
@@ -36,7 +36,7 @@ class Agreement:
 
     def add(self, verdicts: Sequence[Verdict | None]) -> bool:
         """Takes what every exit said of one input. True if the scene has changed, and the older audits are dropped."""
-        self._audits.append([_agrees(verdicts, thresholds) for thresholds in self._table.rows])
+        self._audits.append([self._agrees(verdicts, thresholds) for thresholds in self._table.rows])
         audits = list(self._audits)
         self._row = self._lowest_row(audits)
         evidence, since = _change([audit[self._row] for audit in audits])
@@ -48,6 +48,11 @@ class Agreement:
         self.measured = sum(audit[self._row] for audit in self._audits) / len(self._audits) if is_known else None
         self.is_in_doubt = not is_known or evidence > DOUBT
         return evidence > CERTAIN
+
+    def _agrees(self, verdicts: Sequence[Verdict | None], thresholds: Sequence[float]) -> bool:
+        pairs, last = zip(verdicts, thresholds, strict=False), verdicts[-1]
+        taken = next((one for one, high in pairs if one and one.confidence > high), last)
+        return taken is not None and last is not None and self._agree(taken, last)
 
     def _lowest_row(self, audits: Sequence[list[bool]]) -> int:
         count, row = len(audits), len(self._table.rows) - 1
@@ -69,12 +74,6 @@ def _change(agreed: Sequence[bool]) -> tuple[float, int]:
         usual += _error(usual, older)
         best = max(best, (wrong * math.log(CHANGE) - since * math.log(1 + (CHANGE - 1) * usual), since))
     return best
-
-
-def _agrees(verdicts: Sequence[Verdict | None], thresholds: Sequence[float]) -> bool:
-    last = verdicts[-1]
-    taken = next((one for one, high in zip(verdicts, thresholds, strict=False) if one and one.confidence > high), last)
-    return taken is not None and last is not None and taken.label == last.label
 
 
 def _error(share: float, count: int) -> float:

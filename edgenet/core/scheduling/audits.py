@@ -27,21 +27,23 @@ class Audits:
         self._share = URGENT_SHARE if is_overloaded and self.agreement.is_in_doubt else BUSY_SHARE
         self._owed_ms = min(elapsed_ms, self._owed_ms + self._share * elapsed_ms)
 
-    def start(self, is_idle: bool) -> ev.RunStage | None:
+    def start(self, is_idle: bool) -> tuple[int, ev.Handle] | None:
+        """The stage to run next and its input, if an audit's turn has come."""
         if not is_idle and self._owed_ms <= 0:
             return None
         if self._data is None:
             self._data, self._next, self._verdicts = self._next, None, []
-        return None if self._data is None else ev.RunStage(len(self._verdicts), self._data)
+        return None if self._data is None else (len(self._verdicts), ev.Handle(self._data))
 
-    def end(self, event: ev.StageFinished | ev.WorkFailed, is_idle: bool) -> list[ev.Instruction]:
+    def end(self, outcome: ev.Outcome | None, is_idle: bool) -> list[ev.Instruction]:
+        """None if the worker was lost."""
         self._data = None
-        if isinstance(event, ev.WorkFailed):
+        if not isinstance(outcome, ev.Ran):
             return []
-        self._owed_ms -= 0 if is_idle else (1 - self._share) * event.elapsed_ms
-        self._verdicts.append(event.verdict)
+        self._owed_ms -= 0 if is_idle else (1 - self._share) * (outcome.unpack_ms + outcome.elapsed_ms)
+        self._verdicts.append(outcome.verdict)
         if len(self._verdicts) < self._stage_count:
-            self._data = event.data
+            self._data = outcome.data
             return []
         news: list[ev.Instruction] = []
         if self.agreement.add(self._verdicts):

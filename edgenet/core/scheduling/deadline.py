@@ -1,6 +1,6 @@
 """The `deadline` scheduler: go where the answer comes soonest, and ask less of an exit as even that place backs up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from edgenet.core.scheduling.choices import Choice, Step
 from edgenet.core.scheduling.thresholds import ThresholdTable
@@ -22,13 +22,11 @@ class DeadlineScheduler:
         self.table = ThresholdTable(topology)
         self._adapts = topology.policy.adapt == "threshold"
         self._horizon_ms = topology.deadline_ms or DEFAULT_HORIZON_MS
-        # The lowest height that the request in hand allows.
-        self.floor = 0.0
-        # The inputs that this node loses for each millisecond that it spends on something else. 0 if it has time.
-        self.inputs_per_ms = 0.0
 
     def best(self, choices: Sequence[Choice]) -> Choice:
         """A node whose queue is filling counts as slower, which matters where stages are too quick to take time."""
+        if len(choices) == 1:
+            return choices[0]
         return min(
             choices,
             key=lambda one: one.finish_ms + self._horizon_ms * (LOSS_PRICE.get(one.codec or "", 0.0) + 0.02 * one.fill),
@@ -39,17 +37,24 @@ class DeadlineScheduler:
         by_time = (wait_ms / self._horizon_ms - EASY_WAIT) / (HARD_WAIT - EASY_WAIT)
         return min(1.0, max(0.0, by_time, (fill - EASY_FILL) / (HARD_FILL - EASY_FILL)))
 
-    def thresholds(self, wait_ms: float, fill: float) -> Sequence[float]:
-        return self.table.at(max(self.floor, 1 - self.pressure(wait_ms, fill)) if self._adapts else 1.0)
+    def thresholds(self, wait_ms: float, fill: float, floor: float) -> Sequence[float]:
+        return self.table.at(max(floor, 1 - self.pressure(wait_ms, fill)) if self._adapts else 1.0)
 
-    def choose(self, step: Step, choices: Sequence[Choice]) -> Choice | None:
+    def choose(
+        self, step: Step, choices: Sequence[Choice], floor: float, inputs_per_ms: Callable[[], float] = lambda: 0.0
+    ) -> Choice | None:
+        """`floor` is the lowest height in the table of thresholds that the request allows.
+
+        `inputs_per_ms` gives the inputs that this node loses for each millisecond that it spends on something else.
+        """
         best = self.best(choices)
         if step.confidence is None:
             return best
         exit = step.stage - 1
-        if best.codec and self._adapts and step.confidence > self.table.at(self.floor)[exit]:
+        if best.codec and self._adapts and step.confidence > self.table.at(floor)[exit]:
             # Going on here would take still more of this node's time, so only a cheaper encoding is left.
-            paying = [one for one in choices if one.codec and self._pays(step.confidence, one)]
+            rate = inputs_per_ms()
+            paying = [one for one in choices if one.codec and self._pays(step.confidence, one.encode_ms * rate)]
             if not paying:
                 return None
             best = self.best(paying)
@@ -57,10 +62,10 @@ class DeadlineScheduler:
         wait_ms = best.wait_ms * (
             max(1.0, USUALLY_LEFT * self._horizon_ms / max(1.0, step.remaining_ms)) if best.codec else 1.0
         )
-        return None if step.confidence > self.thresholds(wait_ms, best.fill)[exit] else best
+        return None if step.confidence > self.thresholds(wait_ms, best.fill, floor)[exit] else best
 
-    def _pays(self, confidence: float, choice: Choice) -> bool:
+    def _pays(self, confidence: float, inputs_lost: float) -> bool:
         """Whether the later stages add more right answers than the time for encoding would give on other inputs."""
         first, last = self.table.accuracies
         mended = (1 - confidence) * (last - first) / max(1e-6, 1 - first)
-        return mended >= first * choice.encode_ms * self.inputs_per_ms
+        return mended >= first * inputs_lost

@@ -5,7 +5,7 @@ A camera's picture may take longer to decode than to classify, and longer still 
 
 from collections.abc import Mapping
 
-from edgenet.bundle.arrays import held_bytes, is_picture
+from edgenet.bundle.arrays import is_picture
 from edgenet.core.execution.queues import Job
 from edgenet.wire.tensors import CodecCost
 
@@ -25,7 +25,7 @@ class Decoding:
     def took(self, job: Job, ms: float, now_ms: float) -> None:
         self.usual_ms += SMOOTHING * (ms - self.usual_ms)
         if not self._as_copy(job):
-            size = _size_class(job)
+            size = job.input_bytes.bit_length()
             before_ms, _ = self._times.get(size, (ms, now_ms))
             # A first decode is slow, and so is one that meets a pause. A quicker one is believed sooner.
             self._times[size] = before_ms + (SMOOTHING if ms > before_ms else 0.5) * (ms - before_ms), now_ms
@@ -40,7 +40,7 @@ class Decoding:
         """The time to decode it here."""
         if copy := self._as_copy(job):
             return copy.unpack_ms
-        size = _size_class(job)
+        size = job.input_bytes.bit_length()
         if size in self._times or not self._times:
             return self._times.get(size, (0.0,))[0]
         nearest = min(self._times, key=lambda known: abs(known - size))
@@ -59,8 +59,3 @@ class Decoding:
         """Its cost, if it came from a peer as a copy."""
         codec = job.token.tensors[0].codec if job.data is None and job.token.tensors else "raw"
         return None if codec == "raw" else self._costs.get(codec)
-
-
-def _size_class(job: Job) -> int:
-    size = held_bytes(job.data) if job.data is not None else sum(len(tensor.data) for tensor in job.token.tensors)
-    return size.bit_length()

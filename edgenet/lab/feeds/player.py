@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from edgenet.agent.runtime import Runtime
+from edgenet.agent.node import Node
 from edgenet.agent.sinks.delivery import Ticket
 from edgenet.bundle.inputs import printable
 from edgenet.clock import now_ms
@@ -14,10 +14,10 @@ from edgenet.wire.results import Result
 
 class Player:
     def __init__(
-        self, runtime: Runtime, schedule: Schedule, on_result: Callable[[Result], None], run: str | None = None
+        self, node: Node, schedule: Schedule, on_result: Callable[[Result], None], run: str | None = None
     ) -> None:
         """In an operator's `run`, inputs are named as `replay` numbers them."""
-        self._runtime, self._schedule, self._on_result, self._run = runtime, schedule, on_result, run
+        self._node, self._schedule, self._on_result, self._run = node, schedule, on_result, run
         self._answered = threading.Semaphore(0)
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
@@ -35,7 +35,7 @@ class Player:
     def stop(self) -> None:
         """Closes the agent too, which ends the inputs that are still open."""
         self.cancel()
-        self._runtime.close()
+        self._node.close()
         if self._thread:
             self._thread.join()
 
@@ -43,7 +43,7 @@ class Player:
         played = 0
         try:
             for number, arrival in enumerate(self._schedule):
-                if arrival.node == self._runtime.node:
+                if arrival.node == self._node.name:
                     name = f"{self._run}-{number}" if self._run else printable(arrival.name)
                     if not self._offer(name, arrival, start_ms):
                         break
@@ -79,5 +79,5 @@ class Player:
         ticket = Ticket(
             on_result, on_accept, inputs.truth(arrival.name), round(((due_ms or now_ms()) - start_ms) / 1000, 6)
         )
-        self._runtime.take(name, data, ticket, due_ms, fault)
+        self._node.loop.take(name, data, ticket, due_ms, fault)
         return due_ms is not None or taken.wait()

@@ -15,7 +15,7 @@ from edgenet.tomlfile import refuse
 from edgenet.topology.findings import model_mistakes
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Codec, Node, Policy, TopologyFile
-from edgenet.wire.results import Reason, Result, answer_fields
+from edgenet.wire.results import Reason, Result
 
 
 def one_process(model: str, threshold: str | None, codec: str = "raw") -> tuple[Topology, Bundle]:
@@ -51,8 +51,7 @@ def evaluate(bundle: Bundle, recorder: Recorder) -> None:
         try:
             tensors, verdict = engine.infer(engine.prepare(inputs.read(name)), topology.thresholds, topology.codec)
             path = (node,) * (verdict.exit + 1 if verdict else bundle.stage_count)
-            answer = answer_fields(verdict, bundle.manifest.labels) or {"outputs": tensors}
-            result = replace(result, path=path, **answer)
+            result = replace(result, path=path, **engine.task.fields(verdict, tensors))
         except (InputError, RunFailed) as error:
             reason = {TooLarge: Reason.TOO_LARGE, RunFailed: Reason.STAGE_FAILED}.get(type(error), Reason.BAD_INPUT)
             result = replace(result, status=reason.status, reason=reason.value, detail=str(error))

@@ -11,7 +11,7 @@ import threading
 import msgspec
 from msgspec import Struct
 
-from edgenet.agent.runtime import Runtime
+from edgenet.agent.node import Node
 from edgenet.bundle.manifest import open_bundle
 from edgenet.errors import EdgenetError
 from edgenet.lab.feeds.player import Player
@@ -49,11 +49,11 @@ class News(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def _serve(launch: Launch, parent: Parent) -> None:
     bundle = open_bundle(launch.bundle)
     topology = Topology.for_model(launch.topology, launch.title, bundle.manifest)
-    runtime = Runtime(topology, bundle, launch.node, launch.feed.seed, launch.threads)
+    node = Node.stand_in(topology, bundle, launch.node, launch.threads, launch.feed.seed)
     player = None
     if launch.node in topology.sources:
         schedule = Schedule(launch.feed, bundle.manifest.labels, topology.sources)
-        player = Player(runtime, schedule, lambda result: parent.tell(News(result=result)))
+        player = Player(node, schedule, lambda result: parent.tell(News(result=result)))
     orphaned = threading.Event()
 
     def listen() -> None:
@@ -63,15 +63,15 @@ def _serve(launch: Launch, parent: Parent) -> None:
         orphaned.set()
 
     threading.Thread(target=listen, daemon=True).start()
-    runtime.start()
+    node.start()
     try:
         while not orphaned.wait(READING_GAP_S):
-            if failure := runtime.failure or (player and player.failure):
+            if failure := node.failure or (player and player.failure):
                 raise failure
-            ready = runtime.network.connected and not runtime.missing_peers()
-            parent.tell(News(state=runtime.state(), ready=ready, done=player is None or player.done.is_set()))
+            ready = node.loop.network.connected and not node.loop.missing_peers()
+            parent.tell(News(state=node.loop.state(), ready=ready, done=player is None or player.done.is_set()))
     finally:
-        player.stop() if player else runtime.close()
+        player.stop() if player else node.close()
 
 
 def main() -> int:

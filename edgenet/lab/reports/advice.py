@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from edgenet.core.scheduling.costs import holding_ms
 from edgenet.lab.reports.summary import Tally
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State
@@ -18,7 +19,12 @@ def advice(topology: Topology, states: Mapping[str, State], tally: Tally) -> Ite
         state, offered = states[node], tally.offered[node]
         is_lossy = tally.lost[node] > LOST * offered
         is_held_back = is_lossy or tally.hurried[node] > HURRIED * offered
-        load = offered / span_s * (state.decode_ms + sum(state.stage_ms[:1])) / 1000
+        load = (
+            offered
+            / span_s
+            * holding_ms(sum(state.stage_ms[:1]), state.decode_ms, state.workers, state.decoders)
+            / 1000
+        )
         names = () if topology.policy.scheduler == "local" else topology.receivers(node)
         peers = {name: states[name] for name in names if name in states}
         is_first_stage = load > (BUSY if is_held_back else FULL)

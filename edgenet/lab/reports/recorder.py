@@ -15,6 +15,7 @@ from edgenet.lab.feeds.schedule import Schedule
 from edgenet.lab.reports.advice import advice
 from edgenet.lab.reports.report import Reading, render_report
 from edgenet.lab.reports.summary import Mode, Summary, Tally, versions
+from edgenet.tasks import task_for
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State
 from edgenet.wire.results import Result, to_json
@@ -32,7 +33,9 @@ class Recorder:
     def __init__(self, topology: Topology, bundle: Bundle, schedule: Schedule, out: Path | None) -> None:
         self.topology, self.schedule = topology, schedule
         self._bundle, self._out = bundle, out
-        self.tally = Tally(bundle.stage_count, topology.policy.on_time_ms, topology.thresholds)
+        self.tally = Tally(
+            task_for(bundle.manifest), bundle.stage_count, topology.policy.on_time_ms, topology.thresholds
+        )
         self.states: dict[str, State] = {}
         self.providers: dict[str, str] = {}
         self.mode: Mode | None = None

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from edgenet.engine.sessions import RUNTIME_VERSION
 from edgenet.release import VERSION
+from edgenet.tasks.task import Task
 from edgenet.wire.results import Reason, Result
 
 NO_EXIT = -1
@@ -69,7 +70,8 @@ def versions() -> dict[str, str]:
 class Tally:
     """Keeps 17 bytes of each result, which is what percentiles and plots need."""
 
-    def __init__(self, exit_count: int, on_time_ms: float, thresholds: Sequence[float]) -> None:
+    def __init__(self, task: Task, exit_count: int, on_time_ms: float, thresholds: Sequence[float]) -> None:
+        self._task = task
         self.exit_count, self.on_time_ms, self._thresholds = exit_count, on_time_ms, thresholds
         self.arrival_s, self.latency_ms, self.exit = array("d"), array("d"), array("b")
         self.statuses: Counter[str] = Counter()
@@ -110,8 +112,9 @@ class Tally:
             self._reasons[result.reason] += 1
         if result.truth is not None:
             self.labelled += 1
-            self.right += result.label == result.truth
-            self._right_on_time += result.label == result.truth and result.latency_ms <= self.on_time_ms
+            is_right = self._task.is_right(result)
+            self.right += is_right
+            self._right_on_time += is_right and result.latency_ms <= self.on_time_ms
         if result.reason not in _NOT_TAKEN:
             count, first_s, last_s = self._taken.get(result.node, (0, at_s, at_s))
             self._taken[result.node] = (count + 1, min(first_s, at_s), max(last_s, at_s))

@@ -43,8 +43,8 @@ class SimulatedFleet(ABC, Generic[B]):
         self._order = itertools.count()
 
     @abstractmethod
-    def perform(self, board: B, work: ev.RunStage | ev.PackTensors) -> tuple[float, ev.Event]:
-        """How long the work takes, and what is then reported."""
+    def perform(self, board: B, work: ev.Execute) -> tuple[float, ev.Done | ev.WorkerLost] | None:
+        """How long the work takes, and what is then reported. None if it hangs."""
 
     @abstractmethod
     def transmit(self, sender: B, message: Publish) -> None:
@@ -52,7 +52,7 @@ class SimulatedFleet(ABC, Generic[B]):
 
     @abstractmethod
     def observe(self, board: B, instruction: ev.Instruction) -> None:
-        """Takes what is meant for a node's user: results, accepted inputs, skipped frames and log lines."""
+        """Takes the rest: results, accepted inputs, skipped frames, log lines, and ending workers and models."""
 
     # The clock
 
@@ -103,9 +103,9 @@ class SimulatedFleet(ABC, Generic[B]):
             match instruction:
                 case Publish():
                     self.transmit(board, instruction)
-                case ev.RunStage() | ev.PackTensors():
-                    ms, report = self.perform(board, instruction)
-                    self.after(ms, self.handle, board, report)
+                case ev.Execute():
+                    if performed := self.perform(board, instruction):
+                        self.after(performed[0], self.handle, board, performed[1])
                 case ev.SetTimer(at_ms):
                     board.timer = instruction
                     self.at(at_ms, self._fire, board, instruction)

@@ -3,17 +3,17 @@
 import random
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass
 
 from msgspec import structs
 
 from edgenet.agent.control.own_scheduler import own_scheduler
-from edgenet.agent.workers.inference import identity_of
+from edgenet.agent.workers.engines import held_ms
 from edgenet.bundle.arrays import NUMPY_FILES
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.core import events as ev
+from edgenet.core.identity import Identity, LoadedModel
 from edgenet.core.state_machine import Core
 from edgenet.edge.emulated import EmulatedLink
 from edgenet.engine.timings import Timings
@@ -21,6 +21,7 @@ from edgenet.lab.feeds.schedule import Arrival
 from edgenet.lab.reports.recorder import Recorder
 from edgenet.lab.simulator.fleet import Board, SimulatedFleet
 from edgenet.lab.simulator.recording import Recording
+from edgenet.tasks import task_for
 from edgenet.wire.envelopes import BULK, MessageArrived, Publish
 from edgenet.wire.results import Reason
 from edgenet.wire.tensors import FILE, WireTensor
@@ -68,8 +69,12 @@ class Simulation(SimulatedFleet[_Node]):
         for name in topology.nodes:
             emulate, chance = topology.emulation(name), random.Random(f"{seed}/{name}")
             timings = measured.slowed(emulate.model_ms) if emulate.model_ms else measured
-            me = replace(identity_of(topology, bundle, name, "0", timings), provider="simulated")
-            core = Core(topology, me, chance, self.now_ms, own_scheduler(topology))
+            keys, stage_ms = topology.file.nodes[name], held_ms(topology, name, timings)
+            loaded = LoadedModel(
+                bundle.model_id, task_for(bundle.manifest), stage_ms, timings.codecs, provider="simulated"
+            )
+            me = Identity(name, "0", keys.workers, keys.decoders or 0)
+            core = Core(me, ev.ModelAdded(loaded, topology, own_scheduler(topology)), chance, self.now_ms)
             outward, inward = (EmulatedLink(*emulate.link, chance) for _ in range(2))
             node = _Node(name=name, core=core, timings=timings, outward=outward, inward=inward)
             self.start(node, chance.random() * topology.policy.gossip_ms)
@@ -127,26 +132,36 @@ class Simulation(SimulatedFleet[_Node]):
         if rest:
             self._feed(node, rest)
 
-    def perform(self, board: _Node, work: ev.RunStage | ev.PackTensors) -> tuple[float, ev.Event]:
-        if isinstance(work, ev.RunStage):
-            return self._run_stage(board, work)
-        return self._pack(board, work.stage, cast(bytes, work.data), work.codec)
+    def perform(self, board: _Node, work: ev.Execute) -> tuple[float, ev.Done]:
+        """No batch was measured here, so the work is always for one token."""
+        (handle,) = work.handles
+        data = handle.data if isinstance(handle.data, bytes) else handle.packed[0].data
+        if work.operation == "pack":
+            ms, outcome = self._pack(board, work.stage, data, work.codec)
+        elif work.operation == "prepare":
+            ms = self._unpack_ms(board, 0, data, handle)
+            outcome = ev.Prepared(data, ms)
+        else:
+            ms, outcome = self._run_stage(board, work.stage, data, self._unpack_ms(board, work.stage, data, handle))
+        return ms, ev.Done(work.work, (outcome,))
 
-    def _run_stage(self, node: _Node, order: ev.RunStage) -> tuple[float, ev.Event]:
-        data = order.data if isinstance(order.data, bytes) else order.packed[0].data
+    def _unpack_ms(self, node: _Node, stage: int, data: bytes, handle: ev.Handle) -> float:
+        codec = handle.packed[0].codec if handle.packed else "raw"
+        if stage == 0 and codec == "raw" and not handle.is_prepared:
+            number: int = _STAND_IN.unpack_from(data)[1]
+            _, record = self._records[number]
+            return record.decode_ms
+        return node.timings.codec(stage, codec).unpack_ms if handle.packed else 0.0
+
+    def _run_stage(self, node: _Node, stage: int, data: bytes, unpack_ms: float) -> tuple[float, ev.Outcome]:
         _, number, change = _STAND_IN.unpack_from(data)
-        (name, record), stage, timings = self._records[number], order.stage, node.timings
-        codec = order.packed[0].codec if order.packed else "raw"
-        unpack_ms = timings.codec(stage, codec).unpack_ms if order.packed else 0.0
-        if stage == 0 and codec == "raw":
-            unpack_ms = record.decode_ms
+        (name, record), stage_ms = self._records[number], node.timings.stage_ms
         verdict = self._recording.verdicts(name, record, _CHANGES[change])[stage]
-        outputs = () if verdict is None and stage == len(timings.stage_ms) - 1 else None
-        elapsed_ms, decode_ms = unpack_ms + timings.stage_ms[stage], 0.0 if stage else unpack_ms
-        finished = ev.StageFinished(_stand_in(number, change, 0), verdict, elapsed_ms, outputs, decode_ms)
-        return elapsed_ms, finished
+        outputs = () if verdict is None and stage == len(stage_ms) - 1 else None
+        ran = ev.Ran(_stand_in(number, change, 0), verdict, stage_ms[stage], unpack_ms, outputs)
+        return unpack_ms + stage_ms[stage], ran
 
-    def _pack(self, node: _Node, stage: int, data: bytes, codec: str) -> tuple[float, ev.Event]:
+    def _pack(self, node: _Node, stage: int, data: bytes, codec: str) -> tuple[float, ev.Outcome]:
         _, number, change = _STAND_IN.unpack_from(data)
         (_, record), cost = self._records[number], node.timings.codecs[stage][codec]
         size, pack_ms = int(cost.size), cost.pack_ms
@@ -156,7 +171,7 @@ class Simulation(SimulatedFleet[_Node]):
             size = record.uint8_bytes[stage]
         data = _stand_in(number, _CHANGES.index(codec) if codec in _CHANGES[1:] else change, size)
         tensor = WireTensor(name="x" if stage else FILE, dtype="uint8", shape=(), codec=codec, data=data)
-        packed = ev.TensorsPacked((tensor,), 0.0 if stage else pack_ms)
+        packed = ev.Packed((tensor,), 0.0 if stage else pack_ms)
         return pack_ms, packed
 
     def transmit(self, sender: _Node, message: Publish) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import json
 from msgspec.structs import astuple, replace
 
-from edgenet.agent.runtime import Runtime
+from edgenet.agent.node import Node
 from edgenet.bundle.manifest import Bundle
 from edgenet.edge.writer import CHUNK_BYTES
 from edgenet.engine.sessions import default_threads
@@ -131,9 +131,8 @@ class Profiling:
 
 @contextlib.contextmanager
 def _running(topology: Topology, bundle: Bundle, node: str) -> Iterator[None]:
-    runtime = Runtime(topology, bundle, node, threads=default_threads(len(topology.nodes)))
-    with contextlib.closing(runtime):
-        runtime.start()
+    with contextlib.closing(Node.stand_in(topology, bundle, node, default_threads(len(topology.nodes)))) as running:
+        running.start()
         yield
 
 

@@ -1,0 +1,81 @@
+"""Reads a running node's topology file again, and applies all of it or none."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from edgenet.agent.control.deployment import Deployment
+from edgenet.agent.control.reconciler import Reconciler
+from edgenet.agent.loop import EventLoop
+from edgenet.agent.sinks.outputs import Outputs
+from edgenet.agent.sinks.results_log import open_results_log
+from edgenet.agent.streams import Streams, plan_streams
+from edgenet.errors import EdgenetError, InputError, refusing
+from edgenet.topology.fleet import Topology
+from edgenet.topology.load import TopologySource
+
+log = logging.getLogger("edgenet")
+
+
+class FileReload:
+    def __init__(
+        self,
+        read: Callable[[], TopologySource],
+        asked: threading.Event,
+        loop: EventLoop,
+        deployment: Deployment,
+        reconciler: Reconciler,
+        streams: Streams,
+        outputs: Outputs,
+    ) -> None:
+        self._read, self._asked, self._loop, self._deployment = read, asked, loop, deployment
+        self._reconciler, self._streams, self._outputs = reconciler, streams, outputs
+        self._fleet = reconciler.source.without_model()
+        # Why the file was last refused.
+        self.problem = ""
+
+    @property
+    def digest(self) -> str:
+        return self._fleet.digest
+
+    def reload_if_asked(self) -> None:
+        if self._asked.is_set():
+            self._asked.clear()
+            try:
+                self._reload()
+                self.problem = ""
+                log.info("%s: reloaded %s.", self._loop.node, self._fleet.title)
+            except EdgenetError as error:
+                self.problem = str(error)
+                log.warning("%s: goes on as it was, because its file is refused:\n%s", self._loop.node, error)
+            self._loop.gossip()
+
+    def _reload(self) -> None:
+        """The standing orders stay on top of the new file."""
+        node, reconciler = self._loop.node, self._reconciler
+        with refusing():
+            source = self._read()
+            fleet = source.without_model()
+            fleet.require_node(node)
+            before, after = _fixed(self._fleet, node), _fixed(fleet, node)
+            if changed := [what for what in before if before[what] != after[what]]:
+                raise InputError(f"{fleet.title}: a change of {' and '.join(changed)} needs a restart.")
+            ready = reconciler.fit(source, reconciler.standing)
+            planned, results_log = plan_streams(fleet, node), open_results_log(fleet, node)
+            self._deployment.prepare(ready.own, ready.bundle)
+        reconciler.reload(source, ready)
+        self._fleet = fleet
+        self._outputs.connect(ready.own, results_log)
+        self._streams.follow(planned)
+
+
+def _fixed(topology: Topology, node: str) -> dict[str, object]:
+    """What a node cannot change while it runs."""
+    own = replace(topology.file.nodes[node], role="worker", stages=[], streams={}, results_log=None)
+    return {
+        "the fleet's name or brokers": (topology.name, topology.brokers),
+        "the shape, the nodes, their roles or their stages": topology.layout,
+        f"{node}'s processor, workers, buffer, metrics or emulation": (own, topology.emulation(node)),
+    }

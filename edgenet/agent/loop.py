@@ -1,0 +1,175 @@
+"""The event loop: any thread hands the core an event, under one lock, and carries out the instructions that it gets."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from edgenet.agent.sinks.delivery import Delivery, Ticket
+from edgenet.agent.threads import Threads
+from edgenet.agent.vitals import read_vitals
+from edgenet.agent.workers.pool import WorkerPool
+from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
+from edgenet.clock import Alarms, now_ms
+from edgenet.core import events as ev
+from edgenet.core.identity import Identity
+from edgenet.core.state_machine import Core
+from edgenet.errors import EdgenetError
+from edgenet.topology.fleet import Topology
+from edgenet.transport.client.network import Network
+from edgenet.wire.envelopes import Publish
+from edgenet.wire.messages import Confirmation, State, pack
+from edgenet.wire.results import Reason
+from edgenet.wire.topics import OPERATOR
+
+MAX_DRAIN_MS, DRAIN_GRACE_MS = 10_000.0, 300.0
+
+log = logging.getLogger("edgenet")
+
+
+class EventLoop:
+    def __init__(
+        self,
+        me: Identity,
+        first: ev.ModelAdded,
+        network: Network,
+        chance: random.Random,
+        gossip_fields: Callable[[], dict[str, object]],
+    ) -> None:
+        """`gossip_fields` gives those of `State` that the core does not know."""
+        self.node, self.network, self._gossip_fields = me.node, network, gossip_fields
+        self.lock = threading.RLock()
+        self._core = Core(me, first, chance, now_ms())
+        self.threads = Threads(me.node, partial(self.handle, ev.Stopping()))
+        self.workers = WorkerPool(me, self.threads, self.handle)
+        self.delivery = Delivery(network, first.topology.file.outputs.in_order)
+        self._timer = Alarms()
+        self.stopping = threading.Event()
+
+    def handle(self, event: ev.Event) -> None:
+        late = []
+        # Instructions are carried out under the lock too, or two threads could publish an edge's chunks out of order.
+        with self.lock:
+            for order in self._core.handle(event, now_ms()):
+                match order:
+                    case ev.Execute():
+                        self.workers.execute(order)
+                    case Publish():
+                        self.network.publish(order)
+                    case ev.Deliver() if self.stopping.is_set():  # The delivery thread has ended.
+                        late.append(order)
+                    case ev.Deliver():
+                        self.delivery.put(order)
+                    case ev.Accept(Ticket(on_accept=on_accept)) if on_accept:
+                        on_accept()
+                    case ev.Skip(Ticket(on_skip=on_skip)) if on_skip:
+                        on_skip()
+                    case ev.SetTimer(due_ms):
+                        self._timer.add(due_ms, partial(self.handle, ev.TimerFired()), key="core")
+                    case ev.Follow(names):
+                        self.network.follow(sorted(names))
+                    case ev.KillWorker():
+                        self.workers.kill(order)
+                    case ev.Unload(model):
+                        self.workers.unload(model)
+                    case ev.Tell(text, warning):
+                        log.log(logging.WARNING if warning else logging.INFO, "%s: %s", self.node, text)
+        for result in late:
+            self.delivery.deliver(result)
+
+    def take(
+        self,
+        name: str,
+        data: object,
+        ticket: Ticket,
+        scheduled_ms: float | None,
+        fault: EdgenetError | None = None,
+        is_live: bool = False,
+    ) -> None:
+        """An input with no scheduled time, or a live frame, waits for a place, and `on_accept` says when it has one."""
+        if isinstance(data, bytes) and len(data) > MAX_INPUT_BYTES:
+            fault = TooLarge(len(data))
+        known = (Reason.TOO_LARGE if isinstance(fault, TooLarge) else Reason.BAD_INPUT, str(fault)) if fault else None
+        self.handle(ev.InputArrived(ticket, name, data, scheduled_ms, known, ticket.stream or "", is_live))
+
+    def gossip(self) -> None:
+        self.handle(ev.GossipDue(read_vitals(self.workers.pids), dict(self.network.counts), self._gossip_fields()))
+
+    def _keep_gossiping(self) -> None:
+        self._timer.add(now_ms() + self.topology.policy.gossip_ms, self._keep_gossiping)
+        self.gossip()
+
+    def confirm(self, reply: Confirmation) -> None:
+        self.network.publish(Publish("control", OPERATOR, pack(reply)))
+
+    # Readings
+
+    @property
+    def topology(self) -> Topology:
+        """The one in force, with an operator's settings."""
+        return self._core.models.current.topology
+
+    @property
+    def stands_by(self) -> bool:
+        return self._core.exchange.duplicate_name.stands_by
+
+    def state(self) -> State:
+        with self.lock:
+            return self._core.state(now_ms())
+
+    def peer_states(self) -> dict[str, State]:
+        with self.lock:
+            return {peer.name: peer.state for peer in self._core.peers}
+
+    def missing_peers(self) -> list[str]:
+        with self.lock:
+            return self._core.peers.missing(self._core.models.current.id)
+
+    def wait_for_peers(self, timeout_s: float) -> list[str]:
+        """Returns the ones that are still missing."""
+        give_up = time.monotonic() + (timeout_s if self.topology.brokers else 0)
+        while (missing := self.missing_peers()) and time.monotonic() < give_up and not self.stopping.wait(0.02):
+            pass
+        return missing
+
+    def is_linked(self, model: str) -> bool:
+        """Whether that model has an open edge to each peer that is known to run it."""
+        with self.lock:
+            return not (self._core.models.get(model) and self._core.peers.unlinked(model))
+
+    # Starting and stopping
+
+    def start(self) -> None:
+        self.threads.spawn("delivery", self.delivery.run)
+        self.workers.start()
+        self._keep_gossiping()
+        self.threads.spawn("timer", self._timer.run)
+        self.network.start()
+
+    def drain(self) -> None:
+        """Takes no more inputs, asks its peers to send no more, and returns when its work is done or time is up."""
+        self.handle(ev.Draining())
+        give_up_ms, idle_since_ms = now_ms() + MAX_DRAIN_MS, now_ms()
+        # Tokens that were sent before the peers heard of it are still to come.
+        while now_ms() < min(give_up_ms, idle_since_ms + DRAIN_GRACE_MS * self.network.connected + 1):
+            time.sleep(0.01)
+            with self.lock:
+                is_idle = self._core.is_idle
+            idle_since_ms = idle_since_ms if is_idle or self.threads.failure else now_ms()
+
+    def close(self) -> None:
+        """Ends each open request as `stopped`, signs off, and waits for the threads."""
+        self.handle(ev.Stopping())
+        with self.lock:
+            if self.stopping.is_set():
+                return
+            self.stopping.set()
+            self.delivery.stop()
+        self._timer.stop()
+        self.workers.stop()
+        self.threads.join("delivery")  # The last results go out before the connections close.
+        # The name of one that stands by is its twin's, and must not be marked offline.
+        self.network.close(sign_off=not self.stands_by)
+        self.threads.join()

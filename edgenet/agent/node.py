@@ -1,0 +1,214 @@
+"""One running node, on a board, in a program or in `edgenet run`: puts its parts together, starts and stops them."""
+
+import contextlib
+import dataclasses
+import logging
+import random
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edgenet.agent.control.bootstrap import starting_point
+from edgenet.agent.control.deployment import Deployment
+from edgenet.agent.control.experiments import Experiments
+from edgenet.agent.control.measuring import ECHO, Measuring
+from edgenet.agent.control.own_scheduler import own_scheduler
+from edgenet.agent.control.reconciler import Reconciler, describe
+from edgenet.agent.control.reload import FileReload
+from edgenet.agent.control.store import Store
+from edgenet.agent.loop import EventLoop
+from edgenet.agent.sinks.delivery import Ticket
+from edgenet.agent.sinks.outputs import Outputs
+from edgenet.agent.sinks.results_log import open_results_log
+from edgenet.agent.streams import Streams, plan_streams
+from edgenet.agent.workers.engines import ModelEngines, decoders_of
+from edgenet.bundle.inputs import TooLarge
+from edgenet.bundle.manifest import Bundle
+from edgenet.clock import now_ms
+from edgenet.core.events import ModelAdded
+from edgenet.core.identity import Identity
+from edgenet.engine.sessions import clash
+from edgenet.errors import EdgenetError
+from edgenet.topology.fleet import Topology
+from edgenet.topology.load import read_topology
+from edgenet.transport.client.network import network_of
+from edgenet.transport.client.paho_client import Oversized
+from edgenet.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
+from edgenet.wire.experiments import unpack_experiment
+from edgenet.wire.messages import State
+from edgenet.wire.tensors import Malformed
+from edgenet.wire.topics import FILES, OPERATOR
+
+MAX_TROUBLE_CHARACTERS = 400
+
+log = logging.getLogger("edgenet")
+
+
+class Node:
+    def __init__(
+        self,
+        topology: Topology,
+        bundle: Bundle,
+        name: str,
+        *,
+        seed: int | None = None,
+        cores: int | None = None,
+        credentials: Path | None = None,
+    ) -> None:
+        """Loads and warms the stages, on so many `cores` or all. Nothing touches the broker until `start`."""
+        topology.require_node(name)
+        self.name, self._clash = name, clash()
+        # These can be refused at once, and loading may take minutes.
+        results_log, self._planned = open_results_log(topology, name), plan_streams(topology, name)
+        scheduler = own_scheduler(topology)
+        model = ModelEngines(topology, bundle, name, cores, is_online=False)
+        self.warnings = [f"{name}: {text}" for text in model.warnings]
+        for text in self.warnings:
+            log.warning("%s", text)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(model.close)
+            chance, for_link = (random.Random(None if seed is None else f"{seed}/{name}/{use}") for use in range(2))
+            network = network_of(topology, name, self._from_network, credentials, for_link)
+            workers, decoders = topology.file.nodes[name].workers, decoders_of(topology, name, cores)
+            me, first = (
+                Identity(name, secrets.token_hex(4), workers, decoders),
+                ModelAdded(model.loaded, topology, scheduler),
+            )
+            self.loop = loop = EventLoop(me, first, network, chance, self._gossip_fields)
+            self._streams = Streams(loop)
+            self._outputs = Outputs(loop, results_log, self._state_with_streams)
+            on_failure.pop_all()
+        self._deployment = deployment = Deployment(loop, model, cores)
+        self.experiments = Experiments(name, name in topology.sources, deployment.retune, loop.confirm)
+        self._measuring = Measuring(name, network, lambda: deployment.current)
+        # Only a node that has a file follows an operator's lasting orders, and reloads.
+        self._reconciler: Reconciler | None = None
+        self._reload: FileReload | None = None
+
+    @classmethod
+    def from_file(
+        cls,
+        topology: str,
+        settings: Sequence[str],
+        name: str | None,
+        credentials: Path | None = None,
+        vet: Callable[[Topology, Bundle], None] = lambda *_: None,
+        reload: threading.Event | None = None,
+    ) -> "Node":
+        """`vet` may refuse the start before the model is loaded. Setting `reload` has the file read again."""
+        read = partial(read_topology, topology, settings)
+        source = read()
+        fleet = source.without_model()
+        if name is None and not fleet.sources:  # That is a mistake, which this reports with any others.
+            source.fitted(source.open_model().manifest)
+        name = name or fleet.only_source()
+        fleet.require_node(name)
+        store = Store(fleet.name, name)
+        own, bundle, standing = starting_point(source, name, store, credentials)
+        if standing.revision:
+            log.info("%s: follows the standing orders: %s.", name, describe(bundle, standing))
+        vet(own, bundle)
+        node = cls(own, bundle, name, credentials=credentials)
+        node._reconciler = Reconciler(node.loop, node._deployment, store, source, standing)
+        parts = node.loop, node._deployment, node._reconciler, node._streams, node._outputs
+        node._reload = FileReload(read, reload or threading.Event(), *parts)
+        return node
+
+    @classmethod
+    def stand_in(cls, topology: Topology, bundle: Bundle, name: str, cores: int, seed: int | None = None) -> "Node":
+        """For an experiment on this machine, which must leave the real board's cameras, log and sensors alone."""
+        file = topology.file
+        keys = replace(file.nodes[name], streams={}, results_log=None, metrics_listen=None)
+        file = replace(file, nodes=file.nodes | {name: keys}, outputs=replace(file.outputs, home_assistant=False))
+        return cls(dataclasses.replace(topology, file=file), bundle, name, seed=seed, cores=cores)
+
+    @property
+    def bundle(self) -> Bundle:
+        return self._deployment.current.bundle
+
+    @property
+    def failure(self) -> EdgenetError | None:
+        """Set if one of its threads has died, after which the node takes no more work."""
+        return self.loop.threads.failure
+
+    def start(self) -> None:
+        self._streams.follow(self._planned)
+        self.loop.threads.spawn("experiments", self.experiments.run)
+        self.loop.start()
+        if self._reconciler and self._reload:
+            orders = partial(self._reconciler.run, self._reload.reload_if_asked)
+            self.loop.threads.spawn("orders", orders, is_awaited=False)
+
+    def close(self) -> None:
+        if self._reconciler:
+            self._reconciler.stop()
+        self._streams.stop()
+        self.experiments.stop()
+        self._outputs.close()
+        self.loop.close()
+
+    # What comes from the brokers
+
+    def _from_network(self, event: NetworkEvent) -> None:
+        if isinstance(event, BrokerChanged):
+            self.loop.handle(event)
+            if self._reconciler:
+                self._reconciler.hear(event)
+            if event.connected:
+                self._outputs.announce()
+            return
+        sender, kind, rest = event.address
+        is_order = sender == OPERATOR or (kind == "control" and rest.endswith(FILES))
+        if kind == "edge" and (sender, rest) == (self.name, self.name + ECHO):
+            self._measuring.echoed(event.payload)
+        elif not is_order and kind not in ("input", "offer"):
+            self.loop.handle(event)
+        elif self.loop.stands_by:
+            return
+        elif is_order:
+            self._on_order(event)
+        elif sender == self.name:
+            self._on_input(event)
+
+    def _on_order(self, message: MessageArrived) -> None:
+        try:
+            if message.address.kind == "experiment":
+                self.experiments.hear(unpack_experiment(message.payload))
+            elif message.address.kind == "measure":
+                self._measuring.hear(message.payload, message.broker)
+            elif self._reconciler:
+                self._reconciler.hear(message)
+        except Malformed:
+            self.loop.network.counts["malformed_order"] += 1
+
+    def _on_input(self, message: MessageArrived) -> None:
+        loop, (_, kind, name), data = self.loop, message.address, message.payload
+        fault = None if self.name in loop.topology.sources else EdgenetError(f"{self.name} is not a source")
+        if isinstance(data, Oversized):
+            fault = TooLarge(data.size)
+        if kind == "input":
+            loop.take(name, data, Ticket(), now_ms(), fault)
+        else:
+            accepted = partial(loop.network.publish, Publish("accepted", "", name.encode(), message.broker))
+            loop.take(name, data, Ticket(on_accept=accepted), None, fault)
+
+    # What it says of itself
+
+    def _state_with_streams(self) -> State:
+        return replace(self.loop.state(), streams=self._streams.states())
+
+    def _gossip_fields(self) -> dict[str, object]:
+        fields: dict[str, object] = {"streams": self._streams.states()}
+        troubles = {
+            "runtime_clash": self._clash,
+            "cpu_fall_back": " ".join(self._deployment.current.engines[0].warnings),
+            "results_log": self._outputs.log_problem,
+        }
+        if self._reconciler and self._reload:
+            fields |= {"revision": self._reconciler.standing.revision, "topology": self._reload.digest}
+            troubles |= {"orders_not_followed": self._reconciler.problem, "file_refused": self._reload.problem}
+        return fields | {"troubles": {kind: text[:MAX_TROUBLE_CHARACTERS] for kind, text in troubles.items() if text}}

@@ -1,0 +1,59 @@
+"""Sets up the sinks that a node's topology asks for: a results log, metrics and Home Assistant."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from edgenet.agent.loop import EventLoop
+from edgenet.agent.sinks.home_assistant import HomeAssistant
+from edgenet.agent.sinks.results_log import ResultsLog
+from edgenet.topology.fleet import Topology
+from edgenet.topology.listening import metrics_address
+from edgenet.wire.messages import State
+from edgenet.wire.results import Result
+
+if TYPE_CHECKING:
+    from edgenet.agent.sinks.metrics import Metrics
+
+
+class Outputs:
+    def __init__(self, loop: EventLoop, results_log: ResultsLog | None, state: Callable[[], State]) -> None:
+        self._loop, own = loop, loop.topology
+        self._home: HomeAssistant | None = None
+        self._metrics: Metrics | None = None
+        if address := metrics_address(own.file.nodes[loop.node]):
+            from edgenet.agent.sinks import metrics
+
+            self._metrics = metrics.Metrics(own.name, loop.node, state, lambda: len(loop.peer_states()))
+            self._metrics.listen(*address)
+        self.connect(own, results_log)
+
+    @property
+    def log_problem(self) -> str:
+        return self._log.problem if self._log else ""
+
+    def connect(self, own: Topology, results_log: ResultsLog | None) -> None:
+        """In place of those of the topology before."""
+        loop, keys, before, home = self._loop, own.file.outputs, self._home, None
+        if keys.home_assistant and loop.node in own.sources:
+            streams = own.file.nodes[loop.node].streams
+            home = HomeAssistant(loop.network, own.name, loop.node, keys.discovery_prefix, streams)
+            home.announce()
+            loop.threads.spawn("home assistant", home.run, is_awaited=False)
+        if before:
+            before.stop()
+            before.withdraw(home)
+        self._home, self._log = home, results_log
+        sinks: list[Callable[[Result], None] | None] = [results_log, self._metrics, home]
+        loop.delivery.sinks = [sink for sink in sinks if sink]
+
+    def announce(self) -> None:
+        """To a broker that has just been reached."""
+        if self._home:
+            self._home.announce()
+
+    def close(self) -> None:
+        if self._home:
+            self._home.stop()
+        if metrics := self._metrics:
+            self._metrics = None
+            metrics.close()

@@ -1,0 +1,124 @@
+"""One model as the workers hold it: an engine for each of them, and what it was measured to cost."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from edgenet.bundle.manifest import Bundle, open_bundle
+from edgenet.core.identity import LoadedModel
+from edgenet.engine.batches import batch_costs
+from edgenet.engine.process import WorkerProcess
+from edgenet.engine.sessions import RUNTIME_VERSION, Processor, default_threads
+from edgenet.engine.stages import Engine
+from edgenet.engine.timings import Timings, recorded_timings
+from edgenet.errors import InputError
+from edgenet.tasks import task_for
+from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import CODECS
+
+
+def processor_of(topology: Topology, node: str, cores: int | None) -> Processor:
+    """For each of the node's workers, which share its `cores`."""
+    keys = topology.file.nodes[node]
+    return Processor(
+        keys.providers, keys.precision, keys.threads or max(1, (cores or default_threads()) // keys.workers)
+    )
+
+
+def decoders_of(topology: Topology, node: str, cores: int | None) -> int:
+    """By default none where they could only take the stages' own core, as on an emulated board."""
+    keys, processor = topology.file.nodes[node], processor_of(topology, node, cores)
+    if keys.decoders is not None or topology.emulation(node).model_ms:
+        return keys.decoders or 0
+    if processor.available[0] != "cpu":
+        return cores or default_threads()
+    used = min((processor.threads or 1) * keys.workers, default_threads())
+    return used if used > 1 else 0
+
+
+def held_ms(topology: Topology, node: str, timings: Timings) -> tuple[float, ...]:
+    held = topology.stages(node)
+    return tuple(ms if stage in held else 0.0 for stage, ms in enumerate(timings.stage_ms))
+
+
+class ModelEngines:
+    def __init__(self, topology: Topology, bundle: Bundle, node: str, cores: int | None, is_online: bool) -> None:
+        """Loads, warms and times the node's stages."""
+        # The topology is without the settings of an operator's run.
+        self.topology, self.bundle, self._node = topology, bundle, node
+        keys, self._held = topology.file.nodes[node], topology.stages(node)
+        self.processor = processor_of(topology, node, cores)
+        # A GPU's driver may crash or hang. And a load may hold the GIL, which would silence a node that is online.
+        needs_process = self.processor.available[0] != "cpu" or is_online
+        self.is_isolated = keys.worker_type == "process" or (keys.worker_type == "auto" and needs_process)
+        self.model_ms = model_ms = topology.emulation(node).model_ms
+        self._recorded = recorded_timings(bundle) if model_ms else None
+        # How many times slower the emulated device is than this machine.
+        self.slowdown = model_ms / sum(self._recorded.stage_ms) if model_ms and self._recorded else 1.0
+        # By worker. Threads share one engine, and so one copy of the weights.
+        self.engines: list[Engine] = []
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for worker in range(keys.workers):
+                self.engines.append(self.engines[0] if worker and not self.is_isolated else self._load())
+            self._time(topology.codecs)
+            self._batch_costs = [] if model_ms else batch_costs(self.engines[0], self._held)
+            on_failure.pop_all()
+        self.tune(topology)
+        self.warnings = [*self.engines[0].warnings, *self._speed_warnings()]
+
+    def _load(self) -> Engine:
+        process = WorkerProcess() if self.is_isolated else None
+        try:
+            return Engine(self.bundle, self.processor, self._held, process=process)
+        except BaseException:
+            if process:
+                process.close()
+            raise
+
+    def _time(self, codecs: Sequence[str]) -> None:
+        measured = self._recorded.only(codecs) if self._recorded else Timings.of(self.engines[0], codecs)
+        self.timings, self._timed = measured.slowed(self.model_ms) if self.model_ms else measured, set(codecs)
+
+    def _speed_warnings(self) -> Iterator[str]:
+        model_ms, deadline_ms = self.model_ms, self.topology.deadline_ms
+        if model_ms and (real_ms := model_ms / self.slowdown) > model_ms:
+            yield f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms."
+        if deadline_ms and 0 in self._held and (first_ms := self.timings.stage_ms[0]) > deadline_ms / 1.2:
+            text = f"Stage 0 takes {first_ms:.0f} ms here, and the deadline is {deadline_ms:g} ms."
+            yield f"{text} Raise policy.deadline_ms, or set it to 0."
+
+    def tune(self, topology: Topology) -> None:
+        """Sets `loaded`, which is what the core is to know of the model. It first times any codec that is new."""
+        if not self._timed.issuperset(topology.codecs):
+            self._time(CODECS)
+        task = task_for(self.bundle.manifest, topology.file.outputs)
+        for engine in self.engines:
+            engine.task = task
+        self.loaded = LoadedModel(
+            id=self.bundle.model_id,
+            task=task,
+            stage_ms=held_ms(topology, self._node, self.timings),
+            codecs=self.timings.only(topology.codecs).codecs,
+            batch_costs=self._batch_costs,
+            provider=self.engines[0].provider,
+            precision=self.engines[0].precision,
+            onnxruntime=RUNTIME_VERSION,
+            is_isolated=self.is_isolated,
+        )
+
+    def restart(self, worker: int) -> None:
+        """Gives the worker a new process, in place of the one that has ended."""
+        if ended := self.engines[worker].process:
+            ended.close()
+        if open_bundle(self.bundle.folder).model_id != self.bundle.model_id:
+            raise InputError(f"{self.bundle.folder} now holds another model. Reload the agent with SIGHUP.")
+        engine = self._load()
+        engine.task, self.engines[worker] = self.engines[worker].task, engine
+
+    @property
+    def processes(self) -> list[WorkerProcess]:
+        return [engine.process for engine in self.engines if engine.process]
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.close()

@@ -1,0 +1,89 @@
+"""A thread for each worker and decoder, the models that they hold, and a new process for each one that ends."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from edgenet.agent.threads import Threads
+from edgenet.agent.workers.engines import ModelEngines
+from edgenet.agent.workers.operations import Operations
+from edgenet.core import events as ev
+from edgenet.core.identity import Identity
+from edgenet.engine.process import ProcessEnded
+from edgenet.errors import EdgenetError, refusing
+
+FIRST_RETRY_S, LONGEST_RETRY_S = 1.0, 60.0
+
+log = logging.getLogger("edgenet")
+
+
+class WorkerPool:
+    """The methods that carry out the core's instructions never block."""
+
+    def __init__(self, me: Identity, threads: Threads, report: Callable[[ev.Event], None]) -> None:
+        self._me, self._threads, self._report = me, threads, report
+        # By id. Changed only under the event loop's lock.
+        self.models: dict[str, ModelEngines] = {}
+        self._orders = [queue.SimpleQueue[ev.Execute | None]() for _ in range(me.workers + me.decoders)]
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        for worker, orders in enumerate(self._orders):
+            self._threads.spawn("worker" if worker < self._me.workers else "decoder", partial(self._work, orders))
+
+    def execute(self, order: ev.Execute) -> None:
+        self._orders[order.worker].put(order)
+
+    def kill(self, order: ev.KillWorker) -> None:
+        if process := self.models[order.model].engines[order.worker].process:
+            process.kill("hung and was ended")
+
+    def unload(self, id: str) -> None:
+        self._threads.spawn("unloading", self.models.pop(id).close)
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        return tuple(process.pid for model in list(self.models.values()) for process in model.processes)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for orders in self._orders:
+            orders.put(None)
+        for model in list(self.models.values()):
+            model.close()
+
+    def _work(self, orders: queue.SimpleQueue[ev.Execute | None]) -> None:
+        operations = Operations(self._stopped)
+        while order := orders.get():
+            try:
+                outcomes = operations.execute(order, self.models[order.model])
+            except ProcessEnded as error:
+                restart = partial(self._restart, order.worker, self.models[order.model])
+                self._report(ev.WorkerLost(order.work, error.how))
+                # On a thread of its own, so that the worker can go on with the node's other models.
+                self._threads.spawn("restart", restart, is_awaited=False)
+            else:
+                self._report(ev.Done(order.work, outcomes))
+
+    def _restart(self, worker: int, model: ModelEngines) -> None:
+        wait_s = FIRST_RETRY_S
+        while self._is_wanted(model):
+            try:
+                with refusing():
+                    model.restart(worker)
+                break
+            except EdgenetError as error:
+                log.warning(
+                    "%s: worker %d cannot start, and tries again in %g s: %s", self._me.node, worker, wait_s, error
+                )
+                self._stopped.wait(wait_s)
+                wait_s = min(LONGEST_RETRY_S, 2 * wait_s)
+        if self._is_wanted(model):
+            self._report(ev.WorkerReady(worker, model.bundle.model_id))
+        else:
+            model.close()
+
+    def _is_wanted(self, model: ModelEngines) -> bool:
+        return self.models.get(model.bundle.model_id) is model and not self._stopped.is_set()

@@ -1,0 +1,82 @@
+"""What this node tells the fleet of itself: a state for each of its models."""
+
+from collections import Counter
+
+from edgenet.core.context import Context
+from edgenet.core.events import GossipDue
+from edgenet.core.models import Model, Models
+from edgenet.core.peers.exchange import Exchange
+from edgenet.core.requests.intake import Intake
+from edgenet.release import VERSION
+from edgenet.wire import messages
+from edgenet.wire.envelopes import Publish
+from edgenet.wire.messages import Ping, State, Vitals
+
+MAX_LINKS = 64
+
+
+class Gossip:
+    def __init__(self, context: Context, models: Models, exchange: Exchange, intake: Intake) -> None:
+        self._context, self._models, self._exchange, self._intake = context, models, exchange, intake
+        self._sequence = 0
+        self._told = GossipDue(Vitals())
+
+    def note(self, told: GossipDue) -> None:
+        self._told = told
+        self._context.counts |= Counter(told.counts)
+
+    def publish(self, now_ms: float) -> None:
+        self._sequence += 1
+        emit = self._context.emit
+        if self._exchange.duplicate_name.stands_by:  # Only its twin hears this, and tells of it.
+            emit(Publish("control", self._context.me.node, messages.pack(Ping(sent_ms=now_ms))))
+            return
+        for model in self._models:
+            emit(Publish("state", "", messages.pack_state(self.state(model, now_ms))))
+
+    def is_ailing(self, model: Model, now_ms: float) -> bool:
+        return model.breaker.is_open(now_ms) or self._context.workers.are_stuck(model.id, now_ms)
+
+    def state(self, model: Model, now_ms: float) -> State:
+        context, exchange, ids = self._context, self._exchange, self._models.ids
+        me, loaded, topology, interval_ms = context.me, model.loaded, model.topology, model.adaptation.interval_ms
+        links = [peer for peer in context.peers if peer.round_trips][:MAX_LINKS]
+        sizes = [cost.size for costs in loaded.codecs[1:2] for cost in costs.values()]
+        return State(
+            boot=me.boot,
+            sequence=self._sequence,
+            release=VERSION,
+            onnxruntime=loaded.onnxruntime,
+            model=model.id,
+            models=ids if len(ids) > 1 else (),
+            spare=model is not self._models.current,
+            provider=loaded.provider,
+            precision=loaded.precision,
+            emulated=topology.emulated,
+            gossip_ms=self._models.current.topology.policy.gossip_ms,
+            uptime_ms=round(max(0.0, now_ms - exchange.duplicate_name.started_ms)),
+            draining=self._intake.is_closed or model.is_draining,
+            ailing=self.is_ailing(model, now_ms),
+            has_twin=exchange.duplicate_name.has_twin(now_ms),
+            senders=len(exchange.readers),
+            max_token_bytes=exchange.readers.max_message_bytes,
+            workers=me.workers,
+            decoders=me.decoders,
+            stages=tuple(sorted(model.stages)),
+            queued=context.inputs.by_stage(model.id, model.stage_count),
+            input_queue=len(context.inputs),
+            output_queue=len(context.outputs),
+            backlog_ms=round(context.backlog_ms(), 3),
+            stage_ms=tuple(round(ms, 3) for ms in model.costs.stage_ms),
+            work_ms=tuple(round(ms, 3) for ms in model.costs.work_ms),
+            decode_ms=round(model.costs.decoding.usual_ms, 3),
+            link_ms={peer.name: round(peer.link_ms, 3) for peer in links},
+            hops_ms=context.peers.hops_ms(model.id, min(sizes)) if sizes else {},
+            sent={peer.name: (peer.sent_tokens, peer.sent_bytes) for peer in links if peer.sent_tokens},
+            threshold=round(model.dispatcher.threshold, 4),
+            interval_ms=round(interval_ms, 3) if interval_ms and me.node in topology.sources else None,
+            agreement=model.audits.agreement.measured if model.audits else None,
+            vitals=self._told.vitals,
+            counts={name: count for name, count in context.counts.items() if count},
+            **self._told.fields,  # type: ignore[arg-type]
+        )

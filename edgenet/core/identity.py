@@ -1,0 +1,33 @@
+"""What the core knows of its own node, and of each model that the node's workers have loaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from edgenet.tasks.task import Task
+from edgenet.wire.tensors import CodecCost
+
+
+@dataclass(frozen=True)
+class Identity:
+    node: str
+    boot: str
+    # How many run stages and codecs; and how many only decode large pictures, beside those.
+    workers: int = 1
+    decoders: int = 0
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    id: str
+    task: Task
+    # Measured at warm-up; 0 for a stage that this node does not hold.
+    stage_ms: tuple[float, ...]
+    # For each stage's input, as far as this node can make it: the codecs that it may leave in.
+    codecs: Sequence[Mapping[str, CodecCost]] = ()
+    # For each stage, the sizes of batch that pay, each with its time as a multiple of one token's.
+    batch_costs: Sequence[Mapping[int, float]] = ()
+    provider: str = "cpu"
+    precision: str = "fp32"
+    onnxruntime: str = ""
+    # It runs in worker processes, which can be ended if they hang.
+    is_isolated: bool = False

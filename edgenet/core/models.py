@@ -1,0 +1,115 @@
+"""The models that a node runs, each under its own policy. One takes the node's inputs; the others only serve peers."""
+
+import math
+from collections.abc import Iterator
+
+from edgenet.core import events as ev
+from edgenet.core.context import Context
+from edgenet.core.peers.circuit_breaker import CircuitBreaker
+from edgenet.core.scheduling.audits import Audits
+from edgenet.core.scheduling.costs import Costs
+from edgenet.core.scheduling.deadline_dispatcher import DeadlineDispatcher
+from edgenet.core.scheduling.dispatcher import Dispatcher
+from edgenet.core.scheduling.queue_dispatcher import QueueDispatcher
+from edgenet.wire.results import Reason
+
+# A dispatcher that goes by time ends a request so far ahead of its deadline that the best answer so far is on time.
+EARLY_MS = 8.0
+# A retired model is unloaded once it has had no work for so long.
+RETIRE_MS = 3000.0
+
+
+class Model:
+    def __init__(self, context: Context, added: ev.ModelAdded) -> None:
+        self._context, self.id = context, added.loaded.id
+        self.stages = added.topology.stages(context.me.node)
+        self.costs = context.costs[self.id] = Costs(context.me, added.loaded, self.stages)
+        # Open while the model's stages keep failing here.
+        self.breaker = CircuitBreaker()
+        # When it was retired, and when it last had work.
+        self.retired_ms, self.busy_ms = math.inf, -math.inf
+        # Its peers are asked to send it no more.
+        self.is_draining = False
+        self.tune(added)
+
+    def tune(self, change: ev.ModelAdded | ev.PolicyChanged) -> None:
+        """Makes afresh all that follows from the policy. Tokens and requests stay where they are."""
+        context, topology, scheduler = self._context, change.topology, change.scheduler
+        self.loaded, self.task, self.topology = change.loaded, change.loaded.task, topology
+        self.stage_count = topology.stage_count
+        self.costs.tune(change.loaded.codecs, is_loss_allowed=topology.chooses_codec and not scheduler)
+        context.peers.serve(self.id, topology)
+        self.dispatcher: Dispatcher
+        if topology.schedules_by_time:
+            self.dispatcher = DeadlineDispatcher(context, change.loaded, topology, scheduler)
+        else:
+            self.dispatcher = QueueDispatcher(context, self.id, topology)
+        self.adaptation, agreement = self.dispatcher.adaptation, self.dispatcher.agreement
+        self.audits = Audits(agreement, topology.stage_count) if agreement else None
+        deadline_ms = topology.deadline_ms
+        early_ms = topology.schedules_by_time * min(EARLY_MS, deadline_ms / 20)
+        # How long a request stays open, and why it then ends.
+        self.life_ms = deadline_ms - early_ms or topology.policy.give_up_s * 1000
+        self.expiry_reason = Reason.DEADLINE if deadline_ms else Reason.GAVE_UP
+
+
+class Models:
+    def __init__(self, context: Context, first: ev.ModelAdded) -> None:
+        self._context = context
+        self._by_id: dict[str, Model] = {}
+        self.get = self._by_id.get
+        self.add(first)
+        self.switch(first.loaded.id)
+
+    def __iter__(self) -> Iterator[Model]:
+        return iter(self._by_id.values())
+
+    def __getitem__(self, id: str) -> Model:
+        return self._by_id[id]
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(self._by_id)
+
+    def add(self, added: ev.ModelAdded) -> None:
+        if model := self.get(added.loaded.id):
+            model.retired_ms, model.is_draining = math.inf, False
+        else:
+            self._by_id[added.loaded.id] = Model(self._context, added)
+
+    def tune(self, change: ev.PolicyChanged) -> None:
+        self[change.loaded.id].tune(change)
+        self.switch(self.current.id)
+
+    def switch(self, id: str) -> None:
+        """What the models share follows the policy of the one that takes the inputs."""
+        self.current = model = self[id]
+        model.retired_ms, model.is_draining = math.inf, False
+        context, rules = self._context, model.topology.policy.queue
+        context.inputs.size, context.outputs.size = rules.input_queue_size, rules.output_queue_size
+        context.peers.prefer(id)
+
+    def retire(self, id: str, now_ms: float) -> None:
+        if (model := self.get(id)) and model is not self.current and model.retired_ms == math.inf:
+            model.retired_ms = model.busy_ms = now_ms
+
+    def sweep(self, with_requests: set[Model], now_ms: float) -> bool:
+        """Unloads the retired models that have no more work. True if peers should hear of a change."""
+        context, has_changed = self._context, False
+        for model in [one for one in self if one.retired_ms < math.inf]:
+            is_queued = any(job.model == model.id for queue in (context.inputs, context.outputs) for job in queue)
+            is_used = is_queued or model in with_requests or context.workers.has_work_for(model.id)
+            if not is_used and now_ms > model.busy_ms + RETIRE_MS:
+                self._unload(model)
+                has_changed = True
+            elif not model.is_draining and now_ms > model.retired_ms + 1000 * model.topology.policy.give_up_s:
+                # Peers that stay on the model would keep it busy for ever.
+                model.is_draining = has_changed = True
+        return has_changed
+
+    def _unload(self, model: Model) -> None:
+        context = self._context
+        del self._by_id[model.id], context.costs[model.id]
+        context.peers.stop_serving(model.id)
+        context.workers.forget(model.id)
+        context.emit(ev.Unload(model.id))

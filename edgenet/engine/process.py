@@ -1,0 +1,88 @@
+"""The agent's end of a worker process. A model that crashes, hangs or holds the GIL there leaves the agent running."""
+
+import itertools
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from edgenet.engine import host
+from edgenet.errors import EdgenetError
+
+
+class ProcessEnded(EdgenetError):
+    def __init__(self, how: str) -> None:
+        super().__init__(f"A worker process {how}.")
+        self.how = how
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, host.__file__, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the agent alone.
+            )
+        self.pid = self._process.pid
+        self._channel = host.Channel(ours)
+        self._numbers = itertools.count()
+        self._calling = threading.Lock()
+        self._why_killed = ""
+
+    def open_session(
+        self, path: str, providers: Sequence[Sequence[Any]], threads: int
+    ) -> tuple["RemoteSession", host.Header]:
+        """As `host.open_session`."""
+        number = next(self._numbers)
+        facts, _ = self.call(
+            {"do": "open", "session": number, "path": path, "providers": providers, "threads": threads}
+        )
+        return RemoteSession(self, number), facts
+
+    def call(self, request: host.Header, arrays: host.Arrays | None = None) -> tuple[host.Header, host.Arrays]:
+        """Raises RuntimeError with ONNX Runtime's own words."""
+        with self._calling:
+            try:
+                self._channel.send(request, arrays or {})
+                reply, made = self._channel.receive()
+            except (EOFError, OSError, MemoryError):  # After half a message, the two ends are out of step for good.
+                self._process.kill()
+                raise ProcessEnded(self._why_killed or _ending(self._process.wait())) from None
+        if "error" in reply:
+            raise RuntimeError(reply["error"])
+        return reply, made
+
+    def kill(self, why: str) -> None:
+        """Never blocks. A call that is under way raises ProcessEnded."""
+        self._why_killed = why
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill("was closed")
+        with self._calling, self._process:
+            self._channel.close()
+
+
+class RemoteSession:
+    """Stands in for ONNX Runtime's own session."""
+
+    def __init__(self, process: WorkerProcess, number: int) -> None:
+        self._process, self._number = process, number
+
+    def run(self, outputs: Sequence[str], feeds: host.Arrays) -> list[Any]:
+        _, made = self._process.call({"do": "run", "session": self._number}, feeds)
+        return [made[name] for name in outputs]
+
+    def close(self) -> None:
+        self._process.call({"do": "close", "session": self._number})
+
+
+def _ending(status: int) -> str:
+    return f"ended with status {status}" if status >= 0 else f"ended on a signal ({signal.strsignal(-status)})"

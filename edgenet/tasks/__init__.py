@@ -1,0 +1,15 @@
+"""What a model's answer is. The rest of edgenet sees an exit and a confidence, and leaves their meaning to a task."""
+
+from edgenet.bundle.manifest import Manifest
+from edgenet.tasks.classification import Classification
+from edgenet.tasks.raw_tensors import RawTensors
+from edgenet.tasks.task import Task
+from edgenet.topology.schema import OutputKeys
+
+_DEFAULTS = OutputKeys()
+
+
+def task_for(manifest: Manifest, outputs: OutputKeys = _DEFAULTS) -> Task:
+    if manifest.labels:
+        return Classification(manifest.labels, manifest.stages, outputs.top_k)
+    return RawTensors(len(manifest.stages))

@@ -1,0 +1,59 @@
+"""An answer is one label for the whole picture."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from edgenet.bundle.manifest import Stage
+from edgenet.wire.messages import Verdict
+from edgenet.wire.results import Guess, Result
+from edgenet.wire.tensors import Malformed, Tensors
+
+
+@dataclass(frozen=True)
+class Classification:
+    labels: Sequence[str]
+    stages: Sequence[Stage]
+    top_k: int = 1
+
+    def verdict(self, stage: int, tensors: Tensors) -> Verdict | None:
+        """The confidence is the highest softmax probability, as in the thesis."""
+        if not (logits := self.stages[stage].logits):
+            return None
+        scores = tensors[logits].ravel().astype(np.float64)
+        if len(scores) != len(self.labels):
+            raise ValueError(f"exit {stage} gave {len(scores)} scores for {len(self.labels)} labels")
+        label = int(scores.argmax())
+        if not math.isfinite(scores[label]):
+            raise ValueError(f"exit {stage} gave scores that are not finite")
+        odds = np.exp((scores - scores[label]) / self.stages[stage].temperature)
+        confidence = 1 / float(odds.sum())
+        others = (-scores).argsort(kind="stable")[1 : self.top_k].tolist()
+        return Verdict(stage, label, confidence, tuple((other, odds.item(other) * confidence) for other in others))
+
+    def outputs(self, stage: int, passed: Tensors) -> None:
+        return None
+
+    def check(self, verdict: Verdict) -> None:
+        highest = max((verdict.label, *(label for label, _ in verdict.others)))
+        if highest >= len(self.labels) or verdict.exit >= len(self.stages):
+            raise Malformed("a verdict that this model cannot give")
+
+    def is_answer(self, verdict: Verdict | None, outputs: Tensors | None) -> bool:
+        return verdict is not None
+
+    def agree(self, one: Verdict, other: Verdict) -> bool:
+        return one.label == other.label
+
+    def fields(self, verdict: Verdict | None, outputs: Tensors | None) -> dict[str, Any]:
+        if verdict is None:
+            return {}
+        guesses = ((verdict.label, verdict.confidence), *verdict.others)
+        top = tuple(Guess(label=self.labels[label], confidence=round(share, 6)) for label, share in guesses)
+        return {**top[0], "exit": verdict.exit, "top": top}
+
+    def is_right(self, result: Result) -> bool:
+        return result.label == result.truth

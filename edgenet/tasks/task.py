@@ -1,0 +1,30 @@
+"""The protocol that each kind of model implements."""
+
+from typing import Any, Protocol
+
+from edgenet.wire.messages import Verdict
+from edgenet.wire.results import Result
+from edgenet.wire.tensors import Tensors
+
+
+class Task(Protocol):
+    def verdict(self, stage: int, tensors: Tensors) -> Verdict | None:
+        """Decodes the stage's exit, if it has one. Raises ValueError if the tensors hold no answer."""
+
+    def outputs(self, stage: int, passed: Tensors) -> Tensors | None:
+        """The tensors that go home as the answer if a request ends after this stage."""
+
+    def check(self, verdict: Verdict) -> None:
+        """Raises Malformed for a peer's verdict that this model cannot have given."""
+
+    def is_answer(self, verdict: Verdict | None, outputs: Tensors | None) -> bool:
+        """Whether a peer has sent all that a result needs."""
+
+    def agree(self, one: Verdict, other: Verdict) -> bool:
+        """Whether two exits gave the same answer."""
+
+    def fields(self, verdict: Verdict | None, outputs: Tensors | None) -> dict[str, Any]:
+        """The fields of a `Result` that hold the answer."""
+
+    def is_right(self, result: Result) -> bool:
+        """For a result whose truth is known."""
