@@ -142,7 +142,8 @@ def test_a_flood_from_one_source_does_not_starve_another(simulate, tmp_path):
 
 @pytest.mark.parametrize("adapt", ["none", "threshold", "interval"])
 def test_a_feed_that_can_wait_runs_at_capacity_and_loses_nothing(simulate, adapt):
-    summary = simulate("mesh3", None, 3000, policy__adapt=adapt, policy__threshold=1, **SHARED)
+    """The link has no limit, or a few bytes more in a message would move the figures by chance."""
+    summary = simulate("mesh3", None, 3000, policy__adapt=adapt, policy__threshold=1, emulate__link_mbit=0, **SHARED)
     assert summary.dropped == 0
     assert summary.exits[3] > 0.97 * 3000
     assert summary.throughput_per_s > 0.85 * 75

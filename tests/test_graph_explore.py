@@ -4,6 +4,7 @@ import json
 import math
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import read_file
 from edgenet.dataflow.schema import ActorMapping
 from edgenet.engine.sessions import Session
+from edgenet.plan.graphs import explore as explorer
 from edgenet.plan.graphs import runs
 from edgenet.plan.graphs.estimate import Crossing, estimate_ms
 from edgenet.plan.graphs.search import Search
@@ -157,12 +159,18 @@ def explore(monkeypatch):
     return ask
 
 
+@pytest.mark.parametrize(("others_ms", "is_chosen"), [(30.0, False), (10.0, True)])
+def test_a_mapping_that_was_estimated_quicker_is_chosen_only_if_it_is_measured_so(monkeypatch, others_ms, is_chosen):
+    given, other = (SimpleNamespace(mapping=name, ms=ms, cut=None) for name, ms in (("given", 20), ("other", 5)))
+    monkeypatch.setattr(explorer, "measured_ms", lambda _, mapping: 20.0 if mapping == "given" else others_ms)
+    assert explorer._tried(None, [given, other]) == (other if is_chosen else given, [20.0, others_ms])
+
+
 def test_the_written_graph_runs_from_anywhere_with_the_same_outputs(explore, tmp_path):
     path, out = EXAMPLES / "dataflow" / "adaptive_cnn.toml", tmp_path / "tuned" / "best.toml"
     outcome = explore(path, "--set", "actors.camera.args.batches=3", "--out", out)
     assert outcome["iterations"] == 3
     assert outcome["mappings_weighed"] > 20
-    assert outcome["chosen"]["measured_ms"] <= outcome["given"]["measured_ms"]
     assert run(load_graph(out)) == run(load_graph(path, settings={"actors.camera.args.batches": 3}))
     with pytest.raises(InputError, match="not the graph's own"):
         explore(path, "--out", path)

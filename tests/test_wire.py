@@ -89,3 +89,21 @@ def test_topics():
     assert topics.of("cam1", "work", "nano2") == "edgenet/v1/yard/cam1/work/nano2"
     assert topics.parse("edgenet/v1/yard/cam1/input/cat/1.jpg") == ("cam1", "input", "cat/1.jpg")
     assert topics.parse("edgenet/v1/barn/cam1/state") is None
+
+
+NAMES, COUNTS = st.text(max_size=40), st.integers(0, 2**62)
+
+
+@given(NAMES, COUNTS, st.lists(NAMES, max_size=20), st.integers(0, 30), st.lists(NAMES, max_size=20))
+def test_a_token_is_never_longer_than_its_bound(name, count, path, others, tensors):
+    best = messages.Verdict(count, count, 0.5, ((count, 0.5),) * others)
+    shape = (1 << 28,) * 8
+    packed = tuple(
+        WireTensor(name=one, dtype="float64", shape=shape, codec="bottleneck_small", data=b"1") for one in tensors
+    )
+    names, counts = (
+        dict.fromkeys(("origin", "boot", "model"), name),
+        dict.fromkeys(("request", "attempt", "stage"), count),
+    )
+    token = messages.Token(**names, **counts, best=best, path=tuple(path), remaining_ms=0.5, tensors=packed)
+    assert len(messages.pack(token)) <= messages.size_bound(token)

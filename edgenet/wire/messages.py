@@ -196,7 +196,7 @@ def size_bound(token: Token) -> int:
     names = len(token.origin) + len(token.boot) + len(token.model) + sum(map(len, token.path)) + len(token.path)
     others = len(token.best.others) if token.best else 0
     tensors = sum(len(tensor.data) + 4 * len(tensor.name) + 160 for tensor in token.tensors)
-    return 300 + 4 * names + 20 * others + tensors
+    return 220 + 4 * names + 20 * others + tensors
 
 
 def unpack(payload: bytes, kind: type[M]) -> M:
