@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import tempfile
 import time
@@ -77,11 +76,7 @@ def measure(bench: Bench) -> None:
     engine = Engine(open_bundle(bench.bundle), Processor(["cpu"], threads=1))
     with LocalBroker() as local:
         rounds = [one_round(bench, engine, str(local.address)) for _ in range(ROUNDS)]
-    ratios = {name: [one[name] for one in rounds] for name in rounds[0]}
-    rows = [
-        (name, f"{statistics.median(each):.3f}", f"{min(each):.3f} to {max(each):.3f}") for name, each in ratios.items()
-    ]
-    bench.table("Real cores", ("", f"Median of {ROUNDS}", "Range"), rows)
+    bench.medians("Real cores", rounds)
     bench.say(
         f"By stage, a picture's time in a batch of {BATCH} over its time alone: {', '.join(batch_gain(bench, engine))}."
     )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 from unittest import mock
 
@@ -65,6 +66,12 @@ class Bench:
     def table(self, title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
         lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)]
         self.say(f"## {title}\n\n" + "\n".join(lines))
+
+    def medians(self, title: str, rounds: Sequence[Mapping[str, float]]) -> None:
+        """A row for each figure that the rounds give."""
+        figures = {name: sorted(one[name] for one in rounds) for name in rounds[0]}
+        rows = [(name, f"{median(each):.3f}", f"{each[0]:.3f} to {each[-1]:.3f}") for name, each in figures.items()]
+        self.table(title, ("", f"Median of {len(rounds)}", "Range"), rows)
 
     def plot(self, name: str, series: Mapping[str, plots.Points], x_label: str, y_label: str) -> None:
         x_max = max(x for points in series.values() for x, _ in points)

@@ -1,103 +1,36 @@
-"""The peers' worker: the whole model on one emulated board, with edgenet's own runtime, stages and slowdown.
+"""With no emulation: what a worker process costs against a thread, and what one agent makes of a second core."""
 
-Run by itself, it serves an MQTT shared subscription: python workers.py BUNDLE PORT
-"""
+import json
+import subprocess
+from collections.abc import Sequence
 
-import queue
-import socket
-import sys
-import threading
-import time
-from collections.abc import Callable, Sequence
+from camera import camera_for
+from harness import EDGENET, EXITS_OFF, Bench, as_options
 
-from harness import MODEL_MS, ON_TIME_MS
-from msgspec import msgpack
-from paho.mqtt import client as mqtt
-from replicas import plain_share
-
-from edgenet.bundle.manifest import open_bundle
-from edgenet.engine.sessions import Processor
-from edgenet.engine.stages import Engine
-from edgenet.engine.timings import recorded_timings
-from edgenet.lab.feeds.schedule import Schedule
-from edgenet.wire.experiments import Feed
-
-SECONDS, REPLICAS = 12, 3
-# A rate, a seed, and the thresholds; None for the network with no exits.
-Case = tuple[int, int, Sequence[float] | None]
+COUNT, ROUNDS = 600, 7
 
 
-class Worker:
-    def __init__(self, folder: str) -> None:
-        bundle = open_bundle(folder)
-        self._engine, self._labels = Engine(bundle, Processor(["cpu"], threads=1)), bundle.manifest.labels
-        self._stage_ms = recorded_timings(bundle).slowed(MODEL_MS).stage_ms
-        self._plain_ms = MODEL_MS * plain_share(bundle.manifest.about)
-        self._free_s = 0.0
-
-    def answer(self, job: bytes) -> str:
-        """Skips a picture that might be late, so that no time goes into an answer that would not count."""
-        picture, thresholds, sent_s = msgpack.decode(job)
-        began_s = time.perf_counter()
-        if 1000 * (began_s - sent_s) + MODEL_MS + 20 > ON_TIME_MS:
-            return ""
-        tensors = self._engine.prepare(picture)
-        decode_s = time.perf_counter() - began_s
-        _, verdict = self._engine.infer(tensors, thresholds or [1.0] * (len(self._stage_ms) - 1))
-        work_ms = sum(self._stage_ms[: verdict.exit + 1]) if thresholds else self._plain_ms
-        # As in an agent, a sleep that ends late does not slow the board.
-        self._free_s = (self._free_s if began_s - self._free_s < 0.002 else began_s) + decode_s + work_ms / 1000
-        time.sleep(max(0.0, self._free_s - time.perf_counter()))
-        return self._labels[verdict.label]
+def per_s(bench: Bench, cores: str, pictures: object, settings: Sequence[str] = ()) -> float:
+    """One agent on those cores, fed as fast as it takes pictures."""
+    agent = [*EDGENET, "agent", "single", "--node", "cam1", *as_options([f"model={bench.bundle}", *settings])]
+    feed = ["--inputs", str(pictures), "--count", str(COUNT), "--exit-when-done", "--json"]
+    summary = json.loads(
+        subprocess.run(["taskset", "-c", cores, *agent, *feed], capture_output=True, check=True).stdout
+    )
+    return summary["throughput_per_s"] * summary["ok"] / summary["inputs"]
 
 
-def schedule_of(folder: str, pictures: str, rate: float, seed: int) -> Schedule:
-    feed = Feed(inputs=pictures, rate=rate, count=int(rate * SECONDS), seed=seed)
-    return Schedule(feed, open_bundle(folder).manifest.labels, ["cam1"])
+def one_round(bench: Bench) -> dict[str, float]:
+    ratios, large = {}, camera_for(bench).large
+    for name, exits in (("exits off", EXITS_OFF), ("default thresholds", ["policy.adapt=none"])):
+        kinds = ([*exits, f"nodes.cam1.worker_type={kind}"] for kind in ("thread", "process"))
+        thread, process = (per_s(bench, "0", bench.pictures, settings) for settings in kinds)
+        ratios[f"A process's time over a thread's, on one core, {name}"] = thread / process
+    one = ratios["1080p JPEGs a second, on one core"] = per_s(bench, "0", large)
+    for name, keys in (("with the defaults", []), ("with `workers = 2`", ["nodes.cam1.workers=2"])):
+        ratios[f"Two cores over one, {name}"] = per_s(bench, "0,1", large, keys) / one
+    return ratios
 
 
-def play(
-    schedule: Schedule,
-    thresholds: Sequence[float] | None,
-    send: Callable[[int, bytes], None],
-    replies: "dict[int, tuple[str, float]]",
-) -> float:
-    """The on-time accuracy. `send` sees to it that `replies` gets each answer's label and time."""
-    arrivals, start_s = list(schedule), time.perf_counter() + 0.1
-    replies.clear()
-    for number, arrival in enumerate(arrivals):
-        picture = schedule.inputs.read(arrival.name)
-        time.sleep(max(0.0, start_s + arrival.time_s - time.perf_counter()))
-        # The clock is the machine's, so every worker can read this time.
-        send(number, msgpack.encode((picture, thresholds, start_s + arrival.time_s)))
-    time.sleep(3 * ON_TIME_MS / 1000)
-    return sum(
-        label == schedule.inputs.truth(arrivals[number].name)
-        and 1000 * (at_s - start_s - arrivals[number].time_s) <= ON_TIME_MS
-        for number, (label, at_s) in replies.items()
-    ) / len(arrivals)
-
-
-def connected(port: int, topic: str, on_message: Callable[[str, bytes], None]) -> mqtt.Client:
-    client, subscribed = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2), threading.Event()
-    client.on_message = lambda _, __, message: on_message(message.topic.rpartition("/")[2], message.payload)
-    client.on_subscribe = lambda *_: subscribed.set()
-    client.connect("127.0.0.1", port)
-    client.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    client.subscribe(topic)
-    client.loop_start()
-    subscribed.wait(10)
-    return client
-
-
-def serve(words: Sequence[str]) -> None:
-    worker, port, waiting = Worker(words[0]), int(words[1]), queue.SimpleQueue()
-    client = connected(port, "$share/boards/picture/+", lambda *job: waiting.put(job))
-    print("ready", flush=True)
-    while True:
-        number, job = waiting.get()
-        client.publish(f"label/{number}", worker.answer(job))
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1:])
+def measure(bench: Bench) -> None:
+    bench.medians("Workers", [one_round(bench) for _ in range(ROUNDS)])
