@@ -215,7 +215,9 @@ class World(fleet.SimulatedFleet):
             return ev.Packed((WireTensor(name="x", dtype="uint8", shape=(), data=data.ljust(self.token_bytes)),))
         (_, number, made_by), model = DATA.unpack_from(data), int(work.model)
         hold(4, work.stage == 0 or made_by == model, "two models ran stages of one input")
-        ran = ev.Ran(DATA.pack(b"features", number, model), verdict_of(number, model, work.stage), ms)
+        ran = ev.Ran(
+            DATA.pack(b"features", number, model), verdict_of(number, model, work.stage), ms, batch=len(work.handles)
+        )
         return ran if ms else ev.Failed(Reason.STAGE_FAILED, "planned")
 
     def observe(self, board, instruction):

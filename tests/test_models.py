@@ -1,5 +1,6 @@
 """Several models in one core: adding, switching and retiring them, on a fake clock."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -13,7 +14,7 @@ from edgenet.core.models import RETIRE_MS
 from edgenet.edge.reader import EdgeReaders
 from edgenet.edge.writer import EdgeWriter
 from edgenet.wire.envelopes import MessageArrived, Publish
-from edgenet.wire.messages import Verdict, pack_state, unpack_state
+from edgenet.wire.messages import Chunk, Verdict, pack, pack_state, unpack_control, unpack_state
 from edgenet.wire.topics import Address
 
 
@@ -105,4 +106,28 @@ def test_a_sender_s_models_share_its_credit():
         writer.on_credit(readers.credit(sender, lane=lane))
         assert readers.claimed_bytes <= 4000
     assert writers["a", "0"].has_room(1000)
-    assert writers["b", "1"].has_room(500)
+    assert writers["b", "1"].has_room(100)
+
+
+def test_a_second_model_leaves_most_of_the_buffer_to_lend():
+    readers = EdgeReaders("abcd", 64 << 20, Counter())
+    for lane, sender in itertools.product("12", "abcd"):
+        readers.read(sender, Chunk(stream=lane, offset=0, start=0, size=0), lane)
+        readers.credit(sender, lane=lane)
+    readers.read("a", Chunk(stream="2", offset=0, start=0, size=28 << 20), "2")
+    assert readers.credit("a", lane="2").limit == 28 << 20
+
+
+def test_a_first_release_agent_that_returns_to_a_model_may_use_its_stream_s_name_again():
+    topology = topology_of("mesh3")
+    core, state = core_of(topology, "nano2"), core_of(topology, "cam1").state(0)
+
+    def hear(kind, payload):
+        return core.handle(MessageArrived(Address("cam1", kind, ""), payload), 0)
+
+    for model in ("m1", "m2", "m1"):
+        hear("state", pack_state(replace(state, model=model)))
+        writer = EdgeWriter(f"b1.1.{model}")
+        (credit,) = only(Publish, hear("work", pack(writer.probe(0))))
+        assert writer.on_credit(unpack_control(credit.payload))
+        hear("work", pack(*writer.write(b"some token")))

@@ -143,6 +143,9 @@ def test_how_a_node_s_cores_are_shared_out(monkeypatch, keys, cores, threads, de
 # Batches of real models
 
 
+MIXING = ("t = Softmax<axis=0>(wide)", "q, by, z = DynamicQuantizeLinear(wide) t = DequantizeLinear(q, by, z)")
+
+
 def wide_bundle(folder, batch="n", middle="t = Relu(wide)"):
     """Its first stage reads 50 MB of weights for each run, whatever the batch, so a batch pays several times over."""
     folder.mkdir()
@@ -158,7 +161,8 @@ def wide_bundle(folder, batch="n", middle="t = Relu(wide)"):
 
 
 @pytest.mark.parametrize(
-    ("how", "is_batched"), [({}, True), ({"batch": 1}, False), ({"middle": "t = Softmax<axis=0>(wide)"}, False)]
+    ("how", "is_batched"),
+    [({}, True), ({"batch": 1}, False), *(({"middle": one}, False) for one in MIXING)],
 )
 def test_a_stage_is_batched_only_if_it_takes_a_batch_and_keeps_its_rows_apart(tmp_path, monkeypatch, how, is_batched):
     monkeypatch.setattr("edgenet.engine.batches.LEAST_STAGE_MS", 0)
@@ -243,6 +247,15 @@ def test_a_process_that_crashes_or_hangs_is_replaced_and_no_input_is_lost(fleet,
     assert {result.status for result in running.results} == {"ok"}
     assert words in caplog.text
     assert not psutil.pid_exists(pid)
+
+
+def test_an_input_is_not_blamed_for_processes_that_ended_while_idle(fleet):
+    fleet.write(f'{SOURCE}workers = 3\nworker_type = "process"')
+    with edgenet.Agent(fleet.file) as agent:
+        for process in map(psutil.Process, agent._node.loop.workers.pids):
+            process.kill()
+            until(lambda one=process: one.status() == psutil.STATUS_ZOMBIE and one.num_threads() == 1)
+        assert agent.infer(jpeg("red")).status == "ok"
 
 
 def test_a_worker_whose_bundle_has_gone_keeps_trying(fleet, tmp_path, caplog):

@@ -16,6 +16,7 @@ from edgenet.clock import Alarms, now_ms
 from edgenet.core import events as ev
 from edgenet.core.identity import Identity
 from edgenet.core.state_machine import Core
+from edgenet.engine.process import ProcessGroup
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
 from edgenet.transport.client.network import Network
@@ -35,6 +36,7 @@ class EventLoop:
         me: Identity,
         first: ev.ModelAdded,
         network: Network,
+        processes: ProcessGroup,
         chance: random.Random,
         gossip_fields: Callable[[], dict[str, object]],
     ) -> None:
@@ -43,13 +45,13 @@ class EventLoop:
         self.lock = threading.RLock()
         self._core = Core(me, first, chance, now_ms())
         self.threads = Threads(me.node, partial(self.handle, ev.Stopping()))
-        self.workers = WorkerPool(me, self.threads, self.handle)
+        self.workers = WorkerPool(me, self.threads, processes, self.handle)
         self.delivery = Delivery(network, first.topology.file.outputs.in_order)
         self._timer = Alarms()
         self.stopping = threading.Event()
 
     def handle(self, event: ev.Event) -> None:
-        late = []
+        late: list[ev.Deliver | ev.Tell] = []
         # Instructions are carried out under the lock too, or two threads could publish an edge's chunks out of order.
         with self.lock:
             for order in self._core.handle(event, now_ms()):
@@ -74,10 +76,13 @@ class EventLoop:
                         self.workers.kill(order)
                     case ev.Unload(model):
                         self.workers.unload(model)
-                    case ev.Tell(text, warning):
-                        log.log(logging.WARNING if warning else logging.INFO, "%s: %s", self.node, text)
-        for result in late:
-            self.delivery.deliver(result)
+                    case ev.Tell():  # A log may block.
+                        late.append(order)
+        for order in late:
+            if isinstance(order, ev.Tell):
+                log.log(logging.WARNING if order.warning else logging.INFO, "%s: %s", self.node, order.text)
+            else:
+                self.delivery.deliver(order)
 
     def take(
         self,

@@ -31,6 +31,7 @@ from edgenet.bundle.manifest import Bundle
 from edgenet.clock import now_ms
 from edgenet.core.events import ModelAdded
 from edgenet.core.identity import Identity
+from edgenet.engine.process import ProcessGroup
 from edgenet.engine.sessions import clash
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
@@ -64,8 +65,8 @@ class Node:
         self.name, self._clash = name, clash()
         # These can be refused at once, and loading may take minutes.
         results_log, self._planned = open_results_log(topology, name), plan_streams(topology, name)
-        scheduler = own_scheduler(topology)
-        model = ModelEngines(topology, bundle, name, cores, is_online=False)
+        scheduler, processes = own_scheduler(topology), ProcessGroup()
+        model = ModelEngines(topology, bundle, name, cores, processes, is_online=False)
         self.warnings = [f"{name}: {text}" for text in model.warnings]
         for text in self.warnings:
             log.warning("%s", text)
@@ -78,7 +79,7 @@ class Node:
                 Identity(name, secrets.token_hex(4), workers, decoders),
                 ModelAdded(model.loaded, topology, scheduler),
             )
-            self.loop = loop = EventLoop(me, first, network, chance, self._gossip_fields)
+            self.loop = loop = EventLoop(me, first, network, processes, chance, self._gossip_fields)
             self._streams = Streams(loop)
             self._outputs = Outputs(loop, results_log, self._state_with_streams)
             on_failure.pop_all()

@@ -46,6 +46,8 @@ class Ran(Struct, frozen=True):
     outputs: tuple[WireTensor, ...] | None = None
     # `data` in the `raw` codec, where that takes less time than asking for it would.
     packed: tuple[WireTensor, ...] | None = None
+    # How many tokens ran together. If a batch fails, its tokens run one by one.
+    batch: int = 1
 
 
 class Packed(Struct, frozen=True):
@@ -97,6 +99,8 @@ class WorkerLost(Struct, frozen=True):
 
     work: int
     detail: str
+    # It had ended before it was given the work, which is therefore not the cause.
+    was_idle: bool = False
 
 
 class WorkerReady(Struct, frozen=True):

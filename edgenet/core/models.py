@@ -1,7 +1,7 @@
 """The models that a node runs, each under its own policy. One takes the node's inputs; the others only serve peers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from edgenet.core import events as ev
 from edgenet.core.context import Context
@@ -93,7 +93,7 @@ class Models:
         if (model := self.get(id)) and model is not self.current and model.retired_ms == math.inf:
             model.retired_ms = model.busy_ms = now_ms
 
-    def sweep(self, with_requests: set[Model], now_ms: float) -> bool:
+    def sweep(self, with_requests: set[Model], on_unload: Callable[[str], None], now_ms: float) -> bool:
         """Unloads the retired models that have no more work. True if peers should hear of a change."""
         context, has_changed = self._context, False
         for model in [one for one in self if one.retired_ms < math.inf]:
@@ -101,6 +101,7 @@ class Models:
             is_used = is_queued or model in with_requests or context.workers.has_work_for(model.id)
             if not is_used and now_ms > model.busy_ms + RETIRE_MS:
                 self._unload(model)
+                on_unload(model.id)
                 has_changed = True
             elif not model.is_draining and now_ms > model.retired_ms + 1000 * model.topology.policy.give_up_s:
                 # Peers that stay on the model would keep it busy for ever.

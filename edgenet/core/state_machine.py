@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 from edgenet.core import events as ev
 from edgenet.core.context import Context
@@ -125,11 +126,12 @@ class Core:
     def _on_worker_lost(self, lost: ev.WorkerLost, now_ms: float) -> None:
         work = self._context.workers.finish(lost.work, is_lost=True)
         self.counts["worker_lost"] += 1
-        text = (
-            f"The process of worker {work.order.worker} {lost.detail}, in stage {work.order.stage}. Starting another."
-        )
+        text = f"The process of worker {work.order.worker} {lost.detail}. Starting another."
         self._context.emit(ev.Tell(text, warning=True))
-        self._pipeline.on_lost(work, lost.detail, now_ms) if work.jobs else self._assignment.end_audit(None)
+        if not work.jobs:
+            self._assignment.end_audit(None)
+        elif not lost.was_idle:
+            self._pipeline.on_crash(work, lost.detail, now_ms)
 
     def _on_timer(self, now_ms: float) -> bool:
         """True if a retired model has gone, or takes no more work."""
@@ -149,7 +151,8 @@ class Core:
             if not job.is_busy:
                 self._pipeline.discard_if_stale(job, now_ms)
         self._attempts.sweep(self.models.current.topology, now_ms)
-        return self.models.sweep({request.model for request in self.requests}, now_ms)
+        with_requests = {request.model for request in self.requests}
+        return self.models.sweep(with_requests, partial(self.exchange.readers.close, None), now_ms)
 
     # Inputs
 

@@ -125,11 +125,12 @@ class EdgeReaders:
         edge.held -= size
         edge.news += 1
 
-    def close(self, sender: str) -> None:
-        """Takes back the grants of a sender that is gone. If it returns, its next probe starts afresh."""
-        if sender in self._edges:
-            for edge in self._edges[sender].values():
-                self._restart(edge, "", 0)
+    def close(self, sender: str | None, lane: str | None = None) -> None:
+        """Takes back the grants of a sender or a lane that is gone; None means all. The next probe starts afresh."""
+        for lanes in self._edges.values() if sender is None else [self._edges.get(sender, {})]:
+            for name, edge in lanes.items():
+                if lane in (None, name):
+                    self._restart(edge, "", 0)
 
     def close_idle(self) -> None:
         """The edges that have carried nothing, not even a probe, since the last call."""
@@ -157,7 +158,9 @@ class EdgeReaders:
         if not edge.stream:
             return None
         used, other_lanes = edge.held + edge.parts_bytes, self._claim(sender) - edge.claim
-        room, unborrowed = self._share // len(lanes) - used, self._share - other_lanes - used
+        fair, unborrowed = self._share // len(lanes) - used, self._share - other_lanes - used
+        # The older lanes keep their grants, so a new lane must borrow. It borrows little unless it asks.
+        room = min(fair, max(unborrowed, fair // 4))
         if max(room, edge.wanted) > unborrowed:
             most = unborrowed + self._lendable(sender)
             self._borrowers.add(sender)

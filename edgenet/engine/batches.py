@@ -3,8 +3,10 @@
 import math
 import time
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgenet.engine.sessions import RunFailed
 from edgenet.engine.stages import Engine
@@ -16,8 +18,8 @@ PAYS, GAINS = 0.8, 0.95
 # A quicker stage is not what holds a node back.
 LEAST_STAGE_MS = 1.0
 LEAST_ROUNDS, TIMING_S = 3, 0.05
-# As a share of a tensor's largest value: what another order of summing may change.
-TOLERANCE = 1e-3
+# What another order of summing may change: in a confidence, and as a share of a tensor's largest value.
+TOLERANCE = 1e-4
 
 
 def batch_costs(engine: Engine, held: Collection[int]) -> list[dict[int, float]]:
@@ -32,7 +34,7 @@ def batch_costs(engine: Engine, held: Collection[int]) -> list[dict[int, float]]
 
 def _costs(engine: Engine, stage: int) -> dict[int, float]:
     example, costs = engine.examples[stage], {}
-    tokens = [{name: np.roll(array, shift) for name, array in example.items()} for shift in range(max(SIZES))]
+    tokens = [{name: _varied(array, shift) for name, array in example.items()} for shift in range(max(SIZES))]
     try:
         for size in SIZES:
             multiple = _multiple(engine, stage, tokens[:size])
@@ -43,6 +45,11 @@ def _costs(engine: Engine, stage: int) -> dict[int, float]:
         return costs if costs and _keeps_rows_apart(engine, stage, tokens[: max(costs)]) else {}
     except (RunFailed, MemoryError):  # Most often, the file fixes its batch at one.
         return {}
+
+
+def _varied(array: NDArray[Any], shift: int) -> NDArray[Any]:
+    """Other values, with another range too: that is what dynamic quantisation goes by."""
+    return (np.roll(array, shift) * (1 - shift / 16)).astype(array.dtype)
 
 
 def _multiple(engine: Engine, stage: int, batch: Sequence[Tensors]) -> float:

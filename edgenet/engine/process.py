@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,9 @@ from edgenet.errors import EdgenetError
 
 
 class ProcessEnded(EdgenetError):
-    def __init__(self, how: str) -> None:
+    def __init__(self, how: str, was_idle: bool) -> None:
         super().__init__(f"A worker process {how}.")
-        self.how = how
+        self.how, self.was_idle = how, was_idle
 
 
 class WorkerProcess:
@@ -49,12 +50,13 @@ class WorkerProcess:
     def call(self, request: host.Header, arrays: host.Arrays | None = None) -> tuple[host.Header, host.Arrays]:
         """Raises RuntimeError with ONNX Runtime's own words."""
         with self._calling:
+            was_idle = self._process.poll() is not None
             try:
                 self._channel.send(request, arrays or {})
                 reply, made = self._channel.receive()
             except (EOFError, OSError, MemoryError):  # After half a message, the two ends are out of step for good.
                 self._process.kill()
-                raise ProcessEnded(self._why_killed or _ending(self._process.wait())) from None
+                raise ProcessEnded(self._why_killed or _ending(self._process.wait()), was_idle) from None
         if "error" in reply:
             raise RuntimeError(reply["error"])
         return reply, made
@@ -68,6 +70,27 @@ class WorkerProcess:
         self.kill("was closed")
         with self._calling, self._process:
             self._channel.close()
+
+
+class ProcessGroup:
+    """All of a node's worker processes, so that those which are still loading a model end with it too."""
+
+    def __init__(self) -> None:
+        self._members: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
+        self._changing, self._is_closed = threading.Lock(), False
+
+    def start(self) -> WorkerProcess:
+        with self._changing:
+            if self._is_closed:
+                raise EdgenetError("it is stopping.")
+            self._members.add(process := WorkerProcess())
+            return process
+
+    def close(self) -> None:
+        with self._changing:
+            self._is_closed = True
+        for process in list(self._members):
+            process.close()
 
 
 class RemoteSession:

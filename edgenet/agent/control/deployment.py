@@ -30,8 +30,10 @@ class Deployment:
         with loop.lock:
             if held := self._models.get(bundle.model_id):
                 loop.handle(ev.ModelAdded(held.loaded, held.topology))
-                return
-        fresh = ModelEngines(own, bundle, loop.node, self._cores, is_online=True)
+        if held:
+            held.time_codecs(own)
+            return
+        fresh = ModelEngines(own, bundle, loop.node, self._cores, self.current.group, is_online=True)
         for text in fresh.warnings:
             log.warning("%s: %s", loop.node, text)
         with loop.lock:
@@ -39,7 +41,6 @@ class Deployment:
                 self._models[bundle.model_id] = fresh
                 loop.handle(ev.ModelAdded(fresh.loaded, own, scheduler))
                 return
-        fresh.close()
         raise EdgenetError("it is stopping.")
 
     def adopt(self, own: Topology, bundle: Bundle) -> None:

@@ -16,7 +16,6 @@ from PIL import Image
 from edgenet.agent.workers.engines import ModelEngines
 from edgenet.clock import now_ms
 from edgenet.edge.writer import CHUNK_BYTES
-from edgenet.engine.process import WorkerProcess
 from edgenet.engine.stages import Engine, least_ms
 from edgenet.engine.timings import Timings, recorded_timings
 from edgenet.errors import EdgenetError, refusing
@@ -84,7 +83,7 @@ class Measuring:
         """The node is online, so as for a pushed model, the load must not hold this process's GIL."""
         with contextlib.ExitStack() as stack:
             is_here = model.topology.file.nodes[self._node].worker_type == "thread"
-            process = None if is_here else stack.enter_context(contextlib.closing(WorkerProcess()))
+            process = None if is_here else stack.enter_context(contextlib.closing(model.group.start()))
             return Timings.of(Engine(model.bundle, model.processor, (), time_all=True, process=process), [codec])
 
     def _link(self, measured: Measured, broker: int) -> Measured:

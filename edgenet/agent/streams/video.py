@@ -157,7 +157,8 @@ class Backlog:
 
 class VideoFrame(Frame):
     def __init__(self, frame: Any) -> None:
-        self._frame = frame
+        # An audit may convert it while a decoder does, and FFmpeg's scaler is not made for that.
+        self._frame, self._converting = frame, threading.Lock()
         self.nbytes = sum(plane.buffer_size for plane in frame.planes)
 
     def picture(self, least: Size | None) -> Image.Image:
@@ -167,7 +168,8 @@ class VideoFrame(Frame):
         width, height = (height, width) if frame.rotation % 180 else (width, height)
         share = min(1.0, max(width / frame.width, height / frame.height))
         try:
-            scaled = frame.reformat(max(1, round(share * frame.width)), max(1, round(share * frame.height)), "rgb24")
+            with self._converting:
+                scaled = frame.reformat(*(max(1, round(share * side)) for side in (frame.width, frame.height)), "rgb24")
             image = Image.fromarray(scaled.to_ndarray())
         except (av.FFmpegError, ValueError) as error:
             raise InputError(f"unreadable frame: {error}") from None

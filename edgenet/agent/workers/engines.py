@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.core.identity import LoadedModel
 from edgenet.engine.batches import batch_costs
-from edgenet.engine.process import WorkerProcess
+from edgenet.engine.process import ProcessEnded, ProcessGroup, WorkerProcess
 from edgenet.engine.sessions import RUNTIME_VERSION, Processor, default_threads
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import Timings, recorded_timings
-from edgenet.errors import InputError
+from edgenet.errors import EdgenetError, InputError
 from edgenet.tasks import task_for
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import CODECS
@@ -41,10 +41,12 @@ def held_ms(topology: Topology, node: str, timings: Timings) -> tuple[float, ...
 
 
 class ModelEngines:
-    def __init__(self, topology: Topology, bundle: Bundle, node: str, cores: int | None, is_online: bool) -> None:
+    def __init__(
+        self, topology: Topology, bundle: Bundle, node: str, cores: int | None, group: ProcessGroup, is_online: bool
+    ) -> None:
         """Loads, warms and times the node's stages."""
         # The topology is without the settings of an operator's run.
-        self.topology, self.bundle, self._node = topology, bundle, node
+        self.topology, self.bundle, self._node, self.group = topology, bundle, node, group
         keys, self._held = topology.file.nodes[node], topology.stages(node)
         self.processor = processor_of(topology, node, cores)
         # A GPU's driver may crash or hang. And a load may hold the GIL, which would silence a node that is online.
@@ -61,13 +63,13 @@ class ModelEngines:
             for worker in range(keys.workers):
                 self.engines.append(self.engines[0] if worker and not self.is_isolated else self._load())
             self._time(topology.codecs)
-            self._batch_costs = [] if model_ms else batch_costs(self.engines[0], self._held)
+            self._batch_costs = [] if model_ms else self._time_batches()
             on_failure.pop_all()
         self.tune(topology)
         self.warnings = [*self.engines[0].warnings, *self._speed_warnings()]
 
     def _load(self) -> Engine:
-        process = WorkerProcess() if self.is_isolated else None
+        process = self.group.start() if self.is_isolated else None
         try:
             return Engine(self.bundle, self.processor, self._held, process=process)
         except BaseException:
@@ -79,6 +81,18 @@ class ModelEngines:
         measured = self._recorded.only(codecs) if self._recorded else Timings.of(self.engines[0], codecs)
         self.timings, self._timed = measured.slowed(self.model_ms) if self.model_ms else measured, set(codecs)
 
+    def _time_batches(self) -> list[dict[int, float]]:
+        try:
+            return batch_costs(self.engines[0], self._held)
+        except ProcessEnded:  # Most likely for want of memory, which a single token does not need.
+            self.restart(0)
+            return []
+
+    def time_codecs(self, topology: Topology) -> None:
+        """Those that the topology allows, if the node did not start with them."""
+        if not self._timed.issuperset(topology.codecs):
+            self._time(CODECS)
+
     def _speed_warnings(self) -> Iterator[str]:
         model_ms, deadline_ms = self.model_ms, self.topology.deadline_ms
         if model_ms and (real_ms := model_ms / self.slowdown) > model_ms:
@@ -88,9 +102,8 @@ class ModelEngines:
             yield f"{text} Raise policy.deadline_ms, or set it to 0."
 
     def tune(self, topology: Topology) -> None:
-        """Sets `loaded`, which is what the core is to know of the model. It first times any codec that is new."""
-        if not self._timed.issuperset(topology.codecs):
-            self._time(CODECS)
+        """Sets `loaded`, which is what the core is to know of the model."""
+        self.time_codecs(topology)
         task = task_for(self.bundle.manifest, topology.file.outputs)
         for engine in self.engines:
             engine.task = task
@@ -112,8 +125,11 @@ class ModelEngines:
             ended.close()
         if open_bundle(self.bundle.folder).model_id != self.bundle.model_id:
             raise InputError(f"{self.bundle.folder} now holds another model. Reload the agent with SIGHUP.")
-        engine = self._load()
-        engine.task, self.engines[worker] = self.engines[worker].task, engine
+        engine, before = self._load(), self.engines[worker]
+        if engine.provider != before.provider and engine.process:  # The node's peers count on its speed.
+            engine.process.close()
+            raise EdgenetError(f"It ran on {before.provider}, and now gets only {engine.provider}.")
+        engine.task, self.engines[worker] = before.task, engine
 
     @property
     def processes(self) -> list[WorkerProcess]:

@@ -3,6 +3,8 @@
 import threading
 from typing import cast
 
+from msgspec.structs import replace
+
 from edgenet.agent.workers.engines import ModelEngines
 from edgenet.bundle.arrays import Input
 from edgenet.clock import now_ms
@@ -68,7 +70,8 @@ class Operations:
             return ()
         elapsed_ms = now_ms() - started_ms
         pairs = zip(made, unpacked, strict=True)
-        return tuple(_ran(engine, order.stage, *own, elapsed_ms, ms, may_pack=True) for own, (_, ms) in pairs)
+        each = (_ran(engine, order.stage, *own, elapsed_ms, ms, may_pack=True) for own, (_, ms) in pairs)
+        return tuple(replace(ran, batch=len(made)) for ran in each)
 
     def _pack(self, order: ev.Execute, handle: ev.Handle, engine: Engine, model: ModelEngines) -> ev.Packed:
         started_ms = now_ms()

@@ -11,7 +11,7 @@ from edgenet.agent.workers.engines import ModelEngines
 from edgenet.agent.workers.operations import Operations
 from edgenet.core import events as ev
 from edgenet.core.identity import Identity
-from edgenet.engine.process import ProcessEnded
+from edgenet.engine.process import ProcessEnded, ProcessGroup
 from edgenet.errors import EdgenetError, refusing
 
 FIRST_RETRY_S, LONGEST_RETRY_S = 1.0, 60.0
@@ -22,8 +22,8 @@ log = logging.getLogger("edgenet")
 class WorkerPool:
     """The methods that carry out the core's instructions never block."""
 
-    def __init__(self, me: Identity, threads: Threads, report: Callable[[ev.Event], None]) -> None:
-        self._me, self._threads, self._report = me, threads, report
+    def __init__(self, me: Identity, threads: Threads, group: ProcessGroup, report: Callable[[ev.Event], None]) -> None:
+        self._me, self._threads, self._group, self._report = me, threads, group, report
         # By id. Changed only under the event loop's lock.
         self.models: dict[str, ModelEngines] = {}
         self._orders = [queue.SimpleQueue[ev.Execute | None]() for _ in range(me.workers + me.decoders)]
@@ -51,8 +51,7 @@ class WorkerPool:
         self._stopped.set()
         for orders in self._orders:
             orders.put(None)
-        for model in list(self.models.values()):
-            model.close()
+        self._group.close()
 
     def _work(self, orders: queue.SimpleQueue[ev.Execute | None]) -> None:
         operations = Operations(self._stopped)
@@ -61,7 +60,7 @@ class WorkerPool:
                 outcomes = operations.execute(order, self.models[order.model])
             except ProcessEnded as error:
                 restart = partial(self._restart, order.worker, self.models[order.model])
-                self._report(ev.WorkerLost(order.work, error.how))
+                self._report(ev.WorkerLost(order.work, error.how, error.was_idle))
                 # On a thread of its own, so that the worker can go on with the node's other models.
                 self._threads.spawn("restart", restart, is_awaited=False)
             else:
@@ -75,6 +74,8 @@ class WorkerPool:
                     model.restart(worker)
                 break
             except EdgenetError as error:
+                if not self._is_wanted(model):
+                    break
                 log.warning(
                     "%s: worker %d cannot start, and tries again in %g s: %s", self._me.node, worker, wait_s, error
                 )

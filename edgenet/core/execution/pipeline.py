@@ -97,7 +97,7 @@ class Pipeline:
         for job, outcome in zip(work.jobs, outcomes, strict=True):
             match outcome:
                 case ev.Ran():
-                    self._on_ran(model, job, outcome, len(outcomes), now_ms)
+                    self._on_ran(model, job, outcome, now_ms)
                 case ev.Prepared(data, elapsed_ms):
                     model.costs.decoding.took(job, elapsed_ms, now_ms)
                     job.prepared = data
@@ -109,7 +109,7 @@ class Pipeline:
                 case ev.Failed():
                     self._on_failed(model, job, outcome, now_ms)
 
-    def on_lost(self, work: Work, detail: str, now_ms: float) -> None:
+    def on_crash(self, work: Work, detail: str, now_ms: float) -> None:
         """The jobs are still in their queues, and so are tried again."""
         for job in work.jobs:
             job.crashes += 1
@@ -127,16 +127,16 @@ class Pipeline:
             model.breaker.failed(now_ms)
         self.give_up(job, failure.reason, now_ms, failure.detail)
 
-    def _on_ran(self, model: Model, job: Job, ran: ev.Ran, batch: int, now_ms: float) -> None:
+    def _on_ran(self, model: Model, job: Job, ran: ev.Ran, now_ms: float) -> None:
         self._dequeue(job)
         stage, verdict, dispatcher = job.stage, ran.verdict, model.dispatcher
-        model.costs.ran(job, ran, batch, now_ms)
+        model.costs.ran(job, ran, now_ms)
         model.breaker.worked()
         self._counts["stages_run"] += 1
-        if batch > 1:
+        if ran.batch > 1:
             self._counts["batched"] += 1
         if model.audits:
-            model.audits.worked(ran.unpack_ms + ran.elapsed_ms / batch, dispatcher.is_overloaded)
+            model.audits.worked(ran.unpack_ms + ran.elapsed_ms / ran.batch, dispatcher.is_overloaded)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
         token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
         following = Job(token, job.expires_ms, ran.data, codec=model.topology.codec)

@@ -51,8 +51,8 @@ class Exchange:
         self._tidied_ms = now_ms
 
     def _lose(self, name: str, model: str | None) -> None:
-        if model is None:
-            self.readers.close(name)
+        # An agent of release 0.1.0 that returns to a model gives its new stream the name of the old one.
+        self.readers.close(name, model)
         self._on_lost(name, model)
 
     def sweep(self, now_ms: float) -> None:

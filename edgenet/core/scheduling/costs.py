@@ -42,8 +42,9 @@ class Costs:
 
     # Learning
 
-    def ran(self, job: Job, outcome: Ran, batch: int, now_ms: float) -> None:
-        stage, multiple = job.stage, self.batches[job.stage].get(batch, 1.0)
+    def ran(self, job: Job, outcome: Ran, now_ms: float) -> None:
+        stage, batch = job.stage, outcome.batch
+        multiple = self.batches[stage].get(batch, 1.0)
         if stage == 0 and job.prepared is None:
             self.decoding.took(job, outcome.unpack_ms, now_ms)
         self.stage_ms[stage] += SMOOTHING / batch * (outcome.elapsed_ms / multiple - self.stage_ms[stage])
