@@ -182,6 +182,7 @@ class Execute(Struct, frozen=True):
     """Answered by `Done` or `WorkerLost` with the same `work`. A worker has one at a time.
 
     `prepare` decodes a picture, `run` runs the stage on a batch, and `pack` encodes the stage's input in `codec`.
+    For `run`, the codec `raw` says that the output may leave in it, and so may as well come back packed.
     """
 
     work: int
@@ -190,7 +191,7 @@ class Execute(Struct, frozen=True):
     operation: Operation
     stage: int
     handles: tuple[Handle, ...]
-    codec: str = "raw"
+    codec: str = ""
 
 
 class KillWorker(Struct, frozen=True):

@@ -187,7 +187,9 @@ class Core:
             self._pipeline.on_input(first, now_ms)
             self._outbox.send(now_ms)
         self._assignment.assign(now_ms)
-        due_ms = min(self._sweep_ms, self.requests.next_expiry_ms, *(one.adaptation.due_ms for one in self.models))
+        due_ms = min(self._sweep_ms, self.requests.next_expiry_ms)
+        for model in self.models:
+            due_ms = min(due_ms, model.adaptation.due_ms)
         if first and now_ms < current.adaptation.next_input_ms:
             due_ms = min(due_ms, current.adaptation.next_input_ms)
         if due_ms < self._timer_ms:

@@ -127,8 +127,8 @@ class EdgeReaders:
 
     def close(self, sender: str | None, lane: str | None = None) -> None:
         """Takes back the grants of a sender or a lane that is gone; None means all. The next probe starts afresh."""
-        for lanes in self._edges.values() if sender is None else [self._edges.get(sender, {})]:
-            for name, edge in lanes.items():
+        for one in self._edges.keys() if sender is None else self._edges.keys() & {sender}:
+            for name, edge in self._edges[one].items():
                 if lane in (None, name):
                     self._restart(edge, "", 0)
 

@@ -49,7 +49,7 @@ def _costs(engine: Engine, stage: int) -> dict[int, float]:
 
 def _varied(array: NDArray[Any], shift: int) -> NDArray[Any]:
     """Other values, with another range too: that is what dynamic quantisation goes by."""
-    return (np.roll(array, shift) * (1 - shift / 16)).astype(array.dtype)
+    return np.asarray(np.roll(array, shift) * (1 - shift / 16), array.dtype)
 
 
 def _multiple(engine: Engine, stage: int, batch: Sequence[Tensors]) -> float:

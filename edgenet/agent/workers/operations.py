@@ -58,7 +58,9 @@ class Operations:
                 unpack_ms = model.timings.codec(stage, handle.packed[0].codec).unpack_ms if handle.packed else 0.0
             self._wait_until(started_ms + unpack_ms + model.timings.stage_ms[stage])
         elapsed_ms = max(0.0, now_ms() - started_ms - unpack_ms)
-        return _ran(engine, stage, passed, verdict, elapsed_ms, unpack_ms, may_pack=not model.model_ms)
+        return _ran(
+            engine, stage, passed, verdict, elapsed_ms, unpack_ms, may_pack=order.codec == "raw" and not model.model_ms
+        )
 
     def _run_batch(self, order: ev.Execute, engine: Engine) -> tuple[ev.Outcome, ...]:
         """Nothing if it fails. Its tokens then run one by one, so that a bad one fails alone."""
@@ -70,7 +72,9 @@ class Operations:
             return ()
         elapsed_ms = now_ms() - started_ms
         pairs = zip(made, unpacked, strict=True)
-        each = (_ran(engine, order.stage, *own, elapsed_ms, ms, may_pack=True) for own, (_, ms) in pairs)
+        each = (
+            _ran(engine, order.stage, *own, elapsed_ms, ms, may_pack=order.codec == "raw") for own, (_, ms) in pairs
+        )
         return tuple(replace(ran, batch=len(made)) for ran in each)
 
     def _pack(self, order: ev.Execute, handle: ev.Handle, engine: Engine, model: ModelEngines) -> ev.Packed:

@@ -15,7 +15,7 @@ from edgenet.wire.results import Reason
 class Assignment:
     def __init__(self, context: Context, models: Models, pipeline: Pipeline, outbox: Outbox) -> None:
         self._me, self._workers, self._emit = context.me, context.workers, context.emit
-        self._inputs, self._outputs = context.inputs, context.outputs
+        self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
         self._models, self._pipeline, self._outbox = models, pipeline, outbox
         # Those for which a worker is running a stage. They may be an earlier policy's.
         self._auditing: Audits | None = None
@@ -26,7 +26,7 @@ class Assignment:
             return
         while workers.idle_decoders and (self._pack_input(workers.idle_decoders[-1], now_ms) or self._decode(now_ms)):
             pass
-        while workers.idle and (self._pack(now_ms) or self._run(now_ms)):
+        while workers.idle and ((self._outputs and self._pack(now_ms)) or self._run(now_ms)):
             pass
 
     def end_audit(self, outcome: ev.Outcome | None) -> None:
@@ -76,7 +76,8 @@ class Assignment:
             return False
         worker, batch = self._workers.idle_for(job.model), [job]
         assert worker is not None, "a job is ready only if a worker is"
-        if len(self._workers.idle) == 1:  # Two workers side by side are done sooner than one batch.
+        # Two workers side by side are done sooner than one batch.
+        if len(self._workers.idle) == 1 and len(self._inputs) > 1:
             batch = self._models[job.model].dispatcher.batch(job, filter(self._is_ready, self._inputs), now_ms)
         self._start(worker, "run", batch, now_ms)
         return True
@@ -112,6 +113,8 @@ class Assignment:
         return None
 
     def _start(self, worker: int, operation: ev.Operation, jobs: Sequence[Job], now_ms: float) -> None:
-        model, stage = jobs[0].model, jobs[0].stage
-        usual_ms = len(jobs) * self._models[model].costs.stage_ms[stage]
-        self._workers.start(worker, model, operation, stage, tuple(job.handle for job in jobs), jobs, usual_ms, now_ms)
+        model, stage, codec = jobs[0].token.model, jobs[0].token.stage, jobs[0].codec
+        if operation == "run":
+            codec = "raw" if self._peers.hops(model, stage + 1) else ""
+        handles, usual_ms = tuple([job.handle for job in jobs]), len(jobs) * self._models[model].costs.stage_ms[stage]
+        self._workers.start(worker, model, operation, stage, handles, jobs, usual_ms, now_ms, codec)

@@ -52,10 +52,10 @@ class Workers:
         jobs: Sequence[Job],
         usual_ms: float,
         now_ms: float,
-    ) -> int:
-        """Returns the work's id."""
+        codec: str = "",
+    ) -> None:
         (self.idle if worker < self._count else self.idle_decoders).remove(worker)
-        order = ev.Execute(next(self._ids), worker, model, operation, stage, handles, jobs[0].codec if jobs else "raw")
+        order = ev.Execute(next(self._ids), worker, model, operation, stage, handles, codec)
         for job in jobs:
             job.is_busy = True
         # Twice the patience for each crash, in case the work is only slow.
@@ -63,7 +63,6 @@ class Workers:
         hung_ms = now_ms + max(HUNG_MS, HUNG_TIMES * usual_ms)
         self._running[order.work] = Work(order, jobs, hung_ms, now_ms + patience_ms)
         self._emit(order)
-        return order.work
 
     def finish(self, id: int, is_lost: bool = False) -> Work:
         work = self._running.pop(id)

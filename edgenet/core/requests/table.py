@@ -94,7 +94,7 @@ class Requests:
         return self._expiries[0][0] if self._expiries else math.inf
 
     def expire(self, now_ms: float) -> None:
-        while self.next_expiry_ms <= now_ms:
+        while self._expiries and self._expiries[0][0] <= now_ms and self.next_expiry_ms <= now_ms:
             request = self._open[self._expiries[0][1]]
             self.close(request, now_ms, request.model.expiry_reason)
 

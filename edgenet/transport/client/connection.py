@@ -28,6 +28,8 @@ CONNECT_S = 6
 HANDSHAKE_S = 4
 CLOSE_S = 1
 POLL_S = 0.5
+# The most packets that are read before the first of them is passed on.
+MAX_NEWS = 32
 # paho queues QoS 0 without limit, however slow the link is.
 MAX_UNSENT_BYTES = 48 << 20
 _BYTES_PER_ENTRY = 2048
@@ -70,6 +72,8 @@ class Connection:
         # What paho has reported under the lock, to be passed on outside it.
         self._news: deque[Callable[[], None]] = deque()
         self._closing = threading.Event()
+        # When paho last saw to the keep-alive.
+        self._tended = -math.inf
         self._bell: socket.socket | None = None
         self._thread = threading.Thread(target=self._keep_connected, name="network", daemon=True)
         # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
@@ -173,7 +177,7 @@ class Connection:
                             return
                         wanted = selectors.EVENT_READ | selectors.EVENT_WRITE * client.want_write()
                         key = key if wanted == key.events else selector.modify(sock, wanted)
-                        is_buffered = isinstance(sock, ssl.SSLSocket) and sock.pending()
+                        is_buffered = client.has_unread or (isinstance(sock, ssl.SSLSocket) and sock.pending())
                     if any(ready.fileobj is ear for ready, _ in selector.select(0 if is_buffered else POLL_S)):
                         ear.recv(4096)
                     self._exchange()
@@ -184,10 +188,14 @@ class Connection:
 
     def _exchange(self) -> None:
         with self._lock:
-            self._client.loop_read()
-            if self._client.want_write():
-                self._client.loop_write()
-            self._client.loop_misc()
+            client = self._client
+            while not client.loop_read() and client.has_unread and len(self._news) < MAX_NEWS:
+                pass
+            if client.want_write():
+                client.loop_write()
+            if (now := time.monotonic()) > self._tended + POLL_S / 2:
+                self._tended = now
+                client.loop_misc()
         self._pass_on()
 
     def _pass_on(self) -> None:

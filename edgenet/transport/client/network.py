@@ -90,8 +90,11 @@ class Network:
     def publish(self, order: Publish) -> None:
         topic = self._topics.of(self._node, order.kind, order.to)
         for pair in self._pairs if order.broker is None else [self._pairs[order.broker]]:
-            send = partial(self._send, pair[order.kind in BULK], topic, order.payload)
-            self._cross(self._outward, order.kind, len(topic) + len(order.payload), send)
+            if self._outward:
+                send = partial(self._send, pair[order.kind in BULK], topic, order.payload)
+                self._cross(self._outward, order.kind, len(topic) + len(order.payload), send)
+            else:
+                self._send(pair[order.kind in BULK], topic, order.payload)
 
     def send_transfer(self, to: str, payload: bytes, broker: int) -> None:
         self.publish(Publish("control", to + FILES, payload, broker))
@@ -113,13 +116,13 @@ class Network:
             # The will of this node's last connection, which the broker has only now given up on.
             self._pairs[broker][0].publish(self._status, b"online", retain=True)
         elif address.node != self._node or address.kind in (*BULK, "state", "control"):
-            arrive = partial(self._report, MessageArrived(address, payload, broker))
-            self._cross(self._inward, address.kind, len(topic) + len(payload), arrive)
+            arrived = MessageArrived(address, payload, broker)
+            if self._inward:
+                self._cross(self._inward, address.kind, len(topic) + len(payload), partial(self._report, arrived))
+            else:
+                self._report(arrived)
 
-    def _cross(self, link: EmulatedLink | None, kind: str, size: int, arrive: Callable[[], None]) -> None:
-        if link is None:
-            arrive()
-            return
+    def _cross(self, link: EmulatedLink, kind: str, size: int, arrive: Callable[[], None]) -> None:
         with self._linking:
             at_ms = link.arrival_ms(size, kind in BULK, now_ms())
         if at_ms is not None:

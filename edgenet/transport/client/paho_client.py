@@ -1,16 +1,17 @@
-"""paho's client, with a limit on what it takes in, and its failures in words.
+"""paho's client, with a buffer and a limit for what it takes in, and its failures in words.
 
-paho has no option for a limit, so this leans on two of its private names. tests/test_limits.py holds them.
+paho has no option for either, so this leans on two of its private names. tests/test_limits.py holds them.
 """
 
 import ssl
 from typing import NamedTuple
 
 from paho.mqtt import client as mqtt
-from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
 # What is kept of a packet that is too large: enough for the longest topic.
 _HEAD_BYTES = 1 << 17
+_BUFFER_BYTES = 1 << 16
 
 
 class Failure(NamedTuple):
@@ -36,12 +37,26 @@ class Client(mqtt.Client):
     def __init__(self, client_id: str, max_bytes: int) -> None:
         super().__init__(CallbackAPIVersion.VERSION2, client_id)
         self._max_bytes = max_bytes
+        self._buffer, self._read = b"", 0
+
+    @property
+    def has_unread(self) -> bool:
+        """Bytes that have left the socket, so that `select` does not show them."""
+        return self._read < len(self._buffer)
+
+    def reconnect(self) -> MQTTErrorCode:
+        self._buffer, self._read = b"", 0
+        return super().reconnect()
 
     def _sock_recv(self, bufsize: int) -> bytes:
+        """paho asks for a packet's first bytes one at a time, and each system call lets another thread take the GIL."""
         if self._in_packet["remaining_length"] > self._max_bytes:
             del self._in_packet["packet"][_HEAD_BYTES:]
             bufsize = min(bufsize, _HEAD_BYTES)
-        return super()._sock_recv(bufsize)
+        if self._read >= len(self._buffer):
+            self._buffer, self._read = super()._sock_recv(max(bufsize, _BUFFER_BYTES)), 0
+        start, self._read = self._read, self._read + bufsize
+        return self._buffer[start : self._read]
 
     def payload_of(self, message: mqtt.MQTTMessage) -> bytes:
         """While paho hands the message over."""
