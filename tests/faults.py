@@ -129,12 +129,13 @@ class World(fleet.SimulatedFleet):
             self.boot(name)
 
     def _model(self, name, model):
-        batches = [self.batches] * STAGES
-        return model_of(self.topology, name, str(model), STAGE_MS, LABELS, batch_costs=batches, is_isolated=True)
+        """Model 1 runs on a single worker, however many the node has."""
+        how = {"batch_costs": [self.batches] * STAGES, "workers": 1 if model == 1 else None, "is_isolated": True}
+        return model_of(self.topology, name, str(model), STAGE_MS, LABELS, **how)
 
     def boot(self, name, model=0):
         keys = self.topology.file.nodes[name]
-        me = Identity(name, f"{self.chance.getrandbits(32):x}", keys.workers, keys.decoders or 0)
+        me = Identity(name, f"{self.chance.getrandbits(32):x}", keys.workers or 1, keys.decoders or 0)
         core = Core(me, self._model(name, model), random.Random(me.boot), self.now_ms)
         return self.start(Board(name=name, core=core, loaded={str(model)}))
 
@@ -200,7 +201,7 @@ class World(fleet.SimulatedFleet):
         assert work.model in board.loaded, "work for a model that is not loaded"
         board.busy[work.worker] = work
         if work.operation == "run" or work.stage:
-            assert work.worker < self.topology.file.nodes[board.name].workers, "a decoder was given a stage"
+            assert work.worker < board.core.models[work.model].costs.workers, "the wrong worker was given a stage"
             assert (work.worker, work.model) not in board.ended, "work for a process that has ended"
             if board.fates:
                 return (1, ev.WorkerLost(work.work, "crashed")) if board.fates.pop(0) == "crashes" else None

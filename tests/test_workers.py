@@ -19,16 +19,17 @@ from test_rollout import Load
 from tiny_models import COLOURS, save_colour_bundle, save_model
 
 import edgenet
-from edgenet.agent.workers.engines import decoders_of, processor_of
-from edgenet.bundle.manifest import Manifest, Stage, seal, write_manifest
+from edgenet.agent.workers.engines import ModelEngines, workers_and_decoders
+from edgenet.bundle.manifest import Manifest, Stage, open_bundle, seal, write_manifest
 from edgenet.bundle.pictures import Preprocess
 from edgenet.core import events as ev
 from edgenet.core.execution.workers import KILL_MS
 from edgenet.engine import host
 from edgenet.engine.batches import batch_costs
-from edgenet.engine.process import ProcessEnded, WorkerProcess
+from edgenet.engine.process import ProcessEnded, ProcessGroup, WorkerProcess
 from edgenet.engine.sessions import Processor, RunFailed, Session
 from edgenet.engine.stages import Engine
+from edgenet.engine.timings import recorded_timings
 from edgenet.errors import InputError
 from edgenet.wire.messages import Verdict
 
@@ -122,22 +123,31 @@ def test_a_fleet_works_around_a_worker_until_it_is_replaced(fate, scheduler):
 
 
 @pytest.mark.parametrize(
-    ("keys", "cores", "threads", "decoders"),
+    ("keys", "cores", "stage_ms", "workers", "threads", "decoders"),
     [
-        ({}, 1, 1, 0),
-        ({}, 4, 4, 4),
-        ({"workers": 2}, 4, 2, 4),
-        ({"threads": 1}, 4, 1, 0),
-        ({"threads": 1, "decoders": 3}, 4, 1, 3),
-        ({"decoders": 0}, 4, 4, 0),
-        ({"emulate__model_ms": 50}, 4, 4, 0),
+        ({}, 1, 5, 1, 1, 0),
+        ({}, 4, 5, 4, 1, 4),
+        ({}, 4, 0.1, 1, 4, 4),
+        ({}, 4, 10, 1, 4, 4),
+        ({"workers": 1}, 4, 5, 1, 4, 4),
+        ({"workers": 2}, 4, 50, 2, 2, 4),
+        ({"threads": 1}, 4, 5, 1, 1, 0),
+        ({"threads": 1, "decoders": 3}, 4, 5, 1, 1, 3),
+        ({"decoders": 0}, 4, 5, 4, 1, 0),
+        ({"emulate__model_ms": 50}, 4, 5, 1, 4, 0),
     ],
 )
-def test_how_a_node_s_cores_are_shared_out(monkeypatch, keys, cores, threads, decoders):
-    monkeypatch.setattr("edgenet.engine.sessions.usable_cores", lambda: cores)
+def test_how_a_node_s_cores_are_shared_out(monkeypatch, keys, cores, stage_ms, workers, threads, decoders):
+    demo = open_bundle("demo")
+    recorded_timings(demo)
+    monkeypatch.setattr("edgenet.engine.stages.least_ms", lambda *_: stage_ms)
+    monkeypatch.setattr("edgenet.agent.workers.engines.batch_costs", lambda *_: [])
     keys = {f"nodes__cam1__{key}": value for key, value in (keys | {"providers": '["cpu"]'}).items()}
     topology = topology_of("single", **keys)
-    assert (processor_of(topology, "cam1", None).threads, decoders_of(topology, "cam1", None)) == (threads, decoders)
+    model = ModelEngines(topology, demo, "cam1", cores, ProcessGroup(), is_online=False)
+    most, found = workers_and_decoders(topology, "cam1", cores)
+    assert (model.loaded.workers, model.processor.threads, found) == (workers, threads, decoders)
+    assert most >= workers
 
 
 # Batches of real models
@@ -176,7 +186,7 @@ def test_a_stage_is_batched_only_if_it_takes_a_batch_and_keeps_its_rows_apart(tm
 def test_an_agent_s_batches_give_each_input_its_own_answer(fleet, tmp_path, monkeypatch, worker_type):
     monkeypatch.setattr("edgenet.agent.workers.engines.batch_costs", lambda *_: [{2: 1.2, 4: 1.5}])
     wide_bundle(tmp_path / "wide")
-    fleet.write(f'model = "wide"\n{SOURCE}worker_type = "{worker_type}"')
+    fleet.write(f'model = "wide"\n{SOURCE}workers = 1\nworker_type = "{worker_type}"')
     pictures = [*np.random.default_rng(0).integers(0, 256, (30, 32, 32, 3), np.uint8)]
     pictures[12] = b"no picture"
     with edgenet.Agent(fleet.file) as agent:
@@ -238,7 +248,7 @@ def test_workers_and_decoders_of_every_kind_give_the_same_answers(fleet):
 @pytest.mark.parametrize(("harm", "words"), [(signal.SIGKILL, "on a signal"), (signal.SIGSTOP, "hung and was ended")])
 def test_a_process_that_crashes_or_hangs_is_replaced_and_no_input_is_lost(fleet, monkeypatch, caplog, harm, words):
     monkeypatch.setattr("edgenet.core.execution.workers.KILL_MS", 1500)
-    fleet.write(f'{SOURCE}worker_type = "process"')
+    fleet.write(f'{SOURCE}workers = 1\nworker_type = "process"')
     with edgenet.Agent(fleet.file) as agent, Load(agent) as running:
         (pid,) = agent._node.loop.workers.pids
         os.kill(pid, harm)
@@ -260,7 +270,7 @@ def test_an_input_is_not_blamed_for_processes_that_ended_while_idle(fleet):
 
 def test_a_worker_whose_bundle_has_gone_keeps_trying(fleet, tmp_path, caplog):
     save_colour_bundle(tmp_path / "colours")
-    fleet.write(f'model = "colours"\n{SOURCE}worker_type = "process"')
+    fleet.write(f'model = "colours"\n{SOURCE}workers = 1\nworker_type = "process"')
     with edgenet.Agent(fleet.file) as agent:
         (tmp_path / "colours").rename(tmp_path / "away")
         os.kill(*agent._node.loop.workers.pids, signal.SIGKILL)
@@ -272,7 +282,7 @@ def test_a_worker_whose_bundle_has_gone_keeps_trying(fleet, tmp_path, caplog):
 
 
 def test_a_worker_process_outlasts_a_signal_to_the_whole_service_but_not_its_agent(fleet):
-    fleet.write(f'{SOURCE}worker_type = "process"')
+    fleet.write(f'{SOURCE}workers = 1\nworker_type = "process"')
     (agent,) = fleet.start("cam1")
     (worker,) = psutil.Process(agent.pid).children()
     worker.terminate()

@@ -25,14 +25,14 @@ from edgenet.agent.sinks.delivery import Ticket
 from edgenet.agent.sinks.outputs import Outputs
 from edgenet.agent.sinks.results_log import open_results_log
 from edgenet.agent.streams import Streams, plan_streams
-from edgenet.agent.workers.engines import ModelEngines, decoders_of
+from edgenet.agent.workers.engines import ModelEngines, workers_and_decoders
 from edgenet.bundle.inputs import TooLarge
 from edgenet.bundle.manifest import Bundle
 from edgenet.clock import now_ms
 from edgenet.core.events import ModelAdded
 from edgenet.core.identity import Identity
 from edgenet.engine.process import ProcessGroup
-from edgenet.engine.sessions import clash
+from edgenet.engine.sessions import clash, default_threads
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import read_topology
@@ -62,7 +62,7 @@ class Node:
     ) -> None:
         """Loads and warms the stages, on so many `cores` or all. Nothing touches the broker until `start`."""
         topology.require_node(name)
-        self.name, self._clash = name, clash()
+        self.name, self._clash, cores = name, clash(), cores or default_threads()
         # These can be refused at once, and loading may take minutes.
         results_log, self._planned = open_results_log(topology, name), plan_streams(topology, name)
         scheduler, processes = own_scheduler(topology), ProcessGroup()
@@ -74,11 +74,8 @@ class Node:
             on_failure.callback(model.close)
             chance, for_link = (random.Random(None if seed is None else f"{seed}/{name}/{use}") for use in range(2))
             network = network_of(topology, name, self._from_network, credentials, for_link)
-            workers, decoders = topology.file.nodes[name].workers, decoders_of(topology, name, cores)
-            me, first = (
-                Identity(name, secrets.token_hex(4), workers, decoders),
-                ModelAdded(model.loaded, topology, scheduler),
-            )
+            me = Identity(name, secrets.token_hex(4), *workers_and_decoders(topology, name, cores))
+            first = ModelAdded(model.loaded, topology, scheduler)
             self.loop = loop = EventLoop(me, first, network, processes, chance, self._gossip_fields)
             self._streams = Streams(loop)
             self._outputs = Outputs(loop, results_log, self._state_with_streams)

@@ -34,6 +34,6 @@ class Context:
             by_origin[token.origin] = by_origin.get(token.origin, 0.0) + self.costs[token.model].queue_ms(job)
         turn_ms = math.inf
         if origin is not None and by_origin:
-            first_ms = max(costs.work_ms[0] for costs in self.costs.values()) / self.me.workers
+            first_ms = max(costs.work_ms[0] / costs.workers for costs in self.costs.values())
             turn_ms = by_origin.get(origin, 0.0) + first_ms
         return sum(min(ms, turn_ms) for ms in by_origin.values())

@@ -60,7 +60,7 @@ class Gossip:
             has_twin=exchange.duplicate_name.has_twin(now_ms),
             senders=len(exchange.readers),
             max_token_bytes=exchange.readers.max_message_bytes,
-            workers=me.workers,
+            workers=model.costs.workers,
             decoders=me.decoders,
             stages=tuple(sorted(model.stages)),
             queued=context.inputs.by_stage(model.id, model.stage_count),

@@ -26,6 +26,8 @@ class LoadedModel:
     codecs: Sequence[Mapping[str, CodecCost]] = ()
     # For each stage, the sizes of batch that pay, each with its time as a multiple of one token's.
     batch_costs: Sequence[Mapping[int, float]] = ()
+    # It runs on the first so many of the node's workers. None for all.
+    workers: int | None = None
     provider: str = "cpu"
     precision: str = "fp32"
     onnxruntime: str = ""

@@ -24,6 +24,7 @@ class Model:
         self._context, self.id = context, added.loaded.id
         self.stages = added.topology.stages(context.me.node)
         self.costs = context.costs[self.id] = Costs(context.me, added.loaded, self.stages)
+        context.workers.add(self.id, self.costs.workers)
         # Open while the model's stages keep failing here.
         self.breaker = CircuitBreaker()
         # When it was retired, and when it last had work.

@@ -98,7 +98,7 @@ class Node(Struct, frozen=True, kw_only=True):
     providers: list[Provider] = []
     precision: Precision = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    workers: Annotated[int, Meta(ge=1, le=64)] = 1
+    workers: Annotated[int, Meta(ge=1, le=64)] | None = None
     worker_type: Literal["auto", "thread", "process"] = "auto"
     decoders: Annotated[int, Meta(ge=0, le=64)] | None = None
     buffer_mb: Annotated[float, Meta(ge=1, le=4096)] = 64

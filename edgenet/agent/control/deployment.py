@@ -17,7 +17,7 @@ log = logging.getLogger("edgenet")
 
 
 class Deployment:
-    def __init__(self, loop: EventLoop, first: ModelEngines, cores: int | None) -> None:
+    def __init__(self, loop: EventLoop, first: ModelEngines, cores: int) -> None:
         self._loop, self._models, self._cores = loop, loop.workers.models, cores
         self.current = self._models[first.bundle.model_id] = first
         self._run_settings: Sequence[str] = ()

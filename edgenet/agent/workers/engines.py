@@ -1,38 +1,38 @@
 """One model as the workers hold it: an engine for each of them, and what it was measured to cost."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.core.identity import LoadedModel
 from edgenet.engine.batches import batch_costs
 from edgenet.engine.process import ProcessEnded, ProcessGroup, WorkerProcess
-from edgenet.engine.sessions import RUNTIME_VERSION, Processor, default_threads
+from edgenet.engine.sessions import RUNTIME_VERSION, Processor
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import Timings, recorded_timings
 from edgenet.errors import EdgenetError, InputError
 from edgenet.tasks import task_for
-from edgenet.topology.fleet import Topology
+from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
 from edgenet.topology.schema import CODECS
 
+# One worker on each core does more than one on all cores, but each picture takes longer. A model gets that only if
+# it would still take at most this share of the deadline, and is slow enough that the workers do not wait for the GIL.
+DEADLINE_SHARE, LEAST_MODEL_MS = 0.25, 2.0
 
-def processor_of(topology: Topology, node: str, cores: int | None) -> Processor:
-    """For each of the node's workers, which share its `cores`."""
+
+def workers_and_decoders(topology: Topology, node: str, cores: int) -> tuple[int, int]:
+    """The node's workers and decoders. By default there is no decoder where it could only take the stages' core."""
     keys = topology.file.nodes[node]
-    return Processor(
-        keys.providers, keys.precision, keys.threads or max(1, (cores or default_threads()) // keys.workers)
-    )
-
-
-def decoders_of(topology: Topology, node: str, cores: int | None) -> int:
-    """By default none where they could only take the stages' own core, as on an emulated board."""
-    keys, processor = topology.file.nodes[node], processor_of(topology, node, cores)
-    if keys.decoders is not None or topology.emulation(node).model_ms:
-        return keys.decoders or 0
-    if processor.available[0] != "cpu":
-        return cores or default_threads()
-    used = min((processor.threads or 1) * keys.workers, default_threads())
-    return used if used > 1 else 0
+    if topology.emulation(node).model_ms:
+        workers, decoders = keys.workers or 1, 0
+    elif Processor(keys.providers).available[0] != "cpu":
+        workers, decoders = keys.workers or 1, cores
+    else:
+        workers = keys.workers or (1 if keys.threads else cores)
+        used = min(cores, workers * (keys.threads or cores))
+        decoders = used if used > 1 else 0
+    return workers, decoders if keys.decoders is None else keys.decoders
 
 
 def held_ms(topology: Topology, node: str, timings: Timings) -> tuple[float, ...]:
@@ -42,13 +42,13 @@ def held_ms(topology: Topology, node: str, timings: Timings) -> tuple[float, ...
 
 class ModelEngines:
     def __init__(
-        self, topology: Topology, bundle: Bundle, node: str, cores: int | None, group: ProcessGroup, is_online: bool
+        self, topology: Topology, bundle: Bundle, node: str, cores: int, group: ProcessGroup, is_online: bool
     ) -> None:
         """Loads, warms and times the node's stages."""
         # The topology is without the settings of an operator's run.
         self.topology, self.bundle, self._node, self.group = topology, bundle, node, group
         keys, self._held = topology.file.nodes[node], topology.stages(node)
-        self.processor = processor_of(topology, node, cores)
+        self.processor = Processor(keys.providers, keys.precision, keys.threads or max(1, cores // (keys.workers or 1)))
         # A GPU's driver may crash or hang. And a load may hold the GIL, which would silence a node that is online.
         needs_process = self.processor.available[0] != "cpu" or is_online
         self.is_isolated = keys.worker_type == "process" or (keys.worker_type == "auto" and needs_process)
@@ -60,8 +60,9 @@ class ModelEngines:
         self.engines: list[Engine] = []
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            for worker in range(keys.workers):
-                self.engines.append(self.engines[0] if worker and not self.is_isolated else self._load())
+            self.engines.append(self._load())
+            for _ in range(1, keys.workers or self._spread(workers_and_decoders(topology, node, cores)[0])):
+                self.engines.append(self._load() if self.is_isolated else self.engines[0])
             self._time(topology.codecs)
             self._batch_costs = [] if model_ms else self._time_batches()
             on_failure.pop_all()
@@ -76,6 +77,18 @@ class ModelEngines:
             if process:
                 process.close()
             raise
+
+    def _spread(self, most: int) -> int:
+        """How many workers the model gets. For more than one, it is loaded again, for a single core."""
+        whole_ms = sum(self.engines[0].stage_ms[stage] for stage in self._held)
+        limit_ms = DEADLINE_SHARE * (self.topology.deadline_ms or DEFAULT_DEADLINE_MS)
+        if most == 1 or not LEAST_MODEL_MS <= whole_ms <= limit_ms / most:
+            return 1
+        self.close()
+        self.engines.clear()
+        self.processor = dataclasses.replace(self.processor, threads=1)
+        self.engines.append(self._load())
+        return most
 
     def _time(self, codecs: Sequence[str]) -> None:
         measured = self._recorded.only(codecs) if self._recorded else Timings.of(self.engines[0], codecs)
@@ -113,6 +126,7 @@ class ModelEngines:
             stage_ms=held_ms(topology, self._node, self.timings),
             codecs=self.timings.only(topology.codecs).codecs,
             batch_costs=self._batch_costs,
+            workers=len(self.engines),
             provider=self.engines[0].provider,
             precision=self.engines[0].precision,
             onnxruntime=RUNTIME_VERSION,

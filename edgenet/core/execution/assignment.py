@@ -44,15 +44,16 @@ class Assignment:
     def _pack(self, now_ms: float) -> bool:
         for job in self._outputs:
             if not (job.size or job.is_busy) and (job.stage or not self._me.decoders):
-                worker = self._workers.idle_for(job.model) if job.stage else self._workers.idle[-1]
-                if worker is not None:
-                    self._start(worker, "pack", [job], now_ms)
+                idle = self._workers.idle_for(job.model) if job.stage else self._workers.idle
+                if idle:
+                    self._start(idle[-1], "pack", [job], now_ms)
                     return True
         return False
 
     def _decode(self, now_ms: float) -> bool:
         """Only as far ahead as the workers can use: a tensor takes memory, and its request may yet be too late."""
-        most = self._me.workers * (1 + max(self._models.current.costs.batches[0], default=1))
+        costs = self._models.current.costs
+        most = costs.workers * (1 + max(costs.batches[0], default=1))
         if sum(job.prepared is not None and not job.is_busy for job in self._inputs) >= most:
             return False
         if job := self._next("prepare", lambda job: not job.is_busy and self._needs_decoder(job), now_ms):
@@ -74,16 +75,15 @@ class Assignment:
             return True
         if not (job := self._next("run", self._is_ready, now_ms)):
             return False
-        worker, batch = self._workers.idle_for(job.model), [job]
-        assert worker is not None, "a job is ready only if a worker is"
+        idle, batch = self._workers.idle_for(job.model), [job]
         # Two workers side by side are done sooner than one batch.
-        if len(self._workers.idle) == 1 and len(self._inputs) > 1:
+        if len(idle) == 1 and len(self._inputs) > 1:
             batch = self._models[job.model].dispatcher.batch(job, filter(self._is_ready, self._inputs), now_ms)
-        self._start(worker, "run", batch, now_ms)
+        self._start(idle[-1], "run", batch, now_ms)
         return True
 
     def _has_worker(self, job: Job) -> bool:
-        return self._workers.idle_for(job.token.model) is not None
+        return bool(self._workers.idle_for(job.token.model))
 
     def _is_ready(self, job: Job) -> bool:
         """A stage whose successor is held elsewhere waits until its output would have a place."""
@@ -95,11 +95,11 @@ class Assignment:
 
     def _audit(self, now_ms: float) -> bool:
         model = self._models.current
-        if not model.audits or self._auditing or (worker := self._workers.idle_for(model.id)) is None:
+        if not model.audits or self._auditing or not (idle := self._workers.idle_for(model.id)):
             return False
         if step := model.audits.start(is_idle=not self._inputs):
             (stage, handle), self._auditing = step, model.audits
-            self._workers.start(worker, model.id, "run", stage, (handle,), (), model.costs.stage_ms[stage], now_ms)
+            self._workers.start(idle[-1], model.id, "run", stage, (handle,), (), model.costs.stage_ms[stage], now_ms)
         return step is not None
 
     def _next(self, operation: ev.Operation, can_start: Callable[[Job], bool], now_ms: float) -> Job | None:

@@ -33,14 +33,19 @@ class Workers:
         self.idle_decoders = list(range(me.workers, me.workers + me.decoders))
         self._ids = itertools.count()
         self._running: dict[int, Work] = {}
-        # Each worker and model whose process has ended, until another has loaded that model.
-        self._down: set[tuple[int, str]] = set()
+        # The workers that can run each model now. One whose process has ended is missing until it has another.
+        self._able: dict[str, set[int]] = {}
 
-    def idle_for(self, model: str) -> int | None:
-        """The one that worked last, because its memory is still in the caches."""
-        if not self._down:
-            return self.idle[-1] if self.idle else None
-        return next((worker for worker in reversed(self.idle) if (worker, model) not in self._down), None)
+    def add(self, model: str, count: int) -> None:
+        self._able[model] = set(range(count))
+
+    def forget(self, model: str) -> None:
+        del self._able[model]
+
+    def idle_for(self, model: str) -> list[int]:
+        """The last is the one that worked last, whose memory is still in the caches."""
+        able = self._able[model]
+        return [worker for worker in self.idle if worker in able]
 
     def start(
         self,
@@ -69,27 +74,25 @@ class Workers:
         worker = work.order.worker
         (self.idle if worker < self._count else self.idle_decoders).append(worker)
         if is_lost:
-            self._down.add((worker, work.order.model))
+            self._able[work.order.model].discard(worker)
         for job in work.jobs:
             job.is_busy = False
         return work
 
     def restarted(self, worker: int, model: str) -> None:
-        self._down.discard((worker, model))
-
-    def forget(self, model: str) -> None:
-        self._down = {pair for pair in self._down if pair[1] != model}
+        if model in self._able:
+            self._able[model].add(worker)
 
     def has_work_for(self, model: str) -> bool:
         return any(work.order.model == model for work in self._running.values())
 
     def are_down(self, model: str) -> bool:
-        return bool(self._down) and all((worker, model) in self._down for worker in range(self._count))
+        return not self._able[model]
 
     def are_stuck(self, model: str, now_ms: float) -> bool:
-        """Whether every worker has hung, or is down for this model."""
+        """Whether each of the model's workers has hung or is down."""
         hung = {work.order.worker for work in self._running.values() if now_ms > work.hung_ms}
-        return all(worker in hung or (worker, model) in self._down for worker in range(self._count))
+        return self._able[model] <= hung
 
     def kill_hung(self, model: str, now_ms: float) -> None:
         """For a model that runs in processes. A thread cannot be ended, and so no decoder can."""

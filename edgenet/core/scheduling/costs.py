@@ -26,6 +26,7 @@ def holding_ms(work_ms: float, unpack_ms: float, workers: int, decoders: int) ->
 class Costs:
     def __init__(self, me: Identity, loaded: LoadedModel, held: Collection[int]) -> None:
         self._me, self._warm_ms, count = me, loaded.stage_ms, len(loaded.stage_ms)
+        self.workers = loaded.workers or me.workers
         self.stage_ms = list(loaded.stage_ms)
         self.batches: list[Mapping[int, float]] = [*loaded.batch_costs, *[{}] * count]
         # For each stage, how often a token goes on here after it, and what share of its time batching leaves.
@@ -84,7 +85,7 @@ class Costs:
 
     def queue_ms(self, job: Job) -> float:
         decoders = self._me.decoders if job.is_large_picture else 0
-        return holding_ms(self.work_ms[job.token.stage], self.unpack_ms(job), self._me.workers, decoders)
+        return holding_ms(self.work_ms[job.token.stage], self.unpack_ms(job), self.workers, decoders)
 
     def forms(self, job: Job) -> Mapping[str, CodecCost]:
         """The cost of each codec that the job may leave in."""

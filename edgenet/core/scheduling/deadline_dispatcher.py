@@ -62,7 +62,7 @@ class DeadlineDispatcher(Dispatcher):
         if not open_requests and not self._inputs.full:
             return True
         most = LIVE_PRESSURE if is_live and not is_behind and self._topology.policy.adapt == "threshold" else 0.0
-        away, workers = self._first_away, self._context.me.workers
+        away, workers = self._first_away, self._costs.workers
         if away is not None and self._peers.hops(self._model, away):
             later = Job(replace(job.token, stage=away), job.expires_ms)
             # What is queued here is on its way there too.
@@ -74,9 +74,8 @@ class DeadlineDispatcher(Dispatcher):
 
     def _at_hand(self, job: Job) -> int:
         """How many such inputs must wait, or be with the decoders, for the next to be ready when a stage ends."""
-        me = self._context.me
-        needed = self._costs.unpack_ms(job) * me.workers / max(1e-3, self._costs.work_ms[0])
-        return max(1, min(me.decoders, math.ceil(needed))) if job.is_large_picture else 1
+        needed = self._costs.unpack_ms(job) * self._costs.workers / max(1e-3, self._costs.work_ms[0])
+        return max(1, min(self._context.me.decoders, math.ceil(needed))) if job.is_large_picture else 1
 
     def _likely(self, job: Job, now_ms: float) -> list[Choice]:
         return self._as_placed(job, [choice for choice, _ in self._estimates.options(job, now_ms)])

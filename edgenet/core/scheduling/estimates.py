@@ -50,7 +50,7 @@ class Estimates:
         finish_ms = here_ms + decode_ms + costs.work_ms[stage]
         if stage and not self._topology.policy.share_inputs:
             # Going on here also holds up the inputs that only this node can start, and that peers are waiting for.
-            finish_ms += min(HELD_UP, self._inputs.count(self._model, 0)) * costs.work_ms[stage] / self._me.workers
+            finish_ms += min(HELD_UP, self._inputs.count(self._model, 0)) * costs.work_ms[stage] / costs.workers
         choice = Choice(node=self._me.node, codec=None, wait_ms=here_ms, finish_ms=finish_ms, fill=fill)
         # A job that is under way is due before those behind it, and so goes first.
         ahead_ms = here_ms + decode_ms if stage == 0 else 0.0
@@ -139,7 +139,7 @@ class Estimates:
 
     def _pack_ms(self, job: Job) -> float:
         """How long packing the job will hold up this node's queue."""
-        hands = self._me.decoders if job.stage == 0 and self._me.decoders else self._me.workers
+        hands = self._me.decoders if job.stage == 0 and self._me.decoders else self._costs.workers
         return 0.0 if job.size else self._form(job).pack_ms / hands
 
     def _unpack_at(self, route: Route, cost: CodecCost) -> float:

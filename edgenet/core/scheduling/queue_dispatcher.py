@@ -22,7 +22,7 @@ class QueueDispatcher(Dispatcher):
 
     def has_room(self, job: Job, open_requests: int, is_live: bool, is_behind: bool, now_ms: float) -> bool:
         """A live frame would only grow old in the queue, so two are taken for each worker and each peer."""
-        return not is_live or open_requests < 2 * (self._context.me.workers + len(self._peers.hops(self._model, 1)))
+        return not is_live or open_requests < 2 * (self._costs.workers + len(self._peers.hops(self._model, 1)))
 
     def place(self, job: Job, confidence: float | None, now_ms: float) -> Choice:
         token = job.token

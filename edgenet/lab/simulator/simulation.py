@@ -73,7 +73,7 @@ class Simulation(SimulatedFleet[_Node]):
             loaded = LoadedModel(
                 bundle.model_id, task_for(bundle.manifest), stage_ms, timings.codecs, provider="simulated"
             )
-            me = Identity(name, "0", keys.workers, keys.decoders or 0)
+            me = Identity(name, "0", keys.workers or 1, keys.decoders or 0)
             core = Core(me, ev.ModelAdded(loaded, topology, own_scheduler(topology)), chance, self.now_ms)
             outward, inward = (EmulatedLink(*emulate.link, chance) for _ in range(2))
             node = _Node(name=name, core=core, timings=timings, outward=outward, inward=inward)
