@@ -306,6 +306,13 @@ onnxruntime.InferenceSession = Slow
 """
 
 
+def test_a_new_model_that_loads_without_holding_the_gil_leaves_no_process(monkeypatch):
+    monkeypatch.setattr("edgenet.agent.workers.engines.HARMLESS_GIL_MS", 60_000)
+    before, topology = psutil.Process().children(), topology_of("single", nodes__cam1__providers='["cpu"]')
+    model = ModelEngines(topology, open_bundle("demo"), "cam1", 1, ProcessGroup(), is_online=True)
+    assert (model.loaded.is_isolated, psutil.Process().children()) == (False, before)
+
+
 def test_a_load_that_holds_the_gil_leaves_the_node_online(fleet, tmp_path):
     """EDGENET_TEST_HOLD_S sets for how long. A node is taken for gone after one second of silence."""
     hold_s = os.environ.get("EDGENET_TEST_HOLD_S", "4")

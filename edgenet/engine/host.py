@@ -2,16 +2,17 @@
 
 It must run on Python 3.6, the newest that a Jetson Nano's ONNX Runtime supports, so it imports nothing of edgenet.
 The agent imports it too, so that a model is opened in one way and both ends share one format. A message is four bytes
-of length, a JSON header of that length, and the bytes of the arrays that the header lists.
+of length, a marshalled header of that length, and the bytes of the arrays that the header lists.
 """
 
-import json
+import marshal
 import os
 import signal
 import socket
 import struct
 import sys
 import threading
+import time
 from typing import Any, Dict, List, Mapping, Sequence, Tuple
 
 import numpy as np
@@ -21,6 +22,10 @@ Header = Dict[str, Any]
 Arrays = Mapping[str, Any]
 
 _LENGTH = struct.Struct("<I")
+# The newest that both Python 3.6 and today's read.
+_MARSHAL_VERSION = 4
+# What one system call takes.
+_MAX_PARTS = 1024
 # The kernel may grant less. An activation that fits is written without waiting for the reader.
 _BUFFER_BYTES = 4 << 20
 
@@ -51,33 +56,59 @@ def open_session(path: str, providers: Sequence[Sequence[Any]], threads: int) ->
 class Channel:
     def __init__(self, end: socket.socket) -> None:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._socket, self._reader = end, end.makefile("rb")
+        self._socket = end
 
     def send(self, header: Header, arrays: Arrays) -> None:
+        """In one call, because each call lets the other process have the core, and both then run with cold caches."""
         listed = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
-        parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
-        text = json.dumps([header, listed]).encode()
-        self._socket.sendall(_LENGTH.pack(len(text)) + text)
-        for part in parts:
-            self._socket.sendall(part.data)
+        text = marshal.dumps((header, listed), _MARSHAL_VERSION)
+        parts = [_LENGTH.pack(len(text)), text, *map(np.ascontiguousarray, arrays.values())]
+        sent = self._socket.sendmsg(parts[:_MAX_PARTS])
+        if sent < _LENGTH.size + len(text) + sum(array.nbytes for array in arrays.values()):
+            self._socket.sendall(b"".join(parts)[sent:])
 
     def receive(self) -> Tuple[Header, Arrays]:
         """Raises EOFError if the other end has gone."""
-        (length,) = _LENGTH.unpack(self._fill(bytearray(_LENGTH.size)))
-        header, listed = json.loads(self._fill(bytearray(length)).decode())
+        (length,) = _LENGTH.unpack(self._fill(bytearray(_LENGTH.size), _LENGTH.size))
+        header, listed = marshal.loads(self._fill(bytearray(length), length))
         arrays = {name: np.empty(shape, dtype) for name, dtype, shape in listed}
         for array in arrays.values():
-            self._fill(array.reshape(-1).view(np.uint8))
+            self._fill(array, array.nbytes)
         return header, arrays
 
-    def _fill(self, buffer: Any) -> Any:
-        if self._reader.readinto(buffer) != len(buffer):
-            raise EOFError
+    def _fill(self, buffer: Any, size: int) -> Any:
+        done = size and self._socket.recv_into(buffer, size, socket.MSG_WAITALL)
+        while done < size:  # A signal has cut the call short, or the other end has gone.
+            more = self._socket.recv_into(memoryview(buffer).cast("B")[done:], size - done, socket.MSG_WAITALL)
+            if not more:
+                raise EOFError
+            done += more
         return buffer
 
     def close(self) -> None:
-        self._reader.close()
         self._socket.close()
+
+
+class _GilWatch(threading.Thread):
+    """Finds the longest time for which other threads could not run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.longest_ms, self._last, self._ended = 0.0, time.monotonic(), threading.Event()
+
+    def run(self) -> None:
+        is_over = False
+        while not is_over:
+            is_over, before, self._last = self._ended.wait(0.005), self._last, time.monotonic()
+            self.longest_ms = max(self.longest_ms, 1000 * (self._last - before))
+
+    def __enter__(self) -> "_GilWatch":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self.join()
 
 
 def serve(channel: Channel) -> None:
@@ -91,7 +122,9 @@ def serve(channel: Channel) -> None:
                 session, outputs = sessions[request["session"]]
                 made = dict(zip(outputs, session.run(outputs, arrays)))
             elif request["do"] == "open":
-                session, reply = open_session(request["path"], request["providers"], request["threads"])
+                with _GilWatch() as watch:
+                    session, reply = open_session(request["path"], request["providers"], request["threads"])
+                reply["gil_ms"] = watch.longest_ms
                 sessions[request["session"]] = session, reply["outputs"]
             else:
                 del sessions[request["session"]]

@@ -36,6 +36,8 @@ class WorkerProcess:
         self._numbers = itertools.count()
         self._calling = threading.Lock()
         self._why_killed = ""
+        # The longest that opening a model has held the GIL there.
+        self.gil_ms = 0.0
 
     def open_session(
         self, path: str, providers: Sequence[Sequence[Any]], threads: int
@@ -45,6 +47,7 @@ class WorkerProcess:
         facts, _ = self.call(
             {"do": "open", "session": number, "path": path, "providers": providers, "threads": threads}
         )
+        self.gil_ms = max(self.gil_ms, facts["gil_ms"])
         return RemoteSession(self, number), facts
 
     def call(self, request: host.Header, arrays: host.Arrays | None = None) -> tuple[host.Header, host.Arrays]:

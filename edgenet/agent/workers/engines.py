@@ -19,6 +19,8 @@ from edgenet.topology.schema import CODECS
 # One worker on each core does more than one on all cores, but each picture takes longer. A model gets that only if
 # it would still take at most this share of the deadline, and is slow enough that the workers do not wait for the GIL.
 DEADLINE_SHARE, LEAST_MODEL_MS = 0.25, 2.0
+# No request misses its deadline for a pause of this length.
+HARMLESS_GIL_MS = 50.0
 
 
 def workers_and_decoders(topology: Topology, node: str, cores: int) -> tuple[int, int]:
@@ -49,9 +51,11 @@ class ModelEngines:
         self.topology, self.bundle, self._node, self.group = topology, bundle, node, group
         keys, self._held = topology.file.nodes[node], topology.stages(node)
         self.processor = Processor(keys.providers, keys.precision, keys.threads or max(1, cores // (keys.workers or 1)))
-        # A GPU's driver may crash or hang. And a load may hold the GIL, which would silence a node that is online.
-        needs_process = self.processor.available[0] != "cpu" or is_online
-        self.is_isolated = keys.worker_type == "process" or (keys.worker_type == "auto" and needs_process)
+        # A GPU's driver may crash or hang. A load that holds the GIL would silence a node that is online, so such a node
+        # tries the model in a process first.
+        is_auto, has_gpu = keys.worker_type == "auto", self.processor.available[0] != "cpu"
+        is_trial = is_auto and is_online and not has_gpu
+        self.is_isolated = keys.worker_type == "process" or is_trial or (is_auto and has_gpu)
         self.model_ms = model_ms = topology.emulation(node).model_ms
         self._recorded = recorded_timings(bundle) if model_ms else None
         # How many times slower the emulated device is than this machine.
@@ -61,7 +65,12 @@ class ModelEngines:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.engines.append(self._load())
-            for _ in range(1, keys.workers or self._spread(workers_and_decoders(topology, node, cores)[0])):
+            count = keys.workers or self._best_count(workers_and_decoders(topology, node, cores)[0])
+            is_spread = count > 1 and not keys.workers
+            is_harmless = is_trial and self.processes[0].gil_ms <= HARMLESS_GIL_MS
+            if is_spread or is_harmless:
+                self._load_again(1 if is_spread else self.processor.threads, self.is_isolated and not is_harmless)
+            for _ in range(1, count):
                 self.engines.append(self._load() if self.is_isolated else self.engines[0])
             self._time(topology.codecs)
             self._batch_costs = [] if model_ms else self._time_batches()
@@ -78,17 +87,17 @@ class ModelEngines:
                 process.close()
             raise
 
-    def _spread(self, most: int) -> int:
-        """How many workers the model gets. For more than one, it is loaded again, for a single core."""
+    def _best_count(self, most: int) -> int:
+        """Of workers, from the model's time on all cores."""
         whole_ms = sum(self.engines[0].stage_ms[stage] for stage in self._held)
         limit_ms = DEADLINE_SHARE * (self.topology.deadline_ms or DEFAULT_DEADLINE_MS)
-        if most == 1 or not LEAST_MODEL_MS <= whole_ms <= limit_ms / most:
-            return 1
+        return most if LEAST_MODEL_MS <= whole_ms <= limit_ms / most else 1
+
+    def _load_again(self, threads: int | None, is_isolated: bool) -> None:
         self.close()
         self.engines.clear()
-        self.processor = dataclasses.replace(self.processor, threads=1)
+        self.processor, self.is_isolated = dataclasses.replace(self.processor, threads=threads), is_isolated
         self.engines.append(self._load())
-        return most
 
     def _time(self, codecs: Sequence[str]) -> None:
         measured = self._recorded.only(codecs) if self._recorded else Timings.of(self.engines[0], codecs)
