@@ -6,6 +6,7 @@ python benchmarks/live.py BUNDLE_TO_PUSH
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from edgenet.transport.brokers.local import find_mosquitto
 
 MODEL_MS, PHASE_S, LOGIN = 100, 8, "viewer:secret"
 FPS = 2 * len(NODES) * 1000 // MODEL_MS
+# What the fleet can keep up with on the reference bundle, whose exits save less than the demo's.
+EASY_FPS = 40
 TOPOLOGY = f"""
 brokers = ["mqtts://10.9.0.1:8883"]
 policy = {{ threshold = 1, adapt = "none", share_inputs = true }}
@@ -75,15 +78,20 @@ def main(bundle: Path, folder: Path, inside: dict[str, list[str]], stack: contex
 
     agents = [[*inside[node], *EDGENET, "agent", file, "--node", node, "--credentials", keys] for node in NODES]
     camera, *_ = stack.enter_context(running(film, [*inside["hub"], find_mosquitto(), "-c", keys / "mosquitto.conf"]))
-    stack.enter_context(running(*agents))
+    source, *_ = stack.enter_context(running(*agents))
     time.sleep(8)
     operate("doctor")
     print("| Phase | Results | A second | Median latency, ms | Longest | Models |\n|---|---|---|---|---|---|")
     phase(f"{FPS} frames a second, exits off", lambda: None)
     phase("The camera is away for 3 s", cut)
     phase("`set` turns exits and adaptation on", lambda: operate("set", "threshold=0.9", "adapt=threshold"))
-    phase("`model push`", lambda: operate("model push", bundle))
-    phase("`model push --rollback`", lambda: operate("model push", "--rollback"))
+    for fps in (FPS, EASY_FPS):
+        file.write_text(TOPOLOGY.replace("[nodes.nano2]", f"streams.gate.max_fps = {fps}\n[nodes.nano2]"))
+        source.send_signal(signal.SIGHUP)
+        time.sleep(3)
+        phase(f"`model push`, at {fps} frames a second", lambda: operate("model push", bundle))
+        phase("The pushed model, with no change under way", lambda: None)
+        phase("`model push --rollback`", lambda: operate("model push", "--rollback"))
 
 
 if __name__ == "__main__":

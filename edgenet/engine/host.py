@@ -7,7 +7,6 @@ of length, a marshalled header of that length, and the bytes of the arrays that 
 
 import marshal
 import os
-import signal
 import socket
 import struct
 import sys
@@ -62,7 +61,7 @@ class Channel:
         """In one call, because each call lets the other process have the core, and both then run with cold caches."""
         listed = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
         text = marshal.dumps((header, listed), _MARSHAL_VERSION)
-        parts = [_LENGTH.pack(len(text)), text, *map(np.ascontiguousarray, arrays.values())]
+        parts: List[Any] = [_LENGTH.pack(len(text)), text, *map(np.ascontiguousarray, arrays.values())]
         sent = self._socket.sendmsg(parts[:_MAX_PARTS])
         if sent < _LENGTH.size + len(text) + sum(array.nbytes for array in arrays.values()):
             self._socket.sendall(b"".join(parts)[sent:])
@@ -141,9 +140,6 @@ def _end_with_agent() -> None:
 
 
 def main() -> None:
-    # A service manager signals every process of the service, but the agent needs this one until it has drained.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_agent, daemon=True).start()
     try:
         serve(Channel(socket.fromfd(int(sys.argv[1]), socket.AF_UNIX, socket.SOCK_STREAM)))

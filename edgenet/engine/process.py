@@ -1,5 +1,6 @@
 """The agent's end of a worker process. A model that crashes, hangs or holds the GIL there leaves the agent running."""
 
+import contextlib
 import itertools
 import signal
 import socket
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from edgenet.engine import host
@@ -23,13 +24,12 @@ class ProcessEnded(EdgenetError):
 class WorkerProcess:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, _deaf_to_signals():
             self._process = subprocess.Popen(
                 [sys.executable, host.__file__, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the agent alone.
             )
         self.pid = self._process.pid
         self._channel = host.Channel(ours)
@@ -108,6 +108,19 @@ class RemoteSession:
 
     def close(self) -> None:
         self._process.call({"do": "close", "session": self._number})
+
+
+@contextlib.contextmanager
+def _deaf_to_signals() -> Iterator[None]:
+    """For a child, which inherits that. Ctrl-C and a service manager signal it too, but its agent must drain first.
+
+    A session of its own would keep Ctrl-C away, but Linux would then give it as much CPU as the agent's whole session.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _ending(status: int) -> str:

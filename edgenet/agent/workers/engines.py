@@ -51,8 +51,8 @@ class ModelEngines:
         self.topology, self.bundle, self._node, self.group = topology, bundle, node, group
         keys, self._held = topology.file.nodes[node], topology.stages(node)
         self.processor = Processor(keys.providers, keys.precision, keys.threads or max(1, cores // (keys.workers or 1)))
-        # A GPU's driver may crash or hang. A load that holds the GIL would silence a node that is online, so such a node
-        # tries the model in a process first.
+        # A GPU's driver may crash or hang. A load that holds the GIL would silence a node that is online, so
+        # such a node tries the model in a process first.
         is_auto, has_gpu = keys.worker_type == "auto", self.processor.available[0] != "cpu"
         is_trial = is_auto and is_online and not has_gpu
         self.is_isolated = keys.worker_type == "process" or is_trial or (is_auto and has_gpu)
