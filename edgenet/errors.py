@@ -38,6 +38,13 @@ def refusing() -> Iterator[None]:
         raise EdgenetError(f"{type(error).__name__}: {error}") from None
 
 
+OUT_OF_THREADS = "The system allows no more threads. Raise `ulimit -u` or the service's TasksMax, or free some memory."
+
+
+def is_out_of_threads(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "can't start new thread" in str(error)
+
+
 def names(items: Iterable[object], limit: int = 6) -> str:
     words = [f"{item:g}" if isinstance(item, float) else str(item) for item in items]
     return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")

@@ -1,5 +1,6 @@
 """Runs the `edgenet` command as a user would, and listens on a broker as any client could."""
 
+import contextlib
 import json
 import os
 import queue
@@ -8,10 +9,15 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import zipfile
 
+from paho.mqtt import client as mqtt
+
 from edgenet.release import DEMO_IMAGES
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.transport.brokers.local import find_mosquitto, free_port
 from edgenet.transport.client.connection import connect
 
 PATIENCE_S = 90
@@ -142,3 +148,42 @@ class Fleet:
 
         with Listener(self.broker, f"{self.root}/{node}/state") as listener:
             return json.loads(listener.next(is_wanted))
+
+
+class LastingBroker:
+    """Mosquitto with persistence, as docs/results.md asks for. It can be stopped and started again."""
+
+    def __init__(self, programs, *lines):
+        self._programs, self.address = programs, BrokerAddress("127.0.0.1", free_port())
+        lines = ["user root", f"listener {self.address.port} 127.0.0.1", "allow_anonymous true", *lines]
+        lines += ["set_tcp_nodelay true", "persistence true", f"persistence_location {programs.folder}/"]
+        (programs.folder / "lasting.conf").write_text(
+            "\n".join([*lines, "max_queued_messages 100000", "autosave_interval 5"])
+        )
+        self.start()
+
+    def start(self):
+        self.process = self._programs.start("-c", "lasting.conf", program=[find_mosquitto()])
+        until(lambda: is_listening(self.address))
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def lasting_subscriber(broker, topic):
+    """Yields the list of what it gets. Its session outlasts the block."""
+    got, subscribed = [], threading.Event()
+    client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, "archive", clean_session=False)
+    client.on_message = lambda _client, _data, message: got.append(json.loads(message.payload))
+    client.on_subscribe = lambda *_: subscribed.set()
+    client.connect(broker.host, broker.port)
+    client.subscribe(topic, qos=1)
+    client.loop_start()
+    try:
+        assert subscribed.wait(PATIENCE_S)
+        yield got
+    finally:
+        client.disconnect()
+        client.loop_stop()

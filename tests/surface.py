@@ -16,7 +16,7 @@ from edgenet import dataflow
 from edgenet.agent.sinks.metrics import Metrics
 from edgenet.build.recipe import Recipe
 from edgenet.bundle.manifest import Manifest
-from edgenet.cli import app
+from edgenet.cli.commands import app
 from edgenet.dataflow.nodes import Report
 from edgenet.dataflow.schema import GraphFile
 from edgenet.dataflow.wiring import Finding

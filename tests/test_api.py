@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 from concurrent.futures import Future
 
 import numpy as np
@@ -86,3 +87,52 @@ def test_the_topics_of_a_node(broker):
             listener.publish(f"{base}/input/gate/é 1.png", PICTURE)
             assert json.loads(listener.next(lambda topic, _: topic.endswith("results")))["input"] == "gate/é 1.png"
         assert listener.next(lambda topic, _: topic.endswith("status")) == b"offline"
+
+
+FORKS = """
+import os, sys, edgenet, numpy as np
+picture = np.zeros((9, 9, 3), np.uint8)
+with edgenet.Agent(sys.argv[1]) as agent:
+    agent.wait_for_peers(60)
+    if os.fork() == 0:
+        try:
+            agent.infer(picture)
+        except edgenet.EdgenetError as error:
+            print(error)
+        with edgenet.Agent("single") as own:
+            print("child", own.infer(picture).status)
+        sys.exit()
+    os.wait()
+    print("parent", agent.infer(picture).path)
+"""
+
+
+def test_a_forked_child_is_refused_at_once_and_leaves_its_parent_alone(fleet):
+    source = '[nodes.cam1]\nrole = "source"\nstages = [0]\nworker_type = "process"'
+    fleet.write(f'[policy]\nthreshold = 1\ndeadline_ms = 0\nadapt = "none"\n{source}\n[nodes.b]')
+    (peer,) = fleet.start("b")
+    script = fleet.programs.start("-c", FORKS, fleet.file, program=[sys.executable, "-W", "ignore"])
+    assert script.wait() == 0
+    assert script.said().splitlines() == [
+        "An Agent does not work in a forked process. Make the Agent after the fork.",
+        "child ok",
+        "parent ('cam1', 'b', 'b', 'b')",
+    ]
+    assert peer.said().count("cam1 is online") == 1
+
+
+OPENS = """
+import gc, edgenet, psutil
+gc.disable()
+for _ in range(12):
+    edgenet.Agent("single", settings={"nodes.cam1.threads": 2, "policy.codec": "raw"}).close()
+    print(psutil.Process().num_threads(), psutil.Process().memory_info().rss >> 20)
+"""
+
+
+def test_a_closed_agent_frees_its_model_without_waiting_for_the_garbage_collector(programs):
+    script = programs.start("-c", OPENS, program=[sys.executable])
+    assert script.wait() == 0
+    _, (threads, mb), *_, (last_threads, last_mb) = np.loadtxt(script.said().splitlines())
+    assert last_threads <= threads + 1
+    assert last_mb < mb + 8

@@ -216,3 +216,13 @@ def test_each_input_has_one_outcome_by_its_deadline_under_loss_duplicates_and_a_
     assert sorted(int(result.input) for _, result in fleet.results) == list(range(200))
     assert max(result.latency_ms for _, result in fleet.results) <= 2000.001
     assert not any(core.inputs or core.outputs or core.requests for core in fleet.cores.values())
+
+
+@pytest.mark.parametrize(("share_inputs", "is_too_slow"), [("false", True), ("true", False)])
+def test_a_source_is_too_slow_only_if_no_peer_can_give_the_first_answer_in_time(share_inputs, is_too_slow):
+    fleet = PaperFleet("mesh3", policy__scheduler="deadline", policy__share_inputs=share_inputs)
+    fleet.kill("cam1")
+    fleet.stage_ms = 600
+    fleet.boot("cam1")
+    fleet.run_for(2500)
+    assert ("too_slow" in fleet.cores["cam1"].state(fleet.now_ms).troubles) == is_too_slow

@@ -15,7 +15,7 @@ from programs import demo_pictures, summary_in, until
 from tiny_models import save_colour_bundle, save_colour_model, save_colours
 
 from edgenet import tomlfile
-from edgenet.cli import app
+from edgenet.cli.commands import app
 from edgenet.topology.load import load_topology
 
 YARD = blocks("README", "toml")[0]

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 
 import pytest
 from programs import Fleet, Listener, is_listening, until
@@ -162,3 +163,32 @@ def test_what_a_node_says_of_its_stream_log_file_and_orders(fleet, tmp_path):
     fleet.write(text)
     kinds = ("stream_down", "results_log", "file_refused", "orders_not_followed")
     assert found(fleet) >= {(kind, "cam1") for kind in kinds}
+
+
+def test_the_remedy_for_a_wrong_password_or_a_stranger_s_acl_is_not_broker_init(programs, mosquitto, tmp_path):
+    subprocess.run(["mosquitto_passwd", "-c", "-b", tmp_path / "passwords", "ann", "right"], check=True)
+    (tmp_path / "acl").write_text("user ann\ntopic other/#\n")
+    fleet = own_broker(programs, "password_file passwords", "acl_file acl")
+    (login := tmp_path / "login").mkdir()
+    (login / "username").write_text("ann")
+    for password, words in (
+        ("wrong", "files username and password"),
+        ("right", f"ann publish and subscribe to {fleet.root}/#"),
+    ):
+        (login / "password").write_text(password)
+        findings = fleet.ask("doctor", "--credentials", login, status=1)["findings"]
+        (remedy,) = [one["remedy"] for one in findings if one["kind"] == "broker_refuses"]
+        assert words in remedy
+        assert "broker init" not in remedy
+
+
+def test_a_deadline_that_the_model_cannot_meet_is_told_to_the_operator_the_log_and_the_doctor(fleet):
+    fleet.write(ALONE + "emulate.model_ms = 400")
+    (agent,) = fleet.start("cam1")
+    assert (
+        "for its first answer, and the deadline is 20 ms"
+        in fleet.programs.run("set", fleet.file, "deadline_ms=20").stderr
+    )
+    assert agent.said().count("Inputs will be dropped") == 1
+    assert ("too_slow", "cam1") in found(fleet)
+    assert fleet.ask("set", "--reset")["warnings"] == []

@@ -12,7 +12,7 @@ from tiny_models import save_model
 from typer.testing import CliRunner
 
 from edgenet import InputError
-from edgenet.cli import app
+from edgenet.cli.commands import app
 from edgenet.dataflow import ActorError, Graph, analyse, load_graph, run
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import read_file

@@ -11,7 +11,7 @@ import pytest
 from programs import Listener, results_in, until
 from typer.testing import CliRunner
 
-from edgenet.cli import app
+from edgenet.cli.commands import app
 from edgenet.dataflow import Graph, run
 from edgenet.errors import EdgenetError
 from edgenet.wire import values

@@ -1,6 +1,9 @@
 """Pictures of a camera's size: decoding only what the model needs, copies for peers, and the memory that they hold."""
 
 import io
+import json
+import re
+from pathlib import Path
 
 import av
 import numpy as np
@@ -8,13 +11,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from paper_fleet import core_of, topology_of
-from PIL import Image
+from PIL import Image, ImageOps
+from programs import Listener
 
 from edgenet.agent.streams.video import VideoFrame
 from edgenet.bundle.arrays import held_bytes
+from edgenet.bundle.decoding import decoded
+from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.pictures import Preprocess, open_picture
 from edgenet.core import events as ev
 from edgenet.core.requests.intake import MAX_HELD_BYTES
+from edgenet.errors import InputError
 
 FULL_HD = (1920, 1080)
 STRETCH, CROP = Preprocess(height=128, width=128), Preprocess(height=96, width=64, resize="crop", crop_fraction=0.8)
@@ -48,7 +55,8 @@ def gap(one, other):
     ],
 )
 def test_a_jpeg_is_decoded_no_larger_than_needed_and_never_smaller(least, orientation, size):
-    assert open_picture(as_jpeg(scene(), orientation), least).size == size
+    with decoded(as_jpeg(scene(), orientation), least) as image:
+        assert image.size == size
 
 
 @pytest.mark.parametrize("preprocess", [STRETCH, CROP], ids=["stretch", "crop"])
@@ -99,3 +107,84 @@ def test_every_kind_of_input_counts_against_the_limit_on_held_bytes(make, size):
     orders = [order for number in range(50) for order in core.handle(ev.InputArrived(number, "", data, 0.0), 0.0)]
     refused = [order.result.reason for order in orders if isinstance(order, ev.Deliver)]
     assert refused == ["queue_full"] * (50 - (MAX_HELD_BYTES // size + 1))
+
+
+def saved(image, kind, **how):
+    image.save(file := io.BytesIO(), kind, **how)
+    return file.getvalue()
+
+
+RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white", "kind"),
+    [
+        *(("f4", white, "TIFF") for white in (1, 255, 65535)),
+        *(("i4", white, "TIFF") for white in (255, 65535)),
+        *(("u2", 65535, kind) for kind in ("TIFF", "PNG", "PPM")),
+    ],
+)
+def test_a_deep_picture_is_read_as_a_viewer_shows_it(dtype, white, kind):
+    image = Image.fromarray((RAMP * (white / 255)).astype(dtype))
+    for form in (image, saved(image, kind)):
+        assert np.array_equal(open_picture(form), RAMP)
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [([-40, 300], "from -40 to 300"), ([0, 5], "Scale them"), ([0, 1e9], "Scale them"), ([0.5, np.nan], "not numbers")],
+)
+def test_a_deep_picture_with_no_known_range_is_refused(values, words):
+    with pytest.raises(InputError, match=words):
+        open_picture(saved(Image.fromarray(np.array([values], np.float32)), "TIFF"))
+
+
+def test_avif_is_read_and_heic_is_named(tmp_path):
+    assert np.abs(STRETCH.pixels(saved(scene(), "AVIF")).astype(int) - STRETCH.pixels(scene())).mean() < 3
+    (tmp_path / "a.HEIC").write_bytes(heic := b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(100))
+    for read in (
+        lambda: open_picture(heic),
+        lambda: open_picture(heic.replace(b"heic", b"mif1", 1)),
+        lambda: InputSet(tmp_path),
+    ):
+        with pytest.raises(InputError, match="HEIC"):
+            read()
+    (tmp_path / "b.avif").write_bytes(saved(scene((64, 64)), "AVIF"))
+    assert (InputSet(tmp_path).names, "HEIC" in InputSet(tmp_path).cautions()[0]) == (["b.avif"], True)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_large_picture_that_is_converted_in_strips_looks_the_same(orientation, kind):
+    image, exif = scene((1501, 1003)).convert("RGBA"), Image.Exif()
+    image.paste((9, 9, 9, 0), (0, 0, 700, 300))
+    exif[0x0112] = orientation
+    file = saved(image, kind, exif=exif, **{"PNG": {"compress_level": 0}, "WEBP": {"method": 0}}.get(kind, {}))
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+    whole = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    assert np.abs(CROP.pixels(file).astype(int) - CROP.pixels(whole)).mean() < 1
+
+
+def test_a_picture_that_would_take_too_much_memory_is_refused_before_it_is_decoded(monkeypatch):
+    monkeypatch.setattr("edgenet.bundle.decoding.MAX_DECODING_BYTES", 10_000_000)
+    for file in (saved(scene(), "JPEG", subsampling=0), saved(scene(), "JPEG", progressive=True)):
+        assert STRETCH.pixels(file).any()
+    one_strip = saved(scene(), "TIFF", compression="packbits", strip_size=1 << 30)
+    for file in (saved(scene(), "JPEG", progressive=True, subsampling=0), saved(scene(), "WEBP"), one_strip):
+        with pytest.raises(InputError, match="MB to decode, and the limit is 10 MB"):
+            STRETCH.pixels(file)
+    with pytest.raises(InputError, match="no side over 65,535"):
+        STRETCH.pixels(saved(Image.new("1", (1, 70_000)), "PNG"))
+
+
+def test_the_largest_pictures_keep_an_agent_under_400_mb_even_side_by_side(fleet):
+    fleet.write('[policy]\ndeadline_ms = 0\n[nodes.cam1]\nrole = "source"\ndecoders = 3')
+    (agent,) = fleet.start("cam1")
+    files = [saved(Image.new("RGBA", (8000, 8000), (200, 0, 0, 99)), "PNG", compress_level=1)] * 2
+    files += [saved(Image.new("RGB", (3500, 3500), "red"), "WEBP", lossless=True, method=0) + bytes(50_000)]
+    with Listener(fleet.broker, f"{fleet.root}/cam1/results") as client:
+        for file in files:
+            client.publish(f"{fleet.root}/cam1/offer/x", file)
+        assert [json.loads(client.next())["status"] for _ in files] == ["ok"] * 3
+    assert 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{agent.pid}/status").read_text())[1]) < 400e6

@@ -123,7 +123,8 @@ def test_a_file_that_waits_for_the_node_ends_when_the_node_drains(fleet, source,
     assert sum(one["status"] != "ok" for one in results()) <= 1
 
 
-def test_a_watched_folder_gives_each_new_picture_once(fleet, source, tmp_path):
+def test_a_watched_folder_gives_each_new_picture_once(fleet, source, tmp_path, monkeypatch):
+    monkeypatch.setattr("edgenet.agent.streams.folder.PAUSE_MS", 0)
     (drop := tmp_path / "drop" / "day").mkdir(parents=True)
     (drop / "old.jpg").write_bytes(jpeg("red"))
     results = source('ftp.url = "drop"', "[policy]\ndeadline_ms = 0")

@@ -40,7 +40,7 @@ class Agent:
     ) -> None:
         login = Path(credentials) if credentials else None
         self._node = Node.from_file(os.fspath(topology), as_settings(settings or {}), node, login)
-        self._numbers = itertools.count()
+        self._pid, self._numbers = os.getpid(), itertools.count()
         self._places = threading.Semaphore(MAX_WAITING // 2)
         self._node.start()
 
@@ -51,11 +51,18 @@ class Agent:
         self.close()
 
     def close(self) -> None:
-        """Inputs that are still open end with the reason `stopped`."""
-        self._node.close()
+        """Inputs that are still open end with the reason `stopped`. In a forked child this does nothing."""
+        if os.getpid() == self._pid:
+            self._node.close()
+
+    def _require_own_process(self) -> None:
+        """A forked child has the parent's sockets, and none of its threads."""
+        if os.getpid() != self._pid:
+            raise EdgenetError("An Agent does not work in a forked process. Make the Agent after the fork.")
 
     def wait_for_peers(self, timeout_s: float = 10) -> bool:
         """Whether every node that this one may pass work to came online in time. The agent works without them."""
+        self._require_own_process()
         return not self._node.loop.wait_for_peers(timeout_s)
 
     def infer(self, image: Input, *, name: str | None = None) -> Result:
@@ -67,6 +74,7 @@ class Agent:
 
     def submit(self, image: Input, *, name: str | None = None, wait: bool = True) -> "Future[Result]":
         """Blocks while the node is full. With `wait=False` such an input is dropped instead, as a camera needs."""
+        self._require_own_process()
         loop = self._node.loop
         loop.topology.require_source(loop.node)
         if name is None:

@@ -4,6 +4,7 @@ import logging
 import random
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -37,18 +38,21 @@ class EventLoop:
         first: ev.ModelAdded,
         network: Network,
         processes: ProcessGroup,
+        counts: Counter[str],
         chance: random.Random,
         gossip_fields: Callable[[], dict[str, object]],
     ) -> None:
         """`gossip_fields` gives those of `State` that the core does not know."""
         self.node, self.network, self._gossip_fields = me.node, network, gossip_fields
         self.lock = threading.RLock()
+        # What the threads count, for gossip.
+        self.counts = counts
         self._core = Core(me, first, chance, now_ms())
         self.threads = Threads(me.node, partial(self.handle, ev.Stopping()))
         self.workers = WorkerPool(me, self.threads, processes, self.handle)
         self.delivery = Delivery(network, first.topology.file.outputs.in_order)
         self._timer = Alarms()
-        self.stopping = threading.Event()
+        self.is_draining, self.stopping = False, threading.Event()
 
     def handle(self, event: ev.Event) -> None:
         late: list[ev.Deliver | ev.Tell] = []
@@ -100,7 +104,8 @@ class EventLoop:
         self.handle(ev.InputArrived(ticket, name, data, scheduled_ms, known, ticket.stream or "", is_live))
 
     def gossip(self) -> None:
-        self.handle(ev.GossipDue(read_vitals(self.workers.pids), dict(self.network.counts), self._gossip_fields()))
+        counts = dict(self.network.counts) | dict(self.counts)
+        self.handle(ev.GossipDue(read_vitals(self.workers.pids), counts, self._gossip_fields()))
 
     def _keep_gossiping(self) -> None:
         self._timer.add(now_ms() + self.topology.policy.gossip_ms, self._keep_gossiping)
@@ -155,6 +160,7 @@ class EventLoop:
 
     def drain(self) -> None:
         """Takes no more inputs, asks its peers to send no more, and returns when its work is done or time is up."""
+        self.is_draining = True
         self.handle(ev.Draining())
         give_up_ms, idle_since_ms = now_ms() + MAX_DRAIN_MS, now_ms()
         # Tokens that were sent before the peers heard of it are still to come.
@@ -178,3 +184,4 @@ class EventLoop:
         # The name of one that stands by is its twin's, and must not be marked offline.
         self.network.close(sign_off=not self.stands_by)
         self.threads.join()
+        self.workers.free()

@@ -6,6 +6,7 @@ import logging
 import random
 import secrets
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,7 @@ from edgenet.transport.client.network import network_of
 from edgenet.transport.client.paho_client import Oversized
 from edgenet.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
 from edgenet.wire.experiments import unpack_experiment
+from edgenet.wire.merging import overridden
 from edgenet.wire.messages import State
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import FILES, OPERATOR
@@ -63,22 +65,25 @@ class Node:
         """Loads and warms the stages, on so many `cores` or all. Nothing touches the broker until `start`."""
         topology.require_node(name)
         self.name, self._clash, cores = name, clash(), cores or default_threads()
-        # These can be refused at once, and loading may take minutes.
-        results_log, self._planned = open_results_log(topology, name), plan_streams(topology, name)
-        scheduler, processes = own_scheduler(topology), ProcessGroup()
-        model = ModelEngines(topology, bundle, name, cores, processes, is_online=False)
-        self.warnings = [f"{name}: {text}" for text in model.warnings]
-        for text in self.warnings:
-            log.warning("%s", text)
+        counts, processes, self._store = Counter[str](), ProcessGroup(), Store(topology.name, name)
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(model.close)
+            # These can be refused at once, and loading may take minutes.
+            self._planned, scheduler = plan_streams(topology, name), own_scheduler(topology)
+            if results_log := open_results_log(topology, name, counts):
+                on_failure.callback(results_log.close)
+            on_failure.callback(processes.close)
+            model = ModelEngines(topology, bundle, name, cores, processes, is_online=False)
+            self.warnings = [f"{name}: {text}" for text in model.warnings]
+            for text in self.warnings:
+                log.warning("%s", text)
             chance, for_link = (random.Random(None if seed is None else f"{seed}/{name}/{use}") for use in range(2))
             network = network_of(topology, name, self._from_network, credentials, for_link)
             me = Identity(name, secrets.token_hex(4), *workers_and_decoders(topology, name, cores))
             first = ModelAdded(model.loaded, topology, scheduler)
-            self.loop = loop = EventLoop(me, first, network, processes, chance, self._gossip_fields)
-            self._streams = Streams(loop)
-            self._outputs = Outputs(loop, results_log, self._state_with_streams)
+            self.loop = loop = EventLoop(me, first, network, processes, counts, chance, self._gossip_fields)
+            self._streams = Streams(loop, self._store.folder)
+            self._outputs = Outputs(loop, self._store.folder, self._state_with_streams)
+            self._outputs.connect(topology, results_log)
             on_failure.pop_all()
         self._deployment = deployment = Deployment(loop, model, cores)
         self.experiments = Experiments(name, name in topology.sources, deployment.retune, loop.confirm)
@@ -121,7 +126,9 @@ class Node:
         """For an experiment on this machine, which must leave the real board's cameras, log and sensors alone."""
         file = topology.file
         keys = replace(file.nodes[name], streams={}, results_log=None, metrics_listen=None)
-        file = replace(file, nodes=file.nodes | {name: keys}, outputs=replace(file.outputs, home_assistant=False))
+        file = replace(
+            file, nodes=file.nodes | {name: keys}, outputs=replace(file.outputs, home_assistant=False, durable=False)
+        )
         return cls(dataclasses.replace(topology, file=file), bundle, name, seed=seed, cores=cores)
 
     @property
@@ -134,6 +141,7 @@ class Node:
         return self.loop.threads.failure
 
     def start(self) -> None:
+        self._outputs.start()
         self._streams.follow(self._planned)
         self.loop.threads.spawn("experiments", self.experiments.run)
         self.loop.start()
@@ -148,6 +156,7 @@ class Node:
         self.experiments.stop()
         self._outputs.close()
         self.loop.close()
+        self._streams.join()
 
     # What comes from the brokers
 
@@ -204,9 +213,11 @@ class Node:
         troubles = {
             "runtime_clash": self._clash,
             "cpu_fall_back": " ".join(self._deployment.current.engines[0].warnings),
-            "results_log": self._outputs.log_problem,
+            **self._outputs.troubles(),
         }
         if self._reconciler and self._reload:
-            fields |= {"revision": self._reconciler.standing.revision, "topology": self._reload.digest}
+            standing = self._reconciler.standing
+            fields |= {"revision": standing.revision, "orders": standing.fingerprint, "topology": self._reload.digest}
+            troubles["change_overridden"] = " ".join(overridden(standing))
             troubles |= {"orders_not_followed": self._reconciler.problem, "file_refused": self._reload.problem}
         return fields | {"troubles": {kind: text[:MAX_TROUBLE_CHARACTERS] for kind, text in troubles.items() if text}}

@@ -5,14 +5,19 @@ import re
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from edgenet.bundle.decoding import HEIC
 from edgenet.errors import InputError, names
 from edgenet.files import expanded
 
 MAX_INPUT_BYTES = 32 << 20
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
+# Pillow cannot read these, and users are told so.
+HEIC_SUFFIXES = (".heic", ".heif")
+# What file systems, desktops and NAS boxes keep beside a user's files.
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "#recycle", "lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
 class TooLarge(InputError):
@@ -57,6 +62,9 @@ class InputSet:
         except (OSError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: cannot be read: {error}.") from None
         self.names = sorted(name for name in found if is_input(name, suffixes))
+        self._heic = sum(is_input(name, HEIC_SUFFIXES) for name in found)
+        if not self.names and self._heic:
+            raise InputError(f"{path}: its pictures are {HEIC}.")
         if not self.names:
             raise InputError(f"{path}: holds no inputs. Their names must end in {', '.join(suffixes)}.")
 
@@ -87,10 +95,11 @@ class InputSet:
 
     def cautions(self) -> list[str]:
         strangers = sorted({name.rpartition("/")[0] for name in self.names if self.truth(name) is None} - {""})
+        unread = [f"{self._heic} pictures are left out, because they are {HEIC}."] if self._heic else []
         if not strangers or not self._labels:
-            return []
+            return unread
         folders, labels = names(strangers), names(self._labels.values())
-        return [f"Pictures in {folders} are not scored: the model has no such class. Its labels: {labels}."]
+        return [*unread, f"Pictures in {folders} are not scored: the model has no such class. Its labels: {labels}."]
 
 
 def is_input(name: str, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
@@ -98,15 +107,15 @@ def is_input(name: str, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    """Dot files, and the thumbnails that macOS and Synology leave beside pictures."""
-    return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in name.split("/"))
+    return any(part.startswith(".") or part in _SYSTEM_FOLDERS for part in name.split("/"))
 
 
-def walk(root: Path) -> Iterator[str]:
-    def fail(error: OSError) -> None:
-        raise error
+def _fail(error: OSError) -> None:
+    raise error
 
-    for folder, subfolders, files in os.walk(root, onerror=fail, followlinks=True):
+
+def walk(root: Path, on_error: Callable[[OSError], None] = _fail) -> Iterator[str]:
+    for folder, subfolders, files in os.walk(root, onerror=on_error, followlinks=True):
         here = Path(folder).relative_to(root)
         above = {(root / parent).resolve() for parent in (here, *here.parents)}
         # A link back to a folder above would never end.

@@ -1,29 +1,26 @@
 """Turns a picture, in any form a user has it, into a model's input tensor."""
 
+import contextlib
 import io
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
+from edgenet.bundle.decoding import REDUCING_GAP, STRIP_PIXELS, Size, as_shown, decoded
 from edgenet.errors import InputError
 
-MAX_PIXELS = 64_000_000
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 # How a copy at the model's size is stored, by the name of its codec. Any release's agent can read both.
 COPY_FORMATS: dict[str, dict[str, Any]] = {
     "resized": {"format": "PPM"},
     "resized_jpeg": {"format": "JPEG", "quality": 95, "subsampling": "4:4:4"},
 }
-# A large picture is first shrunk by a whole factor, which is quick, to no less than so many times the model's size.
-REDUCING_GAP = 3.0
-
-Size: TypeAlias = tuple[int, int]
 
 
 class Frame(ABC):
@@ -95,10 +92,13 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
 
     def _fitted(self, picture: Picture) -> Image.Image:
         least = math.ceil(self.width / self._kept_share), math.ceil(self.height / self._kept_share)
-        image, mode = open_picture(picture, least), "L" if self.channels == "gray" else "RGB"
-        image = image if image.mode == mode else image.convert(mode)
-        resampling = Image.Resampling[self.interpolation.upper()]
-        return image.resize((self.width, self.height), resampling, self._box(*image.size), REDUCING_GAP)
+        mode, resampling = "L" if self.channels == "gray" else "RGB", Image.Resampling[self.interpolation.upper()]
+        with _shown(picture, least) as image:
+            # Grey is made after resizing where a copy of the picture would be large.
+            is_large = image.mode == "RGB" and image.width * image.height > 8 * STRIP_PIXELS
+            source = image if image.mode == mode or is_large else image.convert(mode)
+            fitted = source.resize((self.width, self.height), resampling, self._box(*image.size), REDUCING_GAP)
+        return fitted if fitted.mode == mode else fitted.convert(mode)
 
     def _box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The part of a picture that the model sees."""
@@ -122,26 +122,26 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         return batch
 
 
-def open_picture(picture: Picture, least: Size | None = None) -> Image.Image:
-    """Decodes a picture as a viewer shows it: upright, 8 bits deep, and on white where it is transparent.
-
-    With `least`, a JPEG or a frame is decoded at a reduced scale, but to no less than that width and height.
-    """
+@contextlib.contextmanager
+def _shown(picture: Picture, least: Size | None) -> Iterator[Image.Image]:
     try:
         if isinstance(picture, Frame):
-            return picture.picture(least)
-        if isinstance(picture, np.ndarray):
-            return _as_shown(_from_array(picture))
-        if isinstance(picture, Image.Image):
-            return _as_shown(picture)
-        with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=FORMATS) as image:
-            return _as_shown(image, least)
+            yield picture.picture(least)
+        elif isinstance(picture, np.ndarray | Image.Image):
+            yield as_shown(_from_array(picture) if isinstance(picture, np.ndarray) else picture, least)
+        else:
+            with decoded(picture, least) as image:
+                yield image
     except InputError:
         raise
-    except UnidentifiedImageError:
-        raise InputError(f"not a picture in a known format ({', '.join(FORMATS)})") from None
     except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file.
-        raise InputError(f"unreadable picture: {error}") from None
+        raise InputError(f"unreadable picture: {str(error) or type(error).__name__}") from None
+
+
+def open_picture(picture: Picture) -> Image.Image:
+    """At its full size, as a viewer shows it: upright, 8 bits deep, and on white where it is transparent."""
+    with _shown(picture, None) as image:
+        return image
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
@@ -153,19 +153,3 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
             "or height x width x 3 in RGB order"
         )
     return Image.fromarray(array)
-
-
-def _as_shown(image: Image.Image, least: Size | None = None) -> Image.Image:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise InputError(f"the picture is {image.width} x {image.height}, but must have 1 to {MAX_PIXELS:,} pixels")
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    if least:  # Orientations 5 to 8 lie on their side.
-        image.draft(None, least[::-1] if orientation in (5, 6, 7, 8) else least)
-    image.load()
-    if orientation != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit grey to white.
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image

@@ -26,7 +26,7 @@ def set_policy(
     as_json: o.Json = False,
 ) -> None:
     """Change the policy of a running fleet. It lasts through reboots, and nodes that are away catch up."""
-    from edgenet.ops.changes import checked_settings, with_settings, without
+    from edgenet.ops.changes import checked_settings, keys_to_reset, with_settings, without
     from edgenet.ops.rollout import Refused, Rollout
     from edgenet.tomlfile import key_of
     from edgenet.topology.load import read_topology
@@ -38,9 +38,10 @@ def set_policy(
         raise InputError(f"--set only changes how the file is read here. Give {misplaced[0]} without it.")
     given = {} if reset else checked_settings(words)
     with Rollout(fleet) as rollout:
-        standing = without(rollout.standing, words) if reset else with_settings(rollout.standing, given)
+        keys = keys_to_reset(rollout.standing, words) if reset else list(given)
+        wanted = without(rollout.standing, keys) if reset else with_settings(rollout.standing, given)
         try:
-            _show(fleet.name, rollout.change(standing) if reset or given else rollout.outcome(), as_json)
+            _show(fleet.name, rollout.change(wanted, keys) if keys else rollout.outcome(), as_json)
         except Refused as error:
             raise InputError(str(error)) from None
 
@@ -62,6 +63,7 @@ def push(
     from edgenet.ops.changes import as_pushed, require_whole_models, rolled_back, threshold_caution, with_model
     from edgenet.ops.rollout import Rollout
     from edgenet.topology.load import read_topology
+    from edgenet.wire.merging import MODEL
     from edgenet.wire.messages import Confirmation
 
     source, nodes = read_topology(topology, settings or []), node or []
@@ -70,7 +72,7 @@ def push(
         if bundle or nodes:
             raise InputError("--rollback undoes the last push as a whole, so it takes no bundle and no --node.")
         with Rollout(fleet) as rollout:
-            _show(fleet.name, rollout.change(rolled_back(rollout.standing)), as_json)
+            _show(fleet.name, rollout.change(rolled_back(rollout.standing), [MODEL]), as_json)
         return
     for name in nodes:
         fleet.require_node(name)
@@ -90,13 +92,15 @@ def push(
                     is_loading = done >= pushed.size and not replies[name].phase
                     bars.update(tasks[name], completed=done, description=f"{name}{', warming up' * is_loading}")
 
-            outcome = rollout.change(with_model(rollout.standing, pushed, nodes), (pushed, opened), progress)
+            outcome = rollout.change(with_model(rollout.standing, pushed, nodes), [MODEL], (pushed, opened), progress)
         _show(fleet.name, outcome, as_json)
     if caution := threshold_caution(fleet, outcome.standing, opened):
         logging.getLogger("edgenet").warning("%s", caution)
 
 
 def _show(fleet: str, outcome: "Outcome", as_json: bool) -> None:
+    for text in outcome.warnings:
+        logging.getLogger("edgenet").warning("%s", text)
     if as_json:
         print_json(outcome)
         return

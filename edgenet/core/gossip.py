@@ -2,11 +2,14 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from edgenet.core.context import Context
-from edgenet.core.events import GossipDue
+from edgenet.core.events import GossipDue, Tell
 from edgenet.core.models import Model, Models
 from edgenet.core.peers.exchange import Exchange
 from edgenet.core.requests.intake import Intake
+from edgenet.core.scheduling.feasibility import too_slow
 from edgenet.release import VERSION
 from edgenet.wire import messages
 from edgenet.wire.envelopes import Publish
@@ -18,7 +21,7 @@ MAX_LINKS = 64
 class Gossip:
     def __init__(self, context: Context, models: Models, exchange: Exchange, intake: Intake) -> None:
         self._context, self._models, self._exchange, self._intake = context, models, exchange, intake
-        self._sequence = 0
+        self._sequence, self._was_too_slow = 0, False
         self._told = GossipDue(Vitals())
 
     def note(self, told: GossipDue) -> None:
@@ -27,7 +30,10 @@ class Gossip:
 
     def publish(self, now_ms: float) -> None:
         self._sequence += 1
-        emit = self._context.emit
+        emit, problem = self._context.emit, too_slow(self._context, self._models.current)
+        if problem and not self._was_too_slow:
+            emit(Tell(problem, warning=True))
+        self._was_too_slow = bool(problem)
         if self._exchange.duplicate_name.stands_by:  # Only its twin hears this, and tells of it.
             emit(Publish("control", self._context.me.node, messages.pack(Ping(sent_ms=now_ms))))
             return
@@ -42,7 +48,7 @@ class Gossip:
         me, loaded, topology, interval_ms = context.me, model.loaded, model.topology, model.adaptation.interval_ms
         links = [peer for peer in context.peers if peer.round_trips][:MAX_LINKS]
         sizes = [cost.size for costs in loaded.codecs[1:2] for cost in costs.values()]
-        return State(
+        state = State(
             boot=me.boot,
             sequence=self._sequence,
             release=VERSION,
@@ -80,3 +86,5 @@ class Gossip:
             counts={name: count for name, count in context.counts.items() if count},
             **self._told.fields,  # type: ignore[arg-type]
         )
+        problem = too_slow(context, model)
+        return replace(state, troubles=state.troubles | {"too_slow": problem}) if problem else state

@@ -15,7 +15,9 @@ from edgenet.dataflow.behaviours import Instance
 from edgenet.dataflow.fifo import Fifo
 from edgenet.dataflow.firing import Firing, Running
 from edgenet.dataflow.wiring import Channel, Wiring
-from edgenet.errors import EdgenetError
+from edgenet.errors import OUT_OF_THREADS, EdgenetError, is_out_of_threads
+
+SIGNAL_S = 0.1
 
 OnOutput = Callable[[str, int, Any], None]
 
@@ -76,11 +78,11 @@ class GraphRuntime:
             threads: list[threading.Thread] = []
             try:
                 self._start(threads)
-                self._over.wait()
+                self._wait()
             except KeyboardInterrupt:
                 self.stop()
                 on_interrupt()
-                self._over.wait()
+                self._wait()
                 raise
             finally:
                 with self.lock:
@@ -92,6 +94,11 @@ class GraphRuntime:
                     thread.join(max(0.0, give_up - time.monotonic()))
             if self._failure:
                 raise self._failure
+
+    def _wait(self) -> None:
+        """In short waits: the system may give a signal to any thread, and that does not wake this one."""
+        while not self._over.wait(SIGNAL_S):
+            pass
 
     def stop(self) -> None:
         """No further iteration starts, and every actor catches up with the one that is furthest on."""
@@ -129,6 +136,12 @@ class GraphRuntime:
                         threads.append(thread)
                 for actor in self.actors.values():
                     self._offer(actor)
+            except RuntimeError as error:
+                if not is_out_of_threads(error):
+                    raise
+                needed = sum(width for _, width in widths.values())
+                text = f"The graph needs {needed:,} threads, and got {len(threads):,}."
+                raise EdgenetError(f"{text} Put actors in a `group`, or lower `parallel`. {OUT_OF_THREADS}") from None
             finally:
                 if not self._open:
                     self._end()

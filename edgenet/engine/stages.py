@@ -73,6 +73,13 @@ class Engine:
                 with _damage_to(bundle, index):
                     self.unpack(index, self.pack(index, example, codec))
 
+    def close(self) -> None:
+        """Frees the weights and ONNX Runtime's threads now, and not when Python next collects its oldest garbage."""
+        self._sessions.clear()
+        self.examples = []
+        if self.process:
+            self.process.close()
+
     def prepare(self, data: Input) -> Tensors:
         manifest = self.manifest
         if manifest.inputs and (arrays := given_arrays(data, manifest.inputs, bool(manifest.preprocess))) is not None:

@@ -11,7 +11,7 @@ from edgenet.clock import now_ms
 from edgenet.edge.writer import CHUNK_BYTES
 from edgenet.ops.finding import Finding
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.client.connection import CONNECT_S, Connection, try_all
+from edgenet.transport.client.connection import CONNECT_S, Connection, login_remedy, try_all
 from edgenet.transport.security.credentials import Credentials
 from edgenet.wire.topics import Topics
 
@@ -70,31 +70,42 @@ def check_broker(broker: BrokerAddress, topics: Topics, party: str, login: Crede
     with contextlib.closing(echo.connection), contextlib.closing(echo.other):
         problem = echo.connection.problem or "no answer"
         if echo.connection.up:
-            yield from _check_passage(echo, str(broker))
+            yield from _check_passage(echo, str(broker), _acl_remedy(topics, login))
         elif echo.connection.failure.is_refusal:
-            remedy = "Check the address's scheme, and pass --credentials with a folder from `edgenet broker init`."
+            is_acl = "ACL" in problem
+            remedy = _acl_remedy(topics, login) if is_acl else login_remedy(login, echo.connection.failure)
             yield Finding("broker_refuses", str(broker), f"It does not let this machine in: {problem}.", remedy)
         else:
-            remedy = "Start it, and check `brokers` and the firewall. Mosquitto with no `listener` is on loopback only."
+            remedy = "Start it, and check `brokers`, the firewall, and that it does not listen on loopback only."
             yield Finding("broker_unreachable", str(broker), f"It cannot be reached: {problem}.", remedy)
 
 
-def _check_passage(echo: _Echo, broker: str) -> Iterator[Finding]:
+def _acl_remedy(topics: Topics, login: Credentials | None) -> str:
+    if login and login.role:
+        return "Run `edgenet broker init` for this fleet again, copy its files to the broker, and restart that."
+    who = f"the user {login.login[0]}" if login and login.login else "this client"
+    return f"In the broker's own access rules, let {who} publish and subscribe to {topics.root}/#."
+
+
+def _check_passage(echo: _Echo, broker: str, acl_remedy: str) -> Iterator[Finding]:
     single = []
     with contextlib.suppress(queue.Empty):
         single = [ms for _ in range(ROUNDS) if (ms := echo.round_trip_ms(1)) is not None]
     if not single:
-        remedy = "Run `edgenet broker init` for this fleet again, copy its files to the broker, and restart that."
-        yield Finding("broker_refuses", broker, "It takes this login, but its ACL denies the fleet's topics.", remedy)
+        problem = "It takes this login, but its ACL denies the fleet's topics."
+        yield Finding("broker_refuses", broker, problem, acl_remedy)
         return
     with contextlib.suppress(queue.Empty):
         delay_ms = statistics.median(echo.second_trip_ms() for _ in range(ROUNDS)) - statistics.median(single)
         if delay_ms > NAGLE_MS:
-            remedy = "Put `set_tcp_nodelay true` in mosquitto.conf, and restart it."
+            remedy = (
+                "Turn on TCP_NODELAY in the broker's settings, and restart it. In Mosquitto: `set_tcp_nodelay true`."
+            )
             yield Finding("nagle", broker, f"It holds small messages back for {delay_ms:.0f} ms.", remedy)
     with contextlib.suppress(queue.Empty):
         if echo.round_trip_ms(PICTURE_BYTES, 1, timeout_s=LARGE_ECHO_S) is None:
             passes_tokens = echo.round_trip_ms(TOKEN_BYTES, 1, timeout_s=LARGE_ECHO_S) is not None
             lost = "2.1 MB, so large pictures are lost" if passes_tokens else "121 KB, so nodes cannot pass work on"
-            remedy = "Put `max_packet_size 40000000` in mosquitto.conf, remove `message_size_limit`, and restart it."
+            remedy = "Raise the broker's largest packet to 40 MB, and restart it. "
+            remedy += "In Mosquitto: `max_packet_size 40000000`, and no `message_size_limit`."
             yield Finding("packet_limit", broker, f"It passes no message of {lost}.", remedy)

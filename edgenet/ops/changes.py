@@ -9,6 +9,7 @@ from edgenet.errors import InputError, names, suggest
 from edgenet.tomlfile import key_of
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Policy, TopologyFile
+from edgenet.wire.merging import MODEL
 from edgenet.wire.messages import State
 from edgenet.wire.orders import DesiredState, Models, Pushed
 
@@ -39,15 +40,20 @@ def with_settings(standing: DesiredState, settings: Mapping[str, str]) -> Desire
     return replace(standing, settings=tuple(({_key(one): one for one in standing.settings} | dict(settings)).values()))
 
 
-def without(standing: DesiredState, words: Sequence[str]) -> DesiredState:
-    """With no words, without anything."""
-    known = [*map(_key, standing.settings), "model"]
+def keys_to_reset(standing: DesiredState, words: Sequence[str]) -> list[str]:
+    """With no words, all. A key that one operator has reset and another has set counts as set."""
+    disputed = [change.key for change in standing.changes if change.setting]
+    known = list(dict.fromkeys([*map(_key, standing.settings), *disputed, MODEL]))
     keys = [_key(word) for word in words] or known
     for key in keys:
         if key not in known:
             raise InputError(f"{key} has not been set. {suggest(key, known)}")
+    return keys
+
+
+def without(standing: DesiredState, keys: Sequence[str]) -> DesiredState:
     standing = replace(standing, settings=tuple(one for one in standing.settings if _key(one) not in keys))
-    return _with_models(standing, Models()) if "model" in keys else standing
+    return _with_models(standing, Models()) if MODEL in keys else standing
 
 
 def as_pushed(bundle: Bundle) -> Pushed:

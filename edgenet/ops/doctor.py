@@ -18,6 +18,8 @@ from edgenet.ops.operator import Operator
 from edgenet.release import VERSION
 from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
 from edgenet.topology.load import TopologySource
+from edgenet.topology.schema import Stream
+from edgenet.topology.streams import kind_of
 from edgenet.transport.client.connection import try_all
 from edgenet.wire.messages import ENDED, State
 from edgenet.wire.topics import OPERATOR
@@ -37,7 +39,10 @@ _REMEDIES = {
     "runtime_clash": _CLASH,
     "orders_not_followed": "Mend that and send the agent SIGHUP, or undo the change with `edgenet set --reset`.",
     "file_refused": "Correct the node's topology file and send the agent SIGHUP, or restart it.",
-    "results_log": "Free some space there, or correct results_log.",
+    "results_log": "Check that its disk is mounted, writable and not full, or correct results_log.",
+    "results_store": "Bring a broker back, and check that the disk under XDG_STATE_HOME is writable and not full.",
+    "change_overridden": "Say which is to hold: run `edgenet set` or `edgenet model push` for that key again.",
+    "too_slow": "Give it longer with `edgenet set TOPOLOGY policy.deadline_ms=...`, or push a quicker model.",
 }
 
 
@@ -71,8 +76,10 @@ def diagnose(source: TopologySource, node: str | None) -> Diagnosis:
         findings += _check_model(source)
     if online or not any(one.kind in ("broker_refuses", "broker_unreachable") for one in findings):
         findings += [*_check_presence(topology, online, operator.strangers), *_check_sameness(topology, online)]
-    if any(state.revision > operator.standing.revision for state in online.values()):
-        problem = "The brokers have lost the standing orders, so a node that is new or was away does not get them."
+    if not all(map(operator.has_orders_of, online.values())):
+        problem = (
+            "The brokers have lost some of the standing orders, so a node that is new or was away does not get them."
+        )
         findings.append(Finding("orders_lost", "the fleet", problem, f"Run `edgenet set {topology.title}`."))
     told = {(node, one.kind) for one in findings if one.where == HERE}
     for name, state in online.items():
@@ -144,6 +151,13 @@ def _grouped(values: Mapping[str, str]) -> str:
     return "; ".join(f"{value} on {names(nodes)}" for value, nodes in groups.items())
 
 
+def _stream_remedy(keys: Stream | None) -> str:
+    kind = kind_of(keys, keys.url) if keys and not keys.url.startswith("${") else "network"
+    if kind == "path":
+        return "Check that its disk is mounted, and that the agent's user may read the file or folder."
+    return f"Check {'that broker' if kind == 'topic' else 'the camera'}, and the stream's url and login."
+
+
 def _check_node(topology: Topology, node: str, state: State) -> Iterator[Finding]:
     if state.has_twin:
         remedy = "Stop one, or give it a node of its own. A cloned card keeps the name of the board that it came from."
@@ -155,7 +169,7 @@ def _check_node(topology: Topology, node: str, state: State) -> Iterator[Finding
     yield from _check_heat(node, state.vitals.temperature_c)
     for name, stream in state.streams.items():
         if stream.problem not in ("", ENDED):
-            remedy = "Check the camera, and the stream's url and login. The agent keeps trying."
+            remedy = f"{_stream_remedy(topology.file.nodes[node].streams.get(name))} The agent keeps trying."
             yield Finding("stream_down", node, f"Its stream {name} is down: {stream.problem}.", remedy)
     horizon_ms, rest_ms = topology.deadline_ms or DEFAULT_DEADLINE_MS, sum(state.stage_ms[1:])
     holds_all = len(state.stages) == len(state.stage_ms)

@@ -11,6 +11,7 @@ from edgenet.core.peers.table import silence_ms
 from edgenet.topology.fleet import Topology
 from edgenet.transport.client.connection import Connection, start_all
 from edgenet.transport.security.credentials import find_credentials, refuse_role
+from edgenet.wire.merging import merged
 from edgenet.wire.messages import State, unpack_json, unpack_state
 from edgenet.wire.orders import DesiredState
 from edgenet.wire.tensors import Malformed
@@ -63,6 +64,13 @@ class Operator:
             heard = ((node, self.states[node]) for node in self.topology.nodes if node in self.heard_ms)
             return {node: one for node, one in heard if now_ms() - self.heard_ms[node] < silence_ms(one.gossip_ms)}
 
+    def has_orders_of(self, state: State) -> bool:
+        """Whether the brokers hold all that the node follows, as far as its gossip tells."""
+        ours = self.standing
+        return state.revision < ours.revision or (
+            state.revision == ours.revision and state.orders in ("", ours.fingerprint)
+        )
+
     def find_nodes(self) -> dict[str, State]:
         """Waits until all have gossiped, or those that have not must be offline."""
         give_up_ms = now_ms() + 1.5 * silence_ms(self.topology.policy.gossip_ms)
@@ -76,7 +84,7 @@ class Operator:
         node, kind, _ = address
         with self.changed, contextlib.suppress(Malformed):
             if (node, kind) == (OPERATOR, "standing"):
-                self.standing = max(self.standing, unpack_json(payload, DesiredState), key=lambda one: one.revision)
+                self.standing = merged(self.standing, unpack_json(payload, DesiredState))
             elif is_retained:
                 return
             elif node not in self.topology.file.nodes:

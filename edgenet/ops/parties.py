@@ -22,7 +22,9 @@ def parties_of(file: str, settings: Sequence[str]) -> tuple[str, Members]:
             if node.streams
         }
         prefix = outputs.discovery_prefix if outputs.home_assistant else None
-        return topology.name, Members(topology.nodes, list(map(str, topology.brokers)), streams, prefix)
+        return topology.name, Members(
+            topology.nodes, list(map(str, topology.brokers)), streams, prefix, outputs.durable
+        )
     graph = read_graph(file, settings)
     checked = Checked(graph)
     checked.require_sound()

@@ -1,8 +1,9 @@
 """Changes a running fleet in two steps: every node that is online gets ready, and only then do the orders stand."""
 
+import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -16,8 +17,9 @@ from edgenet.errors import EdgenetError, InputError, names
 from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
 from edgenet.transport.security.credentials import refuse_role
-from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, unpack, unpack_json
-from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Proposal, Pushed
+from edgenet.wire.merging import amended, includes, merged, overridden
+from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, State, unpack, unpack_json
+from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Proposal, Pushed, unpack_transfer
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import FILES, OPERATOR, Address
 
@@ -35,6 +37,8 @@ class Outcome(Struct):
     # The model that each node has confirmed it runs; and the nodes that will follow when they are back.
     confirmed: dict[str, str]
     away: list[str]
+    # Of a change that another has overridden unknowingly, and of a node that is too slow for the deadline.
+    warnings: list[str]
 
 
 class Rollout:
@@ -42,7 +46,11 @@ class Rollout:
         self._operator = Operator(topology, [("control", OPERATOR), ("control", OPERATOR + FILES)], self._hear)
         refuse_role(self._operator.login, "node")
         self._id = secrets.token_hex(4)
+        self.standing = DesiredState()
+        # The revision and fingerprint of each set of orders that those include.
+        self._merged: set[tuple[int, str]] = set()
         self._replies: dict[str, Confirmation] = {}
+        self._has_published = False
         self._lent: tuple[Pushed, Bundle] | None = None
         self._transfers = Transfers(self._send, len(topology.brokers), self._locate)
 
@@ -54,7 +62,7 @@ class Rollout:
                 raise EdgenetError(
                     f"No node of the fleet {operator.topology.name} is online. `edgenet doctor` may tell why."
                 )
-            self.standing = self._newest_orders()
+            self._gather()
         except BaseException:
             operator.__exit__()
             raise
@@ -63,21 +71,28 @@ class Rollout:
     def __exit__(self, *_: object) -> None:
         self._operator.__exit__()
 
-    def _newest_orders(self) -> DesiredState:
-        """If the brokers have lost them, it takes them from a node and gives them back."""
-        node = max(self.online, key=lambda name: self.online[name].revision)
-        with self._operator.changed:
-            if self._operator.changed.wait_for(
-                lambda: self._operator.standing.revision >= self.online[node].revision, 1
-            ):
-                return self._operator.standing
-        try:
-            text = b"".join(self._transfers.pieces(node, None, STANDING_FILE, MAX_SMALL_BYTES))
-            standing = unpack_json(text, DesiredState)
-        except (EdgenetError, Malformed) as error:
-            raise EdgenetError(f"The brokers have lost the standing orders, and {node} gave none: {error}.") from None
-        self._operator.publish("standing", "", text)
-        return standing
+    def _gather(self) -> None:
+        """Merges the brokers' orders with those of any node that follows others. The brokers get the result."""
+        operator = self._operator
+        for node, state in operator.online().items():
+            self.standing = merged(self.standing, operator.standing)
+            if not self._is_known(state):
+                try:
+                    text = b"".join(self._transfers.pieces(node, None, STANDING_FILE, MAX_SMALL_BYTES))
+                    self.standing = merged(self.standing, unpack_json(text, DesiredState))
+                except (EdgenetError, Malformed) as error:
+                    raise EdgenetError(
+                        f"{node} follows other orders than the brokers hold, and gave none: {error}."
+                    ) from None
+                self._merged.add((state.revision, state.orders))
+        if not includes(operator.standing, self.standing) or operator.standing.revision < self.standing.revision:
+            operator.publish("standing", "", msgspec.json.encode(self.standing))
+
+    def _is_known(self, state: State) -> bool:
+        self._merged.add((self.standing.revision, self.standing.fingerprint))
+        return (state.revision, state.orders) in self._merged or (
+            not state.orders and state.revision <= self.standing.revision
+        )
 
     def _send(self, to: str, payload: bytes, broker: int) -> None:
         self._operator.publish("control", to + FILES, payload, broker)
@@ -90,7 +105,9 @@ class Rollout:
 
     def _hear(self, address: Address, payload: bytes, broker: int) -> None:
         if address.rest.endswith(FILES):
-            self._transfers.hear(address.node, payload, broker)
+            # Every operator hears each request, and only the one who has the bundle may reply.
+            if not isinstance(message := unpack_transfer(payload), Fetch) or self._locate(message):
+                self._transfers.hear(address.node, payload, broker)
         elif address.kind == "control" and (reply := unpack(payload, Confirmation)).id == self._id:
             before = self._replies.get(address.node)
             if not before or (reply.phase, reply.fetched_bytes) > (before.phase, before.fetched_bytes):
@@ -98,26 +115,37 @@ class Rollout:
 
     def outcome(self) -> Outcome:
         online = self._operator.online()
-        confirmed = {node: one.model for node, one in online.items() if one.revision >= self.standing.revision}
-        return Outcome(
-            self.standing, confirmed, [node for node in self._operator.topology.nodes if node not in confirmed]
+        confirmed = {node: one.model for node, one in online.items() if self._follows(one)}
+        away = [node for node in self._operator.topology.nodes if node not in confirmed]
+        slow = [f"{node}: {text}" for node in confirmed if (text := online[node].troubles.get("too_slow"))]
+        return Outcome(self.standing, confirmed, away, [*overridden(self.standing), *slow])
+
+    def _follows(self, state: State) -> bool:
+        """Release 0.1.0 gives no fingerprint."""
+        standing = self.standing
+        return (
+            state.orders == standing.fingerprint
+            if state.orders and standing.changes
+            else state.revision >= standing.revision
         )
 
     def change(
         self,
-        standing: DesiredState,
+        wanted: DesiredState,
+        keys: Iterable[str],
         lent: tuple[Pushed, Bundle] | None = None,
         progress: Callable[[dict[str, Confirmation]], None] = lambda _: None,
     ) -> Outcome:
+        """`keys` are those that the command names, whether or not their values change."""
         behind = [node for node, state in self.online.items() if state.release == "0.1.0"]
         if behind and lent and lent[1].manifest.format > 1:
             raise Refused(
                 f"The bundle has format {lent[1].manifest.format}, which release 0.1.0 cannot read. "
                 f"Upgrade edgenet on {names(behind)}.\nNothing has changed."
             )
-        # The clock only breaks a tie with orders that nobody who is online has heard of.
-        standing = replace(standing, revision=max(self.standing.revision + 1, int(time.time())))
-        proposal, self._lent = Proposal(id=self._id, standing=standing), lent
+        # The clock only decides between two changes to one key that did not know of each other.
+        standing = amended(self.standing, wanted, keys, self._id, max(self.standing.revision + 1, int(time.time())))
+        proposal, self._lent = Proposal(id=self._id, standing=standing, lends=bool(lent)), lent
         if len(payload := msgspec.json.encode(proposal)) > MAX_SMALL_BYTES:
             raise InputError(f"The standing orders would be over the limit of {MAX_SMALL_BYTES >> 10} KiB.")
         try:
@@ -129,13 +157,25 @@ class Rollout:
             self._operator.publish("proposal", "", msgspec.json.encode(replace(proposal, lease_ms=0)))
             raise
         self.standing = standing
-        for waited_ms in self._repeating(lambda: self._operator.publish("standing", "", msgspec.json.encode(standing))):
+        for waited_ms in self._repeating(self._publish):
             late = self.online.keys() & self.outcome().away
             if not late:
                 break
             if waited_ms > FOLLOW_MS:
                 raise EdgenetError(f"The change stands, but {min(late)} did not confirm it. Run `edgenet doctor`.")
+        in_force = {change.key: change.id for change in self.standing.changes}
+        if lost := [change.key for change in standing.changes if self._id == change.id != in_force.get(change.key)]:
+            raise EdgenetError(f"Another operator changed {names(lost)} at the same time, and that change holds.")
         return self.outcome()
+
+    def _publish(self) -> None:
+        """While this operator was stalled, another may have made a change. Both then stand."""
+        self.standing = merged(self.standing, self._operator.standing)
+        self._operator.publish("standing", "", msgspec.json.encode(self.standing))
+        if self._has_published:  # By now, a node that follows something else has more to tell.
+            with contextlib.suppress(EdgenetError):
+                self._gather()
+        self._has_published = True
 
     def _repeating(self, publish: Callable[[], None]) -> Iterator[float]:
         """Yields the time so far, often."""

@@ -19,6 +19,10 @@ class Classification:
     stages: Sequence[Stage]
     top_k: int = 1
 
+    @property
+    def first_exit(self) -> int:
+        return next((index for index, stage in enumerate(self.stages) if stage.logits), 0)
+
     def verdict(self, stage: int, tensors: Tensors) -> Verdict | None:
         """The confidence is the highest softmax probability, as in the thesis."""
         if not (logits := self.stages[stage].logits):

@@ -12,6 +12,10 @@ from edgenet.wire.tensors import Malformed, Tensors
 class RawTensors:
     stage_count: int
 
+    @property
+    def first_exit(self) -> int:
+        return self.stage_count - 1
+
     def verdict(self, stage: int, tensors: Tensors) -> None:
         return None
 

@@ -8,6 +8,10 @@ from edgenet.wire.tensors import Tensors
 
 
 class Task(Protocol):
+    @property
+    def first_exit(self) -> int:
+        """The first stage after which there is an answer."""
+
     def verdict(self, stage: int, tensors: Tensors) -> Verdict | None:
         """Decodes the stage's exit, if it has one. Raises ValueError if the tensors hold no answer."""
 

@@ -88,6 +88,7 @@ class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class OutputKeys(Struct, frozen=True, kw_only=True):
     top_k: Annotated[int, Meta(ge=1, le=100)] = 3
     in_order: bool = False
+    durable: bool = False
     home_assistant: bool = False
     discovery_prefix: Annotated[str, Meta(pattern=NAME_PATTERN, description=NAME_RULE)] = "homeassistant"
 

@@ -140,6 +140,8 @@ class State(Struct, frozen=True, kw_only=True):
     # Of the operator's standing orders that it follows; and a hash of what in its topology file concerns every node.
     revision: Count = 0
     topology: Name = ""
+    # The fingerprint of those orders.
+    orders: Name = ""
     provider: Name = ""
     precision: Name = ""
     emulated: bool = False

@@ -1,5 +1,6 @@
 """An operator's lasting orders, which travel and are stored as JSON; and the messages that carry a bundle's files."""
 
+import hashlib
 from typing import Annotated, cast
 
 from msgspec import Meta, Struct
@@ -10,6 +11,7 @@ from edgenet.wire.messages import Count, Name, unpack
 # With its header, under the limit for a control message.
 PIECE_BYTES = 60_000
 STANDING_FILE = "standing.json"
+MAX_REPLACED = 32
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
@@ -35,8 +37,22 @@ class Models(Struct, frozen=True, kw_only=True):
         return {one.digest for one in (self.fleet, *self.nodes.values()) if one}
 
 
+class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one command did to one key: a policy key, or `model`."""
+
+    key: Name
+    id: Name
+    revision: Count
+    # The changes to this key that its operator knew of, oldest first.
+    replaces: Annotated[tuple[Name, ...], Meta(max_length=MAX_REPLACED)] = ()
+    # As for `--set`; None gives the key back to the file.
+    setting: str | None = None
+    models: Models = Models()
+    previous: Models | None = None
+
+
 class DesiredState(Struct, frozen=True, kw_only=True):
-    """All that an operator has changed. A node follows the one with the highest revision."""
+    """All that operators have changed. `merging.py` says what becomes of two of these."""
 
     format: int = 1
     revision: Count = 0
@@ -45,6 +61,22 @@ class DesiredState(Struct, frozen=True, kw_only=True):
     models: Models = Models()
     # What a roll-back returns to.
     previous: Models | None = None
+    # The last change to each key; or several, if they did not know of each other. The three fields above follow from
+    # these. Release 0.1.0 writes none, and `inherited` is the last revision of that kind which these orders include.
+    changes: tuple[Change, ...] = ()
+    inherited: Count = 0
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for orders that hold the same changes, and empty for those of release 0.1.0."""
+        ids = sorted((change.key, change.id) for change in self.changes)
+        return hashlib.sha256(repr(ids).encode()).hexdigest()[:12] if ids else ""
+
+    @property
+    def digests(self) -> set[str]:
+        """Of the bundles that a node must keep."""
+        each = [self.models, self.previous, *(models for one in self.changes for models in (one.models, one.previous))]
+        return {digest for models in each if models for digest in models.digests}
 
 
 class Proposal(Struct, frozen=True, kw_only=True):
@@ -53,6 +85,8 @@ class Proposal(Struct, frozen=True, kw_only=True):
     id: Name
     standing: DesiredState
     lease_ms: Annotated[float, Meta(ge=0, le=600_000)] = 5000
+    # Whether the operator has a bundle to be fetched.
+    lends: bool = True
 
 
 class Fetch(Struct, frozen=True, kw_only=True, tag="fetch"):

@@ -30,6 +30,10 @@ def discovery_id(name: str) -> str:
 class Topics:
     fleet: str
 
+    @property
+    def root(self) -> str:
+        return f"edgenet/v1/{self.fleet}"
+
     def of(self, node: str, kind: TopicKind, rest: str = "") -> str:
         return f"edgenet/v1/{self.fleet}/{node}/{kind}" + (f"/{rest}" if rest else "")
 

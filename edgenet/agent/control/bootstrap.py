@@ -18,6 +18,7 @@ from edgenet.topology.fleet import Topology
 from edgenet.topology.load import TopologySource
 from edgenet.transport.client.network import network_of
 from edgenet.wire.envelopes import MessageArrived, NetworkEvent
+from edgenet.wire.merging import merged
 from edgenet.wire.messages import unpack_json, unpack_state
 from edgenet.wire.orders import DesiredState
 from edgenet.wire.tensors import Malformed
@@ -90,7 +91,7 @@ def _fetch_pushed_model(
         give_up_ms = now_ms() + ORDERS_MS + 2 * topology.policy.gossip_ms
         while now_ms() < give_up_ms and not ((pushed := standing.models.of(node)) and pushed.model in models.values()):
             with contextlib.suppress(queue.Empty):
-                standing = max(standing, news.get(timeout=0.05), key=lambda one: one.revision)
+                standing = merged(standing, news.get(timeout=0.05))
         if not (pushed := standing.models.of(node)):
             return None
         if not store.bundle(pushed):

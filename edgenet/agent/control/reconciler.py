@@ -20,6 +20,7 @@ from edgenet.errors import EdgenetError, refusing
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import TopologySource
 from edgenet.wire.envelopes import BrokerChanged, NetworkEvent
+from edgenet.wire.merging import includes, merged, overridden
 from edgenet.wire.messages import Confirmation, State, unpack_json
 from edgenet.wire.orders import DesiredState, Proposal, Pushed
 from edgenet.wire.topics import OPERATOR, Topics
@@ -49,7 +50,9 @@ class Reconciler:
         self.source, self.standing = source, standing
         # Why the newest orders are not followed.
         self.problem = ""
-        self._newest, self._retry_ms = standing, 0.0
+        self._newest, self._retry_ms, self._merging = standing, 0.0, threading.Lock()
+        # The bundles of the last proposals that were not called off. Their operators may only be stalled.
+        self._proposed: dict[str, set[str]] = {}
         self._proposal: Proposal | None = None
         self._lease_ms = self._progress_ms = -math.inf
         self._reply: Confirmation | None = None
@@ -68,22 +71,32 @@ class Reconciler:
         elif event.address.kind == "proposal":
             self._on_proposal(unpack_json(event.payload, Proposal))
         elif event.address.kind == "standing" and event.payload:
-            standing = unpack_json(event.payload, DesiredState)
-            if standing.revision > self._newest.revision:
-                self._newest, self._retry_ms = standing, 0.0
+            self._on_standing(unpack_json(event.payload, DesiredState), event.broker)
+
+    def _on_standing(self, heard: DesiredState, broker: int) -> None:
+        with self._merging:
+            if (newest := merged(self._newest, heard)) != self._newest:
+                self._newest, self._retry_ms = newest, 0.0
                 self._wake.set()
-            if standing.revision >= self.standing.revision:
-                self._unshown[event.broker] = math.inf
+        # Another node or the operator may be about to publish the same, so there is no hurry.
+        self._unshown[broker] = math.inf if includes(heard, newest) else now_ms() + RETAINED_MS / 4
 
     def _on_proposal(self, proposal: Proposal) -> None:
+        refused = None
         if self._proposal and self._proposal.id != proposal.id and now_ms() < self._lease_ms:
-            busy = "another change is under way. Wait until that has ended."
-            self._loop.confirm(Confirmation(id=proposal.id, phase="ready", refused=busy))
-        elif proposal.standing.revision > self.standing.revision or not proposal.lease_ms:
-            self._proposal, self._lease_ms = proposal, now_ms() + proposal.lease_ms
-            reply = self._reply
-            self._loop.confirm(reply if reply and reply.id == proposal.id else Confirmation(id=proposal.id))
-            self._wake.set()
+            refused = "another operator's change is under way. Wait until that has ended, and try again."
+        elif not proposal.lease_ms:
+            self._proposed.pop(proposal.id, None)
+        elif not includes(proposal.standing, self._newest):
+            refused = "another operator has changed the orders meanwhile. Try again."
+        elif includes(self.standing, proposal.standing):  # A late copy.
+            return
+        if refused:
+            self._loop.confirm(Confirmation(id=proposal.id, phase="ready", refused=refused))
+            return
+        self._proposal, self._lease_ms, reply = proposal, now_ms() + proposal.lease_ms, self._reply
+        self._loop.confirm(reply if reply and reply.id == proposal.id else Confirmation(id=proposal.id))
+        self._wake.set()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -93,7 +106,7 @@ class Reconciler:
         while not self._is_stopped:
             self._wake.clear()
             chores()
-            if self._newest.revision > self.standing.revision and now_ms() >= self._retry_ms:
+            if self._newest != self.standing and now_ms() >= self._retry_ms:
                 self._catch_up(self._newest)
             if (proposal := self._proposal) and now_ms() < self._lease_ms:
                 if not (self._reply and self._reply.id == proposal.id):
@@ -113,6 +126,10 @@ class Reconciler:
         try:
             self._store.save(proposal.standing, for_good=False)
             self._ready = self._prepare(proposal.standing, proposal)
+            if proposal.lends and now_ms() < self._lease_ms:
+                self._proposed = dict(list(self._proposed.items())[-1:]) | {
+                    proposal.id: proposal.standing.models.digests
+                }
         except EdgenetError as error:
             refused = str(error)[:2000]
             log.warning("%s: refused an operator's change: %s", self._loop.node, refused)
@@ -140,8 +157,12 @@ class Reconciler:
         self._adopt(ready)
         self.standing, self.problem, self._ready, self._lease_ms = standing, "", None, -math.inf
         self._loop.gossip()
+        for change in standing.changes:
+            self._proposed.pop(change.id, None)
         self._prune()
         log.info("%s: now runs %s.", node, describe(ready.bundle, standing))
+        for text in overridden(standing):
+            log.warning("%s: %s", node, text)
 
     def _prepare(self, standing: DesiredState, proposal: Proposal | None) -> Ready:
         with refusing():
@@ -171,7 +192,9 @@ class Reconciler:
         peers = self._loop.peer_states() if proposal else self._await_lender(pushed)
         lenders = sorted(peers, key=lambda name: peers[name].model != pushed.model)
         folder = self._store.place_of(pushed.digest)
-        self._transfers.fetch(pushed, folder, [OPERATOR, *lenders] if proposal else lenders, progress)
+        self._transfers.fetch(
+            pushed, folder, [OPERATOR, *lenders] if proposal and proposal.lends else lenders, progress
+        )
         if proposal:
             self._loop.confirm(Confirmation(id=proposal.id, fetched_bytes=pushed.size))
         return open_bundle(folder)
@@ -192,17 +215,16 @@ class Reconciler:
         self._deployment.adopt(ready.own, ready.bundle)
 
     def _prune(self) -> None:
-        each = (models for one in (self.standing, self._newest) for models in (one.models, one.previous) if models)
-        self._store.prune({digest for models in each for digest in models.digests})
+        self._store.prune(self.standing.digests.union(self._newest.digests, *self._proposed.copy().values()))
 
     def _remind_brokers(self) -> None:
         """A broker that anyone may write to has often lost them in a restart. One with logins must keep them itself."""
         network = self._loop.network
         for broker in [broker for broker, due_ms in list(self._unshown.items()) if now_ms() > due_ms]:
             self._unshown[broker] = math.inf
-            if self.standing.revision and self._newest == self.standing and not network.login:
+            if self._newest.revision and not network.login:
                 topic = Topics(self._loop.topology.name).of(OPERATOR, "standing")
-                network.retain(topic, msgspec.json.encode(self.standing), broker)
+                network.retain(topic, msgspec.json.encode(self._newest), broker)
 
 
 def describe(bundle: Bundle, standing: DesiredState) -> str:

@@ -1,5 +1,6 @@
 """Reads a running node's topology file again, and applies all of it or none."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -63,8 +64,12 @@ class FileReload:
             if changed := [what for what in before if before[what] != after[what]]:
                 raise InputError(f"{fleet.title}: a change of {' and '.join(changed)} needs a restart.")
             ready = reconciler.fit(source, reconciler.standing)
-            planned, results_log = plan_streams(fleet, node), open_results_log(fleet, node)
-            self._deployment.prepare(ready.own, ready.bundle)
+            planned = plan_streams(fleet, node)
+            with contextlib.ExitStack() as on_failure:
+                if results_log := open_results_log(fleet, node, self._loop.counts):
+                    on_failure.callback(results_log.close)
+                self._deployment.prepare(ready.own, ready.bundle)
+                on_failure.pop_all()
         reconciler.reload(source, ready)
         self._fleet = fleet
         self._outputs.connect(ready.own, results_log)
@@ -76,6 +81,7 @@ def _fixed(topology: Topology, node: str) -> dict[str, object]:
     own = replace(topology.file.nodes[node], role="worker", stages=[], streams={}, results_log=None)
     return {
         "the fleet's name or brokers": (topology.name, topology.brokers),
+        "outputs.durable": topology.file.outputs.durable,
         "the shape, the nodes, their roles or their stages": topology.layout,
         f"{node}'s processor, workers, buffer, metrics or emulation": (own, topology.emulation(node)),
     }

@@ -1,17 +1,23 @@
-"""Hands each result to whoever waits for it, to the `results` topic and to the node's other outputs."""
+"""Hands each result to the `results` topic, to the node's other sinks, and to whoever waits for it."""
 
 import queue
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from msgspec.structs import replace
 
+from edgenet.agent.sinks.durable import DurablePublisher
+from edgenet.agent.sinks.results_log import ResultsLog
 from edgenet.core import events as ev
 from edgenet.transport.client.network import Network
 from edgenet.wire.envelopes import Publish
 from edgenet.wire.results import Result, for_topic
+
+# A program may read the log as soon as it has its result, so a result waits this long for its line to be written.
+LOG_WAIT_S = 0.05
 
 
 @dataclass(slots=True)
@@ -28,39 +34,78 @@ class Ticket:
 
 
 class Delivery:
+    """No sink may block: one that uses a disk has a thread of its own."""
+
     def __init__(self, network: Network, in_order: bool) -> None:
         self._network, self.in_order = network, in_order
         self.sinks: list[Callable[[Result], None]] = []
-        self._orders: queue.SimpleQueue[ev.Deliver | None] = queue.SimpleQueue()
+        self.log: ResultsLog | None = None
+        self.durable: DurablePublisher | None = None
+        self._orders: queue.SimpleQueue[ev.Deliver | Callable[[], None] | None] = queue.SimpleQueue()
         self.put = self._orders.put
+        # Each stream's oldest request that is still open; and the later ones that have ended, if they are held back.
+        self._oldest: Counter[str] = Counter()
+        self._ahead: dict[tuple[str, int], ev.Deliver | None] = {}
 
     def run(self) -> None:
         """A thread of its own, so that a user's slow callback holds up neither inference nor the network."""
-        # Each stream's oldest request that is still open; and the later ones that have ended, if they are held back.
-        oldest, ahead = Counter[str](), dict[tuple[str, int], ev.Deliver | None]()
-        while order := self._orders.get():
-            stream, is_held = order.stream, self.in_order
-            ahead[stream, order.number] = order if is_held else None
-            if not is_held:
-                self.deliver(order)
-            while (stream, oldest[stream]) in ahead:
-                if held := ahead.pop((stream, oldest[stream])):
-                    self.deliver(held)
-                oldest[stream] += 1
+        self._work()
+        if durable := self.durable:
+            self.durable = None
+            durable.close()
+            self.stop()
+            self._work()  # The results that it has just made safe.
+        if self.log:
+            self.log.close()
 
     def stop(self) -> None:
         self._orders.put(None)
+
+    def replace_log(self, log: ResultsLog | None) -> None:
+        """Between two results, so that none goes to a log that has been closed."""
+
+        def change() -> None:
+            before, self.log = self.log, log
+            if before:
+                before.close(timeout_s=LOG_WAIT_S)
+
+        self._orders.put(change)
+
+    def _work(self) -> None:
+        while order := self._orders.get():
+            self._in_turn(order) if isinstance(order, ev.Deliver) else order()
+
+    def _in_turn(self, order: ev.Deliver) -> None:
+        stream, is_held = order.stream, self.in_order
+        self._ahead[stream, order.number] = order if is_held else None
+        if not is_held:
+            self.deliver(order)
+        while (stream, self._oldest[stream]) in self._ahead:
+            if held := self._ahead.pop((stream, self._oldest[stream])):
+                self.deliver(held)
+            self._oldest[stream] += 1
 
     def deliver(self, order: ev.Deliver) -> None:
         one = cast(Ticket, order.ticket)
         result = replace(
             order.result, truth=one.truth, arrival_s=one.arrival_s, stream=one.stream, frame_time=one.frame_time
         )
-        # These come first, because the result's owner may change its arrays; but it need not wait for the socket.
+        if durable := self.durable:  # Nobody else gets a result that a kill could still keep from the topic.
+            give = partial(self._give, one, result)
+            durable.publish(self._network.topic_of("results"), for_topic(result), partial(self._orders.put, give))
+            return
+        # This comes first, because the result's owner may change its arrays; but it need not wait for the socket.
         payload = for_topic(result) if self._network.connected else None
-        for sink in self.sinks:
-            sink(result)
-        if one.on_result:
-            one.on_result(result)
+        self._give(one, result)
         if payload:
             self._network.publish(Publish("results", "", payload))
+
+    def _give(self, ticket: Ticket, result: Result) -> None:
+        for sink in self.sinks:
+            sink(result)
+        if log := self.log:
+            log(result)
+        if ticket.on_result:
+            if log and self._orders.empty():
+                log.wait(LOG_WAIT_S)
+            ticket.on_result(result)

@@ -16,6 +16,8 @@ from edgenet.wire.topics import Topics, discovery_id
 # Home Assistant stores every change. A new label is told this soon after the last, and the same one this late.
 CHANGED_MS, SAME_MS = 500.0, 10_000.0
 LOOK_S = 0.1
+# The last value is repeated, so a sensor that hears nothing for so long belongs to a node that has gone.
+EXPIRE_S = 30
 # Stands for the inputs that come from no stream. No stream's name starts with _.
 OTHERS = "_inputs"
 
@@ -41,6 +43,7 @@ class HomeAssistant:
             "value_template": "{{ value_json.label }}",
             "json_attributes_topic": latest,
             "availability_topic": topics.of(node, "status"),
+            "expire_after": EXPIRE_S,
             "icon": "mdi:image-search",
             "device": {"identifiers": [device], "name": f"{topics.fleet} {node}", "sw_version": VERSION},
             "origin": {"name": "edgenet", "sw_version": VERSION},
@@ -67,9 +70,8 @@ class HomeAssistant:
         self._stopped.set()
 
     def _flush(self) -> None:
-        for stream in list(self._newest):
+        for stream, result in list(self._newest.items()):
             label, at_ms = self._told.get(stream, (None, -math.inf))
-            if now_ms() - at_ms >= (SAME_MS if self._newest[stream].label == label else CHANGED_MS):
-                result = self._newest.pop(stream)
+            if now_ms() - at_ms >= (SAME_MS if result.label == label else CHANGED_MS):
                 self._told[stream] = result.label, now_ms()
                 self._network.publish(Publish("latest", stream, to_json(result)))

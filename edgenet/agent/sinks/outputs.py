@@ -1,9 +1,11 @@
-"""Sets up the sinks that a node's topology asks for: a results log, metrics and Home Assistant."""
+"""Sets up the sinks that a node's topology asks for: durable results, a log, metrics and Home Assistant."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edgenet.agent.loop import EventLoop
+from edgenet.agent.sinks.durable import DurablePublisher
 from edgenet.agent.sinks.home_assistant import HomeAssistant
 from edgenet.agent.sinks.results_log import ResultsLog
 from edgenet.topology.fleet import Topology
@@ -14,9 +16,12 @@ from edgenet.wire.results import Result
 if TYPE_CHECKING:
     from edgenet.agent.sinks.metrics import Metrics
 
+SPOOL = "spool.sqlite"
+
 
 class Outputs:
-    def __init__(self, loop: EventLoop, results_log: ResultsLog | None, state: Callable[[], State]) -> None:
+    def __init__(self, loop: EventLoop, folder: Path, state: Callable[[], State]) -> None:
+        """`folder` is where the node keeps its state."""
         self._loop, own = loop, loop.topology
         self._home: HomeAssistant | None = None
         self._metrics: Metrics | None = None
@@ -25,11 +30,21 @@ class Outputs:
 
             self._metrics = metrics.Metrics(own.name, loop.node, state, lambda: len(loop.peer_states()))
             self._metrics.listen(*address)
-        self.connect(own, results_log)
+        self._durable: DurablePublisher | None = None
+        if own.file.outputs.durable and own.brokers and loop.node in own.sources:
+            self._durable = DurablePublisher(loop.node, folder / SPOOL, own.brokers, loop.network.login, loop.counts)
 
-    @property
-    def log_problem(self) -> str:
-        return self._log.problem if self._log else ""
+    def start(self) -> None:
+        if self._durable:
+            self._loop.delivery.durable = self._durable
+            self._durable.start(self._loop.threads)
+
+    def troubles(self) -> dict[str, str]:
+        results_log, durable = self._loop.delivery.log, self._durable
+        return {
+            "results_log": results_log.check() if results_log else "",
+            "results_store": durable.problem if durable else "",
+        }
 
     def connect(self, own: Topology, results_log: ResultsLog | None) -> None:
         """In place of those of the topology before."""
@@ -42,9 +57,10 @@ class Outputs:
         if before:
             before.stop()
             before.withdraw(home)
-        self._home, self._log = home, results_log
-        sinks: list[Callable[[Result], None] | None] = [results_log, self._metrics, home]
+        self._home = home
+        sinks: list[Callable[[Result], None] | None] = [self._metrics, home]
         loop.delivery.sinks = [sink for sink in sinks if sink]
+        loop.delivery.replace_log(results_log)
 
     def announce(self) -> None:
         """To a broker that has just been reached."""

@@ -1,7 +1,9 @@
 """A source's streams: which kind of reader each needs, and starting and stopping them as the file changes."""
 
 import os
+import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 from edgenet.agent.loop import EventLoop
 from edgenet.agent.streams.folder import FolderReader
@@ -14,6 +16,9 @@ from edgenet.topology.schema import Stream
 from edgenet.topology.streams import expanded_url, kind_of
 from edgenet.wire.messages import StreamState
 
+# How long a stopped folder's thread is waited for. Its disk may have hung.
+SAVE_S = 3.0
+
 
 @dataclass(frozen=True, repr=False)
 class Planned:
@@ -24,9 +29,11 @@ class Planned:
 
 
 class Streams:
-    def __init__(self, loop: EventLoop) -> None:
-        self._loop = loop
+    def __init__(self, loop: EventLoop, state_folder: Path) -> None:
+        self._loop, self._state_folder = loop, state_folder
         self._running: dict[str, tuple[Planned, Reader]] = {}
+        # By name, the thread that last watched a folder. Its last act is to save what it has answered.
+        self._watchers: dict[str, threading.Thread] = {}
 
     def follow(self, planned: dict[str, Planned]) -> None:
         """Those that have not changed go on undisturbed."""
@@ -38,13 +45,29 @@ class Streams:
                 reader.stop()
         for name, one in planned.items():
             if name not in running:
-                running[name] = one, one.kind(name, one.keys, one.url, self._loop)
-                self._loop.threads.spawn(f"stream {name}", running[name][1].run, is_awaited=False)
+                running[name] = one, self._start(name, one)
         self._running = running
+
+    def _start(self, name: str, one: Planned) -> Reader:
+        reader, before = one.kind(name, one.keys, one.url, self._loop, self._state_folder), self._watchers.get(name)
+
+        def run() -> None:
+            if before:
+                before.join(SAVE_S)
+            reader.run()
+
+        thread = self._loop.threads.spawn(f"stream {name}", run, is_awaited=False)
+        if one.kind is FolderReader:
+            self._watchers[name] = thread
+        return reader
 
     def stop(self) -> None:
         for _, reader in self._running.values():
             reader.stop()
+
+    def join(self) -> None:
+        for thread in self._watchers.values():
+            thread.join(SAVE_S)
 
     def states(self) -> dict[str, StreamState]:
         return {name: reader.state() for name, (_, reader) in self._running.items()}

@@ -5,8 +5,9 @@ import math
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from datetime import datetime, timezone
-from functools import partial
+from pathlib import Path
 
 from edgenet.agent.loop import EventLoop
 from edgenet.agent.sinks.delivery import Ticket
@@ -27,8 +28,9 @@ class Lost(Exception):
 
 
 class Reader:
-    def __init__(self, name: str, keys: Stream, url: str, loop: EventLoop) -> None:
+    def __init__(self, name: str, keys: Stream, url: str, loop: EventLoop, state_folder: Path) -> None:
         self._name, self._keys, self._url, self._loop = name, keys, url, loop
+        self._state_folder = state_folder
         self._is_live = keys.live is not False
         self._stopped = threading.Event()
         self._problem = STARTING
@@ -75,30 +77,46 @@ class Reader:
         log.warning("%s: the stream %s is down: %s. Trying again.", self._loop.node, self._name, problem)
 
     def _hand_over(
-        self, name: str, data: object, at_ms: float, clock_ms: float | None = None, fault: EdgenetError | None = None
+        self,
+        name: str,
+        data: object,
+        at_ms: float,
+        clock_ms: float | None = None,
+        fault: EdgenetError | None = None,
+        on_end: Callable[[bool], None] | None = None,
     ) -> None:
-        """`max_fps` goes by `clock_ms`, if the frames have a time of their own. Unless it is live, this blocks."""
+        """`max_fps` goes by `clock_ms`, if the frames have a time of their own. Unless it is live, this blocks.
+
+        `on_end` hears whether the frame was dealt with, which it was not if the node stopped or stood by.
+        """
+        taken, end = threading.Event(), on_end or (lambda _: None)
+
+        def on_skip() -> None:
+            self._count("skipped")
+            end(not (self._loop.is_draining or self._loop.stands_by or self._stopped.is_set()))
+
+        def on_result(result: Result) -> None:
+            if result.reason == Reason.STOPPED:  # Or the rest of a file would be dropped, as fast as it can be read.
+                self.stop()
+            end(result.reason != Reason.STOPPED)
+            taken.set()
+
         self._count("frames")
         if self._is_too_soon(at_ms if clock_ms is None else clock_ms):
             self._count("thinned")
+            end(True)
             return
-        skip = partial(self._count, "skipped")
         moment = datetime.fromtimestamp(time.time() - (now_ms() - at_ms) / 1000, timezone.utc)
-        ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"), on_skip=skip)
+        ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"), on_skip=on_skip)
+        if on_end or not self._is_live:
+            ticket.on_accept, ticket.on_result = taken.set, on_result
         if self._loop.stands_by or self._stopped.is_set():
-            skip()
+            on_skip()
         elif self._is_live:
             self._loop.take(name, data, ticket, at_ms, fault, is_live=True)
         else:
-            taken = threading.Event()
-            ticket.on_accept, ticket.on_result = taken.set, partial(self._on_result, taken)
             self._loop.take(name, data, ticket, None, fault)
             taken.wait()
-
-    def _on_result(self, taken: threading.Event, result: Result) -> None:
-        if result.reason == Reason.STOPPED:  # Or the rest of the file would be dropped, as fast as it can be read.
-            self.stop()
-        taken.set()
 
     def _is_too_soon(self, clock_ms: float) -> bool:
         """Frames jitter, so one may be a little early, and the next is then due that much later."""

@@ -15,7 +15,8 @@ import av
 from PIL import Image
 
 from edgenet.agent.streams.reader import Lost, Reader
-from edgenet.bundle.pictures import MAX_PIXELS, Frame, Size
+from edgenet.bundle.decoding import MAX_PIXELS, Size
+from edgenet.bundle.pictures import Frame
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.topology.streams import kind_of

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from edgenet import memory
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.core.identity import LoadedModel
 from edgenet.engine.batches import batch_costs
@@ -76,7 +77,10 @@ class ModelEngines:
             self._batch_costs = [] if model_ms else self._time_batches()
             on_failure.pop_all()
         self.tune(topology)
-        self.warnings = [*self.engines[0].warnings, *self._speed_warnings()]
+        memory.trim()  # Loading takes several times the memory that the model then keeps.
+        self.warnings = list(self.engines[0].warnings)
+        if model_ms and (real_ms := model_ms / self.slowdown) > model_ms:
+            self.warnings.append(f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
 
     def _load(self) -> Engine:
         process = self.group.start() if self.is_isolated else None
@@ -115,14 +119,6 @@ class ModelEngines:
         if not self._timed.issuperset(topology.codecs):
             self._time(CODECS)
 
-    def _speed_warnings(self) -> Iterator[str]:
-        model_ms, deadline_ms = self.model_ms, self.topology.deadline_ms
-        if model_ms and (real_ms := model_ms / self.slowdown) > model_ms:
-            yield f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms."
-        if deadline_ms and 0 in self._held and (first_ms := self.timings.stage_ms[0]) > deadline_ms / 1.2:
-            text = f"Stage 0 takes {first_ms:.0f} ms here, and the deadline is {deadline_ms:g} ms."
-            yield f"{text} Raise policy.deadline_ms, or set it to 0."
-
     def tune(self, topology: Topology) -> None:
         """Sets `loaded`, which is what the core is to know of the model."""
         self.time_codecs(topology)
@@ -159,5 +155,6 @@ class ModelEngines:
         return [engine.process for engine in self.engines if engine.process]
 
     def close(self) -> None:
-        for process in self.processes:
-            process.close()
+        for engine in self.engines:
+            engine.close()
+        memory.trim()

@@ -53,6 +53,11 @@ class WorkerPool:
             orders.put(None)
         self._group.close()
 
+    def free(self) -> None:
+        """Once the workers have ended."""
+        for model in list(self.models.values()):
+            model.close()
+
     def _work(self, orders: queue.SimpleQueue[ev.Execute | None]) -> None:
         operations = Operations(self._stopped)
         while order := orders.get():

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from edgenet.errors import EdgenetError
+from edgenet.errors import OUT_OF_THREADS, EdgenetError, is_out_of_threads
 from edgenet.lab.fleets.launcher import STOP_S, News
 from edgenet.wire.results import to_json
 
@@ -62,3 +62,7 @@ def be_a_node(kind: type[Launch], serve: Callable[[str, Launch, Parent], None]) 
     except EdgenetError as error:
         parent.tell(News(error=str(error), exit_status=error.exit_status))
         sys.exit(error.exit_status)
+    except RuntimeError as error:
+        if not is_out_of_threads(error):
+            raise
+        parent.tell(News(error=OUT_OF_THREADS))

@@ -104,7 +104,10 @@ class Launcher(Generic[Output, Report]):
 
     def wait_until(self, is_enough: Callable[[], bool]) -> None:
         while not is_enough():
-            node, news = self._news.get()
+            try:  # In short waits, because a signal that goes to another thread does not wake this one.
+                node, news = self._news.get(timeout=0.1)
+            except queue.Empty:
+                continue
             if isinstance(news, Exception):
                 raise news
             if news is None:

@@ -45,6 +45,8 @@ def open_feed(node: Node, run: str, order: OwnFeed) -> Player:
 def play_on(node: Node, recorder: Recorder) -> None:
     """Returns when every input of the feed has its result, and leaves the agent running."""
     recorder.warnings += node.warnings
+    if problem := node.loop.state().troubles.get("too_slow"):
+        recorder.warnings.append(f"{node.name}: {problem}")
     if missing := node.loop.wait_for_peers(PEERS_S):
         recorder.warn(f"{node.name}: starting the feed without {names(missing)}.")
     player = Player(node, recorder.schedule, recorder.add_result)

@@ -15,6 +15,8 @@ _COMMON = [
     "log_dest stderr",
     "log_type error",
 ]
+# Results wait here for a subscriber that is away. Saving all of them after each new one would take too long.
+_DURABLE = ["max_queued_messages 100000", "autosave_interval 5"]
 _TO_ALL: tuple[TopicKind, ...] = ("state", "status", "results", "accepted")
 _TO_ONE: tuple[TopicKind, ...] = ("work", "answer", "control", "edge")
 _INPUTS: tuple[TopicKind, ...] = ("input", "offer")
@@ -24,7 +26,7 @@ def open_config(host: str, port: int) -> str:
     return "\n".join([f"listener {port} {host}", "allow_anonymous true", "persistence false", *_COMMON]) + "\n"
 
 
-def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str | None) -> str:
+def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str | None, is_durable: bool) -> str:
     """A certificate is the only way in, and its name is the identity that the ACL goes by."""
     files = {"cafile": "ca.crt", "crlfile": "revoked.crl", "certfile": f"{stem}.crt", "keyfile": f"{stem}.key"}
     lines = [
@@ -40,8 +42,7 @@ def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str
         "persistence true",
         f"persistence_location {folder}/",
         f"persistence_file {stem}.db",
-        "autosave_interval 1",
-        "autosave_on_changes true",
+        *(_DURABLE if is_durable else ["autosave_interval 1", "autosave_on_changes true"]),
         *_COMMON,
         "log_type warning",
         "log_type notice",
@@ -57,6 +58,7 @@ class Members(msgspec.Struct):
     # For each source, the topics of its streams.
     streams: dict[str, list[str]] = {}
     discovery_prefix: str | None = None
+    durable: bool = False
 
 
 def acl(fleets: Mapping[str, Members], roles: Mapping[str, str]) -> str:

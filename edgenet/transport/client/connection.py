@@ -14,12 +14,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from paho.mqtt import client as mqtt
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from edgenet.errors import EdgenetError
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.transport.client.paho_client import UNKNOWN_CERTIFICATE, WRONG_SCHEME, Client, Failure, failure_of
-from edgenet.transport.security.credentials import Credentials, find_credentials
+from edgenet.transport.security.credentials import AUTHORITY, PASSWORD, USERNAME, Credentials, find_credentials
 
 KEEPALIVE_S = 20
 RECONNECT_S = 1
@@ -58,8 +60,10 @@ class Connection:
         will: tuple[str, bytes] | None = None,
         credentials: Credentials | None = None,
         max_bytes: int = MAX_SMALL_PACKET,
+        expiry_s: int | None = None,
     ) -> None:
-        self.broker = broker
+        """With `expiry_s`, the broker forgets what is published here after so long. That needs MQTT 5."""
+        self.broker, self.credentials = broker, credentials
         # True once the subscriptions stand. Until then, `failure` says why the last attempt failed.
         self.up = False
         self.failure = Failure()
@@ -77,7 +81,14 @@ class Connection:
         self._bell: socket.socket | None = None
         self._thread = threading.Thread(target=self._keep_connected, name="network", daemon=True)
         # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
-        self._client = client = Client(f"edgenet{secrets.token_hex(8)}", max_bytes)
+        self._client = client = Client(
+            f"edgenet{secrets.token_hex(8)}", max_bytes, mqtt.MQTTv5 if expiry_s else mqtt.MQTTv311
+        )
+        self._properties = Properties(PacketTypes.PUBLISH) if expiry_s else None  # type: ignore[no-untyped-call]
+        if self._properties:
+            self._properties.MessageExpiryInterval = expiry_s
+        # By message id, whom to tell when the broker acknowledges it.
+        self._awaited: dict[int, Callable[[], None]] = {}
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
@@ -105,13 +116,22 @@ class Connection:
             size = len(payload) + _BYTES_PER_ENTRY
             if not self.up or self._unsent_bytes + size > MAX_UNSENT_BYTES:
                 return False
-            info = self._client.publish(topic, payload, retain=retain)
+            info = self._client.publish(topic, payload, retain=retain, properties=self._properties)
             if self._client.want_write():
                 self._unsent.append((info, size))
                 self._unsent_bytes += size
             if self._unsent or not self.up:
                 self._ring()
             return not info.rc
+
+    def publish_acknowledged(self, topic: str, payload: bytes, on_ack: Callable[[], None]) -> None:
+        """At QoS 1. The caller bounds how many wait, and sends them again if the connection ends first."""
+        with self._lock:
+            if self.up:
+                self._client.on_publish = self._on_ack
+                self._awaited[self._client.publish(topic, payload, qos=1).mid] = on_ack
+                if self._client.want_write() or not self.up:
+                    self._ring()
 
     def listen(self, filters: Sequence[str]) -> None:
         """To these from now on, in place of the earlier ones."""
@@ -225,6 +245,10 @@ class Connection:
             self._reason = Failure("its ACL denies a subscription", is_refusal=True)
         self._changed(self._reason if refused else None)
 
+    def _on_ack(self, _client: mqtt.Client, _data: object, mid: int, *_: object) -> None:
+        if on_ack := self._awaited.pop(mid, None):
+            self._news.append(on_ack)
+
     def _on_disconnect(self, *_: object) -> None:
         self._ended()
 
@@ -234,6 +258,7 @@ class Connection:
     def _changed(self, failure: Failure | None) -> None:
         """None says that it is up."""
         if failure:
+            self._awaited.clear()
             self._unsent.clear()
             self._unsent_bytes = 0
         now = failure is None, failure or Failure()
@@ -254,6 +279,19 @@ def _has_left(info: mqtt.MQTTMessageInfo) -> bool:
         return info.is_published()
     except (RuntimeError, ValueError):  # paho has given up on it.
         return True
+
+
+def login_remedy(login: Credentials | None, failure: Failure) -> str:
+    """For a broker that was reached and turned this client away, or was turned away by it."""
+    if "mqtts://" in failure.words:
+        return "Check the scheme and the port in `brokers`."
+    if "not trusted" in failure.words:
+        return f"Put the certificate of the broker's authority in the --credentials folder, as {AUTHORITY}."
+    if login and login.login and "certificate" not in failure.words:
+        return f"Check the files {USERNAME} and {PASSWORD} in the --credentials folder against the broker's users."
+    if login and login.role:
+        return "Check that these --credentials and the broker's files come from the same `edgenet broker init`."
+    return f"Pass --credentials: a folder with {USERNAME} and {PASSWORD}, or with a certificate that the broker takes."
 
 
 def connect(
@@ -283,8 +321,8 @@ def start_all(connections: Sequence[Connection]) -> None:
         complaints = " ".join(connection.complaint() for connection in connections)
         for connection in connections:
             connection.close()
-        if any(connection.failure.is_refusal for connection in connections):
-            raise EdgenetError(f"{complaints} Check --credentials.")
+        if refused := next((one for one in connections if one.failure.is_refusal), None):
+            raise EdgenetError(f"{complaints} {login_remedy(refused.credentials, refused.failure)}")
         command = f"edgenet broker run --port {connections[0].broker.port}"
         remedy = "Start it" if connections[0].broker.tls else f"Start one there with `{command}`"
         raise EdgenetError(f"{complaints} {remedy}, or correct `brokers` in the file.")

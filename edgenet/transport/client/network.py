@@ -13,6 +13,7 @@ from edgenet.clock import Alarms, now_ms
 from edgenet.edge.emulated import EmulatedLink
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.fleet import Topology
+from edgenet.transport.client import status
 from edgenet.transport.client.connection import Connection
 from edgenet.transport.client.paho_client import Oversized
 from edgenet.transport.security.credentials import find_credentials
@@ -61,9 +62,10 @@ class Network:
             self._pairs.append(
                 (with_will, Connection(broker, bulk, on_message, on_change, None, login, MAX_BULK_PACKET))
             )
+        self._statuses = [status.Status(small, self._status, login) for small, _ in self._pairs]
         self._up: set[int] = set()
         self._complained: defaultdict[int, set[str]] = defaultdict(set)
-        self._changing = threading.Lock()
+        self._changing, self._is_closed = threading.Lock(), False
         links = (EmulatedLink(*link, chance or random.Random()) if any(link) else None for _ in range(2))
         self._outward, self._inward = links
         self._linking = threading.Lock()
@@ -74,11 +76,18 @@ class Network:
         return bool(self._up)
 
     def start(self) -> None:
-        if self._outward:
+        if self._pairs:
+            self._repeat_status()
             threading.Thread(target=self._delays.run, name="link", daemon=True).start()
         for pair in self._pairs:
             for connection in pair:
                 connection.start()
+
+    def _repeat_status(self) -> None:
+        self._delays.add(now_ms() + 1000 * status.REPEAT_S, self._repeat_status)
+        with self._changing:
+            for one in self._statuses:
+                one.repeat()
 
     def _filters(self, names: Sequence[str]) -> list[str]:
         return [*self._always, *(self._topics.of(name, kind) for name in names for kind in _GOSSIP)]
@@ -86,6 +95,9 @@ class Network:
     def follow(self, names: Sequence[str]) -> None:
         for small, _ in self._pairs:
             small.listen(self._filters([self._node, *names]))
+
+    def topic_of(self, kind: TopicKind) -> str:
+        return self._topics.of(self._node, kind)
 
     def publish(self, order: Publish) -> None:
         topic = self._topics.of(self._node, order.kind, order.to)
@@ -114,7 +126,9 @@ class Network:
         self.counts["oversized"] += isinstance(payload, Oversized)
         if topic == self._status and payload == b"offline":
             # The will of this node's last connection, which the broker has only now given up on.
-            self._pairs[broker][0].publish(self._status, b"online", retain=True)
+            with self._changing:
+                if not self._is_closed:
+                    self._statuses[broker].announce()
         elif address.node != self._node or address.kind in (*BULK, "state", "control"):
             arrived = MessageArrived(address, payload, broker)
             if self._inward:
@@ -131,11 +145,13 @@ class Network:
     def _on_change(self, broker: int) -> None:
         with self._changing:
             small, bulk = self._pairs[broker]
+            if self._is_closed:
+                return
             if small.up and bulk.up and broker not in self._up:
                 self._up.add(broker)
                 self._complained[broker].clear()
                 log.info("%s: connected to %s.", self._node, small.broker)
-                small.publish(self._status, b"online", retain=True)
+                self._statuses[broker].announce()
                 self._report(BrokerChanged(broker, True))
             elif not (small.up and bulk.up):
                 failed = small if small.problem else bulk
@@ -144,9 +160,14 @@ class Network:
                     log.warning("%s: %s Going on without it, and trying again.", self._node, failed.complaint())
                 if broker in self._up:
                     self._up.remove(broker)
+                    self._statuses[broker].close()
                     self._report(BrokerChanged(broker, False))
 
     def close(self, sign_off: bool = True) -> None:
+        with self._changing:
+            self._is_closed = True
+            for one in self._statuses:
+                one.close()
         # First, so that the results of a stopping agent are not lost on its emulated link.
         self._delays.stop(flush=True)
         for small, bulk in self._pairs:

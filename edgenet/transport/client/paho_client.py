@@ -1,13 +1,13 @@
 """paho's client, with a buffer and a limit for what it takes in, and its failures in words.
 
-paho has no option for either, so this leans on two of its private names. tests/test_limits.py holds them.
+paho has no option for either, so this leans on some of its private names. tests/test_limits.py holds them.
 """
 
 import ssl
 from typing import NamedTuple
 
 from paho.mqtt import client as mqtt
-from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode, MQTTProtocolVersion
 
 # What is kept of a packet that is too large: enough for the longest topic.
 _HEAD_BYTES = 1 << 17
@@ -34,8 +34,9 @@ class Oversized(bytes):
 
 
 class Client(mqtt.Client):
-    def __init__(self, client_id: str, max_bytes: int) -> None:
-        super().__init__(CallbackAPIVersion.VERSION2, client_id)
+    def __init__(self, client_id: str, max_bytes: int, version: MQTTProtocolVersion = mqtt.MQTTv311) -> None:
+        super().__init__(CallbackAPIVersion.VERSION2, client_id, protocol=version)
+        self.max_inflight_messages_set(0)
         self._max_bytes = max_bytes
         self._buffer, self._read = b"", 0
 
@@ -45,7 +46,9 @@ class Client(mqtt.Client):
         return self._read < len(self._buffer)
 
     def reconnect(self) -> MQTTErrorCode:
+        """paho would send its unacknowledged messages again, for ever if the broker hangs up on one of them."""
         self._buffer, self._read = b"", 0
+        self._out_messages.clear()
         return super().reconnect()
 
     def _sock_recv(self, bufsize: int) -> bytes:

@@ -144,7 +144,9 @@ class Setup:
             register.brokers[stem] = str(broker)
         # Started as root, Mosquitto becomes its own user before it opens these files, unless it is told their owner.
         place, user = (PurePath(register.at), None) if register.at else (folder, getpass.getuser())
-        write_private(path := self._out / f"{stem}.conf", mosquitto.secured_config(broker, place, stem, user).encode())
+        is_durable = any(fleet.durable for fleet in self._register.fleets.values())
+        text = mosquitto.secured_config(broker, place, stem, user, is_durable)
+        write_private(path := self._out / f"{stem}.conf", text.encode())
         return path
 
     def _save(self) -> None:

@@ -1,0 +1,49 @@
+"""The verbs, each from a file of its own. A verb imports what it needs only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from edgenet.cli import (
+    agent,
+    broker,
+    change,
+    check,
+    dashboard,
+    demo,
+    doctor,
+    graph,
+    model,
+    plan,
+    profile,
+    replay,
+    run,
+    simulate,
+    top,
+    trace,
+)
+from edgenet.release import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _verb in (demo.demo, check.check, agent.agent, run.run, replay.replay, simulate.simulate, trace.trace):
+    app.command()(_verb)
+app.command("set")(change.set_policy)
+for _tool in (top.top, dashboard.dashboard, doctor.doctor, profile.profile, plan.plan):
+    app.command()(_tool)
+model.app.command()(change.push)
+app.add_typer(model.app, name="model")
+app.add_typer(graph.app, name="graph")
+app.add_typer(broker.app, name="broker")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"edgenet {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _edgenet(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the release.")] = False,
+) -> None:
+    """Share early-exit inference among edge devices over MQTT."""

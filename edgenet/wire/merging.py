@@ -1,0 +1,117 @@
+"""Joins standing orders that were made without knowledge of each other, so that no confirmed change is lost.
+
+Each key is a multi-value register. A change removes only the changes that its operator knew of. If two are left for
+one key, the later is in force, and the other is reported until an operator sets that key again.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from edgenet.tomlfile import key_of
+from edgenet.wire.orders import MAX_REPLACED, Change, DesiredState, Models
+
+MODEL = "model"
+
+
+def amended(base: DesiredState, wanted: DesiredState, keys: Iterable[str], id: str, revision: int) -> DesiredState:
+    """`base` after a command that makes it `wanted`. The `keys` count as changed even if their values are the same."""
+    before, after = _values(base), _values(wanted)
+    known = _by_key(_changes_of(base))
+    for key in {*keys, *(key for key in before | after if before.get(key) != after.get(key))}:
+        replaced = [one for change in known[key] for one in (*change.replaces, change.id)]
+        value = after.get(key, Change(key=key, id="", revision=0))
+        known[key] = [replace(value, id=id, revision=revision, replaces=tuple(dict.fromkeys(replaced))[-MAX_REPLACED:])]
+    return _made_of((change for own in known.values() for change in own), revision, _inherited(base))
+
+
+def merged(one: DesiredState, other: DesiredState) -> DesiredState:
+    """Gives the same whichever comes first. If that is neither of the two, its revision is higher than both."""
+    older, newer = sorted((one, other), key=lambda state: (state.revision, state.fingerprint))
+    if not older.changes and (not newer.changes or older.revision <= newer.inherited):
+        return one if one.revision == other.revision and not newer.changes else newer
+    if not newer.changes:
+        return _overruled(older, newer)
+    known = {change.key for change in newer.changes}
+    added = older.changes or [change for change in _changes_of(older) if change.key not in known]
+    by_key = _by_key([*newer.changes, *added])
+    kept = [one for own in by_key.values() for one in own if not any(one.id in change.replaces for change in own)]
+    joined = _made_of(kept, newer.revision, max(older.inherited, newer.inherited))
+    return joined if joined.fingerprint == newer.fingerprint else replace(joined, revision=newer.revision + 1)
+
+
+def includes(standing: DesiredState, other: DesiredState) -> bool:
+    """Whether `other` has nothing to add to it. For orders that list no changes, only the revision can tell."""
+    if not standing.changes:
+        return standing.revision >= other.revision
+    return merged(standing, other).fingerprint == standing.fingerprint
+
+
+def overridden(standing: DesiredState) -> Iterator[str]:
+    """A sentence for each confirmed change that is not in force, because of a later one that did not know of it."""
+    for *losers, winner in _by_key(standing.changes).values():
+        for loser in losers:
+            if (loser.setting, loser.models) != (winner.setting, winner.models):
+                yield f"Two operators did not know of each other: {_in_words(winner)} overrides {_in_words(loser)}."
+
+
+def _overruled(known: DesiredState, plain: DesiredState) -> DesiredState:
+    """By later orders that list no changes. They hold whole, but a push that they do not mention is not forgotten."""
+    joined = amended(known, plain, (), f"r{plain.revision}", plain.revision)
+    if not known.models.digests <= plain.digests:
+        pushes = [change for change in known.changes if change.key == MODEL]
+        changes = [replace(change, replaces=()) if change.key == MODEL else change for change in joined.changes]
+        joined = _made_of([*changes, *pushes], plain.revision, 0)
+    return replace(joined, inherited=plain.revision)
+
+
+def _inherited(standing: DesiredState) -> int:
+    return standing.inherited if standing.changes else standing.revision
+
+
+def _values(standing: DesiredState) -> dict[str, Change]:
+    values = {key_of(text): Change(key=key_of(text), id="", revision=0, setting=text) for text in standing.settings}
+    if standing.models != Models() or standing.previous:
+        values[MODEL] = Change(key=MODEL, id="", revision=0, models=standing.models, previous=standing.previous)
+    return values
+
+
+def _changes_of(standing: DesiredState) -> Iterable[Change]:
+    revision = standing.revision
+    return standing.changes or [
+        replace(one, id=f"r{revision}", revision=revision) for one in _values(standing).values()
+    ]
+
+
+def _by_key(changes: Iterable[Change]) -> defaultdict[str, list[Change]]:
+    """Each once, with the one that is in force last."""
+    by_key = defaultdict(list)
+    for change in sorted(
+        {(one.key, one.id): one for one in changes}.values(), key=lambda one: (one.revision, one.id, one.key)
+    ):
+        by_key[change.key].append(change)
+    return by_key
+
+
+def _made_of(changes: Iterable[Change], revision: int, inherited: int) -> DesiredState:
+    by_key = dict(sorted(_by_key(changes).items()))
+    in_force = sorted((own[-1] for own in by_key.values()), key=lambda one: (one.revision, one.key))
+    standing = DesiredState(
+        revision=revision,
+        settings=tuple(change.setting for change in in_force if change.setting is not None),
+        changes=tuple(change for own in by_key.values() for change in own),
+        inherited=inherited,
+    )
+    if MODEL not in by_key:
+        return standing
+    *losers, winner = by_key[MODEL]
+    previous = next((one.models for one in reversed(losers) if one.models != winner.models), winner.previous)
+    return replace(standing, models=winner.models, previous=previous)
+
+
+def _in_words(change: Change) -> str:
+    if change.key != MODEL:
+        return f"`{change.setting or f'--reset {change.key}'}`"
+    models = [one.model for one in (change.models.fleet, *change.models.nodes.values()) if one]
+    return f"the push of model {' and '.join(dict.fromkeys(models))}" if models else "a return to the file's model"

@@ -1,0 +1,121 @@
+"""A watched folder gives each picture one result: through restarts, a disk that goes away, and slow uploads."""
+
+import errno
+import os
+from collections import Counter
+
+import pytest
+from cameras import jpeg
+from programs import until
+from test_durable import lines_of
+
+import edgenet
+from edgenet.agent.control.store import Store
+
+SOURCE = '[policy]\ndeadline_ms = 0\n[nodes.cam1]\nrole = "source"\nresults_log = "log"\nstreams.ftp.url = "drop"\n'
+
+
+class Drop:
+    def __init__(self, fleet, path):
+        self.fleet, self.folder, self._log, self._marks = fleet, path / "drop", path / "log", 0
+        self.folder.mkdir()
+        fleet.write(SOURCE)
+
+    def put(self, name, data=None):
+        (self.folder / name).write_bytes(data or jpeg("red"))
+
+    def results(self):
+        return [(one["input"], one["reason"]) for one in lines_of(self._log) if not one["input"].startswith("mark")]
+
+    def await_watching(self):
+        self.fleet.state("cam1", lambda state: not state["streams"]["ftp"]["problem"])
+
+    def settle(self):
+        """Files are taken oldest first, so when a new one has its result, all that were due have been taken."""
+        self._marks += 1
+        self.put(name := f"mark{self._marks}.jpg")
+        until(lambda: any(one["input"] == name for one in lines_of(self._log)))
+        return self.results()
+
+
+@pytest.fixture
+def drop(fleet, tmp_path):
+    return Drop(fleet, tmp_path)
+
+
+def test_each_picture_gets_one_result_through_a_restart_and_those_from_before_the_first_start_none(drop):
+    drop.put("old.jpg")
+    words = ["--set", "emulate.model_ms=20"]
+    (agent,) = drop.fleet.start("cam1", words=words)
+    drop.await_watching()
+    for name in (names := [f"{number}.jpg" for number in range(400)]):
+        drop.put(name)
+    until(lambda: len(drop.results()) > 5)
+    assert drop.fleet.programs.interrupt(agent) == 0
+    assert f"{400 - len(drop.results())} pictures of the stream ftp wait for its next start" in agent.said()
+    drop.put("meanwhile.jpg")
+    with edgenet.Agent(drop.fleet.file):
+        drop.settle()
+    assert Counter(drop.results()) == Counter((name, None) for name in (*names, "meanwhile.jpg"))
+
+
+@pytest.mark.parametrize("leaves_mount_point", [False, True])
+def test_a_disk_that_was_away_is_not_answered_again(drop, tmp_path, leaves_mount_point):
+    drop.put("old.jpg")
+    with edgenet.Agent(drop.fleet.file):
+        drop.await_watching()
+        drop.put("a.jpg")
+        drop.settle()
+        drop.folder.rename(tmp_path / "away")
+        if leaves_mount_point:
+            drop.folder.mkdir()
+            drop.settle()
+            drop.folder.rename(tmp_path / "mount point")
+        else:
+            findings = until(lambda: drop.fleet.ask("doctor", status=1)["findings"])
+            assert "disk is mounted" in next(one["remedy"] for one in findings if one["kind"] == "stream_down")
+        (tmp_path / "away").rename(drop.folder)
+        assert drop.settle() == [("a.jpg", None)]
+
+
+def test_a_subfolder_or_a_link_that_cannot_be_read_stops_nothing_else(drop, monkeypatch, caplog):
+    def scandir(path, real=os.scandir):
+        if os.path.basename(path) in ("private", "lost+found"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    for name in ("private", "lost+found"):
+        (drop.folder / name).mkdir()
+    (drop.folder / "loop.jpg").symlink_to("loop.jpg")
+    with edgenet.Agent(drop.fleet.file):
+        drop.await_watching()
+        drop.put("a.jpg")
+        assert drop.settle() == [("a.jpg", None)]
+    assert caplog.text.count("passes over private (Permission denied)") == 1
+    assert "lost+found" not in caplog.text
+
+
+def test_an_upload_that_pauses_gets_one_result_and_a_damaged_file_gets_its_error_in_the_end(drop, monkeypatch):
+    monkeypatch.setattr("edgenet.agent.streams.folder.PAUSE_MS", 600_000)
+    whole = jpeg("red", (640, 480))
+    with edgenet.Agent(drop.fleet.file):
+        drop.await_watching()
+        drop.put("bad.jpg", whole[:900])
+        for size in (10, 2000):
+            drop.put("slow.jpg", whole[:size])
+            assert drop.settle() == []
+        drop.put("slow.jpg", whole + b"a camera's trailer")
+        assert drop.settle() == [("slow.jpg", None)]
+        monkeypatch.setattr("edgenet.agent.streams.folder.PAUSE_MS", 0)
+        assert drop.settle() == [("slow.jpg", None), ("bad.jpg", "bad_input")]
+
+
+def test_a_folder_is_still_watched_if_its_memory_cannot_be_kept(drop, caplog):
+    Store(drop.fleet.name, "cam1").folder.mkdir(parents=True)
+    (Store(drop.fleet.name, "cam1").folder / "folders").touch()
+    with edgenet.Agent(drop.fleet.file):
+        drop.await_watching()
+        drop.put("a.jpg")
+        assert drop.settle() == [("a.jpg", None)]
+    assert "forgets its pictures when the agent stops" in caplog.text

@@ -1,0 +1,231 @@
+"""Operators who do not know of each other's changes: nodes that are away, brokers that forget, and stalls."""
+
+import contextlib
+import random
+from collections import defaultdict
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+from programs import Fleet, until
+from test_rollout import DEMO, MESH
+from tiny_models import save_colour_bundle
+
+from edgenet.errors import EdgenetError, InputError
+from edgenet.ops.changes import keys_to_reset, rolled_back, with_model, with_settings, without
+from edgenet.ops.rollout import Refused, Rollout
+from edgenet.topology.load import read_topology
+from edgenet.transport.brokers.local import LocalBroker
+from edgenet.wire.merging import MODEL, amended, includes, merged, overridden
+from edgenet.wire.orders import DesiredState, Models, Pushed
+
+KEYS = ("policy.threshold", "policy.give_up_s", "policy.gossip_ms")
+
+
+def pushed(number):
+    return Pushed(digest=f"{number:064x}", model=f"m{number}.", size=1)
+
+
+def setting(base, text, id, revision):
+    key = text.partition("=")[0]
+    return amended(base, with_settings(base, {key: text}), [key], id, revision)
+
+
+def push(base, number, id, revision):
+    return amended(base, with_model(base, pushed(number), []), [MODEL], id, revision)
+
+
+class World:
+    """The steps of `Rollout` and `Reconciler`, in any order. Each copy of the orders goes with its true past."""
+
+    def __init__(self, seed):
+        self.chance = random.Random(seed)
+        self.nodes = dict.fromkeys("abc", (DesiredState(), frozenset()))
+        self.broker, self.online = (DesiredState(), frozenset()), set(self.nodes)
+        self.stalled, self.count = [], 0
+        # By id: each confirmed command's key, the orders that it made, and the commands that its operator knew of.
+        self.confirmed = {}
+
+    @staticmethod
+    def join(one, other):
+        assert merged(one[0], other[0]) == merged(other[0], one[0])
+        return msgspec.json.decode(msgspec.json.encode(merged(one[0], other[0])), type=DesiredState), one[1] | other[1]
+
+    def propose(self):
+        chance, view = self.chance, self.broker
+        for name in sorted(self.online):
+            view = self.join(view, self.nodes[name])
+        (base, known), self.count = view, self.count + 1
+        key, id = chance.choice([*KEYS, MODEL]), f"{chance.getrandbits(32):08x}"
+        try:
+            if chance.random() < 0.2:
+                wanted = without(base, keys_to_reset(base, [key]))
+            elif key != MODEL:
+                wanted = with_settings(base, {key: f"{key}={self.count}"})
+            else:
+                wanted = rolled_back(base) if chance.random() < 0.2 else with_model(base, pushed(self.count), [])
+        except InputError:
+            return
+        clock = self.count + chance.choice([0, 0, 0, 50, -50])
+        made = amended(base, wanted, [key], id, max(base.revision + 1, clock))
+        assert (set(made.settings), made.models, made.previous) == (
+            set(wanted.settings),
+            wanted.models,
+            wanted.previous,
+        )
+        assert all(includes(made, self.nodes[name][0]) for name in self.online)
+        self.stalled.append((id, key, made, known, set(self.online)))
+
+    def commit(self):
+        if self.stalled:
+            id, key, made, known, nodes = self.stalled.pop(self.chance.randrange(len(self.stalled)))
+            self.broker = made, known | {id}
+            for name in nodes & self.online:
+                self.nodes[name] = self.join(self.nodes[name], self.broker)
+                self.confirmed[id] = key, made, known
+
+    def sync(self):
+        for name in self.chance.sample(sorted(self.online), len(self.online)):
+            self.broker = self.nodes[name] = self.join(self.nodes[name], self.broker)
+
+    def come_or_go(self):
+        self.online ^= {self.chance.choice("abc")}
+
+    def forget(self):
+        self.broker = DesiredState(), frozenset()
+
+
+@pytest.mark.parametrize("first", range(0, 600, 100))
+def test_no_confirmed_change_is_lost_in_silence(first):
+    disputes = 0
+    for seed in range(first, first + 100):
+        world = World(seed)
+        steps = [world.propose, world.commit, world.come_or_go] * 2 + [world.sync, world.forget]
+        for _ in range(60):
+            world.chance.choice(steps)()
+        world.online = set(world.nodes)
+        for _ in range(3):
+            world.sync()
+        final, past = world.nodes["a"]
+        assert all(standing == final for standing, _ in world.nodes.values()), seed
+        knew = defaultdict(set)
+        for change in final.changes:
+            knew[change.key] |= set(change.replaces)
+        for id, (key, made, _) in world.confirmed.items():
+            is_replaced = any(other == key and id in known for other, _, known in world.confirmed.values())
+            own = next(change for change in made.changes if change.id == id)
+            in_force = next((text for text in final.settings if text.startswith(key)), None), final.models
+            if is_replaced:
+                assert own not in final.changes, seed
+            elif id not in knew[key] or past <= world.confirmed.keys():
+                assert own in final.changes, seed
+                assert own.models.digests <= final.digests, seed
+                if own.setting != in_force[0] or (key == MODEL and own.models != in_force[1]):
+                    words = own.setting or (own.models.fleet.model if own.models.fleet else "")
+                    assert any(words in text.partition(" overrides ")[2] for text in overridden(final)), seed
+                    disputes += 1
+    assert disputes > 20
+
+
+def test_of_two_pushes_that_did_not_know_of_each_other_the_earlier_is_the_roll_back():
+    both = merged(push(DesiredState(), 1, "a", 10), push(DesiredState(), 2, "b", 11))
+    assert (both.models.fleet, rolled_back(both).models.fleet) == (pushed(2), pushed(1))
+    assert len(list(overridden(both))) == 1
+    assert not list(overridden(merged(both, push(both, 2, "c", 20))))
+
+
+def as_first_release(standing):
+    return replace(standing, changes=(), inherited=0)
+
+
+def test_orders_of_the_first_release_go_by_their_revision():
+    old = DesiredState(revision=5, settings=("policy.threshold=0.5", "policy.gossip_ms=100"))
+    newer = DesiredState(revision=6, settings=("policy.threshold=0.5",))
+    assert merged(old, newer) == merged(newer, old) == newer
+    ours = push(newer, 1, "a", 7)
+    for heard in (old, newer, as_first_release(ours)):
+        assert merged(heard, ours) == ours
+    reset = merged(ours, replace(as_first_release(ours), revision=8, settings=()))
+    assert (reset.settings, reset.models, list(overridden(reset))) == ((), ours.models, [])
+    assert merged(reset, ours) == reset
+    unknowing = merged(ours, DesiredState(revision=9))
+    assert (unknowing.models, unknowing.previous, len(list(overridden(unknowing)))) == (Models(), ours.models, 1)
+    assert set(merged(old, setting(DesiredState(), "policy.threshold=1", "b", 9)).settings) == {
+        "policy.threshold=1",
+        "policy.gossip_ms=100",
+    }
+
+
+# With real agents
+
+
+def test_a_set_that_did_not_know_of_a_push_does_not_undo_it(programs, tmp_path):
+    colours = save_colour_bundle(tmp_path / "colours")
+    with LocalBroker() as local:
+        fleet = Fleet(programs, local.address)
+        fleet.write(MESH)
+        (cam1,) = fleet.start("cam1")
+        fleet.ask("model push", "colours")
+        cam1.kill()
+        local.__exit__()
+        local.__enter__()
+        fleet.start("nano2")
+        assert fleet.ask("set", "give_up_s=40")["confirmed"] == {"nano2": DEMO}
+        fleet.start("cam1")
+        fleet.state("nano2", lambda state: state["model"] == colours.model_id)
+        outcome = fleet.ask("set")
+        assert (outcome["standing"]["settings"], outcome["warnings"]) == (["policy.give_up_s=40"], [])
+        assert outcome["confirmed"] == dict.fromkeys(("cam1", "nano2"), colours.model_id)
+        assert set(fleet.ask("model push", "--rollback")["confirmed"].values()) == {DEMO}
+
+
+def operator_of(fleet):
+    return Rollout(read_topology(str(fleet.file), []).without_model())
+
+
+def test_a_change_that_was_based_on_older_orders_is_refused_with_the_cause(fleet):
+    fleet.write(MESH)
+    fleet.start("cam1", "nano2")
+    with operator_of(fleet) as stalled:
+        fleet.ask("set", "threshold=0.7")
+        with pytest.raises(Refused, match="another operator has changed the orders meanwhile"):
+            stalled.change(with_settings(stalled.standing, {KEYS[1]: f"{KEYS[1]}=40"}), KEYS[1:2])
+    assert fleet.ask("set")["standing"]["settings"] == ["policy.threshold=0.7"]
+
+
+@pytest.mark.parametrize("key", ["policy.give_up_s", "policy.threshold"])
+def test_an_operator_that_stalls_before_it_commits_undoes_nothing(fleet, monkeypatch, key):
+    fleet.write(MESH)
+    fleet.start("cam1", "nano2")
+    publish = Rollout._publish
+
+    def stall(rollout):
+        monkeypatch.setattr(Rollout, "_publish", publish)
+        until(lambda: fleet.programs.start("set", fleet.file, "threshold=0.7").wait() == 0)
+        publish(rollout)
+
+    monkeypatch.setattr(Rollout, "_publish", stall)
+    is_same = key == "policy.threshold"
+    with (
+        operator_of(fleet) as rollout,
+        pytest.raises(EdgenetError, match="same time") if is_same else contextlib.nullcontext(),
+    ):
+        rollout.change(with_settings(rollout.standing, {key: f"{key}=0.6"}), [key])
+    outcome = fleet.ask("set")
+    assert set(outcome["standing"]["settings"]) == {"policy.threshold=0.7", *[f"{key}=0.6"] * (not is_same)}
+    assert (len(outcome["warnings"]), len(outcome["confirmed"])) == (is_same, 2)
+    if is_same:
+        assert "change_overridden" in {one["kind"] for one in fleet.ask("doctor", status=1)["findings"]}
+        assert not fleet.ask("set", "threshold=0.7")["warnings"]
+
+
+def test_a_bystander_does_not_spoil_a_push(fleet, tmp_path):
+    """The second one stands for an operator of the first release, who says that it does not have the bundle."""
+    colours = save_colour_bundle(tmp_path / "colours", padding_bytes=600_000)
+    fleet.write(MESH)
+    fleet.start("cam1")
+    with operator_of(fleet), operator_of(fleet) as old:
+        old._operator._on_message = lambda address, payload, broker: (
+            address.rest.endswith("/files") and old._transfers.hear(address.node, payload, broker)
+        )
+        assert fleet.ask("model push", "colours")["confirmed"] == {"cam1": colours.model_id}
