@@ -125,6 +125,9 @@ class EventLoop:
     def stands_by(self) -> bool:
         return self._core.exchange.duplicate_name.stands_by
 
+    def has_open_requests(self) -> bool:
+        return len(self._core.requests) > 0
+
     def state(self) -> State:
         with self.lock:
             return self._core.state(now_ms())

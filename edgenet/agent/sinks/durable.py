@@ -35,8 +35,16 @@ class DurablePublisher:
     """It has connections of its own, so that a backlog never holds up gossip."""
 
     def __init__(
-        self, node: str, path: Path, brokers: Sequence[BrokerAddress], login: Credentials | None, counts: Counter[str]
+        self,
+        node: str,
+        path: Path,
+        brokers: Sequence[BrokerAddress],
+        login: Credentials | None,
+        counts: Counter[str],
+        expects_more: Callable[[], bool] = lambda: False,
     ) -> None:
+        """While it `expects_more` messages soon, writes wait a moment for them, and go as a batch."""
+        self._expects_more = expects_more
         self._node, self._path, self._counts = node, path, counts
         self._backlog = Backlog(counts)
         self._connections = [
@@ -64,7 +72,7 @@ class DurablePublisher:
             self._backlog.add(Entry(topic, payload, now_ms(), on_safe))
             self._allowance += 1
             self._advance()
-            if self._backlog.has_more or not self._backlog.is_connected:
+            if (self._backlog.has_more or not self._backlog.is_connected) and not self._expects_more():
                 self._wake.set()
 
     def close(self) -> None:

@@ -32,7 +32,9 @@ class Outputs:
             self._metrics.listen(*address)
         self._durable: DurablePublisher | None = None
         if own.file.outputs.durable and own.brokers and loop.node in own.sources:
-            self._durable = DurablePublisher(loop.node, folder / SPOOL, own.brokers, loop.network.login, loop.counts)
+            self._durable = DurablePublisher(
+                loop.node, folder / SPOOL, own.brokers, loop.network.login, loop.counts, loop.has_open_requests
+            )
 
     def start(self) -> None:
         if self._durable:
