@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -197,6 +198,21 @@ def test_a_result_that_the_broker_hangs_up_on_does_not_stop_the_rest(programs, m
         assert listener.next() == b"small"
     publisher.close()
     assert counts["results_lost"] == 1
+
+
+def test_new_results_are_stored_and_keep_their_place_while_a_slow_disk_is_caught_up_on(broker, tmp_path, monkeypatch):
+    store = spool.Spool(tmp_path / "spool.sqlite")
+    store.change([("slow", b"%d" % number) for number in range(1200)], [])
+    store.close()
+    monkeypatch.setattr(spool.Spool, "after", lambda *given, real=spool.Spool.after: time.sleep(0.003) or real(*given))
+    publisher = DurablePublisher("cam1", tmp_path / "spool.sqlite", [broker], None, Counter())
+    with Listener(broker, "slow") as listener:
+        publisher.start(Threads("cam1", int))
+        heard = [listener.next()]
+        publisher.publish("slow", b"1200", int)
+        heard += [listener.next() for _ in range(1200)]
+    publisher.close()
+    assert list(map(int, heard)) == list(range(1201))
 
 
 # The log

@@ -119,3 +119,24 @@ def test_a_folder_is_still_watched_if_its_memory_cannot_be_kept(drop, caplog):
         drop.put("a.jpg")
         assert drop.settle() == [("a.jpg", None)]
     assert "forgets its pictures when the agent stops" in caplog.text
+
+
+def test_a_picture_of_any_date_is_remembered_under_any_spelling_of_its_folder(drop, tmp_path):
+    with edgenet.Agent(drop.fleet.file):
+        drop.await_watching()
+        (tmp_path / "a.jpg").write_bytes(jpeg("red"))
+        os.utime(tmp_path / "a.jpg", (0, 10_500_000_000))  # The year 2302.
+        (tmp_path / "a.jpg").rename(drop.folder / "a.jpg")
+        until(drop.results)
+    drop.put("b.jpg")
+    with edgenet.Agent(drop.folder / ".." / drop.fleet.file.name):
+        assert drop.settle() == [("a.jpg", None), ("b.jpg", None)]
+
+
+def test_a_source_that_lacks_stages_keeps_its_pictures_until_a_peer_is_there(drop):
+    drop.fleet.write(SOURCE.replace("deadline_ms = 0", "threshold = 1.0\nadapt = 'none'") + "stages = [0]\n[nodes.b]\n")
+    with edgenet.Agent(drop.fleet.file):
+        drop.await_watching()
+        drop.put("a.jpg")
+        drop.fleet.start("b")
+        assert until(drop.results) == [("a.jpg", None)]

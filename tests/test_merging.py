@@ -11,12 +11,13 @@ from programs import Fleet, until
 from test_rollout import DEMO, MESH
 from tiny_models import save_colour_bundle
 
+from edgenet.agent.control.store import Store
 from edgenet.errors import EdgenetError, InputError
 from edgenet.ops.changes import keys_to_reset, rolled_back, with_model, with_settings, without
 from edgenet.ops.rollout import Refused, Rollout
 from edgenet.topology.load import read_topology
 from edgenet.transport.brokers.local import LocalBroker
-from edgenet.wire.merging import MODEL, amended, includes, merged, overridden
+from edgenet.wire.merging import MODEL, amended, includes, merged, overridden, shows
 from edgenet.wire.orders import DesiredState, Models, Pushed
 
 KEYS = ("policy.threshold", "policy.give_up_s", "policy.gossip_ms")
@@ -146,17 +147,45 @@ def test_orders_of_the_first_release_go_by_their_revision():
     for heard in (old, newer, as_first_release(ours)):
         assert merged(heard, ours) == ours
     reset = merged(ours, replace(as_first_release(ours), revision=8, settings=()))
-    assert (reset.settings, reset.models, list(overridden(reset))) == ((), ours.models, [])
+    assert (reset.settings, reset.models, len(list(overridden(reset)))) == ((), ours.models, 1)
     assert merged(reset, ours) == reset
     unknowing = merged(ours, DesiredState(revision=9))
-    assert (unknowing.models, unknowing.previous, len(list(overridden(unknowing)))) == (Models(), ours.models, 1)
+    assert (unknowing.models, unknowing.previous, len(list(overridden(unknowing)))) == (Models(), ours.models, 2)
     assert set(merged(old, setting(DesiredState(), "policy.threshold=1", "b", 9)).settings) == {
         "policy.threshold=1",
         "policy.gossip_ms=100",
     }
 
 
+def test_the_first_release_makes_no_change_vanish_in_silence():
+    away, later = setting(DesiredState(), "policy.threshold=0.5", "a", 10), setting(DesiredState(), "x=1", "b", 20)
+    echo = as_first_release(later)
+    assert (shows(echo, later), shows(later, later)) == (False, True)
+    (warning,) = overridden(merged(merged(away, echo), later))
+    assert "overrides `policy.threshold=0.5`" in warning
+    both = merged(stored := as_first_release(push(DesiredState(), 1, "a", 10)), push(DesiredState(), 2, "b", 20))
+    assert (both.models.fleet, both.previous.fleet, len(list(overridden(both)))) == (pushed(2), pushed(1), 1)
+    assert not list(overridden(merged(stored, push(both, 2, "c", 30))))
+
+
 # With real agents
+
+
+def test_orders_that_a_node_could_not_start_under_keep_their_bundle(programs, tmp_path):
+    save_colour_bundle(tmp_path / "colours")
+    with LocalBroker() as local:
+        fleet = Fleet(programs, local.address)
+        fleet.write(MESH)
+        (cam1,) = fleet.start("cam1")
+        fleet.ask("model push", "colours")
+        cam1.kill()
+        local.__exit__()
+        local.__enter__()
+        (stage,) = Store(fleet.name, "cam1").folder.glob("bundles/*/stage1.onnx")
+        stage.unlink()
+        fleet.start("cam1")
+        until(lambda: fleet.ask("set")["standing"]["models"]["fleet"])
+        assert stage.with_name("stage0.onnx").exists()
 
 
 def test_a_set_that_did_not_know_of_a_push_does_not_undo_it(programs, tmp_path):

@@ -140,6 +140,11 @@ def test_a_deep_picture_with_no_known_range_is_refused(values, words):
         open_picture(saved(Image.fromarray(np.array([values], np.float32)), "TIFF"))
 
 
+def test_a_mask_of_whole_numbers_is_black_and_white():
+    mask = saved(Image.fromarray(np.array([[0, 1]], np.int32)), "TIFF")
+    assert np.asarray(open_picture(mask)).tolist() == [[0, 255]]
+
+
 def test_avif_is_read_and_heic_is_named(tmp_path):
     assert np.abs(STRETCH.pixels(saved(scene(), "AVIF")).astype(int) - STRETCH.pixels(scene())).mean() < 3
     (tmp_path / "a.HEIC").write_bytes(heic := b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(100))

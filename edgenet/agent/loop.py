@@ -140,6 +140,13 @@ class EventLoop:
         with self.lock:
             return self._core.peers.missing(self._core.models.current.id)
 
+    def reaches_every_stage(self) -> bool:
+        """Whether each stage is held here, or by a peer that is online."""
+        with self.lock:
+            model, peers = self._core.models.current, self._core.peers
+            held = set(model.stages).union(*(model.topology.stages(peer.name) for peer in peers))
+            return len(held) == model.stage_count and (len(model.stages) == len(held) or not peers.unlinked(model.id))
+
     def wait_for_peers(self, timeout_s: float) -> list[str]:
         """Returns the ones that are still missing."""
         give_up = time.monotonic() + (timeout_s if self.topology.brokers else 0)

@@ -25,6 +25,8 @@ HEIC = "HEIC, which edgenet cannot read. Save them as JPEG; on an iPhone, choose
 REDUCING_GAP = 3.0
 # A larger picture is converted in strips of this size, so that it is never in memory twice.
 STRIP_PIXELS = 1 << 19
+# A strip has at least as many rows as that whole factor.
+MAX_FACTOR = 32
 
 Size: TypeAlias = tuple[int, int]
 
@@ -85,7 +87,7 @@ def decoded(file: str | os.PathLike[str] | bytes, least: Size | None) -> Iterato
         kept = image.width * image.height
         needed += kept * _BYTES_PER_PIXEL.get(image.format or "", 1 if image.mode in ("1", "L", "P") else 4)
         if least and (image.mode != "RGB" or is_on_side):
-            needed += 8 * kept // _factor(image.size, least) ** 2
+            needed += 12 * kept // _factor(image.size, least) ** 2
         if image.format == "TIFF" and _orientation(image) != 1:  # Pillow turns these itself, at full size.
             needed += 4 * pixels
         if needed > MAX_DECODING_BYTES:
@@ -164,7 +166,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _factor(size: Size, least: Size | None) -> int:
-    return max(1, int(min(size) / max(least) / REDUCING_GAP)) if least else 1
+    return max(1, min(MAX_FACTOR, int(min(size) / max(least) / REDUCING_GAP))) if least else 1
 
 
 def as_shown(image: Image.Image, least: Size | None) -> Image.Image:
@@ -193,14 +195,13 @@ def _white_of(image: Image.Image) -> float | None:
     if image.mode not in ("I", "F"):
         return None
     low, high = (float(value) for value in image.getextrema())  # type: ignore[arg-type]
-    whites = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-    for white in whites:
+    for white in (1, 255, 65535):
         # Sharpening leaves a few values just outside a range. A picture that a wider range makes black has another.
-        if -0.1 * white <= low <= high <= 1.1 * white and (white == whites[0] or high > white / 8):
+        if -0.1 * white <= low <= high <= 1.1 * white and (white == 1 or high > white / 8):
             return white
-    ranges = "0 to 1, 0 to 255 or 0 to 65,535"
     raise InputError(
-        f"the picture's values go from {low:g} to {high:g}, and no viewer agrees on those. Scale them to {ranges}"
+        f"the picture's values go from {low:g} to {high:g}, and no viewer agrees on those. "
+        "Scale them so that black is 0 and the brightest is about 1, 255 or 65,535"
     )
 
 

@@ -68,7 +68,7 @@ class Operator:
         """Whether the brokers hold all that the node follows, as far as its gossip tells."""
         ours = self.standing
         return state.revision < ours.revision or (
-            state.revision == ours.revision and state.orders in ("", ours.fingerprint)
+            state.revision == ours.revision and (state.orders in ("", ours.fingerprint) or not ours.changes)
         )
 
     def find_nodes(self) -> dict[str, State]:

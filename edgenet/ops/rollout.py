@@ -17,7 +17,7 @@ from edgenet.errors import EdgenetError, InputError, names
 from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
 from edgenet.transport.security.credentials import refuse_role
-from edgenet.wire.merging import amended, includes, merged, overridden
+from edgenet.wire.merging import amended, merged, overridden, shows
 from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, State, unpack, unpack_json
 from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Proposal, Pushed, unpack_transfer
 from edgenet.wire.tensors import Malformed
@@ -85,7 +85,7 @@ class Rollout:
                         f"{node} follows other orders than the brokers hold, and gave none: {error}."
                     ) from None
                 self._merged.add((state.revision, state.orders))
-        if not includes(operator.standing, self.standing) or operator.standing.revision < self.standing.revision:
+        if not shows(operator.standing, self.standing) or operator.standing.revision < self.standing.revision:
             operator.publish("standing", "", msgspec.json.encode(self.standing))
 
     def _is_known(self, state: State) -> bool:

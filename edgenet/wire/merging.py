@@ -33,8 +33,8 @@ def merged(one: DesiredState, other: DesiredState) -> DesiredState:
         return one if one.revision == other.revision and not newer.changes else newer
     if not newer.changes:
         return _overruled(older, newer)
-    known = {change.key for change in newer.changes}
-    added = older.changes or [change for change in _changes_of(older) if change.key not in known]
+    known = _by_key(newer.changes)
+    added = older.changes or [change for change in _changes_of(older) if _is_news(change, known[change.key])]
     by_key = _by_key([*newer.changes, *added])
     kept = [one for own in by_key.values() for one in own if not any(one.id in change.replaces for change in own)]
     joined = _made_of(kept, newer.revision, max(older.inherited, newer.inherited))
@@ -48,22 +48,35 @@ def includes(standing: DesiredState, other: DesiredState) -> bool:
     return merged(standing, other).fingerprint == standing.fingerprint
 
 
+def shows(held: DesiredState, standing: DesiredState) -> bool:
+    """Whether a broker's copy need not be replaced. Release 0.1.0 publishes orders without their list of changes."""
+    return includes(held, standing) and bool(held.changes or not standing.changes)
+
+
 def overridden(standing: DesiredState) -> Iterator[str]:
     """A sentence for each confirmed change that is not in force, because of a later one that did not know of it."""
     for *losers, winner in _by_key(standing.changes).values():
         for loser in losers:
-            if (loser.setting, loser.models) != (winner.setting, winner.models):
+            if not _is_same(loser, winner):
                 yield f"Two operators did not know of each other: {_in_words(winner)} overrides {_in_words(loser)}."
 
 
+def _is_same(one: Change, other: Change) -> bool:
+    return (one.setting, one.models) == (other.setting, other.models)
+
+
+def _is_news(plain: Change, later: Iterable[Change]) -> bool:
+    """Such a change has no id that others could name, so it is known to any that replace something."""
+    return not any(change.replaces or _is_same(change, plain) for change in later)
+
+
 def _overruled(known: DesiredState, plain: DesiredState) -> DesiredState:
-    """By later orders that list no changes. They hold whole, but a push that they do not mention is not forgotten."""
+    """By later orders that list no changes. They hold whole, but what they do not mention is reported."""
     joined = amended(known, plain, (), f"r{plain.revision}", plain.revision)
-    if not known.models.digests <= plain.digests:
-        pushes = [change for change in known.changes if change.key == MODEL]
-        changes = [replace(change, replaces=()) if change.key == MODEL else change for change in joined.changes]
-        joined = _made_of([*changes, *pushes], plain.revision, 0)
-    return replace(joined, inherited=plain.revision)
+    unknown = _values(known).keys() - _values(plain).keys() - {MODEL}
+    unknown |= {MODEL} if not known.models.digests <= plain.digests else set()
+    changes = [replace(change, replaces=()) if change.key in unknown else change for change in joined.changes]
+    return _made_of([*changes, *(one for one in known.changes if one.key in unknown)], plain.revision, plain.revision)
 
 
 def _inherited(standing: DesiredState) -> int:

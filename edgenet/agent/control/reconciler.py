@@ -1,5 +1,6 @@
 """Brings a running node in line with the operator's orders and with its own file, one change at a time."""
 
+import contextlib
 import logging
 import math
 import threading
@@ -16,11 +17,11 @@ from edgenet.agent.loop import EventLoop
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
 from edgenet.core.peers.table import silence_ms
-from edgenet.errors import EdgenetError, refusing
+from edgenet.errors import EdgenetError, InputError, refusing
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import TopologySource
 from edgenet.wire.envelopes import BrokerChanged, NetworkEvent
-from edgenet.wire.merging import includes, merged, overridden
+from edgenet.wire.merging import includes, merged, overridden, shows
 from edgenet.wire.messages import Confirmation, State, unpack_json
 from edgenet.wire.orders import DesiredState, Proposal, Pushed
 from edgenet.wire.topics import OPERATOR, Topics
@@ -51,6 +52,8 @@ class Reconciler:
         # Why the newest orders are not followed.
         self.problem = ""
         self._newest, self._retry_ms, self._merging = standing, 0.0, threading.Lock()
+        with contextlib.suppress(InputError):  # Stored orders that it could not start under still stand.
+            self._newest = merged(standing, store.standing())
         # The bundles of the last proposals that were not called off. Their operators may only be stalled.
         self._proposed: dict[str, set[str]] = {}
         self._proposal: Proposal | None = None
@@ -79,7 +82,7 @@ class Reconciler:
                 self._newest, self._retry_ms = newest, 0.0
                 self._wake.set()
         # Another node or the operator may be about to publish the same, so there is no hurry.
-        self._unshown[broker] = math.inf if includes(heard, newest) else now_ms() + RETAINED_MS / 4
+        self._unshown[broker] = math.inf if shows(heard, newest) else now_ms() + RETAINED_MS / 4
 
     def _on_proposal(self, proposal: Proposal) -> None:
         refused = None
@@ -89,8 +92,10 @@ class Reconciler:
             self._proposed.pop(proposal.id, None)
         elif not includes(proposal.standing, self._newest):
             refused = "another operator has changed the orders meanwhile. Try again."
-        elif includes(self.standing, proposal.standing):  # A late copy.
-            return
+            if self.problem:
+                refused += f" If that fails too, delete the orders that it cannot follow, in {self._store.folder}."
+        elif includes(self.standing, proposal.standing) and proposal.standing.revision <= self.standing.revision:
+            return  # A late copy.
         if refused:
             self._loop.confirm(Confirmation(id=proposal.id, phase="ready", refused=refused))
             return

@@ -54,9 +54,10 @@ class Backlog:
     def _make_ready(self, entry: Entry) -> None:
         self.ready[entry] = None
         self._ready_bytes += len(entry.payload)
+        most = min(MAX_READY, MAX_MEMORY_BYTES // max(1, len(entry.payload)))
         for unsent in self._unsent.values():
             unsent.append(entry)
-            while len(unsent) > MAX_READY and unsent[0].is_done:  # A slow broker must not hold up a quick one.
+            while len(unsent) > most and unsent[0].is_done:  # A slow broker must not hold up a quick one.
                 unsent.popleft()
         while self._is_disk_sick and self._ready_bytes > MAX_MEMORY_BYTES:
             self.give_up(next(iter(self.ready)))

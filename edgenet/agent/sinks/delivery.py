@@ -49,10 +49,13 @@ class Delivery:
 
     def run(self) -> None:
         """A thread of its own, so that a user's slow callback holds up neither inference nor the network."""
-        self._work()
-        if durable := self.durable:
-            self.durable = None
-            durable.close()
+        try:
+            self._work()
+        finally:
+            durable, self.durable = self.durable, None
+            if durable:
+                durable.close()
+        if durable:
             self.stop()
             self._work()  # The results that it has just made safe.
         if self.log:

@@ -62,7 +62,7 @@ class DurablePublisher:
 
     def start(self, threads: Threads) -> None:
         threads.spawn("spool", self._keep_spool, is_awaited=False)
-        threads.spawn("spool watch", self._watch_disk)
+        threads.spawn("spool watch", self._watch_disk, is_awaited=False)
         for connection in self._connections:
             connection.start()
 
@@ -147,11 +147,13 @@ class DurablePublisher:
         while not is_last:
             self._wake.clear()
             self._busy_since_ms, is_last = now_ms(), self._closing.is_set()
-            self._write(store, is_forced=is_first or is_last)
+            try:
+                self._write(store, is_forced=is_first or is_last)
+            finally:  # A full disk can still be read.
+                self._load(store)
             if now_ms() - self._unflushed_since_ms >= FLUSH_MS:
                 self._unflushed_since_ms = math.inf
                 store.flush()
-            self._load(store)
             self._busy_since_ms, is_first = math.inf, False
             self._wake.wait(0 if is_last else ACK_MS / 1000)
 
@@ -175,21 +177,20 @@ class DurablePublisher:
             self.problem = ""
 
     def _load(self, store: spool.Spool) -> None:
+        """Two reads at most, of which the second finds the end. New results wait to be written meanwhile."""
         backlog = self._backlog
-        while backlog.has_more:
+        for _ in range(2):
             with self._lock:
                 earned, self._allowed_ms = CATCH_UP_PER_S * (now_ms() - self._allowed_ms) / 1000, now_ms()
                 self._allowance = min(self._allowance + earned, CATCH_UP_PER_S / 2)
                 count = min(int(self._allowance), backlog.room) if backlog.is_connected else 0
-            if not count:
+            if not (count and backlog.has_more):
                 return
             rows = store.after(backlog.cursor, count, MAX_MEMORY_BYTES // 4)
             with self._lock:
                 self._allowance -= len(rows)
                 backlog.loaded(rows)
                 self._advance()
-            if not rows:
-                return
 
     def _watch_disk(self) -> None:
         while not self._closing.wait(STALL_MS / 4000):

@@ -55,6 +55,8 @@ class HomeAssistant:
             self._network.retain(topic, config)
 
     def withdraw(self, successor: "HomeAssistant | None") -> None:
+        if successor:
+            successor._newest.update(self._newest)
         for topic in self._configs.keys() - (successor._configs if successor else {}).keys():
             self._network.retain(topic, b"")
 

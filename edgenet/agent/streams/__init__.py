@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgenet.agent.loop import EventLoop
-from edgenet.agent.streams.folder import FolderReader
+from edgenet.agent.streams.folder import LAST_RESULTS_MS, FolderReader
 from edgenet.agent.streams.reader import Reader
 from edgenet.agent.streams.topic import TopicReader, other_broker
 from edgenet.errors import InputError, needing
@@ -53,7 +53,7 @@ class Streams:
 
         def run() -> None:
             if before:
-                before.join(SAVE_S)
+                before.join(SAVE_S + LAST_RESULTS_MS / 1000)
             reader.run()
 
         thread = self._loop.threads.spawn(f"stream {name}", run, is_awaited=False)

@@ -9,10 +9,10 @@ import sqlite3
 from functools import partial
 from pathlib import Path
 
-from edgenet.agent.streams.folder_memory import FolderMemory, Stamp
+from edgenet.agent.streams.folder_memory import FolderMemory, Stamp, stamp_of
 from edgenet.agent.streams.reader import Reader
 from edgenet.bundle.decoding import is_whole
-from edgenet.bundle.inputs import HEIC_SUFFIXES, SUFFIXES, is_input, printable, read_input, walk
+from edgenet.bundle.inputs import HEIC_SUFFIXES, SUFFIXES, TooLarge, is_input, printable, read_input, walk
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 
@@ -24,13 +24,15 @@ PAUSE_MS = 10_000.0
 SAVE_MS = 250.0
 # How long a stream that has been stopped waits for the results that are still to come.
 LAST_RESULTS_MS = 30_000.0
+# How long, after its start, a source that lacks some stages keeps its pictures back for want of a peer that has them.
+PEERS_MS = 30_000.0
 
 log = logging.getLogger("edgenet")
 
 
 class FolderReader(Reader):
     def read(self) -> None:
-        self._is_live, self._saved_ms = bool(self._keys.live), now_ms()
+        self._is_live, self._saved_ms, self._started_ms = bool(self._keys.live), now_ms(), now_ms()
         # The files that the node has now; and as each ends, its stamp, or None if it is to be taken again.
         self._open: set[str] = set()
         self._ended: queue.SimpleQueue[tuple[str, Stamp | None]] = queue.SimpleQueue()
@@ -51,15 +53,18 @@ class FolderReader(Reader):
             self._finish(memory)
 
     def _open_memory(self) -> FolderMemory:
-        path = (
-            self._state_folder
-            / "folders"
-            / f"{self._name}-{hashlib.sha256(os.fsencode(self._url)).hexdigest()[:8]}.sqlite"
-        )
+        digest = hashlib.sha256(os.fsencode(os.path.realpath(self._url))).hexdigest()[:8]
+        path = self._state_folder / "folders" / f"{self._name}-{digest}.sqlite"
         try:
             return FolderMemory(path)
         except (OSError, sqlite3.Error) as error:
-            self._warn_once(f"cannot use {path} ({error}), so it forgets its pictures when the agent stops")
+            self._warn_once(
+                f"cannot use {path} ({error}), so it passes over the pictures that are there now, "
+                "and forgets its pictures when the agent stops"
+            )
+            if type(error) is sqlite3.DatabaseError:  # Its subclasses are for a disk that is full, busy or away.
+                with contextlib.suppress(OSError):
+                    path.replace(path.with_suffix(".damaged"))
             return FolderMemory(None)
 
     def _look(self) -> dict[str, Stamp] | None:
@@ -75,7 +80,7 @@ class FolderReader(Reader):
             for name in walk(root, pass_over):
                 try:
                     if is_input(name, SUFFIXES + HEIC_SUFFIXES):
-                        found[name] = (status := (root / name).stat()).st_mtime_ns, status.st_size
+                        found[name] = stamp_of(root / name)
                 except OSError as error:
                     pass_over(error)
         except OSError as error:
@@ -98,6 +103,8 @@ class FolderReader(Reader):
         self._unfinished &= new.items()
         if is_first and new:
             log.info("%s: the stream %s has %d pictures to catch up on.", self._loop.node, self._name, len(new))
+        if at_ms < self._started_ms + PEERS_MS and not self._loop.reaches_every_stage():
+            return
         for name in sorted(new.keys() - self._open, key=lambda name: (new[name], name)):
             if self._stopped.is_set() or self._loop.is_draining or self._loop.stands_by:
                 return
@@ -114,9 +121,11 @@ class FolderReader(Reader):
         except InputError as error:
             fault = error
         try:
-            if ((status := path.stat()).st_mtime_ns, status.st_size) != stamp:
+            if stamp_of(path) != stamp:
                 return
         except OSError:  # It has gone since the look, perhaps with its disk.
+            return
+        if is_patient and data is None and not isinstance(fault, TooLarge):  # Its rights may yet be set.
             return
         if is_patient and data is not None and not is_whole(data):
             self._unfinished.add((name, stamp))

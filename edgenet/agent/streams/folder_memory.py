@@ -1,5 +1,6 @@
 """Which files of a watched folder have been dealt with. It outlives a restart, and a disk that is away for a while."""
 
+import contextlib
 import os
 import sqlite3
 import time
@@ -11,6 +12,12 @@ FORGET_S = 7 * 24 * 3600
 
 # A file's time of change in nanoseconds, and its size.
 Stamp = tuple[int, int]
+
+
+def stamp_of(path: Path) -> Stamp:
+    """SQLite's integers end at the year 2262, and a file from Windows may be of 1601."""
+    status = path.stat()
+    return status.st_mtime_ns % 2**63, status.st_size
 
 
 class FolderMemory:
@@ -38,9 +45,10 @@ class FolderMemory:
 
     def has(self, name: str, stamp: Stamp) -> bool:
         if name not in self.present:
-            query = self._db.execute("SELECT changed, size FROM files WHERE name = ?", (os.fsencode(name),))
-            if stamp == (self._unsaved[name][0] if name in self._unsaved else query.fetchone()):
-                self.add({name: stamp})
+            with contextlib.suppress(sqlite3.Error):  # `save` tells of a sick disk.
+                query = "SELECT changed, size FROM files WHERE name = ?", (os.fsencode(name),)
+                if stamp == (self._unsaved[name][0] if name in self._unsaved else self._db.execute(*query).fetchone()):
+                    self.add({name: stamp})
         return self.present.get(name) == stamp
 
     def keep_only(self, names: Collection[str]) -> None:
