@@ -82,7 +82,7 @@ def test_placement_counts_the_cap_that_a_late_first_exit_puts_on_a_fleet(monkeyp
 )
 def test_labels_as_people_keep_them(tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="utf-8")
-    assert read_labels(str(tmp_path / name)) == ["cat", "great dane"]
+    assert read_labels(str(tmp_path / name)).names == ["cat", "great dane"]
 
 
 def test_a_gap_in_numbered_labels_is_refused(tmp_path):

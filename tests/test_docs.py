@@ -56,7 +56,7 @@ def test_operating_and_protocol(reader, tmp_path, clients):
     save_colour_bundle(tmp_path / "mine")
     reader.follow("README", stop=3)
     said = reader.follow("operating")
-    assert "policy.threshold=0.8, policy.deadline_ms=300" in said[1]
+    assert "policy.deadline_ms=300, policy.threshold=0.8" in said[1]
     assert [text.count("pushed") for text in said[-3:]] == [1, 2, 0]
     assert "overrides this bundle's thresholds (0.9). Take it out of the nodes' files" in said[-2]
     reader.follow("protocol")
@@ -146,6 +146,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_layers_are_drawn_as_they_are_held():
-    rows = [line[:45] for line in blocks("architecture", "text")[0].splitlines() if line.startswith("│")]
+    rows = [line[:45] for line in blocks("architecture", "text")[-1].splitlines() if line.startswith("│")]
     held = tomlfile.read_table(ROOT / "pyproject.toml")["tool"]["importlinter"]["contracts"][0]["layers"]
     assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == held

@@ -287,6 +287,7 @@ def test_a_node_that_dies_while_its_broker_is_down_does_not_stay_online(lasting,
         process.kill()
         process.wait()
     assert b"online" in (tmp_path / "mosquitto.db").read_bytes()
+    time.sleep(3)  # The outage. Mosquitto keeps a message for good if it restores it in the very second of its expiry.
     broker.start()
     until(lambda: retained_status(fleet) == b"none")
 

@@ -84,8 +84,9 @@ def test_a_camera_that_is_too_fast_is_skipped_and_each_frame_is_counted(fleet, s
                 return one["problem"] and one["frames"] == one["skipped"] + len(results("gate"))
 
             assert fleet.state("cam1", is_counted)["streams"]["gate"]["skipped"] > len(results("gate"))
-    numbers = [int(one["id"].rpartition("-")[2]) for one in results()]
-    assert numbers == list(range(len(numbers)))
+    numbers = {name: [int(one["id"].rpartition("-")[2]) for one in results(name)] for name in ("gate", "door")}
+    assert all(own == sorted(own) for own in numbers.values())
+    assert sorted(int(one["id"].rpartition("-")[2]) for one in results()) == list(range(len(results())))
 
 
 def test_a_slow_decoder_jumps_to_a_key_frame(monkeypatch):

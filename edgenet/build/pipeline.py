@@ -13,9 +13,17 @@ from onnx import ModelProto
 
 from edgenet.build.backbones.catalogue import TorchBackbone
 from edgenet.build.backbones.chain import labels_given, step_of
-from edgenet.build.backbones.classifier import SCORES
-from edgenet.build.backbones.network import CHECKED_PICTURES, OWN_HEAD, ExitNetwork, Network, Stages, require_close
+from edgenet.build.backbones.network import (
+    CHECKED_PICTURES,
+    OWN_HEAD,
+    ExitNetwork,
+    Network,
+    Stages,
+    is_quantised,
+    require_close,
+)
 from edgenet.build.backbones.original import as_onnx, judge
+from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.survey import survey
 from edgenet.build.backbones.timing import Stopwatch
 from edgenet.build.compression.bottleneck import BottleneckTrainer, TrainedBottleneck, require_trainable
@@ -61,6 +69,7 @@ def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
         manifest = Manifest(
             name=printable(recipe.name or out.resolve().name),
             labels=tuple(task.labels),
+            label_ids=tuple(task.label_ids),
             preprocess=task.preprocess,
             stages=calibrated.write(work.staging, codecs, build.about["measure"]),
             thresholds=calibrated.default.thresholds,
@@ -91,7 +100,11 @@ class _Build:
         trained = self._train()
         data, network = self._data, trained.network
         float_stages, checked = Stages.of(network.in_float, example), data.validation[:CHECKED_PICTURES]
-        require_close(float_stages.scores(data, checked), trained.expected(data.batch(checked)), "The chained stages")
+        # Integer kernels round differently where a cut or an exit parts them.
+        share = 0.1 if is_quantised(network.float_model) else 0.005
+        require_close(
+            float_stages.scores(data, checked), trained.expected(data.batch(checked)), "The chained stages", share
+        )
         stages = Stages.of(network, example) if network.quantised else float_stages
         costs = stages.costs(trained.backbone, self._stopwatch)
         about |= {"places": trained.places, "compute": costs, "int8": stages.int8}
@@ -107,7 +120,7 @@ class _Build:
             about["test"] = calibrated.measure(data.test, "Testing")
         for name, codec in codecs.items():
             about[name] = calibrated.measure(rows, f"Testing the codec {name}", codec) | {"bytes": codec.size}
-        if recipe.int8:
+        if recipe.int8 and not is_quantised(network.float_model):
             given = labels_given(float_stages.steps(), network.logits[-1], data, rows, "Testing in float32")
             about["float_accuracy"] = round(float((given == data.truth[rows]).mean()), 5)
         self._caution(calibrated, codecs)
@@ -140,7 +153,7 @@ class _Build:
         recipe, data, backbone = self._recipe, self._data, Network(original, original)
         taps = find_taps(*survey(original, self._stopwatch.example), named)
         taps = [tap for tap in taps if tap.tensor in named or not ends_early]
-        if recipe.int8:
+        if recipe.int8 and not is_quantised(original):
             quantiser = Quantiser(original, taps, data, task.keeps_head)
             backbone = quantiser.choose(INT8_SHARE * recipe.allowed_loss, self._notes)
         return FrozenBackbone(backbone, taps, named, task, data, recipe, self._stopwatch, self._work).add_exits()

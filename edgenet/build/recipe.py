@@ -44,6 +44,13 @@ class Recipe(PictureOptions, frozen=True, kw_only=True):
     images: str
     data_dir: str = "data"
     labels: list[str] = []
+    # Another name for each label, which the class folders may have.
+    label_ids: list[str] = []
+    # A table of the pictures' labels, and its column that holds them.
+    annotations: str = ""
+    label_column: str = ""
+    # Of an ONNX file with several outputs, the one that holds the class scores.
+    scores: str = ""
     method: Literal["auto", "frozen", "joint", "distill"] = "auto"
     head: Literal["auto", "keep", "new"] = "auto"
     exits: list[str] = []
@@ -77,12 +84,13 @@ def load_recipe(name: str | None, options: Mapping[str, object], settings: Itera
     if missing := [f"--{key}" for key in ("backbone", "images") if tomlfile.spelled_in(table, key) not in table]:
         raise InputError(f"Give {' and '.join(missing)}, as an option or in a recipe file.")
     if isinstance(labels := table.get(key := tomlfile.spelled_in(table, "labels")), str):
-        table[key] = read_labels(labels)
+        table[key], ids = read_labels(labels)
+        table.setdefault(tomlfile.spelled_in(table, "label_ids"), ids)
     return tomlfile.convert(table, Recipe, name or "model build")
 
 
 def _anchor(table: dict[str, Any], folder: Path) -> None:
-    for name in ("backbone", "weights", "images", "data_dir", "labels"):
+    for name in ("backbone", "weights", "images", "data_dir", "labels", "annotations"):
         value = table.get(key := tomlfile.spelled_in(table, name))
         if isinstance(value, str) and (name == "data_dir" or (folder / value).exists()):
             table[key] = str(folder / expanded(value))

@@ -1,19 +1,21 @@
 """Settles what a recipe leaves open, from the backbone and the pictures: method, head, labels and preprocessing."""
 
-from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from onnx import ModelProto
 
 from edgenet.build.backbones.catalogue import TorchBackbone, load_backbone
-from edgenet.build.backbones.classifier import OnnxClassifier
+from edgenet.build.backbones.classifier import open_classifier
+from edgenet.build.data.labels import Labels, numbered, require_count
 from edgenet.build.data.preprocessing import resolve
 from edgenet.build.progress import Notes, say
 from edgenet.build.recipe import Recipe
 from edgenet.build.work import fingerprint
-from edgenet.bundle.inputs import fold_label, printable
+from edgenet.bundle.inputs import printable
+from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import MAX_STAGES
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import InputError, names, suggest
@@ -26,6 +28,7 @@ class Task:
     method: str
     keeps_head: bool
     labels: list[str]
+    label_ids: list[str]
     # For each class of the pictures, its label's index. Empty if the classes are not used.
     label_of: list[int]
     preprocess: Preprocess
@@ -33,11 +36,22 @@ class Task:
     key: str
 
 
+class _Opened(NamedTuple):
+    source: TorchBackbone | ModelProto
+    preprocess: Preprocess
+    outputs: int
+    # Those that came with it, if any, and from where.
+    labels: Labels
+    labels_source: str
+
+
 def settle(recipe: Recipe, classes: list[str], notes: Notes) -> Task:
     method = recipe.method if recipe.method != "auto" else "frozen" if classes else "distill"
     is_file = recipe.backbone.lower().endswith(".onnx")
     _refuse_contradictions(recipe, method, bool(classes), is_file)
-    source, preprocess, outputs = _open_file(recipe, notes) if is_file else _open_named(recipe)
+    opened = _open_file(recipe, notes) if is_file else _open_named(recipe)
+    source, preprocess, outputs = opened[:3]
+    given = Labels(recipe.labels, recipe.label_ids)
     is_own = is_file or recipe.weights.lower() not in ("hub", "none")
     is_random = not is_file and recipe.weights.lower() == "none"
     fits = not is_random and len(recipe.labels or classes) == outputs
@@ -51,10 +65,9 @@ def settle(recipe: Recipe, classes: list[str], notes: Notes) -> Task:
             raise InputError(
                 "These weights hold no head that fits this backbone, so there is none to keep. Use --head new."
             )
-        published = source.labels if isinstance(source, TorchBackbone) and len(source.labels) == outputs else []
-        labels, label_of = _own_labels(recipe, classes, outputs, published, method, notes)
+        (labels, ids), label_of = _own_labels(given, classes, opened, method, notes)
     else:
-        labels, label_of = _matched(recipe.labels or classes, classes)
+        (labels, ids), label_of = _matched(given if given.names else Labels(classes, []), classes)
     if isinstance(source, TorchBackbone) and not keeps_head:
         # A new head owes nothing to the publisher's crop, so it sees the whole picture.
         preprocess = resolve(recipe, source.published | {"resize": "stretch", "crop_fraction": 1.0}, {})
@@ -63,13 +76,19 @@ def settle(recipe: Recipe, classes: list[str], notes: Notes) -> Task:
     say(f"Method: {method}; the last exit is {last}, with {len(labels)} classes ({shown})\nInput: {preprocess}")
     files = [expanded(name) for name in (recipe.backbone, recipe.weights)]
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
-    key = fingerprint(recipe.backbone, recipe.weights, recipe.backbone_options, stamps, keeps_head, len(labels), method)
-    return Task(source, method, keeps_head, list(map(printable, labels)), label_of, preprocess, key)
+    key = fingerprint(
+        recipe.backbone, recipe.weights, recipe.backbone_options, recipe.scores, stamps, keeps_head, len(labels), method
+    )
+    return Task(
+        source, method, keeps_head, list(map(printable, labels)), list(map(printable, ids)), label_of, preprocess, key
+    )
 
 
 def _refuse_contradictions(recipe: Recipe, method: str, has_classes: bool, is_file: bool) -> None:
     if method != "distill" and not has_classes:
-        raise InputError(f"--method {method} needs labels, but {recipe.images} has no class folders. Use distill.")
+        raise InputError(
+            f"--method {method} needs labels, but {recipe.images} has no class folders or table of labels. Use distill."
+        )
     if method == "distill" and recipe.head == "new":
         raise InputError(
             "--head new needs pictures in class folders: distillation learns from the backbone's own head."
@@ -78,6 +97,10 @@ def _refuse_contradictions(recipe: Recipe, method: str, has_classes: bool, is_fi
         raise InputError("--method joint needs a torchvision or timm backbone. An ONNX file takes frozen or distill.")
     if is_file and (recipe.weights != "hub" or recipe.backbone_options):
         raise InputError("An ONNX file holds its own weights, so it takes no --weights or backbone_options.")
+    if recipe.scores and not is_file:
+        raise InputError("--scores names an output of an ONNX file.")
+    if len(recipe.label_ids) not in (0, len(recipe.labels)):
+        raise InputError("label_ids needs one id for each of the labels.")
     if len(recipe.exits) >= MAX_STAGES:
         raise InputError(f"A bundle has at most {MAX_STAGES - 1} early exits.")
     training = recipe.training
@@ -89,52 +112,62 @@ def _blank(preprocess: Preprocess) -> np.typing.NDArray[np.float32]:
     return preprocess.tensor(np.full((preprocess.height, preprocess.width, 3), 128, np.uint8))
 
 
-def _open_file(recipe: Recipe, notes: Notes) -> tuple[ModelProto, Preprocess, int]:
-    file = OnnxClassifier(expanded(recipe.backbone))
-    for text in file.warnings:
-        notes.warn(text)
-    preprocess = resolve(recipe, file.assumed, file.fixed)
-    if not recipe.normalises and not file.takes_bytes:
-        notes.warn("An ONNX file does not say how to scale pixels. Assuming ImageNet's --mean and --std.")
-    model, outputs = file.with_logits(_blank(preprocess))
-    return model, preprocess, outputs
+def _open_file(recipe: Recipe, notes: Notes) -> _Opened:
+    file = open_classifier(expanded(recipe.backbone), recipe, recipe.scores, len(recipe.labels), notes)
+    return _Opened(file.model, file.preprocess, file.classes, file.labels, file.labels_source)
 
 
-def _open_named(recipe: Recipe) -> tuple[TorchBackbone, Preprocess, int]:
+def _open_named(recipe: Recipe) -> _Opened:
     backbone = load_backbone(recipe)
     preprocess = resolve(recipe, backbone.published, {})
-    return backbone, preprocess, backbone.scores(torch.from_numpy(_blank(preprocess))).shape[1]
+    outputs = backbone.scores(torch.from_numpy(_blank(preprocess))).shape[1]
+    labels = backbone.labels if len(backbone.labels.names) == outputs else Labels([], [])
+    return _Opened(backbone, preprocess, outputs, labels, "its publisher")
 
 
 def _own_labels(
-    recipe: Recipe, classes: list[str], outputs: int, published: list[str], method: str, notes: Notes
-) -> tuple[list[str], list[int]]:
-    if recipe.labels and len(recipe.labels) != outputs:
-        given = f"{len(recipe.labels)} names, from {recipe.labels[0]!r} to {recipe.labels[-1]!r}"
-        raise InputError(f"--labels has {given}, but the backbone has {outputs} outputs. Is there a title among them?")
-    labels = recipe.labels or (classes if len(classes) == outputs else published)
-    if method == "distill":
-        if not labels:
-            notes.warn("The labels are numbers, because nothing names the backbone's outputs. Give --labels.")
-        labels = labels or [str(number) for number in range(outputs)]
-        known = set(map(fold_label, labels))
-        return _matched(labels, classes if all(fold_label(name) in known for name in classes) else [])
-    if not labels:
+    given: Labels, classes: list[str], opened: _Opened, method: str, notes: Notes
+) -> tuple[Labels, list[int]]:
+    """For a backbone that keeps its head."""
+    labels, published, outputs = given, opened.labels, opened.outputs
+    if given.names:
+        require_count(given.names, outputs)
+    elif published.names and (len(classes) != outputs or _all_found(published, classes)):
+        say(f"From {opened.labels_source}: labels")
+        labels = published
+    elif len(classes) == outputs:
+        labels = Labels(classes, [])
+        if published.names:
+            notes.warn(
+                f"The labels in {opened.labels_source} are not the classes' names. Taking the classes, in order."
+            )
+    elif method == "distill":
+        labels = numbered(outputs, notes)
+    else:
         raise InputError(
             f"The backbone has {outputs} outputs, but the pictures have {len(classes)} classes. "
             "Name its outputs with --labels, or train a new last exit with --head new."
         )
-    return _matched(labels, classes)
+    return _matched(labels, classes if method != "distill" or _all_found(labels, classes) else [])
 
 
-def _matched(labels: list[str], classes: list[str]) -> tuple[list[str], list[int]]:
-    folded = list(map(fold_label, labels))
-    times = Counter(folded)
-    for name in classes:
-        if times[fold_label(name)] != 1:
-            problem = (
-                "is among the labels twice." if times[fold_label(name)] else f"is no label. {suggest(name, labels)}"
-            )
-            raise InputError(f"The class folder {name} {problem}")
-    index = {name: place for place, name in enumerate(folded)}
-    return labels, [index[fold_label(name)] for name in classes]
+def _all_found(labels: Labels, classes: list[str]) -> bool:
+    return all(map(LabelIndex(*labels).find_or_count, classes))
+
+
+def _matched(labels: Labels, classes: list[str]) -> tuple[Labels, list[int]]:
+    """The labels, with the ids that are worth keeping; and the place of each class among them."""
+    index = LabelIndex(*labels)
+    found = list(map(index.find_or_count, classes))
+    for name, places in zip(classes, found, strict=True):
+        if places[1:]:
+            raise InputError(f"The class folder {name} is among the labels twice. Give each label an id in --labels.")
+        if not places:
+            remedy = "Or train a new last exit for these classes, with --head new and no --labels."
+            raise InputError(f"The class folder {name} is no label. {suggest(name, labels.names)} {remedy}")
+    # Folders such as 2026/12/29 are no classes, so numbers count as ids only for a data set that went by them.
+    if all(map(index.by_name, classes)):
+        ids = [] if all(map(str.isdecimal, labels.ids)) else labels.ids
+    else:
+        ids = labels.ids or list(map(str, range(len(labels.names))))
+    return Labels(labels.names, ids), [places[0] for places in found]

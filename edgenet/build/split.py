@@ -11,9 +11,11 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 from numpy.typing import NDArray
+from onnx import ModelProto
 
+from edgenet.build.backbones.picture_input import CONVERTED, PictureInput
 from edgenet.build.backbones.survey import session_of, survey
-from edgenet.build.data.preprocessing import PictureOptions, declared_by, resolve
+from edgenet.build.data.preprocessing import PictureOptions, resolve
 from edgenet.build.progress import Notes
 from edgenet.build.work import Work
 from edgenet.bundle.arrays import MAX_ARRAY_BYTES, Arrays, TensorSpec, given_arrays
@@ -39,8 +41,9 @@ class PlainModel:
         self.notes = Notes()
         for text in warnings:
             self.notes.warn(text)
+        self._given_specs = input_specs(Flow(model))
+        model, self.preprocess = _taking_pictures(model, pictures, bool(shapes or example))
         self.specs = input_specs(Flow(model))
-        self.preprocess = _preprocess(self.specs, pictures)
         self.example = self._read_example(example) if example else _made_up(self.specs, shapes, self.preprocess)
         if self.preprocess:  # Pictures get the size of --shape or of the example's array.
             (shape,) = (array.shape for array in self.example.values())
@@ -55,8 +58,10 @@ class PlainModel:
             raise InputError(f"{path}: does not run on {tried}: {error}. Give --shape or --example.") from None
         weights = {tensor.name for tensor in model.graph.initializer}
         if strange := [name for name in self.flow.outputs if name not in costs.seen and name not in weights]:
-            raise InputError(f"{path}: its output {strange[0]} is not a tensor of numbers, so no token can hold it.")
-        self.cuts, self._seen = find_cuts(self.flow, costs), costs.seen
+            remedy = "If it is a classifier, use `edgenet model import`."
+            raise InputError(f"{path}: its output {strange[0]} is not a tensor of numbers. {remedy}")
+        cuts, self._seen = find_cuts(self.flow, costs), costs.seen
+        self.cuts = [cut for cut in cuts if not any(name.startswith(CONVERTED) for name in cut.tensors)]
 
     def bytes_of(self, tensor: str) -> int | None:
         seen = self._seen.get(tensor)
@@ -97,7 +102,7 @@ class PlainModel:
         if len(cuts) >= MAX_STAGES:
             raise InputError(f"A bundle has at most {MAX_STAGES} stages.")
         outputs = self.flow.outputs
-        if self.preprocess and not self._is_scaled:
+        if self.preprocess and not self._is_scaled and self._given_specs[0].dtype.startswith("float"):
             self.notes.warn(
                 "Pictures will reach the model as values of 0 to 1. If it needs others, give --mean and --std."
             )
@@ -125,11 +130,12 @@ class PlainModel:
             return work.install(staged)
 
     def _verify(self, bundle: Bundle) -> None:
-        """Against the user's file as it is, or as it was converted if ONNX Runtime cannot load that."""
+        """Against the user's file as it is, or as it was converted if that takes another input or cannot be loaded."""
         try:
-            source = Session(self._path, Processor(["cpu"]))
+            source = Session(self._path, Processor(["cpu"])) if self.specs == self._given_specs else None
         except InputError:
-            source = session_of(self.flow.model)
+            source = None
+        source = source or session_of(self.flow.model)
         chained, _ = Engine(bundle, Processor(["cpu"])).infer(self.example, bundle.manifest.thresholds)
         once, again = source.run(self.example), source.run(self.example)
         for name, expected in once.items():
@@ -156,13 +162,22 @@ def _save_example(path: Path, arrays: Arrays) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def _preprocess(specs: Sequence[TensorSpec], pictures: PictureOptions) -> Preprocess | None:
-    fixed = declared_by(specs[0]) if len(specs) == 1 and specs[0].dtype == "float32" else None
-    if fixed is None and pictures != PictureOptions():
-        raise InputError(
-            "Picture options need a model whose one input is a float32 picture. This one takes .npz files."
-        )
-    return None if fixed is None else resolve(pictures, {"height": DEFAULT_SIDE, "width": DEFAULT_SIDE}, fixed)
+def _taking_pictures(
+    model: ModelProto, pictures: PictureOptions, has_shape: bool
+) -> tuple[ModelProto, Preprocess | None]:
+    """A model that takes a batch, or has no axis for one, stays as it is unless picture options are given."""
+    specs, is_asked = input_specs(Flow(model)), pictures != PictureOptions()
+    picture, spec = PictureInput(model, specs[0]), specs[0]
+    if len(specs) > 1 or not picture.forms:
+        if is_asked:
+            raise InputError("Picture options need a model whose one input is a picture. This one takes .npz files.")
+        return model, None
+    defaults = {"height": DEFAULT_SIDE, "width": DEFAULT_SIDE} | picture.scaling
+    is_plain = len(spec.shape) == 4 and spec.shape[0] in (None, 1) and len(picture.forms) == 1
+    if is_plain and (has_shape or spec.dtype == "float32"):  # The default size need not be one that it runs on.
+        preprocess = resolve(pictures, defaults, picture.forms[0])
+        return picture.taking_floats(preprocess, spec.name), preprocess
+    return picture.adapted(pictures, defaults, spec.name) if is_plain or is_asked else (model, None)
 
 
 def _made_up(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Preprocess | None) -> Arrays:
@@ -180,7 +195,11 @@ def _made_up(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Pre
         }
     arrays = {}
     for spec in specs:
-        other = DEFAULT_SIDE if declared_by(spec) else DEFAULT_LENGTH
+        other = (
+            DEFAULT_SIDE
+            if len(spec.shape) == 4 and spec.shape[0] in (None, 1) and {1, 3} & {*spec.shape[1::2]}
+            else DEFAULT_LENGTH
+        )
         shape = given.get(spec.name) or tuple(size or (other if axis else 1) for axis, size in enumerate(spec.shape))
         if math.prod(shape) * np.dtype(spec.dtype).itemsize > MAX_ARRAY_BYTES:
             raise InputError(

@@ -1,16 +1,18 @@
-"""A user's pictures, in a folder or a zip file, with the truth that their class folders give."""
+"""A user's pictures, in a folder or a zip file, with the truth that their class folders or tables give."""
 
 import os
 import re
-import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from edgenet.bundle.annotations import MAX_TABLE_BYTES, TABLE_SUFFIXES, Annotations
 from edgenet.bundle.decoding import HEIC
+from edgenet.bundle.labels import LabelIndex
+from edgenet.bundle.splits import part_named
 from edgenet.errors import InputError, names
-from edgenet.files import expanded
+from edgenet.files import expanded, read_text
 
 MAX_INPUT_BYTES = 32 << 20
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
@@ -18,6 +20,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".
 HEIC_SUFFIXES = (".heic", ".heif")
 # What file systems, desktops and NAS boxes keep beside a user's files.
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "#recycle", "lost+found", "System Volume Information", "$RECYCLE.BIN")
+_ABOUT_LABELS = re.compile(r"(?i)label|class|annotation|truth|metadata")
 
 
 class TooLarge(InputError):
@@ -36,19 +39,15 @@ def read_input(path: Path) -> bytes:
         raise InputError(f"cannot be read: {error.strerror}") from None
 
 
-def fold_label(text: str) -> str:
-    """`Ankle boot`, `ankle-boot` and `ANKLE_BOOT` are one class, however the file system stores their accents."""
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", text)).strip().casefold()
-
-
 class InputSet:
-    def __init__(self, path: Path, labels: Sequence[str] = (), tensors: bool = False) -> None:
-        """With `tensors`, NumPy's files count too."""
+    def __init__(self, path: Path, labels: Sequence[str] = (), tensors: bool = False, ids: Sequence[str] = ()) -> None:
+        """With `tensors`, NumPy's files count too. `ids` are other names for the `labels`."""
         suffixes = (*SUFFIXES, ".npz", ".npy") if tensors else SUFFIXES
         self.path = path = expanded(path)
         self._archive: zipfile.ZipFile | None = None
         self._root = path if path.is_dir() else path.parent
-        self._labels = {fold_label(label): label for label in labels}
+        self._labels = LabelIndex(labels, ids)
+        self._truths: dict[str, str | None] = {}
         if not path.exists():
             raise InputError(f"{path}: no such folder or file.")
         try:
@@ -67,6 +66,44 @@ class InputSet:
             raise InputError(f"{path}: its pictures are {HEIC}.")
         if not self.names:
             raise InputError(f"{path}: holds no inputs. Their names must end in {', '.join(suffixes)}.")
+        # The files that are no inputs. Those beside a folder start with `../`.
+        self.others = sorted({name for name in found if not (_is_hidden(name) or name.endswith("/"))} - {*self.names})
+        if path.is_dir() and not any("/" in name for name in self.names):
+            self.others += _labels_beside(path)
+        self._tables: Annotations | None = None
+        if labels and not all(map(self._folder_truth, self.names)):
+            self._tables = self.annotations()
+
+    def annotations(self, table: Path | None = None, column: str = "") -> Annotations:
+        """From that table, or else from those among the pictures."""
+        # A text file for each picture holds boxes or a caption, and a sample submission holds made-up labels.
+        stems = {name.rpartition("/")[2].rpartition(".")[0] for name in self.names}
+        tables = [
+            name
+            for name in self.others
+            if name.lower().endswith(TABLE_SUFFIXES)
+            and PurePosixPath(name).stem not in stems
+            and "submission" not in name.lower()
+        ]
+        found = Annotations(self.names if table or tables else [], SUFFIXES, column)
+        if table:
+            found.read(table.name, read_text(table, MAX_TABLE_BYTES))
+            return found
+        for name in tables:
+            try:
+                found.read(name, self._table(name))
+            except InputError as error:
+                if not name.lower().endswith(".txt"):
+                    found.problems.append(str(error))
+        return found
+
+    def _table(self, name: str) -> str:
+        if self._archive is None:
+            return read_text(self._root / name, MAX_TABLE_BYTES)
+        try:
+            return self.read(name).decode("utf-8-sig")
+        except (InputError, UnicodeDecodeError) as error:
+            raise InputError(f"{name}: cannot be read as UTF-8 text: {error}.") from None
 
     def read(self, name: str) -> bytes:
         if self._archive is None:
@@ -89,17 +126,51 @@ class InputSet:
         return status.st_size, status.st_mtime_ns
 
     def truth(self, name: str) -> str | None:
-        """The label that the nearest of its folders is named after."""
-        folders = map(fold_label, reversed(PurePosixPath(name).parent.parts))
-        return next((self._labels[folder] for folder in folders if folder in self._labels), None)
+        """The label that the nearest of its folders is named after, or else the one that a table gives it."""
+        truth, tables = self._folder_truth(name), self._tables
+        if truth is None and tables and name in tables.labels and name not in tables.disputed:
+            return next((self._labels.names[at] for at in self._labels.find_or_count(tables.labels[name])), None)
+        return truth
+
+    def _folder_truth(self, name: str) -> str | None:
+        folder = name.rpartition("/")[0]
+        if folder not in self._truths:
+            found = (self._labels.names[at] for step in reversed(folder.split("/")) for at in self._labels.find(step))
+            self._truths[folder] = next(found, None)
+        return self._truths[folder]
 
     def cautions(self) -> list[str]:
-        strangers = sorted({name.rpartition("/")[0] for name in self.names if self.truth(name) is None} - {""})
-        unread = [f"{self._heic} pictures are left out, because they are {HEIC}."] if self._heic else []
-        if not strangers or not self._labels:
-            return unread
-        folders, labels = names(strangers), names(self._labels.values())
-        return [*unread, f"Pictures in {folders} are not scored: the model has no such class. Its labels: {labels}."]
+        cautions = [f"{self._heic} pictures are left out, because they are {HEIC}."] if self._heic else []
+        if not self._tables:
+            return cautions
+        given = self._tables.labels
+        unscored = [name for name in self.names if self.truth(name) is None]
+        if strangers := sorted({given.get(name) or name.rpartition("/")[0] for name in unscored} - {""}):
+            known = f"Its labels: {names(self._labels.names)}."
+            cautions.append(f"Pictures in {names(strangers)} are not scored: the model has no such class. {known}")
+        if not given and self._tables.problems:
+            cautions.append(f"No table gives the truth. {self._tables.problems[0].partition(' Give --')[0]}")
+        return cautions
+
+
+def _labels_beside(folder: Path) -> list[str]:
+    """As `train.csv` or `labels.csv` lies beside `train/`."""
+    own = folder.resolve()
+    try:
+        files = sorted(path for path in own.parent.iterdir() if path.name.lower().endswith(TABLE_SUFFIXES))
+    except OSError:
+        return []
+    part = part_named(own.name)
+    return [
+        f"../{path.name}"
+        for path in files
+        if (
+            own.name.casefold() in path.stem.casefold()
+            or _ABOUT_LABELS.search(path.stem)
+            or part_named(path.stem) is not None
+        )
+        and (part is None or part_named(path.stem) in (None, part))
+    ]
 
 
 def is_input(name: str, suffixes: tuple[str, ...] = SUFFIXES) -> bool:

@@ -92,6 +92,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     # Empty for a model that is no classifier. It has no exits, and answers with its output tensors.
     labels: tuple[str, ...] = ()
+    # Empty, or another name for each label, which class folders may have.
+    label_ids: tuple[str, ...] = ()
     # How a picture becomes the first input; None for a model that takes no pictures.
     preprocess: Preprocess | None = None
     # What a model with no labels takes. A classifier takes one tensor, PICTURE_INPUT.
@@ -109,6 +111,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError(f"{len(self.stages)} stages need {len(self.stages) - 1} thresholds")
         if self.labels and not (self.preprocess and self.stages[-1].logits):
             raise ValueError("a classifier needs preprocess, and logits in its last stage")
+        if len(self.label_ids) not in (0, len(self.labels)):
+            raise ValueError("label_ids needs one id for each label")
         if not self.labels and not (self.inputs and EXAMPLE in (self.files or [EXAMPLE])):
             raise ValueError(f"a model with no labels needs inputs and {EXAMPLE}")
 

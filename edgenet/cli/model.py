@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from edgenet.cli import options as o
 from edgenet.cli.output import print_facts, print_json
-from edgenet.errors import EdgenetError, InputError, needing
+from edgenet.errors import EdgenetError, InputError, names, needing
 
 app = typer.Typer(no_args_is_help=True, help="Make, cut and score bundles.")
 
@@ -16,12 +16,49 @@ Std = Annotated[str | None, Option(metavar="R,G,B", help="What each pixel is the
 PixelMax = Annotated[int | None, Option(metavar="1|255", help="What white is before --mean and --std. Default: 1.")]
 Channels = Annotated[str | None, Option(metavar="rgb|bgr|gray", help="The channel order that the model takes.")]
 Resize = Annotated[str | None, Option(metavar="stretch|crop", help="How a picture is fitted to the size.")]
+Labels = Annotated[str | None, Option(metavar="FILE|A,B", help="Class names, in the outputs' order.")]
+Scores = Annotated[str | None, Option(metavar="OUTPUT", help="Of several ONNX outputs, the one with the class scores.")]
 
 
 def _picture_options(**given: Any) -> dict[str, Any]:
     for key in ("mean", "std"):
         given[key] = given[key] and given[key].strip("[]()").replace(",", " ").split()
     return {key: value for key, value in given.items() if value is not None}
+
+
+@app.command("import")
+def import_model(
+    file: Annotated[Path, Argument(metavar="FILE", help="An ONNX classifier.")],
+    out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to make.")],
+    labels: Labels = None,
+    scores: Scores = None,
+    stages: Annotated[int, Option(min=1, max=64, metavar="N", help="Stages of about equal compute.")] = 1,
+    size: Size = None,
+    mean: Mean = None,
+    std: Std = None,
+    pixel_max: PixelMax = None,
+    channels: Channels = None,
+    resize: Resize = None,
+    as_json: o.Json = False,
+) -> None:
+    """Make a bundle from an ONNX classifier as it is: with no training, and so with no early exits."""
+    from edgenet import tomlfile
+    from edgenet.build.data.labels import read_labels
+    from edgenet.build.data.preprocessing import PictureOptions
+
+    with needing("plan"):
+        from edgenet.build import importing
+    given = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
+    if pixel_max and not (mean or std):
+        given |= {"mean": [0], "std": [1]}
+    pictures = tomlfile.convert(given, PictureOptions, "model import")
+    bundle = importing.import_model(file, out, pictures, read_labels(labels) if labels else None, scores or "", stages)
+    manifest = bundle.manifest
+    if as_json:
+        print_json({"model": bundle.model_id, "labels": manifest.labels, **manifest.about})
+    else:
+        facts = {"Takes": str(manifest.preprocess), "Labels": names(manifest.labels)}
+        print_facts(f"Wrote {out} ({bundle.model_id}).", facts)
 
 
 @app.command()
@@ -37,7 +74,12 @@ def build(
         str | None, Option(metavar="DIR", help="Class folders, a flat folder, or torchvision:DATA_SET.")
     ] = None,
     weights: Annotated[str | None, Option(metavar="hub|none|FILE", help="Safetensors or a state dict.")] = None,
-    labels: Annotated[str | None, Option(metavar="FILE|A,B", help="Class names, in the outputs' order.")] = None,
+    labels: Labels = None,
+    annotations: Annotated[
+        str | None, Option(metavar="FILE", help="A CSV file of the pictures' labels. Default: any among the pictures.")
+    ] = None,
+    label_column: Annotated[str | None, Option(metavar="NAME", help="Its column that holds the labels.")] = None,
+    scores: Scores = None,
     method: Annotated[
         str | None, Option(metavar="frozen|joint|distill", help="Default: frozen with labels, distill without.")
     ] = None,
@@ -73,7 +115,8 @@ def build(
     options = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
     options |= {"backbone": backbone, "images": images, "weights": weights, "labels": labels, "method": method}
     options |= {"head": head, "exits": exits and exits.replace(",", " ").split(), "int8": int8, "seed": seed}
-    options |= {"max_accuracy_loss": max_accuracy_loss, "bottleneck": bottleneck}
+    options |= {"max_accuracy_loss": max_accuracy_loss, "bottleneck": bottleneck, "scores": scores}
+    options |= {"annotations": annotations, "label_column": label_column}
     loaded = load_recipe(recipe, options, settings or [])
     with needing("train"):
         from edgenet.build.pipeline import build_bundle
@@ -89,7 +132,9 @@ def build(
 
 @app.command()
 def split(
-    file: Annotated[Path, Argument(metavar="FILE", help="Any ONNX model.")],
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="An ONNX model whose inputs and outputs are tensors of numbers.")
+    ],
     list_cuts: Annotated[bool, Option("--list", help="Show each valid cut and its bytes.")] = False,
     stages: Annotated[int | None, Option(min=1, max=64, metavar="N", help="Stages of about equal compute.")] = None,
     at: Annotated[list[int] | None, Option(metavar="CUT", help="A cut's number from --list. May be repeated.")] = None,

@@ -3,8 +3,9 @@
 import contextlib
 from pathlib import Path
 
+import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto, inliner, version_converter
+from onnx import ModelProto, TensorProto, helper, inliner, numpy_helper, version_converter
 
 from edgenet.bundle.arrays import TensorSpec
 from edgenet.cut.flow import Flow
@@ -44,6 +45,8 @@ def load_model(path: Path, min_opset: int = MIN_OPSET) -> tuple[ModelProto, list
     if not model.graph.node:
         raise InputError(f"{path}: is not an ONNX model, or has no operators.")
     opset, warnings = opset_of(model), []
+    if opset < min_opset:
+        _replace_image_scalers(model)
     if opset < min_opset and (model := _converted(model, max(min_opset, 13))) and opset_of(model) < min_opset:
         raise InputError(f"{path}: has opset {opset}, and onnx cannot convert it. Export it with opset 13 to 19.")
     if opset > MAX_OPSET and (model := _converted(model, MAX_OPSET)) and opset_of(model) > MAX_OPSET:
@@ -51,6 +54,24 @@ def load_model(path: Path, min_opset: int = MIN_OPSET) -> tuple[ModelProto, list
     else:
         model.ir_version = min(model.ir_version, MAX_IR_VERSION)
     return model, warnings
+
+
+def _replace_image_scalers(model: ModelProto) -> None:
+    """Models from Core ML and Custom Vision start with this operator, which ONNX has dropped and cannot convert."""
+    graph = model.graph
+    for place, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "ImageScaler":
+            given = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+            scale, bias, scaled = (f"{node.output[0]}/{part}" for part in ("scale", "bias", "scaled"))
+            values = {scale: given.get("scale", 1), bias: np.reshape(given.get("bias", 0), (-1, 1, 1))}
+            steps = [
+                helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(value, np.float32)))
+                for name, value in values.items()
+            ]
+            steps += [helper.make_node("Mul", [node.input[0], scale], [scaled])]
+            node.CopyFrom(helper.make_node("Add", [scaled, bias], list(node.output)))
+            for step in reversed(steps):
+                graph.node.insert(place, step)
 
 
 def _converted(model: ModelProto, opset: int) -> ModelProto:

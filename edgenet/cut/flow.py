@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 
 from edgenet.errors import InputError
 
@@ -66,6 +68,13 @@ class Flow:
             for name in names:
                 found[name].append(node)
         return found
+
+    def constant(self, name: str) -> NDArray[Any] | None:
+        """The value of a weight, or of a Constant node's output."""
+        tensors = [tensor for tensor in self.model.graph.initializer if tensor.name == name]
+        if name in self.producer and (node := self.nodes[self.producer[name]]).op_type == "Constant":
+            tensors += [attribute.t for attribute in node.attribute if attribute.name == "value"]
+        return numpy_helper.to_array(tensors[0]) if tensors else None
 
     def ancestors(self, names: Iterable[str], given: Iterable[str] = ()) -> set[int]:
         """The nodes that compute these tensors from the `given` ones."""

@@ -58,6 +58,16 @@ def with_channels_last(part: Part, names: Collection[str]) -> Part:
     return Part(model, part.passes)
 
 
+def pruned(model: ModelProto) -> ModelProto:
+    """Without the operators that no output needs, and without any domain that only they were of."""
+    flow = Flow(model)
+    kept = extract(flow, sorted(flow.ancestors(flow.outputs)), flow.inputs, flow.outputs)
+    if not any(node.domain == "ai.onnx.ml" for node in kept.graph.node):
+        kept.ClearField("opset_import")
+        kept.opset_import.extend(entry for entry in model.opset_import if entry.domain != "ai.onnx.ml")
+    return kept
+
+
 def extract(flow: Flow, nodes: Sequence[int], inputs: Sequence[str], outputs: Sequence[str]) -> ModelProto:
     source = flow.model
     if untyped := [name for name in (*inputs, *outputs) if name not in flow.types]:

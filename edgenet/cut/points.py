@@ -1,7 +1,8 @@
 """Where a graph can be cut, what would cross each cut, and how much compute lies before it."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from edgenet.errors import names
 # Operators that ONNX Runtime folds into the convolution or product before them; and those that move no data.
 FUSED = frozenset({"BatchNormalization", "Relu", "Clip", "LeakyRelu", "HardSigmoid"})
 VIEWS = frozenset({"Identity", "Dropout", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Shape"})
+_LAYER = re.compile("Conv|MatMul|Gemm|Einsum")
 
 
 class Seen(NamedTuple):
@@ -55,21 +57,30 @@ class Compute:
     def _count(self, index: int) -> int:
         node = self._flow.nodes[index]
         made = sum(math.prod(self.shapes.get(name, (0,))) for name in node.output)
-        first, second = (self.shapes.get(name, (1,)) for name in [*node.input, "", ""][:2])
+        first, second, _, fourth = (self.shapes.get(name, (1,)) for name in [*node.input, "", "", "", ""][:4])
+        if node.op_type == "QLinearConv":
+            return made * math.prod(fourth[1:])
         if node.op_type in ("Conv", "ConvInteger"):
             return made * math.prod(second[1:])
         if node.op_type == "ConvTranspose":
             return math.prod(first) * math.prod(second[1:])
-        if node.op_type in ("MatMul", "MatMulInteger", "Gemm") and first:
+        if node.op_type in ("MatMul", "MatMulInteger", "Gemm", "QLinearMatMul", "QGemm") and first:
             return made * first[-1]
         return made
+
+    def has_learnt(self, tensors: Iterable[str]) -> bool:
+        """Whether a layer with weights comes before them. Until then they are the picture itself, scaled or turned."""
+        return any(_LAYER.search(self._flow.nodes[index].op_type) for index in self._flow.ancestors(tensors))
 
     def up_to(self, tensors: Iterable[str]) -> int:
         return sum(self.of_node.get(index, 0) for index in self._flow.ancestors(tensors))
 
 
-def find_cuts(flow: Flow, costs: Compute) -> list[Cut]:
-    """One between each two operators, wherever all that is alive there is tensors of numbers."""
+def find_cuts(flow: Flow, costs: Compute, unfused: Collection[str] = ()) -> list[Cut]:
+    """One between each two operators, wherever all that is alive there is tensors of numbers.
+
+    The `unfused` tensors may cross a cut even beside a quantising operator.
+    """
     needed = flow.ancestors(flow.outputs)
     order = [index for index in flow.active_nodes if index in needed]
     # What reads only the inputs goes first, so that they need not stay alive for a late look at their shape.
@@ -80,7 +91,7 @@ def find_cuts(flow: Flow, costs: Compute) -> list[Cut]:
     # Runtimes fuse DequantizeLinear, an operator and QuantizeLinear into one integer kernel.
     fused = {node.input[0] for node in flow.nodes if node.op_type == "QuantizeLinear"}
     fused |= {node.output[0] for node in flow.nodes if node.op_type == "DequantizeLinear"}
-    fused -= {*flow.inputs, *flow.outputs}
+    fused -= {*flow.inputs, *flow.outputs, *unfused}
     total, done = max(1, sum(costs.of_node[index] for index in order)), 0
     alive, cuts = list(flow.inputs), []
     for place, index in enumerate(order[:-1]):

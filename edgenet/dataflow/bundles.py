@@ -36,7 +36,7 @@ def add_bundle(graph: Graph, keys: BundleKeys) -> None:
     thresholds = given if isinstance(given, list) else [given] * early
     if len(thresholds) not in (early, early + 1):
         raise InputError(f"bundle.threshold has {len(thresholds)} values, but the model has {early} early exits.")
-    graph.actor("camera", _camera, args={"keys": keys, "labels": labels})
+    graph.actor("camera", _camera, args={"keys": keys, "labels": labels, "ids": bundle.manifest.label_ids})
     previous = "camera.token"
     for stage in range(bundle.stage_count):
         gate, switch, layers, select = (f"{role}{stage}" for role in ("gate", "switch", "layers", "select"))
@@ -55,9 +55,9 @@ def add_bundle(graph: Graph, keys: BundleKeys) -> None:
     graph.edge(previous, "answers.token")
 
 
-def _camera(keys: BundleKeys, labels: tuple[str, ...]) -> Iterator[Token]:
+def _camera(keys: BundleKeys, labels: tuple[str, ...], ids: tuple[str, ...]) -> Iterator[Token]:
     """Each picture once, or at a rate for ever."""
-    inputs, start = InputSet(Path(keys.inputs or DEMO_IMAGES), labels, tensors=not labels), time.monotonic()
+    inputs, start = InputSet(Path(keys.inputs or DEMO_IMAGES), labels, not labels, ids), time.monotonic()
     for number, name in enumerate(itertools.cycle(inputs.names) if keys.rate else inputs.names):
         time.sleep(max(0.0, start + number / keys.rate - time.monotonic()) if keys.rate else 0)
         token = {"input": printable(name), "truth": inputs.truth(name), "verdict": None, "detail": None}

@@ -1,26 +1,24 @@
 """A torchvision or timm network by name, with hub weights, the user's own, or none."""
 
 import contextlib
-import pickle
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import timm
+import timm.data
 import torch
 import torchvision
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from edgenet.build.backbones.checkpoints import read_checkpoint
+from edgenet.build.data.labels import Labels
 from edgenet.build.data.preprocessing import IMAGENET
 from edgenet.build.recipe import Recipe
 from edgenet.errors import EdgenetError, InputError, names, suggest
 from edgenet.files import expanded
-
-State = dict[str, Tensor]
 
 
 @dataclass
@@ -28,7 +26,7 @@ class TorchBackbone:
     network: nn.Module
     # The fields of `Preprocess` that its publisher gives.
     published: dict[str, Any]
-    labels: list[str] = field(default_factory=list)
+    labels: Labels
     # False if its weights were loaded without their head.
     has_own_head: bool = True
 
@@ -40,7 +38,9 @@ class TorchBackbone:
             shape = " x ".join(map(str, images.shape[1:]))
             raise InputError(f"The backbone does not take pictures of {shape}: {error}. See --size.") from None
         if not isinstance(scores, Tensor) or scores.ndim != 2:
-            raise InputError("The backbone is no classifier. `edgenet model split` takes any model as an ONNX file.")
+            raise InputError(
+                "The backbone is no classifier. Export it to ONNX, and `edgenet model split` gives its tensors."
+            )
         return scores
 
     def renew_head(self, classes: int) -> None:
@@ -109,9 +109,8 @@ def _from_timm(name: str, recipe: Recipe, pretrained: bool) -> TorchBackbone:
     published = {"mean": about.mean, "std": about.std, "height": about.input_size[1], "width": about.input_size[2]}
     published |= {"resize": "crop", "crop_fraction": min(1.0, about.crop_pct), "interpolation": about.interpolation}
     is_imagenet = pretrained and about.num_classes == 1000
-    labels = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"] if is_imagenet else []
     return TorchBackbone(
-        network, published, list(labels), not pretrained or bool(network.num_classes == about.num_classes)
+        network, published, _imagenet(is_imagenet), not pretrained or bool(network.num_classes == about.num_classes)
     )
 
 
@@ -127,7 +126,14 @@ def _from_torchvision(name: str, recipe: Recipe, pretrained: bool) -> TorchBackb
     side = about.crop_size[0]
     published = IMAGENET | {"mean": about.mean, "std": about.std, "height": side, "width": side, "resize": "crop"}
     published |= {"crop_fraction": min(1.0, side / about.resize_size[0]), "interpolation": about.interpolation.value}
-    return TorchBackbone(network, published, list(weights.meta["categories"]) if pretrained else [])
+    return TorchBackbone(network, published, _imagenet(pretrained))
+
+
+def _imagenet(is_wanted: bool) -> Labels:
+    if not is_wanted:
+        return Labels([], [])
+    categories = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
+    return Labels(list(categories), list(timm.data.ImageNetInfo().label_names()))  # type: ignore[attr-defined,no-untyped-call]
 
 
 def _classifier(network: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
@@ -135,7 +141,7 @@ def _classifier(network: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
 
 
 def _load_own(backbone: TorchBackbone, path: Path, title: str) -> None:
-    state = _read_state(path)
+    state = read_checkpoint(path)
     first = next(iter(backbone.network.state_dict()))
     # DataParallel, torch.compile and Lightning each put a prefix on every name.
     prefix = min((key.removesuffix(first) for key in state if f".{key}".endswith(f".{first}")), key=len, default="")
@@ -158,21 +164,3 @@ def _load_own(backbone: TorchBackbone, path: Path, title: str) -> None:
     if faults:
         raise InputError(f"--weights {path}: does not fit {title}: {names(faults, 3)}.")
     backbone.network.load_state_dict(state, strict=False)
-
-
-def _read_state(path: Path) -> State:
-    if not path.is_file():
-        raise InputError(f"--weights {path}: is not a file. Give one, or `hub` or `none`.")
-    try:
-        is_safetensors = path.suffix.lower() == ".safetensors"
-        saved: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, KeyError, IndexError):
-        saved = None
-    for key in ("state_dict", "model_state_dict", "model"):
-        saved = saved.get(key, saved) if isinstance(saved, dict) else None
-    if not saved or not isinstance(saved, dict) or not all(isinstance(value, Tensor) for value in saved.values()):
-        raise InputError(
-            f"--weights {path}: is neither safetensors nor a plain state dict. A pickled model could run code, "
-            "so it is not loaded. Save it with torch.save(model.state_dict(), FILE)."
-        )
-    return saved

@@ -1,76 +1,99 @@
 """A user's ONNX classifier, brought to the form of an exported one: a float picture in, one row of logits out."""
 
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto
 
-from edgenet.build.backbones.survey import session_of
-from edgenet.build.data.preprocessing import IMAGENET, declared_by
+from edgenet.build.backbones.metadata import Metadata
+from edgenet.build.backbones.picture_input import PictureInput
+from edgenet.build.backbones.scores import giving_logits, giving_numbers
+from edgenet.build.data.labels import Labels
+from edgenet.build.data.preprocessing import IMAGENET, PictureOptions
+from edgenet.build.progress import Notes, say
+from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import PICTURE_INPUT
+from edgenet.bundle.pictures import Preprocess
 from edgenet.cut.files import input_specs, load_model
 from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX, Graft, rename
-from edgenet.engine.sessions import RunFailed
-from edgenet.errors import InputError
+from edgenet.cut.precision import widen
+from edgenet.errors import InputError, names
 
-SCORES = f"{PREFIX}scores"
 # The first with a scale for each channel, which int8 needs.
 MIN_OPSET = 13
 
-_OTHERWISE = "`edgenet model split` takes any model."
+# What the user is told that a field of `Preprocess` is, and the option that overrides it.
+_TOLD = {
+    "height": ("size", "size"),
+    "channels": ("channel order", "channels"),
+    "mean": ("pixel range", "normalises"),
+    "resize": ("resizing", "resize"),
+}
 
 
+@dataclass(frozen=True)
 class OnnxClassifier:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._model, self.warnings = load_model(path, MIN_OPSET)
-        specs = input_specs(Flow(self._model))
-        fixed = declared_by(specs[0]) if len(specs) == 1 else None
-        if fixed is None or specs[0].dtype not in ("float32", "float16", "uint8"):
-            raise InputError(f"{path}: takes {'; '.join(map(str, specs))}, which is not one picture. {_OTHERWISE}")
-        self.fixed, self.takes_bytes = fixed, specs[0].dtype == "uint8"
-        self.assumed: dict[str, Any] = {"mean": (0.0,), "std": (1 / 255,)} if self.takes_bytes else dict(IMAGENET)
-        self._take_floats(specs[0].name)
+    model: ModelProto
+    preprocess: Preprocess
+    classes: int
+    # Those that its files give, if they are as many as its classes; and which file.
+    labels: Labels
+    labels_source: str
+    # For each source, what was taken from it about pictures.
+    taken: dict[str, list[str]]
 
-    def _take_floats(self, name: str) -> None:
-        graph = self._model.graph
-        declared = next(tensor for tensor in graph.input if tensor.name == name)
-        kind = declared.type.tensor_type.elem_type
-        if kind == TensorProto.FLOAT:
-            rename(graph, name, PICTURE_INPUT)
-            return
-        rename(graph, name, cast := f"{PREFIX}cast")
-        declared.name, declared.type.tensor_type.elem_type = PICTURE_INPUT, TensorProto.FLOAT
-        graph.node.insert(0, helper.make_node("Cast", [f"{PREFIX}whole"], [cast], to=kind))
-        graph.node.insert(
-            0, helper.make_node("Round" if self.takes_bytes else "Identity", [PICTURE_INPUT], [f"{PREFIX}whole"])
+
+def open_classifier(path: Path, options: PictureOptions, scores: str, label_count: int, notes: Notes) -> OnnxClassifier:
+    """`scores` names the output to use, and `label_count` is how many labels the user gave. Either may be empty."""
+    model, warnings = load_model(path, MIN_OPSET)
+    for text in warnings:
+        notes.warn(text)
+    try:
+        return _opened(model, Metadata(model, path, notes), options, scores, label_count, notes)
+    except InputError as error:
+        text = str(error)
+        raise InputError(f"{path}: {text}{'.' * (text[-1] not in '.?')}") from None
+
+
+def _opened(
+    model: ModelProto, metadata: Metadata, options: PictureOptions, scores: str, label_count: int, notes: Notes
+) -> OnnxClassifier:
+    if metadata.task in ("detect", "segment", "pose", "obb"):
+        remedy = "`edgenet model split` makes a bundle that gives its tensors"
+        raise InputError(f"is no classifier: its metadata gives its task as {metadata.task}. {remedy}")
+    widen(model.graph)
+    model = giving_numbers(model)
+    specs = input_specs(Flow(model))
+    if len(specs) > 1 or not (picture := PictureInput(model, specs[0])).forms:
+        raise InputError(
+            f"takes {'; '.join(map(str, specs))}, which is not one grey or colour picture. "
+            "`edgenet model split` makes a bundle that takes those as .npz files"
         )
-
-    def with_logits(self, example: NDArray[np.float32]) -> tuple[ModelProto, int]:
-        """The model, and how many classes it has."""
-        try:
-            outputs = session_of(self._model).run({PICTURE_INPUT: example})
-        except RunFailed as error:
-            raise InputError(f"{self._path}: does not run on a picture of {list(example.shape)}: {error}.") from None
-        rows = {
-            name: value
-            for name, value in outputs.items()
-            if isinstance(value, np.ndarray)
-            and value.dtype.kind == "f"
-            and value.ndim > 1
-            and 1 < value.size == max(value.shape)
-        }
-        if len(rows) != 1:
-            raise InputError(
-                f"{self._path}: has {len(rows)} outputs that are a row of class scores, not one. {_OTHERWISE}"
-            )
-        ((name, row),) = rows.items()
-        graft = Graft(self._model)
-        name = graft.add("Cast", name, to=TensorProto.FLOAT) if row.dtype != np.float32 else name
-        # A second softmax on top of the model's own would leave no answer confident.
-        if row.min() >= 0 and abs(row.sum(dtype=np.float64) - 1) < 0.01:
-            name = graft.add("Log", graft.add("Max", name, graft.constant(1e-30)))
-        return graft.giving([graft.add("Flatten", name, output=SCORES)]), row.size
+    defaults = dict(metadata.fields)
+    if defaults.get("channels") == "bgr":  # Defaults are in RGB order.
+        defaults |= {key: defaults[key][::-1] for key in defaults.keys() & {"mean", "std"}}
+    if "mean" not in defaults:
+        defaults |= picture.scaling or IMAGENET
+    model, preprocess = picture.adapted(options, defaults, PICTURE_INPUT)
+    if not ("mean" in metadata.fields or picture.scaling or options.normalises):
+        notes.warn("The ONNX file does not say how to scale pixels. Assuming ImageNet's --mean and --std.")
+    example = {PICTURE_INPUT: preprocess.tensor(np.full((preprocess.height, preprocess.width, 3), 128, np.uint8))}
+    counts = [label_count] if label_count else [len(labels.names) for labels, _ in metadata.labels]
+    model, classes = giving_logits(model, example, scores, counts, notes)
+    taken = defaultdict(list)
+    for key, (words, option) in _TOLD.items():
+        if (
+            key in metadata.sources
+            and not getattr(options, option)
+            and not (key == "height" and key in picture.forms[0])
+        ):
+            taken[metadata.sources[key]].append(words)
+    for source, what in taken.items():
+        say(f"From {source}: {names(what)}")
+    fitting = [(labels, source) for labels, source in metadata.labels if len(labels.names) == classes]
+    if metadata.labels and not (fitting or label_count):
+        labels, source = metadata.labels[0]
+        notes.warn(printable(f"Not using the {len(labels.names)} labels in {source}: the model has {classes} classes."))
+    return OnnxClassifier(model, preprocess, classes, *(fitting or [(Labels([], []), "")])[0], dict(taken))

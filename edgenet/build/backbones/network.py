@@ -87,8 +87,7 @@ class Stages:
 
     @property
     def int8(self) -> list[int]:
-        weights = [part.model.graph.initializer for part in self.parts]
-        return [index for index, own in enumerate(weights) if any(one.data_type == TensorProto.INT8 for one in own)]
+        return [index for index, part in enumerate(self.parts) if is_quantised(part.model)]
 
     def steps(self) -> list[Step]:
         return [step_of(part.model) for part in self.parts]
@@ -115,10 +114,19 @@ def exit_costs(network: Network, stopwatch: Stopwatch) -> tuple[list[float], lis
     return [ms / whole_ms for ms in accumulate(times[::2])], [ms / whole_ms for ms in (*times[1::2], 0.0)]
 
 
-def require_close(got: Sequence[NDArray[np.float32]], expected: Sequence[NDArray[np.float32]], what: str) -> None:
+def is_quantised(model: ModelProto) -> bool:
+    """Whether any layer's weights are in 8 bits, or are made so when it runs."""
+    graph, kinds = model.graph, (TensorProto.INT8, TensorProto.UINT8)
+    rounded = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+    return any(len(one.dims) > 1 and (one.data_type in kinds or one.name in rounded) for one in graph.initializer)
+
+
+def require_close(
+    got: Sequence[NDArray[np.float32]], expected: Sequence[NDArray[np.float32]], what: str, share: float = 0.005
+) -> None:
     for index, (one, other) in enumerate(zip(got, expected, strict=True)):
         gap, scale = float(np.abs(one - other).max()), float(np.abs(other).max())
-        if not gap <= 1e-4 + 0.005 * scale:
+        if not gap <= 1e-4 + share * scale:
             raise EdgenetError(
                 f"{what} do not match the source model: output {index} is off by {gap:.3g} in {scale:.3g}."
             )

@@ -6,9 +6,9 @@ from onnx import ModelProto
 
 from edgenet.build.backbones.catalogue import TorchBackbone
 from edgenet.build.backbones.chain import labels_given, run_all, step_of
-from edgenet.build.backbones.classifier import SCORES
 from edgenet.build.backbones.export import export
 from edgenet.build.backbones.network import CHECKED_PICTURES, require_close
+from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.tapped import Tapped
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.progress import Notes, say

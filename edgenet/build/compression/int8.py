@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from edgenet.build.backbones.chain import run_all, step_of
-from edgenet.build.backbones.classifier import SCORES
 from edgenet.build.backbones.network import Network
+from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.survey import with_outputs
 from edgenet.build.compression.equalisation import equalise
 from edgenet.build.compression.layers import Activation

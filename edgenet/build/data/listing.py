@@ -1,29 +1,33 @@
 """Which pictures a build has: each one's class, if any, and whether its owner set it aside for validation or test."""
 
+import functools
 import inspect
 import re
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torchvision
 
-from edgenet.build.progress import Notes
+from edgenet.build.progress import Notes, say
 from edgenet.build.recipe import DATA_SET, Recipe
 from edgenet.build.work import fingerprint
-from edgenet.bundle.inputs import InputSet, fold_label, printable
+from edgenet.bundle.annotations import Annotations
+from edgenet.bundle.inputs import InputSet, printable
+from edgenet.bundle.labels import fold_label, plain_number
 from edgenet.bundle.pictures import Picture
-from edgenet.errors import EdgenetError, InputError, suggest
+from edgenet.bundle.splits import TEST, TRAIN, read_layout
+from edgenet.errors import EdgenetError, InputError, names, suggest
+from edgenet.files import expanded
 
-TRAIN, VALIDATION, TEST = range(3)
 NO_CLASS = -1
 
-# As in train, Training_Set, seg_train or "test data".
-_PART = re.compile(
-    r"(?:\w+_)?(?:(train(?:ing)?)|(val|valid|validation|eval|dev)|test(?:ing)?)(?:[ _-]?(?:set|data|images))?"
-)
+# Files of these kinds among the pictures may hold labels.
+_DATA = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".xml", ".xls", ".xlsx", ".ods", ".mat", ".parquet")
+_NOT_LABELS = re.compile(r"(?i)readme|licen[cs]e|notes|submission")
+_BATCHES = r"(?i)image|img|part|batch|fold|shard|chunk"
 
 
 @dataclass(frozen=True)
@@ -41,52 +45,83 @@ class Listing:
 def list_pictures(recipe: Recipe, notes: Notes) -> Listing:
     if recipe.images.lower().startswith(DATA_SET):
         return _data_set(recipe.images[len(DATA_SET) :], recipe)
-    return _folder(InputSet(Path(recipe.images)), notes)
+    return _folder(InputSet(Path(recipe.images)), recipe, notes)
 
 
-def _part(folder: str) -> int | None:
-    match = _PART.fullmatch(folder.lower())
-    return match and (TRAIN if match[1] else VALIDATION if match[2] else TEST)
-
-
-def _folder(inputs: InputSet, notes: Notes) -> Listing:
-    names = inputs.names
-    # Folders that hold everything, as the top of an archive does, say nothing.
-    depth = 0
-    while names[0].count("/") > depth and len({name.split("/")[depth] for name in names}) == 1:
-        depth += 1
-    inside: dict[str, set[str]] = defaultdict(set)
-    for name in names:
-        if steps := name.split("/")[depth:-1]:
-            inside[steps[0]].update(steps[1:2])
-    part_of = {top: part for top in inside if (part := _part(top)) is not None}
-    # With no `val` or `test` beside it, `train` is a class like `car`, unless only it has folders of its own.
-    is_alone = len(inside) < 3 and all(len(inside[top]) > 1 if top in part_of else not inside[top] for top in inside)
-    is_split = TRAIN in part_of.values() and (len(set(part_of.values())) > 1 or is_alone)
-    if is_split:
-        if others := sorted(inside.keys() - part_of.keys()):
-            notes.warn(f"Skipped {printable(', '.join(others[:20]))}: only train, val and test folders count here.")
-        names = [name for name in names if name.count("/") > depth and name.split("/")[depth] in part_of]
-    elif len(inside) > 1 and len(shared := set.intersection(*inside.values())) > 1:
-        example = printable(f"{min(inside)}, and not those inside them, such as {min(shared)}")
-        notes.warn(f"The classes are taken to be the top folders, such as {example}. If not, name them train and test.")
-    parts, folders = [], []
-    for name in names:
-        steps = name.split("/")[depth:-1]
-        parts.append(part_of[steps.pop(0)] if is_split else TRAIN)
-        folders.append(steps[0] if steps else "")
-    spelling = {fold_label(folder): folder for folder, part in zip(folders, parts, strict=True) if part == TRAIN}
-    # Sorted as torchvision's ImageFolder sorts them, which is the order of most trained heads.
-    classes = sorted(filter(None, spelling.values()))
-    classes = classes if len(classes) > 1 else []
-    index = {fold_label(folder): place for place, folder in enumerate(classes)}
+def _folder(inputs: InputSet, recipe: Recipe, notes: Notes) -> Listing:
+    layout = read_layout(inputs.names)
+    tables = inputs.annotations(expanded(recipe.annotations) if recipe.annotations else None, recipe.label_column)
+    labels, parts = layout.folders, layout.parts
+    classes = _classes(labels, parts)
+    if _goes_by_tables(tables, classes, recipe, notes):
+        say(printable(f"Labels: from {names(f'{table} ({where})' for table, where in tables.sources.items())}"))
+        if disputed := sorted(tables.disputed):
+            notes.warn(printable(f"Skipped {len(disputed)} pictures with several labels: {names(disputed, 3)}."))
+        labels = {name: label for name, label in tables.labels.items() if name not in tables.disputed}
+        if not layout.is_split and TRAIN in tables.parts.values():
+            parts = parts | tables.parts
+        classes = _classes(labels, parts, tables.order, numbers_count=True)
+    else:
+        for text in layout.warnings:
+            notes.warn(printable(text))
+        # A table often labels the one part that has no class folders.
+        labels = {name: folder or tables.labels.get(name, "") for name, folder in labels.items()}
+    if not classes and recipe.method == "auto":
+        _warn_of_unread_labels(inputs, notes)
+    pictures, index = list(parts), {_key(name): place for place, name in enumerate(classes)}
+    truth = [index.get(_key(labels.get(name, "")), NO_CLASS) for name in pictures]
     return Listing(
         classes,
-        parts,
-        read=lambda at: (inputs.read(names[at]), index.get(fold_label(folders[at]), NO_CLASS)),
-        name=names.__getitem__,
-        key=fingerprint([(ascii(name), inputs.stamp(name)) for name in names]),
+        list(parts.values()),
+        read=lambda at: (inputs.read(pictures[at]), truth[at]),
+        name=pictures.__getitem__,
+        key=fingerprint([(ascii(name), inputs.stamp(name), parts[name]) for name in pictures], truth),
     )
+
+
+@functools.lru_cache(65_536)
+def _key(label: str) -> str:
+    return plain_number(fold_label(label))
+
+
+def _classes(
+    labels: Mapping[str, str], parts: Mapping[str, int], order: Sequence[str] = (), numbers_count: bool = False
+) -> list[str]:
+    """Those of the training pictures, sorted as torchvision's ImageFolder does, and so as most trained heads are."""
+    spelling = {_key(label): label for name, label in labels.items() if label and parts.get(name) == TRAIN}
+    classes = [label for label in order if _key(label) in spelling] or sorted(spelling.values())
+    if numbers_count and not order and all(map(str.isdecimal, classes)):
+        classes.sort(key=len)
+    return classes if len(classes) > 1 else []
+
+
+def _goes_by_tables(tables: Annotations, folders: list[str], recipe: Recipe, notes: Notes) -> bool:
+    """Class folders win, unless the user names a table or the folders are only numbered, as `images_001` is."""
+    is_asked, has_labels = bool(recipe.annotations or recipe.label_column), len(set(tables.labels.values())) > 1
+    if not has_labels and (is_asked or (tables.problems and not folders and recipe.method != "distill")):
+        table = recipe.annotations or f"No table in {recipe.images}"
+        problem = f"{table} gives {'no ' * bool(recipe.annotations)}labels to these pictures."
+        otherwise = "" if is_asked else " To learn without labels, give --method distill."
+        raise InputError(printable(next(iter(tables.problems), problem)) + otherwise)
+    stems = {re.sub(r"\d+", "", folder) for folder in folders}
+    is_used = has_labels and (is_asked or not folders or (len(stems) == 1 and bool(re.search(_BATCHES, min(stems)))))
+    for problem in tables.problems if is_used else ():
+        notes.warn(printable(f"Not read: {problem}"))
+    if has_labels and not is_used and len(set(map(_key, tables.labels.values()))) != len(folders):
+        table = printable(next(iter(tables.sources)))
+        notes.warn(f"The classes are taken from the folders, but {table} has others. To use those, give --annotations.")
+    return is_used
+
+
+def _warn_of_unread_labels(inputs: InputSet, notes: Notes) -> None:
+    remedy = "Labels are read from class folders, or from a CSV file with a picture's name and its label in each row."
+    unread = [name for name in inputs.others if name.lower().endswith(_DATA) and not _NOT_LABELS.search(name)]
+    starts = Counter(re.split(r"[\W_]*\d", name.rpartition("/")[2])[0] for name in inputs.names)
+    if unread:
+        notes.warn(printable(f"Learning without labels, because none could be read from {names(unread, 3)}. {remedy}"))
+    elif 1 < len(starts) <= len(inputs.names) / 5 and all(len(start) > 2 for start in starts):
+        found = f"though the pictures' names start with {names(starts, 3)}"
+        notes.warn(printable(f"Learning without labels, {found}. {remedy}"))
 
 
 def _data_set(name: str, recipe: Recipe) -> Listing:

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edgenet.build.data.listing import NO_CLASS, TEST, TRAIN, VALIDATION, Listing
+from edgenet.build.data.listing import NO_CLASS, Listing
 from edgenet.build.data.rows import Rows, resume
 from edgenet.build.progress import Notes, say, track
 from edgenet.build.work import fingerprint
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.pictures import Preprocess
+from edgenet.bundle.splits import TEST, TRAIN, VALIDATION
 from edgenet.errors import InputError
 
 MAX_VALIDATION = 5000

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from edgenet.bundle.arrays import TensorSpec
 from edgenet.bundle.pictures import Channels, Interpolation, Preprocess, Resize, Side
 from edgenet.errors import InputError
 
@@ -27,17 +26,6 @@ class PictureOptions(Struct, frozen=True, kw_only=True):
         return bool(self.mean or self.std or self.pixel_max != 1)
 
 
-def declared_by(spec: TensorSpec) -> dict[str, Any] | None:
-    """The fields of `Preprocess` that an input's shape fixes; None if it is no picture."""
-    if len(spec.shape) != 4 or spec.shape[0] not in (None, 1):
-        return None
-    for layout, depth, sides in (("nchw", spec.shape[1], spec.shape[2:]), ("nhwc", spec.shape[3], spec.shape[1:3])):
-        if depth in (1, 3):
-            fixed = {key: side for key, side in zip(("height", "width"), sides, strict=True) if side}
-            return {"layout": layout, "channels": "gray" if depth == 1 else "rgb", **fixed}
-    return None
-
-
 def resolve(options: PictureOptions, defaults: dict[str, Any], fixed: dict[str, Any]) -> Preprocess:
     """`fixed` is what the model's input shape leaves no choice about."""
     given = {
@@ -56,6 +44,8 @@ def resolve(options: PictureOptions, defaults: dict[str, Any], fixed: dict[str, 
     if options.size:
         given |= {"height": options.size, "width": options.size}
     fields = defaults | fixed | given
+    if (defaults.get("channels"), fields.get("channels"), options.channels) == ("bgr", "rgb", None):
+        fields["channels"] = "bgr"  # A shape tells only that there are three.
     if "height" not in fields or "width" not in fields:
         raise InputError("The model does not say how large its pictures are. Give --size.")
     if any(fields[key] != fixed.get(key, fields[key]) for key in ("height", "width")):

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from edgenet.build.backbones.chain import Columns, run_all, step_of
-from edgenet.build.backbones.classifier import SCORES
 from edgenet.build.backbones.network import OWN_HEAD, ExitNetwork, Network, exit_costs
+from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.survey import with_outputs
 from edgenet.build.backbones.timing import Stopwatch
 from edgenet.build.compression.int8 import CALIBRATION_PICTURES

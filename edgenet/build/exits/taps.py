@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import TensorProto
 
 from edgenet.build.compression.layers import Activation, add_conv, as_float
 from edgenet.build.recipe import Heads
 from edgenet.bundle.manifest import Scale
 from edgenet.cut.flow import Flow
 from edgenet.cut.graft import TO_NCHW, Graft
-from edgenet.cut.points import Compute, find_cuts
+from edgenet.cut.points import Compute, Cut, find_cuts
 from edgenet.errors import InputError, suggest
 
 # The shares of the backbone's time near which exits are tried. They crowd at the start, which every picture pays for.
@@ -19,11 +20,15 @@ CANDIDATE_DEPTHS = (0.06, 0.14, 0.24, 0.35, 0.47, 0.59, 0.72, 0.86)
 # The most values that a head reads from one tap: into a fully connected layer, and into convolutions.
 MAX_FLAT_FEATURES, MAX_MAP_FEATURES = 4096, 16_384
 
+_LEVELS = (np.uint8, np.int8)
+
 
 @dataclass(frozen=True)
 class Tap:
     tensor: str
     shape: tuple[int, ...]
+    # In a backbone that came quantised. A head standardises its features, so it needs no scale for them.
+    holds_levels: bool = False
 
 
 def has_channels_last(shape: Sequence[int]) -> bool:
@@ -52,13 +57,23 @@ def pooling(sides: Sequence[int], grid: int) -> tuple[tuple[int, int], tuple[int
 
 def find_taps(flow: Flow, costs: Compute, named: Sequence[str]) -> list[Tap]:
     """The named tensors, or else every place for an exit; and after them the backbone's last feature map."""
-    usable = {}
-    for cut in find_cuts(flow, costs):
-        floats = [name for name in cut.tensors if costs.seen[name].dtype.kind == "f"]
-        if len(floats) == 1 and not cut.carries_input and cut.compute > 0.001 and _is_map(costs, floats[0]):
-            usable[floats[0]] = cut
+    # Where only the layers' inputs are quantised, as for TensorRT, a block's float output is there in any case.
+    unfused = [
+        name for name, nodes in flow.readers().items() if len({node.op_type == "QuantizeLinear" for node in nodes}) > 1
+    ]
+    usable: dict[str, Cut] = {}
+    for cut in find_cuts(flow, costs, unfused):
+        carried = [
+            name for name in cut.tensors if costs.seen[name].dtype.kind == "f" or costs.seen[name].dtype in _LEVELS
+        ]
+        is_one_map = len(carried) == 1 and not cut.carries_input and _is_map(costs, carried[0])
+        if is_one_map and cut.compute > 0.001 and (usable or costs.has_learnt(carried)):
+            usable[carried[0]] = cut
     if not usable:
-        raise InputError("The backbone has no place for an exit: nowhere does all of it pass through one feature map.")
+        raise InputError(
+            "The backbone has no place for an exit: nowhere does all of it pass through one feature map. "
+            "`edgenet model import` makes a bundle with no early exits."
+        )
     *early, last = usable
     for name in named:
         if name not in costs.seen or not _is_map(costs, name, may_be_one_cell=True):
@@ -70,7 +85,7 @@ def find_taps(flow: Flow, costs: Compute, named: Sequence[str]) -> list[Tap]:
         if usable[after].compute - usable[name].compute > 0.004
     ]
     names = sorted(dict.fromkeys([*named, last]), key=lambda name: costs.up_to([name]))
-    return [Tap(name, costs.seen[name].shape) for name in names]
+    return [Tap(name, costs.seen[name].shape, costs.seen[name].dtype in _LEVELS) for name in names]
 
 
 def candidates(taps: Sequence[Tap], depths: Sequence[float]) -> list[Tap]:
@@ -82,13 +97,15 @@ def candidates(taps: Sequence[Tap], depths: Sequence[float]) -> list[Tap]:
 
 def _is_map(costs: Compute, name: str, may_be_one_cell: bool = False) -> bool:
     seen = costs.seen[name]
-    is_batch = seen.dtype == np.float32 and len(seen.shape) in (3, 4) and seen.shape[0] == 1
+    is_batch = seen.dtype in (np.float32, *_LEVELS) and len(seen.shape) in (3, 4) and seen.shape[0] == 1
     return is_batch and (may_be_one_cell or seen.size > max(seen.shape))
 
 
 def add_features(graft: Graft, tap: Tap, source: Activation, design: Heads, output: Scale | None = None) -> Activation:
     """The tap, pooled to a small map. A quantised feature map stays quantised if it is given an `output` scale."""
     shape = tap.shape
+    if tap.holds_levels:
+        source = Activation(graft.add("Cast", source.name, to=TensorProto.FLOAT))
     if len(shape) == 3:
         return Activation(_of_sequence(graft, as_float(graft, source), shape[2]))
     if has_channels_last(shape):

@@ -25,7 +25,14 @@ class Arrival(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, feed: Feed, labels: Sequence[str], sources: Sequence[str], skipped: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        feed: Feed,
+        labels: Sequence[str],
+        sources: Sequence[str],
+        skipped: Sequence[str] = (),
+        ids: Sequence[str] = (),
+    ) -> None:
         """Checks the whole feed before anything runs. A trace's rows for the `skipped` sources are left out."""
         if feed.rate is not None and feed.trace:
             raise InputError("--rate and --trace both set the arrival times. Give one of them.")
@@ -34,7 +41,7 @@ class Schedule:
         elif feed.arrivals != "poisson":
             raise InputError("--arrivals needs --rate.")
         self.feed, self.sources = feed, list(sources)
-        self.inputs = InputSet(DEMO_IMAGES if feed.inputs is None else Path(feed.inputs), labels, tensors=not labels)
+        self.inputs = InputSet(DEMO_IMAGES if feed.inputs is None else Path(feed.inputs), labels, not labels, ids)
         self._nodes = _Spellings([*sources, *skipped], "source")
         self._pictures = _Spellings(self.inputs.names if feed.trace else [], f"picture in {self.inputs.path}")
         self._count = feed.count if feed.count or feed.trace else len(self.inputs.names)
@@ -77,9 +84,10 @@ class Schedule:
 def schedule_at(node: str | None, topology: Topology, bundle: Bundle, feed: Feed) -> Schedule:
     """For one source or, with None, for all."""
     if node is None:
-        return Schedule(feed, bundle.manifest.labels, topology.sources)
+        return Schedule(feed, bundle.manifest.labels, topology.sources, ids=bundle.manifest.label_ids)
     topology.require_source(node)
-    schedule = Schedule(feed, bundle.manifest.labels, [node], [name for name in topology.sources if name != node])
+    others = [name for name in topology.sources if name != node]
+    schedule = Schedule(feed, bundle.manifest.labels, [node], others, bundle.manifest.label_ids)
     if not schedule.total:
         raise InputError(f"{feed.trace}: has no arrival for {node}.")
     return schedule

@@ -1,0 +1,61 @@
+"""Reads the weights in a checkpoint, and runs none of the code that a pickle may name."""
+
+import pickle
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from edgenet.build.progress import say
+from edgenet.errors import InputError
+
+# Under which training scripts keep the weights. timm's own loader, too, takes their moving average first.
+STATE_KEYS = ("state_dict_ema", "state_dict", "model_state_dict", "model_state", "model", "net", "module", "weights")
+
+
+def read_checkpoint(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise InputError(f"--weights {path}: is not a file. Give one, or `hub` or `none`.")
+    try:
+        saved: Any = load_file(path) if path.suffix.lower() == ".safetensors" else _unpickled(path)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, TypeError):
+        saved = None
+    for key in STATE_KEYS:
+        if isinstance(saved, dict) and isinstance(saved.get(key), dict) and saved[key]:
+            say(f"Weights: from the checkpoint's {key}")
+            saved = saved[key]
+    state = {key: value for key, value in saved.items() if isinstance(value, Tensor)} if isinstance(saved, dict) else {}
+    if len(state) < 2:
+        raise InputError(
+            f"--weights {path}: is neither safetensors nor a checkpoint with a state dict. A pickled model could run "
+            "code, so it is not loaded. Save it with torch.save(model.state_dict(), FILE)."
+        )
+    return state
+
+
+def _unpickled(path: Path) -> Any:
+    """Beside the weights lie a script's arguments, scores and callbacks. Each such class gets an inert stand-in."""
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    with torch.serialization.safe_globals([(_stand_in(name), name) for name in {*foreign, "argparse.Namespace"}]):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _stand_in(name: str) -> Callable[..., object]:
+    # torch puts items only into a plain table.
+    is_table = re.search(r"(?i)dict|cfg|munch|box", name.rpartition(".")[2])
+
+    class Inert:
+        def __new__(cls, *_: object) -> Any:
+            return OrderedDict() if is_table else super().__new__(cls)
+
+        def __setstate__(self, _: object) -> None:
+            pass
+
+    return Inert

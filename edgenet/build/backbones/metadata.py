@@ -1,0 +1,282 @@
+"""What an ONNX file, and the files that were exported beside it, say about its classes and its pictures."""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from onnx import ModelProto
+
+from edgenet.build.data.labels import MAX_FILE_BYTES, Labels, labels_in, read_labels
+from edgenet.build.data.preprocessing import PictureOptions
+from edgenet.build.progress import Notes
+from edgenet.bundle.pictures import Side
+from edgenet.cut.flow import Flow
+from edgenet.cut.points import VIEWS
+from edgenet.errors import InputError
+from edgenet.files import read_text
+
+OWN, OPERATORS = "the model's metadata", "the model's first operators"
+LABEL_FILES = ("labels.txt", "classes.txt", "class_names.txt", "synset.txt", "labels.json")
+
+_LABEL_KEYS = (
+    "names",
+    "labels",
+    "classes",
+    "class_names",
+    "class_labels",
+    "id2label",
+    "categories",
+    "model_info labels",
+)
+# ONNX's own `Image.NominalPixelRange`: the values of black and of white.
+_RANGES = {
+    "nominalrange_0_255": (0, 255),
+    "normalized_0_1": (0, 1),
+    "normalized_1_1": (-1, 1),
+    "nominalrange_16_235": (16, 235),
+}
+_PILLOW_FILTERS = {0: "nearest", 2: "bilinear"}
+_MISREAD = (
+    InputError,
+    ValueError,
+    TypeError,
+    KeyError,
+    IndexError,
+    AttributeError,
+    SyntaxError,
+    ArithmeticError,
+    RecursionError,
+)
+
+# Fields of `Preprocess`, with mean and std in the model's channel order.
+Fields = dict[str, Any]
+
+
+class Metadata:
+    """Of two sources that speak of one thing, the earlier wins."""
+
+    def __init__(self, model: ModelProto, path: Path, notes: Notes) -> None:
+        self._notes = notes
+        self.fields: Fields = {}
+        # Where each field is from.
+        self.sources: dict[str, str] = {}
+        self.labels: list[tuple[Labels, str]] = []
+        own = {entry.key.lower(): entry.value for entry in model.metadata_props}
+        self.task = own.get("task", "")
+        self._take_labels(OWN, lambda: _own_labels(model, own))
+        for reader in (_ultralytics, _custom_vision, _openvino, _plain_keys):
+            self._take(OWN, reader, own)
+        # The Hugging Face hub keeps ONNX files in a folder under their configuration.
+        for folder in [path.parent, path.parent.parent][: 1 + (path.parent.name == "onnx")]:
+            self._read_beside(folder, path.stem)
+        self._take(OPERATORS, _first_operators, Flow(model))
+
+    def _read_beside(self, folder: Path, stem: str) -> None:
+        readers = {
+            "preprocessor_config.json": _transformers,
+            "config.json": _hub_config,
+            "metadata_properties.json": _custom_vision,
+        }
+        for name, reader in readers.items():
+            if (file := folder / name).is_file():
+                self._take(name, lambda file, reader=reader: reader(_table_in(file)), file)  # type: ignore[misc]
+        if (config := folder / "config.json").is_file():
+            self._take_labels(config.name, lambda: _hub_labels(_table_in(config)))
+        for name in (f"{stem}.labels", f"{stem}_labels.txt", *LABEL_FILES):
+            if (file := folder / name).is_file():
+                self._take_labels(name, lambda file=file: iter([read_labels(str(file))]))  # type: ignore[misc]
+
+    def _take(self, source: str, reader: Callable[[Any], Fields], given: object) -> None:
+        try:
+            fields = reader(given)
+            # Held to the same ranges as a user's options.
+            msgspec.convert(fields, PictureOptions)
+            msgspec.convert([fields.get(side, 1) for side in ("height", "width")], list[Side])
+        except _MISREAD as error:
+            self._notes.warn(f"What {source} says of pictures is not understood, and is left out: {error}.")
+            return
+        for key in fields.keys() - self.fields.keys():
+            self.fields[key], self.sources[key] = fields[key], source
+
+    def _take_labels(self, source: str, read: Callable[[], Iterator[Labels]]) -> None:
+        try:
+            self.labels += [(labels, source) for labels in read()]
+        except _MISREAD as error:
+            self._notes.warn(f"The labels in {source} are not understood, and are left out: {error}")
+
+
+def _table_in(file: Path) -> dict[str, Any]:
+    return {key.lower(): value for key, value in json.loads(read_text(file, MAX_FILE_BYTES)).items()}
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(word) for word in re.split(r"[\s,]+", text.strip("[]() "))]
+
+
+def _scaling(black: float, white: float, mean: Any = 0, std: Any = 1) -> Fields:
+    """For pixels from `black` to `white`, which then have `mean` taken off and are divided by `std`."""
+    mean, std = (np.atleast_1d(np.asarray(one, float)) for one in (mean, std))
+    return {"mean": ((mean - black) / (white - black)).tolist(), "std": (std / (white - black)).tolist()}
+
+
+def _size(sides: Any) -> Fields:
+    height, width = np.broadcast_to(sides, max(2, np.size(sides)))[-2:]
+    return {"height": int(height), "width": int(width)}
+
+
+# In the model's own metadata
+
+
+def _own_labels(model: ModelProto, own: Mapping[str, str]) -> Iterator[Labels]:
+    for node in model.graph.node:
+        for attribute in node.attribute if node.op_type == "ZipMap" else ():
+            yield Labels([name.decode() for name in attribute.strings] or list(map(str, attribute.ints)), [])
+    for key in (key for key in _LABEL_KEYS if own.get(key, "").strip()):
+        if len(text := own[key].strip()) > MAX_FILE_BYTES:
+            raise ValueError("they are too long")
+        if text[0] in "[{":  # Ultralytics writes Python's own notation, and others write JSON.
+            yield _unnumbered(labels_in(json.loads(text) if re.match(r'.\s*"', text) else ast.literal_eval(text)))
+        else:
+            names = (
+                text.split() if key.startswith("model_info") else text.splitlines() if "\n" in text else text.split(",")
+            )
+            yield Labels([name.strip() for name in names], [])
+    # A label as text is looked up in a list of them.
+    for tensor in model.graph.initializer:
+        if tensor.string_data:
+            yield Labels([name.decode() for name in tensor.string_data], [])
+
+
+def _unnumbered(labels: Labels) -> Labels:
+    """An exporter's numbers are only the outputs' places. Nobody has said that a folder called `7` is of that class."""
+    return Labels(labels.names, []) if all(map(str.isdecimal, labels.ids)) else labels
+
+
+def _ultralytics(own: Mapping[str, str]) -> Fields:
+    """YOLOv5 names no author, and its classifiers take ImageNet's normalisation."""
+    if own.get("author", "").lower() != "ultralytics":
+        return {"resize": "crop"} if own.keys() == {"stride", "names"} else {}
+    size = _size(_numbers(own["imgsz"])) if "imgsz" in own else {}
+    return _scaling(0, 1) | size | {"resize": "crop" if size.get("height") == size.get("width") else "stretch"}
+
+
+def _custom_vision(own: Mapping[str, str]) -> Fields:
+    """Its `Image` keys are ONNX's standard ones, which other makers write too."""
+    fields: Fields = {}
+    if pixels := own.get("image.bitmappixelformat", "").lower():
+        fields["channels"] = pixels.rstrip("8a") if pixels != "gray8" else "gray"
+    steps = {key.rpartition(".")[2]: value for key, value in own.items() if key.startswith("customvision.preprocess.")}
+    if span := own.get("image.nominalpixelrange", "").lower():
+        mean, std = _numbers(steps.get("normalizemean", "0")), _numbers(steps.get("normalizestd", "1"))
+        fields |= _scaling(*_RANGES[span], mean, std)
+    elif pixels:
+        fields |= _scaling(0, 255)
+    if int(steps.get("targetheight", 0)) and int(steps.get("targetwidth", 0)):
+        fields |= _size([int(steps["targetheight"]), int(steps["targetwidth"])])
+    if method := steps.get("resizemethod", "").lower():
+        fields["resize"] = "stretch" if method == "stretch" else "crop"
+    return fields
+
+
+def _openvino(own: Mapping[str, str]) -> Fields:
+    """As Intel's Geti and its Model API write them. Whether that starts from RGB or BGR depends on its caller."""
+    info = {key.removeprefix("model_info "): value for key, value in own.items() if key.startswith("model_info ")}
+    if not (info.get("mean_values") and info.get("scale_values")):
+        return {}
+    white = 1 if info.get("intensity_mode") == "scale_to_unit" else 255
+    resize = "crop" if info.get("resize_type") == "crop" else "stretch"
+    return _scaling(0, white, _numbers(info["mean_values"]), _numbers(info["scale_values"])) | {"resize": resize}
+
+
+def _plain_keys(own: Mapping[str, str]) -> Fields:
+    """As people write them in their own export scripts."""
+    fields: Fields = {}
+    for prefix in ("", "image_", "input_", "norm_", "normalize_"):
+        if f"{prefix}mean" in own and f"{prefix}std" in own:
+            mean, std = _numbers(own[f"{prefix}mean"]), _numbers(own[f"{prefix}std"])
+            fields |= _scaling(0, 255 if max(mean + std) > 2 else 1, mean, std)
+    for key in own.keys() & {"imgsz", "image_size", "img_size"}:
+        fields |= _size(_numbers(own[key]))
+    for key in own.keys() & {"channel_order", "color_format", "color_space"}:
+        fields |= {"channels": own[key].lower()} if own[key].lower() in ("rgb", "bgr") else {}
+    return fields
+
+
+# Beside the model
+
+
+def _hub_labels(config: Mapping[str, Any]) -> Iterator[Labels]:
+    """Transformers calls the classes LABEL_0 and so on where nobody has named them."""
+    for value in filter(None, map(config.get, ("id2label", "label_names"))):
+        if not (labels := _unnumbered(labels_in(value))).names[0].startswith("LABEL_"):
+            yield labels
+
+
+def _hub_config(config: Mapping[str, Any]) -> Fields:
+    if not (timm := config.get("pretrained_cfg")):
+        return _size(config["image_size"]) if config.get("image_size") else {}
+    fields = _size(timm["input_size"]) | _scaling(0, 1, timm["mean"], timm["std"])
+    fields |= {"resize": "crop", "crop_fraction": min(1.0, timm.get("crop_pct", 0.875))}
+    return fields | {"interpolation": timm.get("interpolation", "bicubic")}
+
+
+def _transformers(config: Mapping[str, Any]) -> Fields:
+    """As the image processors of Hugging Face's Transformers read their configuration."""
+    white = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
+    mean, std = np.array(0.0), np.array(1.0)
+    if config.get("do_normalize", True) and config.get("image_mean") and not config.get("do_flip_channel_order"):
+        mean, std = np.array(config["image_mean"]), np.array(config["image_std"])
+    if config.get("include_top"):  # EfficientNet's divides a second time.
+        std = std * config["image_std"]
+    black = -1 if config.get("rescale_offset") else 0
+    fields = _scaling(black, black + white, mean, std)
+    fields["interpolation"] = _PILLOW_FILTERS.get(config.get("resample", 2), "bicubic")
+    if config.get("do_flip_channel_order") or config.get("do_flip_channels"):
+        fields["channels"] = "bgr"
+    size, crop = (_sides(config.get(key)) for key in ("size", "crop_size"))
+    if size and (share := config.get("crop_pct")) and size[0] < 384:  # ConvNeXt's and ResNet's.
+        return fields | _size(size) | {"resize": "crop", "crop_fraction": size[0] / int(size[0] / share)}
+    if crop and config.get("do_center_crop"):
+        return fields | _size(crop) | {"resize": "crop", "crop_fraction": min(1.0, crop[0] / (size or crop)[0])}
+    return fields | (_size(size) | {"resize": "stretch"} if size else {})
+
+
+def _sides(size: Any) -> list[int]:
+    if isinstance(size, dict):
+        return [size["shortest_edge"]] * 2 if size.get("shortest_edge") else [size["height"], size["width"]]
+    return list(_size(size).values()) if size else []
+
+
+# In the graph
+
+
+def _first_operators(flow: Flow) -> Fields:
+    """A model that scales its own pixels, as Keras's do with `Rescaling`, shows what range it takes."""
+    readers, name = flow.readers(), flow.inputs[0]
+    while len(readers[name]) == 1 and (node := readers[name][0]).op_type in {
+        *VIEWS,
+        "Transpose",
+        "Cast",
+        "Resize",
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+    }:
+        if node.op_type in ("Add", "Sub", "Mul", "Div"):
+            if (value := flow.constant(node.input[node.input[0] == name])) is None or value.size > 3:
+                break
+            size = float(np.abs(value).mean())
+            if 0 < size < 0.02 if node.op_type == "Mul" else 50 < size <= 256:
+                return _scaling(0, 255)
+            if node.op_type == "Sub" and value.size == 3 and 0.3 < size < 0.6:
+                return _scaling(0, 1)
+            if size != (node.op_type in ("Mul", "Div")):
+                break
+        name = node.output[0]
+    return {}

@@ -1,0 +1,155 @@
+"""Labels that a data set keeps in tables beside its pictures, as Roboflow, Kaggle and Hugging Face give them."""
+
+import csv
+import json
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from edgenet.bundle.labels import fold_label, plain_number
+from edgenet.bundle.splits import part_named
+from edgenet.errors import InputError, names, suggest
+from edgenet.tables import SEPARATORS, read_rows
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+MAX_TABLE_BYTES = 64 << 20
+SAMPLE_ROWS = 2000
+
+_FILE = re.compile(r"file|path|image|img|photo|picture")
+_LABEL = re.compile(r"(label|class|category|target|breed|species|diagnosis|dx|tag)(e?s)? ?(name|id|index|idx)?")
+_SPLIT = re.compile(r"split|subset|partition|(data ?)?set|usage|phase")
+_YES, _NO = ("1", "true", "yes"), ("0", "false", "no", "")
+
+Column = Sequence[str]
+
+
+class Annotations:
+    def __init__(self, pictures: Sequence[str], suffixes: tuple[str, ...], column: str = "") -> None:
+        """`column` is the heading, or the number from 1, of the column with the labels, if the user has said."""
+        self._suffixes, self._column = suffixes, column
+        # By picture: its label, and its part of the data set where a table tells that.
+        self.labels: dict[str, str] = {}
+        self.parts: dict[str, int] = {}
+        # The pictures that have several labels.
+        self.disputed: set[str] = set()
+        # In the order of one-hot columns, if there were any.
+        self.order: list[str] = []
+        # The tables that gave labels, each with where in it; and why others that name pictures gave none.
+        self.sources: dict[str, str] = {}
+        self.problems: list[str] = []
+        self._by_ending: defaultdict[str, list[str]] = defaultdict(list)
+        for picture in pictures:
+            steps = self._steps(picture)
+            for start in range(len(steps)):
+                self._by_ending["/".join(steps[start:])].append(picture)
+
+    def _steps(self, path: str) -> list[str]:
+        path = unicodedata.normalize("NFC", path).replace("\\", "/").casefold()
+        *folders, name = (path.rpartition(".")[0] if path.endswith(self._suffixes) else path).split("/")
+        return [*folders, plain_number(name)]
+
+    def _named(self, cell: str, table: str) -> list[str]:
+        """The pictures that a cell may mean. It may have other folders before its name, or none, and no suffix."""
+        steps, folder = self._steps(cell)[-20:], posixpath.dirname(table)
+        steps = [*(self._steps(f"{folder}/")[:-1] if folder else ()), *steps]
+        found = next(filter(None, (self._by_ending.get("/".join(steps[at:])) for at in range(len(steps)))), [])
+        if len(found) > 1:
+            part = part_named(posixpath.splitext(posixpath.basename(table))[0])
+            for is_meant in (
+                lambda name: name.startswith(f"{folder}/"),
+                lambda name: part is not None and part in map(part_named, name.split("/")[:-1]),
+                lambda name: name.casefold().endswith(cell.casefold()[-4:]),
+            ):
+                found = list(filter(is_meant, found)) or found
+        return found
+
+    def read(self, table: str, text: str) -> None:
+        """Does nothing with a table that names none of the pictures."""
+        try:
+            rows = _rows(table, text)
+            width = max(map(len, rows), default=0)
+            if 1 < width <= 100_000_000 // len(rows):
+                self._read(table, [row + [""] * (width - len(row)) for row in rows])
+        except (InputError, csv.Error) as error:
+            self.problems.append(f"{table}: {str(error).rstrip('.')}.")
+
+    def _read(self, table: str, rows: list[list[str]]) -> None:
+        sample = list(zip(*rows[:SAMPLE_ROWS], strict=True))
+
+        def fit(at: int) -> tuple[bool, int]:
+            found = {cell for cell in set(sample[at]) if cell and self._named(cell, table)}
+            is_name = any(cell.casefold().endswith(self._suffixes) for cell in found)
+            return is_name, 2 * len(found) + bool(found and any(_FILE.search(one.lower()) for one in sample[at][:4]))
+
+        if not fit(files := max(range(len(sample)), key=fit))[1]:
+            return
+        first = next(at for at, row in enumerate(rows) if row[files] and self._named(row[files], table))
+        # What stands above the header is a title, and what stands below it names pictures that are missing.
+        above = [row for row in rows[:first] if sum(map(bool, row)) > 1 and not self._is_file_name(row[files])]
+        header = above[-1] if above else [str(number + 1) for number in range(len(sample))]
+        rows = [row for row in rows[first:] if row[files] and row != header]
+        columns = {at: cells for at, cells in enumerate(zip(*rows, strict=True)) if at != files and any(cells)}
+        split = next((at for at in columns if _SPLIT.fullmatch(fold_label(header[at]))), None)
+        splits = columns.pop(split) if split is not None else [posixpath.basename(table)] * len(rows)
+        if not columns:
+            return
+        labels, where = self._labels_in(header, columns)
+        found = [self._named(row[files], table) for row in rows]
+        if unclear := next((pictures for pictures in found if len(pictures) > 1), None):
+            raise InputError(f"a row could mean {unclear[0]} or {unclear[1]}. Give each picture's folder in it")
+        self.sources[table] = where
+        for pictures, own, part in zip(found, labels, map(part_named, splits), strict=True):
+            for picture, label in ((picture, label) for picture in pictures for label in own):
+                if fold_label(self.labels.setdefault(picture, label)) != fold_label(label):
+                    self.disputed.add(picture)
+                if part is not None:
+                    self.parts[picture] = part
+
+    def _is_file_name(self, cell: str) -> bool:
+        return cell.casefold().endswith(self._suffixes) or any(map(str.isdigit, cell))
+
+    def _labels_in(self, header: Column, columns: Mapping[int, Column]) -> tuple[list[list[str]], str]:
+        """Each row's labels, and where they stand."""
+        flags = {at: [plain_number(cell.lower()) for cell in cells] for at, cells in columns.items()}
+        flags = {at: cells for at, cells in flags.items() if all(cell in _YES + _NO for cell in cells)}
+        is_headed = any(_LABEL.fullmatch(fold_label(header[at])) for at in columns.keys() - flags.keys())
+        rows = [
+            [at for at, cell in zip(flags, row, strict=True) if cell in _YES]
+            for row in zip(*flags.values(), strict=True)
+        ]
+        if not (self._column or is_headed) and len(flags) > 1 and 2 * sum(len(row) == 1 for row in rows) > len(rows):
+            # Roboflow adds this column for the pictures that have no label.
+            classes = {at: header[at] for at in flags if header[at] != "Unlabeled"}
+            self.order = list(dict.fromkeys([*self.order, *classes.values()]))
+            return [[classes[at] for at in row if at in classes] for row in rows], "one-hot columns"
+        at = self._label_column(header, columns)
+        return [[plain_number(cell)] if cell else [] for cell in columns[at]], f"column {header[at]}"
+
+    def _label_column(self, header: Column, columns: Mapping[int, Column]) -> int:
+        if wanted := fold_label(self._column):
+            if named := [at for at in columns if wanted in (fold_label(header[at]), str(at + 1))]:
+                return named[0]
+            raise InputError(f"has no column {self._column}. {suggest(self._column, [header[at] for at in columns])}")
+        headed = [at for at in columns if _LABEL.fullmatch(fold_label(header[at]))]
+        chosen = headed or [at for at, cells in columns.items() if len(set(cells)) < len(cells)] or list(columns)
+        # Two columns may say the same, as a number and as a name.
+        pairs = len(set(zip(*(columns[at] for at in chosen), strict=True)))
+        if all(len(set(columns[at])) == pairs for at in chosen) and (
+            headed or 2 * pairs <= len(columns[chosen[0]]) + 2
+        ):
+            return min(chosen, key=lambda at: plain_number(columns[at][0]).isdecimal())
+        choices = names(header[at] for at in columns)
+        raise InputError(f"it is not clear which column holds the labels. Give --label-column, one of: {choices}")
+
+
+def _rows(table: str, text: str) -> list[list[str]]:
+    if not table.lower().endswith(".jsonl"):
+        return read_rows(text, SEPARATORS + " " * table.lower().endswith(".txt"))
+    try:
+        records = [json.loads(line) for line in text.splitlines() if line.strip()]
+        keys = list(dict.fromkeys(key for record in records[:SAMPLE_ROWS] for key in record))
+        return [keys, *([str(record.get(key, "")) for key in keys] for record in records)]
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise InputError("is not a JSON object on each line") from None

@@ -1,0 +1,97 @@
+"""Reads a data set's folders: which pictures are for training, validation and test, and each one's class."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from edgenet.bundle.labels import fold_label
+
+TRAIN, VALIDATION, TEST = range(3)
+
+_PART = re.compile(
+    r"(?:(train(?:ing|val)?)|(val|valid|validation|eval|dev)|test(?:ing)?)(?:set|data|dataset|images|labels)?"
+)
+
+Folders = tuple[str, ...]
+
+
+@functools.lru_cache(4096)
+def part_named(name: str) -> int | None:
+    """As in `train`, `Training_Set`, `seg_train`, `cifarTest` or `val2017`."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    found = {
+        TRAIN if one[1] else VALIDATION if one[2] else TEST for word in words if (one := _PART.fullmatch(word.lower()))
+    }
+    return found.pop() if len(found) == 1 else None
+
+
+@dataclass(frozen=True)
+class Layout:
+    # By picture. One that lies outside the parts of a split data set is in neither; one in no class folder has "".
+    parts: dict[str, int]
+    folders: dict[str, str]
+    is_split: bool
+    warnings: list[str]
+
+
+def read_layout(pictures: Sequence[str]) -> Layout:
+    paths = {picture: tuple(picture.split("/")[:-1]) for picture in pictures}
+    depth = _wrapping(set(paths.values()))
+    paths = {picture: path[depth:] for picture, path in paths.items()}
+    # For each folder, the place in its path of the first name that tells a part.
+    splits = {
+        path: next(at for at, name in enumerate(path) if part_named(name) is not None)
+        for path in set(paths.values())
+        if any(part_named(name) is not None for name in path)
+    }
+    outside, warnings = set(paths.values()) - splits.keys(), []
+    if not (is_split := _is_split(splits, outside, sum(path in splits for path in paths.values()) / len(paths))):
+        part_of, inner = dict.fromkeys(paths.values(), TRAIN), {path: path for path in paths.values()}
+    else:
+        part_of = {path: part_named(path[at]) or TRAIN for path, at in splits.items()}
+        inner = {path: path[at + 1 :] for path, at in splits.items()}
+        if len(_tops([inner[path] for path in inner if part_of[path] == TRAIN])) < 2:  # As in cat/train and dog/train.
+            inner = {path: path[max(0, at - 1) : at] for path, at in splits.items()}
+        if others := sorted({"/".join(path[:2]) for path in outside if path}):
+            warnings.append(f"Skipped {', '.join(others[:20])}: only train, val and test folders count here.")
+    training = {inner[path] for path in inner if part_of[path] == TRAIN}
+    depth, classes = _wrapping(training), set(map(fold_label, _tops(training)))
+    class_of = {
+        path: next((name for name in own[depth * (part_of[path] == TRAIN) :] if fold_label(name) in classes), "")
+        for path, own in inner.items()
+    }
+    inside: defaultdict[str, set[str]] = defaultdict(set)
+    for path in filter(None, (path[depth:] for path in training)):
+        inside[path[0]].update(path[1:2])
+    if len(inside) > 1 and len(shared := set.intersection(*inside.values())) > 1:
+        example = f"{min(inside)}, and not those inside them, such as {min(shared)}"
+        remedy = "If not, name them train and test."
+        warnings.append(f"The classes are taken to be the top folders, such as {example}. {remedy}")
+    kept = {picture: path for picture, path in paths.items() if path in inner}
+    parts = {picture: part_of[path] for picture, path in kept.items()}
+    return Layout(parts, {picture: class_of[path] for picture, path in kept.items()}, is_split, warnings)
+
+
+def _wrapping(paths: Collection[Folders]) -> int:
+    """How many folders hold all other folders, as the top of an archive does. They say nothing."""
+    depth = 0
+    while len({path[depth] for path in paths if len(path) > depth}) == 1:
+        depth += 1
+    return depth
+
+
+def _tops(paths: Collection[Folders]) -> set[str]:
+    depth = _wrapping(paths)
+    return {path[depth] for path in paths if len(path) > depth}
+
+
+def _is_split(splits: dict[Folders, int], outside: set[Folders], covered: float) -> bool:
+    """`train` may be a class like `car`. It is not if `val` or `test` lie beside it, or if only it has classes."""
+    parts = {part_named(path[at]) for path, at in splits.items()}
+    has_classes = len(_tops([path[at + 1 :] for path, at in splits.items() if part_named(path[at]) == TRAIN])) > 1
+    others = {path[0] for path in outside if path}
+    if len(parts) > 1:
+        return TRAIN in parts and (covered >= 0.5 or len(others) < 2 or (has_classes and len(others) < 5))
+    return has_classes and len(others) < 2 and all(len(path) < 2 for path in outside)
