@@ -183,7 +183,7 @@ def test_sighup_adds_and_removes_streams(fleet, source, tmp_path):
         ('url = "ftp://cam/"', "must be a path, or rtsp"),
         ('url = "mqtt://host/frigate"', "also needs a topic"),
         ("max_fps = 3", "needs a url or a topic"),
-        *((f'topic = "{topic}"', "wrong topic") for topic in ("#", "+/a", "edgenet/v1/#", "a/#/b", "a\\nuser b")),
+        *((f'topic = "{topic}"', "wrong topic") for topic in ("a#", "a+/b", "edgenet/v1/#", "a/#/b", "a\\nuser b")),
         ('url = "rtsp://cam/", live = false', "only files and folders"),
     ],
 )

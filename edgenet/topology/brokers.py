@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-_DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883}
+# For each: whether it is TLS, and its usual port. Other clients spell the first two in the ways that follow.
+BROKER_SCHEMES = {
+    "mqtt": (False, 1883),
+    "mqtts": (True, 8883),
+    "tcp": (False, 1883),
+    "ssl": (True, 8883),
+    "tls": (True, 8883),
+    "ws": (False, 80),
+    "wss": (True, 443),
+}
 
 
 @dataclass(frozen=True)
@@ -11,10 +20,12 @@ class BrokerAddress:
     host: str
     port: int
     tls: bool = False
+    # Empty unless it is reached over WebSockets.
+    path: str = ""
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'mqtts' if self.tls else 'mqtt'}://{host}:{self.port}"
+        return f"{'ws' if self.path else 'mqtt'}{'s' * self.tls}://{host}:{self.port}{self.path}"
 
     @classmethod
     def parse(cls, text: str) -> "BrokerAddress":
@@ -23,9 +34,11 @@ class BrokerAddress:
             raise ValueError("holds a login, which does not belong in a topology file")
         try:
             url = urlsplit(text.strip() if "://" in text else f"mqtt://{text.strip()}")
-            host, default_port = url.hostname or "", _DEFAULT_PORTS[url.scheme]
-            if host.encode("idna") and " " not in host and url.port != 0 and not url.path.strip("/"):
-                return cls(host, url.port or default_port, url.scheme == "mqtts")
+            host, (tls, default_port) = url.hostname or "", BROKER_SCHEMES[url.scheme]
+            path = f"{url.path or '/mqtt'}{'?' * bool(url.query)}{url.query}" if url.scheme.startswith("ws") else ""
+            is_path_right = path.isascii() and " " not in path if path else not url.path.strip("/")
+            if host.encode("idna") and " " not in host and url.port != 0 and is_path_right:
+                return cls(host, url.port or default_port, tls, path)
         except (ValueError, KeyError):
             pass
-        raise ValueError(f'is "{text}", but must look like mqtt://HOST:1883 or mqtts://HOST:8883')
+        raise ValueError(f'is "{text}", but must look like mqtt://HOST:1883, mqtts://HOST:8883 or wss://HOST:443/mqtt')

@@ -79,6 +79,7 @@ class Emulate(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
     url: str = ""
     topic: str = ""
+    field: str = ""
     max_fps: Annotated[float, Meta(ge=0.001, le=10_000)] | None = None
     live: bool | None = None
     loop: bool = False

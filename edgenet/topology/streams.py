@@ -7,14 +7,19 @@ from typing import Literal
 from urllib.parse import quote
 
 from edgenet.errors import InputError
+from edgenet.topology.brokers import BROKER_SCHEMES
 from edgenet.topology.schema import NAME_PATTERN, NAME_RULE, Node, Stream
 
 MAX_STREAMS = 64
+MAX_TOPIC_BYTES = 65_535
+PROTOCOL_ROOT = "edgenet/v1/"
 SCHEMES = ("rtsp", "rtsps", "http", "https")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 # Also one that holds a slash, or comes with no scheme before it; but not a port.
 _PASSWORD = re.compile(r"\s*(\w*:/+)?[^/@:\[]*:(?!\d*/).+@")
-_TOPIC = re.compile(r"(?!edgenet/)[^+#/]+(/(\+|[^+#/]*))*(/#)?")
+_TOPIC = re.compile(r"((\+|[^+#/]*)/)*(\+|#|[^+#/]*)")
+# What MQTT forbids in a topic.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 StreamKind = Literal["topic", "network", "camera", "path"]
 
@@ -47,6 +52,16 @@ def expanded_url(name: str, stream: Stream) -> str:
     return url
 
 
+def acl_topic(topic: str) -> str:
+    """The topics that a filter reads. An ACL knows nothing of shared subscriptions."""
+    return re.sub(r"^\$share/[^/]+/", "", topic)
+
+
+def reaches_protocol(topic: str) -> bool:
+    """Whether a filter matches any of the fleet's own topics."""
+    return bool(re.match(r"#|(\+|edgenet)/(#|(\+|v1)/(#|[^/]+/(#|[^/]+/[^/]+)))", acl_topic(topic)))
+
+
 def stream_mistakes(node: Node) -> Iterator[str]:
     if node.streams and node.role != "source":
         yield 'streams needs role = "source".'
@@ -65,11 +80,16 @@ def _mistake(stream: Stream, url: str) -> str:
     scheme, kind = scheme_of(url), kind_of(stream, url)
     if not (url.strip() or stream.topic):
         return "needs a url or a topic."
-    if stream.topic and not (_TOPIC.fullmatch(stream.topic) and stream.topic.isprintable()):
-        return "has a wrong topic. It must start with a fixed level, other than edgenet, as in frigate/+/+/snapshot."
-    if scheme in ("mqtt", "mqtts") and not stream.topic:
+    topic = stream.topic
+    if len(topic.encode(errors="replace")) > MAX_TOPIC_BYTES or _CONTROL.search(topic) or not _TOPIC.fullmatch(topic):
+        return "has a wrong topic. A + must be a whole level, and a # the last one, as in frigate/+/+/snapshot."
+    if topic.startswith(PROTOCOL_ROOT):
+        return f"has a wrong topic. Those under {PROTOCOL_ROOT} are the fleet's own."
+    if stream.field and not topic:
+        return "has a field, which only a topic's messages have."
+    if scheme in BROKER_SCHEMES and not stream.topic:
         return "names a broker, so it also needs a topic."
-    if stream.topic and url and scheme not in ("mqtt", "mqtts"):
+    if stream.topic and url and scheme not in BROKER_SCHEMES:
         return "has a topic, so its url must be a broker's, as in mqtt://HOST:1883, or be left out."
     if kind == "network" and scheme not in SCHEMES:
         return f"has a url that starts with {scheme}://, but it must be a path, or {', '.join(SCHEMES)}."

@@ -3,11 +3,13 @@
 import ssl
 from urllib.parse import unquote
 
+from edgenet.agent.streams.payloads import picture_in
 from edgenet.agent.streams.reader import Reader
 from edgenet.bundle.inputs import TooLarge
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.topology.brokers import BrokerAddress
+from edgenet.topology.streams import PROTOCOL_ROOT
 from edgenet.transport.client.connection import Connection
 from edgenet.transport.client.network import MAX_BULK_PACKET
 from edgenet.transport.client.paho_client import Oversized
@@ -49,6 +51,14 @@ class TopicReader(Reader):
 
     def _on_message(self, topic: str, payload: bytes, is_retained: bool) -> None:
         """A retained picture is of any age, and an empty message only clears one."""
-        fault = TooLarge(payload.size) if isinstance(payload, Oversized) else None
-        if not is_retained and (payload or fault):
-            self._hand_over(topic, payload, now_ms(), fault=fault)
+        # A filter such as `#` also matches the fleet's own messages.
+        if is_retained or topic.startswith(PROTOCOL_ROOT) or not (payload or isinstance(payload, Oversized)):
+            return
+        at_ms, fault = now_ms(), None
+        try:
+            if isinstance(payload, Oversized):
+                raise TooLarge(payload.size)
+            payload = picture_in(payload, self._keys.field)
+        except InputError as error:
+            fault = error
+        self._hand_over(topic, payload, at_ms, fault=fault)

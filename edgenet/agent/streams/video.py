@@ -14,12 +14,13 @@ from typing import Any
 import av
 from PIL import Image
 
+from edgenet.agent.streams.motion_jpeg import pictures_in
 from edgenet.agent.streams.reader import Lost, Reader
 from edgenet.bundle.decoding import MAX_PIXELS, Size
 from edgenet.bundle.pictures import Frame
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
-from edgenet.topology.streams import kind_of
+from edgenet.topology.streams import StreamKind, kind_of
 
 OPEN_S, SILENCE_S = 10.0, 5.0
 MAX_LAG_MS = 150.0
@@ -47,9 +48,7 @@ class VideoReader(Reader):
         while not self._stopped.is_set():
             started_ms, before = now_ms(), self._number
             try:
-                layout = "v4l2" if kind == "camera" else None
-                with _open(self._url, format=layout, options=options, timeout=(OPEN_S, SILENCE_S)) as container:
-                    self._play(container, is_file=kind == "path")
+                self._open_and_play(kind, options)
             except (av.FFmpegError, OSError) as error:
                 raise Lost(_in_words(error)) from None
             if self._number == before:
@@ -60,6 +59,27 @@ class VideoReader(Reader):
                 self._stopped.wait(1 / (self._keys.max_fps or SNAPSHOT_FPS) - (now_ms() - started_ms) / 1000)
             elif kind != "path":
                 raise Lost("the other end closed it")
+
+    def _open_and_play(self, kind: StreamKind, options: dict[str, str]) -> None:
+        opener = partial(_open, self._url, timeout=(OPEN_S, SILENCE_S))
+        try:
+            container = opener(format="v4l2" if kind == "camera" else None, options=options)
+        except av.error.InvalidDataError:
+            if not self._url.startswith("http"):
+                raise
+            with opener(format="data", options=options | {"probesize": "32"}) as container:
+                self._play_pictures(bytes(packet) for packet in container.demux())
+            return
+        with container:
+            self._play(container, is_file=kind == "path")
+
+    def _play_pictures(self, pieces: Iterator[bytes]) -> None:
+        for picture in pictures_in(pieces):
+            if self._stopped.is_set():
+                return
+            self._report("")
+            self._hand_over(f"{self._name}/{self._number}", picture, now_ms())
+            self._number += 1
 
     def _play(self, container: Any, is_file: bool) -> None:
         if not container.streams.video or not container.streams.video[0].codec_context:

@@ -121,14 +121,14 @@ def _from_lines(content: str) -> Labels:
     lines = [bare for line in content.splitlines() if (bare := line.strip(" \t,;\xa0")) and not bare.startswith("#")]
     if len(lines) == 1:
         lines = re.split(r"\s*[,;\t]\s*", lines[0])
-    bare = [line.replace('"', "") for line in lines]
+    unquoted = [line.replace('"', "") for line in lines]
     # What stands above a list with numbers or ids is its title and header.
     for first in range(min(MAX_TITLE_LINES + 1, len(lines) - 1)):
-        numbers, rest = _take_numbers(bare[first:])
+        numbers, rest = _take_numbers(unquoted[first:])
         ids, rest = _take_ids(rest)
         if ids and not numbers:
             numbers, rest = _take_numbers(rest)
-        if (numbers or ids) and not (first and (_NUMBERED.fullmatch(bare[first - 1]))):
+        if (numbers or ids) and not (first and _NUMBERED.fullmatch(unquoted[first - 1])):
             return _in_order([name.strip("' ") for name in rest], numbers, ids)
     return Labels([line.strip('"') for line in lines], [])
 

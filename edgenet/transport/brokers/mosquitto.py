@@ -7,6 +7,7 @@ import msgspec
 
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.listening import is_loopback
+from edgenet.topology.streams import acl_topic
 from edgenet.wire.topics import OPERATOR, TopicKind, Topics
 
 _COMMON = [
@@ -33,6 +34,7 @@ def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str
         f"# For {broker}. `edgenet broker init` writes this file anew each time.",
         *([f"user {user}"] if user else []),
         f"listener {broker.port} {broker.host if is_loopback(broker.host) else ''}".strip(),
+        *(["protocol websockets"] if broker.path else []),
         *(f"{option} {folder / name}" for option, name in files.items()),
         "require_certificate true",
         "use_identity_as_username true",
@@ -94,11 +96,11 @@ def _rights_outside(topics: Topics, fleet: Members, name: str, role: str) -> Ite
     """For cameras that publish on topics of their own, and for Home Assistant."""
     prefix = fleet.discovery_prefix
     if role == "node":
-        yield from (f"read {topic}" for topic in fleet.streams.get(name, []))
+        yield from (f"read {acl_topic(topic)}" for topic in fleet.streams.get(name, []))
         if prefix:
             yield from (f"write {topics.discovery(prefix, name)}/+/config", f"write {topics.of(name, 'latest', '+')}")
         return
-    yield from (f"write {topic}" for own in fleet.streams.values() for topic in own)
+    yield from (f"write {acl_topic(topic)}" for own in fleet.streams.values() for topic in own)
     if prefix:
         yield from (
             f"read {topic}" for topic in (f"{prefix}/#", topics.of("+", "latest", "+"), topics.of("+", "status"))

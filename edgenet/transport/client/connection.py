@@ -82,7 +82,10 @@ class Connection:
         self._thread = threading.Thread(target=self._keep_connected, name="network", daemon=True)
         # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
         self._client = client = Client(
-            f"edgenet{secrets.token_hex(8)}", max_bytes, mqtt.MQTTv5 if expiry_s else mqtt.MQTTv311
+            f"edgenet{secrets.token_hex(8)}",
+            max_bytes,
+            mqtt.MQTTv5 if expiry_s else mqtt.MQTTv311,
+            str(broker) if broker.path else "",
         )
         self._properties = Properties(PacketTypes.PUBLISH) if expiry_s else None  # type: ignore[no-untyped-call]
         if self._properties:
@@ -182,7 +185,7 @@ class Connection:
             return
         bell, ear = socket.socketpair()
         bell.setblocking(False)
-        with bell, ear, sock, selectors.DefaultSelector() as selector:
+        with bell, ear, contextlib.closing(sock), selectors.DefaultSelector() as selector:
             selector.register(ear, selectors.EVENT_READ)
             key, self._bell = selector.register(sock, selectors.EVENT_READ), bell
             try:
@@ -283,7 +286,7 @@ def _has_left(info: mqtt.MQTTMessageInfo) -> bool:
 
 def login_remedy(login: Credentials | None, failure: Failure) -> str:
     """For a broker that was reached and turned this client away, or was turned away by it."""
-    if "mqtts://" in failure.words:
+    if "://" in failure.words:
         return "Check the scheme and the port in `brokers`."
     if "not trusted" in failure.words:
         return f"Put the certificate of the broker's authority in the --credentials folder, as {AUTHORITY}."
@@ -324,7 +327,11 @@ def start_all(connections: Sequence[Connection]) -> None:
         if refused := next((one for one in connections if one.failure.is_refusal), None):
             raise EdgenetError(f"{complaints} {login_remedy(refused.credentials, refused.failure)}")
         command = f"edgenet broker run --port {connections[0].broker.port}"
-        remedy = "Start it" if connections[0].broker.tls else f"Start one there with `{command}`"
+        remedy = (
+            "Start it"
+            if connections[0].broker.tls or connections[0].broker.path
+            else f"Start one there with `{command}`"
+        )
         raise EdgenetError(f"{complaints} {remedy}, or correct `brokers` in the file.")
 
 

@@ -3,8 +3,9 @@
 paho has no option for either, so this leans on some of its private names. tests/test_limits.py holds them.
 """
 
+import contextlib
 import ssl
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paho.mqtt import client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode, MQTTProtocolVersion
@@ -34,10 +35,12 @@ class Oversized(bytes):
 
 
 class Client(mqtt.Client):
-    def __init__(self, client_id: str, max_bytes: int, version: MQTTProtocolVersion = mqtt.MQTTv311) -> None:
+    def __init__(
+        self, client_id: str, max_bytes: int, version: MQTTProtocolVersion = mqtt.MQTTv311, websocket_url: str = ""
+    ) -> None:
         super().__init__(CallbackAPIVersion.VERSION2, client_id, protocol=version)
         self.max_inflight_messages_set(0)
-        self._max_bytes = max_bytes
+        self._max_bytes, self._websocket_url = max_bytes, websocket_url
         self._buffer, self._read = b"", 0
 
     @property
@@ -50,6 +53,19 @@ class Client(mqtt.Client):
         self._buffer, self._read = b"", 0
         self._out_messages.clear()
         return super().reconnect()
+
+    def _create_socket(self) -> Any:
+        sock: Any = super()._create_socket()
+        if not self._websocket_url:
+            return sock
+        from edgenet.transport.client.websocket import WebSocket  # Its library takes a while to load.
+
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(sock.close)
+            sock.settimeout(self.connect_timeout)
+            upgraded = WebSocket(sock, self._websocket_url)
+            on_failure.pop_all()
+        return upgraded
 
     def _sock_recv(self, bufsize: int) -> bytes:
         """paho asks for a packet's first bytes one at a time, and each system call lets another thread take the GIL."""

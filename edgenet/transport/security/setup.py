@@ -14,6 +14,7 @@ from edgenet.errors import InputError, suggest
 from edgenet.files import expanded, json_text
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.schema import NAME_PATTERN, NAME_RULE
+from edgenet.topology.streams import reaches_protocol
 from edgenet.transport.brokers import mosquitto
 from edgenet.transport.security import credentials
 from edgenet.transport.security.authority import Authority, write_private
@@ -80,6 +81,11 @@ class Setup:
                 raise InputError(f"{name} cannot be both revoked and renewed.")
         if not brokers or not all(broker.tls for broker in brokers):
             raise InputError("Name each broker as mqtts://HOST:8883, by the name or address that the nodes will use.")
+        for topic in filter(reaches_protocol, (topic for own in members.streams.values() for topic in own)):
+            raise InputError(
+                f"The stream topic {topic} also matches the fleet's own topics, so its ACL would let cameras give "
+                "orders. Start it with a fixed level, as in frigate/+/+/snapshot."
+            )
         register.at = at or register.at
         if not PurePath(register.at or out).is_absolute() or not str(register.at or out).isprintable():
             raise InputError("Mosquitto needs the folder's full path, on one line.")
