@@ -33,6 +33,7 @@ from edgenet.build.data.pictures import DataSet, load_data
 from edgenet.build.exits.calibrated import Calibrated
 from edgenet.build.exits.frozen import FrozenBackbone
 from edgenet.build.exits.joint import train_jointly
+from edgenet.build.exits.ood import add_checks
 from edgenet.build.exits.taps import find_taps
 from edgenet.build.progress import Notes
 from edgenet.build.recipe import Recipe
@@ -105,11 +106,17 @@ class _Build:
         require_close(
             float_stages.scores(data, checked), trained.expected(data.batch(checked)), "The chained stages", share
         )
-        stages = Stages.of(network, example) if network.quantised else float_stages
+        if recipe.ood_check:
+            with_checks, checks = add_checks(trained, data, example, recipe.ood_pass)
+            stages = Stages.of(with_checks, example, checks)
+        else:
+            stages = Stages.of(network, example) if network.quantised else float_stages
         costs = stages.costs(trained.backbone, self._stopwatch)
         about |= {"places": trained.places, "compute": costs, "int8": stages.int8}
-        calibrated = Calibrated(stages, costs, data, recipe, own_last=self._task.method == "distill")
+        calibrated = Calibrated(stages, costs, data, recipe, self._task.method == "distill", trained.cross_validated)
         about["validation"] = calibrated.figures(calibrated.validation)
+        if trained.cross_validated:
+            about["validation"]["cross_validated"] = len(data.train)
         codecs = {}
         if recipe.bottleneck and len(stages.parts) > 1:
             key = fingerprint(data.key, recipe, network.float_model.SerializeToString(), trained.places)

@@ -61,6 +61,9 @@ class Recipe(PictureOptions, frozen=True, kw_only=True):
     bottleneck: bool = False
     bottleneck_bytes: Annotated[int, Meta(ge=64, le=1 << 24)] | None = None
     bottleneck_steps: Annotated[int, Meta(ge=1, le=10**6)] = 100
+    ood_check: bool = False
+    # The share of pictures like its own that the check lets through.
+    ood_pass: Annotated[float, Meta(ge=0.5, le=1)] = 0.9
     seed: Annotated[int, Meta(ge=0, le=2**31)] = 0
     heads: Heads = Heads()
     training: Training = Training()

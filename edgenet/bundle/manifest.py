@@ -59,6 +59,8 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The output that holds this stage's class scores, if it ends in an exit.
     logits: str | None = None
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    # The output that is above 0 for a picture unlike the training set, if the exit has such a check.
+    ood_score: str | None = None
     bottleneck: Bottleneck | None = None
     # A shorter code that takes longer to make, for thin links.
     bottleneck_small: Bottleneck | None = None
@@ -84,7 +86,7 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def format(self) -> Literal[1, 2]:
         """The oldest that can describe it. Agents of release 0.1.0 read only format 1."""
-        return 2 if self.scales or self.bottleneck_small else 1
+        return 2 if self.scales or self.bottleneck_small or self.ood_score else 1
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

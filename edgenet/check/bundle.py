@@ -40,6 +40,8 @@ def build_facts(manifest: Manifest) -> dict[str, str]:
     part = "test" if "test" in about else "validation"
     figures, measure = about[part], about["measure"]
     facts = {"Measured": f"{measure} on {figures['pictures']:,} {part} pictures; compute as a share of the backbone's"}
+    if crossed := figures.get("cross_validated"):
+        facts["Measured"] += f"; {crossed:,} of those by cross-validation"
     for index, place in enumerate(about["places"]):
         kind = "int8" if index in about["int8"] else "float32"
         facts[f"Exit {index}"] = (
@@ -47,6 +49,8 @@ def build_facts(manifest: Manifest) -> dict[str, str]:
             f"answers {figures['exit_share'][index]:.0%}; {kind}; at {place}"
         )
     facts["By default"] = f"{figures['accuracy']:.1%} for {figures['compute']:.0%} of the compute"
+    if "refused" in figures:
+        facts["Unfamiliar"] = f"{figures['refused']:.1%} get no label; the figures above count their best guess"
     if "float_accuracy" in about:
         facts["In float32"] = f"{about['float_accuracy']:.1%} at the last exit"
     for codec, title in (("bottleneck", "Bottleneck"), ("bottleneck_small", "Small bottleneck")):

@@ -97,6 +97,9 @@ def build(
     bottleneck: Annotated[
         bool | None, Option("--bottleneck/--no-bottleneck", help="Train a codec for the first token.")
     ] = None,
+    ood_check: Annotated[
+        bool | None, Option("--ood-check/--no-ood-check", help="Give no label to pictures unlike the training set.")
+    ] = None,
     size: Size = None,
     mean: Mean = None,
     std: Std = None,
@@ -116,7 +119,7 @@ def build(
     options |= {"backbone": backbone, "images": images, "weights": weights, "labels": labels, "method": method}
     options |= {"head": head, "exits": exits and exits.replace(",", " ").split(), "int8": int8, "seed": seed}
     options |= {"max_accuracy_loss": max_accuracy_loss, "bottleneck": bottleneck, "scores": scores}
-    options |= {"annotations": annotations, "label_column": label_column}
+    options |= {"annotations": annotations, "label_column": label_column, "ood_check": ood_check}
     loaded = load_recipe(recipe, options, settings or [])
     with needing("train"):
         from edgenet.build.pipeline import build_bundle

@@ -37,10 +37,10 @@ def add_bundle(graph: Graph, keys: BundleKeys) -> None:
     if len(thresholds) not in (early, early + 1):
         raise InputError(f"bundle.threshold has {len(thresholds)} values, but the model has {early} early exits.")
     graph.actor("camera", _camera, args={"keys": keys, "labels": labels, "ids": bundle.manifest.label_ids})
-    previous = "camera.token"
+    previous, task = "camera.token", task_for(bundle.manifest)
     for stage in range(bundle.stage_count):
         gate, switch, layers, select = (f"{role}{stage}" for role in ("gate", "switch", "layers", "select"))
-        graph.actor(gate, _gate, args={"thresholds": thresholds})
+        graph.actor(gate, _gate, args={"thresholds": thresholds, "task": task})
         graph.actor(switch, _switch)
         graph._add(layers, Actor(_Layers(bundle, stage), stateless=True))
         graph.actor(select, _select)
@@ -51,7 +51,7 @@ def add_bundle(graph: Graph, keys: BundleKeys) -> None:
         graph.edge(f"{layers}.made", f"{select}.made")
         graph.control(f"{gate}.run", [f"{switch}.data", f"{layers}.data", f"{layers}.made", f"{select}.made"])
         previous = f"{select}.token"
-    graph.actor("answers", _answer, args={"task": task_for(bundle.manifest)})
+    graph.actor("answers", _answer, args={"task": task})
     graph.edge(previous, "answers.token")
 
 
@@ -68,9 +68,9 @@ def _camera(keys: BundleKeys, labels: tuple[str, ...], ids: tuple[str, ...]) -> 
         yield token | read
 
 
-def _gate(before: Token, thresholds: list[float]) -> Values:
+def _gate(before: Token, thresholds: list[float], task: Task) -> Values:
     verdict = before["verdict"]
-    is_done = before["detail"] or (verdict and verdict["confidence"] > thresholds[verdict["exit"]])
+    is_done = before["detail"] or (verdict and task.exit_confidence(Verdict(**verdict)) > thresholds[verdict["exit"]])
     return {"token": before, "run": 0 if is_done else 1}
 
 

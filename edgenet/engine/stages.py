@@ -123,7 +123,7 @@ class Engine:
             if index and codec != "raw":
                 tensors = self.unpack(index, self.pack(index, tensors, codec))
             tensors, verdict = self.run(index, tensors)
-            if verdict and verdict.confidence > threshold:
+            if verdict and self.task.exit_confidence(verdict) > threshold:
                 break
         return tensors, verdict
 

@@ -15,7 +15,7 @@ from edgenet.clock import now_ms
 from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
 from edgenet.wire.messages import State, StreamState
-from edgenet.wire.results import Reason, Result
+from edgenet.wire.results import ANSWERED, Reason, Result
 from edgenet.wire.topics import Address
 
 WINDOW_S = 60
@@ -81,7 +81,7 @@ class _Second:
 
     @property
     def answers(self) -> int:
-        return self.statuses["ok"] + self.statuses["degraded"]
+        return sum(self.statuses[status] for status in ANSWERED)
 
 
 class FleetView:
@@ -121,7 +121,7 @@ class FleetView:
             second.reasons[result.reason if result.reason in list(Reason) else "other"] += 1
         if result.exit is not None and 0 <= result.exit < MAX_STAGES:
             second.exits[result.exit] += 1
-        if result.status in ("ok", "degraded"):
+        if result.status in ANSWERED:
             if len(second.latencies) < MAX_LATENCIES:
                 second.latencies.append(result.latency_ms)
             elif (place := random.randrange(second.answers)) < MAX_LATENCIES:

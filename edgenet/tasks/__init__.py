@@ -9,7 +9,7 @@ from edgenet.topology.schema import OutputKeys
 _DEFAULTS = OutputKeys()
 
 
-def task_for(manifest: Manifest, outputs: OutputKeys = _DEFAULTS) -> Task:
+def task_for(manifest: Manifest, outputs: OutputKeys = _DEFAULTS, min_confidence: float | None = None) -> Task:
     if manifest.labels:
-        return Classification(manifest.labels, manifest.stages, outputs.top_k)
+        return Classification(manifest.labels, manifest.stages, outputs.top_k, min_confidence or 0.0)
     return RawTensors(len(manifest.stages))

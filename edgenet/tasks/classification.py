@@ -9,8 +9,13 @@ import numpy as np
 
 from edgenet.bundle.manifest import Stage
 from edgenet.wire.messages import Verdict
-from edgenet.wire.results import Guess, Result
+from edgenet.wire.results import Guess, Reason, Result
 from edgenet.wire.tensors import Malformed, Tensors
+
+_DOUBTS = {
+    Reason.UNFAMILIAR: "the picture is unlike those that the model was built from",
+    Reason.LOW_CONFIDENCE: "the best label's confidence is under policy.min_confidence",
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Classification:
     labels: Sequence[str]
     stages: Sequence[Stage]
     top_k: int = 1
+    min_confidence: float = 0.0
 
     @property
     def first_exit(self) -> int:
@@ -36,7 +42,16 @@ class Classification:
         odds = np.exp((scores - scores[label]) / self.stages[stage].temperature)
         confidence = 1 / float(odds.sum())
         others = (-scores).argsort(kind="stable")[1 : self.top_k].tolist()
-        return Verdict(stage, label, confidence, tuple((other, odds.item(other) * confidence) for other in others))
+        guesses, check = tuple((other, odds.item(other) * confidence) for other in others), self.stages[stage].ood_score
+        return Verdict(stage, label, confidence, guesses, bool(check and not tensors[check].item() <= 0))
+
+    def _doubt(self, verdict: Verdict) -> Reason | None:
+        if verdict.unfamiliar:
+            return Reason.UNFAMILIAR
+        return Reason.LOW_CONFIDENCE if verdict.confidence < self.min_confidence else None
+
+    def exit_confidence(self, verdict: Verdict) -> float:
+        return 0.0 if self._doubt(verdict) else verdict.confidence
 
     def outputs(self, stage: int, passed: Tensors) -> None:
         return None
@@ -57,6 +72,14 @@ class Classification:
             return {}
         guesses = ((verdict.label, verdict.confidence), *verdict.others)
         top = tuple(Guess(label=self.labels[label], confidence=round(share, 6)) for label, share in guesses)
+        if doubt := self._doubt(verdict):
+            return {
+                "status": doubt.status,
+                "reason": doubt.value,
+                "detail": _DOUBTS[doubt],
+                "exit": verdict.exit,
+                "top": top,
+            }
         return {**top[0], "exit": verdict.exit, "top": top}
 
     def is_right(self, result: Result) -> bool:

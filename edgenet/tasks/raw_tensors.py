@@ -19,6 +19,9 @@ class RawTensors:
     def verdict(self, stage: int, tensors: Tensors) -> None:
         return None
 
+    def exit_confidence(self, verdict: Verdict) -> float:
+        return 0.0
+
     def outputs(self, stage: int, passed: Tensors) -> Tensors | None:
         return passed if stage == self.stage_count - 1 else None
 

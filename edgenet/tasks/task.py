@@ -15,6 +15,9 @@ class Task(Protocol):
     def verdict(self, stage: int, tensors: Tensors) -> Verdict | None:
         """Decodes the stage's exit, if it has one. Raises ValueError if the tensors hold no answer."""
 
+    def exit_confidence(self, verdict: Verdict) -> float:
+        """What a threshold is held against. It is 0 for a verdict that would be no answer, so a later exit is asked."""
+
     def outputs(self, stage: int, passed: Tensors) -> Tensors | None:
         """The tensors that go home as the answer if a request ends after this stage."""
 
@@ -28,7 +31,7 @@ class Task(Protocol):
         """Whether two exits gave the same answer."""
 
     def fields(self, verdict: Verdict | None, outputs: Tensors | None) -> dict[str, Any]:
-        """The fields of a `Result` that hold the answer."""
+        """The fields of a `Result` that hold the answer, or that say why the model gives none."""
 
     def is_right(self, result: Result) -> bool:
         """For a result whose truth is known."""

@@ -36,6 +36,8 @@ def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
             yield 'policy.min_agreement needs a classifier, scheduler = "deadline" and adapt = "threshold".'
         if partial := [node for node in topology.sources if len(topology.stages(node)) < topology.stage_count]:
             yield f"policy.min_agreement is measured on each source, so {partial[0]} must hold every stage."
+    if policy.min_confidence and not manifest.labels:
+        yield "policy.min_confidence needs a classifier."
     carried = [name for stage in manifest.stages[:-1] for name in stage.passes if name in manifest.input_names]
     if carried and not policy.share_inputs and policy.scheduler != "local" and len(topology.nodes) > 1:
         yield f"the model's tokens carry its input {carried[0]}. Set policy.share_inputs = true to let it leave."

@@ -50,6 +50,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     interval_start_ms: Period = 50
     interval_min_ms: Period = 0.1
     min_agreement: Fraction | None = None
+    min_confidence: Fraction | None = None
     deadline_ms: Duration | None = None
     on_time_ms: Period = 500
     give_up_s: Annotated[float, Meta(ge=0.01, le=3600)] = 30

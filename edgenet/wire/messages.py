@@ -26,6 +26,8 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     confidence: Share
     # The labels that came next, each with its confidence.
     others: Annotated[tuple[tuple[Count, Share], ...], Meta(max_length=100)] = ()
+    # The exit's out-of-distribution check found the picture unlike the training set.
+    unfamiliar: bool = False
 
 
 class Token(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,8 @@ import msgspec
 from msgspec import Struct
 
 MAX_TOPIC_BYTES = 1_000_000
+# The statuses of a result that a model has had its say on.
+ANSWERED = ("ok", "degraded", "unknown")
 
 
 class Reason(str, Enum):
@@ -23,10 +25,14 @@ class Reason(str, Enum):
     BAD_INPUT = "bad_input"
     TOO_LARGE = "too_large"
     NO_RESULT = "no_result"
+    UNFAMILIAR = "unfamiliar"
+    LOW_CONFIDENCE = "low_confidence"
 
     @property
-    def status(self) -> Literal["error", "dropped"]:
+    def status(self) -> Literal["unknown", "error", "dropped"]:
         """Of a result that has this reason and no answer."""
+        if self in (Reason.UNFAMILIAR, Reason.LOW_CONFIDENCE):
+            return "unknown"
         return "error" if self in (Reason.BAD_INPUT, Reason.TOO_LARGE) else "dropped"
 
 
@@ -38,7 +44,7 @@ class Guess(TypedDict):
 class Result(Struct, frozen=True, kw_only=True):
     id: str
     input: str
-    status: Literal["ok", "degraded", "dropped", "error"]
+    status: Literal["ok", "degraded", "dropped", "error", "unknown"]
     reason: str | None = None
     detail: str | None = None
     label: str | None = None

@@ -61,7 +61,7 @@ class HomeAssistant:
             self._network.retain(topic, b"")
 
     def __call__(self, result: Result) -> None:
-        if result.label is not None:
+        if result.label is not None or result.status == "unknown":
             self._newest[result.stream or OTHERS] = result
 
     def run(self) -> None:

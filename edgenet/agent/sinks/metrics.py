@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from edgenet.errors import EdgenetError
 from edgenet.wire.messages import State
-from edgenet.wire.results import Result
+from edgenet.wire.results import ANSWERED, Result
 
 LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 
@@ -37,7 +37,7 @@ class Metrics(Collector):
 
     def __call__(self, result: Result) -> None:
         self._results.labels(result.stream or "", result.status, result.reason or "").inc()
-        if result.status in ("ok", "degraded"):
+        if result.status in ANSWERED:
             self._latency.observe(result.latency_ms / 1000)
         if result.exit is not None:
             self._exits.labels(result.exit).inc()

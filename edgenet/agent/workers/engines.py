@@ -122,7 +122,7 @@ class ModelEngines:
     def tune(self, topology: Topology) -> None:
         """Sets `loaded`, which is what the core is to know of the model."""
         self.time_codecs(topology)
-        task = task_for(self.bundle.manifest, topology.file.outputs)
+        task = task_for(self.bundle.manifest, topology.file.outputs, topology.policy.min_confidence)
         for engine in self.engines:
             engine.task = task
         self.loaded = LoadedModel(

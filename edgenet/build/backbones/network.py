@@ -14,6 +14,7 @@ from edgenet.build.backbones.survey import survey
 from edgenet.build.backbones.timing import Stopwatch
 from edgenet.build.compression.layers import Activation
 from edgenet.build.data.pictures import DataSet, Indices
+from edgenet.build.exits.taps import Tap
 from edgenet.bundle.manifest import PICTURE_INPUT, Scale
 from edgenet.cut.flow import Flow
 from edgenet.cut.parts import Part, split, with_channels_last
@@ -72,6 +73,10 @@ class ExitNetwork:
     places: list[str]
     # The float model's logits from what was trained, by another route.
     expected: Callable[[NDArray[np.float32]], Columns]
+    # The feature maps that exits were tried at, where those are known.
+    taps: Sequence[Tap] = ()
+    # For a small data set: the training pictures' truth, and their logits from exits that did not learn from them.
+    cross_validated: tuple[Indices, Columns] | None = None
 
 
 @dataclass(frozen=True)
@@ -79,11 +84,14 @@ class Stages:
     parts: list[Part]
     logits: list[str]
     scales: dict[str, Scale]
+    # Each exit's out-of-distribution score, or none.
+    checks: Sequence[str] = ()
 
     @classmethod
-    def of(cls, network: Network, example: Tensors) -> "Stages":
-        parts, scales = network.cut([[name] for name in network.logits], example)
-        return cls(parts, network.logits, scales)
+    def of(cls, network: Network, example: Tensors, checks: Sequence[str] = ()) -> "Stages":
+        ends = [[name, *checks[index : index + 1]] for index, name in enumerate(network.logits)]
+        parts, scales = network.cut(ends, example)
+        return cls(parts, network.logits, scales, checks)
 
     @property
     def int8(self) -> list[int]:

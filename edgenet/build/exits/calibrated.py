@@ -24,36 +24,59 @@ PLOT = "frontier.svg"
 
 
 class Calibrated:
-    def __init__(self, stages: Stages, costs: list[float], data: DataSet, recipe: Recipe, own_last: bool) -> None:
+    def __init__(
+        self,
+        stages: Stages,
+        costs: list[float],
+        data: DataSet,
+        recipe: Recipe,
+        own_last: bool,
+        cross_validated: tuple[Indices, Columns] | None = None,
+    ) -> None:
         """`costs` is the compute up to each exit. With `own_last`, the truth is the last exit's own answer."""
         self.stages, self.costs, self._data = stages, costs, data
-        truth, scores = data.truth[data.validation], stages.scores(data, data.validation, "Measuring each exit")
-        self.temperatures = [fit_temperature(logits, truth) for logits in scores]
+        self._outputs, count = [*stages.logits, *stages.checks], len(stages.logits)
+        truth = data.truth[data.validation]
+        columns = run_all(stages.steps(), self._outputs, data, data.validation, "Measuring each exit")
+        if cross_validated:  # The checks have learnt from those pictures, and are taken to pass them.
+            more = [*cross_validated[1], *(np.zeros((len(cross_validated[0]), 1)) for _ in stages.checks)]
+            truth, columns = (
+                np.concatenate([truth, cross_validated[0]]),
+                list(map(np.concatenate, zip(columns, more, strict=True))),
+            )
+        self.temperatures = [fit_temperature(logits, truth) for logits in columns[:count]]
         if own_last:
             self.temperatures[-1] = 1.0
-        self.validation = self._exits(scores, data.validation)
+        # The validation pictures come first.
+        self.validation = self._exits(columns, truth)
         self.frontier = frontier(self.validation, costs)
         if recipe.threshold is None:
             self.default = default_point(self.validation, costs, self.frontier, recipe.allowed_loss)
         else:
-            self.default = point_at(self.validation, costs, [recipe.threshold] * (len(scores) - 1))
+            self.default = point_at(self.validation, costs, [recipe.threshold] * (count - 1))
 
-    def _exits(self, scores: Columns, rows: Indices) -> list[Exit]:
-        truth = self._data.truth[rows]
-        return [Exit.of(logits, truth, heat) for logits, heat in zip(scores, self.temperatures, strict=True)]
+    def _exits(self, columns: Columns, truth: Indices) -> list[Exit]:
+        count = len(self.temperatures)
+        refused: list[Any] = [scores.ravel() > 0 for scores in columns[count:]] or [False] * count
+        return [Exit.of(columns[index], truth, heat, refused[index]) for index, heat in enumerate(self.temperatures)]
 
     def measure(self, rows: Indices, title: str, codec: TrainedBottleneck | None = None) -> dict[str, Any]:
         """What each exit and the default thresholds give on these pictures."""
         steps = self.stages.steps()
         steps[1:1] = [codec.round_trip()] if codec else []
         blocks = np.array_split(rows, 1 + len(rows) // 10_000)
-        each = [self._exits(run_all(steps, self.stages.logits, self._data, block, title), block) for block in blocks]
+        each = [
+            self._exits(run_all(steps, self._outputs, self._data, block, title), self._data.truth[block])
+            for block in blocks
+        ]
         return self.figures([Exit.joined(parts) for parts in zip(*each, strict=True)])
 
     def figures(self, exits: Sequence[Exit]) -> dict[str, Any]:
         point = point_at(exits, self.costs, self.default.thresholds)
         taken, _ = outcome(exits, point.thresholds)
+        refused = (taken == len(exits) - 1) & (exits[-1].confidence == 0)
         return {
+            **({"refused": round(float(refused.mean()), 5)} if self.stages.checks else {}),
             "pictures": len(taken),
             "exit_accuracy": [round(exit.accuracy, 5) for exit in exits],
             "exit_share": (np.bincount(taken, minlength=len(exits)) / len(taken)).round(5).tolist(),
@@ -74,6 +97,7 @@ class Calibrated:
                 passes=part.passes,
                 logits=logits,
                 temperature=self.temperatures[index],
+                ood_score=self.stages.checks[index] if self.stages.checks else None,
                 scales={name: self.stages.scales[name] for name in part.passes if name in self.stages.scales},
             )
             stages.append(replace(stage, **bottlenecks) if index == 1 else stage)
@@ -95,5 +119,5 @@ class Calibrated:
             for index, exit in enumerate(self.validation):
                 passed, verdict = engine.run(index, tensors)
                 tensors = dict(passed)
-                if verdict is None or abs(verdict.confidence - exit.confidence[place]) > 1e-3:
+                if verdict is None or abs(engine.task.exit_confidence(verdict) - exit.confidence[place]) > 1e-3:
                     raise EdgenetError(f"Exit {index} of the written bundle does not answer as it did when measured.")

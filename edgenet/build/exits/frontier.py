@@ -30,9 +30,16 @@ class Exit:
         return float(self.right.mean())
 
     @classmethod
-    def of(cls, logits: NDArray[Any], truth: NDArray[np.int64], temperature: float) -> "Exit":
+    def of(
+        cls,
+        logits: NDArray[Any],
+        truth: NDArray[np.int64],
+        temperature: float,
+        refused: NDArray[np.bool_] | bool = False,
+    ) -> "Exit":
+        """A picture that is `refused` as unfamiliar does not leave here. It is still scored by its best label."""
         spread = np.exp((logits - logits.max(axis=1, keepdims=True)) / temperature).sum(axis=1, dtype=np.float64)
-        return cls(1 / spread, logits.argmax(axis=1) == truth)
+        return cls(np.where(refused, 0.0, 1 / spread), logits.argmax(axis=1) == truth)
 
     @classmethod
     def joined(cls, parts: Sequence["Exit"]) -> "Exit":

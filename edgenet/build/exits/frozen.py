@@ -20,9 +20,9 @@ from edgenet.build.backbones.survey import with_outputs
 from edgenet.build.backbones.timing import Stopwatch
 from edgenet.build.compression.int8 import CALIBRATION_PICTURES
 from edgenet.build.compression.layers import Activation, scale_over
-from edgenet.build.data.pictures import DataSet
+from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.exits.features import cache_features
-from edgenet.build.exits.frontier import Exit, fit_temperature
+from edgenet.build.exits.frontier import MARGIN_ERRORS, Exit, fit_temperature
 from edgenet.build.exits.heads import MIN_GRID, Head, Lessons
 from edgenet.build.exits.selection import last_useful, place
 from edgenet.build.exits.taps import Tap, add_features, candidates
@@ -35,10 +35,12 @@ from edgenet.bundle.manifest import PICTURE_INPUT, Scale
 from edgenet.cut.graft import PREFIX, Graft
 
 EPOCHS, LEARNING_RATE = 6, 0.008
-TRIAL_EPOCHS, TRIAL_ROWS = 2, 16_000
+TRIAL_EPOCHS, FOLD_TRIAL_EPOCHS, TRIAL_ROWS = 2, 15, 16_000
 # How many taps one head reads: its own, and those before it back to its stage's input. An early head whose own tap is
 # large enough for convolutions gains nothing from the others.
 MAX_TAPS = 3
+# With fewer validation pictures, the training pictures are held out too, a fold at a time.
+FEW_PICTURES, FEW_TO_PLACE_BY, FOLDS = 400, 100, 4
 
 # A trained head, and the taps that it reads.
 Reading = tuple[Head, Sequence[int]]
@@ -75,6 +77,9 @@ class FrozenBackbone:
             blocks = np.array_split(np.arange(len(rows)), 1 + len(rows) // 512)
             truth = np.concatenate([teacher.read(block).argmax(1).numpy() for block in blocks])
         self._lessons = Lessons(files, truth, len(task.labels), teacher)
+        # No fewer pictures than this could ever vouch for the allowed loss.
+        is_enough = recipe.allowed_loss * len(rows) >= MARGIN_ERRORS
+        self._folds = np.array_split(self._train, FOLDS) if is_enough and len(self._validation) < FEW_PICTURES else []
 
     def _depths(self, taps: Sequence[Tap]) -> list[float]:
         """The share of the backbone's time before each tap."""
@@ -124,15 +129,30 @@ class FrozenBackbone:
             return [one.numpy(force=True) for one in logits + columns[len(self._taps) :]]
 
         places = [self._taps[end].tensor.removeprefix(PREFIX) for end in ends] + [OWN_HEAD] * keeps_head
-        return ExitNetwork(self._with(readings, keeps_head), self._backbone.model, places, expected)
+        trained = ExitNetwork(self._with(readings, keeps_head), self._backbone.model, places, expected, self._taps)
+        if not self._folds:
+            return trained
+        crossed = [self._out_of_fold(f"Cross-validating exit {index}", taps) for index, taps in enumerate(reads)]
+        crossed += [self._lessons.features[-1].read(self._train).numpy()] * keeps_head
+        return replace(trained, cross_validated=(self._lessons.truth[self._train], crossed))
 
-    def _fit(self, title: str, taps: Sequence[int], trial: bool = False) -> Head:
-        recipe, rows = self._recipe, self._train[:TRIAL_ROWS] if trial else self._train
+    def _out_of_fold(self, title: str, taps: Sequence[int], trial: bool = False) -> NDArray[np.float32]:
+        """The training pictures' logits, each from a head that learnt from all other folds and the validation set."""
+        rows = np.concatenate([self._validation, self._train])
+        heads = (self._fit(title, taps, trial, np.setdiff1d(rows, fold)) for fold in self._folds)
+        return np.concatenate(
+            [self._lessons.logits(head, taps, fold) for head, fold in zip(heads, self._folds, strict=True)]
+        )
+
+    def _fit(self, title: str, taps: Sequence[int], trial: bool = False, rows: Indices | None = None) -> Head:
+        recipe, rows = self._recipe, (self._train if rows is None else rows)[: TRIAL_ROWS if trial else None]
         training = recipe.training
         regime = regime_of(training, len(rows), TRIAL_EPOCHS if trial else EPOCHS, LEARNING_RATE)
         if trial and training.epochs:
             regime = replace(regime, epochs=min(regime.epochs, TRIAL_EPOCHS))
-        key = fingerprint(self._key, self._task.key, list(taps), len(rows), recipe.heads, regime)
+        elif trial and self._folds:  # There may be five times as many of them.
+            regime = replace(regime, epochs=min(regime.epochs, FOLD_TRIAL_EPOCHS))
+        key = fingerprint(self._key, self._task.key, list(taps), rows.tobytes(), recipe.heads, regime)
         return self._lessons.fit(title, taps, rows, recipe, regime, self._work / f"head-{key}.safetensors")
 
     def _chosen(self) -> tuple[list[int], int]:
@@ -141,7 +161,12 @@ class FrozenBackbone:
         if self._named:
             return [tap for tap in self._named if self._task.keeps_head or tap < count - 1], count - 1
         readings = [(self._fit(f"Trying exit {tap + 1} of {count}", [tap], trial=True), [tap]) for tap in range(count)]
-        truth, scores = lessons.truth[rows], [lessons.logits(head, taps, rows) for head, taps in readings]
+        scores = [lessons.logits(head, taps, rows) for head, taps in readings]
+        if len(rows) < FEW_TO_PLACE_BY and self._folds:
+            rows = np.concatenate([rows, self._train])
+            crossed = (self._out_of_fold(f"Trying exit {tap + 1} again", [tap], trial=True) for tap in range(count))
+            scores = list(map(np.concatenate, zip(scores, crossed, strict=True)))
+        truth = lessons.truth[rows]
         exits = [Exit.of(logits, truth, fit_temperature(logits, truth)) for logits in scores]
         depths, heads = exit_costs(self._with(readings, own_head=True), self._stopwatch)
         tried = (f"{one.accuracy:.1%} at {at:.0%}" for one, at in zip(exits, depths, strict=False))

@@ -49,7 +49,7 @@ class Pipeline:
         request = self._requests.open(arrival, model, now_ms)
         if model.audits:
             model.audits.offer(arrival.data)
-        self._place(model, self.first_job(arrival, request.number, request.expires_ms), None, now_ms)
+        self._place(model, self.first_job(arrival, request.number, request.expires_ms), None, None, now_ms)
         model.adaptation.input_taken(now_ms)
 
     def on_token(self, read: TokenRead, broker: int, now_ms: float) -> None:
@@ -142,11 +142,12 @@ class Pipeline:
         following = Job(token, job.expires_ms, ran.data, codec=model.topology.codec)
         if request := self._requests.of(token):
             request.saw(best, path)
+        confidence = model.task.exit_confidence(verdict) if verdict else None
         if token.stage == model.stage_count:
             self._answer(token, ran.outputs, now_ms)
-        elif not (verdict and model.adaptation.is_confident(stage, verdict.confidence)):
-            self._place(model, following, ran, now_ms)
-        elif dispatcher.has_time_for(following, verdict.confidence, now_ms):
+        elif confidence is None or not model.adaptation.is_confident(stage, confidence):
+            self._place(model, following, ran, confidence, now_ms)
+        elif dispatcher.has_time_for(following, confidence, now_ms):
             self._inputs.add(following)
         else:
             self._answer(token, ran.outputs, now_ms)
@@ -155,9 +156,9 @@ class Pipeline:
 
     # Going on
 
-    def _place(self, model: Model, job: Job, ran: ev.Ran | None, now_ms: float) -> None:
-        """Does with the job as the dispatcher decides. `ran` is the stage before it."""
-        place = model.dispatcher.place(job, ran.verdict.confidence if ran and ran.verdict else None, now_ms)
+    def _place(self, model: Model, job: Job, ran: ev.Ran | None, confidence: float | None, now_ms: float) -> None:
+        """Does with the job as the dispatcher decides. `ran` is the stage before it, and `confidence` its exit's."""
+        place = model.dispatcher.place(job, confidence, now_ms)
         if place is None:
             self._answer(job.token, ran.outputs if ran else None, now_ms)
         elif isinstance(place, Reason):

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from edgenet.core.events import Deliver, InputArrived, Instruction
 from edgenet.core.execution.queues import Job
@@ -110,13 +111,12 @@ class Requests:
         self.held_bytes -= request.size
         best = request.best
         self._counts[reason.value if reason else "ok"] += 1
+        status = "ok" if reason is None else "degraded" if best else reason.status
+        outcome: dict[str, Any] = {"status": status, "reason": reason and reason.value, "detail": detail}
         result = Result(
             id=f"{self._me.node}-{self._me.boot}-{request.number}",
             input=request.name,
-            status="ok" if reason is None else "degraded" if best else reason.status,
-            reason=reason.value if reason else None,
-            detail=detail,
-            **request.model.task.fields(best, request.outputs),
+            **outcome | request.model.task.fields(best, request.outputs),
             path=request.path,
             latency_ms=round(now_ms - request.arrived_ms, 3),
             model=request.model.id,

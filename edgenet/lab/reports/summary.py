@@ -40,6 +40,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     degraded: int
     dropped: int
     error: int
+    unknown: int = 0
     reasons: dict[str, int]
     labelled: int
     accuracy: float | None
@@ -104,9 +105,9 @@ class Tally:
         self.exit.append(no_exit if result.exit is None else result.exit)
         self.statuses[result.status] += 1
         self.offered[result.node] += 1
-        self.lost[result.node] += result.status != "ok" or result.latency_ms > self.on_time_ms
-        if result.exit is not None and result.exit < len(self._thresholds):
-            self.hurried[result.node] += (result.confidence or 0) <= self._thresholds[result.exit]
+        self.lost[result.node] += result.status not in ("ok", "unknown") or result.latency_ms > self.on_time_ms
+        if result.confidence is not None and result.exit is not None and result.exit < len(self._thresholds):
+            self.hurried[result.node] += result.confidence <= self._thresholds[result.exit]
         self.ran.update((node, stage) for stage, node in enumerate(result.path))
         if result.reason:
             self._reasons[result.reason] += 1
@@ -132,7 +133,7 @@ class Tally:
         gaps_ms = [(last - first) * 1000 / (count - 1) for count, first, last in self._taken.values() if count > 1]
         return {
             "inputs": len(self),
-            **{status: self.statuses[status] for status in STATUSES},
+            **{status: self.statuses[status] for status in (*STATUSES, "unknown")},
             "reasons": dict(self._reasons.most_common()),
             "labelled": self.labelled,
             "accuracy": round(self.right / self.labelled, 6) if self.labelled else None,
@@ -155,6 +156,7 @@ def headline(summary: Summary) -> dict[str, str]:
     """What the terminal and the report both show first."""
     latency = summary.latency_ms
     others = [f"{getattr(summary, status)} {status}" for status in STATUSES[1:]]
+    others += [f"{summary.unknown} unknown"] if summary.unknown else []
     reasons = ", ".join(f"{reason} {count}" for reason, count in summary.reasons.items())
     return {
         "Inputs": f"{summary.inputs}: {summary.ok} ok, {', '.join(others)}" + (f" ({reasons})" if reasons else ""),

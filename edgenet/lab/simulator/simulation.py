@@ -71,7 +71,11 @@ class Simulation(SimulatedFleet[_Node]):
             timings = measured.slowed(emulate.model_ms) if emulate.model_ms else measured
             keys, stage_ms = topology.file.nodes[name], held_ms(topology, name, timings)
             loaded = LoadedModel(
-                bundle.model_id, task_for(bundle.manifest), stage_ms, timings.codecs, provider="simulated"
+                bundle.model_id,
+                task_for(bundle.manifest, min_confidence=topology.policy.min_confidence),
+                stage_ms,
+                timings.codecs,
+                provider="simulated",
             )
             me = Identity(name, "0", keys.workers or 1, keys.decoders or 0)
             core = Core(me, ev.ModelAdded(loaded, topology, own_scheduler(topology)), chance, self.now_ms)

@@ -58,8 +58,10 @@ function chart(id, count, most, draw) {
 }
 
 function charts({ seconds }) {
-  const stacks = seconds.map(({ statuses: { ok = 0, degraded = 0, dropped = 0, error = 0 } }) =>
-    [["ok", 0, ok], ["degraded", ok, ok + degraded], ["lost", ok + degraded, ok + degraded + dropped + error]]);
+  const stacks = seconds.map(({ statuses: { ok = 0, unknown = 0, degraded = 0, dropped = 0, error = 0 } }) => {
+    const [whole, answered] = [ok + unknown, ok + unknown + degraded];
+    return [["ok", 0, ok], ["unknown", ok, whole], ["degraded", whole, answered], ["lost", answered, answered + dropped + error]];
+  });
   chart("rates", seconds.length, Math.max(...stacks.map((stack) => stack[2][2])), (x, y) =>
     stacks.flatMap((stack, index) => stack.filter(([, low, high]) => high > low).map(([kind, low, high]) =>
       svg("rect", { class: kind, x: x(index) + 1, width: x(1) - x(0) - 2, y: y(high), height: y(low) - y(high) }))));

@@ -49,7 +49,9 @@ def try_out(
     reached = [sum(summary.exits[stage:]) for stage in range(len(placement))]
     for node, inputs in zip(placement, reached, strict=True):
         expected[costs.names[node]] += inputs
-    if summary.ok < count or summary.stages_run != {name: stages for name, stages in expected.items() if stages}:
+    if summary.ok + summary.unknown < count or summary.stages_run != {
+        name: stages for name, stages in expected.items() if stages
+    }:
         raise EdgenetError(
             f"{', '.join(expected)} did not run the blocks as placed. Is each online and idle? Try `edgenet doctor`."
         )
@@ -61,7 +63,7 @@ def _run(costs: Costs, subject: Subject, placement: Placement, count: int, gap_m
     bundle, made_from, slowest_ms = subject.bundle, subject.made_from, longest_ms(costs, placement)
     topology = subject.topology_for(costs, placement, slowest_ms)
     changes = {"adapt": "none", "deadline_ms": 0, "give_up_s": min(3600, 30 + slowest_ms / 100)}
-    policy = replace(topology.policy, min_agreement=None, **changes)
+    policy = replace(topology.policy, min_agreement=None, min_confidence=None, **changes)
     topology = dataclasses.replace(topology, file=replace(topology.file, policy=policy))
     inputs = subject.folder / made_from.inputs if made_from.inputs else default_inputs(bundle)
     feed = Feed(inputs=str(inputs) if inputs else None, rate=1000 / gap_ms, arrivals="fixed", count=count)
