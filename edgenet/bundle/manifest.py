@@ -20,6 +20,8 @@ EXAMPLE = "example.npz"
 PICTURE_INPUT = "image"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64
+# Those of release 0.1.0. One more would change the hash of every stored bundle.
+HASHED_PREPROCESS_FIELDS = 9
 MAX_MANIFEST_BYTES = 16 << 20
 
 # No separator and no leading dot, so no name can lead out of the bundle's folder.
@@ -143,7 +145,7 @@ class Bundle:
             digests,
             exits,
             manifest.labels,
-            manifest.preprocess and msgspec.structs.astuple(manifest.preprocess),
+            manifest.preprocess and msgspec.structs.astuple(manifest.preprocess)[:HASHED_PREPROCESS_FIELDS],
         ]
         return hashlib.sha256(msgspec.json.encode(essence)).hexdigest()[:12]
 

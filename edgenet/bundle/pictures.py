@@ -21,6 +21,8 @@ COPY_FORMATS: dict[str, dict[str, Any]] = {
     "resized": {"format": "PPM"},
     "resized_jpeg": {"format": "JPEG", "quality": 95, "subsampling": "4:4:4"},
 }
+# With `exactly_as`, only a JPEG of twice this width and height is decoded at a smaller size.
+EXACT_SIDE = 270
 
 
 class Frame(ABC):
@@ -52,6 +54,9 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
     interpolation: Interpolation = "bilinear"
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    # The library whose resizing is followed to the pixel, for a model that was trained elsewhere. It is no part of a
+    # model's hash: without it, the pixels are nearly the same.
+    exactly_as: Literal["torchvision", "transformers"] | None = None
 
     def __post_init__(self) -> None:
         if {len(self.mean), len(self.std)} - {1, self.depth} or 0 in self.std:
@@ -81,7 +86,8 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         # Whoever reads it will crop it, so it gets a margin to lose.
         width, height = (round(side / self._kept_share) for side in image.size)
         if (width, height) != image.size:
-            margins = [(spare // 2, spare - spare // 2) for spare in (height - self.height, width - self.width)]
+            spares = height - self.height, width - self.width
+            margins = [(self._margin(spare), spare - self._margin(spare)) for spare in spares]
             image = Image.fromarray(np.pad(np.asarray(image), margins + [(0, 0)] * (self.depth > 1), "edge"))
         image.save(file, **COPY_FORMATS[codec])
         return file.getvalue()
@@ -93,17 +99,33 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
     def _fitted(self, picture: Picture) -> Image.Image:
         least = math.ceil(self.width / self._kept_share), math.ceil(self.height / self._kept_share)
         mode, resampling = "L" if self.channels == "gray" else "RGB", Image.Resampling[self.interpolation.upper()]
+        if self.exactly_as and not isinstance(picture, Frame):
+            least = max(least[0], EXACT_SIDE), max(least[1], EXACT_SIDE)
         with _shown(picture, least) as image:
             # Grey is made after resizing where a copy of the picture would be large.
             is_large = image.mode == "RGB" and image.width * image.height > 8 * STRIP_PIXELS
             source = image if image.mode == mode or is_large else image.convert(mode)
-            fitted = source.resize((self.width, self.height), resampling, self._box(*image.size), REDUCING_GAP)
+            gap = None if self.exactly_as and min(image.size) < 2 * EXACT_SIDE else REDUCING_GAP
+            fitted = source.resize((self.width, self.height), resampling, self._box(*image.size), gap)
         return fitted if fitted.mode == mode else fitted.convert(mode)
 
     def _box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The part of a picture that the model sees."""
         if self.resize == "stretch":
             return 0, 0, width, height
+        if self.exactly_as and self.width == self.height:  # Those resize to whole pixels, and then crop.
+            short = round(self.width / self.crop_fraction)
+            sides = [int(short * side / min(width, height)) for side in (width, height)]
+            (left, top), (across, down) = (
+                (self._margin(side - self.width) for side in sides),
+                (width / sides[0], height / sides[1]),
+            )
+            return (
+                left * across,
+                top * down,
+                min(width, (left + self.width) * across),
+                min(height, (top + self.height) * down),
+            )
         scale = self.crop_fraction * min(width / self.width, height / self.height)
         if abs(scale - 1) * min(self.width, self.height) <= 0.5 and width >= self.width and height >= self.height:
             # It has the right scale already, and resampling would only blur it.
@@ -111,6 +133,9 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
             return left, top, left + self.width, top + self.height
         across, down = max(0.0, width - self.width * scale) / 2, max(0.0, height - self.height * scale) / 2
         return across, down, width - across, height - down
+
+    def _margin(self, spare: int) -> int:
+        return round(spare / 2) if self.exactly_as == "torchvision" else spare // 2
 
     def normalise(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Makes a batch of `pixels` results into the model's input."""

@@ -39,6 +39,7 @@ def import_model(
     pixel_max: PixelMax = None,
     channels: Channels = None,
     resize: Resize = None,
+    settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
     """Make a bundle from an ONNX classifier as it is: with no training, and so with no early exits."""
@@ -51,13 +52,14 @@ def import_model(
     given = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
     if pixel_max and not (mean or std):
         given |= {"mean": [0], "std": [1]}
+    tomlfile.apply_settings(given, settings or [])
     pictures = tomlfile.convert(given, PictureOptions, "model import")
     bundle = importing.import_model(file, out, pictures, read_labels(labels) if labels else None, scores or "", stages)
     manifest = bundle.manifest
     if as_json:
         print_json({"model": bundle.model_id, "labels": manifest.labels, **manifest.about})
     else:
-        facts = {"Takes": str(manifest.preprocess), "Labels": names(manifest.labels)}
+        facts = {"Takes": str(manifest.preprocess), "Labels": names(map(repr, manifest.labels), 4)}
         print_facts(f"Wrote {out} ({bundle.model_id}).", facts)
 
 

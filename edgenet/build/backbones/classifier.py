@@ -71,7 +71,7 @@ def _opened(
             f"takes {'; '.join(map(str, specs))}, which is not one grey or colour picture. "
             "`edgenet model split` makes a bundle that takes those as .npz files"
         )
-    defaults = dict(metadata.fields)
+    defaults = {"exactly_as": "torchvision"} | metadata.fields
     if defaults.get("channels") == "bgr":  # Defaults are in RGB order.
         defaults |= {key: defaults[key][::-1] for key in defaults.keys() & {"mean", "std"}}
     if "mean" not in defaults:

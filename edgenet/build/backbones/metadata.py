@@ -221,7 +221,10 @@ def _hub_config(config: Mapping[str, Any]) -> Fields:
     if not (timm := config.get("pretrained_cfg")):
         return _size(config["image_size"]) if config.get("image_size") else {}
     fields = _size(timm["input_size"]) | _scaling(0, 1, timm["mean"], timm["std"])
-    fields |= {"resize": "crop", "crop_fraction": min(1.0, timm.get("crop_pct", 0.875))}
+    fields |= {
+        "resize": "crop",
+        "crop_fraction": fields["height"] / int(fields["height"] / min(1.0, timm.get("crop_pct", 0.875))),
+    }
     return fields | {"interpolation": timm.get("interpolation", "bicubic")}
 
 
@@ -235,6 +238,7 @@ def _transformers(config: Mapping[str, Any]) -> Fields:
         std = std * config["image_std"]
     black = -1 if config.get("rescale_offset") else 0
     fields = _scaling(black, black + white, mean, std)
+    fields["exactly_as"] = "transformers"
     fields["interpolation"] = _PILLOW_FILTERS.get(config.get("resample", 2), "bicubic")
     if config.get("do_flip_channel_order") or config.get("do_flip_channels"):
         fields["channels"] = "bgr"

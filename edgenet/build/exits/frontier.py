@@ -16,6 +16,8 @@ PRICES = tuple(np.geomspace(4, 0.002, 48))
 MAX_GAP = 0.02
 # One-sided 95%.
 MARGIN_ERRORS = 1.645
+# Of the pictures that the last exit refuses as unfamiliar, the share that the default thresholds may let out early.
+MAX_SLIPPING = 0.15
 
 
 @dataclass(frozen=True)
@@ -119,9 +121,11 @@ def default_point(
     exits: Sequence[Exit], costs: Sequence[float], points: Sequence[OperatingPoint], max_loss: float
 ) -> OperatingPoint:
     """The cheapest that loses at most `max_loss` against the last exit, with room for the luck of the sample."""
-    last = exits[-1].right
+    last, refused = exits[-1].right, exits[-1].confidence == 0
     for point in points:
-        _, right = outcome(exits, point.thresholds)
+        taken, right = outcome(exits, point.thresholds)
+        if np.count_nonzero(taken[refused] < len(exits) - 1) > MAX_SLIPPING * np.count_nonzero(refused):
+            continue
         error = math.sqrt(1 + np.count_nonzero(right != last)) / len(last)
         if last.mean() - right.mean() + MARGIN_ERRORS * error <= max_loss:
             return point

@@ -171,7 +171,8 @@ class FrozenBackbone:
         depths, heads = exit_costs(self._with(readings, own_head=True), self._stopwatch)
         tried = (f"{one.accuracy:.1%} at {at:.0%}" for one, at in zip(exits, depths, strict=False))
         say(f"Candidate exits: {', '.join(tried)}")
-        last = last_useful(exits)
+        # The last layers tell best what is unfamiliar, even where they add no accuracy.
+        last = count - 1 if self._recipe.ood_check else last_useful(exits)
         if self._task.keeps_head:
             exits.append(Exit.of(lessons.features[-1].read(rows).numpy(), truth, 1.0))
             last = count
