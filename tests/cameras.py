@@ -78,7 +78,8 @@ class _Viewer(socketserver.StreamRequestHandler):
             send(b"HTTP/1.0 200 OK\r\nContent-Type: multipart/x-mixed-replace;boundary=frame\r\n\r\n")
             for _ in camera.ticks():
                 data = jpeg(camera.colour)
-                send(b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(data), data))
+                part = b"Content-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(data), data)
+                send(part + b"--frame\r\n" if "esp32" in head else b"--frame\r\n" + part)
         raise ConnectionAbortedError
 
     def _rtsp(self, head):

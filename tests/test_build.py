@@ -1,8 +1,10 @@
 """`model build` on tiny networks and ResNet-18."""
 
+import argparse
 import json
 import math
 import tracemalloc
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -14,15 +16,17 @@ import torchvision
 from PIL import Image
 from programs import results_in, summary_in
 from safetensors.torch import save_file
-from tiny_models import COLOURS, colour_picture, save_colour_model, save_colours
+from tiny_models import COLOURS, colour_picture, halved, quantised, save_colour_model, save_colours
 
+import edgenet
 from edgenet.build.backbones.catalogue import load_backbone
 from edgenet.build.backbones.chain import step_of
 from edgenet.build.backbones.survey import survey
 from edgenet.build.backbones.timing import Stopwatch
 from edgenet.build.data.listing import list_pictures
 from edgenet.build.data.pictures import load_data
-from edgenet.build.exits import features, training
+from edgenet.build.exits import features, frozen, training
+from edgenet.build.exits.frozen import FEW_PICTURES
 from edgenet.build.exits.taps import Tap, candidates
 from edgenet.build.pipeline import build_bundle
 from edgenet.build.progress import Notes
@@ -65,6 +69,8 @@ def build(tmp_path, colours, monkeypatch):
         return counts
 
     monkeypatch.setattr(Stopwatch, "_measure", counted)
+    # Cross-validation takes five times as long, and has a test of its own.
+    monkeypatch.setattr(frozen, "FEW_PICTURES", 0)
 
     def run(*settings, out="bundle", **options):
         options.setdefault("backbone", str(save_colour_model(tmp_path / "m.onnx")))
@@ -179,6 +185,83 @@ def test_a_build_that_would_be_wrong_is_refused(build, tmp_path, options, messag
     with pytest.raises(InputError, match=message):
         build(**options)
     assert not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.parametrize("form", ["float16", "QDQ", "signed QDQ", "QOperator"])
+def test_a_narrow_model_gets_exits_along_the_network_as_its_float_twin_does(build, tmp_path, form):
+    twin = onnx.load(save_colour_model(tmp_path / "twin.onnx"))
+    model = halved(twin) if form == "float16" else quantised(twin, form.split()[-1], tmp_path, "signed" in form)
+    onnx.save(model, path := tmp_path / "narrow.onnx")
+    bundle = build(
+        "training.epochs=4", backbone=str(path), mean=[0], std=[1], int8=form == "QDQ", max_accuracy_loss=0.5
+    )
+    about = bundle.manifest.about
+    assert 0.01 < about["compute"][0] < 0.6
+    assert min(about["test"]["exit_accuracy"]) > 0.9
+    assert about["int8"] == ([] if form == "float16" else list(range(bundle.stage_count)))
+
+
+def test_folders_named_by_id_get_the_names(build, tmp_path):
+    (tmp_path / "index.json").write_text(json.dumps({at: [f"n{9 - at}", name] for at, name in enumerate(COLOURS)}))
+    folder = save_colours(tmp_path / "ids", 8)
+    for at, colour in enumerate(COLOURS):
+        (folder / colour).rename(folder / f"n{9 - at}")
+    manifest = build(images=str(tmp_path / "ids"), labels=str(tmp_path / "index.json"), exits=["r1"]).manifest
+    assert (manifest.labels, manifest.label_ids, manifest.about["original_accuracy"]) == (
+        COLOURS,
+        ("n9", "n8", "n7"),
+        1,
+    )
+
+
+def test_a_few_hundred_pictures_vouch_for_an_early_exit_by_cross_validation(build, tmp_path, monkeypatch):
+    options = {"images": str(save_colours(tmp_path / "few", 80)), "exits": ["r1"]}
+    assert build("training.epochs=6", **options).manifest.thresholds == (1,)
+    monkeypatch.setattr(frozen, "FEW_PICTURES", FEW_PICTURES)
+    crossed = build("training.epochs=6", **options).manifest
+    assert (crossed.about["validation"]["pictures"], crossed.about["validation"]["cross_validated"]) == (240, 192)
+    assert crossed.about["validation"]["exit_share"][0] > 0.5
+
+
+@pytest.mark.parametrize("options", [{"exits": ["r2"]}, {"exits": ["r2"], "int8": True}, {**TINY, "method": "joint"}])
+def test_a_picture_unlike_the_training_set_gets_no_label(build, tmp_path, colours, options):
+    bundle = build("training.epochs=4", "max_accuracy_loss=0.5", "max_exits=1", ood_check=True, **options)
+    assert (bundle.manifest.format, bundle.manifest.about["test"]["refused"] <= 0.15) == (2, True)
+    strangers = [Image.new("RGB", (16, 16), colour) for colour in ("white", "yellow")]
+    (tmp_path / "one.toml").write_text(
+        'model = "bundle"\n[policy]\nthreshold = 0\ndeadline_ms = 0\n[nodes.a]\nrole = "source"'
+    )
+    with edgenet.Agent(tmp_path / "one.toml") as agent:
+        results = list(map(agent.infer, strangers))
+        own = [agent.infer(path) for path in (colours / "test" / "red").iterdir()]
+    last = bundle.stage_count - 1
+    assert {(one.status, one.reason, one.label, one.exit) for one in results} == {("unknown", "unfamiliar", None, last)}
+    assert sum(one.status == "ok" and one.exit == 0 for one in own) > 12
+
+
+class Callback:
+    def __reduce__(self):
+        return print, ("the pickle's code ran",)
+
+
+@pytest.mark.parametrize("script", ["timm", "old timm", "Lightning"])
+def test_a_training_scripts_checkpoint_gives_its_weights_and_runs_no_code(tmp_path, capsys, monkeypatch, script):
+    monkeypatch.setattr(argparse, "AttributeDict", type("AttributeDict", (dict,), {"__module__": "argparse"}), False)
+    state = torchvision.models.mobilenet_v2(num_classes=3, **TINY["backbone_options"]).state_dict()
+    saved = {"state_dict": {name: 0 * one for name, one in state.items()}, "state_dict_ema": state}
+    saved["args"] = argparse.Namespace(lr=0.1)
+    if script == "Lightning":
+        saved = {
+            "state_dict": {"loss.weight": torch.ones(3)} | {f"model.{name}": one for name, one in state.items()},
+            "hyper_parameters": argparse.AttributeDict(
+                root=tmp_path, lr=np.float64(0.1), seen=defaultdict(list, a=[1])
+            ),
+            "callbacks": {"best": Callback(), "mean": np.ones(3)},
+        }
+    torch.save(saved, path := tmp_path / "last.ckpt", _use_new_zipfile_serialization=script != "old timm")
+    loaded = load_backbone(load_recipe(None, TINY | {"images": "x", "weights": str(path)})).network.state_dict()
+    assert all(torch.equal(loaded[name], one) for name, one in state.items())
+    assert "ran" not in capsys.readouterr().out
 
 
 def test_a_users_own_resnet_keeps_its_head(build, tmp_path, colours):

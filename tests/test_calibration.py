@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 
-from edgenet.build.data.labels import read_labels
 from edgenet.build.exits import selection as placement
 from edgenet.build.exits.frontier import Exit, default_point, fit_temperature, frontier, point_at
 from edgenet.build.exits.selection import last_useful, place
 from edgenet.build.recipe import load_recipe
-from edgenet.errors import InputError
 from edgenet.release import MODELS
 
 
@@ -63,32 +61,6 @@ def test_placement_counts_the_cap_that_a_late_first_exit_puts_on_a_fleet(monkeyp
     assert place(*given, most=1, last=2, max_loss=0.01) == [1, 2]
     monkeypatch.undo()
     assert place(*given, most=1, last=2, max_loss=0.01) == [0, 2]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("l.txt", "\ufeffcat\r\n\r\ngreat dane \r\n"),
-        ("l.txt", "cat, great dane"),
-        ("l.txt", "# pets\n0 cat\n1 great dane\n"),
-        ("l.txt", "{0: 'cat',\n 1: 'great dane'}"),
-        ("l.csv", 'My pets;\nid;name\n2;"great dane"\n1;cat\n;\n'),
-        ("l.csv", "Name,id,seen\ngreat dane,1.0,yes\ncat,0.0,no\n"),
-        ("l.tsv", "cat\ngreat dane\n"),
-        ("l.json", '["cat", "great dane"]'),
-        ("l.JSON", '{"great dane": 1, "cat": 0}'),
-        ("config.json", '{"id2label": {"1": "great dane", "0": "cat"}}'),
-    ],
-)
-def test_labels_as_people_keep_them(tmp_path, name, text):
-    (tmp_path / name).write_text(text, encoding="utf-8")
-    assert read_labels(str(tmp_path / name)).names == ["cat", "great dane"]
-
-
-def test_a_gap_in_numbered_labels_is_refused(tmp_path):
-    (tmp_path / "l.txt").write_text("0 cat\n2 dog\n")
-    with pytest.raises(InputError, match="none missing or repeated"):
-        read_labels(str(tmp_path / "l.txt"))
 
 
 def test_a_recipes_paths_start_from_its_folder_and_options_win(tmp_path):

@@ -95,6 +95,8 @@ def test_models(reader, tmp_path):
     for part in ("train", "test"):
         save_colours(tmp_path / "cifar10" / part, 10)
     save_colour_model(tmp_path / "detector.onnx")
+    save_colour_model(tmp_path / "classifier.onnx")
+    save_colours(tmp_path / "photos", 2)
     reader.follow("models")
     assert (tmp_path / "reference" / "encoder1.onnx").exists()
     assert (tmp_path / "det" / "stage2.onnx").exists()

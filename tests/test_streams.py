@@ -1,3 +1,4 @@
+import base64
 import json
 import signal
 from datetime import datetime, timezone
@@ -9,6 +10,8 @@ from tiny_models import save_colour_bundle
 
 import edgenet
 from edgenet.agent.streams import video
+from edgenet.agent.streams.motion_jpeg import pictures_in
+from edgenet.agent.streams.payloads import picture_in
 from edgenet.errors import InputError
 from edgenet.topology.load import load_topology
 
@@ -36,7 +39,7 @@ def labels(results):
     return [one["label"] for one in results]
 
 
-@pytest.mark.parametrize("address", ["rtsp://{}/main", "HTTP://{}/stream", "http://{}/snapshot.jpg"])
+@pytest.mark.parametrize("address", ["rtsp://{}/main", "HTTP://{}/stream", "http://{}/snapshot.jpg", "http://{}/esp32"])
 def test_a_camera_is_read_lost_and_found_again_and_its_password_is_never_shown(fleet, source, address):
     with Camera(login=LOGIN) as camera:
         results = source(f'gate.url = "{address.format(f"${{GATE}}@127.0.0.1:{camera.port}")}"')
@@ -160,6 +163,38 @@ def test_pictures_on_a_topic_but_not_retained_ones(fleet, source, broker, elsewh
             camera.publish(f"{fleet.name}/gate/snapshot", jpeg("blue"))
             until(results)
     assert [(one["input"], one["label"]) for one in results()] == [(f"{fleet.name}/gate/snapshot", "blue")]
+
+
+@pytest.mark.parametrize("topic", ["/{}/gate", "+/{}/#", "edgenet/{}/gate", "$share/cameras/{}/Gäte\xa0one"])
+def test_any_topic_that_mqtt_allows_with_a_picture_in_json(fleet, source, broker, topic, mosquitto):
+    topic = topic.format(fleet.name)
+    results = source(f'gate = {{topic = "{topic}", field = "shots.0.data"}}')
+    name = topic.replace("+", "a").replace("#", "b").removeprefix("$share/cameras/")
+    with Listener(broker, "unused") as camera, edgenet.Agent(fleet.file):
+        fleet.state("cam1", lambda state: not state["streams"]["gate"]["problem"])
+        camera.publish(name, json.dumps({"shots": [{"data": base64.b64encode(jpeg("blue")).decode()}]}).encode())
+        assert [(one["input"], one["label"]) for one in until(results)] == [(name, "blue")]
+
+
+def test_a_picture_in_a_message_as_cameras_encode_it():
+    text = base64.b64encode(picture := jpeg("red"))
+    forms = [picture, text, text.rstrip(b"="), base64.encodebytes(picture), base64.urlsafe_b64encode(picture)]
+    assert {picture_in(form, "") for form in (*forms, b"data:image/jpeg;base64," + text, b'"%s"\n' % text)} == {picture}
+    message = b'{"event": {"a.b": "data:;base64,%s"}}' % text
+    assert picture_in(message, "event.a.b") == picture
+    for field in ("", "event", "image"):
+        with pytest.raises(InputError, match=r"Set the stream's `field`.*long text: event\.a\.b"):
+            picture_in(message, field)
+
+
+@pytest.mark.parametrize("size", [1, 7, 100_000])
+def test_each_picture_of_motion_jpeg_is_found_as_soon_as_it_ends(size):
+    whole = jpeg("red")
+    with_thumbnail = whole[:2] + b"\xff\xe1" + (len(whole) + 2).to_bytes(2, "big") + whole + whole[2:]
+    data = b"".join(
+        b"\r\n--b\r\nContent-Type: image/jpeg\r\n\r\n" + one for one in (whole[:300], with_thumbnail, whole)
+    )
+    assert list(pictures_in(data[at : at + size] for at in range(0, len(data), size))) == [with_thumbnail, whole]
 
 
 def test_sighup_adds_and_removes_streams(fleet, source, tmp_path):

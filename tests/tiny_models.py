@@ -53,6 +53,28 @@ def save_colour_model(path, batch="n", softmax=False, nhwc_bytes=False):
     return save_model(path, f"({taken} x) => (float[{batch},3] y) {{ {' '.join(lines)} }}", weights)
 
 
+def halved(model):
+    for weight in model.graph.initializer:
+        weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight).astype(np.float16), weight.name))
+    for tensor in (*model.graph.input, *model.graph.output):
+        tensor.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    return model
+
+
+def quantised(model, form, folder, signed=False):
+    """The colour model as ONNX Runtime's own tool leaves it, for pixels of 0 to 1. `form` is QDQ or QOperator."""
+    from onnxruntime import quantization as tool
+
+    chance, shape = np.random.default_rng(0), Preprocess(height=16, width=16)
+    examples = ({"x": shape.tensor(colour_picture(chance, colour))} for colour in COLOURS * 20)
+    reader = type("Reader", (tool.CalibrationDataReader,), {"get_next": lambda _: next(examples, None)})()
+    levels = tool.QuantType.QInt8 if signed else tool.QuantType.QUInt8
+    tool.quantize_static(
+        model, folder / "q.onnx", reader, tool.QuantFormat[form], reduce_range=True, activation_type=levels
+    )
+    return onnx.load(folder / "q.onnx")
+
+
 def save_colour_bundle(folder, padding_bytes=0):
     """Two stages, each of whose exits names the brightest channel. The first is never sure."""
     folder.mkdir(parents=True)

@@ -182,6 +182,8 @@ class _Build:
                 f"{len(exits[0].right)} validation pictures do not show that any early exit stays within "
                 "--max-accuracy-loss, so none is taken until the fleet is under load. Raise it, or add pictures."
             )
+        elif calibrated.default.compute > 1:
+            warn("At the default thresholds, the exits cost more time than they save. They pay only under load.")
         for index in range(1, len(exits)):
             if exits[index].accuracy < exits[index - 1].accuracy:
                 warn(f"Exit {index} is less accurate than the one before it on the validation pictures.")

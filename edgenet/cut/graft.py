@@ -1,5 +1,6 @@
 """Adds operators to a copy of an ONNX model."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,14 +20,23 @@ class Graft:
         self.model = ModelProto()
         self.model.CopyFrom(model)
         self._graph = self.model.graph
+        self._taken = {one.name for one in (*self._graph.initializer, *self._graph.node)}
+        self._taken |= {name for node in self._graph.node for name in node.output}
+
+    def _new_name(self, kind: str, first: int) -> str:
+        """A model that has been pruned may have a name that its count of nodes would give."""
+        names = (f"{PREFIX}{kind}{number}" for number in itertools.count(first))
+        name = next(name for name in names if name not in self._taken)
+        self._taken.add(name)
+        return name
 
     def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32) -> str:
-        name = f"{PREFIX}weight{len(self._graph.initializer)}"
+        name = self._new_name("weight", len(self._graph.initializer))
         self._graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
     def add(self, operator: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-        name = f"{PREFIX}{operator}{len(self._graph.node)}"
+        name = self._new_name(operator, len(self._graph.node))
         self._graph.node.append(helper.make_node(operator, inputs, [output or name], name, **attributes))
         return output or name
 

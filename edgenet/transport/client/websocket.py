@@ -33,8 +33,9 @@ class WebSocket:
         )
         protocol.send_request(protocol.connect())
         self._flush()
-        while protocol.state is State.CONNECTING and not protocol.handshake_exc and self._read():
-            pass
+        with contextlib.suppress(ConnectionResetError):
+            while protocol.state is State.CONNECTING and not protocol.handshake_exc and self._read():
+                pass
         if protocol.state is not State.OPEN:
             why = str(protocol.handshake_exc or "closed")[:100]
             raise ConnectionError(f"it opened no WebSocket ({why}): check the port, the path, and ws:// against wss://")

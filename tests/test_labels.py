@@ -1,0 +1,196 @@
+"""Files of class names, and the tables and folders that give each picture its class."""
+
+import json
+import zipfile
+
+import pytest
+
+from edgenet.build.data.labels import read_labels
+from edgenet.bundle.inputs import InputSet
+from edgenet.bundle.labels import LabelIndex
+from edgenet.bundle.splits import TEST, TRAIN, VALIDATION, read_layout
+from edgenet.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("l.txt", "\ufeffcat\r\n\r\ngreat dane \r\n"),
+        ("l.txt", "cat, great dane"),
+        ("l.txt", "# pets\n0 cat\n1 great dane\n"),
+        ("l.txt", "{0: 'cat',\n 1: 'great dane'}"),
+        ("l.csv", 'My pets;\nid;name\n2;"great dane"\n1;cat\n;\n'),
+        ("l.csv", "Name,id,seen\ngreat dane,1.0,yes\ncat,0.0,no\n"),
+        ("l.tsv", "cat\ngreat dane\n"),
+        ("l.json", '["cat", "great dane"]'),
+        ("l.JSON", '{"great dane": 1, "cat": 0}'),
+        ("config.json", '{"id2label": {"1": "great dane", "0": "cat"}}'),
+    ],
+)
+def test_labels_as_people_keep_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    assert read_labels(str(tmp_path / name)).names == ["cat", "great dane"]
+
+
+def test_a_gap_in_numbered_labels_is_refused(tmp_path):
+    (tmp_path / "l.txt").write_text("0 cat\n2 dog\n")
+    with pytest.raises(InputError, match="none missing or repeated"):
+        read_labels(str(tmp_path / "l.txt"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("l.txt", "n0021 cat\nn0017 great dane"),
+        ("l.txt", "Synsets\nn0021:\tcat\nn0017:\tgreat dane"),
+        ("l.txt", "1 n0017 great dane\n0 n0021 cat"),
+        ("l.txt", "n0021 1 cat\nn0017 2 great dane"),
+        ("l.csv", "n0021,cat\nn0017,great dane"),
+        ("l.csv", "Class;Index;Name\nn0017;1;great dane\nn0021;0;cat"),
+        ("l.json", '{"1": ["n0017", "great dane"], "0": ["n0021", "cat"]}'),
+        ("l.json", '{"n0021": "cat", "n0017": "great dane"}'),
+        ("l.json", '[["cat", "n0021"], ["great dane", "n0017"]]'),
+        ("l.json", '{"categories": [{"id": "n0021", "name": "cat"}, {"id": "n0017", "name": "great dane"}]}'),
+    ],
+)
+def test_labels_with_an_id_beside_each_name(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_labels(str(tmp_path / name)) == (["cat", "great dane"], ["n0021", "n0017"])
+
+
+@pytest.mark.parametrize("names", [["Zone1 left", "Zone2 left"], ["A320 neo", "B737 max"], ["3", "7"]])
+def test_names_that_only_look_as_if_they_had_ids(tmp_path, names):
+    (tmp_path / "l.txt").write_text("\n".join(names))
+    assert read_labels(str(tmp_path / "l.txt")) == (names, [])
+
+
+def test_a_class_is_found_by_its_name_its_id_or_both():
+    index = LabelIndex(["crane", "tench, Tinca tinca", "crane"], ["n01", "n02", "7"])
+    asked = ["N02", "Tench", "n02-tench", "tench,_tinca_tinca", "007", "007.Crane", "crane", "n01-tench", "1"]
+    assert list(map(index.find_or_count, asked)) == [[1], [1], [1], [1], [2], [2], [0, 2], [], []]
+    assert LabelIndex(["cat", "dog"]).find_or_count("1.0") == [1]
+
+
+# Folders
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{part}/{name}",
+        "archive/data/seg_{part}/seg_{part}/{name}",
+        "Pets-{part}/images/{name}",
+        "{part}_pets/{name}/2026",
+        "pets{Part}Set/{name}",
+        "{part}2017/{name}",
+        "{name}/{part}",
+    ],
+)
+def test_splits_that_are_prefixed_or_wrapped(pattern):
+    parts = {"train": TRAIN, "val": VALIDATION, "test": TEST}
+    wanted = {
+        f"{pattern.format(part=part, Part=part.title(), name=name)}/1.jpg": (parts[part], name)
+        for part in parts
+        for name in ("cat", "dog")[: 1 + (part != "val")]
+    }
+    layout = read_layout([*wanted, "preview.png", "extras/logo.png"])
+    assert {name: (part, layout.folders[name]) for name, part in layout.parts.items()} == wanted
+
+
+def test_classes_that_sound_like_splits():
+    classes = ["bullet train", "test_tube", "cat", "dog", "ship"]
+    layout = read_layout([f"{name}/1.jpg" for name in classes])
+    assert (list(layout.folders.values()), layout.is_split) == (classes, False)
+
+
+# Tables
+
+TRUTH = {"images/007.jpg": "cat", "images/8.jpg": "dog", "images/9.jpg": "cat", "images/10.jpg": "dog"}
+
+
+def data_set(folder, table, text):
+    (folder / "images").mkdir()
+    for name in TRUTH:
+        (folder / name).touch()
+    (folder / table).write_text(text)
+
+
+def table_of(header, row):
+    rows = (
+        row.format(
+            file=name[7:], id=int(name[7:-4]), label=label, cat=int(label == "cat"), dog=int(label == "dog"), n=n
+        )
+        for n, (name, label) in enumerate(TRUTH.items())
+    )
+    return "\n".join([header, *rows])
+
+
+@pytest.mark.parametrize(
+    ("table", "header", "row"),
+    [
+        ("images/_classes.csv", "filename, Unlabeled, cat, dog", "{file}, 0, {cat}, {dog}"),
+        ("labels.csv", "id,breed", "{id},{label}"),
+        ("labels.csv", ",image,target\n0,gone.jpg,1", "{n},{file},{dog}"),
+        ("Labels.CSV", "Pets;;\n;;\nLabel;Path;Width", "{label};C:\\data\\images\\{file};1,5"),
+        ("train.csv", "Image ID,class_id,Class Name,age", "{id}.0,{dog},{label},{n}"),
+        ("train.tsv", "picture\tanimal\tsize", "images/{file}\t{label}\t{id}00"),
+        ("train.txt", "", "images/{file} {dog}"),
+        ("images/metadata.jsonl", "", '{{"file_name": "{file}", "label": "{label}"}}'),
+    ],
+)
+@pytest.mark.parametrize("given", ["the data set", "its pictures", "a zip file"])
+def test_a_table_gives_the_truth(tmp_path, table, header, row, given):
+    (folder := tmp_path / "pets").mkdir()
+    data_set(folder, table, table_of(header, row))
+    (folder / "sample_submission.csv").write_text(table_of("id,label", "{id},cat"))
+    with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
+        for path in folder.rglob("*"):
+            archive.write(path, path.relative_to(tmp_path))
+    path = {"the data set": folder, "its pictures": folder / "images", "a zip file": tmp_path / "pets.zip"}[given]
+    inputs = InputSet(path, ["cat", "dog"])
+    assert {f"images/{name.rpartition('/')[2]}": inputs.truth(name) for name in inputs.names} == TRUTH
+    assert inputs.cautions() == []
+
+
+def test_pictures_with_one_name_go_by_their_tables_part(tmp_path):
+    for part in ("train", "test"):
+        (tmp_path / part).mkdir()
+        for number in (1, 2):
+            (tmp_path / part / f"{number}.png").touch()
+    (tmp_path / "trainLabels.csv").write_text("id,label\n1,cat\n2,dog\n2,cat")
+    inputs = InputSet(tmp_path, ["cat", "dog"])
+    assert {name: inputs.truth(name) for name in inputs.names if inputs.truth(name)} == {"train/1.png": "cat"}
+
+
+def listed(folder, **options):
+    pytest.importorskip("torch")
+    from edgenet.build.data.listing import list_pictures
+    from edgenet.build.progress import Notes
+    from edgenet.build.recipe import load_recipe
+
+    listing = list_pictures(load_recipe(None, {"backbone": "x", "images": str(folder), **options}), notes := Notes())
+    classes = {listing.name(at): listing.classes[listing.read(at)[1]] for at in range(4) if listing.classes}
+    return classes, listing.parts, " ".join(notes.warnings)
+
+
+def test_a_build_asks_which_column_holds_the_labels_and_takes_the_split_from_another(tmp_path):
+    text = table_of("file,animal,camera,split", "{file},{label},door,train").replace("door,train", "gate,test", 1)
+    data_set(tmp_path, "pets.csv", text)
+    with pytest.raises(InputError, match=r"Give --label-column, one of: animal, camera\. To learn without labels"):
+        listed(tmp_path)
+    assert listed(tmp_path, label_column="Animal") == (TRUTH, [TEST, TRAIN, TRAIN, TRAIN], "")
+    assert listed(tmp_path, method="distill")[0] == {}
+
+
+@pytest.mark.parametrize(("name", "text"), [("labels.json", json.dumps(TRUTH)), ("gt.csv", "id,label\nother,cat")])
+def test_a_build_tells_of_labels_that_it_could_not_read(tmp_path, name, text):
+    data_set(tmp_path, name, text)
+    assert f"Learning without labels, because none could be read from {name}" in listed(tmp_path)[2]
+
+
+def test_numbered_folders_are_no_classes_where_a_table_has_the_labels(tmp_path):
+    data_set(tmp_path, "metadata.csv", table_of("image_id,dx", "{id},{label}"))
+    (tmp_path / "images").rename(tmp_path / "images_part_1")
+    (tmp_path / "images_part_2").mkdir()
+    (tmp_path / "images_part_1" / "9.jpg").rename(tmp_path / "images_part_2" / "9.jpg")
+    assert listed(tmp_path)[0]["images_part_2/9.jpg"] == "cat"
