@@ -129,6 +129,7 @@ def table_of(header, row):
     ("table", "header", "row"),
     [
         ("images/_classes.csv", "filename, Unlabeled, cat, dog", "{file}, 0, {cat}, {dog}"),
+        ("labels.csv", "file,cat,dog\n-,-,-", "{file},{cat}E+00,{dog}.0"),
         ("labels.csv", "id,breed", "{id},{label}"),
         ("labels.csv", ",image,target\n0,gone.jpg,1", "{n},{file},{dog}"),
         ("Labels.CSV", "Pets;;\n;;\nLabel;Path;Width", "{label};C:\\data\\images\\{file};1,5"),

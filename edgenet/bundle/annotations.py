@@ -20,7 +20,7 @@ SAMPLE_ROWS = 2000
 _FILE = re.compile(r"file|path|image|img|photo|picture")
 _LABEL = re.compile(r"(label|class|category|target|breed|species|diagnosis|dx|tag)(e?s)? ?(name|id|index|idx)?")
 _SPLIT = re.compile(r"split|subset|partition|(data ?)?set|usage|phase")
-_YES, _NO = ("1", "true", "yes"), ("0", "false", "no", "")
+_FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0, "": 0.0}
 
 Column = Sequence[str]
 
@@ -89,7 +89,7 @@ class Annotations:
         # What stands above the header is a title, and what stands below it names pictures that are missing.
         above = [row for row in rows[:first] if sum(map(bool, row)) > 1 and not self._is_file_name(row[files])]
         header = above[-1] if above else [str(number + 1) for number in range(len(sample))]
-        rows = [row for row in rows[first:] if row[files] and row != header]
+        rows = [row for row in rows[first:] if row[files] and self._named(row[files], table)]
         columns = {at: cells for at, cells in enumerate(zip(*rows, strict=True)) if at != files and any(cells)}
         split = next((at for at in columns if _SPLIT.fullmatch(fold_label(header[at]))), None)
         splits = columns.pop(split) if split is not None else [posixpath.basename(table)] * len(rows)
@@ -112,12 +112,11 @@ class Annotations:
 
     def _labels_in(self, header: Column, columns: Mapping[int, Column]) -> tuple[list[list[str]], str]:
         """Each row's labels, and where they stand."""
-        flags = {at: [plain_number(cell.lower()) for cell in cells] for at, cells in columns.items()}
-        flags = {at: cells for at, cells in flags.items() if all(cell in _YES + _NO for cell in cells)}
+        flags = {at: list(map(_flag, cells)) for at, cells in columns.items()}
+        flags = {at: cells for at, cells in flags.items() if sum(cell in (0, 1) for cell in cells) >= 0.8 * len(cells)}
         is_headed = any(_LABEL.fullmatch(fold_label(header[at])) for at in columns.keys() - flags.keys())
         rows = [
-            [at for at, cell in zip(flags, row, strict=True) if cell in _YES]
-            for row in zip(*flags.values(), strict=True)
+            [at for at, cell in zip(flags, row, strict=True) if cell == 1] for row in zip(*flags.values(), strict=True)
         ]
         if not (self._column or is_headed) and len(flags) > 1 and 2 * sum(len(row) == 1 for row in rows) > len(rows):
             # Roboflow adds this column for the pictures that have no label.
@@ -142,6 +141,13 @@ class Annotations:
             return min(chosen, key=lambda at: plain_number(columns[at][0]).isdecimal())
         choices = names(header[at] for at in columns)
         raise InputError(f"it is not clear which column holds the labels. Give --label-column, one of: {choices}")
+
+
+def _flag(cell: str) -> float | None:
+    try:
+        return _FLAGS[cell.lower()] if cell.lower() in _FLAGS else float(cell.replace(",", "."))
+    except ValueError:
+        return None
 
 
 def _rows(table: str, text: str) -> list[list[str]]:

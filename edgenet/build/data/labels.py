@@ -41,6 +41,8 @@ def read_labels(text: str) -> Labels:
         labels = parse(read_text(path, MAX_FILE_BYTES))
     except InputError as error:
         raise InputError(f"--labels {error}") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"--labels {path}: is not valid JSON: {error}.") from None
     except (ValueError, csv.Error, RecursionError) as error:
         raise InputError(f"--labels {path}: {error}.") from None
     if len(labels.names) < 2:
@@ -88,7 +90,7 @@ def labels_in(value: Any) -> Labels:
 
 def _from_table(content: str) -> Labels:
     """A column of names, and perhaps one of numbers and one of ids, under any title."""
-    rows = [row for row in read_rows(content) if not row[0].startswith("#")]
+    rows = [row for row in read_rows(content) if not row[0].startswith(("#", "```"))]
     header = next((at for at, row in enumerate(rows[: MAX_TITLE_LINES + 9]) if _name_column(row) is not None), -1)
     column, rows = _name_column(rows[header]) if header >= 0 else None, rows[header + 1 :]
     if len(rows) == 1 and column is None:
@@ -167,4 +169,4 @@ def _in_order(names: Column, numbers: Column = (), ids: Column = ()) -> Labels:
     elif counted and sorted(counted) not in (list(range(start, start + len(names))) for start in (0, 1)):
         raise ValueError("its numbers must count from 0 or 1, with none missing or repeated")
     ids = ids or list(map(str, counted))
-    return Labels([names[at] for at in order], [ids[at] for at in order] if ids else [])
+    return Labels([" ".join(names[at].split()) for at in order], [ids[at] for at in order] if ids else [])
