@@ -219,7 +219,7 @@ def test_a_few_hundred_pictures_vouch_for_an_early_exit_by_cross_validation(buil
     assert build("training.epochs=6", **options).manifest.thresholds == (1,)
     monkeypatch.setattr(frozen, "FEW_PICTURES", FEW_PICTURES)
     crossed = build("training.epochs=6", **options).manifest
-    assert (crossed.about["validation"]["pictures"], crossed.about["validation"]["cross_validated"]) == (240, 192)
+    assert (crossed.about["validation"]["pictures"], crossed.about["validation"]["cross_validated"]) == (48, 192)
     assert crossed.about["validation"]["exit_share"][0] > 0.5
 
 

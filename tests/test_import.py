@@ -199,6 +199,7 @@ def test_an_old_custom_vision_model_brings_its_names_its_channel_order_and_its_r
         ("(float[1,3,8,8] f) => (float[1,3,8,8] y) { y = Relu(f) }", "is no classifier: it gives y of float32"),
         ("(float[1,8] f) => (float[1,8] y) { y = Relu(f) }", "which is not one grey or colour picture"),
         (f"(float[1,3,8,8] f) => (int64[1,1] y) {{ {LOGITS} y = ArgMax<axis=1>(s) }}", "without its last ArgMax"),
+        (f"(float[1,3,8,8] f) => (float[1,1] y) {{ {LOGITS} y = ReduceMax(s) }}", "gives only its best answers"),
         (f"(float[1,3,h,w] f) => (float[1,3] s) {{ {LOGITS} }}", "Give --size"),
         (
             f"(float[1,3,8,8] f) => (float[1,3] s, float[1,3] t) {{ {LOGITS} t = Neg(s) }}",

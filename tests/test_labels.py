@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from edgenet.build.data.labels import read_labels
+from edgenet.build.data.labels import read_labels, require_count
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.splits import TEST, TRAIN, VALIDATION, read_layout
@@ -21,6 +21,10 @@ from edgenet.errors import InputError
         ("l.txt", "{0: 'cat',\n 1: 'great dane'}"),
         ("l.csv", 'My pets;\nid;name\n2;"great dane"\n1;cat\n;\n'),
         ("l.csv", "Name,id,seen\ngreat dane,1.0,yes\ncat,0.0,no\n"),
+        ("l.txt", "great dane\t1\ncat\t0"),
+        ("l.txt", "0 - cat\n1 - great dane"),
+        ("l.txt", "['cat', 'great dane']"),
+        ("l.csv", "ClassId,SignName\n0,cat\n1,great dane"),
         ("l.tsv", "cat\ngreat dane\n"),
         ("l.json", '["cat", "great dane"]'),
         ("l.JSON", '{"great dane": 1, "cat": 0}'),
@@ -35,7 +39,7 @@ def test_labels_as_people_keep_them(tmp_path, name, text):
 def test_a_gap_in_numbered_labels_is_refused(tmp_path):
     (tmp_path / "l.txt").write_text("0 cat\n2 dog\n")
     with pytest.raises(InputError, match="none missing or repeated"):
-        read_labels(str(tmp_path / "l.txt"))
+        require_count(read_labels(str(tmp_path / "l.txt")), 2)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +52,7 @@ def test_a_gap_in_numbered_labels_is_refused(tmp_path):
         ("l.csv", "n0021,cat\nn0017,great dane"),
         ("l.csv", "Class;Index;Name\nn0017;1;great dane\nn0021;0;cat"),
         ("l.json", '{"1": ["n0017", "great dane"], "0": ["n0021", "cat"]}'),
+        ("l.json", '{"cat": "n0021", "great dane": "n0017"}'),
         ("l.json", '{"n0021": "cat", "n0017": "great dane"}'),
         ("l.json", '[["cat", "n0021"], ["great dane", "n0017"]]'),
         ("l.json", '{"categories": [{"id": "n0021", "name": "cat"}, {"id": "n0017", "name": "great dane"}]}'),
@@ -58,7 +63,17 @@ def test_labels_with_an_id_beside_each_name(tmp_path, name, text):
     assert read_labels(str(tmp_path / name)) == (["cat", "great dane"], ["n0021", "n0017"])
 
 
-@pytest.mark.parametrize("names", [["Zone1 left", "Zone2 left"], ["A320 neo", "B737 max"], ["3", "7"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["Zone1 left", "Zone2 left"],
+        ["A320 neo", "B737 max"],
+        ["3", "7"],
+        ["30 km/h", "50 km/h"],
+        ["other", "A4 paper", "A5 card"],
+        ["Gate 1", "Gate 2"],
+    ],
+)
 def test_names_that_only_look_as_if_they_had_ids(tmp_path, names):
     (tmp_path / "l.txt").write_text("\n".join(names))
     assert read_labels(str(tmp_path / "l.txt")) == (names, [])
@@ -97,8 +112,24 @@ def test_splits_that_are_prefixed_or_wrapped(pattern):
     assert {name: (part, layout.folders[name]) for name, part in layout.parts.items()} == wanted
 
 
-def test_classes_that_sound_like_splits():
-    classes = ["bullet train", "test_tube", "cat", "dog", "ship"]
+@pytest.mark.parametrize(
+    ("used", "skipped"),
+    [
+        ("train/cat train/dog val/cat", "train_masks/cat train_masks/dog"),
+        ("train/cat train/dog", "unlabeled/images"),
+        ("train_data/train/cat train_data/train/dog train_data/val/cat test_data/cat", ""),
+    ],
+)
+def test_folders_beside_the_splits_are_no_classes(used, skipped):
+    layout = read_layout([f"{folder}/1.jpg" for folder in f"{used} {skipped}".split()])
+    assert layout.folders == {f"{folder}/1.jpg": folder[-3:] for folder in used.split()}
+    assert bool(layout.warnings) == bool(skipped)
+
+
+@pytest.mark.parametrize(
+    "classes", [["bullet train", "test_tube", "cat", "dog", "ship"], ["car", "train", "test tube"]]
+)
+def test_classes_that_sound_like_splits(classes):
     layout = read_layout([f"{name}/1.jpg" for name in classes])
     assert (list(layout.folders.values()), layout.is_split) == (classes, False)
 
@@ -130,6 +161,7 @@ def table_of(header, row):
     [
         ("images/_classes.csv", "filename, Unlabeled, cat, dog", "{file}, 0, {cat}, {dog}"),
         ("labels.csv", "file,cat,dog\n-,-,-", "{file},{cat}E+00,{dog}.0"),
+        ("labels.csv", "image,label,is_valid", "{file},{dog},{cat}"),
         ("labels.csv", "id,breed", "{id},{label}"),
         ("labels.csv", ",image,target\n0,gone.jpg,1", "{n},{file},{dog}"),
         ("Labels.CSV", "Pets;;\n;;\nLabel;Path;Width", "{label};C:\\data\\images\\{file};1,5"),
@@ -144,6 +176,7 @@ def test_a_table_gives_the_truth(tmp_path, table, header, row, given):
     (folder := tmp_path / "pets").mkdir()
     data_set(folder, table, table_of(header, row))
     (folder / "sample_submission.csv").write_text(table_of("id,label", "{id},cat"))
+    (folder / "cameras.csv").write_text(table_of("image,camera,fold", "{file},door,{dog}") * (header.count(",") > 0))
     with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
         for path in folder.rglob("*"):
             archive.write(path, path.relative_to(tmp_path))
@@ -161,6 +194,14 @@ def test_pictures_with_one_name_go_by_their_tables_part(tmp_path):
     (tmp_path / "trainLabels.csv").write_text("id,label\n1,cat\n2,dog\n2,cat")
     inputs = InputSet(tmp_path, ["cat", "dog"])
     assert {name: inputs.truth(name) for name in inputs.names if inputs.truth(name)} == {"train/1.png": "cat"}
+
+
+def test_a_column_of_row_numbers_does_not_name_the_pictures(tmp_path):
+    for number in range(4):
+        (tmp_path / f"{number}.jpg").touch()
+    (tmp_path / "labels.csv").write_text(",id,label\n0,3,cat\n1,2,cat\n2,1,dog\n3,0,dog")
+    inputs = InputSet(tmp_path, ["cat", "dog"])
+    assert list(map(inputs.truth, inputs.names)) == ["dog", "dog", "cat", "cat"]
 
 
 def listed(folder, **options):

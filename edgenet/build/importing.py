@@ -29,7 +29,7 @@ def import_model(
     file = open_classifier(path, pictures, scores, len(labels.names) if labels else 0, notes)
     taken, preprocess = dict(file.taken), file.preprocess
     if labels:
-        require_count(labels.names, file.classes)
+        require_count(labels, file.classes)
     elif file.labels.names:
         say(f"From {file.labels_source}: labels")
         labels, taken[file.labels_source] = file.labels, [*taken.get(file.labels_source, []), "labels"]

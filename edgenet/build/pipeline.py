@@ -114,7 +114,9 @@ class _Build:
         costs = stages.costs(trained.backbone, self._stopwatch)
         about |= {"places": trained.places, "compute": costs, "int8": stages.int8}
         calibrated = Calibrated(stages, costs, data, recipe, self._task.method == "distill", trained.cross_validated)
-        about["validation"] = calibrated.figures(calibrated.validation)
+        # Neither a head that was kept nor a check is cross-validated, so the training pictures would flatter them.
+        is_pooled = not (recipe.ood_check or (self._task.keeps_head and self._task.method != "distill"))
+        about["validation"] = calibrated.figures(calibrated.validation if is_pooled else calibrated.held_out)
         if trained.cross_validated:
             about["validation"]["cross_validated"] = len(data.train)
         codecs = {}

@@ -131,7 +131,7 @@ def _own_labels(
     """For a backbone that keeps its head."""
     labels, published, outputs = given, opened.labels, opened.outputs
     if given.names:
-        require_count(given.names, outputs)
+        require_count(given, outputs)
     elif published.names and (len(classes) != outputs or _all_found(published, classes)):
         say(f"From {opened.labels_source}: labels")
         labels = published

@@ -74,8 +74,8 @@ _budget = _Budget()
 
 
 @contextlib.contextmanager
-def decoded(file: str | os.PathLike[str] | bytes, least: Size | None) -> Iterator[Image.Image]:
-    """As `as_shown`. The picture counts against the process's memory for decoding until the block ends."""
+def decoded(file: str | os.PathLike[str] | bytes, least: Size | None) -> Iterator[tuple[Image.Image, Size]]:
+    """As `as_shown`, with its full size. It counts against the process's memory for decoding until the block ends."""
     with _opened(file) as image:
         _require_size(image)
         size, pixels = image.size, image.width * image.height
@@ -97,7 +97,7 @@ def decoded(file: str | os.PathLike[str] | bytes, least: Size | None) -> Iterato
             )
         with _budget.spending(needed):
             try:
-                yield as_shown(image, least)
+                yield as_shown(image, least), upright(image, size)
             finally:
                 if least:  # The block has made its small copy. WebP and AVIF keep their buffers even when closed.
                     image.close()
@@ -163,6 +163,10 @@ def _strip_bytes(image: Any) -> int:
 def _orientation(image: Image.Image) -> int:
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     return orientation if orientation in _TURNS else 1
+
+
+def upright(image: Image.Image, size: Size) -> Size:
+    return size[::-1] if _orientation(image) >= 5 else size
 
 
 def _factor(size: Size, least: Size | None) -> int:

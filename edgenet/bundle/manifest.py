@@ -18,6 +18,9 @@ from edgenet.release import DEMO_BUNDLE
 MANIFEST = "manifest.json"
 EXAMPLE = "example.npz"
 PICTURE_INPUT = "image"
+# What a token may hold beside a model's tensors: the picture itself, for a later stage that starts from it; its upright
+# width and height; and a small grey copy, in which movement shows.
+ORIGINAL, FRAME_SIZE, THUMBNAIL = "edgenet/original", "edgenet/frame_size", "edgenet/thumbnail"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64
 # Those of release 0.1.0. One more would change the hash of every stored bundle.
@@ -27,6 +30,10 @@ MAX_MANIFEST_BYTES = 16 << 20
 # No separator and no leading dot, so no name can lead out of the bundle's folder.
 FileName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")]
 Threshold = Annotated[float, msgspec.Meta(ge=0, le=1)]
+# tasks/layouts.py says what each is.
+Layout = Literal[
+    "yolov5", "yolov8", "yolox", "corners", "yolov7", "detr", "rtdetr", "rtdetr_scores", "rtdetr_best", "lists", "ssd"
+]
 
 
 class Bottleneck(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,12 +61,29 @@ class OperatingPoint(msgspec.Struct, frozen=True, kw_only=True):
     compute: float
 
 
+class Detector(msgspec.Struct, frozen=True, kw_only=True):
+    """How an exit's outputs become boxes."""
+
+    layout: Layout
+    # In the order that the layout takes them.
+    outputs: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=4)]
+    min_score: Threshold
+    # Of two boxes of one class that overlap by more, the weaker is suppressed. None for a model that needs none.
+    iou: Threshold | None = None
+
+
 class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     file: FileName
     # The tensors that are alive after this stage: what a token carries to the next one, or the model's outputs.
     passes: tuple[str, ...] = ()
     # The output that holds this stage's class scores, if it ends in an exit.
     logits: str | None = None
+    # In place of `logits`, if its exit gives boxes.
+    detector: Detector | None = None
+    # For each of the exit's classes, the place of its label, or -1 to leave it out. Empty if they are the labels.
+    classes: tuple[Annotated[int, msgspec.Meta(ge=-1)], ...] = ()
+    # Set if it starts again from the picture, as the second model of a cascade does.
+    preprocess: Preprocess | None = None
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     # The output that is above 0 for a picture unlike the training set, if the exit has such a check.
     ood_score: str | None = None
@@ -88,13 +112,18 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def format(self) -> Literal[1, 2]:
         """The oldest that can describe it. Agents of release 0.1.0 read only format 1."""
-        return 2 if self.scales or self.bottleneck_small or self.ood_score else 1
+        return 2 if self.scales or self.bottleneck_small or self.ood_score or self.additions else 1
+
+    @property
+    def additions(self) -> list[object]:
+        """What it computes by that release 0.1.0 did not know, and that its file does not hold."""
+        return [one for one in (self.detector, self.classes, self.preprocess) if one]
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1, 2] = 1
     name: str
-    # Empty for a model that is no classifier. It has no exits, and answers with its output tensors.
+    # Empty for a model that neither classifies nor detects. It has no exits, and answers with its output tensors.
     labels: tuple[str, ...] = ()
     # Empty, or another name for each label, which class folders may have.
     label_ids: tuple[str, ...] = ()
@@ -113,12 +142,29 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if len(self.thresholds) != len(self.stages) - 1:
             raise ValueError(f"{len(self.stages)} stages need {len(self.stages) - 1} thresholds")
-        if self.labels and not (self.preprocess and self.stages[-1].logits):
-            raise ValueError("a classifier needs preprocess, and logits in its last stage")
+        if self.labels and not (self.preprocess and (self.stages[-1].logits or self.is_detector)):
+            raise ValueError("a model with labels needs preprocess, and logits or a detector in its last stage")
+        if any(label >= len(self.labels) for stage in self.stages for label in stage.classes):
+            raise ValueError("a stage's classes must be among the labels")
         if len(self.label_ids) not in (0, len(self.labels)):
             raise ValueError("label_ids needs one id for each label")
         if not self.labels and not (self.inputs and EXAMPLE in (self.files or [EXAMPLE])):
             raise ValueError(f"a model with no labels needs inputs and {EXAMPLE}")
+
+    @property
+    def is_detector(self) -> bool:
+        return self.stages[-1].detector is not None
+
+    @property
+    def picture_stages(self) -> frozenset[int]:
+        """The later stages whose token is the picture."""
+        return frozenset(index for index, stage in enumerate(self.stages) if index and stage.preprocess)
+
+    def preprocess_of(self, stage: int) -> Preprocess:
+        """That of the model which the stage is part of."""
+        found = next((one.preprocess for one in self.stages[stage::-1] if one.preprocess), self.preprocess)
+        assert found, "the model takes no pictures"
+        return found
 
     @property
     def model_files(self) -> list[str]:
@@ -140,7 +186,7 @@ class Bundle:
         """Equal for two bundles only if they compute the same; the name and default thresholds do not count."""
         manifest = self.manifest
         digests = [manifest.files[name] for name in manifest.model_files]
-        exits = [(stage.passes, stage.logits, stage.temperature) for stage in manifest.stages]
+        exits = [(stage.passes, stage.logits, stage.temperature, *stage.additions) for stage in manifest.stages]
         essence = [
             digests,
             exits,
@@ -198,7 +244,8 @@ def _damage(folder: Path, manifest: Manifest) -> list[str]:
 def seal(folder: Path, manifest: Manifest) -> Bundle:
     """The bundle that the files in `folder` make. It is not on disk as one until `write_manifest`."""
     files = {path.name: sha256_of(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
-    version = max(stage.format for stage in manifest.stages)
+    is_new = manifest.preprocess and manifest.preprocess.resize not in ("stretch", "crop")
+    version = 2 if is_new else max(stage.format for stage in manifest.stages)
     return Bundle(folder, msgspec.structs.replace(manifest, files=files, format=version))
 
 

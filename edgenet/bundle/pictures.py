@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from edgenet.bundle.decoding import REDUCING_GAP, STRIP_PIXELS, Size, as_shown, decoded
+from edgenet.bundle.decoding import REDUCING_GAP, STRIP_PIXELS, Size, as_shown, decoded, upright
 from edgenet.errors import InputError
 
 # How a copy at the model's size is stored, by the name of its codec. Any release's agent can read both.
@@ -23,12 +23,16 @@ COPY_FORMATS: dict[str, dict[str, Any]] = {
 }
 # With `exactly_as`, only a JPEG of twice this width and height is decoded at a smaller size.
 EXACT_SIDE = 270
+# The grey that YOLO's families fill a letterbox with.
+PADDING = 114
 
 
 class Frame(ABC):
     """A video's frame, which is made a picture only when its turn comes, and only as large as the model needs."""
 
     nbytes: int
+    # Upright.
+    size: Size
 
     @abstractmethod
     def picture(self, least: Size | None) -> Image.Image:
@@ -38,12 +42,15 @@ class Frame(ABC):
 Picture: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | Frame
 Side = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Channels = Literal["rgb", "bgr", "gray"]
-Resize = Literal["stretch", "crop"]
+Resize = Literal["stretch", "crop", "letterbox", "letterbox_top_left", "fit"]
 Interpolation = Literal["nearest", "bilinear", "bicubic"]
 
 
 class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
-    """Pixels are scaled to 0..1, then have `mean` taken off and are divided by `std`, in `channels` order."""
+    """Pixels are scaled to 0..1, then have `mean` taken off and are divided by `std`, in `channels` order.
+
+    With `fit`, the tensor keeps the picture's proportions: `height` limits its shorter side, and `width` its longer.
+    """
 
     height: Side
     width: Side
@@ -56,14 +63,15 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
     std: tuple[float, ...] = (1.0,)
     # The library whose resizing is followed to the pixel, for a model that was trained elsewhere. It is no part of a
     # model's hash: without it, the pixels are nearly the same.
-    exactly_as: Literal["torchvision", "transformers"] | None = None
+    exactly_as: Literal["torchvision", "transformers", "opencv"] | None = None
 
     def __post_init__(self) -> None:
         if {len(self.mean), len(self.std)} - {1, self.depth} or 0 in self.std:
             raise ValueError(f"mean and std each need 1 or {self.depth} values, and no std may be 0")
 
     def __str__(self) -> str:
-        fitted = "stretched" if self.resize == "stretch" else f"cropped ({self.crop_fraction:g})"
+        words = {"stretch": "stretched", "crop": f"cropped ({self.crop_fraction:g})", "fit": "scaled to fit"}
+        fitted = words.get(self.resize, "letterboxed")
         mean, std = (" ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
         return f"{self.channels} pictures {fitted} to {self.width} x {self.height}; mean {mean} and std {std} of 0..1"
 
@@ -77,12 +85,40 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
 
     def pixels(self, picture: Picture) -> NDArray[np.uint8]:
         """The resized picture as height x width x channels."""
-        pixels = np.asarray(self._fitted(picture), dtype=np.uint8).reshape(self.height, self.width, self.depth)
+        return self.padded(self.fitted(picture)[0])
+
+    def padded(self, fitted: Image.Image) -> NDArray[np.uint8]:
+        pixels = np.asarray(fitted, dtype=np.uint8).reshape(fitted.height, fitted.width, self.depth)
+        if self.resize.startswith("letterbox"):
+            (left, top), content = self._corner(fitted.size), pixels
+            pixels = np.full((self.height, self.width, self.depth), PADDING, np.uint8)
+            pixels[top : top + fitted.height, left : left + fitted.width] = content
         return pixels[..., ::-1] if self.channels == "bgr" else pixels
+
+    def placed(self, frame: Size) -> tuple[Size, Size, Size]:
+        """For a frame of that size: the tensor's width and height, and the frame's corner and size in the tensor."""
+        width, height = frame
+        if self.resize == "fit":
+            scale = min(self.height / min(frame), self.width / max(frame))
+            # As Transformers rounds.
+            short, long = max(1, round(scale * min(frame))), max(1, int(scale * max(frame) + 1e-6))
+            size = (long, short) if width >= height else (short, long)
+            return size, (0, 0), size
+        size = whole = self.width, self.height
+        if self.resize.startswith("letterbox"):
+            scale = min(self.width / width, self.height / height)
+            size = max(1, round(scale * width)), max(1, round(scale * height))
+        return whole, self._corner(size), size
+
+    def _corner(self, size: Size) -> Size:
+        return ((self.width - size[0]) // 2, (self.height - size[1]) // 2) if self.resize == "letterbox" else (0, 0)
 
     def copy(self, picture: Picture, codec: str) -> bytes:
         """A small file that gives the same pixels as the picture, or with JPEG nearly the same."""
-        image, file = self._fitted(picture), io.BytesIO()
+        return self.as_copy(self.fitted(picture)[0], codec)
+
+    def as_copy(self, image: Image.Image, codec: str) -> bytes:
+        file = io.BytesIO()
         # Whoever reads it will crop it, so it gets a margin to lose.
         width, height = (round(side / self._kept_share) for side in image.size)
         if (width, height) != image.size:
@@ -96,22 +132,33 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
     def _kept_share(self) -> float:
         return self.crop_fraction if self.resize == "crop" else 1.0
 
-    def _fitted(self, picture: Picture) -> Image.Image:
+    def fitted(self, picture: Picture) -> tuple[Image.Image, Size]:
+        """The picture at the model's size, without any padding; and its own size, upright."""
         least = math.ceil(self.width / self._kept_share), math.ceil(self.height / self._kept_share)
         mode, resampling = "L" if self.channels == "gray" else "RGB", Image.Resampling[self.interpolation.upper()]
+        if self.resize == "fit":
+            least = self.height, self.height
         if self.exactly_as and not isinstance(picture, Frame):
             least = max(least[0], EXACT_SIDE), max(least[1], EXACT_SIDE)
-        with _shown(picture, least) as image:
+        with _shown(picture, least) as (image, frame):
             # Grey is made after resizing where a copy of the picture would be large.
             is_large = image.mode == "RGB" and image.width * image.height > 8 * STRIP_PIXELS
             source = image if image.mode == mode or is_large else image.convert(mode)
-            gap = None if self.exactly_as and min(image.size) < 2 * EXACT_SIDE else REDUCING_GAP
-            fitted = source.resize((self.width, self.height), resampling, self._box(*image.size), gap)
-        return fitted if fitted.mode == mode else fitted.convert(mode)
+            size, gap = (
+                self.placed(frame)[2],
+                None if self.exactly_as and min(image.size) < 2 * EXACT_SIDE else REDUCING_GAP,
+            )
+            if self.exactly_as == "opencv" and image.size == frame and size[0] < image.width < 4 * size[0]:
+                # It samples between four pixels, and does not blur first.
+                scale = image.width / size[0], 0, 0, 0, image.height / size[1], 0
+                fitted = source.transform(size, Image.Transform.AFFINE, scale, resampling)
+            else:
+                fitted = source.resize(size, resampling, self._box(*image.size), gap)
+        return fitted if fitted.mode == mode else fitted.convert(mode), frame
 
     def _box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The part of a picture that the model sees."""
-        if self.resize == "stretch":
+        if self.resize != "crop":
             return 0, 0, width, height
         if self.exactly_as and self.width == self.height:  # Those resize to whole pixels, and then crop.
             short = round(self.width / self.crop_fraction)
@@ -148,15 +195,16 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @contextlib.contextmanager
-def _shown(picture: Picture, least: Size | None) -> Iterator[Image.Image]:
+def _shown(picture: Picture, least: Size | None) -> Iterator[tuple[Image.Image, Size]]:
     try:
         if isinstance(picture, Frame):
-            yield picture.picture(least)
+            yield picture.picture(least), picture.size
         elif isinstance(picture, np.ndarray | Image.Image):
-            yield as_shown(_from_array(picture) if isinstance(picture, np.ndarray) else picture, least)
+            given = _from_array(picture) if isinstance(picture, np.ndarray) else picture
+            yield as_shown(given, least), upright(given, given.size)
         else:
-            with decoded(picture, least) as image:
-                yield image
+            with decoded(picture, least) as shown:
+                yield shown
     except InputError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file.
@@ -165,7 +213,7 @@ def _shown(picture: Picture, least: Size | None) -> Iterator[Image.Image]:
 
 def open_picture(picture: Picture) -> Image.Image:
     """At its full size, as a viewer shows it: upright, 8 bits deep, and on white where it is transparent."""
-    with _shown(picture, None) as image:
+    with _shown(picture, None) as (image, _):
         return image
 
 

@@ -40,12 +40,7 @@ def read_layout(pictures: Sequence[str]) -> Layout:
     paths = {picture: tuple(picture.split("/")[:-1]) for picture in pictures}
     depth = _wrapping(set(paths.values()))
     paths = {picture: path[depth:] for picture, path in paths.items()}
-    # For each folder, the place in its path of the first name that tells a part.
-    splits = {
-        path: next(at for at, name in enumerate(path) if part_named(name) is not None)
-        for path in set(paths.values())
-        if any(part_named(name) is not None for name in path)
-    }
+    splits = _splits(set(paths.values()))
     outside, warnings = set(paths.values()) - splits.keys(), []
     if not (is_split := _is_split(splits, outside, sum(path in splits for path in paths.values()) / len(paths))):
         part_of, inner = dict.fromkeys(paths.values(), TRAIN), {path: path for path in paths.values()}
@@ -74,6 +69,33 @@ def read_layout(pictures: Sequence[str]) -> Layout:
     return Layout(parts, {picture: class_of[path] for picture, path in kept.items()}, is_split, warnings)
 
 
+def _splits(paths: set[Folders]) -> dict[Folders, int]:
+    """For each folder that lies in a part, the place in its path of the name which tells that part."""
+    inside: defaultdict[Folders, set[str]] = defaultdict(set)
+    for path in paths:
+        for at, name in enumerate(path):
+            inside[path[:at]].add(name)
+    parts_in = {folder: {part_named(name) for name in names} for folder, names in inside.items()}
+    # Beside `train`, a folder such as `train_masks` holds something else.
+    plain = {
+        (folder, part_named(name))
+        for folder, names in inside.items()
+        for name in names
+        if _PART.fullmatch(name.lower())
+    }
+    splits = {}
+    for path in paths:
+        named = [at for at, name in enumerate(path) if part_named(name) is not None]
+        # One part may be divided again, as in train_data/train and train_data/val.
+        at = next(
+            (at for at in reversed(named) if len(parts := parts_in[path[:at]]) > 1 and None not in parts),
+            min(named, default=-1),
+        )
+        if named and (_PART.fullmatch(path[at].lower()) or (path[:at], part_named(path[at])) not in plain):
+            splits[path] = at
+    return splits
+
+
 def _wrapping(paths: Collection[Folders]) -> int:
     """How many folders hold all other folders, as the top of an archive does. They say nothing."""
     depth = 0
@@ -93,5 +115,7 @@ def _is_split(splits: dict[Folders, int], outside: set[Folders], covered: float)
     has_classes = len(_tops([path[at + 1 :] for path, at in splits.items() if part_named(path[at]) == TRAIN])) > 1
     others = {path[0] for path in outside if path}
     if len(parts) > 1:
+        if others and not has_classes and not all(_PART.fullmatch(path[at].lower()) for path, at in splits.items()):
+            return False
         return TRAIN in parts and (covered >= 0.5 or len(others) < 2 or (has_classes and len(others) < 5))
-    return has_classes and len(others) < 2 and all(len(path) < 2 for path in outside)
+    return has_classes and len(others) < 2 and len(_tops(outside)) < 2

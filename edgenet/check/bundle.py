@@ -41,7 +41,7 @@ def build_facts(manifest: Manifest) -> dict[str, str]:
     figures, measure = about[part], about["measure"]
     facts = {"Measured": f"{measure} on {figures['pictures']:,} {part} pictures; compute as a share of the backbone's"}
     if crossed := figures.get("cross_validated"):
-        facts["Measured"] += f"; {crossed:,} of those by cross-validation"
+        facts["Measured"] += f"; {crossed:,} training pictures were cross-validated"
     for index, place in enumerate(about["places"]):
         kind = "int8" if index in about["int8"] else "float32"
         facts[f"Exit {index}"] = (

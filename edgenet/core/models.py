@@ -11,6 +11,7 @@ from edgenet.core.scheduling.costs import Costs
 from edgenet.core.scheduling.deadline_dispatcher import DeadlineDispatcher
 from edgenet.core.scheduling.dispatcher import Dispatcher
 from edgenet.core.scheduling.queue_dispatcher import QueueDispatcher
+from edgenet.tasks.guard import Guard
 from edgenet.wire.results import Reason
 
 # A dispatcher that goes by time ends a request so far ahead of its deadline that the best answer so far is on time.
@@ -31,6 +32,8 @@ class Model:
         self.retired_ms, self.busy_ms = math.inf, -math.inf
         # Its peers are asked to send it no more.
         self.is_draining = False
+        # By stream.
+        self.guards: dict[str, Guard | None] = {}
         self.tune(added)
 
     def tune(self, change: ev.ModelAdded | ev.PolicyChanged) -> None:

@@ -31,6 +31,8 @@ Token = dict[str, Any]
 
 def add_bundle(graph: Graph, keys: BundleKeys) -> None:
     bundle = open_bundle(keys.model)
+    if bundle.manifest.picture_stages:
+        raise InputError(f"bundle.model: {keys.model} is a cascade, which only agents run. Name one of its models.")
     early, labels = bundle.stage_count - 1, bundle.manifest.labels
     given = keys.threshold if keys.threshold is not None else list(bundle.manifest.thresholds)
     thresholds = given if isinstance(given, list) else [given] * early
@@ -70,7 +72,9 @@ def _camera(keys: BundleKeys, labels: tuple[str, ...], ids: tuple[str, ...]) -> 
 
 def _gate(before: Token, thresholds: list[float], task: Task) -> Values:
     verdict = before["verdict"]
-    is_done = before["detail"] or (verdict and task.exit_confidence(Verdict(**verdict)) > thresholds[verdict["exit"]])
+    is_done = before["detail"] or (
+        verdict and task.exit_confidence(msgspec.convert(verdict, Verdict)) > thresholds[verdict["exit"]]
+    )
     return {"token": before, "run": 0 if is_done else 1}
 
 
@@ -85,7 +89,7 @@ def _select(best: Token, made: list[Token]) -> Token:
 def _answer(token: Token, task: Task) -> Token:
     if token["detail"]:
         return {"input": token["input"], "status": "error", "detail": token["detail"]}
-    answer = task.fields(token["verdict"] and Verdict(**token["verdict"]), token["data"])
+    answer = task.fields(token["verdict"] and msgspec.convert(token["verdict"], Verdict), token["data"])
     return {"input": token["input"], "status": "ok", **answer, "truth": token["truth"]}
 
 
@@ -111,4 +115,4 @@ class _Stage(Instance):
             tensors, verdict = self._engine.run(self._stage, data if self._stage else self._engine.prepare(data))
         except InputError as error:
             return {"made": [{"detail": str(error)}]}
-        return {"made": [{"data": tensors} | ({"verdict": msgspec.structs.asdict(verdict)} if verdict else {})]}
+        return {"made": [{"data": tensors} | ({"verdict": msgspec.to_builtins(verdict)} if verdict else {})]}

@@ -24,8 +24,10 @@ TOLERANCE = 1e-4
 
 def batch_costs(engine: Engine, held: Collection[int]) -> list[dict[int, float]]:
     """For each stage, the sizes that pay, each with its time as a multiple of one token's."""
-    # Only a picture's tensors always have one shape. TensorRT would build an engine for each size, for minutes.
-    can_batch = not engine.manifest.inputs and "tensorrt" not in engine.provider
+    # Only a plain classifier's tokens always have one shape. TensorRT would build an engine for each size, slowly.
+    manifest = engine.manifest
+    is_plain = not (manifest.inputs or manifest.is_detector or manifest.picture_stages)
+    can_batch = is_plain and "tensorrt" not in engine.provider
     return [
         _costs(engine, stage) if can_batch and stage in held and ms >= LEAST_STAGE_MS else {}
         for stage, ms in enumerate(engine.stage_ms)

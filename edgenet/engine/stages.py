@@ -9,8 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgenet.bundle.arrays import Input, given_arrays
-from edgenet.bundle.manifest import EXAMPLE, Bundle
+from edgenet.bundle.manifest import EXAMPLE, ORIGINAL, Bundle
 from edgenet.bundle.pictures import COPY_FORMATS, Picture
+from edgenet.engine import pictures
 from edgenet.engine.process import ProcessEnded, WorkerProcess
 from edgenet.engine.sessions import Processor, RunFailed, Session
 from edgenet.errors import InputError
@@ -87,11 +88,14 @@ class Engine:
         if manifest.preprocess is None or isinstance(data, Mapping):
             takes = "pictures" if manifest.preprocess else f"{', '.join(manifest.input_names)} in an .npz file"
             raise InputError(f"this model takes {takes}")
-        return {manifest.input_names[0]: manifest.preprocess.tensor(data)}
+        return pictures.first_tensors(manifest, data)
 
     def run(self, index: int, tensors: Tensors) -> tuple[Tensors, Verdict | None]:
         """The tensors that are alive after the stage, and what its exit says."""
-        return self._passed(index, {**tensors, **self._sessions[self.manifest.stages[index].file].run(tensors)})
+        stage = self.manifest.stages[index]
+        if stage.preprocess and ORIGINAL in tensors:
+            tensors = pictures.later_tensors(self.manifest, index, tensors)
+        return self._passed(index, {**tensors, **self._sessions[stage.file].run(tensors)})
 
     def run_batch(self, index: int, batch: Sequence[Tensors]) -> list[tuple[Tensors, Verdict | None]]:
         """As `run` for each, but joined along the first axis. Only for a stage that `batch_costs` allows."""
@@ -116,13 +120,21 @@ class Engine:
             raise RunFailed(str(error)) from None
 
     def infer(
-        self, tensors: Tensors, thresholds: Sequence[float], codec: str = "raw"
+        self,
+        tensors: Tensors,
+        thresholds: Sequence[float],
+        codec: str = "raw",
+        review: Callable[[Verdict], Verdict] | None = None,
     ) -> tuple[Tensors, Verdict | None]:
-        """Stage after stage until an exit is confident, with every token encoded as if it crossed a link."""
+        """Stage after stage until an exit is confident, with every token encoded as if it crossed a link.
+
+        `review` is a guard's, for the first exit.
+        """
         for index, threshold in enumerate([*thresholds, -1.0]):
             if index and codec != "raw":
                 tensors = self.unpack(index, self.pack(index, tensors, codec))
             tensors, verdict = self.run(index, tensors)
+            verdict = review(verdict) if review and verdict and index == 0 else verdict
             if verdict and self.task.exit_confidence(verdict) > threshold:
                 break
         return tensors, verdict
@@ -131,14 +143,16 @@ class Engine:
         """For a peer to run stage 0: a picture as a copy at the model's size, and anything else as tensors."""
         if codec not in COPY_FORMATS or not self.manifest.preprocess:
             return self.pack(0, self.prepare(data), "raw")
-        return (codecs.as_file(self.manifest.preprocess.copy(cast(Picture, data), codec), codec),)
+        return pictures.pack_copy(self.manifest, cast(Picture, data), codec, codec)
 
     def pack(self, index: int, tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
         """Encodes the input of a stage for a link. What a bottleneck does not cover goes as uint8."""
         stage = self.manifest.stages[index]
         bottleneck = stage.bottlenecks.get(codec := stage.codec_for(codec))
+        if stage.preprocess:
+            return pictures.pack_copy(self.manifest, tensors[ORIGINAL][()], pictures.COPY_FOR[codec], codec, tensors)
         if bottleneck is None:
-            return codecs.encode(tensors, codec)
+            return codecs.encode({name: one for name, one in tensors.items() if name != ORIGINAL}, codec)
         code = self._sessions[bottleneck.encoder].run({TENSOR: tensors[bottleneck.tensor]})
         rest = {name: array for name, array in tensors.items() if name != bottleneck.tensor}
         return (replace(codecs.encode(code, "raw")[0], codec=codec), *codecs.encode(rest, "uint8"))
@@ -148,8 +162,9 @@ class Engine:
         limit = codecs.MAX_TENSOR_BYTES
         if not self.manifest.inputs:  # Its pictures all get one size, and so its tokens hardly vary.
             limit = min(limit, 4 * sum(array.nbytes for array in self.examples[index].values()))
-        if index == 0 and packed and packed[0].name == codecs.FILE:
-            return self.prepare(packed[0].data)
+        if packed and packed[0].name == codecs.FILE and index in (0, *self.manifest.picture_stages):
+            is_bare = index == 0 and len(packed) == 1
+            return self.prepare(packed[0].data) if is_bare else pictures.unpack_copy(self.manifest, index, packed)
         if bottleneck is None:
             return codecs.decode(packed, limit)
         tensors = codecs.decode([replace(packed[0], codec="raw", name=CODE), *packed[1:]], limit)
@@ -163,6 +178,8 @@ def _example(bundle: Bundle) -> Input:
     preprocess = bundle.manifest.preprocess
     if bundle.manifest.inputs or preprocess is None:
         return (bundle.folder / EXAMPLE).read_bytes()
+    if bundle.manifest.picture_stages:
+        return pictures.smooth_noise(bundle.manifest.preprocess_of(bundle.stage_count - 1))
     return np.random.default_rng(0).integers(0, 256, (preprocess.height, preprocess.width, 3), np.uint8)
 
 

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from msgspec import Struct, json
-from PIL import Image
 
 from edgenet.bundle.manifest import Bundle
 from edgenet.bundle.pictures import COPY_FORMATS
+from edgenet.engine.pictures import smooth_noise
 from edgenet.engine.sessions import Processor, cache_folder
 from edgenet.engine.stages import WARM_UP_RUNS, Engine, least_ms
 from edgenet.topology.schema import CODECS
@@ -39,10 +38,8 @@ class Timings(Struct, frozen=True):
             usable = engine.manifest.stages[stage].distinct(codecs)
             timed.append({one: cost(stage, partial(engine.pack, stage, tensors, one)) for one in usable if stage})
         timed[0]["raw"] = cost(0, partial(engine.pack, 0, engine.examples[0], "raw"))
-        if preprocess := engine.manifest.preprocess:
-            # Blurred, because plain noise makes a JPEG several times as large as a photograph does.
-            noise = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
-            picture = Image.fromarray(noise).resize((preprocess.width, preprocess.height))
+        if engine.manifest.preprocess:
+            picture = smooth_noise(engine.manifest.preprocess_of(len(engine.manifest.stages) - 1))
             timed[0] |= {codec: cost(0, partial(engine.pack_input, picture, codec)) for codec in COPY_FORMATS}
         return cls(list(engine.stage_ms), timed)
 

@@ -2,6 +2,7 @@
 
 from edgenet.bundle.manifest import Manifest
 from edgenet.tasks.classification import Classification
+from edgenet.tasks.detection import Detection
 from edgenet.tasks.raw_tensors import RawTensors
 from edgenet.tasks.task import Task
 from edgenet.topology.schema import OutputKeys
@@ -10,6 +11,8 @@ _DEFAULTS = OutputKeys()
 
 
 def task_for(manifest: Manifest, outputs: OutputKeys = _DEFAULTS, min_confidence: float | None = None) -> Task:
+    if manifest.is_detector:
+        return Detection(manifest)
     if manifest.labels:
         return Classification(manifest.labels, manifest.stages, outputs.top_k, min_confidence or 0.0)
     return RawTensors(len(manifest.stages))

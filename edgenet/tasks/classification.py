@@ -34,21 +34,28 @@ class Classification:
         if not (logits := self.stages[stage].logits):
             return None
         scores = tensors[logits].ravel().astype(np.float64)
-        if len(scores) != len(self.labels):
-            raise ValueError(f"exit {stage} gave {len(scores)} scores for {len(self.labels)} labels")
+        label_of = self.stages[stage].classes or range(len(self.labels))
+        if len(scores) != len(label_of):
+            raise ValueError(f"exit {stage} gave {len(scores)} scores for {len(label_of)} labels")
         label = int(scores.argmax())
         if not math.isfinite(scores[label]):
             raise ValueError(f"exit {stage} gave scores that are not finite")
         odds = np.exp((scores - scores[label]) / self.stages[stage].temperature)
         confidence = 1 / float(odds.sum())
         others = (-scores).argsort(kind="stable")[1 : self.top_k].tolist()
-        guesses, check = tuple((other, odds.item(other) * confidence) for other in others), self.stages[stage].ood_score
-        return Verdict(stage, label, confidence, guesses, bool(check and not tensors[check].item() <= 0))
+        guesses = tuple((label_of[other], odds.item(other) * confidence) for other in others if label_of[other] >= 0)
+        check = self.stages[stage].ood_score
+        # The first model of a cascade may have classes that the bundle lacks. It cannot answer with those.
+        is_unfamiliar = label_of[label] < 0 or bool(check and not tensors[check].item() <= 0)
+        return Verdict(stage, max(0, label_of[label]), confidence, guesses, is_unfamiliar)
 
     def _doubt(self, verdict: Verdict) -> Reason | None:
         if verdict.unfamiliar:
             return Reason.UNFAMILIAR
         return Reason.LOW_CONFIDENCE if verdict.confidence < self.min_confidence else None
+
+    def guard(self) -> None:
+        return None
 
     def exit_confidence(self, verdict: Verdict) -> float:
         return 0.0 if self._doubt(verdict) else verdict.confidence
@@ -64,7 +71,7 @@ class Classification:
     def is_answer(self, verdict: Verdict | None, outputs: Tensors | None) -> bool:
         return verdict is not None
 
-    def agree(self, one: Verdict, other: Verdict) -> bool:
+    def agree(self, one: Verdict, other: Verdict) -> float:
         return one.label == other.label
 
     def fields(self, verdict: Verdict | None, outputs: Tensors | None) -> dict[str, Any]:

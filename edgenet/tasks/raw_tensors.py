@@ -19,6 +19,9 @@ class RawTensors:
     def verdict(self, stage: int, tensors: Tensors) -> None:
         return None
 
+    def guard(self) -> None:
+        return None
+
     def exit_confidence(self, verdict: Verdict) -> float:
         return 0.0
 
@@ -31,7 +34,7 @@ class RawTensors:
     def is_answer(self, verdict: Verdict | None, outputs: Tensors | None) -> bool:
         return outputs is not None
 
-    def agree(self, one: Verdict, other: Verdict) -> bool:
+    def agree(self, one: Verdict, other: Verdict) -> float:
         return one == other
 
     def fields(self, verdict: Verdict | None, outputs: Tensors | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from edgenet.tasks.guard import Guard
 from edgenet.wire.messages import Verdict
 from edgenet.wire.results import Result
 from edgenet.wire.tensors import Tensors
@@ -15,6 +16,9 @@ class Task(Protocol):
     def verdict(self, stage: int, tensors: Tensors) -> Verdict | None:
         """Decodes the stage's exit, if it has one. Raises ValueError if the tensors hold no answer."""
 
+    def guard(self) -> Guard | None:
+        """A new one for a stream, if the first exit needs watching."""
+
     def exit_confidence(self, verdict: Verdict) -> float:
         """What a threshold is held against. It is 0 for a verdict that would be no answer, so a later exit is asked."""
 
@@ -27,8 +31,8 @@ class Task(Protocol):
     def is_answer(self, verdict: Verdict | None, outputs: Tensors | None) -> bool:
         """Whether a peer has sent all that a result needs."""
 
-    def agree(self, one: Verdict, other: Verdict) -> bool:
-        """Whether two exits gave the same answer."""
+    def agree(self, one: Verdict, other: Verdict) -> float:
+        """How far two exits gave the same answer, from 0 to 1."""
 
     def fields(self, verdict: Verdict | None, outputs: Tensors | None) -> dict[str, Any]:
         """The fields of a `Result` that hold the answer, or that say why the model gives none."""

@@ -33,11 +33,16 @@ def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
         yield f'the codec is "{policy.codec}", but the model has none. Build it with --bottleneck.'
     if policy.min_agreement:
         if policy.scheduler != "deadline" or policy.adapt != "threshold" or not manifest.labels:
-            yield 'policy.min_agreement needs a classifier, scheduler = "deadline" and adapt = "threshold".'
+            yield 'policy.min_agreement needs a model with labels, scheduler = "deadline" and adapt = "threshold".'
         if partial := [node for node in topology.sources if len(topology.stages(node)) < topology.stage_count]:
             yield f"policy.min_agreement is measured on each source, so {partial[0]} must hold every stage."
-    if policy.min_confidence and not manifest.labels:
-        yield "policy.min_confidence needs a classifier."
+    if policy.min_confidence and (manifest.is_detector or not manifest.labels):
+        yield "policy.min_confidence needs a classifier. A detector's least score is --min-score, in its bundle."
+    for stage in sorted(manifest.picture_stages):
+        if not policy.share_inputs and (
+            lacking := [node for node in topology.sources if stage not in topology.stages(node)]
+        ):
+            yield f"stage {stage} takes the picture, and {lacking[0]} lacks it. Set policy.share_inputs = true."
     carried = [name for stage in manifest.stages[:-1] for name in stage.passes if name in manifest.input_names]
     if carried and not policy.share_inputs and policy.scheduler != "local" and len(topology.nodes) > 1:
         yield f"the model's tokens carry its input {carried[0]}. Set policy.share_inputs = true to let it leave."

@@ -30,11 +30,13 @@ class Topology:
     model_thresholds: tuple[float, ...]
     frontier: tuple[OperatingPoint, ...] = ()
     # Another model's outputs may not bear rounded tokens, so only its user can choose a lossy codec.
-    is_classifier: bool = True
+    has_labels: bool = True
+    # The later stages whose token is the picture itself.
+    picture_stages: frozenset[int] = frozenset()
 
     @classmethod
     def for_model(cls, file: TopologyFile, title: str, model: Manifest) -> "Topology":
-        return cls(file, title, model.thresholds, model.frontier, bool(model.labels))
+        return cls(file, title, model.thresholds, model.frontier, bool(model.labels), model.picture_stages)
 
     @property
     def name(self) -> str:
@@ -119,7 +121,7 @@ class Topology:
     @property
     def chooses_codec(self) -> bool:
         """Whether the scheduler may pick any codec, lossy ones included."""
-        return self.schedules_by_time and self.policy.codec == "auto" and self.is_classifier
+        return self.schedules_by_time and self.policy.codec == "auto" and self.has_labels
 
     @property
     def codecs(self) -> list[str]:
@@ -155,6 +157,10 @@ class Topology:
 
     def stages(self, node: str) -> frozenset[int]:
         return frozenset(self.file.nodes[node].stages or range(self.stage_count))
+
+    def may_leave(self, stage: int) -> bool:
+        """Whether a token for this stage may cross a link."""
+        return self.policy.share_inputs or not (stage == 0 or stage in self.picture_stages)
 
     def placed(self, stage: int, origin: str) -> str | None:
         """The node that `policy.placement` gives the stage. Any source there stands for the request's own."""

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from edgenet.wire.tensors import Malformed, WireTensor
 
 MAX_SMALL_BYTES = 64 << 10
+MAX_BOXES = 300
 # What a stream gives as its problem when its file is over.
 ENDED = "it has been played to its end"
 
@@ -16,6 +17,17 @@ Ms = Annotated[float, Meta(ge=0, le=1e12)]
 Name = Annotated[str, Meta(max_length=256)]
 Path = Annotated[tuple[Name, ...], Meta(max_length=64)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Box(Struct, frozen=True, array_like=True):
+    """Its edges are shares of the upright frame's width and height."""
+
+    label: Count
+    score: Share
+    left: Share
+    top: Share
+    right: Share
+    bottom: Share
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
@@ -28,6 +40,12 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     others: Annotated[tuple[tuple[Count, Share], ...], Meta(max_length=100)] = ()
     # The exit's out-of-distribution check found the picture unlike the training set.
     unfamiliar: bool = False
+    # From a detector, whose `confidence` is that of the whole frame. They may be an earlier frame's, `reused`.
+    boxes: Annotated[tuple[Box, ...], Meta(max_length=MAX_BOXES)] = ()
+    frame_size: tuple[Count, Count] | None = None
+    reused: bool = False
+    # From a student, until its stream's guard has seen it.
+    thumbnail: bytes = b""
 
 
 class Token(Struct, frozen=True, kw_only=True):

@@ -41,6 +41,13 @@ class Guess(TypedDict):
     confidence: float
 
 
+class DetectedObject(TypedDict):
+    label: str
+    confidence: float
+    # Left, top, right and bottom, in pixels of the upright frame.
+    box: tuple[int, int, int, int]
+
+
 class Result(Struct, frozen=True, kw_only=True):
     id: str
     input: str
@@ -51,6 +58,10 @@ class Result(Struct, frozen=True, kw_only=True):
     confidence: float | None = None
     exit: int | None = None
     top: tuple[Guess, ...] = ()
+    # From a detector. They are `reused` from an earlier frame if nothing has changed since.
+    frame_size: tuple[int, int] | None = None
+    objects: tuple[DetectedObject, ...] | None = None
+    reused: bool = False
     # In place of a label, from a model that is no classifier: arrays in Python, nested lists in JSON.
     outputs: dict[str, Any] | None = None
     path: tuple[str, ...] = ()

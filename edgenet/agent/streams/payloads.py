@@ -2,11 +2,10 @@
 
 import base64
 import binascii
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
-
-import msgspec
 
 from edgenet.errors import InputError, names
 
@@ -18,11 +17,11 @@ _SHOWN_DEPTH = 4
 
 def picture_in(payload: bytes, field: str) -> bytes:
     """`field` is empty, or keys and list places with dots between them. Raises InputError."""
-    if not field and not payload[:64].lstrip().startswith(b"{"):
+    if not field and not payload[:64].lstrip(b" \t\r\n\xef\xbb\xbf").startswith(b"{"):
         return _decoded(payload) or payload
     try:
-        message = msgspec.json.decode(payload)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        message = json.loads(payload)
+    except (ValueError, RecursionError):
         raise InputError("the message is not valid JSON") from None
     value = _at(message, field) if field else None
     if isinstance(value, str) and (picture := _decoded(value.encode())):

@@ -181,6 +181,7 @@ class VideoFrame(Frame):
         # An audit may convert it while a decoder does, and FFmpeg's scaler is not made for that.
         self._frame, self._converting = frame, threading.Lock()
         self.nbytes = sum(plane.buffer_size for plane in frame.planes)
+        self.size = (frame.height, frame.width) if frame.rotation % 180 else (frame.width, frame.height)
 
     def picture(self, least: Size | None) -> Image.Image:
         """Scaling and converting the colour are one step, so only the pixels that remain are converted."""

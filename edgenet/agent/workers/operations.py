@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from edgenet.agent.workers.engines import ModelEngines
 from edgenet.bundle.arrays import Input
+from edgenet.bundle.manifest import ORIGINAL
 from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.engine.sessions import RunFailed
@@ -114,5 +115,9 @@ def _ran(
 ) -> ev.Ran:
     if (outputs := engine.task.outputs(stage, passed)) is not None:
         return ev.Ran(passed, verdict, elapsed_ms, unpack_ms, outputs=encode(outputs, "raw"))
-    is_small = may_pack and 0 < sum(array.nbytes for array in passed.values()) <= PACKED_AT_ONCE_BYTES
+    is_small = (
+        may_pack
+        and ORIGINAL not in passed
+        and 0 < sum(array.nbytes for array in passed.values()) <= PACKED_AT_ONCE_BYTES
+    )
     return ev.Ran(passed, verdict, elapsed_ms, unpack_ms, packed=encode(passed, "raw") if is_small else None)

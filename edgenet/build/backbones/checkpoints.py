@@ -23,10 +23,20 @@ STATE_KEYS = ("state_dict_ema", "state_dict", "model_state_dict", "model_state",
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"--weights {path}: is not a file. Give one, or `hub` or `none`.")
+    why = "A pickled model could run code, so it is not loaded"
     try:
         saved: Any = load_file(path) if path.suffix.lower() == ".safetensors" else _unpickled(path)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, TypeError):
-        saved = None
+    except (
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        LookupError,
+        TypeError,
+    ) as error:
+        saved, cause = None, re.search(r"Unsupported [^.\n]*\S*|Can only [^\n]*", str(error))
+        why = f"torch cannot read it without running its code ({cause[0][:150]})" if cause else "It may be damaged"
     for key in STATE_KEYS:
         if isinstance(saved, dict) and isinstance(saved.get(key), dict) and saved[key]:
             say(f"Weights: from the checkpoint's {key}")
@@ -34,8 +44,7 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
     state = {key: value for key, value in saved.items() if isinstance(value, Tensor)} if isinstance(saved, dict) else {}
     if len(state) < 2:
         raise InputError(
-            f"--weights {path}: is neither safetensors nor a checkpoint with a state dict. A pickled model could run "
-            "code, so it is not loaded. Save it with torch.save(model.state_dict(), FILE)."
+            f"--weights {path}: gives no state dict. {why}. Save it with torch.save(model.state_dict(), FILE)."
         )
     return state
 
@@ -48,12 +57,12 @@ def _unpickled(path: Path) -> Any:
 
 
 def _stand_in(name: str) -> Callable[..., object]:
-    # torch puts items only into a plain table.
-    is_table = re.search(r"(?i)dict|cfg|munch|box", name.rpartition(".")[2])
+    # torch puts items only into a plain table or list.
+    is_table = re.search(r"(?i)dict|cfg|config|param|arg|munch|box", kind := name.rpartition(".")[2])
 
     class Inert:
         def __new__(cls, *_: object) -> Any:
-            return OrderedDict() if is_table else super().__new__(cls)
+            return [] if kind == "deque" else OrderedDict() if is_table else super().__new__(cls)
 
         def __setstate__(self, _: object) -> None:
             pass

@@ -1,9 +1,11 @@
 """What an ONNX file, and the files that were exported beside it, say about its classes and its pictures."""
 
 import ast
+import contextlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +70,18 @@ class Metadata:
         self.labels: list[tuple[Labels, str]] = []
         own = {entry.key.lower(): entry.value for entry in model.metadata_props}
         self.task = own.get("task", "")
-        self._take_labels(OWN, lambda: _own_labels(model, own))
-        for reader in (_ultralytics, _custom_vision, _openvino, _plain_keys):
+        # As Transformers names the architecture.
+        self.model_type, self.own = "", own
+        self._take_labels(OWN, partial(_graph_labels, model))
+        for key in (key for key in _LABEL_KEYS if own.get(key, "").strip()):
+            self._take_labels(OWN, partial(_key_labels, key, own[key].strip()))
+        for reader in (_ultralytics, _custom_vision, _openvino):
             self._take(OWN, reader, own)
         # The Hugging Face hub keeps ONNX files in a folder under their configuration.
         for folder in [path.parent, path.parent.parent][: 1 + (path.parent.name == "onnx")]:
             self._read_beside(folder, path.stem)
         self._take(OPERATORS, _first_operators, Flow(model))
+        self._take(OWN, _plain_keys, own)
 
     def _read_beside(self, folder: Path, stem: str) -> None:
         readers = {
@@ -87,6 +94,8 @@ class Metadata:
                 self._take(name, lambda file, reader=reader: reader(_table_in(file)), file)  # type: ignore[misc]
         if (config := folder / "config.json").is_file():
             self._take_labels(config.name, lambda: _hub_labels(_table_in(config)))
+            with contextlib.suppress(*_MISREAD):
+                self.model_type = self.model_type or str(_table_in(config).get("model_type", ""))
         for name in (f"{stem}.labels", f"{stem}_labels.txt", *LABEL_FILES):
             if (file := folder / name).is_file():
                 self._take_labels(name, lambda file=file: iter([read_labels(str(file))]))  # type: ignore[misc]
@@ -132,24 +141,24 @@ def _size(sides: Any) -> Fields:
 # In the model's own metadata
 
 
-def _own_labels(model: ModelProto, own: Mapping[str, str]) -> Iterator[Labels]:
+def _graph_labels(model: ModelProto) -> Iterator[Labels]:
+    """A ZipMap's, or the list in which a label as text is looked up."""
     for node in model.graph.node:
         for attribute in node.attribute if node.op_type == "ZipMap" else ():
             yield Labels([name.decode() for name in attribute.strings] or list(map(str, attribute.ints)), [])
-    for key in (key for key in _LABEL_KEYS if own.get(key, "").strip()):
-        if len(text := own[key].strip()) > MAX_FILE_BYTES:
-            raise ValueError("they are too long")
-        if text[0] in "[{":  # Ultralytics writes Python's own notation, and others write JSON.
-            yield _unnumbered(labels_in(json.loads(text) if re.match(r'.\s*"', text) else ast.literal_eval(text)))
-        else:
-            names = (
-                text.split() if key.startswith("model_info") else text.splitlines() if "\n" in text else text.split(",")
-            )
-            yield Labels([name.strip() for name in names], [])
-    # A label as text is looked up in a list of them.
     for tensor in model.graph.initializer:
         if tensor.string_data:
             yield Labels([name.decode() for name in tensor.string_data], [])
+
+
+def _key_labels(key: str, text: str) -> Iterator[Labels]:
+    if len(text) > MAX_FILE_BYTES:
+        raise ValueError("they are too long")
+    if text[0] in "[{":  # Ultralytics writes Python's own notation, and others write JSON.
+        yield _unnumbered(labels_in(json.loads(text) if re.match(r'.\s*"', text) else ast.literal_eval(text)))
+    else:
+        names = text.split() if key.startswith("model_info") else text.splitlines() if "\n" in text else text.split(",")
+        yield Labels([name.strip() for name in names], [])
 
 
 def _unnumbered(labels: Labels) -> Labels:
@@ -225,6 +234,7 @@ def _hub_config(config: Mapping[str, Any]) -> Fields:
         "resize": "crop",
         "crop_fraction": fields["height"] / int(fields["height"] / min(1.0, timm.get("crop_pct", 0.875))),
     }
+    fields |= {"resize": "stretch"} if timm.get("crop_mode") == "squash" else {}
     return fields | {"interpolation": timm.get("interpolation", "bicubic")}
 
 
@@ -242,6 +252,9 @@ def _transformers(config: Mapping[str, Any]) -> Fields:
     fields["interpolation"] = _PILLOW_FILTERS.get(config.get("resample", 2), "bicubic")
     if config.get("do_flip_channel_order") or config.get("do_flip_channels"):
         fields["channels"] = "bgr"
+    sides = config.get("size")
+    if longest := config.get("max_size") or (isinstance(sides, dict) and sides.get("longest_edge")):  # DETR's.
+        return fields | {"resize": "fit", "height": _sides(sides)[0], "width": longest}
     size, crop = (_sides(config.get(key)) for key in ("size", "crop_size"))
     if size and (share := config.get("crop_pct")) and size[0] < 384:  # ConvNeXt's and ResNet's.
         return fields | _size(size) | {"resize": "crop", "crop_fraction": size[0] / int(size[0] / share)}

@@ -83,16 +83,25 @@ def _activation(flow: Flow, name: str) -> NodeProto | None:
     return node if node and node.op_type in _ACTIVATIONS else None
 
 
+def _is_best_only(flow: Flow, name: str, value: NDArray[Any]) -> bool:
+    node = _behind(flow, name, _SHAPING | _CONVERTING)
+    return node is not None and (
+        node.op_type in ("TopK", "ArgMax") or (node.op_type == "ReduceMax" and value.size == 1)
+    )
+
+
 def _chosen(flow: Flow, outputs: dict[str, NDArray[Any]], wanted: str, counts: Collection[int]) -> str:
     rows = [
         name
         for name, value in outputs.items()
-        if (value.dtype.kind == "f" or value.dtype.name in ("uint8", "int8")) and value.size == max((1, *value.shape))
+        if (value.dtype.kind == "f" or value.dtype.name in ("uint8", "int8"))
+        and value.size == max((1, *value.shape))
+        and not _is_best_only(flow, name, value)
     ]
     if not rows:
         given = names(f"{name} of {value.dtype} {list(value.shape)}" for name, value in outputs.items())
-        if all(value.size == 1 for value in outputs.values()):
-            raise InputError(f"gives only its answer ({given}), and no scores. Export it without its last ArgMax")
+        if all(value.size == max((1, *value.shape)) for value in outputs.values()):
+            raise InputError(f"gives only its best answers ({given}). Export it without its last ArgMax or TopK")
         raise InputError(f"is no classifier: it gives {given}. `edgenet model split` makes a bundle that gives those")
     if wanted and wanted not in rows:
         raise InputError(f"has no row of scores called {wanted}. {suggest(wanted, rows)}")
@@ -104,9 +113,10 @@ def _chosen(flow: Flow, outputs: dict[str, NDArray[Any]], wanted: str, counts: C
     # Logits and their own softmax are one answer.
     rows = list({source(name): name for name in ([wanted] if wanted else rows)}.values())
     for is_likely in (
-        lambda name: outputs[name].size > 1,
-        lambda name: outputs[name].size in counts,
+        lambda name: max(2, outputs[name].size) in counts,
+        lambda name: _activation(flow, name) is not None,
         _LIKE_SCORES.match,
+        lambda name: outputs[name].size > 1,
     ):
         rows = list(filter(is_likely, rows)) or rows
     if len(rows) > 1:

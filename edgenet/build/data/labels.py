@@ -16,10 +16,12 @@ from edgenet.tables import read_rows
 MAX_FILE_BYTES = 8 << 20
 MAX_TITLE_LINES = 3
 
-_NUMBERED = re.compile(r"\{?\s*(\d+)\s*[\s,;:|=]\s*(\S.*?)[,}]?")
+_NUMBERED = re.compile(r"\{?\s*(\d+)\s*[\s,;:|=]\s*(?:- )?(\S.*?)[,}]?")
+_NUMBER_LAST = re.compile(r"(\D.*?[^\s,;:|=])[\s,;:|=]+(\d{1,9})")
+_MUST_COUNT = "its numbers must count from 0 or 1, with none missing or repeated"
 _WITH_ID = re.compile(r"([^\s,;:|=]+)(\s*[\s,;:|=]\s*)(\S.*)")
 _WHOLE = re.compile(r"\d+([.,]0+)?")
-_HEADER = re.compile(r"(?i)((class|label|display|category|common)[ _]?)?(name|label|class|category)s?")
+_HEADER = re.compile(r"(?i)((class|label|display|category|common)[ _]?)?(name|label|class|category|species)s?")
 _LISTS = ("id2label", "names", "labels", "label_names", "classes", "class_names", "categories", "label2id")
 
 Column = Sequence[str]
@@ -50,7 +52,11 @@ def read_labels(text: str) -> Labels:
     return labels
 
 
-def require_count(names: Column, classes: int) -> None:
+def require_count(labels: Labels, classes: int) -> None:
+    """For a model that has a score for each class."""
+    names, ids = labels
+    if ids and _are_numbers(ids) and not _count_up(ids) and int(max(ids, key=len)) <= 2 * len(ids) + 10:
+        raise InputError(f"--labels: {_MUST_COUNT}.")
     if len(names) != classes:
         hint = "Is there a title among them?" if len(names) > classes else "Give one name for each."
         if len(names) == classes - 1 > 1:
@@ -77,7 +83,10 @@ def labels_in(value: Any) -> Labels:
     keys, entries = ([list(map(str, value))], list(value.values())) if isinstance(value, dict) else ([], value)
     if isinstance(entries, list) and entries:
         if all(isinstance(entry, str) for entry in entries):
-            return _from_columns([*keys, entries], len(keys))
+            return _from_columns(
+                [*keys, entries],
+                0 if keys and _are_ids(entries) and not (_are_numbers(keys[0]) or _are_ids(keys[0])) else len(keys),
+            )
         if all(isinstance(entry, list) and len(entry) == len(entries[0]) > 0 for entry in entries):
             columns = [*keys, *(list(map(str, cells)) for cells in zip(*entries, strict=True))]
             texts = [at for at, cells in enumerate(columns) if not (_are_numbers(cells) or _are_ids(cells))]
@@ -92,6 +101,10 @@ def _from_table(content: str) -> Labels:
     """A column of names, and perhaps one of numbers and one of ids, under any title."""
     rows = [row for row in read_rows(content) if not row[0].startswith(("#", "```"))]
     header = next((at for at, row in enumerate(rows[: MAX_TITLE_LINES + 9]) if _name_column(row) is not None), -1)
+    if header < 0 and len(rows) > 2:  # Any words above a column of numbers.
+        header = (
+            0 if any(_are_numbers(cells[1:]) and not _are_numbers(cells) for cells in zip(*rows, strict=False)) else -1
+        )
     column, rows = _name_column(rows[header]) if header >= 0 else None, rows[header + 1 :]
     if len(rows) == 1 and column is None:
         return Labels(rows[0], [])
@@ -122,17 +135,35 @@ def _from_columns(columns: Sequence[Column], named: int | None) -> Labels:
 def _from_lines(content: str) -> Labels:
     lines = [bare for line in content.splitlines() if (bare := line.strip(" \t,;\xa0")) and not bare.startswith("#")]
     if len(lines) == 1:
-        lines = re.split(r"\s*[,;\t]\s*", lines[0])
+        lines = [name.strip("'") for name in re.split(r"\s*[,;\t]\s*", re.sub(r"^\[(.*)\]$", r"\1", lines[0]))]
     unquoted = [line.replace('"', "") for line in lines]
+    found = [match for line in unquoted if (match := _NUMBER_LAST.fullmatch(line))]
+    if (
+        len(found) == len(lines)
+        and _count_up(last := [one[2] for one in found])
+        and _differ(names := [one[1] for one in found])
+    ):
+        return _in_order(names, last)
     # What stands above a list with numbers or ids is its title and header.
     for first in range(min(MAX_TITLE_LINES + 1, len(lines) - 1)):
         numbers, rest = _take_numbers(unquoted[first:])
         ids, rest = _take_ids(rest)
         if ids and not numbers:
             numbers, rest = _take_numbers(rest)
-        if (numbers or ids) and not (first and _NUMBERED.fullmatch(unquoted[first - 1])):
+        is_title = not first or (len(rest) >= 2 * first and not _NUMBERED.fullmatch(unquoted[first - 1]))
+        if (numbers or ids) and is_title and (_count_up(numbers) or _differ(rest)):
             return _in_order([name.strip("' ") for name in rest], numbers, ids)
     return Labels([line.strip('"') for line in lines], [])
+
+
+def _differ(names: Column) -> bool:
+    """As class names do. Otherwise, what was taken off them, as from `30 km/h` and `50 km/h`, belongs to them."""
+    return len(set(names)) > 0.9 * len(names) and not _are_numbers(names)
+
+
+def _count_up(numbers: Column) -> bool:
+    counted = sorted(int(plain_number(number)) for number in numbers)
+    return bool(counted) and counted[0] <= 1 and counted == list(range(counted[0], counted[0] + len(counted)))
 
 
 def _take_numbers(lines: Column) -> tuple[Column, Column]:
@@ -142,9 +173,9 @@ def _take_numbers(lines: Column) -> tuple[Column, Column]:
 
 
 def _take_ids(lines: Column) -> tuple[Column, Column]:
-    """The same for ids. Before a mere space, `Zone1` is part of a name, but `c1` and `SKU001` are not."""
+    """The same for ids. Before a mere space, `Zone1` and `A4` are part of a name, but `c1` and `SKU001` are not."""
     found = [match for line in lines if (match := _WITH_ID.fullmatch(line))]
-    is_apart = all(one[2] != " " or re.search(r"^.?\d|\d{3}|^/", one[1]) for one in found)
+    is_apart = all(one[2] != " " or re.search(r"^[a-z]\d|\d{3}|^/", one[1]) for one in found)
     if len(found) == len(lines) and is_apart and _are_ids(ids := [one[1] for one in found]):
         return ids, [one[3] for one in found]
     return (), lines
@@ -166,7 +197,7 @@ def _in_order(names: Column, numbers: Column = (), ids: Column = ()) -> Labels:
     order = sorted(range(len(names)), key=counted.__getitem__) if counted else range(len(names))
     if counted and len(set(counted)) == len(counted) and max(counted) > 2 * len(counted) + 10:
         order = range(len(names))
-    elif counted and sorted(counted) not in (list(range(start, start + len(names))) for start in (0, 1)):
-        raise ValueError("its numbers must count from 0 or 1, with none missing or repeated")
+    elif len(set(counted)) < len(counted):
+        raise ValueError(_MUST_COUNT)
     ids = ids or list(map(str, counted))
     return Labels([" ".join(names[at].split()) for at in order], [ids[at] for at in order] if ids else [])

@@ -47,6 +47,10 @@ class Calibrated:
         self.temperatures = [fit_temperature(logits, truth) for logits in columns[:count]]
         if own_last:
             self.temperatures[-1] = 1.0
+        elif cross_validated:  # A head that was kept may have learnt from the training pictures.
+            self.temperatures[-1] = fit_temperature(
+                columns[count - 1][: len(data.validation)], data.truth[data.validation]
+            )
         # The validation pictures come first.
         self.validation = self._exits(columns, truth)
         self.frontier = frontier(self.validation, costs)
@@ -59,6 +63,12 @@ class Calibrated:
         count = len(self.temperatures)
         refused: list[Any] = [scores.ravel() > 0 for scores in columns[count:]] or [False] * count
         return [Exit.of(columns[index], truth, heat, refused[index]) for index, heat in enumerate(self.temperatures)]
+
+    @property
+    def held_out(self) -> list[Exit]:
+        """On the validation pictures alone."""
+        count = len(self._data.validation)
+        return [Exit(one.confidence[:count], one.right[:count]) for one in self.validation]
 
     def measure(self, rows: Indices, title: str, codec: TrainedBottleneck | None = None) -> dict[str, Any]:
         """What each exit and the default thresholds give on these pictures."""

@@ -122,6 +122,9 @@ def default_point(
 ) -> OperatingPoint:
     """The cheapest that loses at most `max_loss` against the last exit, with room for the luck of the sample."""
     last, refused = exits[-1].right, exits[-1].confidence == 0
+    if refused.any():  # Higher thresholds gain no accuracy, but let fewer of those out.
+        rising = np.linspace(points[-1].thresholds, np.ones(len(exits) - 1), 20).round(6).tolist()
+        points = [*points, *(point_at(exits, costs, row) for row in rising)]
     for point in points:
         taken, right = outcome(exits, point.thresholds)
         if np.count_nonzero(taken[refused] < len(exits) - 1) > MAX_SLIPPING * np.count_nonzero(refused):

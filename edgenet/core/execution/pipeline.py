@@ -76,7 +76,7 @@ class Pipeline:
     def _refusal(self, token: Token) -> str | None:
         if not (model := self._models.get(token.model)):
             return "other_model"
-        if token.stage not in model.stages or (token.stage == 0 and not model.topology.policy.share_inputs):
+        if token.stage not in model.stages or not model.topology.may_leave(token.stage):
             return Reason.NO_ROUTE.value
         return None if self._inputs.has_room_for(token.model, token.stage) else Reason.QUEUE_FULL.value
 
@@ -137,10 +137,13 @@ class Pipeline:
             self._counts["batched"] += 1
         if model.audits:
             model.audits.worked(ran.unpack_ms + ran.elapsed_ms / ran.batch, dispatcher.is_overloaded)
+        request = self._requests.of(job.token)
+        if request and verdict and stage == 0:
+            verdict = request.reviewed(verdict, job.token.is_scheduled)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
         token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
         following = Job(token, job.expires_ms, ran.data, codec=model.topology.codec)
-        if request := self._requests.of(token):
+        if request:
             request.saw(best, path)
         confidence = model.task.exit_confidence(verdict) if verdict else None
         if token.stage == model.stage_count:

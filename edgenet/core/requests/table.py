@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from edgenet.core.events import Deliver, InputArrived, Instruction
+from edgenet.core.events import Deliver, InputArrived, Instruction, Tell
 from edgenet.core.execution.queues import Job
 from edgenet.core.identity import Identity
 from edgenet.core.models import Model
@@ -41,6 +41,12 @@ class Request:
     sent_ms: float = 0.0
     # When a dispatcher would no longer expect an answer.
     overdue_ms: float = math.inf
+
+    def reviewed(self, first: Verdict, is_timed: bool) -> Verdict:
+        """The first exit's verdict, after its stream's guard has had its say."""
+        if self.stream not in (guards := self.model.guards):
+            guards[self.stream] = self.model.task.guard()
+        return guard.review(first, self.number, self.arrived_ms, is_timed) if (guard := guards[self.stream]) else first
 
     def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
         """A deeper exit is taken to know better."""
@@ -110,6 +116,8 @@ class Requests:
         del self._open[request.number]
         self.held_bytes -= request.size
         best = request.best
+        if (guard := request.model.guards.get(request.stream)) and (news := guard.learn(request.number, best)):
+            self._emit(Tell(f"The scene{f' of {request.stream}' * bool(request.stream)} {news[0]}", warning=news[1]))
         self._counts[reason.value if reason else "ok"] += 1
         status = "ok" if reason is None else "degraded" if best else reason.status
         outcome: dict[str, Any] = {"status": status, "reason": reason and reason.value, "detail": detail}

@@ -16,10 +16,10 @@ DOUBT, LIKELY, CERTAIN = 1.5, 3.5, 9.0
 
 
 class Agreement:
-    def __init__(self, table: ThresholdTable, wanted: float, agree: Callable[[Verdict, Verdict], bool]) -> None:
+    def __init__(self, table: ThresholdTable, wanted: float, agree: Callable[[Verdict, Verdict], float]) -> None:
         self._table, self._wanted, self._agree = table, wanted, agree
-        # For each audited input, whether each row's answer would have been the last exit's.
-        self._audits: deque[list[bool]] = deque(maxlen=WINDOW)
+        # For each audited input, how far each row's answer would have been the last exit's.
+        self._audits: deque[list[float]] = deque(maxlen=WINDOW)
         self._row = len(table.rows) - 1
         self.measured: float | None = None
         self.is_in_doubt = True
@@ -49,12 +49,12 @@ class Agreement:
         self.is_in_doubt = not is_known or evidence > DOUBT
         return evidence > CERTAIN
 
-    def _agrees(self, verdicts: Sequence[Verdict | None], thresholds: Sequence[float]) -> bool:
+    def _agrees(self, verdicts: Sequence[Verdict | None], thresholds: Sequence[float]) -> float:
         pairs, last = zip(verdicts, thresholds, strict=False), verdicts[-1]
         taken = next((one for one, high in pairs if one and one.confidence > high), last)
-        return taken is not None and last is not None and self._agree(taken, last)
+        return self._agree(taken, last) if taken and last else 0.0
 
-    def _lowest_row(self, audits: Sequence[list[bool]]) -> int:
+    def _lowest_row(self, audits: Sequence[list[float]]) -> int:
         count, row = len(audits), len(self._table.rows) - 1
         if count >= MIN_AUDITS:
             shares = [sum(column) / count for column in zip(*audits, strict=True)]
@@ -63,11 +63,11 @@ class Agreement:
         return row
 
 
-def _change(agreed: Sequence[bool]) -> tuple[float, int]:
+def _change(agreed: Sequence[float]) -> tuple[float, int]:
     """Page's cumulative sum, each run of newest audits against those before it: the most evidence, and that run."""
-    best, wrong, all_wrong = (0.0, 0), 0, len(agreed) - sum(agreed)
+    best, wrong, all_wrong = (0.0, 0), 0.0, len(agreed) - sum(agreed)
     for since in range(1, len(agreed) - MIN_AUDITS + 1):
-        wrong += not agreed[-since]
+        wrong += 1 - agreed[-since]
         older = len(agreed) - since
         usual = (all_wrong - wrong + 1) / (older + 2)
         # A standard error higher, or a lucky start would make all that follows look like a change.

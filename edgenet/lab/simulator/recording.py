@@ -97,7 +97,9 @@ class Recording:
         tokens, verdicts = zip(*self._stages(tensors, "raw"), strict=True)
         packed = [engine.pack(stage, token, "uint8") for stage, token in enumerate(tokens[:-1], 1)]
         sizes = [0, *(sum(len(tensor.data) for tensor in one) for one in packed)]
-        copies = {one: len(preprocess.copy(data, one)) for one in COPY_FORMATS if preprocess and is_picture(data)}
+        copies = {
+            one: len(engine.pack_input(data, one)[0].data) for one in COPY_FORMATS if preprocess and is_picture(data)
+        }
         self._has_news = True
         return Record(digest, len(data), {"raw": list(verdicts)}, sizes, copies, decode_ms)
 
