@@ -22,7 +22,7 @@ COUNT, ROUNDS, BATCH = 300, 5, 4
 
 def bare_per_s(bench: Bench, engine: Engine) -> float:
     """From each file to its label: the same files as the agent reads, on the same core."""
-    schedule = Schedule(Feed(inputs=bench.pictures, count=COUNT), [], ["n0"])
+    schedule = Schedule(Feed(inputs=bench.pictures, count=COUNT), open_bundle(bench.bundle).manifest, ["n0"])
     names, cores = [arrival.name for arrival in schedule], os.sched_getaffinity(0)
     os.sched_setaffinity(0, {0})
     started = time.perf_counter()

@@ -27,7 +27,7 @@ class Replicas:
         """`boards_ms` has each board's time for all stages. The first board has the camera."""
         bundle = open_bundle(bench.bundle)
         manifest, inputs = bundle.manifest, InputSet(Path(bench.pictures), bundle.manifest.labels)
-        arrivals = list(Schedule(Feed(inputs=bench.pictures, **feed), manifest.labels, ["cam1"]))
+        arrivals = list(Schedule(Feed(inputs=bench.pictures, **feed), manifest, ["cam1"]))
         recording = Recording(bundle, inputs)
         records = recording.records(arrival.name for arrival in arrivals)
         said = [(records[one.name].verdicts["raw"], inputs.truth(one.name)) for one in arrivals]

@@ -53,7 +53,7 @@ class Worker:
 
 def schedule_of(folder: str, pictures: str, rate: float, seed: int) -> Schedule:
     feed = Feed(inputs=pictures, rate=rate, count=int(rate * SECONDS), seed=seed)
-    return Schedule(feed, open_bundle(folder).manifest.labels, ["cam1"])
+    return Schedule(feed, open_bundle(folder).manifest, ["cam1"])
 
 
 def play(

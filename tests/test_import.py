@@ -13,7 +13,7 @@ from programs import results_in, summary_in
 from tiny_models import COLOURS, colour_picture, halved, quantised, save_colour_model, save_colours, save_model
 
 from edgenet.build.data.labels import Labels
-from edgenet.build.data.preprocessing import PictureOptions
+from edgenet.build.data.preprocessing import ImportOptions, PictureOptions
 from edgenet.build.importing import import_model
 from edgenet.build.split import PlainModel
 from edgenet.bundle.pictures import Preprocess
@@ -35,7 +35,7 @@ def imported(tmp_path):
         path = tmp_path / "m.onnx"
         save_model(path, model, HEAD | (weights or {})) if isinstance(model, str) else onnx.save(model, path)
         given = labels and Labels(list(labels), [])
-        return import_model(path, tmp_path / "bundle", PictureOptions(**options), given, scores)
+        return import_model(path, tmp_path / "bundle", ImportOptions(scores=scores, **options), given)
 
     return run
 

@@ -13,6 +13,7 @@ from onnx import ModelProto
 
 from edgenet.build.backbones.catalogue import TorchBackbone
 from edgenet.build.backbones.chain import labels_given, step_of
+from edgenet.build.backbones.detector import is_detector
 from edgenet.build.backbones.network import (
     CHECKED_PICTURES,
     OWN_HEAD,
@@ -22,12 +23,14 @@ from edgenet.build.backbones.network import (
     is_quantised,
     require_close,
 )
+from edgenet.build.backbones.onnx_file import OnnxFile
 from edgenet.build.backbones.original import as_onnx, judge
 from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.survey import survey
 from edgenet.build.backbones.timing import Stopwatch
 from edgenet.build.compression.bottleneck import BottleneckTrainer, TrainedBottleneck, require_trainable
 from edgenet.build.compression.int8 import Quantiser
+from edgenet.build.data.labels import Labels
 from edgenet.build.data.listing import list_pictures
 from edgenet.build.data.pictures import DataSet, load_data
 from edgenet.build.exits.calibrated import Calibrated
@@ -35,12 +38,16 @@ from edgenet.build.exits.frozen import FrozenBackbone
 from edgenet.build.exits.joint import train_jointly
 from edgenet.build.exits.ood import add_checks
 from edgenet.build.exits.taps import find_taps
+from edgenet.build.importing import stage_model
 from edgenet.build.progress import Notes
-from edgenet.build.recipe import Recipe
+from edgenet.build.recipe import DATA_SET, Recipe
 from edgenet.build.settings import Task, settle
+from edgenet.build.students.distil import add_student
 from edgenet.build.work import Work, fingerprint
-from edgenet.bundle.inputs import printable
+from edgenet.bundle.inputs import InputSet, printable
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, Manifest, seal
+from edgenet.errors import InputError
+from edgenet.files import expanded
 from edgenet.release import VERSION
 
 # Of `max_accuracy_loss`, and on top of it.
@@ -60,15 +67,22 @@ def _denormals_flushed() -> Iterator[None]:
 @_denormals_flushed()
 def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
     work, notes = Work(out), Notes()
+    is_file = recipe.backbone.lower().endswith(".onnx")
+    file = OnnxFile(expanded(recipe.backbone), recipe, notes) if is_file else None
+    name = printable(recipe.name or out.resolve().name)
+    if file and is_detector(file):
+        return _build_detector(recipe, file, name, work, keep_work)
     listing = list_pictures(recipe, notes)
-    task = settle(recipe, listing.classes, notes)
+    task = settle(recipe, file, listing.classes, notes)
     recipe = structs.replace(recipe, method=task.method)
+    if recipe.student and (task.method != "distill" or recipe.images.lower().startswith(DATA_SET)):
+        raise InputError("--student learns from the model's own answers, on a folder or a video. Add --method distill.")
     with work.open(keep_work):
         data = load_data(listing, task.preprocess, task.label_of, recipe.seed, work.folder, notes)
         build = _Build(recipe, task, data, work.folder, notes)
         calibrated, codecs = build.run()
         manifest = Manifest(
-            name=printable(recipe.name or out.resolve().name),
+            name=name,
             labels=tuple(task.labels),
             label_ids=tuple(task.label_ids),
             preprocess=task.preprocess,
@@ -79,7 +93,23 @@ def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
         )
         staged = seal(work.staging, manifest)
         calibrated.verify(staged)
-        return work.install(staged)
+        return work.install(
+            add_student(staged, InputSet(Path(recipe.images)), recipe, work.folder, notes) if recipe.student else staged
+        )
+
+
+def _build_detector(recipe: Recipe, file: OnnxFile, name: str, work: Work, keep_work: bool) -> Bundle:
+    for key in ("exits", "int8", "bottleneck", "ood_check", "annotations"):
+        if getattr(recipe, key):
+            raise InputError(f"{file.path} is a detector, and --{key.replace('_', '-')} is for classifiers.")
+    footage = InputSet(Path(recipe.images))
+    with work.open(keep_work):
+        staged = stage_model(
+            file, Labels(recipe.labels, recipe.label_ids) if recipe.labels else None, 1, work.staging, name
+        )
+        return work.install(
+            staged if recipe.student is False else add_student(staged, footage, recipe, work.folder, file.notes)
+        )
 
 
 class _Build:

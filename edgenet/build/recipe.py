@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from edgenet import tomlfile
 from edgenet.build.data.labels import read_labels
-from edgenet.build.data.preprocessing import PictureOptions
+from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.bundle.manifest import Threshold
 from edgenet.errors import InputError
 from edgenet.files import expanded
@@ -34,7 +34,7 @@ class Heads(Struct, frozen=True, kw_only=True):
     hidden: Annotated[int, Meta(ge=0, le=8192)] = 256
 
 
-class Recipe(PictureOptions, frozen=True, kw_only=True):
+class Recipe(ImportOptions, frozen=True, kw_only=True):
     format: Literal[1] = 1
     name: str = ""
     backbone: str
@@ -49,8 +49,6 @@ class Recipe(PictureOptions, frozen=True, kw_only=True):
     # A table of the pictures' labels, and its column that holds them.
     annotations: str = ""
     label_column: str = ""
-    # Of an ONNX file with several outputs, the one that holds the class scores.
-    scores: str = ""
     method: Literal["auto", "frozen", "joint", "distill"] = "auto"
     head: Literal["auto", "keep", "new"] = "auto"
     exits: list[str] = []
@@ -61,6 +59,8 @@ class Recipe(PictureOptions, frozen=True, kw_only=True):
     bottleneck: bool = False
     bottleneck_bytes: Annotated[int, Meta(ge=64, le=1 << 24)] | None = None
     bottleneck_steps: Annotated[int, Meta(ge=1, le=10**6)] = 100
+    # Whether to distil a tiny network as the first stage. Default: only for a detector.
+    student: bool | None = None
     ood_check: bool = False
     # The share of pictures like its own that the check lets through.
     ood_pass: Annotated[float, Meta(ge=0.5, le=1)] = 0.9

@@ -9,6 +9,7 @@ from onnx import ModelProto
 
 from edgenet.build.backbones.catalogue import TorchBackbone, load_backbone
 from edgenet.build.backbones.classifier import open_classifier
+from edgenet.build.backbones.onnx_file import OnnxFile
 from edgenet.build.data.labels import Labels, numbered, require_count
 from edgenet.build.data.preprocessing import resolve
 from edgenet.build.progress import Notes, say
@@ -45,11 +46,12 @@ class _Opened(NamedTuple):
     labels_source: str
 
 
-def settle(recipe: Recipe, classes: list[str], notes: Notes) -> Task:
+def settle(recipe: Recipe, file: OnnxFile | None, classes: list[str], notes: Notes) -> Task:
+    """`file` is the backbone, if that is an ONNX file."""
     method = recipe.method if recipe.method != "auto" else "frozen" if classes else "distill"
-    is_file = recipe.backbone.lower().endswith(".onnx")
+    is_file = file is not None
     _refuse_contradictions(recipe, method, bool(classes), is_file)
-    opened = _open_file(recipe, notes) if is_file else _open_named(recipe)
+    opened = _open_file(recipe, file) if file else _open_named(recipe)
     source, preprocess, outputs = opened[:3]
     given = Labels(recipe.labels, recipe.label_ids)
     is_own = is_file or recipe.weights.lower() not in ("hub", "none")
@@ -97,8 +99,8 @@ def _refuse_contradictions(recipe: Recipe, method: str, has_classes: bool, is_fi
         raise InputError("--method joint needs a torchvision or timm backbone. An ONNX file takes frozen or distill.")
     if is_file and (recipe.weights != "hub" or recipe.backbone_options):
         raise InputError("An ONNX file holds its own weights, so it takes no --weights or backbone_options.")
-    if recipe.scores and not is_file:
-        raise InputError("--scores names an output of an ONNX file.")
+    if not is_file and (recipe.scores or recipe.decoder or recipe.classes or recipe.min_score):
+        raise InputError("--scores, --decoder, --classes and --min-score are for an ONNX file.")
     if len(recipe.label_ids) not in (0, len(recipe.labels)):
         raise InputError("label_ids needs one id for each of the labels.")
     if len(recipe.exits) >= MAX_STAGES:
@@ -112,9 +114,10 @@ def _blank(preprocess: Preprocess) -> np.typing.NDArray[np.float32]:
     return preprocess.tensor(np.full((preprocess.height, preprocess.width, 3), 128, np.uint8))
 
 
-def _open_file(recipe: Recipe, notes: Notes) -> _Opened:
-    file = open_classifier(expanded(recipe.backbone), recipe, recipe.scores, len(recipe.labels), notes)
-    return _Opened(file.model, file.preprocess, file.classes, file.labels, file.labels_source)
+def _open_file(recipe: Recipe, file: OnnxFile) -> _Opened:
+    opened = open_classifier(file, len(recipe.labels))
+    file.tell_sources()
+    return _Opened(opened.model, opened.preprocess, opened.classes, opened.labels, opened.labels_source)
 
 
 def _open_named(recipe: Recipe) -> _Opened:

@@ -1,4 +1,4 @@
-"""A user's pictures, in a folder or a zip file, with the truth that their class folders or tables give."""
+"""A user's pictures, in a folder, a zip file or a video, with the truth that their class folders or tables give."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from edgenet.bundle.annotations import MAX_TABLE_BYTES, TABLE_SUFFIXES, Annotati
 from edgenet.bundle.decoding import HEIC
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.splits import part_named
+from edgenet.bundle.video import VIDEO_SUFFIXES, VideoFrames
 from edgenet.errors import InputError, names
 from edgenet.files import expanded, read_text
 
@@ -40,11 +41,19 @@ def read_input(path: Path) -> bytes:
 
 
 class InputSet:
-    def __init__(self, path: Path, labels: Sequence[str] = (), tensors: bool = False, ids: Sequence[str] = ()) -> None:
-        """With `tensors`, NumPy's files count too. `ids` are other names for the `labels`."""
+    def __init__(
+        self,
+        path: Path,
+        labels: Sequence[str] = (),
+        tensors: bool = False,
+        ids: Sequence[str] = (),
+        table: Path | None = None,
+    ) -> None:
+        """With `tensors`, NumPy's files count too. `ids` are other names for the `labels`; `table` holds the truth."""
         suffixes = (*SUFFIXES, ".npz", ".npy") if tensors else SUFFIXES
         self.path = path = expanded(path)
         self._archive: zipfile.ZipFile | None = None
+        self._video: VideoFrames | None = None
         self._root = path if path.is_dir() else path.parent
         self._labels = LabelIndex(labels, ids)
         self._truths: dict[str, str | None] = {}
@@ -56,6 +65,9 @@ class InputSet:
             elif path.suffix.lower() == ".zip":
                 self._archive = zipfile.ZipFile(path)
                 found = self._archive.namelist()
+            elif path.suffix.lower() in VIDEO_SUFFIXES:
+                self._video = VideoFrames(path)
+                found = [f"{number:06}.jpg" for number in range(len(self._video))]
             else:
                 found = [path.name]
         except (OSError, zipfile.BadZipFile) as error:
@@ -71,8 +83,19 @@ class InputSet:
         if path.is_dir() and not any("/" in name for name in self.names):
             self.others += _labels_beside(path)
         self._tables: Annotations | None = None
-        if labels and not all(map(self._folder_truth, self.names)):
-            self._tables = self.annotations()
+        self._goes_by_folders = table is None
+        if labels and (table or not all(map(self._folder_truth, self.names))):
+            self._tables = self.annotations(table)
+
+    @property
+    def fps(self) -> float | None:
+        """Of a video."""
+        return self._video.fps if self._video else None
+
+    @property
+    def in_order(self) -> list[str]:
+        """As frames were taken, if their names count up: 9.jpg comes before 10.jpg."""
+        return sorted(self.names, key=lambda name: re.sub(r"\d+", lambda found: found[0].zfill(20), name))
 
     def annotations(self, table: Path | None = None, column: str = "") -> Annotations:
         """From that table, or else from those among the pictures."""
@@ -91,13 +114,13 @@ class InputSet:
             return found
         for name in tables:
             try:
-                found.read(name, self._table(name))
+                found.read(name, self.text(name))
             except InputError as error:
                 if not name.lower().endswith(".txt"):
                     found.problems.append(str(error))
         return found
 
-    def _table(self, name: str) -> str:
+    def text(self, name: str) -> str:
         if self._archive is None:
             return read_text(self._root / name, MAX_TABLE_BYTES)
         try:
@@ -106,6 +129,8 @@ class InputSet:
             raise InputError(f"{name}: cannot be read as UTF-8 text: {error}.") from None
 
     def read(self, name: str) -> bytes:
+        if self._video:
+            return self._video.read(int(name.partition(".")[0]))
         if self._archive is None:
             return read_input(self._root / name)
         if (size := self._archive.getinfo(name).file_size) > MAX_INPUT_BYTES:
@@ -117,6 +142,8 @@ class InputSet:
 
     def stamp(self, name: str) -> tuple[int, int]:
         """Changes when the file does."""
+        if self._video:
+            return self.path.stat().st_size, self.path.stat().st_mtime_ns
         if self._archive:
             return self._archive.getinfo(name).file_size, self._archive.getinfo(name).CRC
         try:
@@ -127,7 +154,7 @@ class InputSet:
 
     def truth(self, name: str) -> str | None:
         """The label that the nearest of its folders is named after, or else the one that a table gives it."""
-        truth, tables = self._folder_truth(name), self._tables
+        truth, tables = self._folder_truth(name) if self._goes_by_folders else None, self._tables
         if truth is None and tables and name in tables.labels and name not in tables.disputed:
             return next((self._labels.names[at] for at in self._labels.find_or_count(tables.labels[name])), None)
         return truth

@@ -1,5 +1,6 @@
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -8,6 +9,9 @@ from edgenet.cli import options as o
 from edgenet.cli.output import print_facts, print_json
 from edgenet.errors import EdgenetError, InputError, names, needing
 
+if TYPE_CHECKING:
+    from edgenet.bundle.manifest import Bundle
+
 app = typer.Typer(no_args_is_help=True, help="Make, cut and score bundles.")
 
 Size = Annotated[int | None, Option(metavar="PX", help="The side of the square that pictures are resized to.")]
@@ -15,9 +19,37 @@ Mean = Annotated[str | None, Option(metavar="R,G,B", help="Taken off each pixel,
 Std = Annotated[str | None, Option(metavar="R,G,B", help="What each pixel is then divided by.")]
 PixelMax = Annotated[int | None, Option(metavar="1|255", help="What white is before --mean and --std. Default: 1.")]
 Channels = Annotated[str | None, Option(metavar="rgb|bgr|gray", help="The channel order that the model takes.")]
-Resize = Annotated[str | None, Option(metavar="stretch|crop", help="How a picture is fitted to the size.")]
+Resize = Annotated[str | None, Option(metavar="stretch|crop|letterbox", help="How a picture is fitted to the size.")]
 Labels = Annotated[str | None, Option(metavar="FILE|A,B", help="Class names, in the outputs' order.")]
 Scores = Annotated[str | None, Option(metavar="OUTPUT", help="Of several ONNX outputs, the one with the class scores.")]
+Decoder = Annotated[str | None, Option(metavar="FAMILY", help="A detector's family, where its file does not tell.")]
+MinScore = Annotated[float | None, Option(metavar="S", help="The least score of a detected object. Default: 0.3.")]
+Classes = Annotated[str | None, Option(metavar="A,B", help="The labels that a detector keeps. Default: all.")]
+MaxAccuracyLoss = Annotated[
+    float | None,
+    Option(
+        metavar="POINTS", help="What the default thresholds may cost. Default: 1; without labels 2; for a detector 3.5."
+    ),
+]
+
+
+def _onnx_options(
+    scores: str | None, decoder: str | None, min_score: float | None, classes: str | None
+) -> dict[str, Any]:
+    family = decoder and re.sub(r"[-_ ]", "", decoder.lower())
+    family = {"yolo11": "yolov8", "yolov11": "yolov8"}.get(family or "", family)
+    kept = classes and [name.strip() for name in classes.split(",") if name.strip()]
+    given = {"scores": scores, "decoder": family, "min_score": min_score, "classes": kept}
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _print_bundle(out: Path, bundle: "Bundle", as_json: bool, facts: dict[str, str]) -> None:
+    from edgenet.check.bundle import build_facts
+
+    if as_json:
+        print_json({"model": bundle.model_id, "thresholds": bundle.manifest.thresholds, **bundle.manifest.about})
+    else:
+        print_facts(f"Wrote {out} ({bundle.model_id}).", facts | build_facts(bundle.manifest))
 
 
 def _picture_options(**given: Any) -> dict[str, Any]:
@@ -28,10 +60,13 @@ def _picture_options(**given: Any) -> dict[str, Any]:
 
 @app.command("import")
 def import_model(
-    file: Annotated[Path, Argument(metavar="FILE", help="An ONNX classifier.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="An ONNX classifier or detector.")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to make.")],
     labels: Labels = None,
     scores: Scores = None,
+    decoder: Decoder = None,
+    min_score: MinScore = None,
+    classes: Classes = None,
     stages: Annotated[int, Option(min=1, max=64, metavar="N", help="Stages of about equal compute.")] = 1,
     size: Size = None,
     mean: Mean = None,
@@ -42,25 +77,23 @@ def import_model(
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
-    """Make a bundle from an ONNX classifier as it is: with no training, and so with no early exits."""
+    """Make a bundle from an ONNX model as it is: with no training, and so with no early exits."""
     from edgenet import tomlfile
     from edgenet.build.data.labels import read_labels
-    from edgenet.build.data.preprocessing import PictureOptions
+    from edgenet.build.data.preprocessing import ImportOptions
 
     with needing("plan"):
         from edgenet.build import importing
     given = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
+    given |= _onnx_options(scores, decoder, min_score, classes)
     if pixel_max and not (mean or std):
         given |= {"mean": [0], "std": [1]}
     tomlfile.apply_settings(given, settings or [])
-    pictures = tomlfile.convert(given, PictureOptions, "model import")
-    bundle = importing.import_model(file, out, pictures, read_labels(labels) if labels else None, scores or "", stages)
+    options = tomlfile.convert(given, ImportOptions, "model import")
+    bundle = importing.import_model(file, out, options, read_labels(labels) if labels else None, stages)
     manifest = bundle.manifest
-    if as_json:
-        print_json({"model": bundle.model_id, "labels": manifest.labels, **manifest.about})
-    else:
-        facts = {"Takes": str(manifest.preprocess), "Labels": names(map(repr, manifest.labels), 4)}
-        print_facts(f"Wrote {out} ({bundle.model_id}).", facts)
+    kept = [manifest.labels[at] for at in manifest.stages[-1].classes if at >= 0] or manifest.labels
+    _print_bundle(out, bundle, as_json, {"Takes": str(manifest.preprocess), "Labels": names(map(repr, kept), 4)})
 
 
 @app.command()
@@ -70,10 +103,10 @@ def build(
         str | None, Argument(metavar="[RECIPE]", help="A recipe file, or a shipped one such as resnet50. Options win.")
     ] = None,
     backbone: Annotated[
-        str | None, Option(metavar="NAME_OR_FILE", help="timm/NAME, torchvision/NAME, or an ONNX classifier.")
+        str | None, Option(metavar="NAME_OR_FILE", help="timm/NAME, torchvision/NAME, or an ONNX model.")
     ] = None,
     images: Annotated[
-        str | None, Option(metavar="DIR", help="Class folders, a flat folder, or torchvision:DATA_SET.")
+        str | None, Option(metavar="DIR", help="Class folders, a flat folder, a video, or torchvision:DATA_SET.")
     ] = None,
     weights: Annotated[str | None, Option(metavar="hub|none|FILE", help="Safetensors or a state dict.")] = None,
     labels: Labels = None,
@@ -82,6 +115,12 @@ def build(
     ] = None,
     label_column: Annotated[str | None, Option(metavar="NAME", help="Its column that holds the labels.")] = None,
     scores: Scores = None,
+    decoder: Decoder = None,
+    min_score: MinScore = None,
+    classes: Classes = None,
+    student: Annotated[
+        bool | None, Option("--student/--no-student", help="Put a tiny network first. Default: for a detector.")
+    ] = None,
     method: Annotated[
         str | None, Option(metavar="frozen|joint|distill", help="Default: frozen with labels, distill without.")
     ] = None,
@@ -91,10 +130,7 @@ def build(
     exits: Annotated[
         str | None, Option(metavar="A,B", help="Modules or tensors to put exits after. Default: chosen by measuring.")
     ] = None,
-    max_accuracy_loss: Annotated[
-        float | None,
-        Option(metavar="POINTS", help="What the default thresholds may cost. Default: 1, or 2 for distill."),
-    ] = None,
+    max_accuracy_loss: MaxAccuracyLoss = None,
     int8: Annotated[bool | None, Option("--int8/--no-int8", help="Quantise the stages that can bear it.")] = None,
     bottleneck: Annotated[
         bool | None, Option("--bottleneck/--no-bottleneck", help="Train a codec for the first token.")
@@ -113,14 +149,14 @@ def build(
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
-    """Make a bundle with early exits from a classifier. Run it again to go on after an interruption."""
+    """Make a bundle with early exits from a classifier or a detector. Run it again to go on after an interruption."""
     from edgenet.build.recipe import load_recipe
-    from edgenet.check.bundle import build_facts
 
     options = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
     options |= {"backbone": backbone, "images": images, "weights": weights, "labels": labels, "method": method}
     options |= {"head": head, "exits": exits and exits.replace(",", " ").split(), "int8": int8, "seed": seed}
-    options |= {"max_accuracy_loss": max_accuracy_loss, "bottleneck": bottleneck, "scores": scores}
+    options |= {"max_accuracy_loss": max_accuracy_loss, "bottleneck": bottleneck, "student": student}
+    options |= _onnx_options(scores, decoder, min_score, classes)
     options |= {"annotations": annotations, "label_column": label_column, "ood_check": ood_check}
     loaded = load_recipe(recipe, options, settings or [])
     with needing("train"):
@@ -129,10 +165,28 @@ def build(
         bundle = build_bundle(loaded, out, keep_work)
     except KeyboardInterrupt:
         raise EdgenetError("Stopped. The same command goes on from here.") from None
-    if as_json:
-        print_json({"model": bundle.model_id, "thresholds": bundle.manifest.thresholds, **bundle.manifest.about})
-    else:
-        print_facts(f"Wrote {out} ({bundle.model_id}).", build_facts(bundle.manifest))
+    _print_bundle(out, bundle, as_json, {})
+
+
+@app.command()
+def cascade(
+    small: Annotated[str, Argument(metavar="SMALL", help="The bundle that answers first. It has one stage.")],
+    large: Annotated[str, Argument(metavar="LARGE", help="The bundle that answers when the small one is unsure.")],
+    out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to make.")],
+    images: Annotated[Path | None, Option(metavar="DIR", help="Pictures or a video to calibrate on.")] = None,
+    max_accuracy_loss: Annotated[
+        float | None,
+        Option(min=0, max=100, metavar="POINTS", help="What the default thresholds may cost in agreement."),
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Chain two classifiers or two detectors into one bundle."""
+    from edgenet.build.cascade import make_cascade
+    from edgenet.bundle.manifest import open_bundle
+
+    _print_bundle(
+        out, make_cascade(open_bundle(small), open_bundle(large), out, images, max_accuracy_loss), as_json, {}
+    )
 
 
 @app.command()
@@ -195,6 +249,10 @@ def evaluate(
     seed: o.Seed = 0,
     out: o.Out = None,
     as_json: o.Json = False,
+    annotations: o.Annotations = None,
+    draw: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a detector's pictures there, with their boxes.")
+    ] = None,
 ) -> None:
     """Score a bundle in one process. This is the reference for a fleet's answers."""
     from edgenet.cli.watch import watch
@@ -203,6 +261,8 @@ def evaluate(
     from edgenet.lab.reports.recorder import Recorder
 
     alone, model = reference.one_process(bundle, threshold, codec.value)
-    feed = o.feed_of(inputs, None, o.ArrivalKind.POISSON, None, count, seed)
+    if draw and not model.manifest.is_detector:
+        raise InputError("--draw needs a detector.")
+    feed = o.feed_of(inputs, None, o.ArrivalKind.POISSON, None, count, seed, annotations)
     recorder = Recorder(alone, model, schedule_at(None, alone, model, feed), out)
-    watch(recorder, lambda: reference.evaluate(model, recorder), out, as_json)
+    watch(recorder, lambda: reference.evaluate(model, recorder, draw), out, as_json)

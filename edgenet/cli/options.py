@@ -62,7 +62,10 @@ ShareInputs = Annotated[
 ]
 Inputs = Annotated[
     Path | None,
-    Option(metavar="DIR", help="Pictures in a folder or zip; class folders give the truth. Default: the demo's."),
+    Option(metavar="DIR", help="Pictures in a folder or zip, or a video. Default: the demo's."),
+]
+Annotations = Annotated[
+    Path | None, Option(metavar="PATH", help="The inputs' true labels or boxes. Default: any that lie with them.")
 ]
 Rate = Annotated[float | None, Option(metavar="R", help="Arrivals a second at each source.")]
 Arrivals = Annotated[ArrivalKind, Option(case_sensitive=False, help="How arrivals at --rate are spread.")]
@@ -87,9 +90,17 @@ Repeat = Annotated[int, Option(min=1, metavar="N", help="Runs of each case, with
 
 
 def feed_of(
-    inputs: Path | None, rate: float | None, arrivals: ArrivalKind, trace: Path | None, count: int | None, seed: int
+    inputs: Path | None,
+    rate: float | None,
+    arrivals: ArrivalKind,
+    trace: Path | None,
+    count: int | None,
+    seed: int,
+    annotations: Path | None = None,
 ) -> "Feed":
     from edgenet.wire.experiments import Feed
 
-    inputs_text, trace_text = (str(path) if path else None for path in (inputs, trace))
-    return Feed(inputs=inputs_text, rate=rate, arrivals=arrivals.value, trace=trace_text, count=count, seed=seed)
+    pictures, times, truth = (str(path) if path else None for path in (inputs, trace, annotations))
+    return Feed(
+        inputs=pictures, rate=rate, arrivals=arrivals.value, trace=times, count=count, seed=seed, annotations=truth
+    )

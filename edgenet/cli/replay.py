@@ -22,11 +22,12 @@ def replay(
     settings: o.Settings = None,
     credentials: o.Credentials = None,
     as_json: o.Json = False,
+    annotations: o.Annotations = None,
 ) -> None:
     """Feed agents that are already running. Policy keys given with --set hold for this run only."""
     from edgenet.cli.runs import play_all
     from edgenet.lab.fleets.replay import replay
 
-    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
+    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
     play = partial(replay, node=node, on_node=on_node, afresh=bool(sweep) or repeat > 1)
     play_all(play, topology, settings or [], feed, sweep or [], repeat, out, as_json, node)

@@ -16,11 +16,12 @@ def run(
     credentials: o.Credentials = None,
     broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
+    annotations: o.Annotations = None,
 ) -> None:
     """Run every node as a process on this machine, and play a feed."""
     from edgenet.cli.runs import play_all
     from edgenet.lab.fleets.local import run_locally
 
-    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
+    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
     options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)
     play_all(lambda bundle, recorder, _: run_locally(bundle, recorder, broker.value), *options)

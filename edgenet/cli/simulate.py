@@ -15,11 +15,12 @@ def simulate(
     settings: o.Settings = None,
     credentials: o.Credentials = None,
     as_json: o.Json = False,
+    annotations: o.Annotations = None,
 ) -> None:
     """As `run`, on a fake clock. It drives the agents' own core, with answers recorded from the real model."""
     from edgenet.cli.runs import play_all
     from edgenet.lab.simulator.simulation import Simulation
 
-    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed)
+    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
     options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)
     play_all(lambda bundle, recorder, _: Simulation(bundle, recorder).run(), *options)

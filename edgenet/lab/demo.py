@@ -26,7 +26,7 @@ INTRODUCTION = (
 def prepare(name: str, seed: int, out: Path | None) -> tuple[Bundle, Recorder]:
     emulation = [f"emulate.model_ms={MODEL_MS}", "emulate.link_mbit=100", "emulate.link_delay_ms=1"]
     topology, bundle = load_topology(name, [*emulation, f"policy.threshold_min={THRESHOLD_MIN}"], built_in=True)
-    schedule = Schedule(Feed(rate=RATE, count=COUNT, seed=seed), bundle.manifest.labels, topology.sources)
+    schedule = Schedule(Feed(rate=RATE, count=COUNT, seed=seed), bundle.manifest, topology.sources)
     return bundle, Recorder(topology, bundle, schedule, out and out / name)
 
 

@@ -14,6 +14,8 @@ class Feed(Struct, frozen=True, kw_only=True):
     trace: str | None = None
     count: Count | None = None
     seed: int = 0
+    # The inputs' truth, where it does not lie with them. Only whoever scores the run reads it.
+    annotations: str | None = None
 
 
 class OwnFeed(Struct, frozen=True, kw_only=True):

@@ -171,6 +171,8 @@ def _ultralytics(own: Mapping[str, str]) -> Fields:
     if own.get("author", "").lower() != "ultralytics":
         return {"resize": "crop"} if own.keys() == {"stride", "names"} else {}
     size = _size(_numbers(own["imgsz"])) if "imgsz" in own else {}
+    if own.get("task", "classify") != "classify":
+        return _scaling(0, 1) | size
     return _scaling(0, 1) | size | {"resize": "crop" if size.get("height") == size.get("width") else "stretch"}
 
 

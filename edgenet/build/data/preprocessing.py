@@ -9,6 +9,8 @@ from edgenet.errors import InputError
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
+Family = Literal["yolov5", "yolov8", "yolov10", "yolox", "detr", "rtdetr", "ssd"]
+
 
 class PictureOptions(Struct, frozen=True, kw_only=True):
     size: Side | None = None
@@ -24,6 +26,17 @@ class PictureOptions(Struct, frozen=True, kw_only=True):
     @property
     def normalises(self) -> bool:
         return bool(self.mean or self.std or self.pixel_max != 1)
+
+
+class ImportOptions(PictureOptions, frozen=True, kw_only=True):
+    """What else a user may say of an ONNX file."""
+
+    # Of a classifier with several outputs, the one that holds the class scores.
+    scores: str = ""
+    # For a detector: its family, the least score of an object, and the labels to keep.
+    decoder: Family | None = None
+    min_score: Annotated[float, Meta(ge=0.001, le=0.99)] | None = None
+    classes: list[str] = []
 
 
 def resolve(options: PictureOptions, defaults: dict[str, Any], fixed: dict[str, Any]) -> Preprocess:

@@ -94,14 +94,14 @@ def frontier(exits: Sequence[Exit], costs: Sequence[float], prices: Sequence[flo
                 thresholds[index] = _best_cut(confidence[order], (worth[index] - onward)[order])
                 onward = np.where(confidence > thresholds[index], worth[index], onward)
         points.append(point_at(exits, costs, thresholds))
-    corners = _undominated(points)
+    corners = undominated(points)
     for one, other in pairwise(corners):  # A price only ever finds the corners of the hull.
         between = np.linspace(one.thresholds, other.thresholds, 2 + int((other.compute - one.compute) / MAX_GAP))
         corners = [*corners, *(point_at(exits, costs, row.round(6).tolist()) for row in between[1:-1])]
-    return _undominated(corners)
+    return undominated(corners)
 
 
-def _undominated(points: Sequence[OperatingPoint]) -> list[OperatingPoint]:
+def undominated(points: Sequence[OperatingPoint]) -> list[OperatingPoint]:
     best: list[OperatingPoint] = []
     for point in sorted(points, key=lambda point: (point.compute, -point.accuracy)):
         if not best or point.accuracy > best[-1].accuracy:

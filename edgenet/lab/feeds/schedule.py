@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgenet.bundle.inputs import InputSet
-from edgenet.bundle.manifest import Bundle
+from edgenet.bundle.manifest import Bundle, Manifest
 from edgenet.errors import InputError, suggest
+from edgenet.files import expanded
 from edgenet.lab.feeds.traces import Row, arrival_times, read_trace
 from edgenet.release import DEMO_IMAGES
 from edgenet.topology.fleet import Topology
@@ -25,14 +26,7 @@ class Arrival(NamedTuple):
 
 
 class Schedule:
-    def __init__(
-        self,
-        feed: Feed,
-        labels: Sequence[str],
-        sources: Sequence[str],
-        skipped: Sequence[str] = (),
-        ids: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, feed: Feed, model: Manifest, sources: Sequence[str], skipped: Sequence[str] = ()) -> None:
         """Checks the whole feed before anything runs. A trace's rows for the `skipped` sources are left out."""
         if feed.rate is not None and feed.trace:
             raise InputError("--rate and --trace both set the arrival times. Give one of them.")
@@ -41,7 +35,13 @@ class Schedule:
         elif feed.arrivals != "poisson":
             raise InputError("--arrivals needs --rate.")
         self.feed, self.sources = feed, list(sources)
-        self.inputs = InputSet(DEMO_IMAGES if feed.inputs is None else Path(feed.inputs), labels, not labels, ids)
+        path, labels = (
+            DEMO_IMAGES if feed.inputs is None else Path(feed.inputs),
+            () if model.is_detector else model.labels,
+        )
+        table = expanded(feed.annotations) if feed.annotations else None
+        self.inputs = InputSet(path, labels, not model.labels, model.label_ids, table)
+        self._is_footage = model.is_detector or bool(self.inputs.fps)
         self._nodes = _Spellings([*sources, *skipped], "source")
         self._pictures = _Spellings(self.inputs.names if feed.trace else [], f"picture in {self.inputs.path}")
         self._count = feed.count if feed.count or feed.trace else len(self.inputs.names)
@@ -57,9 +57,14 @@ class Schedule:
         return hashlib.sha256(ascii([self.total, self.sources, self.inputs.names]).encode()).hexdigest()[:16]
 
     def __iter__(self) -> Iterator[Arrival]:
+        due = itertools.islice(self._arrivals(), self._count)
+        if self._is_footage:  # Each source is a camera that sees every frame in turn.
+            frames = self.inputs.in_order
+            cameras = {node: itertools.cycle(frames) for node in self.sources}
+            return (Arrival(time_s, node, name or next(cameras[node])) for time_s, node, name in due)
         shuffled = list(self.inputs.names)
         random.Random(self.feed.seed).shuffle(shuffled)
-        arrivals = zip(itertools.islice(self._arrivals(), self._count), itertools.cycle(shuffled))
+        arrivals = zip(due, itertools.cycle(shuffled))
         return (Arrival(time_s, node, name or next_name) for (time_s, node, name), next_name in arrivals)
 
     def _arrivals(self) -> Iterator[Arrival]:
@@ -84,10 +89,10 @@ class Schedule:
 def schedule_at(node: str | None, topology: Topology, bundle: Bundle, feed: Feed) -> Schedule:
     """For one source or, with None, for all."""
     if node is None:
-        return Schedule(feed, bundle.manifest.labels, topology.sources, ids=bundle.manifest.label_ids)
+        return Schedule(feed, bundle.manifest, topology.sources)
     topology.require_source(node)
     others = [name for name in topology.sources if name != node]
-    schedule = Schedule(feed, bundle.manifest.labels, [node], others, bundle.manifest.label_ids)
+    schedule = Schedule(feed, bundle.manifest, [node], others)
     if not schedule.total:
         raise InputError(f"{feed.trace}: has no arrival for {node}.")
     return schedule

@@ -1,5 +1,6 @@
 """The one-process reference: each input runs stage after stage until an exit is confident. No queue, no network."""
 
+from pathlib import Path
 from typing import cast
 
 from msgspec.structs import replace
@@ -7,9 +8,11 @@ from msgspec.structs import replace
 from edgenet.bundle.inputs import TooLarge, printable
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
+from edgenet.engine.footage import FootagePlayer
 from edgenet.engine.sessions import Processor, RunFailed
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
+from edgenet.lab.reports.drawing import save_with_boxes
 from edgenet.lab.reports.recorder import Recorder
 from edgenet.tomlfile import refuse
 from edgenet.topology.findings import model_mistakes
@@ -36,7 +39,8 @@ def one_process(model: str, threshold: str | None, codec: str = "raw") -> tuple[
     return topology, bundle
 
 
-def evaluate(bundle: Bundle, recorder: Recorder) -> None:
+def evaluate(bundle: Bundle, recorder: Recorder, draw: Path | None = None) -> None:
+    """Into the folder `draw` go the pictures with their boxes."""
     topology, inputs = recorder.topology, recorder.schedule.inputs
     node = topology.only_source()
     own = topology.file.nodes[node]
@@ -44,16 +48,20 @@ def evaluate(bundle: Bundle, recorder: Recorder) -> None:
     recorder.providers[node] = f"{engine.provider} {engine.precision}"
     for text in engine.warnings:
         recorder.warn(text)
-    start_ms = now_ms()
+    start_ms, player = now_ms(), FootagePlayer(engine, topology.thresholds, inputs.fps, topology.codec)
     for number, (_, _, name) in enumerate(recorder.schedule):
         at_ms = now_ms()
         result = Result(id=f"{node}-{number}", input=printable(name), status="ok", model=bundle.model_id, node=node)
         try:
-            tensors, verdict = engine.infer(engine.prepare(inputs.read(name)), topology.thresholds, topology.codec)
+            tensors, verdict = player.infer(engine.prepare(data := inputs.read(name)))
             path = (node,) * (verdict.exit + 1 if verdict else bundle.stage_count)
             result = replace(result, path=path, **engine.task.fields(verdict, tensors))
+            if draw:
+                save_with_boxes(data, result, draw)
         except (InputError, RunFailed) as error:
             reason = {TooLarge: Reason.TOO_LARGE, RunFailed: Reason.STAGE_FAILED}.get(type(error), Reason.BAD_INPUT)
             result = replace(result, status=reason.status, reason=reason.value, detail=str(error))
+        for text in player.take_warnings():
+            recorder.warn(text)
         times = {"latency_ms": round(now_ms() - at_ms, 3), "arrival_s": round((at_ms - start_ms) / 1000, 6)}
         recorder.add_result(replace(result, truth=inputs.truth(name), **times))

@@ -83,7 +83,7 @@ def _serve(name: str, launch: Launch, parent: Parent) -> None:
     topology = Topology.for_model(launch.topology, launch.title, bundle.manifest)
     node, player = Node.stand_in(topology, bundle, name, launch.cores, launch.feed.seed), None
     if name in topology.sources:
-        schedule = Schedule(launch.feed, bundle.manifest.labels, topology.sources, ids=bundle.manifest.label_ids)
+        schedule = Schedule(launch.feed, bundle.manifest, topology.sources)
         player = Player(node, schedule, lambda result: parent.tell(News(output=result)))
     orphaned = threading.Event()
     parent.listen(lambda start_ms: player.start(float(start_ms)) if player else None, orphaned.set)

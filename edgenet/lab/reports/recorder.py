@@ -10,9 +10,11 @@ import msgspec
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError
-from edgenet.files import make_results_folder, write_json
+from edgenet.files import expanded, make_results_folder, write_json
+from edgenet.lab.feeds.box_truth import BoxTruth
 from edgenet.lab.feeds.schedule import Schedule
 from edgenet.lab.reports.advice import advice
+from edgenet.lab.reports.box_scores import BoxScores
 from edgenet.lab.reports.report import Reading, render_report
 from edgenet.lab.reports.summary import Mode, Summary, Tally, versions
 from edgenet.tasks import task_for
@@ -33,9 +35,12 @@ class Recorder:
     def __init__(self, topology: Topology, bundle: Bundle, schedule: Schedule, out: Path | None) -> None:
         self.topology, self.schedule = topology, schedule
         self._bundle, self._out = bundle, out
-        self.tally = Tally(
-            task_for(bundle.manifest), bundle.stage_count, topology.policy.on_time_ms, topology.thresholds
+        manifest, on_time_ms, given = bundle.manifest, topology.policy.on_time_ms, schedule.feed.annotations
+        truth = (
+            BoxTruth(schedule.inputs, manifest, expanded(given) if given else None) if manifest.is_detector else None
         )
+        boxes = BoxScores(truth.boxes, on_time_ms) if truth else None
+        self.tally = Tally(task_for(manifest), bundle.stage_count, on_time_ms, topology.thresholds, boxes)
         self.states: dict[str, State] = {}
         self.providers: dict[str, str] = {}
         self.mode: Mode | None = None
@@ -47,7 +52,7 @@ class Recorder:
         self._failure: OSError | None = None
         if out:
             make_results_folder(out)
-        for text in schedule.cautions:
+        for text in (*schedule.cautions, *(truth.cautions if truth else ())):
             self.warn(text)
 
     def warn(self, text: str) -> None:

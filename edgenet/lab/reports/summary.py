@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from edgenet.engine.sessions import RUNTIME_VERSION
+from edgenet.lab.reports.box_scores import BoxScores, Scores
 from edgenet.release import VERSION
 from edgenet.tasks.task import Task
 from edgenet.wire.results import Reason, Result
@@ -45,6 +46,9 @@ class Summary(Struct, frozen=True, kw_only=True):
     labelled: int
     accuracy: float | None
     on_time_accuracy: float | None
+    # For a detector whose inputs have true boxes. The two accuracies are then its F1.
+    detection: Scores | None = None
+    on_time_detection: Scores | None = None
     on_time_ms: float
     throughput_per_s: float
     interval_ms: float | None
@@ -71,8 +75,15 @@ def versions() -> dict[str, str]:
 class Tally:
     """Keeps 17 bytes of each result, which is what percentiles and plots need."""
 
-    def __init__(self, task: Task, exit_count: int, on_time_ms: float, thresholds: Sequence[float]) -> None:
-        self._task = task
+    def __init__(
+        self,
+        task: Task,
+        exit_count: int,
+        on_time_ms: float,
+        thresholds: Sequence[float],
+        boxes: BoxScores | None = None,
+    ) -> None:
+        self._task, self._boxes = task, boxes
         self.exit_count, self.on_time_ms, self._thresholds = exit_count, on_time_ms, thresholds
         self.arrival_s, self.latency_ms, self.exit = array("d"), array("d"), array("b")
         self.statuses: Counter[str] = Counter()
@@ -106,12 +117,19 @@ class Tally:
         self.statuses[result.status] += 1
         self.offered[result.node] += 1
         self.lost[result.node] += result.status not in ("ok", "unknown") or result.latency_ms > self.on_time_ms
-        if result.confidence is not None and result.exit is not None and result.exit < len(self._thresholds):
+        if (
+            result.objects is None
+            and result.confidence is not None
+            and result.exit is not None
+            and result.exit < len(self._thresholds)
+        ):
             self.hurried[result.node] += result.confidence <= self._thresholds[result.exit]
         self.ran.update((node, stage) for stage, node in enumerate(result.path))
         if result.reason:
             self._reasons[result.reason] += 1
-        if result.truth is not None:
+        if self._boxes:
+            self._boxes.add(result)
+        elif result.truth is not None:
             self.labelled += 1
             is_right = self._task.is_right(result)
             self.right += is_right
@@ -145,7 +163,14 @@ class Tally:
             "latency_ms": latency,
             "exits": np.bincount(exits[answered], minlength=self.exit_count).tolist(),
             "stages_run": dict(self.stages_run()),
-        }
+        } | self._box_figures()
+
+    def _box_figures(self) -> dict[str, Any]:
+        if not (self._boxes and self._boxes.frames):
+            return {}
+        whole, on_time = self._boxes.scores()
+        figures = {"labelled": self._boxes.frames, "accuracy": whole.f1, "on_time_accuracy": on_time.f1}
+        return figures | {"detection": whole, "on_time_detection": on_time}
 
 
 def percent(fraction: float | None) -> str:
@@ -158,10 +183,13 @@ def headline(summary: Summary) -> dict[str, str]:
     others = [f"{getattr(summary, status)} {status}" for status in STATUSES[1:]]
     others += [f"{summary.unknown} unknown"] if summary.unknown else []
     reasons = ", ".join(f"{reason} {count}" for reason, count in summary.reasons.items())
+    within = f"within {summary.on_time_ms:g} ms"
+    scores = {"Accuracy": percent(summary.accuracy), f"Right {within}": percent(summary.on_time_accuracy)}
+    if summary.detection and summary.on_time_detection:
+        scores = {"Boxes": str(summary.detection), f"Boxes {within}": str(summary.on_time_detection)}
     return {
         "Inputs": f"{summary.inputs}: {summary.ok} ok, {', '.join(others)}" + (f" ({reasons})" if reasons else ""),
-        "Accuracy": percent(summary.accuracy),
-        f"Right within {summary.on_time_ms:g} ms": percent(summary.on_time_accuracy),
+        **scores,
         "Answers a second": f"{summary.throughput_per_s:.1f}",
         "Latency": "no answers" if latency.p50 is None else f"p50 {latency.p50:.1f} ms, p99 {latency.p99:.1f} ms",
         "Answers by exit": ", ".join(map(str, summary.exits)),

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgenet.bundle.inputs import InputSet
-from edgenet.bundle.manifest import EXAMPLE, Bundle
+from edgenet.bundle.manifest import EXAMPLE, ORIGINAL, Bundle
 from edgenet.bundle.pictures import open_picture
+from edgenet.engine.footage import FootagePlayer
 from edgenet.engine.sessions import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
@@ -41,6 +42,9 @@ def sample(topology: Topology, bundle: Bundle, inputs: Path | None) -> Sample:
     manifest, engine = bundle.manifest, Engine(bundle, Processor(["cpu"]))
     given = InputSet(inputs or default_inputs(bundle) or DEMO_IMAGES, tensors=not manifest.labels)
     names = random.Random(0).sample(given.names, min(len(given.names), SAMPLE if manifest.labels else WEIGHED))
+    if manifest.is_detector:  # A student is judged on frames that follow each other.
+        names = given.in_order[-SAMPLE:]
+    player = FootagePlayer(engine, topology.thresholds, given.fps)
     exits, sizes, files = [], list[list[int]](), []
     for name in names:
         try:
@@ -48,7 +52,7 @@ def sample(topology: Topology, bundle: Bundle, inputs: Path | None) -> Sample:
         except InputError as error:
             raise InputError(f"{given.path}: {name}: {error}.") from None
         files.append((len(data), name))
-        verdict = engine.infer(tensors, topology.thresholds)[1]
+        verdict = player.infer(tensors)[1]
         exits.append(verdict.exit if verdict else bundle.stage_count - 1)
         sizes += [_sent_bytes(engine, tensors, topology.codec, bool(manifest.labels))] if len(sizes) < WEIGHED else []
     blocks = [
@@ -60,7 +64,8 @@ def sample(topology: Topology, bundle: Bundle, inputs: Path | None) -> Sample:
             memory_mb=round(
                 ((bundle.folder / stage.file).stat().st_size + 2 * _bytes(engine.examples[number])) / 2**20, 3
             ),
-            carries_input=number + 1 < bundle.stage_count and not set(stage.passes).isdisjoint(manifest.input_names),
+            carries_input=number + 1 < bundle.stage_count
+            and not {*stage.passes}.isdisjoint([*manifest.input_names, ORIGINAL]),
         )
         for number, stage in enumerate(manifest.stages)
     ]

@@ -1,0 +1,215 @@
+"""A user's ONNX detector: which family it is of, and so how it takes pictures and how its outputs become boxes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import ModelProto
+
+from edgenet.build.backbones.onnx_file import OnnxFile, Trial
+from edgenet.build.data.labels import Labels, numbered, require_count
+from edgenet.build.data.preprocessing import IMAGENET, Family
+from edgenet.build.progress import say
+from edgenet.bundle.labels import LabelIndex
+from edgenet.bundle.manifest import Detector, Layout
+from edgenet.bundle.pictures import Preprocess
+from edgenet.cut.graft import Graft
+from edgenet.cut.parts import pruned
+from edgenet.errors import InputError, names, suggest
+from edgenet.tasks.layouts import cell_count
+from edgenet.wire.tensors import Tensors
+
+MIN_SCORE = 0.3
+# Where a model gives its classes as numbers, and nothing says how many there are.
+MOST_CLASSES = 1000
+
+_PLAIN = {"mean": (0.0,), "std": (1.0,)}
+_YOLO = {"resize": "letterbox", "exactly_as": "opencv", **_PLAIN}
+# How each family's own code prepares a picture.
+_PICTURES: dict[Family, dict[str, Any]] = {
+    "yolov5": _YOLO,
+    "yolov8": _YOLO,
+    "yolov10": _YOLO,
+    "yolox": _YOLO | {"resize": "letterbox_top_left", "channels": "bgr", "std": (1 / 255,)},
+    "detr": {"resize": "fit", "height": 800, "width": 1333, "exactly_as": "transformers", **IMAGENET},
+    "rtdetr": {"resize": "stretch", "height": 640, "width": 640, "exactly_as": "transformers", **_PLAIN},
+    "ssd": {"resize": "stretch", "height": 300, "width": 300, "mean": (0.5,), "std": (0.5,)},
+}
+# And the overlap at which it suppresses a box.
+_IOU: dict[str, float] = {"yolov5": 0.45, "yolov8": 0.7, "yolox": 0.45}
+_MODEL_TYPES: dict[str, Family] = {
+    **dict.fromkeys(("detr", "table-transformer", "yolos"), "detr"),
+    **dict.fromkeys(("rt_detr", "rt_detr_v2", "d_fine", "conditional_detr", "deformable_detr"), "rtdetr"),
+}
+_NO_LABEL = ("N/A", "???", "background", "__background__")
+
+
+class _Reading(NamedTuple):
+    layout: Layout
+    outputs: tuple[str, ...]
+    # None where the outputs give each box's class as a number.
+    classes: int | None = None
+
+
+@dataclass(frozen=True)
+class OnnxDetector:
+    model: ModelProto
+    preprocess: Preprocess
+    detector: Detector
+    labels: Labels
+    labels_source: str
+    # As `Stage.classes`.
+    classes: tuple[int, ...]
+
+
+def is_detector(file: OnnxFile) -> bool:
+    if file.options.decoder or file.metadata.task == "detect" or file.metadata.model_type in _MODEL_TYPES:
+        return True
+    shapes = [one.shape for one in file.first_trial.outputs.values()]
+    has_boxes = any(
+        len(shape) in (2, 3) and shape[-1] == 4 and (len(shape) == 3 or len(shapes) > 2) for shape in shapes
+    )
+    return has_boxes or (len(shapes) == 1 and len(shapes[0]) in (2, 3) and 1 not in shapes[0][-2:])
+
+
+def open_detector(file: OnnxFile, given: Labels | None) -> OnnxDetector:
+    options = file.options
+    family = options.decoder or _stated_family(file)
+    trial = None if family else file.first_trial
+    with file.naming():
+        if file.metadata.task in ("segment", "pose", "obb") or options.resize == "crop":
+            what = "a detector cannot be cropped" if options.resize else f"its task is {file.metadata.task}"
+            raise InputError(f"{what}. `edgenet model split` makes a bundle that gives its raw tensors")
+        family = family or _evident_family(trial)  # type: ignore[arg-type]
+        is_ultralytics = "ultralytics" in file.metadata.own.get("author", "").lower()
+        trial = file.tried(_PICTURES[family] | ({"exactly_as": "opencv"} if is_ultralytics else {}))
+        if not (reading := _reading(family, trial, file)):
+            raise InputError(f"its outputs are not those of {family}: {_shapes(trial.outputs)}. See --decoder")
+        say(f"Detector: {family}")
+        if family == "ssd" and not file.knows_scaling:
+            file.notes.warn("Assuming that the SSD takes pixels of -1 to 1. If not, give --mean and --std.")
+        labels, source = _labels(file, given, reading)
+        classes = _classes(labels, reading, options.classes)
+    graph = (model := Graft(trial.model).model).graph
+    for unused in [one for one in graph.output if one.name not in reading.outputs]:
+        graph.output.remove(unused)
+    detector = Detector(
+        layout=reading.layout,
+        outputs=reading.outputs,
+        min_score=options.min_score or MIN_SCORE,
+        iou=_IOU.get(reading.layout),
+    )
+    return OnnxDetector(pruned(model), trial.preprocess, detector, Labels(labels.names, []), source, classes)
+
+
+def _stated_family(file: OnnxFile) -> Family | None:
+    own = file.metadata.own
+    if own.get("author", "").lower() == "ultralytics":
+        return (
+            "rtdetr" if "rtdetr" in f"{own.get('head')} {own.get('description')}".lower().replace("-", "") else "yolov8"
+        )
+    return _MODEL_TYPES.get(file.metadata.model_type)
+
+
+def _evident_family(trial: Trial) -> Family:
+    """Only where the shapes leave no doubt."""
+    outputs, size = trial.outputs, (trial.preprocess.width, trial.preprocess.height)
+    cells, first = [cell_count(size, levels) for levels in (3, 4)], next(iter(outputs.values()))
+    if len(outputs) == 1 and first.ndim == 3:
+        rows, columns = first.shape[1:]
+        if columns in cells and rows > 4:
+            return "yolov8"
+        if rows / 3 in cells and columns > 5:
+            return "yolov5"
+        if rows in cells and columns > 5 and _is_undecoded(first):
+            return "yolox"
+    if _ssd_outputs(outputs):
+        return "ssd"
+    raise InputError(
+        f"seems to be a detector, but its outputs do not tell its family: {_shapes(outputs)}. "
+        f"Give --decoder, one of: {names(_PICTURES, 9)}. For another model, use `edgenet model split`"
+    )
+
+
+def _is_undecoded(output: Any) -> bool:
+    """Its centres are offsets within a cell. Decoded ones would grow from the first cell to the last."""
+    return bool(np.median(np.abs(output[0, :, :2])) < 8)
+
+
+def _shapes(outputs: Tensors) -> str:
+    return names(f"{name} {list(value.shape)}" for name, value in outputs.items())
+
+
+def _reading(family: Family, trial: Trial, file: OnnxFile) -> _Reading | None:
+    outputs = trial.outputs
+    boxes = next((name for name, one in outputs.items() if one.ndim > 1 and one.shape[-1] == 4 and "box" in name), None)
+    if family in ("detr", "rtdetr") and len(tables := [name for name, one in outputs.items() if one.ndim == 3]) > 1:
+        boxes = boxes or min(reversed(tables), key=lambda name: outputs[name].shape[2] != 4)
+        logits = min((name for name in tables if name != boxes), key=lambda name: "logit" not in name)
+        if outputs[boxes].shape == (*outputs[logits].shape[:2], 4):
+            return _Reading(family, (logits, boxes), outputs[logits].shape[2] - (family == "detr"))
+    if family == "ssd" and (four := _ssd_outputs(outputs)):
+        return _Reading("ssd", four)
+    named = [next((name for name in outputs if word in name.lower()), None) for word in ("score", "label", "class")]
+    if boxes and named[0] and (classes := named[1] or named[2]):
+        return _Reading("lists", (boxes, named[0], classes))
+    name, first = next(iter(outputs.items()))
+    return _one_table(family, name, first) if first.ndim in (2, 3) else None
+
+
+def _one_table(family: Family, name: str, output: Any) -> _Reading | None:
+    rows, columns = output.shape[-2:]
+    is_best = columns == 6 and bool((output[..., 5] % 1 == 0).all())
+    if family == "rtdetr" and columns > 4:
+        return _Reading("rtdetr_best", (name,)) if is_best else _Reading("rtdetr_scores", (name,), columns - 4)
+    if not family.startswith("yolo"):
+        return None
+    # With suppression inside, or with none needed.
+    if output.ndim == 2 and columns == 7:
+        return _Reading("yolov7", (name,))
+    if is_best:
+        return _Reading("corners", (name,))
+    if family == "yolov8" and columns > rows > 4:
+        return _Reading("yolov8", (name,), rows - 4)
+    if family in ("yolov5", "yolox") and rows > columns > 5:
+        return _Reading("yolox" if family == "yolox" and _is_undecoded(output) else "yolov5", (name,), columns - 5)
+    return None
+
+
+def _ssd_outputs(outputs: Tensors) -> tuple[str, ...] | None:
+    """Boxes, scores, classes and their count. TensorFlow Lite's have no telling names, and come in either order."""
+    usual = ("detection_boxes", "detection_scores", "detection_classes", "num_detections")
+    if all(named := [next((name for name in outputs if name.partition(":")[0] == word), "") for word in usual]):
+        return tuple(named)
+    boxes, rows, count = ([name for name, one in outputs.items() if one.ndim == rank] for rank in (3, 2, 1))
+    if (len(boxes), len(rows), len(count)) != (1, 2, 1) or outputs[boxes[0]].shape[2] != 4:
+        return None
+    rows = rows[::-1] if next(iter(outputs)) == boxes[0] else rows
+    return boxes[0], *sorted(rows, key=lambda name: bool((outputs[name] % 1 == 0).all())), count[0]
+
+
+def _labels(file: OnnxFile, given: Labels | None, reading: _Reading) -> tuple[Labels, str]:
+    if given:
+        if reading.classes:
+            require_count(given, reading.classes)
+        return given, ""
+    for labels, source in file.metadata.labels:
+        if reading.classes in (None, len(labels.names)):
+            return labels, source
+    return numbered(reading.classes or MOST_CLASSES, file.notes), ""
+
+
+def _classes(labels: Labels, reading: _Reading, wanted: list[str]) -> tuple[int, ...]:
+    index, count = LabelIndex(labels.names), len(labels.names)
+    for name in (name for name in wanted if not index.find_or_count(name)):
+        raise InputError(f"--classes: it has no label {name}. {suggest(name, labels.names)}")
+    kept = {at for name in wanted for at in index.find_or_count(name)}
+    kept = kept or {at for at, name in enumerate(labels.names) if name not in _NO_LABEL}
+    numbers = list(range(count))
+    if reading.classes is None and labels.ids and all(map(str.isdecimal, labels.ids)):
+        numbers = [min(int(one), 100_000) for one in labels.ids]
+    elif reading.outputs[-2:][0].startswith("detection_classes") and labels.names[0] not in (*_NO_LABEL, "0"):
+        numbers = [number + 1 for number in numbers]  # TensorFlow's Object Detection API counts from 1.
+    label_of = {number: at for at, number in enumerate(numbers) if at in kept}
+    classes = tuple(label_of.get(number, -1) for number in range(max(numbers) + 1))
+    return () if classes == tuple(range(count)) else classes

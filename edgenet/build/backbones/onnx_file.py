@@ -1,0 +1,138 @@
+"""A user's ONNX model that takes a picture, with all that its files say of it."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from edgenet.build.backbones.metadata import OWN, Metadata
+from edgenet.build.backbones.picture_input import PictureInput
+from edgenet.build.backbones.scores import giving_numbers
+from edgenet.build.backbones.survey import session_of
+from edgenet.build.data.preprocessing import IMAGENET, ImportOptions
+from edgenet.build.progress import Notes, say
+from edgenet.bundle.manifest import PICTURE_INPUT
+from edgenet.bundle.pictures import Preprocess
+from edgenet.cut.files import input_specs, load_model
+from edgenet.cut.flow import Flow
+from edgenet.cut.graft import PREFIX
+from edgenet.cut.precision import widen
+from edgenet.errors import InputError, names
+from edgenet.wire.tensors import Tensors
+
+# The first with a scale for each channel, which int8 needs.
+MIN_OPSET = 13
+
+# What the user is told that a field of `Preprocess` is, and the option that overrides it.
+_TOLD = {
+    "height": ("size", "size"),
+    "channels": ("channel order", "channels"),
+    "mean": ("pixel range", "normalises"),
+    "resize": ("resizing", "resize"),
+}
+
+
+class Trial(NamedTuple):
+    """The model with a float picture for its input, and what it gives for a picture of noise."""
+
+    model: ModelProto
+    preprocess: Preprocess
+    example: Tensors
+    outputs: Tensors
+
+
+class OnnxFile:
+    def __init__(self, path: Path, options: ImportOptions, notes: Notes) -> None:
+        self.path, self.options, self.notes = path, options, notes
+        model, warnings = load_model(path, MIN_OPSET)
+        for text in warnings:
+            notes.warn(text)
+        with self.naming():
+            self.metadata = Metadata(model, path, notes)
+            widen(model.graph)
+            _derive_other_inputs(model)
+            model = giving_numbers(model)
+            specs = input_specs(Flow(model))
+            self.picture = PictureInput(model, specs[0])
+            if len(specs) > 1 or not self.picture.forms:
+                raise InputError(
+                    f"takes {'; '.join(map(str, specs))}, which is not one grey or colour picture. "
+                    "`edgenet model split` makes a bundle that takes those as .npz files"
+                )
+
+    @contextlib.contextmanager
+    def naming(self) -> Iterator[None]:
+        """Starts each error with the file's name."""
+        try:
+            yield
+        except InputError as error:
+            text = str(error)
+            raise InputError(f"{self.path}: {text}{'.' * (text[-1] not in '.?')}") from None
+
+    def tried(self, usual: dict[str, Any]) -> Trial:
+        """`usual` are the fields of `Preprocess` to take where neither the user nor the files give any."""
+        metadata, said = self.metadata, dict(self.metadata.fields)
+        if said.get("channels") == "bgr" or (self.options.channels == "bgr" and metadata.sources.get("mean") == OWN):
+            said |= {key: said[key][::-1] for key in said.keys() & {"mean", "std"}}  # Defaults are in RGB order.
+        defaults = usual | self.picture.scaling | said
+        if usual.get("resize") and defaults["resize"] == "crop":  # A detector has to see the whole frame.
+            defaults["resize"] = usual["resize"]
+        if defaults.get("resize") == "fit" and "height" in self.picture.forms[0]:
+            defaults["resize"] = "stretch"
+        model, preprocess = self.picture.adapted(self.options, defaults, PICTURE_INPUT)
+        noise = np.random.default_rng(0).integers(0, 256, (preprocess.height, preprocess.width, 3), np.uint8)
+        example = {PICTURE_INPUT: preprocess.tensor(noise)}
+        return Trial(model, preprocess, example, session_of(model).run(example))
+
+    @cached_property
+    def first_trial(self) -> Trial:
+        """As a classifier."""
+        with self.naming():
+            return self.tried({"exactly_as": "torchvision", **IMAGENET})
+
+    @property
+    def knows_scaling(self) -> bool:
+        return bool("mean" in self.metadata.fields or self.picture.scaling or self.options.normalises)
+
+    def tell_sources(self) -> dict[str, list[str]]:
+        """For each source, what was taken from it about pictures."""
+        taken, sources = defaultdict(list), self.metadata.sources
+        for key, (words, option) in _TOLD.items():
+            is_fixed = key == "height" and key in self.picture.forms[0]
+            if key in sources and not getattr(self.options, option) and not is_fixed:
+                taken[sources[key]].append(words)
+        for source, what in taken.items():
+            say(f"From {source}: {names(what)}")
+        return dict(taken)
+
+
+def _derive_other_inputs(model: ModelProto) -> None:
+    """DETR may ask which pixels are real, and RT-DETR for the size to scale its boxes to. The picture tells both."""
+    graph, nodes = model.graph, list[NodeProto]()
+    others = [one for one in graph.input if one.name in ("pixel_mask", "orig_target_sizes")]
+    picture = next((name for name in Flow(model).inputs if name not in {one.name for one in others}), "")
+
+    def add(operator: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        nodes.append(helper.make_node(operator, inputs, [output or f"{PREFIX}derived{len(nodes)}"], **attributes))
+        return str(nodes[-1].output[0])
+
+    def constant(value: Any) -> str:
+        return add("Constant", value=numpy_helper.from_array(np.array(value, np.int64)))
+
+    for one in others if picture else ():
+        kind = one.type.tensor_type
+        if one.name == "pixel_mask":
+            fixed = [axis.dim_value for axis in kind.shape.dim[1:]]
+            shape = constant([1, *fixed]) if all(fixed) else add("Gather", add("Shape", picture), constant([0, 2, 3]))
+            value = add("ConstantOfShape", shape, value=numpy_helper.from_array(np.ones(1, np.int64)))
+        else:
+            value = add("Gather", add("Shape", picture), constant([[3, 2]]))
+        add("Cast", value, output=one.name, to=kind.elem_type)
+        graph.input.remove(one)
+    for node in reversed(nodes):
+        graph.node.insert(0, node)

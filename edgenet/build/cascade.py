@@ -1,0 +1,186 @@
+"""Chains a small model before a large one, and calibrates when the small one's answer will do. It needs no torch."""
+
+import shutil
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from edgenet.build.exits.frontier import Exit, default_point, frontier, outcome, undominated
+from edgenet.build.progress import Notes, say, track
+from edgenet.build.work import Work
+from edgenet.bundle.inputs import InputSet, printable
+from edgenet.bundle.labels import LabelIndex
+from edgenet.bundle.manifest import FRAME_SIZE, ORIGINAL, Bundle, Manifest, OperatingPoint, Stage, seal
+from edgenet.engine.sessions import Processor
+from edgenet.engine.stages import Engine
+from edgenet.errors import InputError, names
+from edgenet.release import VERSION
+from edgenet.tasks.boxes import f1, matches, table_of
+from edgenet.tasks.guard import FRAME_MS, MAX_CONFIDENCE, WANTED
+from edgenet.tasks.task import Task
+from edgenet.wire.messages import Verdict
+
+FIRST_FILE = "first.onnx"
+MIN_PICTURES, MAX_PICTURES = 10, 2000
+# With no pictures to calibrate on.
+PLAIN_THRESHOLD = 0.9
+# In points of agreement. A detector differs from itself by about so much between two frames of a still scene.
+USUAL_LOSS = {"detector": 3.5, "classifier": 2.0}
+# A first model that leaves more than this share of the large one's time does not pay.
+MAX_COMPUTE = 0.9
+
+
+def make_cascade(small: Bundle, large: Bundle, out: Path, images: Path | None, max_loss: float | None) -> Bundle:
+    work, notes, first = Work(out), Notes(), _as_first_stage(small, large)
+    frames = InputSet(images) if images else None
+    with work.open():
+        for name in large.manifest.model_files:
+            shutil.copyfile(large.folder / name, work.staging / name)
+        shutil.copyfile(small.folder / small.manifest.stages[0].file, work.staging / FIRST_FILE)
+        about = {"release": VERSION, "models": [small.manifest.name, large.manifest.name], "warnings": notes.warnings}
+        manifest = replace(large.manifest, name=printable(out.resolve().name), about=about)
+        chained = seal(work.staging, chain(first, small.manifest, manifest))
+        if frames:
+            chained = calibrated(chained, frames, frames.in_order[-MAX_PICTURES:], max_loss)
+        else:
+            Engine(chained, Processor(["cpu"]))
+            notes.warn(f"With no --images to calibrate on, the small model answers when it is {PLAIN_THRESHOLD} sure.")
+        if frames and not pays(chained):
+            notes.warn("On these pictures, the small model saves next to no time. It helps only under load.")
+        return work.install(chained)
+
+
+def _as_first_stage(small: Bundle, large: Bundle) -> Stage:
+    own, other = small.manifest, large.manifest
+    for bundle in (small, large):
+        if not bundle.manifest.labels or bundle.manifest.picture_stages:
+            raise InputError(f"{bundle.folder}: must be a classifier or a detector, and no cascade itself.")
+    if own.is_detector != other.is_detector:
+        raise InputError("A cascade needs two classifiers or two detectors.")
+    if small.stage_count > 1:
+        raise InputError(f"{small.folder}: the small model must have one stage. Make it with `edgenet model import`.")
+    index, kept = LabelIndex(other.labels), set(other.stages[-1].classes or range(len(other.labels)))
+    places = [[at] if own.labels == other.labels else index.by_name(name) for at, name in enumerate(own.labels)]
+    label_of = [found[0] if found and found[0] in kept else -1 for found in places]
+    classes = tuple(label_of[at] if at >= 0 else -1 for at in own.stages[0].classes or range(len(own.labels)))
+    if max(classes) < 0:
+        raise InputError(f"The two models share no label: {names(own.labels, 3)} against {names(other.labels, 3)}.")
+    return replace(own.stages[0], classes=classes)
+
+
+def chain(first: Stage, small: Manifest, large: Manifest) -> Manifest:
+    """The first stage's file must be FIRST_FILE."""
+    first = replace(first, file=FIRST_FILE, passes=(ORIGINAL, FRAME_SIZE) if large.is_detector else (ORIGINAL,))
+    stages = first, replace(large.stages[0], preprocess=large.preprocess), *large.stages[1:]
+    return replace(
+        large, preprocess=small.preprocess, stages=stages, thresholds=(PLAIN_THRESHOLD, *large.thresholds), frontier=()
+    )
+
+
+def pays(bundle: Bundle) -> bool:
+    return bool(bundle.manifest.about["validation"]["compute"] <= MAX_COMPUTE)
+
+
+def calibrated(bundle: Bundle, frames: InputSet, held_out: Sequence[str], max_loss: float | None) -> Bundle:
+    """With the frontier of agreement against time on those frames, which must be in the order they were taken."""
+    manifest, engine = bundle.manifest, Engine(bundle, Processor(["cpu"], threads=1))
+    verdicts, costs = record(engine, frames, held_out)
+    loss = (USUAL_LOSS["detector" if manifest.is_detector else "classifier"] if max_loss is None else max_loss) / 100
+    exits = [index for index, stage in enumerate(manifest.stages) if stage.logits or stage.detector]
+    if manifest.is_detector:
+        points, default, figures = _for_detector(engine.task, verdicts, costs, frames.fps, loss)
+    else:
+        points, default, figures = _for_classifier(engine.task, verdicts, [costs[index] for index in exits], loss)
+
+    def for_all_stages(point: OperatingPoint) -> OperatingPoint:
+        own = dict(zip(exits, point.thresholds, strict=False))
+        return replace(point, thresholds=tuple(own.get(index, 1.0) for index in range(bundle.stage_count - 1)))
+
+    figures |= {"pictures": len(verdicts), "accuracy": default.accuracy, "compute": default.compute}
+    places = ["the small model", *(f"the large model's stage {index - 1}" for index in exits[1:])]
+    about = {key: value for key, value in manifest.about.items() if key not in ("test", "float_accuracy")}
+    about |= {"measure": "F1 against the detector" if manifest.is_detector else "agreement", "validation": figures}
+    about |= {"places": places, "compute": [costs[index] for index in exits]}
+    about["int8"] = [index + 1 for index in about.get("int8", [])]
+    thresholds, every = for_all_stages(default).thresholds, tuple(map(for_all_stages, points))
+    return Bundle(bundle.folder, replace(manifest, thresholds=thresholds, frontier=every, about=about))
+
+
+def record(engine: Engine, frames: InputSet, pictures: Sequence[str]) -> tuple[list[list[Verdict]], list[float]]:
+    """What each exit says of each picture; and the time up to each stage's end, as a share of the large model's."""
+    verdicts, times = [], []
+    for name in track(pictures, "Measuring both models"):
+        try:
+            data, own, ends = frames.read(name), [], [time.perf_counter()]
+            tensors = engine.prepare(data)
+            for stage in range(len(engine.stage_ms)):
+                tensors, verdict = engine.run(stage, tensors)
+                ends.append(time.perf_counter())
+                own += [verdict] if verdict else []
+        except InputError as error:
+            say(f"Skipping {ascii(name)[1:-1]}: {error}")
+            continue
+        verdicts.append(own)
+        times.append(np.diff(ends))
+    if len(verdicts) < MIN_PICTURES:
+        raise InputError(f"There are {len(verdicts)} usable pictures to calibrate on, but that needs {MIN_PICTURES}.")
+    usual = np.array(list(map(statistics.median, zip(*times, strict=True))))
+    return verdicts, (usual.cumsum() / usual[1:].sum()).round(5).tolist()
+
+
+Calibration = tuple[list[OperatingPoint], OperatingPoint, dict[str, Any]]
+
+
+def _for_classifier(task: Task, verdicts: list[list[Verdict]], costs: list[float], loss: float) -> Calibration:
+    exits = [
+        Exit(
+            np.array([task.exit_confidence(own[at]) for own in verdicts]),
+            np.array([own[at].label == own[-1].label for own in verdicts]),
+        )
+        for at in range(len(costs))
+    ]
+    default = default_point(exits, costs, points := frontier(exits, costs), loss)
+    shares = np.bincount(outcome(exits, default.thresholds)[0], minlength=len(exits)) / len(verdicts)
+    return (
+        points,
+        default,
+        {"exit_accuracy": [round(one.accuracy, 5) for one in exits], "exit_share": shares.round(5).tolist()},
+    )
+
+
+def _for_detector(
+    task: Task, verdicts: list[list[Verdict]], costs: list[float], fps: float | None, loss: float
+) -> Calibration:
+    """The frames are played under a guard, as an agent would, so its checks count towards time and agreement."""
+    truths, shares = [table_of(own[-1].boxes) for own in verdicts], {}
+
+    def point_at(threshold: float) -> OperatingPoint:
+        guard, answers = task.guard(), []
+        assert guard
+        for number, (first, last) in enumerate(verdicts):
+            first = guard.review(first, number, number * (1000 / fps if fps else FRAME_MS), is_timed=True)
+            answers.append(first if first.confidence > threshold else last)
+            guard.learn(number, answers[-1])
+        tables = [table_of(one.boxes) for one in answers]
+        agreement = f1(sum(map(matches, tables, truths)), sum(map(len, (*tables, *truths))))
+        shares[threshold] = early = sum(one.exit == 0 for one in answers) / len(answers)
+        compute = early * costs[0] + (1 - early) * costs[-1]
+        return OperatingPoint(thresholds=(threshold,), accuracy=round(agreement, 5), compute=round(compute, 5))
+
+    # Above the student's highest confidence, only a frame in which nothing has changed is answered early.
+    highest = (1 + MAX_CONFIDENCE) / 2
+    tried = list(map(point_at, [2 * WANTED, *np.arange(0.7, 0.995, 0.01).round(2).tolist(), highest]))
+    default = next((point for point in undominated(tried) if point.accuracy >= 1 - loss), tried[-1])
+    # The frames that an agent only wants checked leave at the foot of the table. No replay in turn has any.
+    points = [
+        replace(tried[0], thresholds=(0.0,), compute=round(min(one.compute for one in tried) - 0.01, 5)),
+        *undominated(tried),
+    ]
+    alone = statistics.mean(task.agree(first, last) for first, last in verdicts)
+    early = round(shares[default.thresholds[0]], 5)
+    return points, default, {"exit_accuracy": [round(alone, 5), 1.0], "exit_share": [early, round(1 - early, 5)]}

@@ -1,0 +1,68 @@
+"""A video file's frames as JPEG files, so that they can be read in any order like a folder's."""
+
+import io
+import os
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+
+from edgenet.errors import InputError, needing
+
+VIDEO_SUFFIXES = (
+    ".avi",
+    ".mp4",
+    ".m4v",
+    ".mkv",
+    ".mov",
+    ".webm",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".mjpeg",
+    ".mjpg",
+    ".h264",
+    ".wmv",
+    ".flv",
+)
+MAX_FRAMES, MAX_BYTES = 30_000, 8 << 30
+QUALITY = 92
+
+
+class VideoFrames:
+    def __init__(self, path: Path) -> None:
+        with needing("video", "A video"):
+            import av
+        self._file, self._places = tempfile.TemporaryFile(), [0]  # noqa: SIM115
+        too_long = InputError(
+            f"{path}: has over {MAX_FRAMES:,} frames, or over {MAX_BYTES >> 30} GiB as JPEG. Cut a part out of it."
+        )
+        try:
+            # As a file object, so that a playlist can name nothing else.
+            with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+                if not container.streams.video:
+                    raise InputError(f"{path}: holds no video.")
+                video = container.streams.video[0]
+                self.fps = float(video.average_rate or video.guessed_rate or 25)
+                if max(video.frames, self.fps * (container.duration or 0) / av.time_base) > MAX_FRAMES:
+                    raise too_long
+                for frame in container.decode(video):
+                    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+                    (image.rotate(frame.rotation, expand=True) if frame.rotation else image).save(
+                        data := io.BytesIO(), "JPEG", quality=QUALITY
+                    )
+                    self._places.append(self._places[-1] + self._file.write(data.getvalue()))
+                    if len(self) > MAX_FRAMES or self._places[-1] > MAX_BYTES:
+                        raise too_long
+            self._file.flush()
+        except av.FFmpegError as error:
+            if not len(self):  # Otherwise, as in a recording that was cut off, the frames so far count.
+                raise InputError(f"{path}: is no video that PyAV can read: {error.strerror}.") from None
+            self._file.flush()
+
+    def __len__(self) -> int:
+        return len(self._places) - 1
+
+    def read(self, number: int) -> bytes:
+        start, end = self._places[number : number + 2]
+        return os.pread(self._file.fileno(), end - start, start)
