@@ -1,12 +1,13 @@
 """Turns a picture, in any form a user has it, into a model's input tensor."""
 
 import contextlib
+import functools
 import io
 import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, cast
 
 import msgspec
 import numpy as np
@@ -148,10 +149,8 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
                 self.placed(frame)[2],
                 None if self.exactly_as and min(image.size) < 2 * EXACT_SIDE else REDUCING_GAP,
             )
-            if self.exactly_as == "opencv" and image.size == frame and size[0] < image.width < 4 * size[0]:
-                # It samples between four pixels, and does not blur first.
-                scale = image.width / size[0], 0, 0, 0, image.height / size[1], 0
-                fitted = source.transform(size, Image.Transform.AFFINE, scale, resampling)
+            if self.exactly_as == "opencv" and image.size == frame != size and image.width < 4 * size[0]:
+                fitted = Image.fromarray(_sampled(np.asarray(source), size))
             else:
                 fitted = source.resize(size, resampling, self._box(*image.size), gap)
         return fitted if fitted.mode == mode else fitted.convert(mode), frame
@@ -192,6 +191,27 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         batch -= mean * 255
         batch /= std * 255
         return batch
+
+
+def _sampled(pixels: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
+    """OpenCV's bilinear resizing, in its 11-bit arithmetic. Unlike Pillow's, it does not blur first."""
+    depth = pixels.size // (pixels.shape[0] * pixels.shape[1])
+    rows, (left, right, across), (above, below, down) = (
+        pixels.reshape(len(pixels), -1),
+        *(_neighbours(old, new, step) for old, new, step in zip(pixels.shape[1::-1], size, (depth, 1), strict=True)),
+    )
+    narrow = (rows.take(left, axis=1) * (2048 - across) + rows.take(right, axis=1) * across) >> 4
+    mixed = ((narrow[above] * (2048 - down[:, None])) >> 16) + ((narrow[below] * down[:, None]) >> 16)
+    return cast(NDArray[np.uint8], ((mixed + 2) >> 2).astype(np.uint8).reshape(*size[::-1], *pixels.shape[2:]))
+
+
+@functools.lru_cache(32)
+def _neighbours(old: int, new: int, depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
+    """For each value of a new row or column: the places of the two that it lies between, and the second's weight."""
+    places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+    first = places.astype(np.int64)
+    ends = [(one[:, None] * depth + np.arange(depth)).ravel() for one in (first, np.minimum(first + 1, old - 1))]
+    return ends[0], ends[1], np.rint((places - first) * 2048).astype(np.int32).repeat(depth)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,8 @@ from edgenet.errors import InputError, names
 from edgenet.files import read_text
 
 MAX_FILE_BYTES = 512 << 20
+# COCO's categories are numbered with gaps, which DETR keeps.
+COCO_IDS, COCO_GAPS = 91, (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 _NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
 
 
@@ -137,7 +139,7 @@ class BoxTruth:
         return found if own else {}
 
     def _class_names(self, folder: Path) -> list[str]:
-        """The data set's own, or else the model's. DETR's list has gaps, which YOLO's numbers do not count."""
+        """The data set's own, or else the model's. YOLO's numbers count no gaps."""
         for path in (one / name for one in (folder, *list(folder.parents)[:2]) for name in _NAME_FILES):
             if path.is_file() and path.suffix != ".yaml":
                 return [line.strip() for line in read_text(path, 1 << 20).splitlines() if line.strip()]
@@ -146,7 +148,8 @@ class BoxTruth:
                     return labels_in(yaml.safe_load(read_text(path, 1 << 20))["names"]).names
                 except (yaml.YAMLError, ValueError, LookupError, TypeError):
                     raise InputError(f"{path}: needs `names`, a list of the classes.") from None
-        return [label for label in self._labels if label != "N/A"]
+        is_coco = len(self._labels) == COCO_IDS and self._labels[1] == "person"
+        return [label for at, label in enumerate(self._labels) if not (is_coco and at in COCO_GAPS)]
 
 
 def _steps(path: str) -> tuple[str, ...]:
