@@ -1,4 +1,4 @@
-"""Cameras on this machine: Motion JPEG and snapshots over HTTP, and H.264 over RTSP. Each films one colour."""
+"""Cameras on this machine: Motion JPEG and snapshots over HTTP, and H.264 over RTSP. Each films a colour or a scene."""
 
 import base64
 import contextlib
@@ -14,16 +14,24 @@ import av
 from PIL import Image
 
 
+def filmed(colour, size=(64, 48)):
+    """In place of a colour, it takes a picture, or a function that gives the picture of the moment."""
+    colour = colour() if callable(colour) else colour
+    return colour if isinstance(colour, Image.Image) else Image.new("RGB", size, colour)
+
+
 def jpeg(colour, size=(64, 48)):
-    Image.new("RGB", size, colour).save(data := io.BytesIO(), "JPEG")
+    filmed(colour, size).save(data := io.BytesIO(), "JPEG")
     return data.getvalue()
 
 
 def save_video(path, colours, rate=25):
     with av.open(str(path), "w") as file:
-        video = file.add_stream("libx264", rate, width=64, height=48)
-        for colour in colours:
-            file.mux(video.encode(av.VideoFrame.from_image(Image.new("RGB", (64, 48), colour))))
+        video = file.add_stream("libx264", rate)
+        for number, image in enumerate(map(filmed, colours)):
+            if not number:
+                video.width, video.height = image.size
+            file.mux(video.encode(av.VideoFrame.from_image(image)))
         file.mux(video.encode())
     return path
 
@@ -95,10 +103,10 @@ class _Viewer(socketserver.StreamRequestHandler):
 
     def _film(self):
         camera, counter, encoder = self.server, itertools.count(), av.CodecContext.create("libx264", "w")
-        encoder.width, encoder.height, encoder.pix_fmt, encoder.gop_size = 64, 48, "yuv420p", 10
+        (encoder.width, encoder.height), encoder.pix_fmt, encoder.gop_size = filmed(camera.colour).size, "yuv420p", 10
         encoder.options = {"tune": "zerolatency", "preset": "ultrafast"}
         for number in camera.ticks():
-            for packet in encoder.encode(av.VideoFrame.from_image(Image.new("RGB", (64, 48), camera.colour))):
+            for packet in encoder.encode(av.VideoFrame.from_image(filmed(camera.colour))):
                 units = re.split(b"\0{2,3}\1", bytes(packet))[1:]
                 for unit in units:
                     stamp, is_last = int(number * 90000 / camera.fps), unit is units[-1]

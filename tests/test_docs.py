@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import typer
-from cameras import Camera
-from manual import PAGES, ROOT, Reader, blocks, commands_of
+from cameras import Camera, save_video
+from manual import ADDED, PAGES, ROOT, Reader, blocks, commands_of
 from programs import demo_pictures, summary_in, until
+from shapes import frame, save_finder, walking, with_metadata
 from tiny_models import save_colour_bundle, save_colour_model, save_colours
 
 from edgenet import tomlfile
@@ -19,6 +20,8 @@ from edgenet.cli.commands import app
 from edgenet.topology.load import load_topology
 
 YARD = blocks("README", "toml")[0]
+# How many commands the README's first example has.
+DETECTING = 4
 
 
 @pytest.fixture
@@ -44,17 +47,35 @@ def test_readme(reader, tmp_path):
     pytest.importorskip("torch")
     reader.save("yard.toml", YARD)
     save_colours(tmp_path / "photos", 20)
-    said = reader.follow("README")
+    said = reader.follow("README", start=DETECTING)
     assert summary_in(tmp_path / "out")["inputs"] == 6
     assert "2 of 2 nodes are online" in said[-3]
     assert said[-1].count("pushed") == 2
     assert "--reset policy.threshold" in said[-1]
 
 
+def test_readme_from_a_camera_to_boxes(reader, tmp_path, clients):
+    save_finder(tmp_path / "yolo11n.onnx")
+    with Camera(fps=5) as camera:
+        for words in commands_of("README")[:DETECTING]:
+            reader.type(*(word.replace("/main", f":{camera.port}/main") for word in words))
+        until(lambda: '"objects":[{"label"' in reader.staying[-1].said())
+
+
+def test_detection(reader, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setitem(ADDED, "model build", "--set training.epochs=1")
+    for name in ("yolo11n", "yolo11x"):
+        with_metadata(save_finder(tmp_path / f"{name}.onnx"), ("person", "car", "dog"))
+    save_video(tmp_path / "gate.mp4", (frame(walking(number)) for number in range(50)))
+    said = reader.follow("detection")
+    assert (len(list((tmp_path / "boxes").iterdir())), "mAP" in said[-1]) == (20, True)
+
+
 def test_operating_and_protocol(reader, tmp_path, clients):
     reader.save("yard.toml", YARD)
     save_colour_bundle(tmp_path / "mine")
-    reader.follow("README", stop=3)
+    reader.follow("README", DETECTING, DETECTING + 3)
     said = reader.follow("operating")
     assert "policy.deadline_ms=300, policy.threshold=0.8" in said[1]
     assert [text.count("pushed") for text in said[-3:]] == [1, 2, 0]
@@ -94,12 +115,12 @@ def test_models(reader, tmp_path):
     pytest.importorskip("torch")
     for part in ("train", "test"):
         save_colours(tmp_path / "cifar10" / part, 10)
-    save_colour_model(tmp_path / "detector.onnx")
+    save_colour_model(tmp_path / "depth.onnx")
     save_colour_model(tmp_path / "classifier.onnx")
     save_colours(tmp_path / "photos", 2)
     reader.follow("models")
     assert (tmp_path / "reference" / "encoder1.onnx").exists()
-    assert (tmp_path / "det" / "stage2.onnx").exists()
+    assert (tmp_path / "depth" / "stage2.onnx").exists()
 
 
 def test_dataflow(reader, tmp_path):

@@ -5,9 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from edgenet.bundle.manifest import open_bundle
 from edgenet.errors import InputError
 from edgenet.lab.feeds.schedule import Schedule
 from edgenet.lab.feeds.traces import arrival_times, read_trace, write_trace
+from edgenet.release import DEMO_BUNDLE
 from edgenet.wire.experiments import Feed
 
 
@@ -21,7 +23,7 @@ def trace(tmp_path):
 
 
 def schedule(sources=("cam1",), **feed):
-    return Schedule(Feed(**feed), [], sources)
+    return Schedule(Feed(**feed), open_bundle(DEMO_BUNDLE).manifest, sources)
 
 
 def test_poisson_gaps_are_exponential():

@@ -55,8 +55,8 @@ def gap(one, other):
     ],
 )
 def test_a_jpeg_is_decoded_no_larger_than_needed_and_never_smaller(least, orientation, size):
-    with decoded(as_jpeg(scene(), orientation), least) as image:
-        assert image.size == size
+    with decoded(as_jpeg(scene(), orientation), least) as (image, full_size):
+        assert (image.size, full_size) == (size, FULL_HD[:: -1 if orientation == 6 else 1])
 
 
 @pytest.mark.parametrize("preprocess", [STRETCH, CROP], ids=["stretch", "crop"])

@@ -85,7 +85,9 @@ def test_the_explorer_spaces_inputs_anew_if_they_waited_for_each_other(monkeypat
     def run(costs, subject, placement, count, gap_ms, broker):
         gaps.append(gap_ms)
         ms = 200 if gap_ms > 200 else 400
-        return SimpleNamespace(ok=2, exits=[0, 0, 2], stages_run={"pi": 6}, latency_ms=SimpleNamespace(mean=ms, max=ms))
+        return SimpleNamespace(
+            ok=2, unknown=0, exits=[0, 0, 2], stages_run={"pi": 6}, latency_ms=SimpleNamespace(mean=ms, max=ms)
+        )
 
     monkeypatch.setattr(explorer, "_run", run)
     profile = read_profile(TIERS.with_name("by-hand.json"))

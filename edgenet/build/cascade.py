@@ -30,9 +30,11 @@ MIN_PICTURES, MAX_PICTURES = 10, 2000
 # With no pictures to calibrate on.
 PLAIN_THRESHOLD = 0.9
 # In points of agreement. A detector differs from itself by about so much between two frames of a still scene.
-USUAL_LOSS = {"detector": 3.5, "classifier": 2.0}
+USUAL_LOSS = {"detector": 4.0, "classifier": 2.0}
 # A first model that leaves more than this share of the large one's time does not pay.
 MAX_COMPUTE = 0.9
+# A higher threshold must gain so much agreement. Less is the luck of which frames were checked.
+MIN_GAIN = 0.001
 
 
 def make_cascade(small: Bundle, large: Bundle, out: Path, images: Path | None, max_loss: float | None) -> Bundle:
@@ -175,11 +177,15 @@ def _for_detector(
     # Above the student's highest confidence, only a frame in which nothing has changed is answered early.
     highest = (1 + MAX_CONFIDENCE) / 2
     tried = list(map(point_at, [2 * WANTED, *np.arange(0.7, 0.995, 0.01).round(2).tolist(), highest]))
-    default = next((point for point in undominated(tried) if point.accuracy >= 1 - loss), tried[-1])
+    rising = [
+        one for at, one in enumerate(tried) if all(one.accuracy > lower.accuracy + MIN_GAIN for lower in tried[:at])
+    ]
+    points = undominated(rising)
+    default = next((point for point in points if point.accuracy >= 1 - loss), points[-1])
     # The frames that an agent only wants checked leave at the foot of the table. No replay in turn has any.
     points = [
-        replace(tried[0], thresholds=(0.0,), compute=round(min(one.compute for one in tried) - 0.01, 5)),
-        *undominated(tried),
+        replace(points[0], thresholds=(0.0,), compute=round(points[0].compute - 0.01, 5)),
+        *points,
     ]
     alone = statistics.mean(task.agree(first, last) for first, last in verdicts)
     early = round(shares[default.thresholds[0]], 5)

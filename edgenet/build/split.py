@@ -136,7 +136,9 @@ class PlainModel:
         except InputError:
             source = None
         source = source or session_of(self.flow.model)
-        chained, _ = Engine(bundle, Processor(["cpu"])).infer(self.example, bundle.manifest.thresholds)
+        chained, _ = (engine := Engine(bundle, Processor(["cpu"]))).infer(self.example, bundle.manifest.thresholds)
+        if engine.topic_warning:
+            self.notes.warn(engine.topic_warning)
         once, again = source.run(self.example), source.run(self.example)
         for name, expected in once.items():
             got = chained[name]

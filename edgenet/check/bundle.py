@@ -14,21 +14,23 @@ def explain_bundle(bundle: Bundle) -> Explanation:
         "Model": f"{manifest.name} ({bundle.model_id}); its files match their hashes, and run",
         "Takes": names([*filter(None, [manifest.preprocess]), *manifest.inputs], SHOWN),
     }
+    if detector := manifest.stages[-1].detector:
+        facts["Detects"] = f"objects with a score of {detector.min_score:g} or more, from the layout {detector.layout}"
     if manifest.labels:
         facts |= {"Labels": names(manifest.labels, SHOWN), "Thresholds": names(manifest.thresholds, SHOWN)}
     else:
         facts["Gives"] = names(manifest.stages[-1].passes, SHOWN)
     stages = []
     for index, (ms, tensors) in enumerate(zip(engine.stage_ms, engine.examples, strict=True)):
-        size = sum(tensor.nbytes for tensor in tensors.values())
+        size = sum(len(tensor.data) for tensor in engine.pack(index, tensors, "raw"))
         facts[f"Stage {index}"] = f"takes {size:,} bytes, and {ms:.2f} ms on this CPU"
         for codec in manifest.stages[index].bottlenecks:
             code_bytes = sum(len(tensor.data) for tensor in engine.pack(index, tensors, codec))
             facts[f"Stage {index}"] += f"; {code_bytes:,} bytes as {codec}"
         stages.append({"input_bytes": size, "ms": round(ms, 3)})
-    facts |= build_facts(manifest)
+    facts |= build_facts(manifest) | ({"Warning": engine.topic_warning} if engine.topic_warning else {})
     data = {"kind": "bundle", "name": manifest.name, "model": bundle.model_id, "thresholds": manifest.thresholds}
-    data["warnings"] = manifest.about.get("warnings", [])
+    data["warnings"] = list(dict.fromkeys([*manifest.about.get("warnings", []), *filter(None, [engine.topic_warning])]))
     return Explanation(facts, data | {"labels": manifest.labels, "stages": stages, "about": manifest.about})
 
 
@@ -39,7 +41,7 @@ def build_facts(manifest: Manifest) -> dict[str, str]:
         return {}
     part = "test" if "test" in about else "validation"
     figures, measure = about[part], about["measure"]
-    facts = {"Measured": f"{measure} on {figures['pictures']:,} {part} pictures; compute as a share of the backbone's"}
+    facts = {"Measured": f"{measure} on {figures['pictures']:,} {part} pictures; compute as a share of the original's"}
     if crossed := figures.get("cross_validated"):
         facts["Measured"] += f"; {crossed:,} training pictures were cross-validated"
     for index, place in enumerate(about["places"]):

@@ -28,7 +28,7 @@ Classes = Annotated[str | None, Option(metavar="A,B", help="The labels that a de
 MaxAccuracyLoss = Annotated[
     float | None,
     Option(
-        metavar="POINTS", help="What the default thresholds may cost. Default: 1; without labels 2; for a detector 3.5."
+        metavar="POINTS", help="What the default thresholds may cost. Default: 1; without labels 2; for a detector 4."
     ),
 ]
 

@@ -18,6 +18,7 @@ from edgenet.errors import InputError
 from edgenet.tasks import task_for
 from edgenet.wire import tensors as codecs
 from edgenet.wire.messages import Verdict
+from edgenet.wire.results import topic_warning
 from edgenet.wire.tensors import Tensors, WireTensor
 
 # An encoder takes TENSOR and gives CODE; a decoder does the reverse.
@@ -67,6 +68,9 @@ class Engine:
         self.provider = "+".join(dict.fromkeys(session.provider for session in sessions))
         self.precision = "+".join(dict.fromkeys(session.precision for session in sessions))
         self.warnings = list(dict.fromkeys(text for session in sessions for text in session.warnings))
+        # Whether the model's own outputs, if they are its answer, are too large for the results topic.
+        is_raw = not manifest.labels and (time_all or max(held) == bundle.stage_count - 1)
+        self.topic_warning = topic_warning(tensors) if is_raw else ""
         for index, example in enumerate(self.examples):
             for codec, bottleneck in manifest.stages[index].bottlenecks.items():
                 for file in (bottleneck.encoder, bottleneck.decoder):

@@ -16,13 +16,13 @@ from edgenet.tasks.boxes import SAME_IOU, Array, class_overlaps, f1, matches, ta
 from edgenet.wire.messages import MAX_BOXES, Box, Verdict
 
 # The thumbnail's cells. One has changed if its grey level has by more than this, of 255.
-COLUMNS, ROWS, CHANGE = 64, 48, 12
+COLUMNS, ROWS, CHANGE = 64, 48, 14
 # How many changed cells may lie outside all boxes, with a margin of so many cells around each for its shadow.
-MAX_UNEXPLAINED, MARGIN = 12, 1
+MAX_UNEXPLAINED, MARGIN = 12, 2
 # A box has changed if more than this share of its cells have.
-CHANGED_SHARE = 0.12
-# The detector sees a moving scene this often, which leaves it time to answer within a second; and a still one.
-CHECK_MS, STILL_CHECK_MS = 850.0, 10_000.0
+CHANGED_SHARE = 0.2
+# The detector sees a moving scene at least this often; and a still one.
+CHECK_MS, STILL_CHECK_MS = 1000.0, 10_000.0
 # Frames that have no time of their own are taken to be at least this far apart.
 FRAME_MS = 100.0
 # The student is distrusted when its F1 over so many checks is under the first figure, until it is over the second.
@@ -78,8 +78,8 @@ class Guard:
 
     def review(self, verdict: Verdict, request: int, at_ms: float, is_timed: bool) -> Verdict:
         """The student's verdict as it may be given. Its confidence is 0 if the detector has to see the frame."""
-        self._clock_ms += max(at_ms - self._last_ms, 0.0 if is_timed else FRAME_MS)
-        self._last_ms = at_ms
+        gap_ms = max(at_ms - self._last_ms, 0.0 if is_timed else FRAME_MS)
+        self._clock_ms, self._last_ms = self._clock_ms + gap_ms, at_ms
         grey = np.frombuffer(verdict.thumbnail, np.uint8).reshape(ROWS, COLUMNS).astype(np.int16)
         table, reference = table_of(verdict.boxes), self._reference
         is_sure = table[:, 1] >= self._min_score
@@ -95,7 +95,8 @@ class Guard:
             verdict, is_wanted = self._merged(verdict, table, changed, reference)
         checks = [frame.clock_ms for frame in self._open.values() if frame.is_check]
         last_ms = max([*checks, reference.frame.clock_ms if reference else -math.inf])
-        is_check = self._clock_ms - last_ms >= check_ms or (is_wanted and not checks)
+        # The next frame would be too late, even if it came a little early.
+        is_check = self._clock_ms + 0.8 * gap_ms - last_ms >= check_ms or (is_wanted and not checks)
         self._open[request] = _Frame(self._clock_ms, grey, table[is_sure], is_check)
         return replace(
             verdict, confidence=0.0 if is_check else WANTED if is_wanted else max(verdict.confidence, WANTED)

@@ -1,5 +1,6 @@
 """The one outcome that each input gets, as it appears in `results.jsonl`, on the results topic and in Python."""
 
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, Literal, TypedDict
 
@@ -80,10 +81,26 @@ class Result(Struct, frozen=True, kw_only=True):
 to_json = msgspec.json.Encoder(enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)).encode
 
 
+def topic_warning(outputs: Mapping[str, Any]) -> str:
+    """For a model whose outputs are like these, if the results topic would leave them out."""
+    sample = Result(id="", input="", status="ok", outputs=dict(outputs))
+    if _with_outputs(sample):
+        return ""
+    values = sum(array.size for array in outputs.values())
+    return (
+        f"The model's outputs have {values:,} values, which is over the results topic's {MAX_TOPIC_BYTES:,} bytes. "
+        "Only results_log and Python get them. If it is a detector, `edgenet model import` gives its boxes instead."
+    )
+
+
+def _with_outputs(result: Result) -> bytes | None:
+    values = sum(array.size for array in (result.outputs or {}).values())
+    return payload if values <= MAX_TOPIC_BYTES // 2 and len(payload := to_json(result)) <= MAX_TOPIC_BYTES else None
+
+
 def for_topic(result: Result) -> bytes:
     """A broker disconnects a client whose packet is too large, so the largest outputs are left out."""
-    values = sum(array.size for array in (result.outputs or {}).values())
-    if values <= MAX_TOPIC_BYTES // 2 and len(payload := to_json(result)) <= MAX_TOPIC_BYTES:
+    if payload := _with_outputs(result):
         return payload
     detail = f"the outputs are over the topic's limit of {MAX_TOPIC_BYTES:,} bytes"
     return to_json(msgspec.structs.replace(result, outputs=None, detail=detail))

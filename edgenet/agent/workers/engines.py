@@ -78,7 +78,15 @@ class ModelEngines:
             on_failure.pop_all()
         self.tune(topology)
         memory.trim()  # Loading takes several times the memory that the model then keeps.
-        self.warnings = list(self.engines[0].warnings)
+        self.warnings = [*self.engines[0].warnings, *filter(None, [self.engines[0].topic_warning])]
+        later = range(1, bundle.stage_count)
+        is_shared = (
+            topology.policy.share_inputs or topology.policy.scheduler == "local" or any(map(topology.may_leave, later))
+        )
+        if not is_shared and node in topology.sources and topology.receivers(node):
+            self.warnings.append(
+                "Its peers get no work from this model, unless policy.share_inputs lets pictures leave."
+            )
         if model_ms and (real_ms := model_ms / self.slowdown) > model_ms:
             self.warnings.append(f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
 

@@ -34,11 +34,11 @@ class DetectorStudent(nn.Module):
 
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self.fine = nn.Sequential(_layer(3, 16, 2), _layer(16, 16, 2))
-        self.middle = nn.Sequential(_layer(16, 32, 2), _layer(32, 32))
-        self.coarse = nn.Sequential(_layer(32, 64, 2), _layer(64, 64), _layer(64, 32, side=1))
-        self.joined = nn.Sequential(_layer(32, 32), _layer(32, 16, side=1))
-        self.last, self.head = _layer(16, 32), nn.Conv2d(32, 4 + classes, 1)
+        self.fine = nn.Sequential(_layer(3, 16, 2), _layer(16, 32, 2))
+        self.middle = nn.Sequential(_layer(32, 48, 2), _layer(48, 48))
+        self.coarse = nn.Sequential(_layer(48, 64, 2), _layer(64, 64), _layer(64, 48, side=1))
+        self.joined = _layer(48, 32)
+        self.last, self.head = _layer(32, 32), nn.Conv2d(32, 4 + classes, 1)
         assert self.head.bias is not None
         self.head.bias.data[:4], self.head.bias.data[4:] = torch.tensor([0, 0, 1, 1]), -4
 
@@ -94,10 +94,10 @@ def detection_loss(boxes: Tensor, logits: Tensor, objects: Tensor) -> Tensor:
 def varied(images: Tensor, objects: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Each picture a little moved, scaled and relit. Some are mirrored, with their objects, if they have any."""
     count, _, height, width = images.shape
-    scales = (1 + 0.08 * (2 * torch.rand(count, 1) - 1)).repeat(1, 2)
-    scales[:, 0] *= torch.where((torch.rand(count) < 0.3) & (objects is not None), -1, 1)
-    shifts = 0.1 * (2 * torch.rand(count, 2) - 1)
-    is_same = torch.rand(count, 1) < 0.4
+    scales = (1 + 0.2 * (2 * torch.rand(count, 1) - 1)).repeat(1, 2)
+    scales[:, 0] *= torch.where((torch.rand(count) < 0.5) & (objects is not None), -1, 1)
+    shifts = 0.2 * (2 * torch.rand(count, 2) - 1)
+    is_same = torch.rand(count, 1) < 0.35
     scales, shifts = torch.where(is_same, 1, scales), torch.where(is_same, 0, shifts)
     grid = functional.affine_grid(torch.cat([scales.diag_embed(), shifts[..., None]], 2), list(images.shape), False)
     images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -1,0 +1,256 @@
+"""A detector with a student, on a fixed camera's video.
+
+python benchmarks/detection.py DETECTOR.onnx LABELS vtest.avi OTHER_VIDEO PICTURE [--bundle BUILT]
+
+The student is built from the video's first 550 frames, and measured on its last 195. The picture's best object, whose
+class the video should lack, is pasted into some frames. Every F1 is against the whole detector on the same frames.
+"""
+
+import argparse
+import io
+import json
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import av
+import numpy as np
+from harness import EDGENET, Bench, running
+from PIL import Image
+
+from edgenet.bundle.inputs import InputSet
+from edgenet.bundle.manifest import open_bundle
+from edgenet.engine.footage import FootagePlayer
+from edgenet.engine.sessions import Processor
+from edgenet.engine.stages import Engine
+from edgenet.tasks.boxes import f1, matches
+from edgenet.tasks.guard import CHANGE, COLUMNS, ROWS
+from edgenet.transport.brokers.local import LocalBroker
+
+BUILT_FROM, TESTED, FPS = 550, 195, 10
+BOARDS, CAMERAS, MODEL_MS, ON_TIME_MS = 3, 8, 100, 500
+
+Objects = Sequence[dict[str, Any]]
+
+
+def edgenet(*words: object, one_core: bool = False) -> str:
+    command = [*["taskset", "-c", "0"] * one_core, *EDGENET, *map(str, words)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def answers(bundle: Path, frames: Sequence[bytes]) -> list[dict[str, Any]]:
+    engine = Engine(opened := open_bundle(bundle), Processor(["cpu"]))
+    player = FootagePlayer(engine, opened.manifest.thresholds, FPS)
+    return [engine.task.fields(player.infer(engine.prepare(frame))[1], None) for frame in frames]
+
+
+def agreement(found: Sequence[Objects], truth: Sequence[Objects]) -> float:
+    tables = [
+        [
+            np.array([(hash(one["label"]) % 10**6, one["confidence"], *one["box"]) for one in own]).reshape(-1, 6)
+            for own in side
+        ]
+        for side in (found, truth)
+    ]
+    return f1(sum(map(matches, *tables)), sum(map(len, tables[0] + tables[1])))
+
+
+def held(truth: Sequence[Objects], sampled: Sequence[int]) -> list[Objects]:
+    """Each frame gets the detector's boxes from the last sampled frame up to it."""
+    return [truth[max((one for one in sampled if one <= number), default=0)] for number in range(len(truth))]
+
+
+def one_core(
+    bench: Bench, student: Path, whole: Path, folder: Path, frames: Sequence[bytes], truth: Sequence[Objects]
+) -> None:
+    rounds = []
+    for _ in range(3):
+        figures = {}
+        for title, words in (("model eval", ("model", "eval")), ("an agent", ("run", "single", "--set"))):
+            rates = [
+                json.loads(
+                    edgenet(
+                        *words,
+                        f"{'model=' * (words[0] == 'run')}{one}",
+                        "--inputs",
+                        folder,
+                        "--count",
+                        count,
+                        "--json",
+                        one_core=True,
+                    )
+                )["throughput_per_s"]
+                for one, count in ((student, 3 * TESTED), (whole, TESTED // 2))
+            ]
+            figures |= {
+                f"Frames a second, {title}": rates[0],
+                f"Against the whole detector, {title}": rates[0] / rates[1],
+            }
+        rounds.append(figures)
+    bench.medians("One core", rounds)
+    gap = float(np.median([one["Against the whole detector, model eval"] for one in rounds]))
+    sampled = [int(at) for at in np.arange(0, len(truth), gap)]
+    given = answers(student, frames)
+    rows = [
+        (
+            f"With the student; {mean(one['exit'] for one in given):.0%} go to the detector",
+            f"{agreement([one['objects'] for one in given], truth):.3f}",
+        ),
+        (
+            f"The detector on one frame in {gap:.1f}, its boxes reused between",
+            f"{agreement(held(truth, sampled), truth):.3f}",
+        ),
+    ]
+    bench.table("Agreement at one cost", ("", "F1"), rows)
+
+
+def as_jpeg(image: Image.Image) -> bytes:
+    image.save(data := io.BytesIO(), "JPEG", quality=92)
+    return data.getvalue()
+
+
+def surprises(
+    bench: Bench, student: Path, whole: Path, frames: Sequence[bytes], other: InputSet, picture: Path
+) -> None:
+    best = answers(whole, [picture.read_bytes()])[0]["objects"][0]
+    piece = Image.open(picture).crop(best["box"])
+    piece.thumbnail((170, 170))
+    delays, kept = [], []
+    for start in range(23, 123, 11):
+        pasted = list(frames[start - 20 : start + 20])
+        for number in range(20, 40):
+            (image := Image.open(io.BytesIO(pasted[number]))).paste(piece, (3 * start, 380))
+            pasted[number] = as_jpeg(image)
+        ours, theirs = (
+            [best["label"] in {box["label"] for box in one["objects"]} for one in answers(bundle, pasted)[20:]]
+            for bundle in (student, whole)
+        )
+        if any(theirs):
+            delays.append((ours.index(True) if any(ours) else len(ours)) - theirs.index(True))
+            kept.append(mean(own for own, seen in zip(ours, theirs, strict=True) if seen))
+    size = Image.open(io.BytesIO(frames[0])).size
+    cut = [
+        *frames[:50],
+        *(as_jpeg(Image.open(io.BytesIO(other.read(name))).resize(size)) for name in other.names[:150]),
+    ]
+    ours, theirs = ([one["objects"] for one in answers(bundle, cut)[50:]] for bundle in (student, whole))
+    seconds = [agreement(ours[at : at + FPS], theirs[at : at + FPS]) for at in range(0, len(ours), FPS)]
+    rows = [
+        (f"A {best['label']} is pasted in, {len(delays)} times: the most frames until it is reported", max(delays)),
+        ("The share of its frames in which it is", f"{mean(kept):.2f}"),
+        ("After a cut to another video: F1 in each second", ", ".join(f"{one:.2f}" for one in seconds)),
+    ]
+    bench.table("Surprises", ("", ""), rows)
+
+
+def save_camera(path: Path, frames: Sequence[bytes]) -> None:
+    """The JPEG files themselves, as Motion JPEG."""
+    with av.open(str(path), "w") as file:
+        video = file.add_stream("mjpeg", FPS)
+        (video.width, video.height), video.pix_fmt = Image.open(io.BytesIO(frames[0])).size, "yuvj420p"
+        for number, frame in enumerate(frames):
+            packet = av.Packet(frame)
+            packet.stream, packet.time_base, packet.pts, packet.dts, packet.is_keyframe = (
+                video,
+                Fraction(1, FPS),
+                number,
+                number,
+                True,
+            )
+            file.mux(packet)
+
+
+def fleet(student: Path, folder: Path, frames: Sequence[bytes], truth: Sequence[Objects]) -> tuple[float, float]:
+    """Each camera loops over the frames from another start. Returns the F1, and the share of frames with no answer."""
+    starts = [camera * len(frames) // CAMERAS for camera in range(CAMERAS)]
+    for camera, start in enumerate(starts):
+        save_camera(folder / f"{camera}.avi", [*frames[start:], *frames[:start]])
+    with LocalBroker() as broker:
+        lines = [f'model = "{student}"', f'brokers = "{broker.address}"']
+        lines += ["policy.share_inputs = true", f"emulate.model_ms = {MODEL_MS}"]
+        for board in range(BOARDS):
+            lines += [f'[nodes.b{board}]\nrole = "source"\nthreads = 1\nresults_log = "b{board}.jsonl"']
+            lines += [
+                f'streams.c{camera} = {{url = "{camera}.avi", loop = true}}' for camera in range(board, CAMERAS, BOARDS)
+            ]
+        (file := folder / "cameras.toml").write_text("\n".join(lines))
+        with running(*([*EDGENET, "agent", file, "--node", f"b{board}"] for board in range(BOARDS))):
+            time.sleep(25 + 2 * len(frames) / FPS)
+    results = [
+        json.loads(line) for board in range(BOARDS) for line in (folder / f"b{board}.jsonl").read_text().splitlines()
+    ]
+    given = {
+        one["input"]: one["objects"]
+        for one in results
+        if one["objects"] is not None and one["latency_ms"] <= ON_TIME_MS
+    }
+    found, wanted, missed = [], [], 0
+    for camera, start in enumerate(starts):
+        last: Objects = []
+        for number in range(len(frames) // 2, 3 * len(frames) // 2):
+            last, missed = given.get(f"c{camera}/{number}", last), missed + (f"c{camera}/{number}" not in given)
+            found.append(last)
+            wanted.append(truth[(start + number) % len(frames)])
+    return agreement(found, wanted), missed / len(found)
+
+
+def replicas(frames: Sequence[bytes], truth: Sequence[Objects], is_gated: bool) -> float:
+    """Ideal ones: the boards' time is shared evenly among the cameras, and nothing else costs any."""
+    greys = [
+        np.asarray(Image.open(io.BytesIO(one)).convert("L").resize((COLUMNS, ROWS), Image.Resampling.BOX), int)
+        for one in frames
+    ]
+    sampled, credit = [0], 0.0
+    for number, grey in enumerate(greys):
+        credit = min(2.0, credit + BOARDS * 1000 / MODEL_MS / CAMERAS / FPS)
+        if credit >= 1 and not (is_gated and (np.abs(grey - greys[sampled[-1]]) <= CHANGE).all()):
+            sampled, credit = [*sampled, number], credit - 1
+    return agreement(held(truth, sampled), truth)
+
+
+def main(given: argparse.Namespace, folder: Path) -> None:
+    bench, video, whole, student = Bench(), InputSet(given.video), folder / "whole", given.bundle or folder / "student"
+    for part, names in (("first", video.names[:BUILT_FROM]), ("last", video.names[-TESTED:])):
+        (folder / part).mkdir()
+        for name in names:
+            (folder / part / name).write_bytes(video.read(name))
+    edgenet("model", "import", given.detector, "--labels", given.labels, "--out", whole)
+    if not given.bundle:
+        started = time.monotonic()
+        said = edgenet(
+            "model",
+            "build",
+            "--backbone",
+            given.detector,
+            "--labels",
+            given.labels,
+            "--images",
+            folder / "first",
+            "--out",
+            student,
+        )
+        bench.say(f"{said}Built in {time.monotonic() - started:.0f} s.")
+    frames = [video.read(name) for name in video.names[-TESTED:]]
+    truth = [one["objects"] for one in answers(whole, frames)]
+    one_core(bench, student, whole, folder / "last", frames, truth)
+    surprises(bench, student, whole, frames, InputSet(given.other), given.picture)
+    ours, missed = fleet(student.resolve(), folder, frames, truth)
+    rows = [(f"edgenet, real agents; {missed:.1%} of the frames keep the boxes before", f"{ours:.3f}")]
+    rows += [
+        (f"Replicas that skip frames{', gated by motion' * gated}, calculated", f"{replicas(frames, truth, gated):.3f}")
+        for gated in (False, True)
+    ]
+    bench.table(f"{CAMERAS} cameras on {BOARDS} emulated boards", ("", "On-time F1"), rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for argument in ("detector", "labels", "video", "other", "picture", "--bundle"):
+        parser.add_argument(argument, type=Path)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args(), Path(scratch))
