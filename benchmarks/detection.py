@@ -29,7 +29,7 @@ from edgenet.engine.footage import FootagePlayer
 from edgenet.engine.sessions import Processor
 from edgenet.engine.stages import Engine
 from edgenet.tasks.boxes import f1, matches
-from edgenet.tasks.guard import CHANGE, COLUMNS, ROWS
+from edgenet.tasks.guard import COLUMNS, ROWS, has_changed
 from edgenet.transport.brokers.local import LocalBroker
 
 BUILT_FROM, TESTED, FPS = 550, 195, 10
@@ -201,14 +201,14 @@ def fleet(student: Path, folder: Path, frames: Sequence[bytes], truth: Sequence[
 
 def replicas(frames: Sequence[bytes], truth: Sequence[Objects], is_gated: bool) -> float:
     """Ideal ones: the boards' time is shared evenly among the cameras, and nothing else costs any."""
-    greys = [
-        np.asarray(Image.open(io.BytesIO(one)).convert("L").resize((COLUMNS, ROWS), Image.Resampling.BOX), int)
+    thumbnails = [
+        np.asarray(Image.open(io.BytesIO(one)).resize((COLUMNS, ROWS), Image.Resampling.BOX).convert("YCbCr"), int)
         for one in frames
     ]
     sampled, credit = [0], 0.0
-    for number, grey in enumerate(greys):
+    for number, cells in enumerate(thumbnails):
         credit = min(2.0, credit + BOARDS * 1000 / MODEL_MS / CAMERAS / FPS)
-        if credit >= 1 and not (is_gated and (np.abs(grey - greys[sampled[-1]]) <= CHANGE).all()):
+        if credit >= 1 and (not is_gated or has_changed(cells, thumbnails[sampled[-1]]).any()):
             sampled, credit = [*sampled, number], credit - 1
     return agreement(held(truth, sampled), truth)
 

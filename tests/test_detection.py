@@ -16,6 +16,7 @@ from edgenet.build.cascade import make_cascade
 from edgenet.build.data.labels import Labels
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.build.importing import import_model
+from edgenet.engine.footage import FootagePlayer
 from edgenet.engine.sessions import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
@@ -294,7 +295,7 @@ def test_frames_stay_on_their_source_unless_inputs_are_shared(fleet, cascade, tm
 
 def test_a_cascade_is_pushed_profiled_and_planned(fleet, cascade, tmp_path):
     write_fleet(fleet, "share_inputs = true\nmin_agreement = 0.9")
-    fleet.programs.run("profile", fleet.file, "--inputs", "footage", "--out", "profile.json")
+    fleet.programs.run("profile", fleet.file, "--inputs", "footage", "--out", "profile.json", *sets(brokers="[]"))
     fleet.programs.run("plan", "profile.json")
     fleet.file.write_text(fleet.file.read_text().replace('"both"', '"large"'))
     fleet.start("cam1", "nano2")
@@ -330,3 +331,9 @@ def test_raw_outputs_that_the_results_topic_would_leave_out_are_warned_of(fleet,
     ]
     edgenet.Agent(fleet.file).close()
     assert all("over the results topic's" in text for text in (*(one.stderr + one.stdout for one in said), caplog.text))
+
+
+def test_an_object_that_is_as_bright_as_its_background_is_a_change(cascade):
+    player = FootagePlayer(engine := Engine(cascade, Processor(["cpu"])), cascade.manifest.thresholds, 10)
+    answers = [player.infer(engine.prepare(frame(boxes)))[1] for boxes in ({}, {}, {"red": (20, 20, 60, 64)})]
+    assert [(one.reused, len(one.boxes)) for one in answers] == [(False, 0), (True, 0), (False, 1)]

@@ -17,14 +17,14 @@ class Camera:
         self.guard, self.number, self.gap_ms, self.news = Guard(0.3, [PERSON], 1), 0, 1000 / fps, []
 
     def review(self, boxes, seen=None):
-        grey = np.full((ROWS, COLUMNS), 50, np.uint8)
+        cells = np.full((ROWS, COLUMNS, 3), 50, np.uint8)
         for one in boxes:
-            grey[
+            cells[
                 round(one.top * ROWS) : round(one.bottom * ROWS), round(one.left * COLUMNS) : round(one.right * COLUMNS)
             ] = 200
         seen = [one for one in boxes if one.label == PERSON] if seen is None else seen
         self.number += 1
-        first = Verdict(0, 0, 0.9, boxes=tuple(seen), frame_size=(640, 480), thumbnail=grey.tobytes())
+        first = Verdict(0, 0, 0.9, boxes=tuple(seen), frame_size=(640, 480), thumbnail=cells.tobytes())
         return self.guard.review(first, self.number, self.number * self.gap_ms, is_timed=True)
 
     def show(self, *boxes, seen=None):

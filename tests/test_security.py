@@ -185,7 +185,7 @@ def test_standing_orders_outlive_a_killed_broker_and_come_back_to_one_that_lost_
 def complaint(address, credentials):
     with pytest.raises(EdgenetError) as caught:
         connect([address], ["#"], lambda *_: None, credentials)
-    assert "--credentials" in str(caught.value)
+    assert ("--credentials" if address.tls else "Check the scheme") in str(caught.value)
     return str(caught.value)
 
 

@@ -19,7 +19,7 @@ MANIFEST = "manifest.json"
 EXAMPLE = "example.npz"
 PICTURE_INPUT = "image"
 # What a token may hold beside a model's tensors: the picture itself, for a later stage that starts from it; its upright
-# width and height; and a small grey copy, in which movement shows.
+# width and height; and a small copy, in which movement shows.
 ORIGINAL, FRAME_SIZE, THUMBNAIL = "edgenet/original", "edgenet/frame_size", "edgenet/thumbnail"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64

@@ -28,7 +28,7 @@ def first_tensors(manifest: Manifest, picture: Picture) -> Tensors:
     if manifest.picture_stages:
         tensors |= _holding(picture)
     if manifest.picture_stages and manifest.is_detector:
-        tensors[THUMBNAIL] = np.asarray(fitted.convert("L").resize((COLUMNS, ROWS), Image.Resampling.BOX))
+        tensors[THUMBNAIL] = np.asarray(fitted.resize((COLUMNS, ROWS), Image.Resampling.BOX).convert("YCbCr"))
     return tensors
 
 

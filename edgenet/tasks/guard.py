@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from edgenet.tasks.boxes import SAME_IOU, Array, class_overlaps, f1, matches, table_of
 from edgenet.wire.messages import MAX_BOXES, Box, Verdict
 
-# The thumbnail's cells. One has changed if its grey level has by more than this, of 255.
+# The thumbnail's cells. One has changed if its brightness or its colour has by more than this, of 255.
 COLUMNS, ROWS, CHANGE = 64, 48, 14
 # How many changed cells may lie outside all boxes, with a margin of so many cells around each for its shadow.
 MAX_UNEXPLAINED, MARGIN = 12, 2
@@ -44,10 +44,17 @@ def frame_confidence(scores: Array, min_score: float) -> float:
     return min(MAX_CONFIDENCE, f1(1 + float(chances[given].sum()), 2 + float(given.sum() + chances.sum())))
 
 
+def has_changed(cells: Array, before: Array) -> Array:
+    """For each cell of a thumbnail in YCbCr. A red coat may be just as bright as the road behind it."""
+    is_over = np.abs(cells - before) > CHANGE
+    changed: Array = is_over[..., 0] | is_over[..., 1] | is_over[..., 2]
+    return changed
+
+
 @dataclass(frozen=True)
 class _Frame:
     clock_ms: float
-    grey: Array
+    cells: Array
     # The student's boxes, as a table.
     seen: Array
     is_check: bool
@@ -80,13 +87,13 @@ class Guard:
         """The student's verdict as it may be given. Its confidence is 0 if the detector has to see the frame."""
         gap_ms = max(at_ms - self._last_ms, 0.0 if is_timed else FRAME_MS)
         self._clock_ms, self._last_ms = self._clock_ms + gap_ms, at_ms
-        grey = np.frombuffer(verdict.thumbnail, np.uint8).reshape(ROWS, COLUMNS).astype(np.int16)
+        cells = np.frombuffer(verdict.thumbnail, np.uint8).reshape(ROWS, COLUMNS, 3).astype(np.int16)
         table, reference = table_of(verdict.boxes), self._reference
         is_sure = table[:, 1] >= self._min_score
         verdict, check_ms = replace(verdict, thumbnail=b""), CHECK_MS
         if reference is None or reference.verdict.frame_size != verdict.frame_size:
             verdict, is_wanted = replace(verdict, boxes=_chosen(verdict.boxes, is_sure)), True
-        elif not (changed := np.abs(grey - reference.frame.grey) > CHANGE).any():
+        elif not (changed := has_changed(cells, reference.frame.cells)).any():
             verdict = replace(verdict, confidence=1.0, boxes=reference.verdict.boxes, reused=True)
             is_wanted, check_ms = False, STILL_CHECK_MS
         elif self._poor_checks:
@@ -97,7 +104,7 @@ class Guard:
         last_ms = max([*checks, reference.frame.clock_ms if reference else -math.inf])
         # The next frame would be too late, even if it came a little early.
         is_check = self._clock_ms + 0.8 * gap_ms - last_ms >= check_ms or (is_wanted and not checks)
-        self._open[request] = _Frame(self._clock_ms, grey, table[is_sure], is_check)
+        self._open[request] = _Frame(self._clock_ms, cells, table[is_sure], is_check)
         return replace(
             verdict, confidence=0.0 if is_check else WANTED if is_wanted else max(verdict.confidence, WANTED)
         )
@@ -106,10 +113,10 @@ class Guard:
         """With whether something has happened that the student does not explain."""
         before, is_sure = reference.table, table[:, 1] >= self._min_score
         cells = _cells(np.concatenate([before, table]))
-        has_changed = _shares(changed, cells) > CHANGED_SHARE
-        is_stale, overlaps = has_changed[: len(before)], class_overlaps(table, before)
+        is_changed = _shares(changed, cells) > CHANGED_SHARE
+        is_stale, overlaps = is_changed[: len(before)], class_overlaps(table, before)
         stands = ~is_stale | reference.is_foreign
-        is_news = has_changed[len(before) :] | (overlaps[:, ~stands] > SAME_IOU / 2).any(axis=1)
+        is_news = is_changed[len(before) :] | (overlaps[:, ~stands] > SAME_IOU / 2).any(axis=1)
         is_news &= ~(overlaps[:, stands] >= SAME_IOU).any(axis=1)
         for left, top, right, bottom in cells[np.concatenate([np.ones(len(before), bool), is_sure])].tolist():
             changed[max(0, top - MARGIN) : bottom + MARGIN, max(0, left - MARGIN) : right + MARGIN] = False
