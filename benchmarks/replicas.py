@@ -28,7 +28,7 @@ class Replicas:
         bundle = open_bundle(bench.bundle)
         manifest, inputs = bundle.manifest, InputSet(Path(bench.pictures), bundle.manifest.labels)
         arrivals = list(Schedule(Feed(inputs=bench.pictures, **feed), manifest, ["cam1"]))
-        recording = Recording(bundle, inputs)
+        recording = Recording(bundle, inputs.read)
         records = recording.records(arrival.name for arrival in arrivals)
         said = [(records[one.name].verdicts["raw"], inputs.truth(one.name)) for one in arrivals]
         self._confidence = np.array([[one.confidence for one in exits] for exits, _ in said])

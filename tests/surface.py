@@ -21,6 +21,7 @@ from edgenet.dataflow.nodes import Report
 from edgenet.dataflow.schema import GraphFile
 from edgenet.dataflow.wiring import Finding
 from edgenet.lab.reports.summary import Summary
+from edgenet.lab.simulator.streams import StreamsReport
 from edgenet.lab.sweep import Case
 from edgenet.ops import doctor, rollout
 from edgenet.ops.view import Snapshot
@@ -31,7 +32,7 @@ from edgenet.release import MODELS
 from edgenet.topology.load import built_in_names
 from edgenet.topology.schema import TopologyFile
 from edgenet.transport.security import setup
-from edgenet.wire import experiments, measuring, messages, orders, topics, values
+from edgenet.wire import events, experiments, measuring, messages, orders, topics, values
 from edgenet.wire.results import Reason, Result
 
 # Users write these, so their defaults count too.
@@ -43,7 +44,11 @@ REPORTS = {
     "graph-output": dataflow.Output,
     "graph-node": Report,
     "graph-explore": explore.Outcome,
+    "event": events.Event,
+    "counts": events.StreamCounts,
+    "caption": events.Caption,
     "top": Snapshot,
+    "simulate-streams": StreamsReport,
     "doctor": doctor.Diagnosis,
     "set": rollout.Outcome,
     "broker-init": setup.Outcome,

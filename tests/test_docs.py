@@ -11,13 +11,15 @@ import pytest
 import typer
 from cameras import Camera, save_video
 from manual import ADDED, PAGES, ROOT, Reader, blocks, commands_of
-from programs import demo_pictures, summary_in, until
+from programs import Listener, demo_pictures, summary_in, until
 from shapes import frame, save_finder, walking, with_metadata
 from tiny_models import save_colour_bundle, save_colour_model, save_colours
 
 from edgenet import tomlfile
 from edgenet.cli.commands import app
+from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.load import load_topology
+from edgenet.transport.security.credentials import find_credentials
 
 YARD = blocks("README", "toml")[0]
 # How many commands the README's first example has.
@@ -60,6 +62,25 @@ def test_readme_from_a_camera_to_boxes(reader, tmp_path, clients):
         for words in commands_of("README")[:DETECTING]:
             reader.type(*(word.replace("/main", f":{camera.port}/main") for word in words))
         until(lambda: '"objects":[{"label"' in reader.staying[-1].said())
+
+
+def test_events_and_home_assistant(reader, tmp_path, clients):
+    with_metadata(save_finder(tmp_path / "yolo11n.onnx"), ("person", "car", "dog"))
+    with Camera(5, frame({"red": (150, 60, 200, 150)})) as camera:
+        reader.save("yard.toml", blocks("home-assistant", "toml")[0].replace("/main", f":{camera.port}/main"))
+        reader.follow("home-assistant")
+        login = find_credentials(
+            tmp_path / "keys" / "identities" / "home", [broker := BrokerAddress("127.0.0.1", reader.port, True)], None
+        )
+        with Listener(broker, "edgenet/v1/yard/cam1/snapshots/#", credentials=login) as home:
+            home.publish("homeassistant/status", b"online")
+            assert b"JFIF" in home.next()
+        for process in reader.staying:
+            process.kill()
+            process.wait()
+        reader.save("yard.toml", blocks("events", "toml")[0].replace("/main", f":{camera.port}/main"))
+        reader.follow("events")
+        until(lambda: '"new_zones":["gate"]' in reader.staying[-3].said())
 
 
 def test_detection(reader, tmp_path, monkeypatch):

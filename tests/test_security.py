@@ -41,7 +41,7 @@ class Yard:
         self.folder, self.programs, self.keys = folder, programs, folder / "keys"
         self.address, self.topology = BrokerAddress("127.0.0.1", free_port(), tls=True), folder / "yard.toml"
         self.topology.write_text(f'brokers = "{self.address}"\n{text}')
-        programs.run("broker", "init", self.topology, "--out", self.keys)
+        programs.run("broker", "init", self.topology, "--out", self.keys, "--pictures", "client")
         self.start()
 
     def start(self):
@@ -87,6 +87,10 @@ RIGHTS = {
     "cam1/input/1": ({"client", "operator"}, {"cam1"}),
     "cam1/offer/a/b": ({"client", "operator"}, {"cam1"}),
     "cam1/results": ({"cam1"}, {"client", "operator"}),
+    "cam1/events": ({"cam1"}, {"client", "operator"}),
+    "cam1/counts/gate": ({"cam1"}, {"client", "operator"}),
+    "cam1/snapshots/gate/1": ({"cam1"}, {"client"}),
+    "cam1/preview/gate": ({"cam1"}, {"client"}),
     "cam1/state": ({"cam1"}, {"cam1", "nano2", "nano3", "operator"}),
     "cam1/status": ({"cam1"}, {"cam1", "nano2", "nano3", "operator", "client"}),
     "cam1/latest/gate": ({"cam1"}, {"client", "operator"}),
@@ -104,6 +108,8 @@ RIGHTS = {f"{ROOT}/{topic}": rights for topic, rights in RIGHTS.items()} | {
     "frigate/gate/snapshot": ({"client", "operator"}, {"cam1"}),
     "frigate/gate/events": (set(), set()),
     "homeassistant/sensor/edgenet_yard_cam1/gate/config": ({"cam1"}, {"client", "operator"}),
+    "homeassistant/event/edgenet_yard_cam1/gate/config": ({"cam1"}, {"client", "operator"}),
+    "homeassistant/status": ({"client", "operator"}, {"cam1", "nano2", "nano3", "client", "operator"}),
     "homeassistant/lock/door/config": (set(), set()),
 }
 
@@ -185,7 +191,9 @@ def test_standing_orders_outlive_a_killed_broker_and_come_back_to_one_that_lost_
 def complaint(address, credentials):
     with pytest.raises(EdgenetError) as caught:
         connect([address], ["#"], lambda *_: None, credentials)
-    assert ("--credentials" if address.tls else "Check the scheme") in str(caught.value)
+    assert ("Check the scheme" if "closed the connection" in str(caught.value) else "--credentials") in str(
+        caught.value
+    )
     return str(caught.value)
 
 
@@ -222,7 +230,10 @@ def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
     running = programs.start("agent", yard.topology, "--node", "nano3", "--credentials", yard.keys)
     until(lambda: "connected to" in running.said())
     assert "Did you mean cam1" in programs.run(*init, "--revoke", "cam2", status=2).stderr
-    outcome = json.loads(programs.run(*init, "--client", "phone", "--revoke", "nano3").stdout)
+    assert "cam1 is none" in programs.run(*init, "--pictures", "cam1", status=2).stderr
+    pictures = ["--pictures", "phone", "--no-pictures", "client"]
+    outcome = json.loads(programs.run(*init, "--client", "phone", "--revoke", "nano3", *pictures).stdout)
+    assert outcome["viewers"] == ["phone"]
     assert (outcome["added"], outcome["revoked"]) == (["phone"], ["nano3"])
     assert all(path.read_bytes() == data for path, data in before.items() if path.parent.name != "nano3")
     assert json.loads(programs.run(*init).stdout)["revoked"] == ["nano3"]

@@ -101,7 +101,8 @@ class EventLoop:
         if isinstance(data, bytes) and len(data) > MAX_INPUT_BYTES:
             fault = TooLarge(len(data))
         known = (Reason.TOO_LARGE if isinstance(fault, TooLarge) else Reason.BAD_INPUT, str(fault)) if fault else None
-        self.handle(ev.InputArrived(ticket, name, data, scheduled_ms, known, ticket.stream or "", is_live))
+        camera = ticket.camera or ticket.stream or ""
+        self.handle(ev.InputArrived(ticket, name, data, scheduled_ms, known, camera, is_live, ticket.model))
 
     def gossip(self) -> None:
         counts = dict(self.network.counts) | dict(self.counts)

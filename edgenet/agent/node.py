@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgenet.agent.control.bootstrap import starting_point
-from edgenet.agent.control.deployment import Deployment
+from edgenet.agent.control.deployment import Deployment, Lineup
 from edgenet.agent.control.experiments import Experiments
 from edgenet.agent.control.measuring import ECHO, Measuring
 from edgenet.agent.control.own_scheduler import own_scheduler
@@ -37,12 +37,12 @@ from edgenet.engine.sessions import clash, default_threads
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import read_topology
+from edgenet.topology.stream_models import Fitted
 from edgenet.transport.client.network import network_of
 from edgenet.transport.client.paho_client import Oversized
 from edgenet.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
 from edgenet.wire.experiments import unpack_experiment
 from edgenet.wire.merging import overridden
-from edgenet.wire.messages import State
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import FILES, OPERATOR
 
@@ -54,8 +54,7 @@ log = logging.getLogger("edgenet")
 class Node:
     def __init__(
         self,
-        topology: Topology,
-        bundle: Bundle,
+        lineup: Lineup,
         name: str,
         *,
         seed: int | None = None,
@@ -63,6 +62,7 @@ class Node:
         credentials: Path | None = None,
     ) -> None:
         """Loads and warms the stages, on so many `cores` or all. Nothing touches the broker until `start`."""
+        topology, bundle = lineup.fleet.topology, lineup.fleet.bundle
         topology.require_node(name)
         self.name, self._clash, cores = name, clash(), cores or default_threads()
         counts, processes, self._store = Counter[str](), ProcessGroup(), Store(topology.name, name)
@@ -81,11 +81,14 @@ class Node:
             me = Identity(name, secrets.token_hex(4), *workers_and_decoders(topology, name, cores))
             first = ModelAdded(model.loaded, topology, scheduler)
             self.loop = loop = EventLoop(me, first, network, processes, counts, chance, self._gossip_fields)
+            self._deployment = deployment = Deployment(loop, model, cores)
+            if lineup.named:
+                deployment.prepare(lineup, is_online=False)
+                deployment.adopt(lineup)
             self._streams = Streams(loop, self._store.folder)
-            self._outputs = Outputs(loop, self._store.folder, self._state_with_streams)
+            self._outputs = Outputs(loop, self._store.folder, self._streams)
             self._outputs.connect(topology, results_log)
             on_failure.pop_all()
-        self._deployment = deployment = Deployment(loop, model, cores)
         self.experiments = Experiments(name, name in topology.sources, deployment.retune, loop.confirm)
         self._measuring = Measuring(name, network, lambda: deployment.current)
         # Only a node that has a file follows an operator's lasting orders, and reloads.
@@ -111,11 +114,12 @@ class Node:
         name = name or fleet.only_source()
         fleet.require_node(name)
         store = Store(fleet.name, name)
-        own, bundle, standing = starting_point(source, name, store, credentials)
+        lineup, standing = starting_point(source, name, store, credentials)
+        own, bundle = lineup.fleet.topology, lineup.fleet.bundle
         if standing.revision:
             log.info("%s: follows the standing orders: %s.", name, describe(bundle, standing))
         vet(own, bundle)
-        node = cls(own, bundle, name, credentials=credentials)
+        node = cls(lineup, name, credentials=credentials)
         node._reconciler = Reconciler(node.loop, node._deployment, store, source, standing)
         parts = node.loop, node._deployment, node._reconciler, node._streams, node._outputs
         node._reload = FileReload(read, reload or threading.Event(), *parts)
@@ -129,7 +133,7 @@ class Node:
         file = replace(
             file, nodes=file.nodes | {name: keys}, outputs=replace(file.outputs, home_assistant=False, durable=False)
         )
-        return cls(dataclasses.replace(topology, file=file), bundle, name, seed=seed, cores=cores)
+        return cls(Lineup(Fitted(dataclasses.replace(topology, file=file), bundle)), name, seed=seed, cores=cores)
 
     @property
     def bundle(self) -> Bundle:
@@ -205,14 +209,12 @@ class Node:
 
     # What it says of itself
 
-    def _state_with_streams(self) -> State:
-        return replace(self.loop.state(), streams=self._streams.states())
-
     def _gossip_fields(self) -> dict[str, object]:
         fields: dict[str, object] = {"streams": self._streams.states()}
         troubles = {
             "runtime_clash": self._clash,
             "cpu_fall_back": " ".join(self._deployment.current.engines[0].warnings),
+            "snapshot_folder": self._streams.snapshot_problem(),
             **self._outputs.troubles(),
         }
         if self._reconciler and self._reload:

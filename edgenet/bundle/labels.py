@@ -13,6 +13,13 @@ def fold_label(text: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", text)).strip().casefold()
 
 
+def is_among(label: str, wanted: Sequence[str]) -> bool:
+    """`tench` also stands for `tench, Tinca tinca`. With none wanted, every label is."""
+    return not wanted or not {fold_label(label), fold_label(label.partition(",")[0])}.isdisjoint(
+        map(fold_label, wanted)
+    )
+
+
 def plain_number(text: str) -> str:
     """`007` and a spreadsheet's `7.0` are `7`. Any other text stays as it is."""
     return found[1] if len(text) < 100 and (found := _NUMBER.fullmatch(text)) else text

@@ -141,7 +141,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
             least = self.height, self.height
         if self.exactly_as and not isinstance(picture, Frame):
             least = max(least[0], EXACT_SIDE), max(least[1], EXACT_SIDE)
-        with _shown(picture, least) as (image, frame):
+        with shown(picture, least) as (image, frame):
             # Grey is made after resizing where a copy of the picture would be large.
             is_large = image.mode == "RGB" and image.width * image.height > 8 * STRIP_PIXELS
             source = image if image.mode == mode or is_large else image.convert(mode)
@@ -215,7 +215,8 @@ def _neighbours(old: int, new: int, depth: int) -> tuple[NDArray[np.int64], NDAr
 
 
 @contextlib.contextmanager
-def _shown(picture: Picture, least: Size | None) -> Iterator[tuple[Image.Image, Size]]:
+def shown(picture: Picture, least: Size | None) -> Iterator[tuple[Image.Image, Size]]:
+    """Upright, and perhaps scaled down as far as `least`; with its full size."""
     try:
         if isinstance(picture, Frame):
             yield picture.picture(least), picture.size
@@ -223,8 +224,8 @@ def _shown(picture: Picture, least: Size | None) -> Iterator[tuple[Image.Image, 
             given = _from_array(picture) if isinstance(picture, np.ndarray) else picture
             yield as_shown(given, least), upright(given, given.size)
         else:
-            with decoded(picture, least) as shown:
-                yield shown
+            with decoded(picture, least) as opened:
+                yield opened
     except InputError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file.
@@ -233,7 +234,7 @@ def _shown(picture: Picture, least: Size | None) -> Iterator[tuple[Image.Image, 
 
 def open_picture(picture: Picture) -> Image.Image:
     """At its full size, as a viewer shows it: upright, 8 bits deep, and on white where it is transparent."""
-    with _shown(picture, None) as (image, _):
+    with shown(picture, None) as (image, _):
         return image
 
 

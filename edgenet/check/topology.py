@@ -10,6 +10,7 @@ from edgenet.check.explanation import SHOWN, Explanation
 from edgenet.errors import names
 from edgenet.topology.findings import cautions
 from edgenet.topology.fleet import Topology
+from edgenet.topology.stream_models import open_stream_models
 from edgenet.topology.weak_points import WeakPoint, weak_points
 
 
@@ -24,6 +25,8 @@ def explain_topology(topology: Topology, bundle: Bundle, rate: float) -> Explana
         "Deadline": f"{topology.deadline_ms:g} ms" if topology.deadline_ms else "none",
         "Thresholds": names(topology.thresholds, SHOWN) + floor if topology.thresholds else "none: there is one stage",
     }
+    for name, one in open_stream_models(topology).items():
+        facts[f"Model {name}"] = f"{one.bundle.model_id}, stages 0 to {one.bundle.stage_count - 1}; for streams"
     nodes = {}
     holders = [
         {name for name in topology.nodes if stage in topology.stages(name)} for stage in range(1, topology.stage_count)

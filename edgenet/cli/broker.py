@@ -43,6 +43,10 @@ def init(
         list[str] | None, Option(metavar="NAME", help="Add one who sends inputs, and reads results.")
     ] = None,
     operator: Annotated[list[str] | None, Option(metavar="NAME", help="Add one who may also watch and steer.")] = None,
+    pictures: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Let this client or operator read snapshots and previews.")
+    ] = None,
+    no_pictures: Annotated[list[str] | None, Option(metavar="NAME", help="Take that right away again.")] = None,
     revoke: Annotated[list[str] | None, Option(metavar="NAME", help="Shut this identity out.")] = None,
     renew: Annotated[
         list[str] | None, Option(metavar="NAME", help="Give it a new key, and revoke its old one.")
@@ -59,11 +63,12 @@ def init(
     fleet, members = parties_of(topology, settings or [])
     named = {"client": client or [], "operator": operator or []}
     parties = [(name, role) for role, names in named.items() for name in names]
-    outcome = Setup(out).write(fleet, members, parties, revoke or [], renew or [], at)
+    rights = dict.fromkeys(pictures or [], True) | dict.fromkeys(no_pictures or [], False)
+    outcome = Setup(out).write(fleet, members, parties, revoke or [], renew or [], at, rights)
     if as_json:
         print_json(outcome)
         return
-    facts = {"Added": outcome.added, "Kept": outcome.kept, "Shut out": outcome.revoked}
+    facts = {"Added": outcome.added, "Kept": outcome.kept, "Shut out": outcome.revoked, "See pictures": outcome.viewers}
     steps = {f"Broker {address}": f"mosquitto -c {shlex.quote(path)}" for address, path in outcome.brokers.items()}
     steps["Each party"] = f"gets its own folder of {out / 'identities'}, for --credentials"
     if outcome.kept or outcome.revoked:

@@ -50,6 +50,10 @@ def push(
     topology: o.TopologyName,
     bundle: Annotated[str | None, Argument(metavar="[BUNDLE]", help="Default: the topology's model.")] = None,
     node: Annotated[list[str] | None, Option(metavar="NAME", help="Only this node. May be repeated.")] = None,
+    replaced: Annotated[
+        str | None,
+        Option("--replace", metavar="MODEL", help="A stream's model, as the file names it, and not the fleet's."),
+    ] = None,
     rollback: Annotated[bool, Option("--rollback", help="Return to the models before the last push.")] = False,
     settings: o.Settings = None,
     credentials: o.Credentials = None,
@@ -60,7 +64,14 @@ def push(
     from rich.progress import Progress
 
     from edgenet.bundle.manifest import open_bundle
-    from edgenet.ops.changes import as_pushed, require_whole_models, rolled_back, threshold_caution, with_model
+    from edgenet.ops.changes import (
+        as_pushed,
+        require_whole_models,
+        rolled_back,
+        stream_model_named,
+        threshold_caution,
+        with_model,
+    )
     from edgenet.ops.rollout import Rollout
     from edgenet.topology.load import read_topology
     from edgenet.wire.merging import MODEL
@@ -69,14 +80,17 @@ def push(
     source, nodes = read_topology(topology, settings or []), node or []
     fleet = source.without_model()
     if rollback:
-        if bundle or nodes:
-            raise InputError("--rollback undoes the last push as a whole, so it takes no bundle and no --node.")
+        if bundle or nodes or replaced:
+            raise InputError("--rollback undoes the last push as a whole, so it takes no bundle, --node or --replace.")
         with Rollout(fleet) as rollout:
             _show(fleet.name, rollout.change(rolled_back(rollout.standing), [MODEL]), as_json)
         return
     for name in nodes:
         fleet.require_node(name)
-    opened = open_bundle(bundle) if bundle else source.open_model()
+    if replaced and nodes:
+        raise InputError("--replace changes a stream's model on every node, so it takes no --node.")
+    named = stream_model_named(fleet, replaced) if replaced else ""
+    opened = open_bundle(bundle) if bundle else open_bundle(named, fleet.folder) if named else source.open_model()
     pushed, console = as_pushed(opened), Console(stderr=True)
     with Rollout(fleet) as rollout:
         if away := [name for name in nodes if name not in rollout.online]:
@@ -92,9 +106,11 @@ def push(
                     is_loading = done >= pushed.size and not replies[name].phase
                     bars.update(tasks[name], completed=done, description=f"{name}{', warming up' * is_loading}")
 
-            outcome = rollout.change(with_model(rollout.standing, pushed, nodes), [MODEL], (pushed, opened), progress)
+            outcome = rollout.change(
+                with_model(rollout.standing, pushed, nodes, named), [MODEL], (pushed, opened), progress
+            )
         _show(fleet.name, outcome, as_json)
-    if caution := threshold_caution(fleet, outcome.standing, opened):
+    if not named and (caution := threshold_caution(fleet, outcome.standing, opened)):
         logging.getLogger("edgenet").warning("%s", caution)
 
 
@@ -109,5 +125,6 @@ def _show(fleet: str, outcome: "Outcome", as_json: bool) -> None:
         node: f"confirms; model {model}, {'pushed' if standing.models.of(node) else 'from its file'}"
         for node, model in outcome.confirmed.items()
     }
+    facts |= {f"Model {name}": f"{one.model}, pushed" for name, one in standing.models.named.items()}
     facts |= dict.fromkeys(outcome.away, "has not confirmed; it follows once it is online and able")
     print_facts(f"{fleet}: {', '.join(standing.settings) or 'the policy of its file'}", facts)

@@ -1,4 +1,5 @@
 import contextlib
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -11,21 +12,26 @@ def dashboard(
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 for every network.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8642,
     allow_anonymous: Annotated[
-        bool, Option("--allow-anonymous", help="Needed beyond loopback: anyone there can read the results.")
+        bool, Option("--allow-anonymous", help="Beyond loopback with no login: anyone there reads the results.")
     ] = False,
+    login_file: Annotated[
+        Path | None, Option(metavar="FILE", help="It holds user:password, which the browser then asks for.")
+    ] = None,
     settings: o.Settings = None,
     credentials: o.Credentials = None,
 ) -> None:
     """Serve a web page that follows a running fleet."""
-    from edgenet.ops.dashboard import Dashboard
+    from edgenet.ops.dashboard import Dashboard, read_login
     from edgenet.ops.view import FleetView
     from edgenet.topology.load import read_topology
 
-    view = FleetView(read_topology(topology, settings or []).without_model())
+    login = read_login(login_file) if login_file else None
+    # Pictures are never for anyone who happens to reach the port.
+    view = FleetView(read_topology(topology, settings or []).without_model(), bool(login) or not allow_anonymous)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        Dashboard(view.snapshot, host, port, allow_anonymous) as page,
-        view.operator,
+        Dashboard(view, host, port, allow_anonymous, login) as page,
+        view,
     ):
         print(f"The dashboard is at {page.url}", flush=True)
         page.serve_forever()

@@ -1,4 +1,12 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
 from edgenet.cli import options as o
+from edgenet.cli.output import print_facts, print_json
+from edgenet.errors import InputError
 
 
 def simulate(
@@ -16,11 +24,44 @@ def simulate(
     credentials: o.Credentials = None,
     as_json: o.Json = False,
     annotations: o.Annotations = None,
+    streams: Annotated[
+        bool, Option("--streams", help="Play the topology's streams in place of a feed, each through its own model.")
+    ] = False,
 ) -> None:
     """As `run`, on a fake clock. It drives the agents' own core, with answers recorded from the real model."""
+    if streams:
+        if inputs or rate or trace or sweep or annotations or repeat > 1:
+            raise InputError("--streams takes no feed and no sweep. Only --count, --seed and --out apply.")
+        _play_streams(topology, settings or [], count, seed, out, as_json)
+        return
     from edgenet.cli.runs import play_all
     from edgenet.lab.simulator.simulation import Simulation
 
     feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
     options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)
     play_all(lambda bundle, recorder, _: Simulation(bundle, recorder).run(), *options)
+
+
+def _play_streams(
+    name: str, settings: list[str], count: int | None, seed: int, out: Path | None, as_json: bool
+) -> None:
+    from edgenet.files import make_results_folder, write_json
+    from edgenet.lab.simulator.streams import StreamSimulation
+    from edgenet.topology.load import load_topology
+
+    if out:
+        make_results_folder(out)
+    report = StreamSimulation(*load_topology(name, settings), count, seed).run()
+    if out:
+        write_json(out / "streams.json", report)
+    for text in dict.fromkeys(report.warnings):
+        logging.getLogger("edgenet").warning("%s", text)
+    facts = {}
+    for one in report.streams:
+        outcomes = ", ".join(
+            f"{amount} {status}" for status, amount in (one.statuses | {"skipped": one.skipped}).items()
+        )
+        places = ", ".join(f"{node} {amount}" for node, amount in one.stages_run.items())
+        latency = "" if one.median_latency_ms is None else f"; median {one.median_latency_ms:g} ms; stages on {places}"
+        facts[f"{one.stream} on {one.node}"] = f"{one.frames} frames: {outcomes}{latency}; {one.events} events"
+    print_json(report) if as_json else print_facts(f"{name}, simulated:", facts)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # For --once: long enough to hear every node, and a whole second of results.
 LISTEN_S = 2.5
-_COLOURS = {"online": "green", "draining": "yellow", "ailing": "red", "offline": "red"}
+_COLOURS = {"online": "green", "draining": "yellow", "ailing": "red", "offline": "red", "unknown": "dim"}
 
 
 def top(
@@ -32,7 +32,7 @@ def top(
     from edgenet.topology.load import read_topology
 
     view, console = FleetView(read_topology(topology, settings or []).without_model()), Console()
-    with contextlib.suppress(KeyboardInterrupt), view.operator:
+    with contextlib.suppress(KeyboardInterrupt), view:
         if once or as_json or not console.is_terminal:
             time.sleep(LISTEN_S)
             view.operator.find_nodes()

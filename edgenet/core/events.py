@@ -82,6 +82,8 @@ class InputArrived(Struct, frozen=True):
     stream: str = ""
     # A live frame waits for room only until its stream has a newer one.
     is_live: bool = False
+    # A name from `ModelSwitched`. Empty for the fleet's model.
+    model: str = ""
 
     @property
     def size(self) -> int:
@@ -129,6 +131,8 @@ class ModelSwitched(Struct, frozen=True):
     """New inputs go to this model. A request that is under way keeps the model that it started on."""
 
     model: str
+    # By name, the models that streams have in its place. None of these is retired.
+    named: Mapping[str, str] = {}
 
 
 class ModelRetired(Struct, frozen=True):

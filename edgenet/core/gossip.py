@@ -30,7 +30,7 @@ class Gossip:
 
     def publish(self, now_ms: float) -> None:
         self._sequence += 1
-        emit, problem = self._context.emit, too_slow(self._context, self._models.current)
+        emit, problem = self._context.emit, self._too_slow()
         if problem and not self._was_too_slow:
             emit(Tell(problem, warning=True))
         self._was_too_slow = bool(problem)
@@ -40,6 +40,9 @@ class Gossip:
         for model in self._models:
             emit(Publish("state", "", messages.pack_state(self.state(model, now_ms))))
 
+    def _too_slow(self) -> str:
+        return next(filter(None, (too_slow(self._context, model) for model in self._models.taking)), "")
+
     def is_ailing(self, model: Model, now_ms: float) -> bool:
         return model.breaker.is_open(now_ms) or self._context.workers.are_stuck(model.id, now_ms)
 
@@ -48,6 +51,7 @@ class Gossip:
         me, loaded, topology, interval_ms = context.me, model.loaded, model.topology, model.adaptation.interval_ms
         links = [peer for peer in context.peers if peer.round_trips][:MAX_LINKS]
         sizes = [cost.size for costs in loaded.codecs[1:2] for cost in costs.values()]
+        thresholds = tuple(round(one, 4) for one in model.dispatcher.thresholds)
         state = State(
             boot=me.boot,
             sequence=self._sequence,
@@ -79,12 +83,13 @@ class Gossip:
             link_ms={peer.name: round(peer.link_ms, 3) for peer in links},
             hops_ms=context.peers.hops_ms(model.id, min(sizes)) if sizes else {},
             sent={peer.name: (peer.sent_tokens, peer.sent_bytes) for peer in links if peer.sent_tokens},
-            threshold=round(model.dispatcher.threshold, 4),
+            threshold=max(thresholds, default=1.0),
+            thresholds=thresholds,
             interval_ms=round(interval_ms, 3) if interval_ms and me.node in topology.sources else None,
             agreement=model.audits.agreement.measured if model.audits else None,
             vitals=self._told.vitals,
             counts={name: count for name, count in context.counts.items() if count},
             **self._told.fields,  # type: ignore[arg-type]
         )
-        problem = too_slow(context, model)
+        problem = self._too_slow()
         return replace(state, troubles=state.troubles | {"too_slow": problem}) if problem else state

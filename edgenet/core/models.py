@@ -1,4 +1,4 @@
-"""The models that a node runs, each under its own policy. One takes the node's inputs; the others only serve peers."""
+"""The models that a node runs, each under its own policy. An input goes to the fleet's, or to the one that it names."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -62,8 +62,9 @@ class Models:
         self._context = context
         self._by_id: dict[str, Model] = {}
         self.get = self._by_id.get
+        self._named: dict[str, Model] = {}
         self.add(first)
-        self.switch(first.loaded.id)
+        self.switch(ev.ModelSwitched(first.loaded.id))
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self._by_id.values())
@@ -83,18 +84,32 @@ class Models:
 
     def tune(self, change: ev.PolicyChanged) -> None:
         self[change.loaded.id].tune(change)
-        self.switch(self.current.id)
+        self._share()
 
-    def switch(self, id: str) -> None:
-        """What the models share follows the policy of the one that takes the inputs."""
-        self.current = model = self[id]
-        model.retired_ms, model.is_draining = math.inf, False
-        context, rules = self._context, model.topology.policy.queue
+    def of(self, arrival: ev.InputArrived) -> Model:
+        return self._named.get(arrival.model, self.current)
+
+    def switch(self, switched: ev.ModelSwitched) -> None:
+        self.current, self._named = self[switched.model], {name: self[id] for name, id in switched.named.items()}
+        own = self.current.topology.stream_models(self._context.me.node)
+        # Those that this node's own inputs go to.
+        self.taking = [self.current, *(model for name, model in self._named.items() if name in own)]
+        for model in (self.current, *self._named.values()):
+            model.retired_ms, model.is_draining = math.inf, False
+        self._share()
+
+    def _share(self) -> None:
+        """What the models share follows the policy of the fleet's."""
+        context, rules = self._context, self.current.topology.policy.queue
         context.inputs.size, context.outputs.size = rules.input_queue_size, rules.output_queue_size
-        context.peers.prefer(id)
+        context.peers.prefer(self.current.id)
 
     def retire(self, id: str, now_ms: float) -> None:
-        if (model := self.get(id)) and model is not self.current and model.retired_ms == math.inf:
+        if (
+            (model := self.get(id))
+            and model not in (self.current, *self._named.values())
+            and model.retired_ms == math.inf
+        ):
             model.retired_ms = model.busy_ms = now_ms
 
     def sweep(self, with_requests: set[Model], on_unload: Callable[[str], None], now_ms: float) -> bool:

@@ -10,7 +10,7 @@ from edgenet.core.execution.assignment import Assignment
 from edgenet.core.execution.pipeline import Pipeline
 from edgenet.core.gossip import Gossip
 from edgenet.core.identity import Identity
-from edgenet.core.models import Models
+from edgenet.core.models import Model, Models
 from edgenet.core.peers.exchange import Exchange, TokenRead
 from edgenet.core.peers.outbox import Outbox
 from edgenet.core.requests.attempts import Attempts
@@ -50,7 +50,7 @@ class Core:
         # First, so that no answer counts as on time because the timer was late.
         self.requests.expire(now_ms)
         if isinstance(event, ev.InputArrived):
-            if self._intake.admits(event, self._obstacle(now_ms), now_ms):
+            if self._intake.admits(event, self._obstacle(self.models.of(event), now_ms), now_ms):
                 self._pipeline.on_input(event, now_ms)
         elif not self._stopped and self._on_event(event, now_ms):
             self._gossip.publish(now_ms)
@@ -92,8 +92,8 @@ class Core:
                 self.models.add(event)
             case ev.PolicyChanged():
                 self.models.tune(event)
-            case ev.ModelSwitched(model):
-                self.models.switch(model)
+            case ev.ModelSwitched():
+                self.models.switch(event)
             case ev.ModelRetired(model):
                 self.models.retire(model, now_ms)
                 return False
@@ -156,8 +156,8 @@ class Core:
 
     # Inputs
 
-    def _obstacle(self, now_ms: float) -> Reason | None:
-        model, requests = self.models.current, self.requests
+    def _obstacle(self, model: Model, now_ms: float) -> Reason | None:
+        requests = self.requests
         if now_ms < model.adaptation.next_input_ms:
             return Reason.PACED
         most_open = self.inputs.size + self.outputs.size + MAX_AWAY
@@ -165,9 +165,8 @@ class Core:
         return Reason.QUEUE_FULL if model.dispatcher.is_full or self._attempts.returned or is_over_limit else None
 
     def _can_take(self, first: ev.InputArrived, now_ms: float) -> bool:
-        if self._obstacle(now_ms):
+        if self._obstacle(model := self.models.of(first), now_ms):
             return False
-        model = self.models.current
         job = self._pipeline.first_job(first, 0, (first.scheduled_ms or now_ms) + model.life_ms)
         is_behind = self.requests.next_expiry_ms - now_ms <= model.life_ms / 5
         return model.dispatcher.has_room(job, len(self.requests), bool(self._intake.frames), is_behind, now_ms)
@@ -190,8 +189,8 @@ class Core:
         due_ms = min(self._sweep_ms, self.requests.next_expiry_ms)
         for model in self.models:
             due_ms = min(due_ms, model.adaptation.due_ms)
-        if first and now_ms < current.adaptation.next_input_ms:
-            due_ms = min(due_ms, current.adaptation.next_input_ms)
+        if first and now_ms < (paced_ms := self.models.of(first).adaptation.next_input_ms):
+            due_ms = min(due_ms, paced_ms)
         if due_ms < self._timer_ms:
             self._timer_ms = due_ms
             self._context.emit(ev.SetTimer(due_ms))

@@ -8,7 +8,7 @@ from edgenet.bundle.manifest import MANIFEST, Bundle, sha256_of
 from edgenet.errors import InputError, names, suggest
 from edgenet.tomlfile import key_of
 from edgenet.topology.fleet import Topology
-from edgenet.topology.schema import Policy, TopologyFile
+from edgenet.topology.schema import Policy, TopologyFile, model_name
 from edgenet.wire.merging import MODEL
 from edgenet.wire.messages import State
 from edgenet.wire.orders import DesiredState, Models, Pushed
@@ -61,13 +61,25 @@ def as_pushed(bundle: Bundle) -> Pushed:
     return Pushed(digest=sha256_of(bundle.folder / MANIFEST), model=bundle.model_id, size=size)
 
 
-def with_model(standing: DesiredState, pushed: Pushed, nodes: Sequence[str]) -> DesiredState:
-    """Pushes of one bundle to ever more nodes count as one, so that a roll-back takes it from them all."""
+def with_model(standing: DesiredState, pushed: Pushed, nodes: Sequence[str], name: str = "") -> DesiredState:
+    """`name` is that of a stream's model. Pushes of one bundle in a row count as one, for a roll-back."""
     before = standing.models
-    models = replace(before, nodes=before.nodes | dict.fromkeys(nodes, pushed)) if nodes else Models(fleet=pushed)
+    if name:
+        models = replace(before, named=before.named | {name: pushed})
+    elif nodes:
+        models = replace(before, nodes=before.nodes | dict.fromkeys(nodes, pushed))
+    else:
+        models = replace(before, fleet=pushed, nodes={})
     if standing.previous and pushed.digest in before.digests - standing.previous.digests:
         return replace(standing, models=models)
     return _with_models(standing, models)
+
+
+def stream_model_named(topology: Topology, text: str) -> str:
+    known = topology.stream_models()
+    if (name := model_name(text)) not in known:
+        raise InputError(f"--replace {text}: no stream in {topology.title} names that model. {suggest(name, known)}")
+    return name
 
 
 def threshold_caution(topology: Topology, standing: DesiredState, bundle: Bundle) -> str | None:

@@ -19,6 +19,7 @@ from edgenet.release import VERSION
 from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
 from edgenet.topology.load import TopologySource
 from edgenet.topology.schema import Stream
+from edgenet.topology.stream_models import open_stream_models
 from edgenet.topology.streams import kind_of
 from edgenet.transport.client.connection import try_all
 from edgenet.wire.messages import ENDED, State
@@ -40,6 +41,7 @@ _REMEDIES = {
     "orders_not_followed": "Mend that and send the agent SIGHUP, or undo the change with `edgenet set --reset`.",
     "file_refused": "Correct the node's topology file and send the agent SIGHUP, or restart it.",
     "results_log": "Check that its disk is mounted, writable and not full, or correct results_log.",
+    "snapshot_folder": "Check that its disk is mounted, writable and not full, or correct snapshot_folder.",
     "results_store": "Bring a broker back, and check that the disk under XDG_STATE_HOME is writable and not full.",
     "change_overridden": "Say which is to hold: run `edgenet set` or `edgenet model push` for that key again.",
     "too_slow": "Give it longer with `edgenet set TOPOLOGY policy.deadline_ms=...`, or push a quicker model.",
@@ -73,9 +75,9 @@ def diagnose(source: TopologySource, node: str | None) -> Diagnosis:
     for broker in topology.brokers:
         findings += check_broker(broker, operator.topics, party, operator.login)
     if node and not operator.standing.models.of(node):
-        findings += _check_model(source)
+        findings += _check_model(source, None if operator.standing.models.named else node)
     if online or not any(one.kind in ("broker_refuses", "broker_unreachable") for one in findings):
-        findings += [*_check_presence(topology, online, operator.strangers), *_check_sameness(topology, online)]
+        findings += [*_check_presence(topology, online, set(operator.strangers)), *_check_sameness(topology, online)]
     if not all(map(operator.has_orders_of, online.values())):
         problem = (
             "The brokers have lost some of the standing orders, so a node that is new or was away does not get them."
@@ -107,9 +109,12 @@ def _check_machine(topology: Topology, node: str | None) -> Iterator[Finding]:
         yield Finding("cpu_fall_back", HERE, f"This build of ONNX Runtime has no {wanted}.", _GPU)
 
 
-def _check_model(source: TopologySource) -> Iterator[Finding]:
+def _check_model(source: TopologySource, node: str | None) -> Iterator[Finding]:
+    """With a `node`, the models of its streams too."""
     try:
-        source.fitted(source.open_model().manifest)
+        topology = source.fitted(source.open_model().manifest)
+        if node:
+            open_stream_models(topology, node)
     except EdgenetError as error:
         yield Finding("cannot_start", HERE, str(error), "Correct that, or send a bundle with `edgenet model push`.")
 

@@ -37,8 +37,8 @@ class Operator:
         # The last that each node has said, and when. One that has signed off has no time.
         self.states: dict[str, State] = {}
         self.heard_ms: dict[str, float] = {}
-        # Nodes that gossip in this fleet, and are not in the file.
-        self.strangers: set[str] = set()
+        # Nodes that gossip in this fleet, and are not in the file; and when each last did.
+        self.strangers: dict[str, float] = {}
         self.standing = DesiredState()
         kinds: list[tuple[TopicKind, str]] = [("state", ""), ("status", ""), *listens_to]
         filters = [self.topics.of(OPERATOR, "standing"), *(self.topics.of("+", kind, rest) for kind, rest in kinds)]
@@ -88,8 +88,8 @@ class Operator:
             elif is_retained:
                 return
             elif node not in self.topology.file.nodes:
-                if kind == "state" and len(self.strangers) < MAX_STRANGERS:
-                    self.strangers.add(node[:64])
+                if kind == "state" and (node[:64] in self.strangers or len(self.strangers) < MAX_STRANGERS):
+                    self.strangers[node[:64]] = now_ms()
             else:
                 if kind == "state" and not (state := unpack_state(payload)).spare:
                     self.states[node], self.heard_ms[node] = state, now_ms()

@@ -143,6 +143,10 @@ class Rollout:
                 f"The bundle has format {lent[1].manifest.format}, which release 0.1.0 cannot read. "
                 f"Upgrade edgenet on {names(behind)}.\nNothing has changed."
             )
+        if behind and wanted.models.named != self.standing.models.named:
+            raise Refused(
+                f"Release 0.1.0 knows no stream's model. Upgrade edgenet on {names(behind)}.\nNothing has changed."
+            )
         # The clock only decides between two changes to one key that did not know of each other.
         standing = amended(self.standing, wanted, keys, self._id, max(self.standing.revision + 1, int(time.time())))
         proposal, self._lent = Proposal(id=self._id, standing=standing, lends=bool(lent)), lent

@@ -1,26 +1,36 @@
 """A fleet at this moment and over the last minute, from its gossip and its results: what `dashboard` and `top` show."""
 
 import contextlib
+import math
 import random
+import threading
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from statistics import fmean
+from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
 from edgenet.bundle.manifest import MAX_STAGES
 from edgenet.clock import now_ms
+from edgenet.core.peers.table import silence_ms
 from edgenet.ops.operator import Operator
+from edgenet.ops.scenes import EventView, SceneBoard, SceneView
 from edgenet.topology.fleet import Topology
-from edgenet.wire.messages import State, StreamState
+from edgenet.transport.client.connection import Connection
+from edgenet.wire.messages import ENDED, State, StreamState
 from edgenet.wire.results import ANSWERED, Reason, Result
 from edgenet.wire.topics import Address
 
 WINDOW_S = 60
-RATE_MS = 3000.0
-RECENT, MAX_LATENCIES, MAX_IDS, MAX_TEXT = 12, 200, 20_000, 200
+RATE_MS, STRANGER_MS = 3000.0, 10_000.0
+RECENT, MAX_LATENCIES, MAX_IDS, MAX_TEXT, MAX_OBJECTS = 200, 200, 20_000, 1000, 20
+# How often the brokers are probed, and the sources counted; and the silence after which a broker is taken for hung.
+LOOK_S, HUNG_MS = 0.25, 2000.0
 
 
 class StreamView(Struct):
@@ -33,7 +43,7 @@ class StreamView(Struct):
 class NodeView(Struct):
     name: str
     role: str
-    # online, draining, ailing or offline.
+    # online, draining, ailing or offline; or unknown, while no broker answers.
     status: str
     stages_per_s: float = 0
     streams: list[StreamView] = []
@@ -54,6 +64,11 @@ class Figures(Struct):
     p99_ms: float | None
 
 
+class RecentResult(Result, frozen=True, kw_only=True):
+    # By this machine's clock, in ISO 8601.
+    heard_time: str
+
+
 class Snapshot(Struct):
     fleet: str
     shape: str
@@ -68,7 +83,15 @@ class Snapshot(Struct):
     seconds: list[Figures]
     exits: list[int]
     reasons: dict[str, int]
-    recent: list[Result]
+    recent: list[RecentResult]
+    # Those that were not ok, which a busy stream would soon push out of the above.
+    recent_not_ok: list[RecentResult]
+    # The share of the last minute for which the sources and their streams were up. One that is down gives no results.
+    source_uptime: float | None
+    # Nodes that gossip in this fleet, and are not in the file.
+    strangers: list[str]
+    scenes: list[SceneView]
+    events: list[EventView]
 
 
 @dataclass
@@ -85,13 +108,42 @@ class _Second:
 
 
 class FleetView:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, with_pictures: bool = False) -> None:
         self.operator = Operator(topology, [("results", "")], self._hear)
+        self.board = SceneBoard(self.operator, with_pictures)
         self._started_ms = now_ms()
         self._readings: dict[str, deque[tuple[float, State]]] = {node: deque() for node in topology.nodes}
         self._seconds: dict[int, _Second] = {}
         self._ids: OrderedDict[int, None] = OrderedDict()
-        self._recent: deque[Result] = deque(maxlen=RECENT)
+        self._recent, self._not_ok = deque[RecentResult](maxlen=RECENT), deque[RecentResult](maxlen=RECENT)
+        self._uptimes: deque[float] = deque(maxlen=int(WINDOW_S / LOOK_S))
+        self._stopped = threading.Event()
+
+    def __enter__(self) -> "FleetView":
+        self.operator.__enter__()
+        for connection in self.board.connections:
+            connection.start()
+        threading.Thread(target=self._keep_looking, name="view", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        for connection in self.board.connections:
+            connection.close()
+        self.operator.__exit__()
+
+    def _keep_looking(self) -> None:
+        topology = self.operator.topology
+        heard_by_ms = now_ms() + 1.5 * silence_ms(topology.policy.gossip_ms)
+        while True:
+            for connection in self.operator.connections:
+                connection.probe()
+            if self._stopped.wait(LOOK_S):
+                return
+            if topology.sources and now_ms() > heard_by_ms:
+                with self.operator.changed:
+                    online = self.operator.online()
+                    self._uptimes.append(fmean(_share_up(online.get(name)) for name in topology.sources))
 
     def _hear(self, address: Address, payload: bytes, _broker: int) -> None:
         if address.kind == "state" and (state := self.operator.states.get(address.node)):
@@ -104,9 +156,9 @@ class FleetView:
                 readings.popleft()
         elif address.kind == "results":
             with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                self._add(msgspec.json.decode(payload, type=Result))
+                self._add(address.node, msgspec.json.decode(payload, type=Result))
 
-    def _add(self, result: Result) -> None:
+    def _add(self, node: str, result: Result) -> None:
         if hash(result.id) in self._ids:  # Each broker gives a copy.
             return
         self._ids[hash(result.id)] = None
@@ -126,7 +178,15 @@ class FleetView:
                 second.latencies.append(result.latency_ms)
             elif (place := random.randrange(second.answers)) < MAX_LATENCIES:
                 second.latencies[place] = result.latency_ms
-        self._recent.appendleft(replace(result, input=result.input[:MAX_TEXT], outputs=None))
+        self.board.add_result(node, result)
+        fields: dict[str, Any] = asdict(result) | {"input": result.input[:MAX_TEXT], "outputs": None}
+        fields |= {
+            "detail": result.detail and result.detail[:MAX_TEXT],
+            "objects": result.objects and result.objects[:MAX_OBJECTS],
+        }
+        kept = RecentResult(**fields, heard_time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"))
+        for recent in (self._recent, self._not_ok)[: 1 + (result.status != "ok")]:
+            recent.appendleft(kept)
 
     def snapshot(self) -> Snapshot:
         operator, topology = self.operator, self.operator.topology
@@ -136,12 +196,13 @@ class FleetView:
             whole = seconds[-max(1, min(3, now_s - int(self._started_ms // 1000) - 1)) :]
             exits = sum((second.exits for second in seconds), Counter[int]())
             stages = max((len(state.stage_ms) for state in online.values()), default=0)
+            nodes = [self._node(name, online.get(name)) for name in topology.nodes]
             return Snapshot(
                 fleet=topology.name,
                 shape=topology.file.shape,
-                brokers={str(one.broker): "" if one.up else one.problem or "no answer" for one in operator.connections},
+                brokers={str(one.broker): _problem(one) for one in operator.connections},
                 settings=operator.standing.settings,
-                nodes=[self._node(name, online.get(name)) for name in topology.nodes],
+                nodes=nodes,
                 links=[one for name in online for one in self._links(name, online)],
                 answers_per_s=round(sum(second.answers for second in whole) / len(whole), 1),
                 minute=_figures(seconds),
@@ -149,6 +210,11 @@ class FleetView:
                 exits=[exits[exit] for exit in range(max(min(stages, MAX_STAGES), 1 + max(exits, default=-1)))],
                 reasons=dict(sum((second.reasons for second in seconds), Counter[str]()).most_common()),
                 recent=list(self._recent),
+                recent_not_ok=list(self._not_ok),
+                source_uptime=round(fmean(self._uptimes), 4) if self._uptimes else None,
+                strangers=sorted(name for name, at_ms in operator.strangers.items() if now_ms() - at_ms < STRANGER_MS),
+                scenes=self.board.scenes({one.name: one.status for one in nodes}, online),
+                events=self.board.events(),
             )
 
     def _rate(self, node: str, total: Callable[[State], int]) -> float:
@@ -157,10 +223,17 @@ class FleetView:
         (first_ms, first), (last_ms, last) = readings[0], readings[-1]
         return round(1000 * max(0, total(last) - total(first)) / (last_ms - first_ms), 1)
 
+    def _has_gone(self, name: str) -> bool:
+        """Its silence shows that only if a broker has answered since."""
+        operator, since_ms = self.operator, -math.inf
+        if name in operator.heard_ms:
+            since_ms = operator.heard_ms[name] + silence_ms(operator.states[name].gossip_ms) / 2
+        return any(not _problem(one) and one.alive_ms > since_ms for one in operator.connections)
+
     def _node(self, name: str, state: State | None) -> NodeView:
         role = self.operator.topology.file.nodes[name].role
         if state is None:
-            return NodeView(name, role, "offline")
+            return NodeView(name, role, "offline" if self._has_gone(name) else "unknown")
 
         def stream(key: str) -> StreamView:
             frames = self._rate(name, lambda one: one.streams.get(key, StreamState()).frames)
@@ -178,6 +251,17 @@ class FleetView:
             return LinkView(name, peer, tokens, size, online[name].link_ms[peer])
 
         return [to(peer) for peer in online[name].link_ms if peer in online]
+
+
+def _problem(connection: Connection) -> str:
+    if not connection.up:
+        return connection.problem or "no answer"
+    return "it has stopped answering" if now_ms() - HUNG_MS > connection.alive_ms > -math.inf else ""
+
+
+def _share_up(source: State | None) -> float:
+    streams = [not one.problem for one in source.streams.values() if one.problem != ENDED] if source else [False]
+    return fmean(streams or [True])
 
 
 def _figures(seconds: Sequence[_Second]) -> Figures:

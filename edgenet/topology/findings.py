@@ -10,6 +10,7 @@ from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.fleet import Topology
 from edgenet.topology.listening import metrics_mistakes
 from edgenet.topology.schema import MAX_NODES, NAME_PATTERN, NAME_RULE
+from edgenet.topology.stream_models import MAX_MODELS, fit_mistakes
 from edgenet.topology.streams import stream_mistakes
 
 MAX_BROKERS = 8
@@ -29,6 +30,7 @@ def mistakes(topology: Topology) -> list[str]:
 
 def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
     policy = topology.policy
+    yield from fit_mistakes(topology, "", manifest)
     if policy.codec.startswith("bottleneck") and not any(stage.bottlenecks for stage in manifest.stages):
         yield f'the codec is "{policy.codec}", but the model has none. Build it with --bottleneck.'
     if policy.min_agreement:
@@ -106,6 +108,8 @@ def _nodes(topology: Topology) -> Iterator[str]:
 
 
 def _surroundings(topology: Topology) -> Iterator[str]:
+    if (count := len(topology.stream_models())) > MAX_MODELS:
+        yield f"its streams name {count} models, but the limit is {MAX_MODELS}."
     for name, node in topology.file.nodes.items():
         yield from (f"nodes.{name}.{text}" for text in (*stream_mistakes(node), *metrics_mistakes(node)))
 

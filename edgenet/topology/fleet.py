@@ -158,6 +158,11 @@ class Topology:
     def stages(self, node: str) -> frozenset[int]:
         return frozenset(self.file.nodes[node].stages or range(self.stage_count))
 
+    def stream_models(self, node: str | None = None) -> list[str]:
+        """The names of the bundles that the streams of that node, or of any, have in place of the fleet's."""
+        nodes = [self.file.nodes[node]] if node else self.file.nodes.values()
+        return list(dict.fromkeys(name for keys in nodes for one in keys.streams.values() for name in one.models))
+
     def may_leave(self, stage: int) -> bool:
         """Whether a token for this stage may cross a link."""
         return self.policy.share_inputs or not (stage == 0 or stage in self.picture_stages)

@@ -1,5 +1,6 @@
 """Every key of the topology file, with its type, range and default. docs/topology.md says what each means."""
 
+import posixpath
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, field, structs
@@ -16,6 +17,9 @@ Factor = Annotated[float, Meta(ge=0, le=0.99)]
 Length = Annotated[int, Meta(ge=1, le=10_000)]
 Duration = Annotated[float, Meta(ge=0, le=3_600_000)]
 Period = Annotated[float, Meta(ge=0.01, le=3_600_000)]
+Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+Point = Annotated[tuple[Fraction, Fraction], Meta(description="a point such as [0.1, 0.5], in shares of the frame")]
+BundlePath = Annotated[str, Meta(max_length=256, description="a bundle's folder, in at most 256 characters")]
 
 Provider = Literal["tensorrt", "cuda", "cpu"]
 Codec = Literal["auto", "raw", "uint8", "bottleneck", "bottleneck_small"]
@@ -77,6 +81,25 @@ class Emulate(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.link_mbit or 0, self.link_delay_ms or 0, self.loss or 0
 
 
+class Crops(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    model: BundlePath
+    labels: list[str] = []
+    min_score: Fraction = 0.5
+
+
+class Events(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    labels: list[str] = []
+    min_score: Fraction = 0.5
+    min_stay_s: Seconds | None = None
+    max_gap_s: Seconds = 3
+    zones: dict[str, list[Point]] = {}
+    required_zones: list[str] = []
+    crops: Crops | None = None
+    snapshots: bool = False
+    snapshot_folder: str = ""
+    snapshot_folder_mb: Annotated[float, Meta(ge=1, le=1_000_000)] = 500
+
+
 class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
     url: str = ""
     topic: str = ""
@@ -85,6 +108,26 @@ class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
     live: bool | None = None
     loop: bool = False
     options: dict[str, str | int | float] = {}
+    model: BundlePath = ""
+    events: Events | bool = False
+    preview: bool = False
+
+    @property
+    def event_keys(self) -> Events | None:
+        return self.events if isinstance(self.events, Events) else Events() if self.events else None
+
+    @property
+    def crop_keys(self) -> Crops | None:
+        return self.event_keys.crops if self.event_keys else None
+
+    @property
+    def models(self) -> list[str]:
+        """Those of its own, by the names that orders and gossip know them under."""
+        return [model_name(one) for one in (self.model, self.crop_keys.model if self.crop_keys else "") if one]
+
+
+def model_name(path: str) -> str:
+    return posixpath.normpath(path) if path else ""
 
 
 class OutputKeys(Struct, frozen=True, kw_only=True):

@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from typing import Literal
 from urllib.parse import quote
 
-from edgenet.errors import InputError
+from edgenet.bundle.labels import is_among
+from edgenet.errors import InputError, suggest
 from edgenet.topology.brokers import BROKER_SCHEMES
-from edgenet.topology.schema import NAME_PATTERN, NAME_RULE, Node, Stream
+from edgenet.topology.schema import NAME_PATTERN, NAME_RULE, Events, Node, Stream
 
 MAX_STREAMS = 64
+MAX_ZONES, MAX_CORNERS = 32, 100
+# The topics of one filter that are each taken for a camera of their own.
+MAX_CAMERAS = 64
 MAX_TOPIC_BYTES = 65_535
 PROTOCOL_ROOT = "edgenet/v1/"
 SCHEMES = ("rtsp", "rtsps", "http", "https")
@@ -57,6 +61,10 @@ def acl_topic(topic: str) -> str:
     return re.sub(r"^\$share/[^/]+/", "", topic)
 
 
+def has_wildcard(topic: str) -> bool:
+    return "+" in topic or "#" in topic
+
+
 def reaches_protocol(topic: str) -> bool:
     """Whether a filter matches any of the fleet's own topics."""
     return bool(re.match(r"#|(\+|edgenet)/(#|(\+|v1)/(#|[^/]+/(#|[^/]+/[^/]+)))", acl_topic(topic)))
@@ -70,10 +78,29 @@ def stream_mistakes(node: Node) -> Iterator[str]:
     for name, stream in node.streams.items():
         if not re.match(NAME_PATTERN, name):
             yield f'streams has the name "{name}", which must be {NAME_RULE}.'
+        if keys := stream.event_keys:
+            yield from (f"streams.{name}.events.{text}" for text in _event_mistakes(keys))
         if _PASSWORD.match(_VARIABLE.sub("", stream.url)):
             yield f"streams.{name} has a password in its url. Write ${{LOGIN}}@ there, and set LOGIN to user:password."
         elif not _VARIABLE.match(stream.url.strip()) and (mistake := _mistake(stream, stream.url)):
             yield f"streams.{name} {mistake}"
+
+
+def _event_mistakes(keys: Events) -> Iterator[str]:
+    if len(keys.zones) > MAX_ZONES:
+        yield f"zones has {len(keys.zones)} entries, but the limit is {MAX_ZONES}."
+    for name, corners in keys.zones.items():
+        if not re.match(NAME_PATTERN, name):
+            yield f'zones has the name "{name}", which must be {NAME_RULE}.'
+        if not 3 <= len(set(corners)) <= MAX_CORNERS:
+            yield f"zones.{name} needs 3 to {MAX_CORNERS} corners, as in [[0, 0.5], [0.4, 0.5], [0.4, 1], [0, 1]]."
+    for name in (name for name in keys.required_zones if name not in keys.zones):
+        yield f'required_zones has "{name}", which is not among its zones. {suggest(name, keys.zones)}'
+    if keys.crops and not keys.crops.model:
+        yield "crops.model is empty, but must be a classifier's bundle."
+    for label in keys.crops.labels if keys.crops else ():
+        if not is_among(label, keys.labels):
+            yield f'crops.labels has "{label}", which makes no events. Add it to events.labels.'
 
 
 def _mistake(stream: Stream, url: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from edgenet.wire.topics import Address, TopicKind
 
 # These travel on a second connection to each broker, so that gossip, credit and answers never wait behind them.
-BULK = ("work", "edge", "input", "offer")
+BULK = ("work", "edge", "input", "offer", "preview")
 
 
 @dataclass(slots=True)

@@ -126,5 +126,5 @@ def _made_of(changes: Iterable[Change], revision: int, inherited: int) -> Desire
 def _in_words(change: Change) -> str:
     if change.key != MODEL:
         return f"`{change.setting or f'--reset {change.key}'}`"
-    models = [one.model for one in (change.models.fleet, *change.models.nodes.values()) if one]
+    models = [one.model for one in change.models.pushed]
     return f"the push of model {' and '.join(dict.fromkeys(models))}" if models else "a return to the file's model"

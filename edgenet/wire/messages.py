@@ -154,7 +154,7 @@ class State(Struct, frozen=True, kw_only=True):
     release: Name = ""
     onnxruntime: Name = ""
     model: Name
-    # While it changes models, a node sends a state for each of these. Its own inputs go to the one that is not `spare`.
+    # A node with several models sends a state for each. All but the fleet's current one are `spare`.
     models: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
     spare: bool = False
     # Of the operator's standing orders that it follows; and a hash of what in its topology file concerns every node.
@@ -192,11 +192,16 @@ class State(Struct, frozen=True, kw_only=True):
     hops_ms: dict[Name, Ms] = {}
     # For each peer, the tokens and bytes sent there since it came online.
     sent: dict[Name, tuple[Count, Count]] = {}
+    # The highest of those below, which are for each early exit.
     threshold: float = 1
+    thresholds: Annotated[tuple[float, ...], Meta(max_length=64)] = ()
     interval_ms: Ms | None = None
     agreement: float | None = None
     vitals: Vitals = Vitals()
     counts: dict[Name, Count] = {}
+
+    def runs(self, model: str) -> bool:
+        return model == self.model or model in self.models
 
 
 class _Typed(Struct):

@@ -28,13 +28,19 @@ class Models(Struct, frozen=True, kw_only=True):
     # None leaves the model to each node's topology file.
     fleet: Pushed | None = None
     nodes: dict[Name, Pushed] = {}
+    # In place of the bundles that streams name so.
+    named: dict[Name, Pushed] = {}
 
     def of(self, node: str) -> Pushed | None:
         return self.nodes.get(node, self.fleet)
 
     @property
+    def pushed(self) -> list[Pushed]:
+        return [one for one in (self.fleet, *self.nodes.values(), *self.named.values()) if one]
+
+    @property
     def digests(self) -> set[str]:
-        return {one.digest for one in (self.fleet, *self.nodes.values()) if one}
+        return {one.digest for one in self.pushed}
 
 
 class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -42,11 +42,19 @@ class Guess(TypedDict):
     confidence: float
 
 
-class DetectedObject(TypedDict):
+# Left, top, right and bottom, in pixels of the upright frame.
+PixelBox = tuple[int, int, int, int]
+
+
+class _Tracked(TypedDict, total=False):
+    # On a stream with events.
+    track: int
+
+
+class DetectedObject(_Tracked):
     label: str
     confidence: float
-    # Left, top, right and bottom, in pixels of the upright frame.
-    box: tuple[int, int, int, int]
+    box: PixelBox
 
 
 class Result(Struct, frozen=True, kw_only=True):

@@ -7,11 +7,14 @@ from typing import Literal, NamedTuple
 NodeKind = Literal[
     "input", "offer", "accepted", "results", "latest", "status", "state", "work", "edge", "answer", "control"
 ]
-TopicKind = NodeKind | Literal["experiment", "proposal", "standing", "measure"]
+SceneKind = Literal["events", "counts", "snapshots", "preview"]
+TopicKind = NodeKind | SceneKind | Literal["experiment", "proposal", "standing", "measure"]
 # Stands where a node's name would, for an operator.
 OPERATOR = "_control"
 # The level after the receiver's name under `control`, for a bundle's files.
 FILES = "/files"
+# The kinds of entity that a source announces to Home Assistant.
+COMPONENTS = ("sensor", "binary_sensor", "event", "image")
 
 
 class Address(NamedTuple):
@@ -40,9 +43,9 @@ class Topics:
     def device_id(self, node: str) -> str:
         return f"edgenet_{discovery_id(self.fleet)}_{discovery_id(node)}"
 
-    def discovery(self, prefix: str, node: str) -> str:
-        """Under which Home Assistant looks for the node's sensors."""
-        return f"{prefix}/sensor/{self.device_id(node)}"
+    def discovery(self, prefix: str, node: str, component: str) -> str:
+        """Under which Home Assistant looks for the node's entities of that kind."""
+        return f"{prefix}/{component}/{self.device_id(node)}"
 
     def parse(self, topic: str) -> Address | None:
         levels = topic.split("/", 5)

@@ -9,6 +9,7 @@ import queue
 import random
 from pathlib import Path
 
+from edgenet.agent.control.deployment import Lineup
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers
 from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
@@ -16,6 +17,7 @@ from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import TopologySource
+from edgenet.topology.stream_models import Fitted, open_stream_models
 from edgenet.transport.client.network import network_of
 from edgenet.wire.envelopes import MessageArrived, NetworkEvent
 from edgenet.wire.merging import merged
@@ -30,9 +32,7 @@ MAX_LENDERS = 16
 log = logging.getLogger("edgenet")
 
 
-def starting_point(
-    source: TopologySource, node: str, store: Store, login: Path | None
-) -> tuple[Topology, Bundle, DesiredState]:
+def starting_point(source: TopologySource, node: str, store: Store, login: Path | None) -> tuple[Lineup, DesiredState]:
     """Whatever is wrong with what is stored, the node still starts if its file allows."""
     fleet = source.without_model()
     try:
@@ -53,15 +53,27 @@ def starting_point(
     try:
         if pushed and not bundle:
             raise InputError(f"its copy of model {pushed.model} is missing or damaged.")
-        bundle = bundle or source.open_model()
-        return source.fitted(bundle.manifest, standing.settings), bundle, standing
+        return _lineup(source, node, bundle or source.open_model(), standing, store), standing
     except InputError as error:
         if not standing.revision or not (source.model_folder / MANIFEST).exists():
             raise
-        bundle = source.open_model()
-        own = source.fitted(bundle.manifest)
+        lineup = _lineup(source, node, source.open_model(), DesiredState(), store)
         log.warning("%s: starting from its file alone: %s", node, error)
-        return own, bundle, DesiredState()
+        return lineup, DesiredState()
+
+
+def _lineup(source: TopologySource, node: str, bundle: Bundle, standing: DesiredState, store: Store) -> Lineup:
+    own, lacking = source.fitted(bundle.manifest, standing.settings), []
+
+    def stored(name: str) -> Bundle | None:
+        if (pushed := standing.models.named.get(name)) and not (copy := store.bundle(pushed)):
+            lacking.append(pushed.model)
+        return copy if pushed else None
+
+    named = open_stream_models(own, node, stored)
+    if lacking:
+        raise InputError(f"its copy of model {lacking[0]} is missing or damaged.")
+    return Lineup(Fitted(own, bundle), named)
 
 
 def _fetch_pushed_model(

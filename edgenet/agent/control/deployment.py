@@ -1,8 +1,9 @@
-"""Changes a running node's model and policy: loads a model beside the current one, switches to it, retires the rest."""
+"""Changes a running node's models and policy: loads models beside its current ones, switches, and retires the rest."""
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from edgenet.agent.control.own_scheduler import own_scheduler
 from edgenet.agent.loop import EventLoop
@@ -12,20 +13,45 @@ from edgenet.core import events as ev
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import with_policy
+from edgenet.topology.stream_models import Fitted
 
 log = logging.getLogger("edgenet")
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """All that a node runs: the fleet's model, and by name those of streams."""
+
+    fleet: Fitted
+    named: Mapping[str, Fitted] = field(default_factory=dict)
+
+    @property
+    def by_id(self) -> dict[str, Fitted]:
+        """A stream's model that is also the fleet's runs under the fleet's policy."""
+        return {one.bundle.model_id: one for one in (*self.named.values(), self.fleet)}
 
 
 class Deployment:
     def __init__(self, loop: EventLoop, first: ModelEngines, cores: int) -> None:
         self._loop, self._models, self._cores = loop, loop.workers.models, cores
         self.current = self._models[first.bundle.model_id] = first
+        self.lineup = Lineup(Fitted(first.topology, first.bundle))
         self._run_settings: Sequence[str] = ()
         # An operator's run and an operator's orders come on different threads.
         self._tuning = threading.Lock()
 
-    def prepare(self, own: Topology, bundle: Bundle) -> None:
-        """Has the model serve peers as a spare, until it is adopted or dismissed. Raises if it cannot be run."""
+    def prepare(self, lineup: Lineup, is_online: bool = True) -> None:
+        """Has its models serve peers as spares, until they are adopted or dismissed. Raises if one cannot be run."""
+        before = set(self._models)
+        try:
+            for one in lineup.by_id.values():
+                self._prepare(one.topology, one.bundle, is_online)
+        except EdgenetError:
+            for id in set(self._models) - before:
+                self._loop.handle(ev.ModelRetired(id))
+            raise
+
+    def _prepare(self, own: Topology, bundle: Bundle, is_online: bool) -> None:
         loop, scheduler = self._loop, own_scheduler(own)
         with loop.lock:
             if held := self._models.get(bundle.model_id):
@@ -33,9 +59,9 @@ class Deployment:
         if held:
             held.time_codecs(own)
             return
-        fresh = ModelEngines(own, bundle, loop.node, self._cores, self.current.group, is_online=True)
+        fresh = ModelEngines(own, bundle, loop.node, self._cores, self.current.group, is_online)
         for text in fresh.warnings:
-            log.warning("%s: %s", loop.node, text)
+            log.warning("%s: %s: %s", loop.node, bundle.manifest.name, text)
         with loop.lock:
             if not loop.stopping.is_set():
                 self._models[bundle.model_id] = fresh
@@ -43,17 +69,21 @@ class Deployment:
                 return
         raise EdgenetError("it is stopping.")
 
-    def adopt(self, own: Topology, bundle: Bundle) -> None:
-        """From now on, inputs go to this prepared model. Those under way finish on the one that they started on."""
+    def adopt(self, lineup: Lineup) -> None:
+        """From now on, inputs go to these prepared models. Those under way finish on the one that they started on."""
         with self._tuning:
-            model = self._models[bundle.model_id]
-            model.topology, model.bundle = own, bundle
-            try:
-                self._tune(model, with_policy(own, bundle.manifest, self._run_settings))
-            except EdgenetError:  # The run's settings do not suit this model.
-                self._tune(model, own)
-            self.current = model
-            self._loop.handle(ev.ModelSwitched(bundle.model_id))
+            for id, one in lineup.by_id.items():
+                model, settings = self._models[id], self._run_settings if one is lineup.fleet else ()
+                model.topology, model.bundle = one.topology, one.bundle
+                try:
+                    self._tune(
+                        model, with_policy(one.topology, one.bundle.manifest, settings) if settings else one.topology
+                    )
+                except EdgenetError:  # The run's settings do not suit this model.
+                    self._tune(model, one.topology)
+            self.current, self.lineup = self._models[lineup.fleet.bundle.model_id], lineup
+            named = {name: one.bundle.model_id for name, one in lineup.named.items()}
+            self._loop.handle(ev.ModelSwitched(self.current.bundle.model_id, named))
         self.dismiss_spares()
 
     def dismiss_spares(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from edgenet.agent.control.deployment import Deployment
+from edgenet.agent.control.deployment import Deployment, Lineup
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers, Unavailable
 from edgenet.agent.loop import EventLoop
@@ -18,8 +18,8 @@ from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
 from edgenet.core.peers.table import silence_ms
 from edgenet.errors import EdgenetError, InputError, refusing
-from edgenet.topology.fleet import Topology
 from edgenet.topology.load import TopologySource
+from edgenet.topology.stream_models import Fitted, open_stream_models
 from edgenet.wire.envelopes import BrokerChanged, NetworkEvent
 from edgenet.wire.merging import includes, merged, overridden, shows
 from edgenet.wire.messages import Confirmation, State, unpack_json
@@ -38,8 +38,7 @@ log = logging.getLogger("edgenet")
 @dataclass(frozen=True)
 class Ready:
     standing: DesiredState
-    own: Topology
-    bundle: Bundle
+    lineup: Lineup
 
 
 class Reconciler:
@@ -165,14 +164,14 @@ class Reconciler:
         for change in standing.changes:
             self._proposed.pop(change.id, None)
         self._prune()
-        log.info("%s: now runs %s.", node, describe(ready.bundle, standing))
+        log.info("%s: now runs %s.", node, describe(ready.lineup.fleet.bundle, standing))
         for text in overridden(standing):
             log.warning("%s: %s", node, text)
 
     def _prepare(self, standing: DesiredState, proposal: Proposal | None) -> Ready:
         with refusing():
             ready = self.fit(self.source, standing, proposal)
-            self._deployment.prepare(ready.own, ready.bundle)
+            self._deployment.prepare(ready.lineup)
         return ready
 
     def fit(self, source: TopologySource, standing: DesiredState, proposal: Proposal | None = None) -> Ready:
@@ -182,7 +181,18 @@ class Reconciler:
             bundle = self._deployment.current.bundle
         else:
             bundle = self._obtain(pushed, proposal) if pushed else source.open_model()
-        return Ready(standing, source.fitted(bundle.manifest, standing.settings), bundle)
+        own = source.fitted(bundle.manifest, standing.settings)
+
+        def given(name: str) -> Bundle | None:
+            pushed, held = standing.models.named.get(name), self._deployment.lineup.named.get(name)
+            if held and pushed == self.standing.models.named.get(name) and source is self.source:
+                return held.bundle
+            try:
+                return self._obtain(pushed, proposal) if pushed else None
+            except InputError as error:  # A file's bundle may be missing on a peer, but a pushed one may not.
+                raise EdgenetError(str(error)) from None
+
+        return Ready(standing, Lineup(Fitted(own, bundle), open_stream_models(own, self._loop.node, given)))
 
     def _obtain(self, pushed: Pushed, proposal: Proposal | None) -> Bundle:
         def progress(fetched_bytes: int) -> None:
@@ -195,7 +205,7 @@ class Reconciler:
         if bundle := self._store.bundle(pushed):
             return bundle
         peers = self._loop.peer_states() if proposal else self._await_lender(pushed)
-        lenders = sorted(peers, key=lambda name: peers[name].model != pushed.model)
+        lenders = sorted(peers, key=lambda name: not peers[name].runs(pushed.model))
         folder = self._store.place_of(pushed.digest)
         self._transfers.fetch(
             pushed, folder, [OPERATOR, *lenders] if proposal and proposal.lends else lenders, progress
@@ -209,15 +219,15 @@ class Reconciler:
         give_up_ms = now_ms() + min(RETRY_MS, silence_ms(self._loop.topology.policy.gossip_ms))
         while True:
             peers = self._loop.peer_states()
-            if now_ms() > give_up_ms or any(state.model == pushed.model for state in peers.values()):
+            if now_ms() > give_up_ms or any(state.runs(pushed.model) for state in peers.values()):
                 return peers
             time.sleep(TICK_S)
 
     def _adopt(self, ready: Ready) -> None:
-        give_up_ms = now_ms() + LINK_MS * (ready.bundle.model_id != self._deployment.current.bundle.model_id)
-        while now_ms() < give_up_ms and not self._loop.is_linked(ready.bundle.model_id) and not self._is_stopped:
+        give_up_ms, new = now_ms() + LINK_MS, ready.lineup.by_id.keys() - self._deployment.lineup.by_id.keys()
+        while now_ms() < give_up_ms and not all(map(self._loop.is_linked, new)) and not self._is_stopped:
             time.sleep(0.01)
-        self._deployment.adopt(ready.own, ready.bundle)
+        self._deployment.adopt(ready.lineup)
 
     def _prune(self) -> None:
         self._store.prune(self.standing.digests.union(self._newest.digests, *self._proposed.copy().values()))

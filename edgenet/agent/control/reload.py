@@ -68,11 +68,11 @@ class FileReload:
             with contextlib.ExitStack() as on_failure:
                 if results_log := open_results_log(fleet, node, self._loop.counts):
                     on_failure.callback(results_log.close)
-                self._deployment.prepare(ready.own, ready.bundle)
+                self._deployment.prepare(ready.lineup)
                 on_failure.pop_all()
         reconciler.reload(source, ready)
         self._fleet = fleet
-        self._outputs.connect(ready.own, results_log)
+        self._outputs.connect(ready.lineup.fleet.topology, results_log)
         self._streams.follow(planned)
 
 

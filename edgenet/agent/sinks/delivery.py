@@ -14,7 +14,8 @@ from edgenet.agent.sinks.results_log import ResultsLog
 from edgenet.core import events as ev
 from edgenet.transport.client.network import Network
 from edgenet.wire.envelopes import Publish
-from edgenet.wire.results import Result, for_topic
+from edgenet.wire.events import Event
+from edgenet.wire.results import Result, for_topic, to_json
 
 # A program may read the log as soon as it has its result, so a result waits this long for its line to be written.
 LOG_WAIT_S = 0.05
@@ -31,6 +32,13 @@ class Ticket:
     stream: str | None = None
     frame_time: str | None = None
     on_skip: Callable[[], None] | None = None
+    # Tells the cameras of one stream apart, so that each has its own turn and order.
+    camera: str = ""
+    # A stream's own model, by its name.
+    model: str = ""
+    # It may add to the result before anyone else gets it, on the delivery thread; and may need them in order.
+    review: Callable[[Result], Result] | None = None
+    in_order: bool = False
 
 
 class Delivery:
@@ -79,7 +87,7 @@ class Delivery:
             self._in_turn(order) if isinstance(order, ev.Deliver) else order()
 
     def _in_turn(self, order: ev.Deliver) -> None:
-        stream, is_held = order.stream, self.in_order
+        stream, is_held = order.stream, self.in_order or cast(Ticket, order.ticket).in_order
         self._ahead[stream, order.number] = order if is_held else None
         if not is_held:
             self.deliver(order)
@@ -93,6 +101,8 @@ class Delivery:
         result = replace(
             order.result, truth=one.truth, arrival_s=one.arrival_s, stream=one.stream, frame_time=one.frame_time
         )
+        if one.review:
+            result = one.review(result)
         if durable := self.durable:  # Nobody else gets a result that a kill could still keep from the topic.
             give = partial(self._give, one, result)
             durable.publish(self._network.topic_of("results"), for_topic(result), partial(self._orders.put, give))
@@ -102,6 +112,13 @@ class Delivery:
         self._give(one, result)
         if payload:
             self._network.publish(Publish("results", "", payload))
+
+    def publish_event(self, event: Event) -> None:
+        """From any thread."""
+        if durable := self.durable:
+            durable.publish(self._network.topic_of("events"), to_json(event), lambda: None)
+        else:
+            self._network.publish(Publish("events", "", to_json(event)))
 
     def _give(self, ticket: Ticket, result: Result) -> None:
         for sink in self.sinks:

@@ -1,79 +1,110 @@
-"""Announces a source's streams to Home Assistant as sensors, and keeps their values fresh without flooding it."""
+"""Announces a source's streams to Home Assistant, and keeps their labels fresh without flooding it."""
 
 import math
 import threading
-from collections.abc import Iterable
+import zlib
 
-import msgspec
-
+from edgenet.agent.loop import EventLoop
+from edgenet.agent.sinks.discovery import OTHERS, Discovery
+from edgenet.agent.streams import Streams
 from edgenet.clock import now_ms
-from edgenet.release import VERSION
-from edgenet.transport.client.network import Network
+from edgenet.topology.fleet import Topology
+from edgenet.topology.streams import MAX_CAMERAS, has_wildcard
+from edgenet.transport.client.connection import Connection
 from edgenet.wire.envelopes import Publish
-from edgenet.wire.results import Result, to_json
-from edgenet.wire.topics import Topics, discovery_id
+from edgenet.wire.messages import ENDED
+from edgenet.wire.results import ANSWERED, Reason, Result, to_json
 
 # Home Assistant stores every change. A new label is told this soon after the last, and the same one this late.
 CHANGED_MS, SAME_MS = 500.0, 10_000.0
 LOOK_S = 0.1
-# The last value is repeated, so a sensor that hears nothing for so long belongs to a node that has gone.
-EXPIRE_S = 30
-# Stands for the inputs that come from no stream. No stream's name starts with _.
-OTHERS = "_inputs"
+# After it is told of an entity, Home Assistant takes a while to subscribe to that entity's topics.
+SUBSCRIBE_MS = 2000.0
 
 
 class HomeAssistant:
-    def __init__(self, network: Network, fleet: str, node: str, prefix: str, streams: Iterable[str]) -> None:
-        self._network, self._topics, self._node = network, Topics(fleet), node
-        self._configs = {
-            f"{self._topics.discovery(prefix, node)}/{discovery_id(name)}/config": self._config(name)
-            for name in (*streams, OTHERS)
+    def __init__(self, loop: EventLoop, topology: Topology, streams: Streams) -> None:
+        self._network, self._streams, prefix = loop.network, streams, topology.file.outputs.discovery_prefix
+        self._keys = topology.file.nodes[loop.node].streams
+        self._discovery = discovery = Discovery(topology.name, loop.node, prefix)
+        self._configs = dict([discovery.label_sensor(OTHERS, "inputs")])
+        for name, stream in self._keys.items():
+            self._configs.update(discovery.of_stream(name, stream))
+        # For each stream with a wildcard, the topics that have a sensor of their own.
+        self._cameras: dict[str, set[str]] = {
+            name: set() for name, one in self._keys.items() if has_wildcard(one.topic)
         }
+        # By the last level of a `latest` topic: the label that was told and when; and the newest answer, and when.
         self._told: dict[str, tuple[str | None, float]] = {}
-        self._newest: dict[str, Result] = {}
-        self._stopped = threading.Event()
+        self._newest: dict[str, tuple[Result, float]] = {}
+        self._repeat_ms, self._stopped = math.inf, threading.Event()
+        # Apart from the node's own, so that a broker which refuses this topic refuses nothing else.
+        self._connections = [
+            Connection(broker, [f"{prefix}/status"], self._on_status, lambda: None, None, self._network.login)
+            for broker in topology.brokers
+        ]
 
-    def _config(self, stream: str) -> bytes:
-        topics, node = self._topics, self._node
-        device, latest = topics.device_id(node), topics.of(node, "latest", stream)
-        config = {
-            "name": "inputs" if stream == OTHERS else stream,
-            "unique_id": f"{device}_{discovery_id(stream)}",
-            "state_topic": latest,
-            "value_template": "{{ value_json.label }}",
-            "json_attributes_topic": latest,
-            "availability_topic": topics.of(node, "status"),
-            "expire_after": EXPIRE_S,
-            "icon": "mdi:image-search",
-            "device": {"identifiers": [device], "name": f"{topics.fleet} {node}", "sw_version": VERSION},
-            "origin": {"name": "edgenet", "sw_version": VERSION},
-        }
-        return msgspec.json.encode(config)
+    def _on_status(self, _topic: str, payload: bytes, _is_retained: bool) -> None:
+        if payload == b"online":
+            self.announce()
 
     def announce(self) -> None:
-        for topic, config in self._configs.items():
+        for topic, config in self._configs.copy().items():
             self._network.retain(topic, config)
+        self._repeat_ms = now_ms() + SUBSCRIBE_MS
 
     def withdraw(self, successor: "HomeAssistant | None") -> None:
-        if successor:
-            successor._newest.update(self._newest)
+        for result, _ in self._newest.copy().values() if successor else ():
+            successor(result)  # type: ignore[misc]
         for topic in self._configs.keys() - (successor._configs if successor else {}).keys():
             self._network.retain(topic, b"")
 
     def __call__(self, result: Result) -> None:
-        if result.label is not None or result.status == "unknown":
-            self._newest[result.stream or OTHERS] = result
+        if result.stream and result.stream not in self._keys:
+            return
+        for level in (result.stream or OTHERS, *self._camera_level(result)):
+            if result.status in ANSWERED and result.outputs is None:
+                self._newest[level] = result, now_ms()
+            elif result.status == "dropped" and now_ms() - self._newest.get(level, (None, math.inf))[1] > SAME_MS:
+                self._newest.pop(level, None)
+
+    def _camera_level(self, result: Result) -> list[str]:
+        """The first result from a topic announces that topic's sensor."""
+        known = self._cameras.get(result.stream or "")
+        if known is None or (result.input not in known and (len(known) >= MAX_CAMERAS or result.status == "error")):
+            return []
+        level = f"{result.stream}.{zlib.crc32(result.input.encode()):08x}"
+        if result.input not in known:
+            known.add(result.input)
+            topic, config = self._discovery.label_sensor(level, result.input[-200:])
+            self._configs[topic], self._repeat_ms = config, min(self._repeat_ms, now_ms() + SUBSCRIBE_MS)
+            self._network.retain(topic, config)
+        return [level]
 
     def run(self) -> None:
+        for connection in self._connections:
+            connection.start()
         while not self._stopped.wait(LOOK_S):
+            if now_ms() >= self._repeat_ms:
+                self._repeat_ms, self._told = math.inf, {}
+                for scene in self._streams.scenes:
+                    scene.repeat()
             self._flush()
+        for connection in self._connections:
+            connection.close()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _flush(self) -> None:
-        for stream, result in list(self._newest.items()):
-            label, at_ms = self._told.get(stream, (None, -math.inf))
+        problems = {name: one.problem for name, one in self._streams.states().items() if one.problem not in ("", ENDED)}
+        for level, (result, _) in self._newest.copy().items():
+            label, at_ms = self._told.get(level, (None, -math.inf))
+            if problem := problems.get(result.stream or ""):
+                # The sensor is unknown at once, and unavailable when it expires.
+                self._newest.pop(level, None)
+                whose = {"node": result.node, "stream": result.stream, "reason": Reason.NO_RESULT.value}
+                result, at_ms = Result(id=result.id, input="", status="dropped", detail=problem, **whose), -math.inf  # type: ignore[arg-type]
             if now_ms() - at_ms >= (SAME_MS if result.label == label else CHANGED_MS):
-                self._told[stream] = result.label, now_ms()
-                self._network.publish(Publish("latest", stream, to_json(result)))
+                self._told[level] = result.label, -math.inf if problem else now_ms()
+                self._network.publish(Publish("latest", level, to_json(result)))

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from edgenet.agent.loop import EventLoop
 from edgenet.agent.sinks.durable import DurablePublisher
 from edgenet.agent.sinks.home_assistant import HomeAssistant
 from edgenet.agent.sinks.results_log import ResultsLog
+from edgenet.agent.streams import Streams
 from edgenet.topology.fleet import Topology
 from edgenet.topology.listening import metrics_address
 from edgenet.wire.messages import State
@@ -20,21 +23,24 @@ SPOOL = "spool.sqlite"
 
 
 class Outputs:
-    def __init__(self, loop: EventLoop, folder: Path, state: Callable[[], State]) -> None:
+    def __init__(self, loop: EventLoop, folder: Path, streams: Streams) -> None:
         """`folder` is where the node keeps its state."""
-        self._loop, own = loop, loop.topology
+        self._loop, self._streams, own = loop, streams, loop.topology
         self._home: HomeAssistant | None = None
         self._metrics: Metrics | None = None
         if address := metrics_address(own.file.nodes[loop.node]):
             from edgenet.agent.sinks import metrics
 
-            self._metrics = metrics.Metrics(own.name, loop.node, state, lambda: len(loop.peer_states()))
+            self._metrics = metrics.Metrics(own.name, loop.node, self._state, lambda: len(loop.peer_states()))
             self._metrics.listen(*address)
         self._durable: DurablePublisher | None = None
         if own.file.outputs.durable and own.brokers and loop.node in own.sources:
             self._durable = DurablePublisher(
                 loop.node, folder / SPOOL, own.brokers, loop.network.login, loop.counts, loop.has_open_requests
             )
+
+    def _state(self) -> State:
+        return replace(self._loop.state(), streams=self._streams.states())
 
     def start(self) -> None:
         if self._durable:
@@ -52,8 +58,7 @@ class Outputs:
         """In place of those of the topology before."""
         loop, keys, before, home = self._loop, own.file.outputs, self._home, None
         if keys.home_assistant and loop.node in own.sources:
-            streams = own.file.nodes[loop.node].streams
-            home = HomeAssistant(loop.network, own.name, loop.node, keys.discovery_prefix, streams)
+            home = HomeAssistant(loop, own, self._streams)
             home.announce()
             loop.threads.spawn("home assistant", home.run, is_awaited=False)
         if before:

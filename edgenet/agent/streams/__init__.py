@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgenet.agent.loop import EventLoop
+from edgenet.agent.scenes.scene import Scene
+from edgenet.agent.scenes.worker import SceneWorker
 from edgenet.agent.streams.folder import LAST_RESULTS_MS, FolderReader
 from edgenet.agent.streams.reader import Reader
 from edgenet.agent.streams.topic import TopicReader, other_broker
@@ -34,6 +36,7 @@ class Streams:
         self._running: dict[str, tuple[Planned, Reader]] = {}
         # By name, the thread that last watched a folder. Its last act is to save what it has answered.
         self._watchers: dict[str, threading.Thread] = {}
+        self._worker: SceneWorker | None = None
 
     def follow(self, planned: dict[str, Planned]) -> None:
         """Those that have not changed go on undisturbed."""
@@ -51,6 +54,10 @@ class Streams:
     def _start(self, name: str, one: Planned) -> Reader:
         reader, before = one.kind(name, one.keys, one.url, self._loop, self._state_folder), self._watchers.get(name)
 
+        if one.keys.events or one.keys.preview:
+            self._worker = self._worker or SceneWorker(self._loop.threads, self._sweep)
+            reader.scene = Scene(name, one.keys, self._loop, self._worker)
+
         def run() -> None:
             if before:
                 before.join(SAVE_S + LAST_RESULTS_MS / 1000)
@@ -62,8 +69,23 @@ class Streams:
         return reader
 
     def stop(self) -> None:
+        """Returns when the ends of their open events have been handed to the brokers or the spool."""
         for _, reader in self._running.values():
             reader.stop()
+        if worker := self._worker:
+            worker.close()
+
+    def _sweep(self) -> None:
+        for _, reader in self._running.values():
+            if reader.scene:
+                reader.scene.sweep(is_up=not reader.state().problem)
+
+    @property
+    def scenes(self) -> list[Scene]:
+        return [reader.scene for _, reader in self._running.values() if reader.scene]
+
+    def snapshot_problem(self) -> str:
+        return next((one.folder.problem for one in self.scenes if one.folder and one.folder.problem), "")
 
     def join(self) -> None:
         for thread in self._watchers.values():

@@ -10,10 +10,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from edgenet.agent.loop import EventLoop
+from edgenet.agent.scenes.scene import Scene
 from edgenet.agent.sinks.delivery import Ticket
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
-from edgenet.topology.schema import Stream
+from edgenet.topology.schema import Stream, model_name
 from edgenet.wire.messages import ENDED, StreamState
 from edgenet.wire.results import Reason, Result
 
@@ -36,7 +37,9 @@ class Reader:
         self._problem = STARTING
         self._counts: Counter[str] = Counter()
         self._counting = threading.Lock()
-        self._due_ms = -math.inf
+        # By camera.
+        self._due_ms: dict[str, float] = {}
+        self.scene: Scene | None = None
 
     def read(self) -> None:
         """Until the stream is stopped or has ended for good. Raises Lost if it is worth another try."""
@@ -56,6 +59,8 @@ class Reader:
 
     def stop(self) -> None:
         self._stopped.set()
+        if self.scene:
+            self.scene.close()
 
     def state(self) -> StreamState:
         with self._counting:
@@ -102,12 +107,16 @@ class Reader:
             taken.set()
 
         self._count("frames")
-        if self._is_too_soon(at_ms if clock_ms is None else clock_ms):
+        camera, clock_ms = self._camera_of(name), at_ms if clock_ms is None else clock_ms
+        if self._is_too_soon(camera, clock_ms):
             self._count("thinned")
             end(True)
             return
         moment = datetime.fromtimestamp(time.time() - (now_ms() - at_ms) / 1000, timezone.utc)
         ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"), on_skip=on_skip)
+        ticket.camera, ticket.model = camera, model_name(self._keys.model)
+        if self.scene:
+            self.scene.attach(ticket, data, clock_ms)
         if on_end or not self._is_live:
             ticket.on_accept, ticket.on_result = taken.set, on_result
         if self._loop.stands_by or self._stopped.is_set():
@@ -118,12 +127,16 @@ class Reader:
             self._loop.take(name, data, ticket, None, fault)
             taken.wait()
 
-    def _is_too_soon(self, clock_ms: float) -> bool:
+    def _camera_of(self, name: str) -> str:
+        """Of the input of that name."""
+        return self._name
+
+    def _is_too_soon(self, camera: str, clock_ms: float) -> bool:
         """Frames jitter, so one may be a little early, and the next is then due that much later."""
         if not self._keys.max_fps:
             return False
-        gap_ms = 1000 / self._keys.max_fps
-        if self._due_ms - 2 * gap_ms < clock_ms < self._due_ms - gap_ms / 4:
+        gap_ms, due_ms = 1000 / self._keys.max_fps, self._due_ms.get(camera, -math.inf)
+        if due_ms - 2 * gap_ms < clock_ms < due_ms - gap_ms / 4:
             return True
-        self._due_ms = (self._due_ms if abs(clock_ms - self._due_ms) < gap_ms else clock_ms) + gap_ms
+        self._due_ms[camera] = (due_ms if abs(clock_ms - due_ms) < gap_ms else clock_ms) + gap_ms
         return False

@@ -9,7 +9,7 @@ from edgenet.bundle.inputs import TooLarge
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.topology.brokers import BrokerAddress
-from edgenet.topology.streams import PROTOCOL_ROOT
+from edgenet.topology.streams import MAX_CAMERAS, PROTOCOL_ROOT, has_wildcard
 from edgenet.transport.client.connection import Connection
 from edgenet.transport.client.network import MAX_BULK_PACKET
 from edgenet.transport.client.paho_client import Oversized
@@ -29,6 +29,7 @@ def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:
 
 class TopicReader(Reader):
     def read(self) -> None:
+        self._cameras: set[str] = set()
         brokers, login = self._loop.topology.brokers, self._loop.network.login
         if self._url:
             address, login = other_broker(self._name, self._url)
@@ -42,6 +43,12 @@ class TopicReader(Reader):
         self._stopped.wait()
         for connection in self._connections:
             connection.close()
+
+    def _camera_of(self, name: str) -> str:
+        """Each topic that the filter matches, or one camera's picture would displace another's."""
+        if len(self._cameras) < MAX_CAMERAS:
+            self._cameras.add(name)
+        return f"{self._name} ({name})" if name in self._cameras and has_wildcard(self._keys.topic) else self._name
 
     def _on_change(self) -> None:
         if any(one.up for one in self._connections):

@@ -30,7 +30,7 @@ class Pipeline:
     # Coming in
 
     def first_job(self, arrival: ev.InputArrived, number: int, expires_ms: float) -> Job:
-        model = self._models.current
+        model = self._models.of(arrival)
         token = Token(
             origin=self._me.node,
             boot=self._me.boot,
@@ -45,7 +45,7 @@ class Pipeline:
         return Job(token, expires_ms, arrival.data)
 
     def on_input(self, arrival: ev.InputArrived, now_ms: float) -> None:
-        model = self._models.current
+        model = self._models.of(arrival)
         request = self._requests.open(arrival, model, now_ms)
         if model.audits:
             model.audits.offer(arrival.data)

@@ -48,7 +48,7 @@ class Membership:
 
     def _tell_if_compatible(self, peer: Peer) -> None:
         ours, before = self._models.current.id, peer.is_compatible
-        peer.is_compatible = ours == peer.state.model or ours in peer.state.models
+        peer.is_compatible = peer.state.runs(ours)
         if peer.is_compatible and not before:
             self._emit(Tell(f"{peer.name} is online."))
         elif peer.is_compatible != before:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -219,9 +219,9 @@ class DeadlineDispatcher(Dispatcher):
         return self._pressure >= 1
 
     @property
-    def threshold(self) -> float:
+    def thresholds(self) -> Sequence[float]:
         floor, fill = self.agreement.floor if self.agreement else 0.0, len(self._inputs) / self._inputs.size
-        return max(self._own.thresholds(self._context.backlog_ms(), fill, floor), default=1.0)
+        return self._own.thresholds(self._context.backlog_ms(), fill, floor)
 
     def ran(self, now_ms: float) -> None:
         if len(self._inputs) >= BUSY_QUEUE:

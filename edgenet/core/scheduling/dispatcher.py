@@ -92,9 +92,9 @@ class Dispatcher(ABC):
         return self.is_full
 
     @property
-    def threshold(self) -> float:
-        """The highest that this node would apply to work that stays here."""
-        return self.adaptation.threshold
+    def thresholds(self) -> Sequence[float]:
+        """For each early exit, what this node would apply to work that stays here."""
+        return [min(self.adaptation.threshold, one) for one in self._topology.thresholds]
 
     def ran(self, now_ms: float) -> None:  # noqa: B027
         """A stage has ended, and its job has been placed."""

@@ -3,7 +3,7 @@
 import fcntl
 import hashlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 import msgspec
@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from edgenet.build.progress import track
 from edgenet.bundle.arrays import is_picture
-from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import Bundle
 from edgenet.bundle.pictures import COPY_FORMATS
 from edgenet.engine.sessions import Processor, RunFailed
@@ -37,8 +36,9 @@ class Record(Struct, frozen=True, array_like=True):
 
 
 class Recording:
-    def __init__(self, bundle: Bundle, inputs: InputSet) -> None:
-        self._bundle, self._inputs, self._path = bundle, inputs, recording_folder(bundle) / "records.json"
+    def __init__(self, bundle: Bundle, read: Callable[[str], bytes]) -> None:
+        """`read` gives an input by its name."""
+        self.bundle, self._read, self._path = bundle, read, recording_folder(bundle) / "records.json"
         self._known, self._has_news = {one.digest: one for one in self._stored()}, False
 
     def _stored(self) -> list[Record]:
@@ -46,29 +46,31 @@ class Recording:
 
     @cached_property
     def _engine(self) -> Engine:
-        return Engine(self._bundle, Processor(["cpu"], threads=1))
+        return Engine(self.bundle, Processor(["cpu"], threads=1))
 
     def timings(self) -> Timings:
-        return recorded_timings(self._bundle)
+        return recorded_timings(self.bundle)
 
     def records(self, names: Iterable[str]) -> dict[str, Record]:
-        records = {}
         try:
-            for name in track(list(dict.fromkeys(names)), "Recording the model's answers"):
-                try:
-                    data = self._inputs.read(name)
-                    digest = hashlib.sha256(data).hexdigest()[:24]
-                    records[name] = self._known[digest] = self._known.get(digest) or self._record(digest, data)
-                except (InputError, RunFailed) as error:
-                    records[name] = Record("", 0, error=str(error))
+            return {
+                name: self.record(name) for name in track(list(dict.fromkeys(names)), "Recording the model's answers")
+            }
         finally:
             self.save()
-        return records
+
+    def record(self, name: str) -> Record:
+        try:
+            digest = hashlib.sha256(data := self._read(name)).hexdigest()[:24]
+            self._known[digest] = self._known.get(digest) or self._record(digest, data)
+        except (InputError, RunFailed) as error:
+            return Record("", 0, error=str(error))
+        return self._known[digest]
 
     def verdicts(self, name: str, record: Record, codec: str) -> list[Verdict | None]:
         """What each exit says after the picture, or its first token, has gone through a codec."""
         if codec not in record.verdicts:
-            engine, data = self._engine, self._inputs.read(name)
+            engine, data = self._engine, self._read(name)
             is_copy = codec in COPY_FORMATS
             tensors = engine.unpack(0, engine.pack_input(data, codec)) if is_copy else engine.prepare(data)
             record.verdicts[codec] = [verdict for _, verdict in self._stages(tensors, "raw" if is_copy else codec)]
@@ -89,7 +91,7 @@ class Recording:
         self._has_news = False
 
     def _record(self, digest: str, data: bytes) -> Record:
-        engine, preprocess = self._engine, self._bundle.manifest.preprocess
+        engine, preprocess = self._engine, self.bundle.manifest.preprocess
         # The thread's own time, which other processes do not add to.
         started_s = time.thread_time()
         tensors = engine.prepare(data)
@@ -104,7 +106,7 @@ class Recording:
         return Record(digest, len(data), {"raw": list(verdicts)}, sizes, copies, decode_ms)
 
     def _stages(self, tensors: Tensors, first_codec: str) -> Iterator[tuple[Tensors, Verdict | None]]:
-        for stage in range(self._bundle.stage_count):
+        for stage in range(self.bundle.stage_count):
             if stage == 1 and first_codec != "raw":
                 tensors = self._engine.unpack(1, self._engine.pack(1, tensors, first_codec))
             tensors, verdict = self._engine.run(stage, tensors)

@@ -9,12 +9,72 @@ function filled(element, attributes, children) {
 export const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
 export const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-export const fill = (id, children) => document.getElementById(id).replaceChildren(...children);
+export const byId = (id) => document.getElementById(id);
+
+// Changes only what differs, so that a selection, a scroll position and a picture outlast each drawing.
+function patch(parent, children) {
+  children.forEach((wanted, place) => {
+    const shown = parent.childNodes[place];
+    if (!shown) parent.append(wanted);
+    else if (shown.nodeName !== wanted.nodeName) shown.replaceWith(wanted);
+    else if (shown.nodeType === Node.TEXT_NODE) {
+      if (shown.data !== wanted.data) shown.data = wanted.data;
+    } else {
+      for (const name of new Set([...shown.getAttributeNames(), ...wanted.getAttributeNames()])) {
+        const value = wanted.getAttribute(name);
+        if (name === "src" || value === shown.getAttribute(name)) continue;
+        if (name === "style") shown.style.cssText = wanted.style.cssText;
+        else if (value === null) shown.removeAttribute(name);
+        else shown.setAttribute(name, value);
+      }
+      patch(shown, [...wanted.childNodes]);
+    }
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+export function fill(id, children) {
+  patch(byId(id), [...html("div", {}, ...children).childNodes]);
+  // Only now, or each drawing would fetch every picture again.
+  for (const image of byId(id).querySelectorAll("img")) {
+    if (image.getAttribute("src") !== image.dataset.src) image.src = image.dataset.src;
+  }
+}
+
+// A list whose rows move stands still while text in it is selected, and says so.
+export function fillList(id, children) {
+  const selection = document.getSelection(), isHeld = !selection.isCollapsed && selection.containsNode(byId(id), true);
+  byId(id).closest(".card").querySelector(".paused").hidden = !isHeld;
+  if (!isHeld) fill(id, children);
+}
+
+export function styled(element, style) {
+  Object.assign(element.style, style);
+  return element;
+}
 
 export function number(value, unit = "") {
   if (value === null || value === undefined) return "–";
   return value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 }) + unit;
 }
 
+// It is 0% or 100% only if it is exactly that.
+export function percent(part, whole = 1) {
+  if (!whole) return "–";
+  const share = 100 * part / whole;
+  if (share > 0 && share < 0.1) return "<0.1%";
+  return share > 99 && share < 100 ? `${Math.floor(10 * share) / 10}%` : number(share, "%");
+}
+
+export function bitRate(bytesPerS) {
+  return bytesPerS < 125000 ? number(bytesPerS * 8e-3, " kbit/s") : number(bytesPerS * 8e-6, " Mbit/s");
+}
+
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+export const status = (word, text = word) => html("span", { class: `status ${word}` }, text);
 export const queued = (state) => state.input_queue + state.output_queue;
 export const degrees = (state) => number(state.vitals.temperature_c, " °C");
+// Sources first, and those that are away last.
+export const byImportance = (nodes) =>
+  [...nodes].sort((one, other) => !one.state - !other.state || (other.role === "source") - (one.role === "source"));

@@ -1,6 +1,6 @@
 """The text of Mosquitto's files, in options that 2.0 and 2.1 both know."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePath
 
 import msgspec
@@ -8,7 +8,7 @@ import msgspec
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.listening import is_loopback
 from edgenet.topology.streams import acl_topic
-from edgenet.wire.topics import OPERATOR, TopicKind, Topics
+from edgenet.wire.topics import COMPONENTS, OPERATOR, TopicKind, Topics
 
 _COMMON = [
     "set_tcp_nodelay true",
@@ -18,7 +18,8 @@ _COMMON = [
 ]
 # Results wait here for a subscriber that is away. Saving all of them after each new one would take too long.
 _DURABLE = ["max_queued_messages 100000", "autosave_interval 5"]
-_TO_ALL: tuple[TopicKind, ...] = ("state", "status", "results", "accepted")
+_TO_ALL: tuple[TopicKind, ...] = ("state", "status", "results", "accepted", "events")
+_PICTURES: tuple[TopicKind, ...] = ("snapshots", "preview")
 _TO_ONE: tuple[TopicKind, ...] = ("work", "answer", "control", "edge")
 _INPUTS: tuple[TopicKind, ...] = ("input", "offer")
 
@@ -63,13 +64,14 @@ class Members(msgspec.Struct):
     durable: bool = False
 
 
-def acl(fleets: Mapping[str, Members], roles: Mapping[str, str]) -> str:
-    """Clients and operators serve every fleet. Whatever it does not list is denied."""
+def acl(fleets: Mapping[str, Members], roles: Mapping[str, str], viewers: Collection[str] = ()) -> str:
+    """Clients and operators serve every fleet. Only `viewers` get pictures. Whatever it does not list is denied."""
     lines = ["# `edgenet broker init` writes this file anew each time."]
     for name, role in roles.items():
         own = {Topics(fleet): one for fleet, one in fleets.items() if role != "node" or name in one.nodes}
         rights = [right for topics in own for right in _rights(topics, name, role)]
         rights += [right for topics, one in own.items() for right in _rights_outside(topics, one, name, role)]
+        rights += [f"read {topics.of('+', kind, '#')}" for topics in own for kind in _PICTURES if name in viewers]
         lines += ["", f"user {name}", *(f"topic {right}" for right in rights)]
     return "\n".join(lines) + "\n"
 
@@ -78,7 +80,7 @@ def _rights(topics: Topics, name: str, role: str) -> Iterator[str]:
     orders = f"{topics.of(OPERATOR, 'experiment').rpartition('/')[0]}/#"
     if role == "node":
         yield from (f"write {topics.of(name, kind)}" for kind in _TO_ALL)
-        yield from (f"write {topics.of(name, kind, '#')}" for kind in _TO_ONE)
+        yield from (f"write {topics.of(name, kind, '#')}" for kind in (*_TO_ONE, *_PICTURES, "counts"))
         yield from (f"read {topics.of('+', kind)}" for kind in _TO_ALL[:2])
         yield from (f"read {topics.of('+', kind, f'{name}/#')}" for kind in _TO_ONE)
         yield from (f"read {topics.of(name, kind, '#')}" for kind in _INPUTS)
@@ -88,6 +90,7 @@ def _rights(topics: Topics, name: str, role: str) -> Iterator[str]:
     yield from (f"deny {topics.of(OPERATOR, kind, '#')}" for kind in _INPUTS)
     yield from (f"write {topics.of('+', kind, '#')}" for kind in _INPUTS)
     yield from (f"read {topics.of('+', kind)}" for kind in (_TO_ALL if role == "operator" else _TO_ALL[2:]))
+    yield f"read {topics.of('+', 'counts', '+')}"
     if role == "operator":
         yield from (f"readwrite {orders}", f"read {topics.of('+', 'control', f'{OPERATOR}/#')}")
 
@@ -98,10 +101,12 @@ def _rights_outside(topics: Topics, fleet: Members, name: str, role: str) -> Ite
     if role == "node":
         yield from (f"read {acl_topic(topic)}" for topic in fleet.streams.get(name, []))
         if prefix:
-            yield from (f"write {topics.discovery(prefix, name)}/+/config", f"write {topics.of(name, 'latest', '+')}")
+            yield from (f"write {topics.discovery(prefix, name, component)}/+/config" for component in COMPONENTS)
+            yield from (f"write {topics.of(name, 'latest', '+')}", f"read {prefix}/status")
         return
     yield from (f"write {acl_topic(topic)}" for own in fleet.streams.values() for topic in own)
     if prefix:
+        yield f"write {prefix}/status"
         yield from (
             f"read {topic}" for topic in (f"{prefix}/#", topics.of("+", "latest", "+"), topics.of("+", "status"))
         )

@@ -18,6 +18,7 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
+from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.transport.client.paho_client import UNKNOWN_CERTIFICATE, WRONG_SCHEME, Client, Failure, failure_of
@@ -78,6 +79,9 @@ class Connection:
         self._closing = threading.Event()
         # When paho last saw to the keep-alive.
         self._tended = -math.inf
+        # When the last `probe` was sent that the broker has answered; and the one that it has not yet.
+        self.alive_ms = -math.inf
+        self._probed_ms: float | None = None
         self._bell: socket.socket | None = None
         self._thread = threading.Thread(target=self._keep_connected, name="network", daemon=True)
         # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
@@ -95,6 +99,7 @@ class Connection:
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
+        client.on_unsubscribe = self._on_unsubscribe
         client.on_disconnect = self._on_disconnect
         client.on_message = self._on_publish
         if will:
@@ -145,6 +150,14 @@ class Connection:
                     self._client.subscribe(added)
                 if dropped := list(before.difference(filters)):
                     self._client.unsubscribe(dropped)
+                self._ring()
+
+    def probe(self) -> None:
+        """A hung broker keeps its connections. Ending a subscription that was never made is answered under any ACL."""
+        with self._lock:
+            if self.up and self._probed_ms is None:
+                self._probed_ms = now_ms()
+                self._client.unsubscribe("edgenet/probe")
                 self._ring()
 
     def close(self, sign_off: bool = True) -> None:
@@ -248,6 +261,9 @@ class Connection:
             self._reason = Failure("its ACL denies a subscription", is_refusal=True)
         self._changed(self._reason if refused else None)
 
+    def _on_unsubscribe(self, *_: object) -> None:
+        self.alive_ms, self._probed_ms = self._probed_ms or self.alive_ms, None
+
     def _on_ack(self, _client: mqtt.Client, _data: object, mid: int, *_: object) -> None:
         if on_ack := self._awaited.pop(mid, None):
             self._news.append(on_ack)
@@ -262,6 +278,7 @@ class Connection:
         """None says that it is up."""
         if failure:
             self._awaited.clear()
+            self._probed_ms = None
             self._unsent.clear()
             self._unsent_bytes = 0
         now = failure is None, failure or Failure()

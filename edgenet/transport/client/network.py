@@ -96,8 +96,8 @@ class Network:
         for small, _ in self._pairs:
             small.listen(self._filters([self._node, *names]))
 
-    def topic_of(self, kind: TopicKind) -> str:
-        return self._topics.of(self._node, kind)
+    def topic_of(self, kind: TopicKind, rest: str = "") -> str:
+        return self._topics.of(self._node, kind, rest)
 
     def publish(self, order: Publish) -> None:
         topic = self._topics.of(self._node, order.kind, order.to)

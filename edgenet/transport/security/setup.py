@@ -27,6 +27,7 @@ class _Identity(msgspec.Struct):
     role: str
     # None while it is revoked.
     serial: int | None
+    sees_pictures: bool = False
 
 
 class _Register(msgspec.Struct):
@@ -44,6 +45,8 @@ class Outcome:
     added: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
     revoked: list[str] = field(default_factory=list)
+    # Those who may read snapshots and previews.
+    viewers: list[str] = field(default_factory=list)
     # Each broker's address and its configuration.
     brokers: dict[str, str] = field(default_factory=dict)
 
@@ -68,8 +71,12 @@ class Setup:
         revoke: Sequence[str] = (),
         renew: Sequence[str] = (),
         at: str | None = None,
+        pictures: Mapping[str, bool] | None = None,
     ) -> Outcome:
-        """`parties` are clients and operators with their roles. Nothing is written until all has been checked."""
+        """`parties` are clients and operators with their roles, and `pictures` says who is to gain or lose those.
+
+        Nothing is written until all has been checked.
+        """
         register, out, brokers = self._register, self._out, list(map(BrokerAddress.parse, members.brokers))
         roles = self._roles([*((name, "node") for name in members.nodes), *parties])
         for name in (*revoke, *renew):
@@ -79,6 +86,9 @@ class Setup:
                 raise InputError(f"{out}: has no identity {name}. {suggest(name, register.identities)}")
             if name in revoke and name in renew:
                 raise InputError(f"{name} cannot be both revoked and renewed.")
+        people = [name for name, role in roles.items() if role != "node"]
+        for name in (name for name in pictures or {} if name not in people):
+            raise InputError(f"Pictures are for clients and operators, and {name} is none. {suggest(name, people)}")
         if not brokers or not all(broker.tls for broker in brokers):
             raise InputError("Name each broker as mqtts://HOST:8883, by the name or address that the nodes will use.")
         for topic in filter(reaches_protocol, (topic for own in members.streams.values() for topic in own)):
@@ -97,8 +107,11 @@ class Setup:
         authority, outcome = Authority(out / "authority"), Outcome()
         for name, role in roles.items():
             self._settle(name, role, name in revoke, name in renew, authority, outcome)
+        for name, sees in (pictures or {}).items():
+            register.identities[name].sees_pictures = sees
+        outcome.viewers = [name for name, one in register.identities.items() if one.serial and one.sees_pictures]
         admitted = {name: one.role for name, one in register.identities.items() if one.serial}
-        write_private(out / "broker" / "acl", mosquitto.acl(register.fleets, admitted).encode())
+        write_private(out / "broker" / "acl", mosquitto.acl(register.fleets, admitted, outcome.viewers).encode())
         write_private(out / "broker" / "ca.crt", authority.pem)
         write_private(out / "broker" / "revoked.crl", authority.revocations(register.revoked))
         for broker in brokers:

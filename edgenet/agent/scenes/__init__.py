@@ -1,0 +1,1 @@
+"""What becomes of a stream's results beyond themselves: events, counts, snapshots, crops and previews."""

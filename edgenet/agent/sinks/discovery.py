@@ -1,0 +1,101 @@
+"""The entities that a source announces to Home Assistant, each as its discovery topic and message."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from edgenet.release import VERSION
+from edgenet.topology.schema import Events, Stream
+from edgenet.wire.topics import Topics, discovery_id
+
+# Values are repeated, so an entity that hears nothing for so long belongs to a node that has gone.
+EXPIRE_S = 30
+# Stands for the inputs that come from no stream. No stream's name starts with _.
+OTHERS = "_inputs"
+
+Entity = tuple[str, bytes]
+
+
+class Discovery:
+    def __init__(self, fleet: str, node: str, prefix: str) -> None:
+        self._topics, self._node, self._prefix = Topics(fleet), node, prefix
+        self._status = self._topics.of(node, "status")
+
+    def label_sensor(self, level: str, name: str) -> Entity:
+        """`level` is the last of its `latest` topic."""
+        latest = self._topics.of(self._node, "latest", level)
+        return self._entity(
+            "sensor",
+            [level],
+            name=name,
+            state_topic=latest,
+            value_template="{{ 'nothing' if value_json.objects == [] else value_json.label }}",
+            json_attributes_topic=latest,
+            availability_topic=self._status,
+            expire_after=EXPIRE_S,
+            icon="mdi:image-search",
+        )
+
+    def of_stream(self, name: str, stream: Stream) -> Iterator[Entity]:
+        yield self.label_sensor(name, name)
+        if not (keys := stream.event_keys):
+            return
+        yield from self._counters(name, keys)
+        message = "dict(value_json, event_type=value_json.kind) | tojson"
+        yield self._entity(
+            "event",
+            [name],
+            name=f"{name} event",
+            state_topic=self._topics.of(self._node, "events"),
+            event_types=["start", "update", "end"],
+            value_template=f"{{{{ ({message}) if value_json.stream == {_literal(name)} else '' }}}}",
+            availability_topic=self._status,
+            icon="mdi:motion-sensor",
+        )
+        if keys.snapshots:
+            topic = self._topics.of(self._node, "snapshots", f"{name}/+")
+            yield self._entity("image", [name], name=f"{name} snapshot", image_topic=topic, content_type="image/jpeg")
+
+    def _counters(self, stream: str, keys: Events) -> Iterator[Entity]:
+        topic = self._topics.of(self._node, "counts", stream)
+        is_up = {"topic": topic, "value_template": "{{ 'online' if value_json.is_up else 'offline' }}"}
+        shared = {"state_topic": topic, "availability": [{"topic": self._status}, is_up], "availability_mode": "all"}
+        for zone in ("", *keys.zones):
+            for label in ("", *keys.labels):
+                place = f"value_json['zones'][{_literal(zone)}]" if zone else "value_json"
+                count = f"{place}['labels'][{_literal(label)}]" if label else f"{place}['count']"
+                title, parts = " ".join(filter(None, (stream, zone, label))), [stream, zone, label]
+                yield self._entity(
+                    "sensor",
+                    [*parts, "count"],
+                    name=f"{title} count",
+                    value_template=f"{{{{ {count} }}}}",
+                    state_class="measurement",
+                    icon="mdi:counter",
+                    expire_after=EXPIRE_S,
+                    **shared,
+                )
+                yield self._entity(
+                    "binary_sensor",
+                    [*parts, "occupancy"],
+                    name=f"{title} occupancy",
+                    value_template=f"{{{{ 'ON' if {count} else 'OFF' }}}}",
+                    device_class="occupancy",
+                    expire_after=EXPIRE_S,
+                    **shared,
+                )
+
+    def _entity(self, component: str, parts: list[str], **fields: Any) -> Entity:
+        topics, own = self._topics, "_".join(map(discovery_id, parts))
+        device = topics.device_id(self._node)
+        fields |= {
+            "unique_id": f"{device}_{own}",
+            "device": {"identifiers": [device], "name": f"{topics.fleet} {self._node}", "sw_version": VERSION},
+            "origin": {"name": "edgenet", "sw_version": VERSION},
+        }
+        return f"{topics.discovery(self._prefix, self._node, component)}/{own}/config", json.dumps(fields).encode()
+
+
+def _literal(text: str) -> str:
+    """Jinja reads a JSON string as its own, so a user's text cannot become part of the template."""
+    return json.dumps(text, ensure_ascii=False)

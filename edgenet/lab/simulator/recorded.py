@@ -1,0 +1,149 @@
+"""Real cores on a fake clock, whose stages give recorded answers, and whose links are the emulated ones."""
+
+import random
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from edgenet.agent.control.own_scheduler import own_scheduler
+from edgenet.agent.workers.engines import held_ms
+from edgenet.bundle.arrays import NUMPY_FILES
+from edgenet.core import events as ev
+from edgenet.core.identity import Identity, LoadedModel
+from edgenet.core.state_machine import Core
+from edgenet.edge.emulated import EmulatedLink
+from edgenet.engine.timings import Timings
+from edgenet.lab.simulator.fleet import Board, SimulatedFleet
+from edgenet.lab.simulator.recording import Record, Recording
+from edgenet.tasks import task_for
+from edgenet.topology.fleet import Topology
+from edgenet.wire.envelopes import BULK, MessageArrived, Publish
+from edgenet.wire.results import Reason
+from edgenet.wire.tensors import FILE, WireTensor
+from edgenet.wire.topics import Address
+
+# Through a broker on an unlimited link; and about what a topic adds to a message.
+HOP_MS = 0.15
+TOPIC_BYTES = 40
+MEET_PERIODS = 3
+# What stands in for a picture or a token's tensors: how the input's file starts, which tells a picture from arrays; its
+# number; and the last lossy codec that changed it.
+_STAND_IN = struct.Struct("6sIB")
+_CHANGES = ("raw", "resized_jpeg", "bottleneck", "bottleneck_small")
+
+
+@dataclass(frozen=True)
+class _Model:
+    recording: Recording
+    timings: Timings
+
+
+@dataclass(eq=False, kw_only=True)
+class RecordedBoard(Board):
+    # By id, as quick as this board runs them.
+    models: dict[str, _Model]
+    outward: EmulatedLink
+    inward: EmulatedLink
+    # Messages that have reached it, and their bytes.
+    heard: int = 0
+    heard_bytes: int = 0
+
+
+class RecordedFleet(SimulatedFleet[RecordedBoard]):
+    def __init__(self, models: Sequence[tuple[Topology, Recording]], seed: int, named: Mapping[str, str]) -> None:
+        """The fleet's model comes first. `named` gives the ids of the streams' own."""
+        super().__init__(topology := models[0][0])
+        # By then the nodes have met.
+        self.start_ms = 1500 + MEET_PERIODS * topology.policy.gossip_ms
+        self._records: list[tuple[str, Record]] = []
+        measured = [recording.timings().only(own.codecs) for own, recording in models]
+        for name in topology.nodes:
+            emulate, chance, keys = topology.emulation(name), random.Random(f"{seed}/{name}"), topology.file.nodes[name]
+            held, added = {}, []
+            for (own, recording), timings in zip(models, measured, strict=True):
+                bundle, timings = recording.bundle, timings.slowed(emulate.model_ms) if emulate.model_ms else timings
+                task = task_for(bundle.manifest, min_confidence=own.policy.min_confidence)
+                loaded = LoadedModel(
+                    bundle.model_id, task, held_ms(own, name, timings), timings.codecs, provider="simulated"
+                )
+                held[bundle.model_id] = _Model(recording, timings)
+                added.append(ev.ModelAdded(loaded, own, own_scheduler(own)))
+            core = Core(Identity(name, "0", keys.workers or 1, keys.decoders or 0), added[0], chance, self.now_ms)
+            outward, inward = (EmulatedLink(*emulate.link, chance) for _ in range(2))
+            board = RecordedBoard(name=name, core=core, models=held, outward=outward, inward=inward)
+            self.start(board, chance.random() * topology.policy.gossip_ms)
+            later: list[ev.Event] = [*added[1:], ev.ModelSwitched(added[0].loaded.id, named)]
+            for event in later if named else ():
+                self.handle(board, event)
+
+    def enter(self, name: str, record: Record) -> int:
+        """Returns the input's number."""
+        self._records.append((name, record))
+        return len(self._records) - 1
+
+    def input_of(self, number: int) -> tuple[bytes, tuple[Reason, str] | None]:
+        """What stands in for it, and its fault."""
+        _, record = self._records[number]
+        data = _stand_in(number, 0, record.size, b"" if record.copy_bytes else NUMPY_FILES[0])
+        return data, (Reason.BAD_INPUT, record.error) if record.error else None
+
+    def perform(self, board: RecordedBoard, work: ev.Execute) -> tuple[float, ev.Done]:
+        """No batch was measured here, so the work is always for one token."""
+        (handle,) = work.handles
+        model = board.models[work.model]
+        data = handle.data if isinstance(handle.data, bytes) else handle.packed[0].data
+        if work.operation == "pack":
+            ms, outcome = self._pack(model, work.stage, data, work.codec)
+        elif work.operation == "prepare":
+            ms = self._unpack_ms(model, 0, data, handle)
+            outcome = ev.Prepared(data, ms)
+        else:
+            ms, outcome = self._run_stage(model, work.stage, data, self._unpack_ms(model, work.stage, data, handle))
+        return ms, ev.Done(work.work, (outcome,))
+
+    def _unpack_ms(self, model: _Model, stage: int, data: bytes, handle: ev.Handle) -> float:
+        codec = handle.packed[0].codec if handle.packed else "raw"
+        if stage == 0 and codec == "raw" and not handle.is_prepared:
+            number: int = _STAND_IN.unpack_from(data)[1]
+            _, record = self._records[number]
+            return record.decode_ms
+        return model.timings.codec(stage, codec).unpack_ms if handle.packed else 0.0
+
+    def _run_stage(self, model: _Model, stage: int, data: bytes, unpack_ms: float) -> tuple[float, ev.Outcome]:
+        _, number, change = _STAND_IN.unpack_from(data)
+        (name, record), stage_ms = self._records[number], model.timings.stage_ms
+        verdict = model.recording.verdicts(name, record, _CHANGES[change])[stage]
+        outputs = () if verdict is None and stage == len(stage_ms) - 1 else None
+        ran = ev.Ran(_stand_in(number, change, 0), verdict, stage_ms[stage], unpack_ms, outputs)
+        return unpack_ms + stage_ms[stage], ran
+
+    def _pack(self, model: _Model, stage: int, data: bytes, codec: str) -> tuple[float, ev.Outcome]:
+        _, number, change = _STAND_IN.unpack_from(data)
+        (_, record), cost = self._records[number], model.timings.codecs[stage][codec]
+        size, pack_ms = int(cost.size), cost.pack_ms
+        if stage == 0:
+            size, pack_ms = record.copy_bytes[codec], record.decode_ms + pack_ms
+        elif (codec := model.recording.bundle.manifest.stages[stage].codec_for(codec)) == "uint8":
+            size = record.uint8_bytes[stage]
+        data = _stand_in(number, _CHANGES.index(codec) if codec in _CHANGES[1:] else change, size)
+        tensor = WireTensor(name="x" if stage else FILE, dtype="uint8", shape=(), codec=codec, data=data)
+        packed = ev.Packed((tensor,), 0.0 if stage else pack_ms)
+        return pack_ms, packed
+
+    def transmit(self, sender: RecordedBoard, message: Publish) -> None:
+        at_ms = sender.outward.arrival_ms(TOPIC_BYTES + len(message.payload), message.kind in BULK, self.now_ms)
+        if at_ms is not None:
+            self.at(at_ms + HOP_MS, self._relay, sender, message)
+
+    def _relay(self, sender: RecordedBoard, message: Publish) -> None:
+        arrived = MessageArrived(Address(sender.name, message.kind, message.to), message.payload)
+        for node in self.listeners(sender.name, message):
+            if node is not sender:
+                node.heard, node.heard_bytes = node.heard + 1, node.heard_bytes + len(message.payload)
+                at_ms = node.inward.arrival_ms(TOPIC_BYTES + len(message.payload), message.kind in BULK, self.now_ms)
+                if at_ms is not None:
+                    self.at(at_ms, self.handle, node, arrived)
+
+
+def _stand_in(number: int, change: int, size: int, start: bytes = b"") -> bytes:
+    return _STAND_IN.pack(start, number, change).ljust(size, b"\0")

@@ -1,0 +1,1 @@
+"""Follows objects from frame to frame, and tells when one comes, changes zone and leaves. No I/O, and no clock."""
