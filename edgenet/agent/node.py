@@ -7,7 +7,7 @@ import random
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -138,6 +138,10 @@ class Node:
     @property
     def bundle(self) -> Bundle:
         return self._deployment.current.bundle
+
+    @property
+    def stream_models(self) -> Mapping[str, Fitted]:
+        return self._deployment.lineup.named
 
     @property
     def failure(self) -> EdgenetError | None:

@@ -65,6 +65,8 @@ def agent(
     ):
         state, log = running.loop.state(), logging.getLogger("edgenet")
         log.info("%s: model %s is loaded on %s, stages %s.", node, state.model, state.provider, list(state.stages))
+        for name, one in running.stream_models.items():
+            log.info("%s: it also runs %s, model %s, for streams.", node, name, one.bundle.model_id)
         running.experiments.open_feed = partial(open_feed, running)
         running.start()
         if playing := recorder:
