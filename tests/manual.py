@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 from programs import until
+from typer.testing import CliRunner
 
+from edgenet.cli.commands import app
 from edgenet.transport.brokers.local import find_mosquitto, free_port
 
 ROOT = Path(__file__).parents[1]
@@ -88,6 +90,11 @@ class Reader:
         program, words = [sys.executable, "-c", HURRIED], [*words, *ADDED.get(verb, "").split()]
         if verb in STAYING:
             return self._stay(program, words, STAYING[verb])
+        if verb == "model build":  # A new process would take longer to load torch than to build.
+            self._monkeypatch.chdir(self.programs.folder)
+            done = CliRunner().invoke(app, words, catch_exceptions=False)
+            assert done.exit_code == 0, done.output
+            return done.output
         process = self.programs.start(*words, program=program)
         # On a busy machine, the doctor may well find a link too slow.
         assert process.wait() in ((0, 1) if verb == "doctor" else (0,)), process.said()

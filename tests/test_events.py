@@ -5,21 +5,29 @@ import json
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 from cameras import Camera, jpeg, save_video
+from msgspec.structs import replace
 from PIL import Image
 from programs import Fleet, LastingBroker, Listener, lasting_subscriber, until
 from shapes import INKS, as_jpeg, finder_bundle, frame
 from tiny_models import save_colour_bundle
 
 import edgenet
+from edgenet.agent.control.store import Store
 from edgenet.agent.scenes.snapshot_folder import SnapshotFolder
+from edgenet.agent.sinks.delivery import Delivery, Ticket
+from edgenet.bundle.manifest import seal, write_manifest
+from edgenet.core.events import Deliver
 from edgenet.errors import InputError
 from edgenet.topology.load import load_topology
 from edgenet.topology.stream_models import open_stream_models
 from edgenet.tracking.pictures import crop_of
 from edgenet.wire.events import Event
+from edgenet.wire.merging import amended, merged, overridden
+from edgenet.wire.orders import DesiredState, Models, Pushed
 
 SOURCE = '[nodes.cam1]\nrole = "source"\n'
 GATE = "events.zones.gate = [[0.5, 0], [1, 0], [1, 1], [0.5, 1]]"
@@ -115,6 +123,35 @@ def test_events_outlast_the_broker(programs, mosquitto, models, tmp_path):
     assert [one["kind"] for one in got] == ["start", "end"]
 
 
+def test_results_that_come_after_a_files_end_split_no_event_and_hold_no_frame(fleet, models, tmp_path):
+    save_video(tmp_path / "still.mp4", [STILL] * 3, 10)
+    stream = "streams.yard = {url = 'still.mp4', live = false, events.min_stay_s = 0}"
+    fleet.write(f"model = 'finder'\nemulate.model_ms = 1000\n{PATIENT}{SOURCE}{stream}")
+    with Listener(fleet.broker, f"{fleet.root}/cam1/#") as listener, edgenet.Agent(fleet.file):
+        messages = heard(listener, lambda event: event["kind"] == "end")
+    assert (len(of_kind(messages, "results")), len(of_kind(messages, "events"))) == (3, 2)
+    ticket, delivery = Ticket(review=lambda result: result), Delivery(SimpleNamespace(connected=False), False)
+    delivery.deliver(Deliver(ticket, edgenet.Result(id="", input="", status="ok"), "", 0))
+    assert ticket.review is None
+
+
+def test_a_streams_model_whose_tokens_carry_its_input_needs_share_inputs(fleet, models, tmp_path):
+    manifest = models[1].manifest
+    stages = replace(manifest.stages[0], passes=("t", "image")), manifest.stages[1]
+    write_manifest(seal(tmp_path / "colours", replace(manifest, stages=stages)))
+    fleet.write(f"{SOURCE}streams.a = {{url = 'a.mp4', model = 'colours'}}\n[nodes.b]")
+    with pytest.raises(InputError, match="tokens carry its input"):
+        open_stream_models(load_topology(fleet.file)[0], "cam1")
+
+
+def test_orders_that_the_first_release_repeats_or_adds_to_keep_a_streams_pushed_model():
+    named = {"finder": Pushed(digest="0" * 64, model="m", size=1)}
+    ours = amended(DesiredState(), DesiredState(models=Models(named=named), previous=Models()), ["model"], "a1", 5)
+    for theirs in ({"revision": 5}, {"revision": 6, "settings": ("policy.threshold=1",)}):
+        joined = merged(ours, DesiredState(previous=Models(), **theirs))
+        assert (joined.models.named, list(overridden(joined))) == (named, [])
+
+
 def test_a_killed_peer_splits_no_event(fleet, models):
     started = time.monotonic()
 
@@ -189,6 +226,17 @@ def test_streams_have_models_of_their_own_crops_are_named_and_a_push_replaces_on
         assert other.model_id in fleet.state("cam1")["models"]
         fleet.programs.run(*push, "--rollback")
         fleet.state("cam1", lambda state: finder.model_id in state["models"] and other.model_id not in state["models"])
+
+
+def test_a_node_that_lacks_a_streams_pushed_model_starts_and_fetches_it(fleet, models, footage, tmp_path):
+    other = finder_bundle(tmp_path / "other", side=64)
+    fleet.write(f"{PATIENT}share_inputs = true\n{SOURCE}{STREAMS}[nodes.b]")
+    with edgenet.Agent(fleet.file):
+        fleet.programs.run("model", "push", fleet.file, "other", "--replace", "finder")
+        store = Store(fleet.name, "b")
+        store.save(Store(fleet.name, "cam1").standing())
+        with edgenet.Agent(fleet.file, "b"):
+            assert fleet.state("b", lambda state: other.model_id in state["models"])["revision"]
 
 
 def test_the_simulator_shares_several_models_and_starves_no_stream(fleet, footage):

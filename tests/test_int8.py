@@ -141,9 +141,10 @@ def test_joint_training_in_int8_gives_both_bottlenecks(build):
 
 
 def test_joint_training_in_int8_takes_an_exit_on_a_map_of_one_cell(build):
-    options = {"weights": "none", "size": 16, "method": "joint", "exits": ["layer1", "layer3"]}
-    about = build("torchvision/resnet18", "training.epochs=2", **options, max_accuracy_loss=50).manifest.about
-    assert (about["int8"], about["places"]) == ([0, 1, 2], ["layer1", "layer3", "the backbone's head"])
+    narrow = {"width_mult": 0.25, "inverted_residual_setting": [[1, 32, 1, 2], [1, 32, 1, 2], [1, 64, 1, 1]]}
+    options = {"weights": "none", "size": 8, "backbone_options": narrow, "method": "joint", "exits": ["features.2"]}
+    about = build("torchvision/mobilenet_v2", "training.epochs=2", **options, max_accuracy_loss=50).manifest.about
+    assert (about["int8"], about["places"]) == ([0, 1], ["features.2", "the backbone's head"])
 
 
 @pytest.mark.parametrize("shape", [(1, 6, 9, 13), (1, 8, 8, 6), (1, 10, 6)], ids=["uneven", "nhwc", "sequence"])

@@ -143,6 +143,14 @@ def test_a_required_zone_holds_the_start_back_and_takes_a_box_on_the_frames_edge
     assert (counts.count, counts.zones["gate"].labels) == (1, {"person": 1, "car": 0})
 
 
+def test_a_zone_is_noticed_in_one_frame_of_a_walker_and_in_a_short_move_of_a_large_object():
+    walker = Camera(3, zones={"gate": [(0.45, 0), (0.55, 0), (0.55, 1), (0.45, 1)]}, required_zones=["gate"])
+    assert len(walker.film(3, between(0, 3, lambda t: person(5 + 150 * t)))) == 2
+    car = Camera(zones={"gate": GATE})
+    car.film(5, between(0, 5, lambda t: ("car", 0.9, (90 + 20 * min(t, 3), 50, 490 + 20 * min(t, 3), 450))))
+    assert car.story == [("start", "car"), ("update", "car", "gate")]
+
+
 @given(st.floats(0.01, 0.99), st.floats(0.01, 0.99))
 def test_a_zone_may_be_concave(x, y):
     corner = [(0, 0), (1, 0), (1, 0.5), (0.5, 0.5), (0.5, 1), (0, 1)]

@@ -63,6 +63,7 @@ class Models:
         self._by_id: dict[str, Model] = {}
         self.get = self._by_id.get
         self._named: dict[str, Model] = {}
+        self._ids: dict[str, str] = {}
         self.add(first)
         self.switch(ev.ModelSwitched(first.loaded.id))
 
@@ -87,10 +88,12 @@ class Models:
         self._share()
 
     def of(self, arrival: ev.InputArrived) -> Model:
-        return self._named.get(arrival.model, self.current)
+        """A stream that a reload is about to end still gets its own model, which has only been retired."""
+        return self._by_id.get(self._ids.get(arrival.model, ""), self.current)
 
     def switch(self, switched: ev.ModelSwitched) -> None:
         self.current, self._named = self[switched.model], {name: self[id] for name, id in switched.named.items()}
+        self._ids = {name: id for name, id in self._ids.items() if id in self._by_id} | dict(switched.named)
         own = self.current.topology.stream_models(self._context.me.node)
         # Those that this node's own inputs go to.
         self.taking = [self.current, *(model for name, model in self._named.items() if name in own)]

@@ -23,7 +23,7 @@ from edgenet.wire.tensors import Tensors, WireTensor
 
 # An encoder takes TENSOR and gives CODE; a decoder does the reverse.
 TENSOR, CODE = "tensor", "code"
-WARM_UP_RUNS = 500
+WARM_UP_RUNS = 100
 WARM_UP_MS = 150.0
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import math
 import secrets
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -12,9 +13,10 @@ import msgspec
 from msgspec import Struct
 from PIL import Image
 
+from edgenet.clock import now_ms
 from edgenet.ops.operator import Operator
 from edgenet.transport.client.connection import Connection
-from edgenet.wire.events import Caption, Event
+from edgenet.wire.events import Caption, Counts, Event
 from edgenet.wire.messages import State
 from edgenet.wire.results import ANSWERED, Result
 from edgenet.wire.topics import TopicKind
@@ -22,6 +24,8 @@ from edgenet.wire.topics import TopicKind
 MAX_EVENTS, MAX_EVENT_BYTES, MAX_OBJECTS = 100, 64 << 10, 300
 # A page may ask for a preview just as it is replaced.
 KEPT_PREVIEWS = 3
+# Results that come so long after the last preview show that previews have been turned off.
+STALE_MS = 5000.0
 _UNREADABLE = (msgspec.DecodeError, OSError, ValueError, KeyError, RecursionError, Image.DecompressionBombError)
 
 
@@ -41,12 +45,14 @@ class EventView(Struct):
     # Its last message.
     event: Event
     picture: str | None
+    # Not so if its end was missed: its node has started again, or has counted no open event since.
+    is_open: bool
 
 
 class SceneBoard:
     def __init__(self, operator: Operator, with_pictures: bool) -> None:
         self._operator, self._lock = operator, threading.Lock()
-        kinds: list[TopicKind] = ["snapshots", "preview"] if with_pictures else []
+        kinds: list[TopicKind] = ["counts", "snapshots", "preview"] if with_pictures else ["counts"]
         filters = [operator.topics.of("+", "events"), *(operator.topics.of("+", kind, "#") for kind in kinds)]
         # Apart from the operator's, so that gossip never waits behind pictures, and an ACL may refuse these alone.
         self.connections = [
@@ -59,8 +65,11 @@ class SceneBoard:
         # By node and stream.
         self._captions: dict[tuple[str, str], Caption] = {}
         self._previews = defaultdict[tuple[str, str], deque[tuple[Caption, str, tuple[int, int]]]](deque)
+        self._previewed_ms: dict[tuple[str, str], float] = {}
         # By id, the newest last.
         self._events: OrderedDict[str, Event] = OrderedDict()
+        # For each of those that is open, its node's boot.
+        self._boots: dict[str, str] = {}
         self._snapshots: OrderedDict[str, str] = OrderedDict()
 
     def _is_stream(self, node: str, stream: str) -> bool:
@@ -68,10 +77,18 @@ class SceneBoard:
 
     def add_result(self, node: str, result: Result) -> None:
         if result.stream and result.status in ANSWERED and self._is_stream(node, result.stream):
+            if now_ms() - self._previewed_ms.get((node, result.stream), math.inf) > STALE_MS:
+                self._forget_previews(node, result.stream)
             objects = (result.objects or ())[:MAX_OBJECTS]
             self._captions[node, result.stream] = Caption(
                 label=result.label, confidence=result.confidence, frame_size=result.frame_size, objects=objects
             )
+
+    def _forget_previews(self, node: str, stream: str) -> None:
+        with self._lock:
+            del self._previewed_ms[node, stream]
+            for _, key, _ in self._previews.pop((node, stream), ()):
+                del self._pictures[key]
 
     def _hear(self, topic: str, payload: bytes, is_retained: bool) -> None:
         if is_retained or not (address := self._operator.topics.parse(topic)):
@@ -80,16 +97,23 @@ class SceneBoard:
         with self._lock, contextlib.suppress(*_UNREADABLE):
             if address.kind == "events" and len(payload) <= MAX_EVENT_BYTES:
                 self._add_event(msgspec.json.decode(payload, type=Event))
+            elif address.kind == "counts" and not msgspec.json.decode(payload, type=Counts).count:
+                for event in self._events.values():
+                    if (event.node, event.stream) == (address.node, stream):
+                        self._boots.pop(event.id, None)
             elif address.kind == "snapshots":
                 self._add_snapshot(id, payload)
             elif address.kind == "preview" and self._is_stream(address.node, stream):
+                self._previewed_ms[address.node, stream] = now_ms()
                 self._add_preview(self._previews[address.node, stream], payload)
 
     def _add_event(self, event: Event) -> None:
         if event.sequence >= self._events.get(event.id, event).sequence:  # Each broker gives a copy.
             self._events[event.id] = event
+            if state := self._operator.states.get(event.node):
+                self._boots[event.id] = state.boot
         if len(self._events) > MAX_EVENTS:
-            self._events.popitem(last=False)
+            self._boots.pop(self._events.popitem(last=False)[0], None)
 
     def _add_snapshot(self, id: str, data: bytes) -> None:
         self._pictures.pop(self._snapshots.get(id, ""), None)
@@ -121,6 +145,9 @@ class SceneBoard:
                     views.append(SceneView(node, name, problem, events.zones if events else {}, *shown))
         return views
 
-    def events(self) -> list[EventView]:
+    def events(self, online: Mapping[str, State]) -> list[EventView]:
+        def is_open(event: Event) -> bool:
+            return event.kind != "end" and event.node in online and online[event.node].boot == self._boots.get(event.id)
+
         with self._lock:
-            return [EventView(one, self._snapshots.get(id)) for id, one in reversed(self._events.items())]
+            return [EventView(one, self._snapshots.get(id), is_open(one)) for id, one in reversed(self._events.items())]

@@ -214,7 +214,7 @@ class FleetView:
                 source_uptime=round(fmean(self._uptimes), 4) if self._uptimes else None,
                 strangers=sorted(name for name, at_ms in operator.strangers.items() if now_ms() - at_ms < STRANGER_MS),
                 scenes=self.board.scenes({one.name: one.status for one in nodes}, online),
-                events=self.board.events(),
+                events=self.board.events(online),
             )
 
     def _rate(self, node: str, total: Callable[[State], int]) -> float:

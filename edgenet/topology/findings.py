@@ -4,16 +4,16 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import Manifest
 from edgenet.errors import names, suggest
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.fleet import Topology
 from edgenet.topology.listening import metrics_mistakes
-from edgenet.topology.schema import MAX_NODES, NAME_PATTERN, NAME_RULE
-from edgenet.topology.stream_models import MAX_MODELS, fit_mistakes
+from edgenet.topology.schema import MAX_NODES, NAME_PATTERN, NAME_RULE, Stream, model_name
 from edgenet.topology.streams import stream_mistakes
 
-MAX_BROKERS = 8
+MAX_BROKERS, MAX_MODELS = 8, 16
 
 
 def mistakes(topology: Topology) -> list[str]:
@@ -28,9 +28,10 @@ def mistakes(topology: Topology) -> list[str]:
     ]
 
 
-def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
+def model_mistakes(topology: Topology, manifest: Manifest, name: str = "") -> Iterator[str]:
+    """`name` is that of a stream's own model."""
     policy = topology.policy
-    yield from fit_mistakes(topology, "", manifest)
+    yield from _stream_misfits(topology, name, manifest)
     if policy.codec.startswith("bottleneck") and not any(stage.bottlenecks for stage in manifest.stages):
         yield f'the codec is "{policy.codec}", but the model has none. Build it with --bottleneck.'
     if policy.min_agreement:
@@ -45,9 +46,34 @@ def model_mistakes(topology: Topology, manifest: Manifest) -> Iterator[str]:
             lacking := [node for node in topology.sources if stage not in topology.stages(node)]
         ):
             yield f"stage {stage} takes the picture, and {lacking[0]} lacks it. Set policy.share_inputs = true."
-    carried = [name for stage in manifest.stages[:-1] for name in stage.passes if name in manifest.input_names]
+    carried = [one for stage in manifest.stages[:-1] for one in stage.passes if one in manifest.input_names]
     if carried and not policy.share_inputs and policy.scheduler != "local" and len(topology.nodes) > 1:
         yield f"the model's tokens carry its input {carried[0]}. Set policy.share_inputs = true to let it leave."
+
+
+def _stream_misfits(topology: Topology, name: str, manifest: Manifest) -> Iterator[str]:
+    for node, keys in topology.file.nodes.items():
+        for title, stream in keys.streams.items():
+            yield from (f"nodes.{node}.streams.{title}.{text}" for text in _misfits(stream, name, manifest))
+
+
+def _misfits(stream: Stream, name: str, manifest: Manifest) -> Iterator[str]:
+    if not (keys := stream.event_keys):
+        return
+    if keys.crops and model_name(keys.crops.model) == name and (manifest.is_detector or not manifest.labels):
+        yield f"events.crops.model must be a classifier, and {manifest.name} is none."
+    if model_name(stream.model) != name:
+        return
+    if not manifest.labels:
+        yield f"events needs a detector or a classifier, but {manifest.name} gives raw tensors."
+        return
+    if (keys.zones or keys.crops) and not manifest.is_detector:
+        yield f"events.{'zones' if keys.zones else 'crops'} needs a detector, but {manifest.name} is a classifier."
+    kept = [manifest.labels[at] for at in manifest.stages[-1].classes if at >= 0] or manifest.labels
+    index = LabelIndex(kept)
+    for key, labels in (("labels", keys.labels), ("crops.labels", keys.crops.labels if keys.crops else [])):
+        for label in (label for label in labels if not index.by_name(label)):
+            yield f'events.{key} has "{label}", which {manifest.name} never gives. {suggest(label, kept)}'
 
 
 def cautions(topology: Topology) -> list[str]:

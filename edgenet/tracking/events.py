@@ -130,6 +130,11 @@ class EventMaker:
             stay.quality, stay.snapshot_s = quality, self._now_s
             news.snapshots.append(stay.event)
 
+    def retake(self, snapshots: list[Event]) -> None:
+        """These could not be made, so a later frame will do."""
+        for event in snapshots:
+            self._stays[event.track].quality = 0.0
+
     def _next_crop(self, seen: list[_Stay]) -> Event | None:
         """One for each frame, so that a crowd cannot swamp the node."""
         if not ((keys := self._keys.crops) and self._has_boxes):

@@ -65,13 +65,24 @@ def _is_same(one: Change, other: Change) -> bool:
     return (one.setting, one.models) == (other.setting, other.models)
 
 
+def _unnamed(models: Models) -> Models:
+    """As release 0.1.0 repeats them. It knows no stream's model, so it says nothing by leaving those out."""
+    return replace(models, named={})
+
+
 def _is_news(plain: Change, later: Iterable[Change]) -> bool:
     """Such a change has no id that others could name, so it is known to any that replace something."""
-    return not any(change.replaces or _is_same(change, plain) for change in later)
+    return not any(
+        change.replaces or (change.setting, _unnamed(change.models)) == (plain.setting, plain.models)
+        for change in later
+    )
 
 
 def _overruled(known: DesiredState, plain: DesiredState) -> DesiredState:
     """By later orders that list no changes. They hold whole, but what they do not mention is reported."""
+    if known.previous and _unnamed(known.previous) == plain.previous:
+        plain = replace(plain, previous=known.previous)
+    plain = replace(plain, models=replace(plain.models, named=known.models.named))
     joined = amended(known, plain, (), f"r{plain.revision}", plain.revision)
     unknown = _values(known).keys() - _values(plain).keys() - {MODEL}
     unknown |= {MODEL} if not known.models.digests <= plain.digests else set()

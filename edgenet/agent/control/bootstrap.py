@@ -9,6 +9,8 @@ import queue
 import random
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from edgenet.agent.control.deployment import Lineup
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers
@@ -53,27 +55,28 @@ def starting_point(source: TopologySource, node: str, store: Store, login: Path 
     try:
         if pushed and not bundle:
             raise InputError(f"its copy of model {pushed.model} is missing or damaged.")
-        return _lineup(source, node, bundle or source.open_model(), standing, store), standing
+        return _lineup(source, node, bundle or source.open_model(), standing, store)
     except InputError as error:
         if not standing.revision or not (source.model_folder / MANIFEST).exists():
             raise
-        lineup = _lineup(source, node, source.open_model(), DesiredState(), store)
+        start = _lineup(source, node, source.open_model(), DesiredState(), store)
         log.warning("%s: starting from its file alone: %s", node, error)
-        return lineup, DesiredState()
+        return start
 
 
-def _lineup(source: TopologySource, node: str, bundle: Bundle, standing: DesiredState, store: Store) -> Lineup:
-    own, lacking = source.fitted(bundle.manifest, standing.settings), []
+def _lineup(
+    source: TopologySource, node: str, bundle: Bundle, standing: DesiredState, store: Store
+) -> tuple[Lineup, DesiredState]:
+    """With the orders as far as it follows them. The running node then fetches any stream's model that it lacks."""
+    own, named = source.fitted(bundle.manifest, standing.settings), dict(standing.models.named)
 
     def stored(name: str) -> Bundle | None:
-        if (pushed := standing.models.named.get(name)) and not (copy := store.bundle(pushed)):
-            lacking.append(pushed.model)
-        return copy if pushed else None
+        if not (copy := store.bundle(named[name]) if name in named else None):
+            named.pop(name, None)
+        return copy
 
-    named = open_stream_models(own, node, stored)
-    if lacking:
-        raise InputError(f"its copy of model {lacking[0]} is missing or damaged.")
-    return Lineup(Fitted(own, bundle), named)
+    lineup = Lineup(Fitted(own, bundle), open_stream_models(own, node, stored))
+    return lineup, replace(standing, models=replace(standing.models, named=named))
 
 
 def _fetch_pushed_model(

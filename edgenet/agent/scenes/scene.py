@@ -29,7 +29,7 @@ from edgenet.wire.results import ANSWERED, Result, to_json
 
 PREVIEW_MS, COUNTS_MS = 1000.0, 10_000.0
 # Events end when their stream is down and its last results are in; or when it has given none for so long.
-LAST_RESULTS_MS, SILENCE_MS = 700.0, 10_000.0
+GRACE_MS, SILENCE_MS = 700.0, 10_000.0
 
 
 class Scene:
@@ -46,13 +46,28 @@ class Scene:
         # By camera, with when its last answer came.
         self._makers: dict[str, tuple[EventMaker, float]] = {}
         self._previewed_ms = -math.inf
+        # A mark for each frame that may yet get a result.
+        self._pending: set[object] = set()
         # The rest is the worker's own.
         self._open: dict[str, Event] = {}
         self._last_snapshot: Publish | None = None
         self._is_up, self._counted_ms = False, -math.inf
 
     def attach(self, ticket: Ticket, picture: object, clock_ms: float) -> None:
-        ticket.review = partial(self._review, ticket.camera, cast(Picture, picture), clock_ms)
+        on_skip, camera, mark = ticket.on_skip, ticket.camera, object()
+
+        def skip() -> None:
+            self._pending.discard(mark)
+            if on_skip:
+                on_skip()
+
+        def review(result: Result) -> Result:
+            result = self._review(camera, cast(Picture, picture), clock_ms, result)
+            self._pending.discard(mark)
+            return result
+
+        self._pending.add(mark)
+        ticket.review, ticket.on_skip = review, skip
         ticket.in_order = bool(self._stream.events)
 
     def _review(self, camera: str, picture: Picture, clock_ms: float, result: Result) -> Result:
@@ -78,6 +93,7 @@ class Scene:
             self._worker.put(partial(self._illustrate, picture, news, maker))
         else:
             self._loop.counts["snapshots_lost"] += len(news.snapshots)
+            maker.retake(news.snapshots)
             self._tell_later(news.events)
         return news
 
@@ -109,7 +125,7 @@ class Scene:
     def sweep(self, is_up: bool) -> None:
         with self._lock:
             for camera, (maker, answered_ms) in list(self._makers.items()):
-                if now_ms() - answered_ms > (self._silence_ms if is_up else LAST_RESULTS_MS):
+                if now_ms() - answered_ms > (self._silence_ms if is_up or self._pending else GRACE_MS):
                     self._tell_later(maker.end_all("stream_lost"))
                     del self._makers[camera]
         if self._stream.events and (is_up != self._is_up or now_ms() - self._counted_ms >= COUNTS_MS):

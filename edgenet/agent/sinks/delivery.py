@@ -102,7 +102,8 @@ class Delivery:
             order.result, truth=one.truth, arrival_s=one.arrival_s, stream=one.stream, frame_time=one.frame_time
         )
         if one.review:
-            result = one.review(result)
+            # It holds the frame, and a durable result holds its ticket for as long as a broker is away.
+            result, one.review = one.review(result), None
         if durable := self.durable:  # Nobody else gets a result that a kill could still keep from the topic.
             give = partial(self._give, one, result)
             durable.publish(self._network.topic_of("results"), for_topic(result), partial(self._orders.put, give))

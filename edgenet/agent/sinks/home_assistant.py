@@ -65,7 +65,7 @@ class HomeAssistant:
         for level in (result.stream or OTHERS, *self._camera_level(result)):
             if result.status in ANSWERED and result.outputs is None:
                 self._newest[level] = result, now_ms()
-            elif result.status == "dropped" and now_ms() - self._newest.get(level, (None, math.inf))[1] > SAME_MS:
+            elif now_ms() - self._newest.get(level, (None, math.inf))[1] > SAME_MS:
                 self._newest.pop(level, None)
 
     def _camera_level(self, result: Result) -> list[str]:

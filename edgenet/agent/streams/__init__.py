@@ -37,9 +37,16 @@ class Streams:
         # By name, the thread that last watched a folder. Its last act is to save what it has answered.
         self._watchers: dict[str, threading.Thread] = {}
         self._worker: SceneWorker | None = None
+        # A reload and a stop come on different threads.
+        self._changing, self._is_stopped = threading.Lock(), False
 
     def follow(self, planned: dict[str, Planned]) -> None:
         """Those that have not changed go on undisturbed."""
+        with self._changing:
+            if not self._is_stopped:
+                self._follow(planned)
+
+    def _follow(self, planned: dict[str, Planned]) -> None:
         running = {}
         for name, (one, reader) in self._running.items():
             if planned.get(name) == one:
@@ -70,6 +77,8 @@ class Streams:
 
     def stop(self) -> None:
         """Returns when the ends of their open events have been handed to the brokers or the spool."""
+        with self._changing:
+            self._is_stopped = True
         for _, reader in self._running.values():
             reader.stop()
         if worker := self._worker:

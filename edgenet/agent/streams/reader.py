@@ -115,13 +115,14 @@ class Reader:
         moment = datetime.fromtimestamp(time.time() - (now_ms() - at_ms) / 1000, timezone.utc)
         ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"), on_skip=on_skip)
         ticket.camera, ticket.model = camera, model_name(self._keys.model)
-        if self.scene:
-            self.scene.attach(ticket, data, clock_ms)
         if on_end or not self._is_live:
             ticket.on_accept, ticket.on_result = taken.set, on_result
         if self._loop.stands_by or self._stopped.is_set():
             on_skip()
-        elif self._is_live:
+            return
+        if self.scene:
+            self.scene.attach(ticket, data, clock_ms)
+        if self._is_live:
             self._loop.take(name, data, ticket, at_ms, fault, is_live=True)
         else:
             self._loop.take(name, data, ticket, None, fault)

@@ -22,6 +22,8 @@ from edgenet.wire.tensors import Tensors
 MIN_SCORE = 0.3
 # Where a model gives its classes as numbers, and nothing says how many there are.
 MOST_CLASSES = 1000
+# A model that keeps only its best boxes gives no more rows.
+MOST_KEPT = 1000
 
 _PLAIN = {"mean": (0.0,), "std": (1.0,)}
 _YOLO = {"resize": "letterbox", "exactly_as": "opencv", **_PLAIN}
@@ -37,9 +39,11 @@ _PICTURES: dict[Family, dict[str, Any]] = {
 }
 # And the overlap at which it suppresses a box.
 _IOU: dict[str, float] = {"yolov5": 0.45, "yolov8": 0.7, "yolox": 0.45}
+# Their outputs are RT-DETR's, and their pictures DETR's.
+_SIGMOID_DETRS = ("conditional_detr", "deformable_detr")
 _MODEL_TYPES: dict[str, Family] = {
     **dict.fromkeys(("detr", "table-transformer", "yolos"), "detr"),
-    **dict.fromkeys(("rt_detr", "rt_detr_v2", "d_fine", "conditional_detr", "deformable_detr"), "rtdetr"),
+    **dict.fromkeys(("rt_detr", "rt_detr_v2", "d_fine", *_SIGMOID_DETRS), "rtdetr"),
 }
 _NO_LABEL = ("N/A", "???", "background", "__background__")
 
@@ -82,7 +86,8 @@ def open_detector(file: OnnxFile, given: Labels | None) -> OnnxDetector:
             raise InputError(f"{what}. `edgenet model split` makes a bundle that gives its raw tensors")
         family = family or _evident_family(trial)  # type: ignore[arg-type]
         is_ultralytics = "ultralytics" in file.metadata.own.get("author", "").lower()
-        trial = file.tried(_PICTURES[family] | ({"exactly_as": "opencv"} if is_ultralytics else {}))
+        pictures = _PICTURES["detr" if file.metadata.model_type in _SIGMOID_DETRS else family]
+        trial = file.tried(pictures | ({"exactly_as": "opencv"} if is_ultralytics else {}))
         if not (reading := _reading(family, trial, file)):
             raise InputError(f"its outputs are not those of {family}: {_shapes(trial.outputs)}. See --decoder")
         say(f"Detector: {family}")
@@ -159,7 +164,8 @@ def _reading(family: Family, trial: Trial, file: OnnxFile) -> _Reading | None:
 
 def _one_table(family: Family, name: str, output: Any) -> _Reading | None:
     rows, columns = output.shape[-2:]
-    is_best = columns == 6 and bool((output[..., 5] % 1 == 0).all())
+    # A raw YOLOv5 of one class has six columns too, and in float16 its class's score is 1.
+    is_best = columns == 6 and rows <= MOST_KEPT and bool((output[..., 5] % 1 == 0).all())
     if family == "rtdetr" and columns > 4:
         return _Reading("rtdetr_best", (name,)) if is_best else _Reading("rtdetr_scores", (name,), columns - 4)
     if not family.startswith("yolo"):

@@ -58,10 +58,10 @@ export function drawScenes(fleet) {
   redraw();
 }
 
-function eventRow({ event, picture: key }, online) {
+function eventRow({ event, picture: key, is_open }) {
   const seconds = (new Date(event.time) - new Date(event.start_time)) / 1000;
   const ending = { stream_lost: ", until the stream was lost", stopped: ", until it was stopped" }[event.reason] ?? "";
-  const open = online.has(event.node) ? status("online", "now") : "its node is away";
+  const open = is_open ? status("online", "now") : "its end was not heard";
   const thumbnail = key && html("a", { href: `pictures/${key}`, target: "_blank" }, picture(key, event.label));
   return html("li", {}, thumbnail || html("span", {}), html("div", {},
     html("b", {}, event.sub_label ? `${event.label}: ${event.sub_label}` : event.label), ` ${percent(event.confidence)}`,
@@ -70,10 +70,9 @@ function eventRow({ event, picture: key }, online) {
       event.kind === "end" ? `${number(seconds || 0, " s")}${ending}` : open)));
 }
 
-export function drawEvents({ events, nodes }) {
-  const online = new Set(nodes.filter((node) => node.state).map((node) => node.name));
+export function drawEvents({ events }) {
   const none = html("li", { class: "dim" }, "None since the dashboard started.");
-  fillList("events", events.length ? events.map((one) => eventRow(one, online)) : [none]);
+  fillList("events", events.length ? events.map(eventRow) : [none]);
 }
 
 function on(id, kind, act) {
