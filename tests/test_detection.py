@@ -337,3 +337,9 @@ def test_an_object_that_is_as_bright_as_its_background_is_a_change(cascade):
     player = FootagePlayer(engine := Engine(cascade, Processor(["cpu"])), cascade.manifest.thresholds, 10)
     answers = [player.infer(engine.prepare(frame(boxes)))[1] for boxes in ({}, {}, {"red": (20, 20, 60, 64)})]
     assert [(one.reused, len(one.boxes)) for one in answers] == [(False, 0), (True, 0), (False, 1)]
+
+
+def test_an_idle_node_does_not_spend_its_time_on_the_large_model(fleet, cascade, tmp_path):
+    write_fleet(fleet, "")
+    summary = fleet.ask("simulate", "--inputs", "footage", "--rate", 10, "--arrivals", "fixed", "--count", 40)
+    assert summary["exits"][0] > 25

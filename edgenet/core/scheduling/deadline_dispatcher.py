@@ -154,7 +154,9 @@ class DeadlineDispatcher(Dispatcher):
         return chosen
 
     def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
-        """Only an idle node does."""
+        """Only an idle node does. A cascade's large model is too slow for that: new frames would be lost behind it."""
+        if job.stage in self._topology.picture_stages:
+            return False
         is_idle = len(self._inputs) < BUSY_QUEUE - 1 and not self._outputs and now_ms - self._busy_ms > BURST_MS
         if not (is_idle and job.token.is_scheduled and job.stage in self._held and not self._users):
             return False

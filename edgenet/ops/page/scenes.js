@@ -13,7 +13,8 @@ const tomlKey = (name) => (/^[\w-]+$/.test(name) ? name : JSON.stringify(name));
 const picture = (key, alt) => html("img", { "data-src": `pictures/${key}`, alt, loading: "lazy" });
 
 function box({ label, confidence, box: [left, top, right, bottom] }, [width, height]) {
-  const text = html("span", { class: top / height < 0.06 ? "inside" : "" }, `${label} ${percent(confidence)}`);
+  const side = `${top / height < 0.06 ? "inside" : ""} ${left / width > 0.85 ? "leftward" : ""}`;
+  const text = html("span", { class: side }, `${label} ${percent(confidence)}`);
   return styled(html("div", { class: `box ${toneOf(label)}` }, text), {
     left: share(left / width), top: share(top / height),
     width: share((right - left) / width), height: share((bottom - top) / height),
@@ -63,7 +64,7 @@ function eventRow({ event, picture: key, is_open }) {
   const ending = { stream_lost: ", until the stream was lost", stopped: ", until it was stopped" }[event.reason] ?? "";
   const open = is_open ? status("online", "now") : "its end was not heard";
   const thumbnail = key && html("a", { href: `pictures/${key}`, target: "_blank" }, picture(key, event.label));
-  return html("li", {}, thumbnail || html("span", {}), html("div", {},
+  return html("li", {}, thumbnail || html("span", { class: "blank" }), html("div", {},
     html("b", {}, event.sub_label ? `${event.label}: ${event.sub_label}` : event.label), ` ${percent(event.confidence)}`,
     html("small", {}, [event.stream, ...event.visited_zones].join(" → ")),
     html("small", {}, `${clock(event.start_time || event.time)} · `,
