@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BUNDLE ?= reference
 PICTURES ?= cifar10/test
 
-.PHONY: demo test lint bench faults
+.PHONY: demo test test-arm test-old-pythons lint bench faults
 
 demo: $(VENV)/.has-base
 	$(BIN)/edgenet demo
@@ -18,6 +18,28 @@ demo: $(VENV)/.has-base
 # Three at a time even on two cores, since fleets spend much of their time waiting.
 test: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+
+# On an emulated Cortex-A57. ARM_TESTS run there whole; then an ARM node and an x86 node share work.
+ARM_TESTS ?= tests/test_engine.py tests/test_wire.py tests/test_edge.py tests/test_api.py
+test-arm: $(VENV)/.has-$(EXTRAS) .venv-arm/python
+	.venv-arm/python -m pytest -q -p no:cacheprovider --timeout 1800 $(ARM_TESTS)
+	ARM_PYTHON=$(CURDIR)/.venv-arm/python $(BIN)/python -m pytest -q tests/test_arm.py
+
+.venv-arm/python: tests/emulated_arm.sh pyproject.toml | $(VENV)/.has-base
+	rm -rf .venv-arm
+	tests/emulated_arm.sh .venv-arm $(BIN)/python
+
+# JetPack 4.6's and 5's. It needs python3.6 and python3.8, on PATH or from pyenv.
+test-old-pythons: $(VENV)/.has-$(EXTRAS) .venv-jetpack-3.6/bin/python .venv-jetpack-3.8/bin/python
+	OLD_PYTHONS=$(CURDIR)/.venv-jetpack-3.6/bin/python:$(CURDIR)/.venv-jetpack-3.8/bin/python \
+		$(BIN)/python -m pytest -q tests/test_old_runtimes.py
+
+RUNTIME_3.6 := 1.10.0
+RUNTIME_3.8 := 1.16.3
+.venv-jetpack-%/bin/python: | $(VENV)/.has-base
+	$(firstword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/$*.*/bin/python) python$*) -m venv --without-pip .venv-jetpack-$*
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile --python-version $* \
+		--only-binary :all: --target .venv-jetpack-$*/lib/python$*/site-packages onnxruntime==$(RUNTIME_$*)
 
 lint: $(VENV)/.has-lint,test,train
 	$(BIN)/ruff check .

@@ -11,7 +11,9 @@ import numpy as np
 from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running, secured_broker
 
 from edgenet.bundle.manifest import open_bundle
-from edgenet.engine.sessions import Processor, RunFailed, Session
+from edgenet.engine.process import RunFailed
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 from edgenet.engine.stages import Engine, least_ms
 from edgenet.lab.feeds.schedule import Schedule
 from edgenet.transport.brokers.local import LocalBroker

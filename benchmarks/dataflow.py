@@ -18,7 +18,8 @@ from edgenet.dataflow import Graph, analyse, load_graph, run
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.interface import OutputPorts
 from edgenet.dataflow.nodes import GraphNode, edge_name
-from edgenet.engine.sessions import Processor, Session
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 from edgenet.transport.brokers.local import LocalBroker
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "dataflow"

@@ -26,7 +26,7 @@ from PIL import Image
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
 from edgenet.engine.footage import FootagePlayer
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.tasks.boxes import f1, matches
 from edgenet.tasks.guard import COLUMNS, ROWS, has_changed

@@ -20,7 +20,8 @@ from edgenet.agent.streams.video import VideoFrame
 from edgenet.build.backbones.export import export
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, open_bundle
-from edgenet.engine.sessions import Processor, Session
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 from edgenet.engine.stages import Engine
 from edgenet.topology.schema import CODECS
 

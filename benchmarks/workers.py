@@ -16,7 +16,7 @@ from paho.mqtt import client as mqtt
 from replicas import plain_share
 
 from edgenet.bundle.manifest import open_bundle
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import recorded_timings
 from edgenet.lab.feeds.schedule import Schedule

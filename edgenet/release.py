@@ -10,5 +10,6 @@ _SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE
 
 TOPOLOGIES = _SHIPPED / "topologies"
 MODELS = _SHIPPED / "models"
+AGENT_UNIT = _SHIPPED / "broker" / "edgenet-agent@.service"
 DEMO_BUNDLE = MODELS / "demo"
 DEMO_IMAGES = MODELS / "demo-images.zip"

@@ -23,7 +23,7 @@ from edgenet.dataflow.wiring import Finding
 from edgenet.lab.reports.summary import Summary
 from edgenet.lab.simulator.streams import StreamsReport
 from edgenet.lab.sweep import Case
-from edgenet.ops import doctor, rollout
+from edgenet.ops import doctor, rollout, selftest
 from edgenet.ops.view import Snapshot
 from edgenet.plan.graphs import explore
 from edgenet.plan.plans import Plan
@@ -49,6 +49,7 @@ REPORTS = {
     "caption": events.Caption,
     "top": Snapshot,
     "simulate-streams": StreamsReport,
+    "selftest": selftest.Report,
     "doctor": doctor.Diagnosis,
     "set": rollout.Outcome,
     "broker-init": setup.Outcome,
@@ -133,7 +134,7 @@ def fields(path, kind, with_defaults=False):
 
 
 def metrics():
-    vitals = messages.Vitals(temperature_c=40)
+    vitals = messages.Vitals(temperature_c=40, gpu_percent=1, power_w=1, energy_j=1)
     state = messages.State(boot="", sequence=0, model="", stages=(0,), stage_ms=(1,), vitals=vitals, agreement=1)
     state = msgspec.structs.replace(
         state, link_ms={"a": 1}, sent={"a": (1, 1)}, counts={"a": 1}, streams={"a": messages.StreamState()}

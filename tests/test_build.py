@@ -33,7 +33,7 @@ from edgenet.build.progress import Notes
 from edgenet.build.recipe import load_recipe
 from edgenet.bundle.manifest import open_bundle
 from edgenet.bundle.pictures import Preprocess
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 

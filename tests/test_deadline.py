@@ -283,7 +283,7 @@ def test_a_users_scheduler_sees_one_exact_way_to_each_peer(simulate, tmp_path, m
             seen.add(tuple((one.node, one.codec) for one in choices)) if step.stage == 0 else None
             return choices[-1]
 
-    monkeypatch.setattr("edgenet.lab.simulator.simulation.own_scheduler", lambda _: Watcher())
+    monkeypatch.setattr("edgenet.lab.simulator.recorded.own_scheduler", lambda _: Watcher())
     open_picture(next(iter(demo_pictures(1).values()))).resize((640, 480)).save(tmp_path / "large.bmp")
     simulate("server", 5, 20, inputs=str(tmp_path), emulate__link_mbit=1, **SHARED)
     assert seen == {(("cam1", None), ("server1", "raw"))}

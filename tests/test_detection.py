@@ -17,7 +17,7 @@ from edgenet.build.data.labels import Labels
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.build.importing import import_model
 from edgenet.engine.footage import FootagePlayer
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.lab.feeds.schedule import schedule_at

@@ -5,10 +5,12 @@ import pytest
 from programs import demo_pictures
 
 from edgenet.bundle.manifest import open_bundle
-from edgenet.engine import sessions
+from edgenet.engine import runtimes
 from edgenet.engine.host import session_options
-from edgenet.engine.sessions import Processor, RunFailed, provider_options
+from edgenet.engine.process import RunFailed
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
+from edgenet.engine.tensorrt import EngineCache
 from edgenet.engine.timings import Timings
 from edgenet.errors import EdgenetError
 
@@ -70,14 +72,16 @@ def test_a_fall_back_to_the_cpu_is_a_warning_if_allowed_and_an_error_if_not():
 
 @without_gpu
 def test_a_jetson_with_no_gpu_runtime_is_warned_unasked(monkeypatch):
-    monkeypatch.setattr(sessions.platform, "release", lambda: "5.15.148-tegra")
+    monkeypatch.setattr(runtimes.platform, "release", lambda: "5.15.148-tegra")
     assert Engine(open_bundle("demo"), Processor(), held=[0]).warnings[0].startswith("Falling back to cpu: cuda")
 
 
 def test_tensorrt_engines_are_cached_by_stage_hash_and_precision(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folders = set()
     for digest, precision in (("a" * 64, "fp16"), ("b" * 64, "fp16"), ("a" * 64, "fp32"), ("a" * 64, "auto")):
-        options = provider_options("tensorrt", digest, precision)
+        options = EngineCache(digest, Processor(precision=precision)).options("", {}, 1, is_retry=False)
         assert options["trt_engine_cache_enable"]
         assert options["trt_fp16_enable"] == (precision != "fp32")
-    assert len(list((tmp_path / "edgenet" / "tensorrt").iterdir())) == 3
+        folders.add(options["trt_engine_cache_path"])
+    assert len(folders) == 3

@@ -17,7 +17,8 @@ from edgenet.dataflow import ActorError, Graph, analyse, load_graph, run
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.runtime import GraphRuntime
 from edgenet.engine import sessions
-from edgenet.engine.sessions import Processor, Session
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 from edgenet.engine.stages import Engine
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "dataflow"

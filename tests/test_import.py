@@ -17,7 +17,7 @@ from edgenet.build.data.preprocessing import ImportOptions, PictureOptions
 from edgenet.build.importing import import_model
 from edgenet.build.split import PlainModel
 from edgenet.bundle.pictures import Preprocess
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 

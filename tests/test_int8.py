@@ -1,5 +1,7 @@
 """int8 builds: rounding, ranges, 8-bit tokens, falling back to float32, and the bottlenecks' models."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,8 @@ import torch
 from onnx import numpy_helper
 from tiny_models import COLOURS, colour_picture, save_colour_model, save_colours, save_model
 
+import edgenet
+from edgenet.agent.control.store import Store
 from edgenet.build.backbones.chain import step_of
 from edgenet.build.backbones.survey import with_outputs
 from edgenet.build.compression.autoencoder import Autoencoder, Layout, Moments
@@ -20,7 +24,7 @@ from edgenet.build.pipeline import build_bundle
 from edgenet.build.recipe import load_recipe
 from edgenet.bundle.manifest import Scale
 from edgenet.engine.quantise import WEIGHT_LEVELS, quantise
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.wire.tensors import Malformed
 
@@ -104,6 +108,45 @@ def test_tokens_are_uint8_with_their_scales_in_the_manifest(build, tmp_path):
         packed = engine.pack(index + 1, tensors, "uint8")
         assert len(packed[0].data) < 0.9 * levels.nbytes
         assert np.array_equal(engine.unpack(index + 1, packed)[name], levels)
+
+
+def test_one_bundle_serves_cpus_and_gpus_and_each_node_fetches_its_own_kind(build, fleet, tmp_path):
+    bundle = build(
+        save_colour_model(tmp_path / "m.onnx"),
+        "bottleneck_steps=2",
+        exits=["r1", "c3"],
+        bottleneck=True,
+        max_accuracy_loss=10,
+    )
+    assert [one["accuracy"] > 0.85 for one in bundle.manifest.about["paths"].values()] == [True] * 5
+    for name in bundle.manifest.files_of_kind(is_float=True):
+        assert not any(
+            "Quant" in node.op_type or "QLinear" in node.op_type for node in onnx.load(bundle.folder / name).graph.node
+        )
+    engines = [Engine(bundle, Processor(["cpu"], precision)) for precision in ("auto", "fp32")]
+    picture = colour_picture(np.random.default_rng(7), "green")
+    for path, codec in itertools.product(itertools.product(engines, repeat=3), ("raw", "bottleneck")):
+        tensors, _ = path[0].run(0, path[0].prepare(picture))
+        for stage in (1, 2):
+            tensors, verdict = path[stage].run(
+                stage, path[stage].unpack(stage, path[stage - 1].pack(stage, tensors, codec))
+            )
+        assert COLOURS[verdict.label] == "green"
+    nodes = 'cam1 = {role = "source", stages = [0]}\ngpu = {precision = "fp32"}\nlate = {precision = "fp32"}'
+    fleet.write(f'policy = {{threshold = 1, adapt = "none", deadline_ms = 0}}\n[nodes]\n{nodes}')
+
+    def kinds(node):
+        assert fleet.state(node, lambda state: state["model"] == bundle.model_id)
+        return {path.stem[:-1] for path in Store(fleet.name, node).folder.glob("bundles/*/*[02].onnx")}
+
+    with edgenet.Agent(fleet.file) as agent:
+        with edgenet.Agent(fleet.file, "gpu"):
+            fleet.programs.run("model", "push", fleet.file, bundle.folder)
+            assert (kinds("cam1"), kinds("gpu")) == ({"stage"}, {"float"})
+            result = agent.infer(picture)
+            assert (result.label, result.path) == ("green", ("cam1", "gpu", "gpu"))
+        with edgenet.Agent(fleet.file, "late"):  # No peer has its kind.
+            assert kinds("late") == {"stage"}
 
 
 def test_the_layers_that_int8_harms_stay_in_float32(build, tmp_path):

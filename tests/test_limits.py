@@ -26,7 +26,7 @@ from edgenet.bundle.manifest import open_bundle
 from edgenet.core import events as ev
 from edgenet.core.requests.answer_parts import AnswerParts
 from edgenet.edge.reader import EdgeReaders
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.topology.brokers import BrokerAddress

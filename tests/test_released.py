@@ -18,7 +18,7 @@ from edgenet.bundle.manifest import open_bundle
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import read_file
 from edgenet.dataflow.nodes import edge_name
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.lab.feeds.traces import read_trace
 from edgenet.lab.reports.summary import Summary

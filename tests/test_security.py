@@ -41,7 +41,9 @@ class Yard:
         self.folder, self.programs, self.keys = folder, programs, folder / "keys"
         self.address, self.topology = BrokerAddress("127.0.0.1", free_port(), tls=True), folder / "yard.toml"
         self.topology.write_text(f'brokers = "{self.address}"\n{text}')
-        programs.run("broker", "init", self.topology, "--out", self.keys, "--pictures", "client")
+        programs.run(
+            "broker", "init", self.topology, "--out", self.keys, "--pictures", "client", "--topic", "client=zigbee/#"
+        )
         self.start()
 
     def start(self):
@@ -110,6 +112,7 @@ RIGHTS = {f"{ROOT}/{topic}": rights for topic, rights in RIGHTS.items()} | {
     "homeassistant/sensor/edgenet_yard_cam1/gate/config": ({"cam1"}, {"client", "operator"}),
     "homeassistant/event/edgenet_yard_cam1/gate/config": ({"cam1"}, {"client", "operator"}),
     "homeassistant/status": ({"client", "operator"}, {"cam1", "nano2", "nano3", "client", "operator"}),
+    "zigbee/lamp": ({"client"}, {"client"}),
     "homeassistant/lock/door/config": (set(), set()),
 }
 
@@ -231,6 +234,7 @@ def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
     until(lambda: "connected to" in running.said())
     assert "Did you mean cam1" in programs.run(*init, "--revoke", "cam2", status=2).stderr
     assert "cam1 is none" in programs.run(*init, "--pictures", "cam1", status=2).stderr
+    assert "outside the fleets" in programs.run(*init, "--topic", "client=#", status=2).stderr
     pictures = ["--pictures", "phone", "--no-pictures", "client"]
     outcome = json.loads(programs.run(*init, "--client", "phone", "--revoke", "nano3", *pictures).stdout)
     assert outcome["viewers"] == ["phone"]

@@ -14,7 +14,8 @@ from tiny_models import save_colour_model, save_colours, save_model
 import edgenet
 from edgenet.build.data.preprocessing import PictureOptions
 from edgenet.build.split import PlainModel
-from edgenet.engine.sessions import Processor, Session
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 

@@ -15,7 +15,8 @@ from edgenet.build.backbones.replica import Replica, unsupported
 from edgenet.build.data.preprocessing import PictureOptions
 from edgenet.build.split import PlainModel
 from edgenet.cut.flow import Flow
-from edgenet.engine.sessions import Processor, Session
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 
 CLASSIFIERS = {
     "resnet": lambda: torchvision.models.resnet18(num_classes=5),

@@ -42,7 +42,8 @@ def both(programs, mosquitto):
 def test_a_fleet_shares_work_over_websockets(both, programs, tmp_path):
     fleet = Fleet(programs, both[1])
     save_colour_bundle(tmp_path / "colours")
-    fleet.write('model = "colours"\npolicy.deadline_ms = 0\nnodes = {a = {role = "source", stages = [0]}, b = {}}')
+    policy = 'policy = {deadline_ms = 0, adapt = "none"}\n'
+    fleet.write(policy + 'model = "colours"\nnodes = {a = {role = "source", stages = [0]}, b = {}}')
     programs.run("run", fleet.file, "--count", 10, "--out", "out")
     assert summary_in(tmp_path / "out")["exits"] == [0, 10]
 

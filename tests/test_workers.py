@@ -26,8 +26,9 @@ from edgenet.core import events as ev
 from edgenet.core.execution.workers import KILL_MS
 from edgenet.engine import host
 from edgenet.engine.batches import batch_costs
-from edgenet.engine.process import ProcessEnded, ProcessGroup, WorkerProcess
-from edgenet.engine.sessions import Processor, RunFailed, Session
+from edgenet.engine.process import ProcessEnded, ProcessGroup, RunFailed, WorkerProcess
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import recorded_timings
 from edgenet.errors import InputError

@@ -33,7 +33,7 @@ from edgenet.clock import now_ms
 from edgenet.core.events import ModelAdded
 from edgenet.core.identity import Identity
 from edgenet.engine.process import ProcessGroup
-from edgenet.engine.sessions import clash, default_threads
+from edgenet.engine.runtimes import clash, default_threads
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import read_topology
@@ -46,7 +46,7 @@ from edgenet.wire.merging import overridden
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import FILES, OPERATOR
 
-MAX_TROUBLE_CHARACTERS = 400
+MAX_TROUBLE_CHARACTERS = 1200
 
 log = logging.getLogger("edgenet")
 
@@ -217,7 +217,7 @@ class Node:
         fields: dict[str, object] = {"streams": self._streams.states()}
         troubles = {
             "runtime_clash": self._clash,
-            "cpu_fall_back": " ".join(self._deployment.current.engines[0].warnings),
+            "cpu_fall_back": self._deployment.current.fall_back,
             "snapshot_folder": self._streams.snapshot_problem(),
             **self._outputs.troubles(),
         }

@@ -7,9 +7,30 @@ from pathlib import Path
 
 import psutil
 
+from edgenet.agent import sensors
 from edgenet.wire.messages import Vitals
 
 THERMAL = Path("/sys/devices/virtual/thermal")
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self._joules, self._read_s = 0.0, time.monotonic()
+
+    def add(self, watts: float) -> float:
+        """Takes the power since the last reading to have been this."""
+        before_s, self._read_s = self._read_s, time.monotonic()
+        self._joules += watts * (self._read_s - before_s)
+        return round(self._joules, 2)
+
+
+_meter = _Meter()
+
+
+@functools.cache
+def _board() -> str:
+    """Cloned cards share their host name and machine id, but not this."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
 
 
 def read_vitals(workers: tuple[int, ...] = ()) -> Vitals:
@@ -23,11 +44,16 @@ def _vitals_at(_second: int, workers: tuple[int, ...]) -> Vitals:
     for pid in workers:
         with contextlib.suppress(psutil.Error):
             resident += psutil.Process(pid).memory_info().rss
+    power_w = sensors.power_w()
     return Vitals(
         cpu_percent=psutil.cpu_percent(),
         memory_percent=psutil.virtual_memory().percent,
         process_mb=round(resident / 2**20, 1),
         temperature_c=temperature_c(),
+        gpu_percent=sensors.gpu_percent(),
+        power_w=power_w,
+        energy_j=None if power_w is None else _meter.add(power_w),
+        board=None if power_w is None else _board(),
     )
 
 

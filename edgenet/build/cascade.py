@@ -16,7 +16,7 @@ from edgenet.build.work import Work
 from edgenet.bundle.inputs import InputSet, printable
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import FRAME_SIZE, ORIGINAL, Bundle, Manifest, OperatingPoint, Stage, seal
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError, names
 from edgenet.release import VERSION
@@ -72,7 +72,7 @@ def _as_first_stage(small: Bundle, large: Bundle) -> Stage:
     classes = tuple(label_of[at] if at >= 0 else -1 for at in own.stages[0].classes or range(len(own.labels)))
     if max(classes) < 0:
         raise InputError(f"The two models share no label: {names(own.labels, 3)} against {names(other.labels, 3)}.")
-    return replace(own.stages[0], classes=classes)
+    return replace(own.stages[0], classes=classes, float_file=None)
 
 
 def chain(first: Stage, small: Manifest, large: Manifest) -> Manifest:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 from msgspec.structs import replace
 from onnx import ModelProto
 
@@ -21,7 +20,8 @@ from edgenet.bundle.manifest import FRAME_SIZE, PICTURE_INPUT, Bundle, Manifest,
 from edgenet.bundle.pictures import Preprocess
 from edgenet.cut.parts import Part, split
 from edgenet.cut.points import balanced, find_cuts
-from edgenet.engine.sessions import Processor
+from edgenet.engine.opsets import save_stage
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError, InputError
 from edgenet.release import VERSION
@@ -61,8 +61,9 @@ def stage_model(file: OnnxFile, labels: Labels | None, stages: int, folder: Path
         parts = _cut(model, preprocess, stages)
     chain = [Stage(file=f"stage{index}.onnx", passes=(*part.passes, *beside)) for index, part in enumerate(parts)]
     chain[-1] = replace(last, file=chain[-1].file)
-    for part, stage in zip(parts, chain, strict=True):
-        onnx.save(part.model, folder / stage.file)
+    chain = [
+        replace(one, opset=save_stage(part.model, folder / one.file)) for part, one in zip(parts, chain, strict=True)
+    ]
     manifest = Manifest(
         name=printable(name),
         labels=tuple(map(printable, labels.names)),

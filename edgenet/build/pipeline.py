@@ -38,6 +38,7 @@ from edgenet.build.exits.frozen import FrozenBackbone
 from edgenet.build.exits.joint import train_jointly
 from edgenet.build.exits.ood import add_checks
 from edgenet.build.exits.taps import find_taps
+from edgenet.build.exits.twins import Twins
 from edgenet.build.importing import stage_model
 from edgenet.build.progress import Notes
 from edgenet.build.recipe import DATA_SET, Recipe
@@ -138,12 +139,16 @@ class _Build:
         )
         if recipe.ood_check:
             with_checks, checks = add_checks(trained, data, example, recipe.ood_pass)
-            stages = Stages.of(with_checks, example, checks)
+            stages, twin = Stages.of(with_checks, example, checks), Stages.of(with_checks.in_float, example, checks)
         else:
-            stages = Stages.of(network, example) if network.quantised else float_stages
+            stages, twin = Stages.of(network, example) if network.quantised else float_stages, float_stages
         costs = stages.costs(trained.backbone, self._stopwatch)
         about |= {"places": trained.places, "compute": costs, "int8": stages.int8}
         calibrated = Calibrated(stages, costs, data, recipe, self._task.method == "distill", trained.cross_validated)
+        if network.quantised and (twins := Twins.of(network, stages, twin)):
+            about["paths"] = calibrated.add_twins(twins, recipe)
+        elif network.quantised:
+            self._notes.warn("The bundle has no float stages for GPUs, because int8 moved its cuts. Try other --exits.")
         # Neither a head that was kept nor a check is cross-validated, so the training pictures would flatter them.
         is_pooled = not (recipe.ood_check or (self._task.keeps_head and self._task.method != "distill"))
         about["validation"] = calibrated.figures(calibrated.validation if is_pooled else calibrated.held_out)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from onnx import ModelProto
@@ -26,7 +25,10 @@ from edgenet.cut.files import input_specs, load_model
 from edgenet.cut.flow import Flow
 from edgenet.cut.parts import split
 from edgenet.cut.points import FUSED, VIEWS, Cut, balanced, find_cuts
-from edgenet.engine.sessions import Processor, RunFailed, Session
+from edgenet.engine.opsets import save_stage
+from edgenet.engine.process import RunFailed
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError, InputError, suggest
 
@@ -110,8 +112,8 @@ class PlainModel:
             stages = []
             for index, part in enumerate(split(self.flow, [*(cut.tensors for cut in cuts), outputs], outputs)):
                 passes = tuple(outputs) if index == len(cuts) else part.passes
-                stages.append(Stage(file=f"stage{index}.onnx", passes=passes))
-                onnx.save(part.model, work.staging / stages[-1].file)
+                opset = save_stage(part.model, work.staging / (file := f"stage{index}.onnx"))
+                stages.append(Stage(file=file, passes=passes, opset=opset))
             _save_example(work.staging / EXAMPLE, self.example)
             manifest = Manifest(
                 name=out.resolve().name,

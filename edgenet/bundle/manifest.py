@@ -23,6 +23,7 @@ PICTURE_INPUT = "image"
 ORIGINAL, FRAME_SIZE, THUMBNAIL = "edgenet/original", "edgenet/frame_size", "edgenet/thumbnail"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64
+RUNTIME_FOR_OPSET = {15: "1.10", 16: "1.11", 17: "1.12", 18: "1.14", 19: "1.16", 20: "1.17", 21: "1.18"}
 # Those of release 0.1.0. One more would change the hash of every stored bundle.
 HASHED_PREPROCESS_FIELDS = 9
 MAX_MANIFEST_BYTES = 16 << 20
@@ -92,6 +93,11 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     bottleneck_small: Bottleneck | None = None
     # For those of `passes` that are quantised.
     scales: dict[str, Scale] = {}
+    # The same stage in float32, for a GPU; and its name for each of `passes`.
+    float_file: FileName | None = None
+    float_passes: dict[str, str] = {}
+    # Of its files. None in a bundle that does not say.
+    opset: int | None = None
 
     @property
     def bottlenecks(self) -> dict[str, Bottleneck]:
@@ -112,12 +118,12 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def format(self) -> Literal[1, 2]:
         """The oldest that can describe it. Agents of release 0.1.0 read only format 1."""
-        return 2 if self.scales or self.bottleneck_small or self.ood_score or self.additions else 1
+        return 2 if self.scales or self.bottleneck_small or self.ood_score or self.float_file or self.additions else 1
 
     @property
     def additions(self) -> list[object]:
         """What it computes by that release 0.1.0 did not know, and that its file does not hold."""
-        return [one for one in (self.detector, self.classes, self.preprocess) if one]
+        return [one for one in (self.detector, self.classes, self.preprocess, self.float_passes) if one]
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -156,6 +162,23 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return self.stages[-1].detector is not None
 
     @property
+    def is_plain_classifier(self) -> bool:
+        """Only such a model's tokens always have one shape, with the batch as its first axis."""
+        return not (self.inputs or self.is_detector or self.picture_stages)
+
+    @property
+    def has_one_shape(self) -> bool:
+        if self.inputs:
+            return all(None not in spec.shape for spec in self.inputs)
+        return all(self.preprocess_of(index).resize != "fit" for index in range(len(self.stages)))
+
+    @property
+    def answer_tensors(self) -> set[str | None]:
+        """Those that a task reads. One may be made before the stage whose answer it is."""
+        boxes = (name for stage in self.stages if stage.detector for name in stage.detector.outputs)
+        return {*self.stages[-1].passes, *boxes, *(name for one in self.stages for name in (one.logits, one.ood_score))}
+
+    @property
     def picture_stages(self) -> frozenset[int]:
         """The later stages whose token is the picture."""
         return frozenset(index for index, stage in enumerate(self.stages) if index and stage.preprocess)
@@ -169,7 +192,20 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def model_files(self) -> list[str]:
         codecs = [one for stage in self.stages for one in stage.bottlenecks.values()]
-        return [stage.file for stage in self.stages] + [name for one in codecs for name in (one.encoder, one.decoder)]
+        files = [stage.file for stage in self.stages] + [name for one in codecs for name in (one.encoder, one.decoder)]
+        return files + self.files_of_kind(is_float=True)
+
+    def files_of_kind(self, is_float: bool) -> list[str]:
+        """Of the stages that come in int8 and in float32. A node needs only one kind."""
+        return [stage.float_file if is_float else stage.file for stage in self.stages if stage.float_file]
+
+    @property
+    def oldest_runtime(self) -> str | None:
+        """The first release of ONNX Runtime that loads it as it is, if the manifest tells."""
+        opsets = [stage.opset for stage in self.stages if stage.opset]
+        if len(opsets) < len(self.stages):
+            return None
+        return next((release for opset, release in RUNTIME_FOR_OPSET.items() if max(opsets) <= opset), None)
 
     @property
     def input_names(self) -> list[str]:
@@ -194,6 +230,9 @@ class Bundle:
             manifest.preprocess and msgspec.structs.astuple(manifest.preprocess)[:HASHED_PREPROCESS_FIELDS],
         ]
         return hashlib.sha256(msgspec.json.encode(essence)).hexdigest()[:12]
+
+    def has_kind(self, is_float: bool) -> bool:
+        return all((self.folder / name).is_file() for name in self.manifest.files_of_kind(is_float))
 
     @property
     def stage_count(self) -> int:
@@ -233,7 +272,11 @@ def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundl
 
 def _damage(folder: Path, manifest: Manifest) -> list[str]:
     damage = [f"{name} has no SHA-256 in the manifest" for name in manifest.model_files if name not in manifest.files]
+    whole = [kind for kind in (False, True) if Bundle(folder, manifest).has_kind(kind)]
+    spare = manifest.files_of_kind(not whole[0]) if len(whole) == 1 else []
     for name, digest in manifest.files.items():
+        if name in spare:
+            continue
         if not (folder / name).is_file():
             damage.append(f"{name} is missing")
         elif sha256_of(folder / name) != digest:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from edgenet.bundle.manifest import Bundle
 from edgenet.core.peers.following import HOLDERS
 from edgenet.core.peers.membership import PING_GAP_MS, PING_GAP_PER_SENDER_MS, PING_PADDING
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.topology.fleet import Topology
 

@@ -2,7 +2,7 @@
 
 from edgenet.bundle.manifest import Bundle, Manifest
 from edgenet.check.explanation import SHOWN, Explanation
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import names
 
@@ -14,6 +14,8 @@ def explain_bundle(bundle: Bundle) -> Explanation:
         "Model": f"{manifest.name} ({bundle.model_id}); its files match their hashes, and run",
         "Takes": names([*filter(None, [manifest.preprocess]), *manifest.inputs], SHOWN),
     }
+    if release := manifest.oldest_runtime:
+        facts["Needs"] = f"ONNX Runtime {release} or later"
     if detector := manifest.stages[-1].detector:
         facts["Detects"] = f"objects with a score of {detector.min_score:g} or more, from the layout {detector.layout}"
     if manifest.labels:
@@ -31,7 +33,16 @@ def explain_bundle(bundle: Bundle) -> Explanation:
     facts |= build_facts(manifest) | ({"Warning": engine.topic_warning} if engine.topic_warning else {})
     data = {"kind": "bundle", "name": manifest.name, "model": bundle.model_id, "thresholds": manifest.thresholds}
     data["warnings"] = list(dict.fromkeys([*manifest.about.get("warnings", []), *filter(None, [engine.topic_warning])]))
-    return Explanation(facts, data | {"labels": manifest.labels, "stages": stages, "about": manifest.about})
+    return Explanation(
+        facts,
+        data
+        | {
+            "oldest_onnxruntime": manifest.oldest_runtime,
+            "labels": manifest.labels,
+            "stages": stages,
+            "about": manifest.about,
+        },
+    )
 
 
 def build_facts(manifest: Manifest) -> dict[str, str]:
@@ -55,6 +66,9 @@ def build_facts(manifest: Manifest) -> dict[str, str]:
         facts["Unfamiliar"] = f"{figures['refused']:.1%} get no label; the figures above count their best guess"
     if "float_accuracy" in about:
         facts["In float32"] = f"{about['float_accuracy']:.1%} at the last exit"
+    if paths := about.get("paths"):
+        each = "; ".join(f"{name} {one['accuracy']:.1%}" for name, one in paths.items())
+        facts["CPUs and GPUs"] = f"by default, on {paths['int8']['pictures']:,} validation pictures: {each}"
     for codec, title in (("bottleneck", "Bottleneck"), ("bottleneck_small", "Small bottleneck")):
         if coded := about.get(codec):
             facts[title] = f"{coded['accuracy']:.1%} with every first token encoded in {coded['bytes']:,} bytes"

@@ -47,6 +47,10 @@ def init(
         list[str] | None, Option(metavar="NAME", help="Let this client or operator read snapshots and previews.")
     ] = None,
     no_pictures: Annotated[list[str] | None, Option(metavar="NAME", help="Take that right away again.")] = None,
+    topic: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=FILTER", help="Other topics that it may use, in place of its earlier ones."),
+    ] = None,
     revoke: Annotated[list[str] | None, Option(metavar="NAME", help="Shut this identity out.")] = None,
     renew: Annotated[
         list[str] | None, Option(metavar="NAME", help="Give it a new key, and revoke its old one.")
@@ -64,7 +68,10 @@ def init(
     named = {"client": client or [], "operator": operator or []}
     parties = [(name, role) for role, names in named.items() for name in names]
     rights = dict.fromkeys(pictures or [], True) | dict.fromkeys(no_pictures or [], False)
-    outcome = Setup(out).write(fleet, members, parties, revoke or [], renew or [], at, rights)
+    topics: dict[str, list[str]] = {}
+    for name, _, text in (word.partition("=") for word in topic or []):
+        topics.setdefault(name, []).extend(filter(None, [text.strip()]))
+    outcome = Setup(out).write(fleet, members, parties, revoke or [], renew or [], at, rights, topics)
     if as_json:
         print_json(outcome)
         return

@@ -18,6 +18,8 @@ from edgenet.cli import (
     profile,
     replay,
     run,
+    selftest,
+    setup,
     simulate,
     top,
     trace,
@@ -28,7 +30,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for _verb in (demo.demo, check.check, agent.agent, run.run, replay.replay, simulate.simulate, trace.trace):
     app.command()(_verb)
 app.command("set")(change.set_policy)
-for _tool in (top.top, dashboard.dashboard, doctor.doctor, profile.profile, plan.plan):
+for _tool in (top.top, dashboard.dashboard, setup.setup, doctor.doctor, selftest.selftest, profile.profile, plan.plan):
     app.command()(_tool)
 model.app.command()(change.push)
 app.add_typer(model.app, name="model")

@@ -49,6 +49,7 @@ def _print_bundle(out: Path, bundle: "Bundle", as_json: bool, facts: dict[str, s
     if as_json:
         print_json({"model": bundle.model_id, "thresholds": bundle.manifest.thresholds, **bundle.manifest.about})
     else:
+        facts |= {"Needs": f"ONNX Runtime {one} or later"} if (one := bundle.manifest.oldest_runtime) else {}
         print_facts(f"Wrote {out} ({bundle.model_id}).", facts | build_facts(bundle.manifest))
 
 

@@ -49,7 +49,7 @@ def _frame(fleet: "Snapshot") -> "RenderableType":
     from rich.table import Table
     from rich.text import Text
 
-    heads = ("node", "status", "queue", "threshold", "stages/s", "CPU", "temp", "on", "model")
+    heads = ("node", "status", "queue", "threshold", "stages/s", "CPU", "GPU", "power", "temp", "on", "model")
     table = Table(*heads, box=None, header_style="dim", pad_edge=False)
     for node in fleet.nodes:
         table.add_row(Text(node.name), Text(node.status, _COLOURS[node.status]), *map(Text, map(plain, _cells(node))))
@@ -72,7 +72,10 @@ def _cells(node: "NodeView") -> list[str]:
     if not (state := node.state):
         return []
     load = [str(state.input_queue + state.output_queue), f"{state.threshold:.2f}", _figure(node.stages_per_s)]
-    board = [_figure(state.vitals.cpu_percent, "%"), _figure(state.vitals.temperature_c, " C")]
+    vitals = state.vitals
+    board = map(
+        _figure, (vitals.cpu_percent, vitals.gpu_percent, vitals.power_w, vitals.temperature_c), ("%", "%", " W", " C")
+    )
     return [*load, *board, state.provider, state.model]
 
 

@@ -11,7 +11,7 @@ from edgenet.bundle.arrays import TensorSpec
 from edgenet.cut.flow import Flow
 from edgenet.errors import InputError
 
-# What ONNX Runtime 1.16, the oldest that JetPack 5 and 6 users have, can load.
+# What ONNX Runtime 1.16, the oldest that a build runs on, can load. Stages are saved lower where they can be.
 MAX_OPSET, MAX_IR_VERSION = 19, 9
 MIN_OPSET = 7
 MAX_MODEL_BYTES = 2_000_000_000

@@ -9,7 +9,7 @@ import numpy as np
 from edgenet.dataflow.behaviours import Instance, Resident, Setting
 from edgenet.dataflow.fifo import Fifo
 from edgenet.dataflow.wiring import ActorKind, Channel, Port, Wiring
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 
 
 @dataclass(frozen=True, slots=True)

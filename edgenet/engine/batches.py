@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgenet.engine.sessions import RunFailed
+from edgenet.engine.process import RunFailed
 from edgenet.engine.stages import Engine
 from edgenet.wire.tensors import Tensors
 
@@ -24,10 +24,7 @@ TOLERANCE = 1e-4
 
 def batch_costs(engine: Engine, held: Collection[int]) -> list[dict[int, float]]:
     """For each stage, the sizes that pay, each with its time as a multiple of one token's."""
-    # Only a plain classifier's tokens always have one shape. TensorRT would build an engine for each size, slowly.
-    manifest = engine.manifest
-    is_plain = not (manifest.inputs or manifest.is_detector or manifest.picture_stages)
-    can_batch = is_plain and "tensorrt" not in engine.provider
+    can_batch = engine.manifest.is_plain_classifier and engine.max_batch >= max(SIZES)
     return [
         _costs(engine, stage) if can_batch and stage in held and ms >= LEAST_STAGE_MS else {}
         for stage, ms in enumerate(engine.stage_ms)

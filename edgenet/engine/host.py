@@ -5,8 +5,11 @@ The agent imports it too, so that a model is opened in one way and both ends sha
 of length, a marshalled header of that length, and the bytes of the arrays that the header lists.
 """
 
+import contextlib
+import functools
 import marshal
 import os
+import platform
 import socket
 import struct
 import sys
@@ -15,7 +18,6 @@ import time
 from typing import Any, Dict, List, Mapping, Sequence, Tuple
 
 import numpy as np
-import onnxruntime as ort
 
 Header = Dict[str, Any]
 Arrays = Mapping[str, Any]
@@ -28,16 +30,31 @@ _MAX_PARTS = 1024
 # The kernel may grant less. An activation that fits is written without waiting for the reader.
 _BUFFER_BYTES = 4 << 20
 
-ort.disable_telemetry_events()
-ort.set_default_logger_severity(4)
+_WARNINGS, _FATAL = 2, 4
+
+
+@functools.lru_cache(1)
+def runtime() -> Any:
+    """An agent whose stages run on another Python need not have it."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.set_default_logger_severity(_FATAL)
+    return onnxruntime
+
+
+def describe() -> Header:
+    ort = runtime()
+    return {"version": ort.__version__, "providers": ort.get_available_providers(), "python": platform.python_version()}
 
 
 def session_options(threads: int) -> Any:
+    ort = runtime()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    options.log_severity_level = 4
+    options.log_severity_level = _FATAL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     return options
@@ -45,11 +62,31 @@ def session_options(threads: int) -> Any:
 
 def open_session(path: str, providers: Sequence[Sequence[Any]], threads: int) -> Tuple[Any, Header]:
     """Each provider is a name and its options. Also returns what the session runs on, takes and gives."""
-    session = ort.InferenceSession(path, session_options(threads), providers=[tuple(one) for one in providers])
+    ort, given = runtime(), [tuple(one) for one in providers]
+    with contextlib.ExitStack() as stack:
+        if given[0][0] != "CPUExecutionProvider":
+            # Only its log says why a provider did not load. What it prints would spoil a command's JSON.
+            ort.set_default_logger_severity(_WARNINGS)
+            stack.callback(ort.set_default_logger_severity, _FATAL)
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+            getattr(ort, "preload_dlls", lambda: None)()
+        session = ort.InferenceSession(path, session_options(threads), providers=given, enable_fallback=0)
     session.disable_fallback()
     inputs = {tensor.name: tensor.shape for tensor in session.get_inputs()}
     outputs = [tensor.name for tensor in session.get_outputs()]
     return session, {"provider": session.get_providers()[0], "inputs": inputs, "outputs": outputs}
+
+
+def run_bound(session: Any, feeds: Arrays, outputs: Sequence[str], kept: Sequence[str], device: str) -> Arrays:
+    """The `kept` outputs stay on the device, as ONNX Runtime's own values. Feeds may be such values."""
+    binding = session.io_binding()
+    for name, value in feeds.items():
+        (binding.bind_cpu_input if isinstance(value, np.ndarray) else binding.bind_ortvalue_input)(name, value)
+    for name in outputs:
+        binding.bind_output(name, device if name in kept else "cpu")
+    session.run_with_iobinding(binding)
+    getattr(binding, "synchronize_outputs", lambda: None)()
+    return {name: value if name in kept else value.numpy() for name, value in zip(outputs, binding.get_outputs())}
 
 
 class Channel:
@@ -112,14 +149,28 @@ class _GilWatch(threading.Thread):
 
 def serve(channel: Channel) -> None:
     sessions: Dict[int, Tuple[Any, List[str]]] = {}
+    # The tensors that stay on the device, by the agent's numbers.
+    values: Dict[int, Any] = {}
     while True:
         request, arrays = channel.receive()
         reply: Header = {}
-        made: Arrays = {}
+        made: Dict[str, Any] = {}
+        for number in request.get("free", ()):
+            values.pop(number, None)
         try:
             if request["do"] == "run":
                 session, outputs = sessions[request["session"]]
                 made = dict(zip(outputs, session.run(outputs, arrays)))
+            elif request["do"] == "run_bound":
+                (session, outputs), kept = sessions[request["session"]], request["kept"]
+                feeds = dict(arrays, **{name: values[number] for name, number in request["held"].items()})
+                made = dict(run_bound(session, feeds, outputs, list(kept), request["device"]))
+                values.update({number: made.pop(name) for name, number in kept.items()})
+                del feeds
+            elif request["do"] == "fetch":
+                made = {"value": values[request["value"]].numpy()}
+            elif request["do"] == "describe":
+                reply = describe()
             elif request["do"] == "open":
                 with _GilWatch() as watch:
                     session, reply = open_session(request["path"], request["providers"], request["threads"])

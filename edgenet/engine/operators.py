@@ -9,7 +9,9 @@ from pathlib import Path
 import onnxruntime as ort
 
 from edgenet.engine.host import session_options
-from edgenet.engine.sessions import PROVIDERS, RunFailed, default_threads, gist
+from edgenet.engine.process import RunFailed
+from edgenet.engine.runtimes import PROVIDERS, default_threads
+from edgenet.engine.sessions import gist
 from edgenet.wire.tensors import Tensors
 
 

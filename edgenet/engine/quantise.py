@@ -10,7 +10,7 @@ import onnx
 from onnx import ModelProto
 from onnxruntime import quantization as q
 
-from edgenet.engine.sessions import RunFailed
+from edgenet.engine.process import RunFailed
 from edgenet.wire.tensors import Tensors
 
 # Those with an integer kernel, and those that only move data between two of them.

@@ -1,174 +1,122 @@
-"""One ONNX file on one processor: tuned for a device that shares its cores, and never moved to the CPU in silence."""
+"""One ONNX file on one provider, tuned for a device that shares its cores; and the search for a provider that works."""
 
-import os
-import platform
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from importlib import metadata
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import psutil
 from numpy.typing import NDArray
 
 from edgenet.bundle.manifest import sha256_of
+from edgenet.engine import host
+from edgenet.engine.old_runtimes import for_old_runtime
+from edgenet.engine.process import ProcessEnded, RemoteSession, RunFailed, WorkerProcess, on_host
+from edgenet.engine.runtimes import PROVIDERS, Processor, default_threads
+from edgenet.engine.tensorrt import EngineCache
 from edgenet.errors import EdgenetError, InputError
 from edgenet.wire.tensors import Tensors
 
-try:
-    import onnxruntime as ort
-
-    from edgenet.engine.host import open_session
-    from edgenet.engine.process import ProcessEnded, RemoteSession, WorkerProcess
-except ImportError as error:
-    raise EdgenetError(
-        f"ONNX Runtime cannot be loaded: {error}. On a Jetson, install the onnxruntime-gpu wheel for your JetPack; "
-        "elsewhere, pip install onnxruntime."
-    ) from None
-
-RUNTIME_VERSION: str = ort.__version__
-PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 # Where a provider's tensors can stay between two models.
 DEVICES = {"tensorrt": "cuda", "cuda": "cuda"}
-MAX_DEFAULT_THREADS = 4
-BUILDS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-rocm", "onnxruntime-training")
+_CUDA = (PROVIDERS["cuda"], {"cudnn_conv_algo_search": "HEURISTIC"})
 
-_JETPACK_RELEASE = Path("/etc/nv_tegra_release")
-
-
-class RunFailed(EdgenetError):
-    """A model could not compute on the tensors that it was given."""
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Processor:
-    """What to run on. With no providers, the best that this build of ONNX Runtime has."""
+def on_first_provider(processor: Processor, attempt: Callable[[Processor], T]) -> tuple[T, list[str]]:
+    """Tries each provider alone, in the user's order. Also returns the warnings, which keep each failure's reason.
 
-    providers: Sequence[str] = ()
-    precision: str = "auto"
-    threads: int | None = None
-
-    @property
-    def wanted(self) -> list[str]:
-        if self.providers:
-            return list(self.providers)
-        # A Jetson's owner expects the GPU, so there a CPU-only build counts as a fall-back.
-        has_gpu = "tegra" in platform.release()
-        return [name for name in PROVIDERS if is_installed(name) or (name == "cuda" and has_gpu)]
-
-    @property
-    def available(self) -> list[str]:
-        return [name for name in self.wanted if is_installed(name)] or ["cpu"]
-
-
-def clash() -> str:
-    """ONNX Runtime's builds share one folder, so that the last to be installed overwrites the others."""
-    found = {name for name in BUILDS if any(True for _ in metadata.distributions(name=name))}
-    return f"{' and '.join(sorted(found))} are installed over each other." if len(found) > 1 else ""
-
-
-def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-
-
-def default_threads(nodes: int = 1) -> int:
-    """For each of so many nodes on this machine."""
-    return max(1, min(MAX_DEFAULT_THREADS, usable_cores() // nodes))
-
-
-def is_installed(provider: str) -> bool:
-    return PROVIDERS[provider] in ort.get_available_providers()
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgenet"
-
-
-def engine_cache(digest: str, precision: str) -> Path:
-    """TensorRT names an engine by the graph's structure alone, so each set of weights needs a folder to itself."""
-    jetpack = _JETPACK_RELEASE.read_text().split(",")[:2] if _JETPACK_RELEASE.exists() else []
-    system = "".join(filter(str.isalnum, "".join([*jetpack, platform.release()])))
-    return cache_folder() / "tensorrt" / f"{digest[:16]}-{precision}-ort{RUNTIME_VERSION}-{system}"
-
-
-def provider_options(provider: str, digest: str, precision: str) -> dict[str, Any]:
-    if provider == "cuda":
-        return {"cudnn_conv_algo_search": "HEURISTIC"}
-    if provider != "tensorrt":
-        return {}
-    precision = "fp32" if precision == "fp32" else "fp16"
-    options: dict[str, Any] = {"trt_fp16_enable": precision == "fp16"}
-    if digest:
-        cache = engine_cache(digest, precision)
-        cache.mkdir(parents=True, exist_ok=True)
-        options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(cache)}
-    return options
+    Left to itself, ONNX Runtime skips from TensorRT to the CPU, and says nothing of why.
+    """
+    reasons, wanted = [], processor.wanted
+    for name in wanted:
+        if name not in processor.runtime.providers:
+            reasons.append(f"{name} is not in this build of ONNX Runtime")
+            continue
+        try:
+            made = attempt(dataclasses.replace(processor, providers=[name]))
+        except EdgenetError as error:
+            if name == "cpu":
+                raise
+            reasons.append(f"{name} could not start: {str(error).rstrip('.')}")
+            continue
+        warnings = [f"Falling back to {name}: {'; '.join(reasons)}."] if reasons else []
+        if processor.precision == "fp16" and name != "tensorrt":
+            warnings.append(f"Running in fp32: fp16 needs tensorrt, and the provider is {name}.")
+        return made, warnings
+    raise EdgenetError(f'{"; ".join(reasons)}. Run `edgenet doctor`, or add "cpu" to the node\'s providers.')
 
 
 class Session:
     def __init__(
-        self, path: Path, processor: Processor, digest: str = "", process: WorkerProcess | None = None
+        self,
+        path: Path,
+        processor: Processor,
+        process: WorkerProcess | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`digest` is the file's SHA-256, under which TensorRT's engines are kept. It runs in `process`, or here."""
-        wanted, installed = processor.wanted, processor.available
-        opener = process.open_session if process else open_session
+        """On the processor's first provider, in `process` or here. `options` are TensorRT's."""
+        self.provider, runtime, self.warnings = processor.available[0], processor.runtime, list[str]()
+        providers = [(PROVIDERS[self.provider], dict(options or {}))] if self.provider != "cuda" else [_CUDA]
+        # For the operators that TensorRT lacks.
+        providers += [_CUDA] * (self.provider == "tensorrt" and "cuda" in runtime.providers)
+        opener, threads = process.open_session if process else host.open_session, processor.threads or default_threads()
         try:
-            providers = [(PROVIDERS[name], provider_options(name, digest, processor.precision)) for name in installed]
-            opened: tuple[Any, dict[str, Any]] = opener(str(path), providers, processor.threads or default_threads())
+            try:
+                opened: tuple[Any, dict[str, Any]] = opener(str(path), providers, threads)
+            except Exception as error:
+                if not re.search("official support for domain|Unsupported model IR version", str(error)):
+                    raise
+                opened = opener(str(for_old_runtime(path, runtime.version)), providers, threads)
+        except InputError:
+            raise
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            why = f"its process {error.how}" if isinstance(error, ProcessEnded) else gist(error)
-            raise InputError(f"{path}: ONNX Runtime {RUNTIME_VERSION} cannot load it: {why}") from None
+            why = f"its process {error.how}{last_words(process)}" if isinstance(error, ProcessEnded) else gist(error)
+            raise InputError(f"{path}: ONNX Runtime {runtime.version} cannot load it: {why}") from None
         self._session, facts = opened
-        self.provider = next(name for name, long_name in PROVIDERS.items() if long_name == facts["provider"])
+        if facts["provider"] != PROVIDERS[self.provider]:
+            raise EdgenetError(f"ONNX Runtime passed it over{last_words(process)}")
         self.precision = "fp16" if self.provider == "tensorrt" and processor.precision != "fp32" else "fp32"
         self.inputs: list[str] = list(facts["inputs"])
         self.outputs: list[str] = facts["outputs"]
         self.ranks: dict[str, int] = {name: len(shape) for name, shape in facts["inputs"].items()}
         self.batches: dict[str, object] = {name: shape[0] for name, shape in facts["inputs"].items() if shape}
         self.device = DEVICES.get(self.provider)
-        self.warnings: list[str] = []
-        if self.provider != wanted[0]:
-            why = "could not start" if wanted[0] in installed else "is not in this build of ONNX Runtime"
-            if self.provider not in wanted:
-                raise EdgenetError(f'{wanted[0]} {why}. Install a GPU build, or add "cpu" to the node\'s providers.')
-            self.warnings.append(f"Falling back to {self.provider}: {wanted[0]} {why}.")
-        if processor.precision == "fp16" and self.precision != "fp16":
-            self.warnings.append(f"Running in fp32: fp16 needs tensorrt, and the provider is {self.provider}.")
 
     @classmethod
     def of_file(cls, path: Path, processor: Processor) -> "Session":
-        """For a file that no manifest gives a hash of."""
-        return cls(path, processor, sha256_of(path) if "tensorrt" in processor.wanted else "")
+        """On the first provider that loads it."""
+
+        def attempt(one: Processor) -> Session:
+            if one.providers != ["tensorrt"]:
+                return cls(path, one)
+            with EngineCache(sha256_of(path), one) as cache:
+                session = cls(path, one, None, cache.options(path.name, {}, 1, is_retry=False))
+                cache.keep()
+                return session
+
+        session, warnings = on_first_provider(processor, attempt)
+        session.warnings = warnings
+        return session
 
     def run_resident(self, tensors: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
         """As `run`, but the `kept` outputs stay on the device, and inputs may be such outputs."""
+        session, device, names = self._session, self.device or "cpu", [one for one in self.outputs if one in kept]
         try:
-            binding = self._session.io_binding()
-            for name in self.inputs:
-                if isinstance(tensors[name], ort.OrtValue):
-                    binding.bind_ortvalue_input(name, tensors[name])
-                else:
-                    binding.bind_cpu_input(name, tensors[name])
-            for name in self.outputs:
-                binding.bind_output(name, self.device if name in kept else "cpu")
-            self._session.run_with_iobinding(binding)
-            binding.synchronize_outputs()
-            made = dict(zip(self.outputs, binding.get_outputs(), strict=True))
+            feeds = {name: tensors[name] for name in self.inputs}
+            if isinstance(session, RemoteSession):
+                return dict(session.run_bound(feeds, names, device))
+            return dict(host.run_bound(session, feeds, self.outputs, names, device))
         except Exception as error:
-            raise RunFailed(gist(error)) from None
-        return {name: value if name in kept else value.numpy() for name, value in made.items()}
+            raise _failure(error) from None
 
     def run(self, tensors: Tensors) -> dict[str, NDArray[Any]]:
         """Takes the tensors that it needs and ignores the rest."""
         try:
-            values = self._session.run(self.outputs, {name: tensors[name] for name in self.inputs})
-        except KeyError as missing:
-            raise RunFailed(f"the tensor {missing} is missing") from None
-        except ProcessEnded:
-            raise
+            values = self._session.run(self.outputs, {name: on_host(tensors[name]) for name in self.inputs})
         except Exception as error:
-            raise RunFailed(gist(error)) from None
+            raise _failure(error) from None
         return dict(zip(self.outputs, values, strict=True))
 
     def close(self) -> None:
@@ -177,5 +125,19 @@ class Session:
             self._session.close()
 
 
+def _failure(error: Exception) -> EdgenetError:
+    if isinstance(error, EdgenetError):
+        return error
+    return RunFailed(f"the tensor {error} is missing" if isinstance(error, KeyError) else gist(error))
+
+
 def gist(error: Exception) -> str:
     return " ".join(str(error).split(" : ", 3)[-1].split())[:400]
+
+
+def last_words(process: WorkerProcess | None) -> str:
+    """Its first error if it has logged one, for the later lines are general advice."""
+    lines = re.sub(r"\x1b\[[\d;]*m", "", process.take_said() if process else "").split("\n")
+    lines = [line.strip() for line in lines if line.strip() and "***" not in line]
+    line = next((line for line in lines if re.search(r"\[E:|Error", line)), lines[-1] if lines else "")
+    return f" ({' '.join(line.split())[-300:]})" if line else ""

@@ -1,6 +1,7 @@
 """A bundle's stages, loaded and warm: what an agent's workers and `model eval` both run."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import cast
@@ -9,12 +10,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgenet.bundle.arrays import Input, given_arrays
-from edgenet.bundle.manifest import EXAMPLE, ORIGINAL, Bundle
+from edgenet.bundle.manifest import EXAMPLE, FRAME_SIZE, ORIGINAL, THUMBNAIL, Bundle
 from edgenet.bundle.pictures import COPY_FORMATS, Picture
 from edgenet.engine import pictures
-from edgenet.engine.process import ProcessEnded, WorkerProcess
-from edgenet.engine.sessions import Processor, RunFailed, Session
-from edgenet.errors import InputError
+from edgenet.engine.float_stages import from_float, to_float
+from edgenet.engine.process import ProcessEnded, ProcessGroup, RunFailed, WorkerProcess, on_host
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session, last_words, on_first_provider
+from edgenet.engine.tensorrt import EngineCache
+from edgenet.errors import EdgenetError, InputError
 from edgenet.tasks import task_for
 from edgenet.wire import tensors as codecs
 from edgenet.wire.messages import Verdict
@@ -25,6 +29,9 @@ from edgenet.wire.tensors import Tensors, WireTensor
 TENSOR, CODE = "tensor", "code"
 WARM_UP_RUNS = 100
 WARM_UP_MS = 150.0
+MAX_BATCH = 8
+_BESIDE = (ORIGINAL, FRAME_SIZE, THUMBNAIL)
+_NO_FLOAT = "Build the bundle with this release, which adds float stages, and copy or push all of it here."
 
 
 class Engine:
@@ -34,49 +41,102 @@ class Engine:
         processor: Processor,
         held: Collection[int] | None = None,
         time_all: bool = False,
-        process: WorkerProcess | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
         """Loads the `held` stages, or all. With `time_all` it also times, and then lets go of, the others.
 
-        With a `process`, ONNX Runtime does its part there.
+        With a `group`, ONNX Runtime does its part in a process of that.
         """
-        self.process = process
-        self.manifest = manifest = bundle.manifest
-        held = range(bundle.stage_count) if held is None else held
+        self.manifest, self._bundle, self._group = bundle.manifest, bundle, group
+        self._held, self._times_all = range(bundle.stage_count) if held is None else held, time_all
+        self.task, self.runtime = task_for(self.manifest), processor.runtime
+        self.process: WorkerProcess | None = None
         self._sessions: dict[str, Session] = {}
-        self.task = task_for(manifest)
+        # What a token carries into each stage, for a picture of noise or the bundle's example.
+        self.examples: list[Tensors] = []
+        if not (processor.providers or self.manifest.has_one_shape):  # TensorRT would build an engine for each shape.
+            processor = dataclasses.replace(processor, providers=[one for one in processor.wanted if one != "tensorrt"])
+        _, self.warnings = on_first_provider(processor, self._load_on)
+        if self.precision == "int8" and self.provider != "cpu":
+            self.warnings.append(f"Its stages are in int8, which {self.provider} runs slowly. {_NO_FLOAT}")
+
+    def _load_on(self, processor: Processor) -> None:
+        # A cached engine may be damaged, and so crash the process.
+        for is_retry in (False, True):
+            self.process = self._group.start(processor.python) if self._group else None
+            try:
+                return self._load(processor, is_retry)
+            except BaseException as error:
+                self.close()
+                if is_retry or processor.providers != ["tensorrt"] or not isinstance(error, EdgenetError):
+                    raise
+        return None
+
+    def _load(self, processor: Processor, is_retry: bool) -> None:
+        bundle, manifest, held = self._bundle, self.manifest, self._held
+        self.provider, self.max_batch = processor.providers[0], MAX_BATCH
+        self.is_float = bundle.has_kind(True) if processor.wants_float else not bundle.has_kind(False)
         # As at warm-up.
         self._code_shapes: dict[tuple[int, str], tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
-        # What a token carries into each stage, for a picture of noise or the bundle's example.
-        self.examples: list[Tensors] = []
-        tensors = self.prepare(_example(bundle))
-        for index, stage in enumerate(manifest.stages[: None if time_all else max(held) + 1]):
-            runs_on = processor if index in held or time_all else Processor(["cpu"], threads=processor.threads)
-            self._sessions[stage.file] = Session(
-                bundle.folder / stage.file, runs_on, manifest.files[stage.file], process
-            )
+        on_cpu, tensors = dataclasses.replace(processor, providers=["cpu"]), self.prepare(_example(bundle))
+        for index in range(bundle.stage_count if self._times_all else max(held) + 1):
             self.examples.append(tensors)
-            with _damage_to(bundle, index):
-                self.stage_ms[index] = least_ms(self.run, index, tensors)
-                tensors, _ = self.run(index, tensors)
+            tensors = self._load_stage(index, processor if index in held or self._times_all else on_cpu, is_retry)
+            session = self._sessions[self._file_of(index)]
             if index not in held:
-                self._sessions.pop(stage.file).close()
+                self._sessions.pop(self._file_of(index)).close()
         if len(self.examples) < bundle.stage_count:
             self.examples.append(tensors)
-        sessions = list(self._sessions.values())
-        self.provider = "+".join(dict.fromkeys(session.provider for session in sessions))
-        self.precision = "+".join(dict.fromkeys(session.precision for session in sessions))
-        self.warnings = list(dict.fromkeys(text for session in sessions for text in session.warnings))
+        is_int8 = any(not self.is_float if stage.float_file else stage.scales for stage in manifest.stages)
+        self.precision = "int8" if is_int8 else session.precision
         # Whether the model's own outputs, if they are its answer, are too large for the results topic.
-        is_raw = not manifest.labels and (time_all or max(held) == bundle.stage_count - 1)
+        is_raw = not manifest.labels and (self._times_all or max(held) == bundle.stage_count - 1)
         self.topic_warning = topic_warning(tensors) if is_raw else ""
         for index, example in enumerate(self.examples):
             for codec, bottleneck in manifest.stages[index].bottlenecks.items():
+                # They are small, work on integers, and start or end in the host's memory anyway.
                 for file in (bottleneck.encoder, bottleneck.decoder):
-                    self._sessions[file] = Session(bundle.folder / file, processor, manifest.files[file], process)
-                with _damage_to(bundle, index):
+                    self._sessions[file] = Session(bundle.folder / file, on_cpu, self.process)
+                with self._damage_to(index):
                     self.unpack(index, self.pack(index, example, codec))
+
+    def _load_stage(self, index: int, processor: Processor, is_retry: bool) -> Tensors:
+        """Returns what it passes on. With a free axis, TensorRT builds its engine only at the first run."""
+        file, example, manifest = self._file_of(index), self.examples[index], self.manifest
+        with contextlib.ExitStack() as stack:
+            cache = options = None
+            if processor.providers == ["tensorrt"]:
+                cache = stack.enter_context(EngineCache(manifest.files[file], processor))
+                shapes = {name: one.shape for name, one in self._inputs(index, example).items() if name not in _BESIDE}
+                batch = MAX_BATCH if manifest.is_plain_classifier else 1
+                options = cache.options(
+                    f"{manifest.name}'s {file}", shapes if manifest.has_one_shape else {}, batch, is_retry
+                )
+                self.max_batch = min(self.max_batch, batch if cache.has_profile else 1)
+            self._sessions[file] = Session(self._bundle.folder / file, processor, self.process, options)
+            with self._damage_to(index):
+                self.stage_ms[index] = least_ms(self.run, index, example)
+                tensors, _ = self.run(index, example)
+            if cache:
+                cache.keep()
+        return tensors
+
+    @contextlib.contextmanager
+    def _damage_to(self, stage: int) -> Iterator[None]:
+        try:
+            yield
+        except (RunFailed, KeyError, ProcessEnded) as error:
+            why = f"its process {error.how}{last_words(self.process)}" if isinstance(error, ProcessEnded) else error
+            raise InputError(f"The bundle {self._bundle.folder} does not run: stage {stage}: {why}.") from None
+
+    def _file_of(self, index: int) -> str:
+        stage = self.manifest.stages[index]
+        return stage.float_file if self.is_float and stage.float_file else stage.file
+
+    def _passes(self, index: int) -> Collection[str]:
+        stage = self.manifest.stages[index]
+        return dict.fromkeys(stage.float_passes.values()) if self.is_float and stage.float_file else stage.passes
 
     def close(self) -> None:
         """Frees the weights and ONNX Runtime's threads now, and not when Python next collects its oldest garbage."""
@@ -94,16 +154,27 @@ class Engine:
             raise InputError(f"this model takes {takes}")
         return pictures.first_tensors(manifest, data)
 
-    def run(self, index: int, tensors: Tensors) -> tuple[Tensors, Verdict | None]:
-        """The tensors that are alive after the stage, and what its exit says."""
-        stage = self.manifest.stages[index]
-        if stage.preprocess and ORIGINAL in tensors:
-            tensors = pictures.later_tensors(self.manifest, index, tensors)
-        return self._passed(index, {**tensors, **self._sessions[stage.file].run(tensors)})
+    def _inputs(self, index: int, tensors: Tensors) -> Tensors:
+        is_picture = self.manifest.stages[index].preprocess and ORIGINAL in tensors
+        return pictures.later_tensors(self.manifest, index, tensors) if is_picture else tensors
+
+    def run(self, index: int, tensors: Tensors, may_stay: bool = False) -> tuple[Tensors, Verdict | None]:
+        """The tensors that are alive after the stage, and what its exit says.
+
+        If they `may_stay` on the device, they are fit only for this node's engines.
+        """
+        session, tensors = self._sessions[self._file_of(index)], self._inputs(index, tensors)
+        if may_stay and session.device:
+            kept = {*self._passes(index)} - self.manifest.answer_tensors if index + 1 in self._held else ()
+            made = session.run_resident(tensors, kept)
+        else:
+            made = session.run(tensors)
+        return self._passed(index, {**tensors, **made})
 
     def run_batch(self, index: int, batch: Sequence[Tensors]) -> list[tuple[Tensors, Verdict | None]]:
         """As `run` for each, but joined along the first axis. Only for a stage that `batch_costs` allows."""
-        session = self._sessions[self.manifest.stages[index].file]
+        session = self._sessions[self._file_of(index)]
+        batch = [{name: on_host(one) for name, one in tensors.items()} for tensors in batch]
         try:
             joined = {name: np.concatenate([tensors[name] for tensors in batch]) for name in session.inputs}
             is_one_each = all(len(tensors[name]) == 1 for tensors in batch for name in session.inputs)
@@ -117,7 +188,7 @@ class Engine:
 
     def _passed(self, index: int, known: Tensors) -> tuple[Tensors, Verdict | None]:
         try:
-            return {name: known[name] for name in self.manifest.stages[index].passes}, self.task.verdict(index, known)
+            return {name: known[name] for name in self._passes(index)}, self.task.verdict(index, known)
         except KeyError as missing:
             raise RunFailed(f"the tensor {missing} is missing") from None
         except ValueError as error:
@@ -155,6 +226,8 @@ class Engine:
         bottleneck = stage.bottlenecks.get(codec := stage.codec_for(codec))
         if stage.preprocess:
             return pictures.pack_copy(self.manifest, tensors[ORIGINAL][()], pictures.COPY_FOR[codec], codec, tensors)
+        tensors = {name: on_host(one) for name, one in tensors.items()}
+        tensors = from_float(self.manifest.stages[index - 1], tensors) if index and self.is_float else tensors
         if bottleneck is None:
             return codecs.encode({name: one for name, one in tensors.items() if name != ORIGINAL}, codec)
         code = self._sessions[bottleneck.encoder].run({TENSOR: tensors[bottleneck.tensor]})
@@ -162,6 +235,13 @@ class Engine:
         return (replace(codecs.encode(code, "raw")[0], codec=codec), *codecs.encode(rest, "uint8"))
 
     def unpack(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
+        tensors = self._unpacked(index, packed)
+        try:
+            return to_float(self.manifest.stages[index - 1], tensors) if index and self.is_float else tensors
+        except (KeyError, ValueError):
+            raise codecs.Malformed("a token that is not this stage's") from None
+
+    def _unpacked(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
         bottleneck = self.manifest.stages[index].bottlenecks.get(packed[0].codec) if packed else None
         limit = codecs.MAX_TENSOR_BYTES
         if not self.manifest.inputs:  # Its pictures all get one size, and so its tokens hardly vary.
@@ -185,15 +265,6 @@ def _example(bundle: Bundle) -> Input:
     if bundle.manifest.picture_stages:
         return pictures.smooth_noise(bundle.manifest.preprocess_of(bundle.stage_count - 1))
     return np.random.default_rng(0).integers(0, 256, (preprocess.height, preprocess.width, 3), np.uint8)
-
-
-@contextlib.contextmanager
-def _damage_to(bundle: Bundle, stage: int) -> Iterator[None]:
-    try:
-        yield
-    except (RunFailed, KeyError, ProcessEnded) as error:
-        why = f"its process {error.how}" if isinstance(error, ProcessEnded) else error
-        raise InputError(f"The bundle {bundle.folder} does not run: stage {stage}: {why}.") from None
 
 
 def least_ms(work: Callable[..., object], *arguments: object) -> float:

@@ -11,7 +11,7 @@ from msgspec import Struct, json
 from edgenet.bundle.manifest import Bundle
 from edgenet.bundle.pictures import COPY_FORMATS
 from edgenet.engine.pictures import smooth_noise
-from edgenet.engine.sessions import Processor, cache_folder
+from edgenet.engine.runtimes import Processor, cache_folder
 from edgenet.engine.stages import WARM_UP_RUNS, Engine, least_ms
 from edgenet.topology.schema import CODECS
 from edgenet.wire.tensors import CodecCost, WireTensor

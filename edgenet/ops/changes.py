@@ -57,6 +57,8 @@ def without(standing: DesiredState, keys: Sequence[str]) -> DesiredState:
 
 
 def as_pushed(bundle: Bundle) -> Pushed:
+    if not (bundle.has_kind(True) and bundle.has_kind(False)):
+        raise InputError(f"{bundle.folder} lacks its int8 or its float stages. Push the bundle as it was built.")
     size = sum((bundle.folder / name).stat().st_size for name in (MANIFEST, *bundle.manifest.files))
     return Pushed(digest=sha256_of(bundle.folder / MANIFEST), model=bundle.model_id, size=size)
 

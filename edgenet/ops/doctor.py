@@ -1,19 +1,16 @@
 """Checks this machine, the brokers and the nodes that gossip on them."""
 
 import contextlib
-import signal
-import subprocess
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from edgenet.agent.vitals import read_vitals
 from edgenet.errors import EdgenetError, InputError, names
 from edgenet.ops.broker_checks import check_broker
 from edgenet.ops.finding import Finding
+from edgenet.ops.machine_checks import CLASH, HERE, check_heat, check_machine
 from edgenet.ops.operator import Operator
 from edgenet.release import VERSION
 from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
@@ -25,19 +22,13 @@ from edgenet.transport.client.connection import try_all
 from edgenet.wire.messages import ENDED, State
 from edgenet.wire.topics import OPERATOR
 
-HERE = "this machine"
-# A Pi slows down from here on.
-HOT_C = 80.0
 # A hop that takes so many times the work that it moves adds next to nothing, unless it is short anyway.
 SLOW_TIMES, SHORT_HOP_MS = 5, 50.0
 
-_GPU = "Install the onnxruntime-gpu wheel for this board's JetPack or CUDA, or set the node's providers to cpu."
-_CLASH = "Uninstall them all with pip, and then install only the one that you want."
-_COOL = "Give it a heat sink, a fan or more air: a hot board slows itself down."
 # For what a node says of its own set-up.
 _REMEDIES = {
-    "cpu_fall_back": _GPU,
-    "runtime_clash": _CLASH,
+    "cpu_fall_back": "Run `edgenet doctor --node NAME` on that board, or set the node's providers to cpu.",
+    "runtime_clash": CLASH,
     "orders_not_followed": "Mend that and send the agent SIGHUP, or undo the change with `edgenet set --reset`.",
     "file_refused": "Correct the node's topology file and send the agent SIGHUP, or restart it.",
     "results_log": "Check that its disk is mounted, writable and not full, or correct results_log.",
@@ -59,7 +50,7 @@ def diagnose(source: TopologySource, node: str | None) -> Diagnosis:
     topology = source.without_model()
     if node:
         topology.require_node(node)
-    operator, findings = Operator(topology, [], lambda *_: None, node), list(_check_machine(topology, node))
+    operator, findings = Operator(topology, [], lambda *_: None, node), list(check_machine(topology, node))
     role = operator.login and operator.login.role
     if role == "node" and not node:
         raise InputError("These credentials are a node's. Say which with --node.")
@@ -89,26 +80,6 @@ def diagnose(source: TopologySource, node: str | None) -> Diagnosis:
     return Diagnosis(findings, reached, list(online))
 
 
-def _check_machine(topology: Topology, node: str | None) -> Iterator[Finding]:
-    yield from _check_heat(HERE, read_vitals().temperature_c)
-    # Apart, because a build for another processor ends the process that loads it.
-    status = subprocess.run([sys.executable, "-c", "import edgenet.engine.sessions"], capture_output=True).returncode
-    if status < 0:
-        problem = f"ONNX Runtime crashes as it loads: {signal.strsignal(-status)}."
-        yield Finding("runtime_missing", HERE, problem, "Install another version, or the build for this board.")
-        return
-    try:
-        from edgenet.engine.sessions import Processor, clash, is_installed
-    except EdgenetError as error:
-        yield Finding("runtime_missing", HERE, str(error), "If two builds were installed, uninstall both first.")
-        return
-    if both := clash():
-        yield Finding("runtime_clash", HERE, both, _CLASH)
-    wanted = Processor(topology.file.nodes[node].providers if node else ()).wanted[0]
-    if not is_installed(wanted):
-        yield Finding("cpu_fall_back", HERE, f"This build of ONNX Runtime has no {wanted}.", _GPU)
-
-
 def _check_model(source: TopologySource, node: str | None) -> Iterator[Finding]:
     """With a `node`, the models of its streams too."""
     try:
@@ -117,11 +88,6 @@ def _check_model(source: TopologySource, node: str | None) -> Iterator[Finding]:
             open_stream_models(topology, node)
     except EdgenetError as error:
         yield Finding("cannot_start", HERE, str(error), "Correct that, or send a bundle with `edgenet model push`.")
-
-
-def _check_heat(where: str, celsius: float | None) -> Iterator[Finding]:
-    if celsius is not None and celsius >= HOT_C:
-        yield Finding("heat", where, f"It is at {celsius:.0f} °C.", _COOL)
 
 
 def _check_presence(topology: Topology, online: Mapping[str, State], strangers: set[str]) -> Iterator[Finding]:
@@ -171,7 +137,7 @@ def _check_node(topology: Topology, node: str, state: State) -> Iterator[Finding
         yield Finding("stages_failing", node, "Its stages fail or hang.", "Read its log, and restart its agent.")
     for kind, text in state.troubles.items():
         yield Finding(kind, node, text, _REMEDIES.get(kind, "Read its log."))
-    yield from _check_heat(node, state.vitals.temperature_c)
+    yield from check_heat(node, state.vitals.temperature_c)
     for name, stream in state.streams.items():
         if stream.problem not in ("", ENDED):
             remedy = f"{_stream_remedy(topology.file.nodes[node].streams.get(name))} The agent keeps trying."

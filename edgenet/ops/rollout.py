@@ -202,7 +202,7 @@ class Rollout:
             reply = replies.get(node)
             if reply and reply.refused:
                 raise Refused(f"{node} refuses: {reply.refused}\nNothing has changed.")
-            is_loading = reply and not reply.phase and self._lent and reply.fetched_bytes >= self._lent[0].size
+            is_loading = reply and not reply.phase and reply.fetched_bytes >= (self._lent[0].size if self._lent else 0)
             is_gone = node not in heard_ms or now_ms() - heard_ms[node] > (LOADING_MS if is_loading else FOLLOW_MS)
             if is_gone or states[node].boot != before.boot:
                 raise EdgenetError(f"{node} went offline while it was getting ready. Nothing has changed.")

@@ -127,6 +127,8 @@ def _nodes(topology: Topology) -> Iterator[str]:
             yield f'the node name "{name}" must be {NAME_RULE}.'
         if beyond := [stage for stage in node.stages if stage > last]:
             yield f"nodes.{name}.stages has {beyond[0]}, but the model's stages are 0 to {last}."
+        if node.python and node.worker_type == "thread":
+            yield f'nodes.{name} has a python of its own, so its worker_type cannot be "thread".'
         if node.role == "source" and 0 not in topology.stages(name):
             yield f"nodes.{name} is a source, so it must hold stage 0. Add 0 to its stages."
     if not topology.sources:

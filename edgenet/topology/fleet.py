@@ -174,6 +174,11 @@ class Topology:
         node = self.policy.placement[stage]
         return origin if self.file.nodes[node].role == "source" else node
 
+    def python(self, node: str) -> str:
+        """The interpreter for its stages, as a path or a name on PATH. Empty for the agent's own."""
+        given = self.file.nodes[node].python
+        return str(self.folder / expanded(given)) if "/" in given else given
+
     def emulation(self, node: str) -> Emulate:
         own = {key: value for key, value in structs.asdict(self.file.nodes[node].emulate).items() if value is not None}
         return structs.replace(self.file.emulate, **own)

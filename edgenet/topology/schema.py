@@ -24,7 +24,7 @@ BundlePath = Annotated[str, Meta(max_length=256, description="a bundle's folder,
 Provider = Literal["tensorrt", "cuda", "cpu"]
 Codec = Literal["auto", "raw", "uint8", "bottleneck", "bottleneck_small"]
 CODECS: tuple[str, ...] = get_args(Codec)[1:]
-Precision = Literal["auto", "fp32", "fp16"]
+Precision = Literal["auto", "fp32", "fp16", "int8"]
 
 
 class QueueRules(Struct, frozen=True, kw_only=True):
@@ -146,6 +146,7 @@ class Node(Struct, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     workers: Annotated[int, Meta(ge=1, le=64)] | None = None
     worker_type: Literal["auto", "thread", "process"] = "auto"
+    python: str = ""
     decoders: Annotated[int, Meta(ge=0, le=64)] | None = None
     buffer_mb: Annotated[float, Meta(ge=1, le=4096)] = 64
     streams: dict[str, Stream] = {}

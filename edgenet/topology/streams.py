@@ -61,6 +61,11 @@ def acl_topic(topic: str) -> str:
     return re.sub(r"^\$share/[^/]+/", "", topic)
 
 
+def is_filter(topic: str) -> bool:
+    is_short = len(topic.encode(errors="replace")) <= MAX_TOPIC_BYTES
+    return is_short and not _CONTROL.search(topic) and bool(_TOPIC.fullmatch(topic))
+
+
 def has_wildcard(topic: str) -> bool:
     return "+" in topic or "#" in topic
 
@@ -108,7 +113,7 @@ def _mistake(stream: Stream, url: str) -> str:
     if not (url.strip() or stream.topic):
         return "needs a url or a topic."
     topic = stream.topic
-    if len(topic.encode(errors="replace")) > MAX_TOPIC_BYTES or _CONTROL.search(topic) or not _TOPIC.fullmatch(topic):
+    if not is_filter(topic):
         return "has a wrong topic. A + must be a whole level, and a # the last one, as in frigate/+/+/snapshot."
     if topic.startswith(PROTOCOL_ROOT):
         return f"has a wrong topic. Those under {PROTOCOL_ROOT} are the fleet's own."

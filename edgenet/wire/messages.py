@@ -144,6 +144,11 @@ class Vitals(Struct, frozen=True, kw_only=True):
     memory_percent: float | None = None
     process_mb: float | None = None
     temperature_c: float | None = None
+    gpu_percent: float | None = None
+    # Of the whole board, and since the agent started. Nodes on one board have one `board`.
+    power_w: float | None = None
+    energy_j: float | None = None
+    board: Name | None = None
 
 
 class State(Struct, frozen=True, kw_only=True):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from edgenet.agent.control.deployment import Lineup
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers
+from edgenet.agent.workers.engines import processor_of
 from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
@@ -112,7 +113,9 @@ def _fetch_pushed_model(
         if not store.bundle(pushed):
             log.info("%s: fetching model %s, %.1f MB.", node, pushed.model, pushed.size / 1e6)
             lenders = sorted(models.copy(), key=lambda name: models[name] != pushed.model)[:MAX_LENDERS]
-            transfers.fetch(pushed, store.place_of(pushed.digest), lenders, lambda _: None)
+            transfers.fetch(
+                pushed, store.place_of(pushed.digest), lenders, lambda _: None, processor_of(topology, node).wants_float
+            )
         store.save(standing)
         return standing
     finally:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from edgenet.agent.control.own_scheduler import own_scheduler
 from edgenet.agent.loop import EventLoop
-from edgenet.agent.workers.engines import ModelEngines
+from edgenet.agent.workers.engines import ModelEngines, processor_of
 from edgenet.bundle.manifest import Bundle
 from edgenet.core import events as ev
 from edgenet.errors import EdgenetError
@@ -36,6 +36,7 @@ class Deployment:
         self._loop, self._models, self._cores = loop, loop.workers.models, cores
         self.current = self._models[first.bundle.model_id] = first
         self.lineup = Lineup(Fitted(first.topology, first.bundle))
+        self.wants_float = processor_of(first.topology, loop.node).wants_float
         self._run_settings: Sequence[str] = ()
         # An operator's run and an operator's orders come on different threads.
         self._tuning = threading.Lock()

@@ -81,10 +81,9 @@ class Measuring:
 
     def _time_all(self, model: ModelEngines, codec: str) -> Timings:
         """The node is online, so as for a pushed model, the load must not hold this process's GIL."""
-        with contextlib.ExitStack() as stack:
-            is_here = model.topology.file.nodes[self._node].worker_type == "thread"
-            process = None if is_here else stack.enter_context(contextlib.closing(model.group.start()))
-            return Timings.of(Engine(model.bundle, model.processor, (), time_all=True, process=process), [codec])
+        group = None if model.topology.file.nodes[self._node].worker_type == "thread" else model.group
+        with contextlib.closing(Engine(model.bundle, model.processor, (), time_all=True, group=group)) as engine:
+            return Timings.of(engine, [codec])
 
     def _link(self, measured: Measured, broker: int) -> Measured:
         """An echo crosses the link twice. On a slow link, a small one tells enough."""
@@ -109,9 +108,11 @@ class Measuring:
         return min(times)
 
     def _specimens(self, order: Measure) -> Measured:
+        model = self._model()
+        if model.processor.python:
+            raise EdgenetError("single layers cannot be timed on a node that has a `python` of its own.")
         from edgenet.engine.operators import operator_ms
 
-        model = self._model()
         engine, threads = model.engines[0], model.processor.threads
         if engine.provider != "cpu":
             raise EdgenetError(f"single layers can be timed only on the CPU, and it runs on {engine.provider}.")

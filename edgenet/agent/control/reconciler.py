@@ -177,8 +177,10 @@ class Reconciler:
     def fit(self, source: TopologySource, standing: DesiredState, proposal: Proposal | None = None) -> Ready:
         """What the node would run under this file and these orders. It loads nothing."""
         pushed = standing.models.of(self._loop.node)
+        bundle = self._deployment.current.bundle
         if pushed == self.standing.models.of(self._loop.node) and source is self.source:
-            bundle = self._deployment.current.bundle
+            if pushed and not bundle.has_kind(self._deployment.wants_float):
+                self._obtain(pushed, proposal)  # For its next start.
         else:
             bundle = self._obtain(pushed, proposal) if pushed else source.open_model()
         own = source.fitted(bundle.manifest, standing.settings)
@@ -202,13 +204,14 @@ class Reconciler:
                 self._progress_ms = now_ms()
                 self._loop.confirm(Confirmation(id=proposal.id, fetched_bytes=fetched_bytes))
 
-        if bundle := self._store.bundle(pushed):
+        is_float = self._deployment.wants_float
+        if (bundle := self._store.bundle(pushed)) and (bundle.has_kind(is_float) or not (proposal and proposal.lends)):
             return bundle
         peers = self._loop.peer_states() if proposal else self._await_lender(pushed)
         lenders = sorted(peers, key=lambda name: not peers[name].runs(pushed.model))
         folder = self._store.place_of(pushed.digest)
         self._transfers.fetch(
-            pushed, folder, [OPERATOR, *lenders] if proposal and proposal.lends else lenders, progress
+            pushed, folder, [OPERATOR, *lenders] if proposal and proposal.lends else lenders, progress, is_float
         )
         if proposal:
             self._loop.confirm(Confirmation(id=proposal.id, fetched_bytes=pushed.size))

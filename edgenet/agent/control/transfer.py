@@ -25,6 +25,10 @@ class Unavailable(EdgenetError):
     """Nobody who was asked gave the right bytes. Another try may go better."""
 
 
+class OtherKind(Unavailable):
+    """The lender has the bundle, but not that kind of its stages."""
+
+
 class Transfers:
     def __init__(
         self, send: Callable[[str, bytes, int], None], brokers: int, locate: Callable[[Fetch], Path | None]
@@ -74,32 +78,48 @@ class Transfers:
             self._broker = (self._broker + 1) % self._brokers
         raise Unavailable(f"{lender} does not answer")
 
-    def fetch(self, pushed: Pushed, folder: Path, lenders: Sequence[str], progress: Callable[[int], None]) -> None:
-        """Goes on from the files that are whole. The manifest is written last, so half a bundle never opens as one."""
+    def fetch(
+        self, pushed: Pushed, folder: Path, lenders: Sequence[str], progress: Callable[[int], None], is_float: bool
+    ) -> None:
+        """Goes on from the files that are whole. The manifest is written last, so half a bundle never opens as one.
+
+        Of stages that come in two kinds, it fetches the one that is asked for; or the other, if no lender has that.
+        """
         if pushed.size > MAX_BUNDLE_BYTES:
             raise EdgenetError(f"the bundle is over the limit of {MAX_BUNDLE_BYTES >> 30} GiB.")
         reasons = []
-        for lender in lenders:
+        tries = [(lender, is_float) for lender in lenders]
+        for lender, kind in tries:
             try:
-                return self._fetch_from(lender, pushed, folder, progress)
+                return self._fetch_from(lender, pushed, folder, progress, kind)
             except Unavailable as error:
                 reasons.append(str(error))
+                tries += [(lender, not kind)] * (isinstance(error, OtherKind) and kind == is_float)
             except OSError as error:
                 raise EdgenetError(f"{folder} cannot be written: {error.strerror}.") from None
         why = "; ".join(reasons[:4]) or "no peer is online"
         raise Unavailable(f"model {pushed.model} cannot be fetched: {why}.")
 
-    def _fetch_from(self, lender: str, pushed: Pushed, folder: Path, progress: Callable[[int], None]) -> None:
+    def _fetch_from(
+        self, lender: str, pushed: Pushed, folder: Path, progress: Callable[[int], None], is_float: bool
+    ) -> None:
         text = b"".join(self.pieces(lender, pushed.digest, MANIFEST, MAX_MANIFEST_BYTES))
         if hashlib.sha256(text).hexdigest() != pushed.digest:
             raise Unavailable(f"{lender}'s {MANIFEST} does not match the operator's hash")
         try:
-            files = parse_manifest(text.decode("utf-8-sig"), "its manifest").files
+            manifest = parse_manifest(text.decode("utf-8-sig"), "its manifest")
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise EdgenetError(f"its manifest is refused: {error}.") from None
         folder.mkdir(parents=True, exist_ok=True)
         done = len(text)
-        for name, digest in files.items():
+        for name in manifest.files_of_kind(is_float)[:1]:
+            try:
+                self._ask(lender, Fetch(bundle=pushed.digest, file=name, offset=0))
+            except Unavailable as error:
+                raise OtherKind(str(error)) from None
+        for name, digest in manifest.files.items():
+            if name in manifest.files_of_kind(not is_float):
+                continue
             path = folder / name
             if not (path.is_file() and sha256_of(path) == digest):
                 with lasting_file(path) as file:

@@ -51,11 +51,15 @@ class Metrics(Collector):
             ("backlog_seconds", "The work that waits."): state.backlog_ms / 1000,
             ("peers", "Peers that it hears."): self._peers(),
             ("temperature_celsius", "The hottest sensor."): state.vitals.temperature_c,
+            ("gpu_ratio", "The GPU's load."): gpu if (gpu := state.vitals.gpu_percent) is None else gpu / 100,
+            ("power_watts", "Of the whole board."): state.vitals.power_w,
             ("agreement_ratio", "With the last exit, at the accuracy floor."): state.agreement,
         }
         for (name, about), value in gauges.items():
             if value is not None:
                 yield GaugeMetricFamily(f"edgenet_{name}", about, value)
+        if (joules := state.vitals.energy_j) is not None:
+            yield CounterMetricFamily("edgenet_energy_joules", "Of the whole board.", joules)
         queues = {"input": state.input_queue, "output": state.output_queue}
         yield _gauge("queue_tokens", "Tokens that wait.", "queue", queues)
         stage_s = {str(stage): state.stage_ms[stage] / 1000 for stage in state.stages}

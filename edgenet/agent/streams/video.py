@@ -4,14 +4,17 @@ One thread reads packets as they come, so that nothing piles up in the socket, a
 falls behind, it jumps to the next key frame.
 """
 
+import logging
 import math
+import ssl
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import av
+from av.codec.hwaccel import HWAccel, hwdevices_available
 from PIL import Image
 
 from edgenet.agent.streams.motion_jpeg import pictures_in
@@ -19,8 +22,9 @@ from edgenet.agent.streams.reader import Lost, Reader
 from edgenet.bundle.decoding import MAX_PIXELS, Size
 from edgenet.bundle.pictures import Frame
 from edgenet.clock import now_ms
-from edgenet.errors import InputError
+from edgenet.errors import InputError, names
 from edgenet.topology.streams import StreamKind, kind_of
+from edgenet.wire.messages import StreamState
 
 OPEN_S, SILENCE_S = 10.0, 5.0
 MAX_LAG_MS = 150.0
@@ -38,13 +42,26 @@ _NETWORK = {
 # A camera's name or a file's title is often not UTF-8. PyAV 19 takes any, and no longer has this argument.
 _open = partial(av.open, metadata_errors="replace") if int(av.__version__.partition(".")[0]) < 19 else av.open
 
+log = logging.getLogger("edgenet")
+
 
 class VideoReader(Reader):
     _number = 0
+    # When the last packet came from a V4L2 camera that is open.
+    _packet_ms = math.inf
+    _has_warned = False
+
+    def state(self) -> StreamState:
+        """FFmpeg waits for such a camera with no timeout, so only another thread can tell that it has stalled."""
+        if now_ms() - self._packet_ms > 1000 * SILENCE_S:
+            self._report("it has gone silent")
+        return super().state()
 
     def read(self) -> None:
         kind = kind_of(self._keys, self._url)
-        options = (_NETWORK if kind == "network" else {}) | {key: str(one) for key, one in self._keys.options.items()}
+        options = (_NETWORK | _trusted_roots() if kind == "network" else {}) | {
+            key: str(one) for key, one in self._keys.options.items()
+        }
         while not self._stopped.is_set():
             started_ms, before = now_ms(), self._number
             try:
@@ -63,7 +80,7 @@ class VideoReader(Reader):
     def _open_and_play(self, kind: StreamKind, options: dict[str, str]) -> None:
         opener = partial(_open, self._url, timeout=(OPEN_S, SILENCE_S))
         try:
-            container = opener(format="v4l2" if kind == "camera" else None, options=options)
+            container = self._open_accelerated(partial(opener, format="v4l2" if kind == "camera" else None), options)
         except av.error.InvalidDataError:
             if not self._url.startswith("http"):
                 raise
@@ -71,7 +88,62 @@ class VideoReader(Reader):
                 self._play_pictures(bytes(packet) for packet in container.demux())
             return
         with container:
-            self._play(container, is_file=kind == "path")
+            try:
+                self._play(container, kind, options.get("codec", ""))
+            finally:
+                self._packet_ms = math.inf
+
+    def _open_accelerated(self, opener: Callable[..., Any], options: dict[str, str]) -> Any:
+        """As FFmpeg's -hwaccel and -hwaccel_device. Opening makes the device, so a failure may be the camera's too."""
+        if not (kind := options.get("hwaccel")):
+            return opener(options=options)
+        try:
+            return opener(options=options, hwaccel=HWAccel(kind, options.get("hwaccel_device")))
+        except (av.FFmpegError, OSError, ValueError, RuntimeError, NotImplementedError) as error:
+            container = opener(options=options)
+            self._warn_of_software(
+                f"hwaccel {kind}", f"{_in_words(error)}. This PyAV has {names(hwdevices_available())}"
+            )
+            return container
+
+    def _decoder_for(self, video: Any, codec: str) -> Any:
+        """As FFmpeg's -codec, for a decoder such as h264_v4l2m2m."""
+        own = video.codec_context
+        own.options = {"max_pixels": str(MAX_PIXELS)}
+        if not codec:
+            return own
+        try:
+            decoder: Any = av.CodecContext.create(codec, "r")
+            if decoder.codec.id != own.codec.id:
+                raise ValueError(f"the stream is {own.name}")
+            decoder.extradata, decoder.width, decoder.height = own.extradata, own.width, own.height
+            decoder.options = dict(own.options)
+            decoder.open()
+        except (av.FFmpegError, ValueError) as error:
+            self._warn_of_software(f"codec {codec}", str(getattr(error, "strerror", error)))
+            return own
+        return decoder
+
+    def _warn_of_software(self, what: str, why: str) -> None:
+        if not self._has_warned:
+            log.warning(
+                "%s: the stream %s is decoded in software, without %s: %s.", self._loop.node, self._name, what, why
+            )
+        self._has_warned = True
+
+    def _copied(self, packets: Iterator[Any]) -> Iterator[Any]:
+        """A V4L2 packet points into the driver's buffer, and so does a raw frame. Closing the camera unmaps that."""
+        self._packet_ms = now_ms()
+        for packet in packets:
+            self._packet_ms, copy = now_ms(), av.Packet(packet.size)
+            copy.update(packet)
+            copy.pts, copy.dts, copy.time_base, copy.is_keyframe = (
+                packet.pts,
+                packet.dts,
+                packet.time_base,
+                packet.is_keyframe,
+            )
+            yield copy
 
     def _play_pictures(self, pieces: Iterator[bytes]) -> None:
         for picture in pictures_in(pieces):
@@ -81,14 +153,15 @@ class VideoReader(Reader):
             self._hand_over(f"{self._name}/{self._number}", picture, now_ms())
             self._number += 1
 
-    def _play(self, container: Any, is_file: bool) -> None:
+    def _play(self, container: Any, kind: StreamKind, codec: str) -> None:
         if not container.streams.video or not container.streams.video[0].codec_context:
             raise Lost("it holds no video that PyAV can decode")
         video = container.streams.video[0]
-        video.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        self._decoder = self._decoder_for(video, codec)
         # A recording has a length, and comes as fast as it is read, also over HTTP.
-        is_recording = is_file or bool(container.duration)
-        packets = (packet for packet in container.demux(video) if packet.size)
+        is_recording = kind == "path" or bool(container.duration)
+        packets: Iterator[Any] = (packet for packet in container.demux(video) if packet.size)
+        packets = self._copied(packets) if kind == "camera" else packets
         if not self._is_live:
             for packet in packets:
                 if self._stopped.is_set():
@@ -126,7 +199,7 @@ class VideoReader(Reader):
 
     def _decode(self, video: Any, packet: Any, at_ms: float) -> None:
         try:
-            frames = video.decode(packet)
+            frames = self._decoder.decode(packet)
         except av.FFmpegError:  # A damaged packet, or one from before the first key frame.
             self._count("frames", packet is not None)
             self._count("skipped", packet is not None)
@@ -199,8 +272,13 @@ class VideoFrame(Frame):
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
 
-def _in_words(error: av.FFmpegError | OSError) -> str:
+def _trusted_roots() -> dict[str, str]:
+    """PyAV's own TLS library looks for them where Debian and Ubuntu have none."""
+    return {"ca_file": roots} if (roots := ssl.get_default_verify_paths().cafile) else {}
+
+
+def _in_words(error: Exception) -> str:
     """Not the error's own text, which holds the URL."""
     if isinstance(error, av.error.ExitError):
         return "it has gone silent"
-    return str(error.strerror or type(error).__name__)
+    return str(getattr(error, "strerror", None) or type(error).__name__)

@@ -9,10 +9,10 @@ from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.core.identity import LoadedModel
 from edgenet.engine.batches import batch_costs
 from edgenet.engine.process import ProcessEnded, ProcessGroup, WorkerProcess
-from edgenet.engine.sessions import RUNTIME_VERSION, Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import Timings, recorded_timings
-from edgenet.errors import EdgenetError, InputError
+from edgenet.errors import InputError
 from edgenet.tasks import task_for
 from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
 from edgenet.topology.schema import CODECS
@@ -24,12 +24,17 @@ DEADLINE_SHARE, LEAST_MODEL_MS = 0.25, 2.0
 HARMLESS_GIL_MS = 50.0
 
 
+def processor_of(topology: Topology, node: str) -> Processor:
+    keys = topology.file.nodes[node]
+    return Processor(keys.providers, keys.precision, keys.threads, topology.python(node))
+
+
 def workers_and_decoders(topology: Topology, node: str, cores: int) -> tuple[int, int]:
     """The node's workers and decoders. By default there is no decoder where it could only take the stages' core."""
     keys = topology.file.nodes[node]
     if topology.emulation(node).model_ms:
         workers, decoders = keys.workers or 1, 0
-    elif Processor(keys.providers).available[0] != "cpu":
+    elif processor_of(topology, node).available[0] != "cpu":
         workers, decoders = keys.workers or 1, cores
     else:
         workers = keys.workers or (1 if keys.threads else cores)
@@ -51,12 +56,13 @@ class ModelEngines:
         # The topology is without the settings of an operator's run.
         self.topology, self.bundle, self._node, self.group = topology, bundle, node, group
         keys, self._held = topology.file.nodes[node], topology.stages(node)
-        self.processor = Processor(keys.providers, keys.precision, keys.threads or max(1, cores // (keys.workers or 1)))
+        threads = keys.threads or max(1, cores // (keys.workers or 1))
+        self.processor = dataclasses.replace(processor_of(topology, node), threads=threads)
         # A GPU's driver may crash or hang. A load that holds the GIL would silence a node that is online, so
         # such a node tries the model in a process first.
-        is_auto, has_gpu = keys.worker_type == "auto", self.processor.available[0] != "cpu"
+        is_auto, has_gpu = keys.worker_type == "auto" and not keys.python, self.processor.available[0] != "cpu"
         is_trial = is_auto and is_online and not has_gpu
-        self.is_isolated = keys.worker_type == "process" or is_trial or (is_auto and has_gpu)
+        self.is_isolated = keys.worker_type == "process" or bool(keys.python) or is_trial or (is_auto and has_gpu)
         self.model_ms = model_ms = topology.emulation(node).model_ms
         self._recorded = recorded_timings(bundle) if model_ms else None
         # How many times slower the emulated device is than this machine.
@@ -66,6 +72,9 @@ class ModelEngines:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.engines.append(self._load())
+            # The other workers need not try again what has failed, and their tensors must be of one kind.
+            self.warnings = list(self.engines[0].warnings)
+            self.processor = dataclasses.replace(self.processor, providers=[self.engines[0].provider])
             count = keys.workers or self._best_count(workers_and_decoders(topology, node, cores)[0])
             is_spread = count > 1 and not keys.workers
             is_harmless = is_trial and self.processes[0].gil_ms <= HARMLESS_GIL_MS
@@ -78,7 +87,8 @@ class ModelEngines:
             on_failure.pop_all()
         self.tune(topology)
         memory.trim()  # Loading takes several times the memory that the model then keeps.
-        self.warnings = [*self.engines[0].warnings, *filter(None, [self.engines[0].topic_warning])]
+        self.fall_back = " ".join(self.warnings)
+        self.warnings += filter(None, [self.engines[0].topic_warning])
         later = range(1, bundle.stage_count)
         is_shared = (
             topology.policy.share_inputs or topology.policy.scheduler == "local" or any(map(topology.may_leave, later))
@@ -91,13 +101,7 @@ class ModelEngines:
             self.warnings.append(f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
 
     def _load(self) -> Engine:
-        process = self.group.start() if self.is_isolated else None
-        try:
-            return Engine(self.bundle, self.processor, self._held, process=process)
-        except BaseException:
-            if process:
-                process.close()
-            raise
+        return Engine(self.bundle, self.processor, self._held, group=self.group if self.is_isolated else None)
 
     def _best_count(self, most: int) -> int:
         """Of workers, from the model's time on all cores."""
@@ -142,7 +146,7 @@ class ModelEngines:
             workers=len(self.engines),
             provider=self.engines[0].provider,
             precision=self.engines[0].precision,
-            onnxruntime=RUNTIME_VERSION,
+            onnxruntime=self.engines[0].runtime.version,
             is_isolated=self.is_isolated,
         )
 
@@ -153,9 +157,6 @@ class ModelEngines:
         if open_bundle(self.bundle.folder).model_id != self.bundle.model_id:
             raise InputError(f"{self.bundle.folder} now holds another model. Reload the agent with SIGHUP.")
         engine, before = self._load(), self.engines[worker]
-        if engine.provider != before.provider and engine.process:  # The node's peers count on its speed.
-            engine.process.close()
-            raise EdgenetError(f"It ran on {before.provider}, and now gets only {engine.provider}.")
         engine.task, self.engines[worker] = before.task, engine
 
     @property

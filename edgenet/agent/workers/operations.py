@@ -3,6 +3,7 @@
 import threading
 from typing import cast
 
+import numpy as np
 from msgspec.structs import replace
 
 from edgenet.agent.workers.engines import ModelEngines
@@ -10,7 +11,7 @@ from edgenet.bundle.arrays import Input
 from edgenet.bundle.manifest import ORIGINAL
 from edgenet.clock import now_ms
 from edgenet.core import events as ev
-from edgenet.engine.sessions import RunFailed
+from edgenet.engine.process import RunFailed
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.wire.messages import Verdict
@@ -53,7 +54,7 @@ class Operations:
     def _run(self, order: ev.Execute, handle: ev.Handle, engine: Engine, model: ModelEngines) -> ev.Ran:
         stage, started_ms = order.stage, now_ms()
         tensors, unpack_ms = _unpacked(engine, stage, handle)
-        passed, verdict = engine.run(stage, tensors)
+        passed, verdict = engine.run(stage, tensors, may_stay=True)
         if model.model_ms:  # An emulated board decodes a picture as fast as this machine, but not a token.
             if stage:
                 unpack_ms = model.timings.codec(stage, handle.packed[0].codec).unpack_ms if handle.packed else 0.0
@@ -118,6 +119,9 @@ def _ran(
     is_small = (
         may_pack
         and ORIGINAL not in passed
+        and all(isinstance(one, np.ndarray) for one in passed.values())
         and 0 < sum(array.nbytes for array in passed.values()) <= PACKED_AT_ONCE_BYTES
     )
-    return ev.Ran(passed, verdict, elapsed_ms, unpack_ms, packed=encode(passed, "raw") if is_small else None)
+    return ev.Ran(
+        passed, verdict, elapsed_ms, unpack_ms, packed=engine.pack(stage + 1, passed, "raw") if is_small else None
+    )

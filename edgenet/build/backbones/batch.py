@@ -9,7 +9,7 @@ from onnx import ModelProto, helper, numpy_helper
 from edgenet.build.backbones.survey import session_of, with_outputs
 from edgenet.cut.flow import Flow
 from edgenet.cut.graft import PREFIX, Graft
-from edgenet.engine.sessions import RunFailed
+from edgenet.engine.process import RunFailed
 from edgenet.errors import InputError
 
 # Operators whose last input is the shape of their output; and those that may join a weight for each picture to it.

@@ -12,7 +12,7 @@ from edgenet.build.backbones.survey import session_of
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.progress import track
 from edgenet.bundle.manifest import PICTURE_INPUT
-from edgenet.engine.sessions import Processor, usable_cores
+from edgenet.engine.runtimes import Processor, usable_cores
 from edgenet.wire.tensors import Tensors
 
 BLOCK = 64

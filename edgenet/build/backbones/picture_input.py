@@ -15,7 +15,7 @@ from edgenet.cut.files import opset_of
 from edgenet.cut.flow import Flow
 from edgenet.cut.graft import PREFIX, Graft, rename
 from edgenet.cut.points import VIEWS
-from edgenet.engine.sessions import RunFailed
+from edgenet.engine.process import RunFailed
 from edgenet.errors import InputError
 
 MAX_BATCH = 256

@@ -10,7 +10,8 @@ from onnx import ModelProto, ValueInfoProto, helper
 from edgenet.cut.files import CARRIED
 from edgenet.cut.flow import Flow
 from edgenet.cut.points import Compute, Seen
-from edgenet.engine.sessions import Processor, Session
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.sessions import Session
 from edgenet.errors import InputError
 from edgenet.wire.tensors import DTYPES, Tensors
 

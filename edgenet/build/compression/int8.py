@@ -24,8 +24,8 @@ from edgenet.build.recipe import Heads
 from edgenet.bundle.manifest import PICTURE_INPUT, Scale
 from edgenet.cut.flow import Flow
 from edgenet.cut.graft import PREFIX, Graft
+from edgenet.engine.process import RunFailed
 from edgenet.engine.quantise import quantise
-from edgenet.engine.sessions import RunFailed
 from edgenet.errors import InputError
 from edgenet.wire.tensors import Tensors
 

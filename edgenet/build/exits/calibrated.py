@@ -14,13 +14,16 @@ from edgenet.build.backbones.network import CHECKED_PICTURES, Stages
 from edgenet.build.compression.bottleneck import TrainedBottleneck
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.exits.frontier import Exit, default_point, fit_temperature, frontier, outcome, point_at
+from edgenet.build.exits.twins import Twins
 from edgenet.build.recipe import Recipe
-from edgenet.bundle.manifest import PICTURE_INPUT, Bottleneck, Bundle, Stage
-from edgenet.engine.sessions import Processor
+from edgenet.bundle.manifest import PICTURE_INPUT, Bottleneck, Bundle, OperatingPoint, Stage
+from edgenet.engine.opsets import save_stage
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError
 
 PLOT = "frontier.svg"
+MIXED_PICTURES = 2000
 
 
 class Calibrated:
@@ -35,6 +38,7 @@ class Calibrated:
     ) -> None:
         """`costs` is the compute up to each exit. With `own_last`, the truth is the last exit's own answer."""
         self.stages, self.costs, self._data = stages, costs, data
+        self._twins: Twins | None = None
         self._outputs, count = [*stages.logits, *stages.checks], len(stages.logits)
         truth = data.truth[data.validation]
         columns = run_all(stages.steps(), self._outputs, data, data.validation, "Measuring each exit")
@@ -58,6 +62,32 @@ class Calibrated:
             self.default = default_point(self.validation, costs, self.frontier, recipe.allowed_loss)
         else:
             self.default = point_at(self.validation, costs, [recipe.threshold] * (count - 1))
+
+    def add_twins(self, twins: Twins, recipe: Recipe) -> dict[str, Any]:
+        """Raises the default thresholds until they hold on each path too, and returns what those paths then give."""
+        rows, self._twins = self._data.validation[:MIXED_PICTURES], twins
+        paths = {
+            name: self._exits(
+                run_all(twins.steps(path), self._outputs, self._data, rows, f"Measuring the path {name}"),
+                self._data.truth[rows],
+            )
+            for name, path in twins.paths.items()
+        }
+        own = [Exit(one.confidence[: len(rows)], one.right[: len(rows)]) for one in self.validation]
+
+        def holds(point: OperatingPoint) -> bool:
+            """If these pictures are unlucky for int8 too, a path need only do as well as that."""
+            first, *others = (
+                one[-1].accuracy - point_at(one, self.costs, point.thresholds).accuracy
+                for one in (own, *paths.values())
+            )
+            return max(others) <= max(first, recipe.allowed_loss) + 1e-9
+
+        if recipe.threshold is None:
+            dearer = [point for point in self.frontier if point.compute > self.default.compute]
+            never = point_at(self.validation, self.costs, [1.0] * (len(self.costs) - 1))
+            self.default = next(filter(holds, (self.default, *dearer)), never)
+        return {name: self.figures(exits) for name, exits in {"int8": own, **paths}.items()}
 
     def _exits(self, columns: Columns, truth: Indices) -> list[Exit]:
         count = len(self.temperatures)
@@ -110,8 +140,11 @@ class Calibrated:
                 ood_score=self.stages.checks[index] if self.stages.checks else None,
                 scales={name: self.stages.scales[name] for name in part.passes if name in self.stages.scales},
             )
-            stages.append(replace(stage, **bottlenecks) if index == 1 else stage)
-            onnx.save(part.model, folder / stage.file)
+            opset = save_stage(part.model, folder / stage.file)
+            if twins := self._twins:
+                opset = max(opset, save_stage(twins.floats.parts[index].model, folder / (file := f"float{index}.onnx")))
+                stage = replace(stage, float_file=file, float_passes=twins.names[index])
+            stages.append(replace(stage, opset=opset, **(bottlenecks if index == 1 else {})))
         series = {"frontier": [(100 * point.compute, 100 * point.accuracy) for point in self.frontier]}
         series["default"] = [(100 * self.default.compute, 100 * self.default.accuracy)]
         for index, (cost, exit) in enumerate(zip(self.costs, self.validation, strict=True)):
@@ -131,3 +164,5 @@ class Calibrated:
                 tensors = dict(passed)
                 if verdict is None or abs(engine.task.exit_confidence(verdict) - exit.confidence[place]) > 1e-3:
                     raise EdgenetError(f"Exit {index} of the written bundle does not answer as it did when measured.")
+        if self._twins:  # Loading runs each stage.
+            Engine(bundle, Processor(["cpu"], "fp32", threads=1))

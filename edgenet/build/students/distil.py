@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnx
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
@@ -32,7 +31,8 @@ from edgenet.build.work import fingerprint
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, Detector, Manifest, Stage, seal
 from edgenet.bundle.pictures import Preprocess
-from edgenet.engine.sessions import Processor, usable_cores
+from edgenet.engine.opsets import save_stage
+from edgenet.engine.runtimes import Processor, usable_cores
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError, names
 from edgenet.tasks import task_for
@@ -65,7 +65,8 @@ def add_student(teacher: Bundle, footage: InputSet, recipe: Recipe, work: Path, 
     say(f"The student learns: {ascii(names(manifest.labels[at] for at in classes))[1:-1]}")
     lessons = _Lessons(teacher, footage, answers, classes, recipe, work)
     network, stage = lessons.for_detector() if manifest.is_detector else lessons.for_classifier()
-    onnx.save(export(network, {PICTURE_INPUT: lessons.images([0, 0])}, [OUTPUT]), teacher.folder / FIRST_FILE)
+    model = export(network, {PICTURE_INPUT: lessons.images([0, 0])}, [OUTPUT])
+    stage = replace(stage, opset=save_stage(model, teacher.folder / FIRST_FILE))
     chained = seal(teacher.folder, chain(stage, replace(manifest, preprocess=lessons.preprocess), manifest))
     chained = calibrated(chained, footage, frames[-held:], recipe.max_accuracy_loss)
     if pays(chained):

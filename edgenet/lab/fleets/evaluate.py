@@ -9,7 +9,8 @@ from edgenet.bundle.inputs import TooLarge, printable
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
 from edgenet.engine.footage import FootagePlayer
-from edgenet.engine.sessions import Processor, RunFailed
+from edgenet.engine.process import RunFailed
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.lab.reports.drawing import save_with_boxes

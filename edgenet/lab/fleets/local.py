@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from edgenet.agent.node import Node
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
-from edgenet.engine.sessions import default_threads
+from edgenet.engine.runtimes import default_threads
 from edgenet.engine.timings import recorded_timings
 from edgenet.errors import EdgenetError, InputError, names
 from edgenet.lab.feeds.player import Player

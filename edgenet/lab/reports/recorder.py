@@ -47,6 +47,8 @@ class Recorder:
         self.warnings: list[str] = []
         self._readings: dict[str, list[Reading]] = {}
         self._gap_s = 0.05
+        # By node: the sum of its power readings, and their number.
+        self._power: dict[str, tuple[float, int]] = {}
         self._lock = threading.Lock()
         self._results: BinaryIO | None = None
         self._failure: OSError | None = None
@@ -80,6 +82,9 @@ class Recorder:
         with self._lock:
             self.states[node] = state
             self.providers[node] = f"{state.provider} {state.precision}"
+            if at_s >= 0 and state.vitals.power_w is not None:
+                total_w, count = self._power.get(node, (0.0, 0))
+                self._power[node] = total_w + state.vitals.power_w, count + 1
             readings = self._readings.setdefault(node, [])
             if at_s >= 0 and (not readings or at_s - readings[-1].at_s >= self._gap_s):
                 queued = state.input_queue + state.output_queue
@@ -95,10 +100,16 @@ class Recorder:
         in_effect["policy"]["deadline_ms"] = topology.deadline_ms
         with self._lock:
             emulated = any(state.emulated for state in self.states.values())
+            figures, power_w = (
+                self.tally.figures(),
+                {node: total / count for node, (total, count) in self._power.items()},
+            )
+            boards_w = sum({self.states[node].vitals.board or node: watts for node, watts in power_w.items()}.values())
+            runtimes = {node: state.onnxruntime for node, state in self.states.items() if state.onnxruntime}
             summary = Summary(
                 name=topology.name,
                 mode=self.mode or ("emulated" if emulated else "real"),
-                **self.tally.figures(),
+                **figures,
                 complete=len(self.tally) == self.schedule.total,
                 warnings=self.warnings,
                 advice=list(advice(topology, self.states, self.tally)),
@@ -107,7 +118,12 @@ class Recorder:
                 feed=msgspec.structs.asdict(feed),
                 settings=in_effect,
                 providers=self.providers,
-                versions=versions(),
+                versions=versions(runtimes.values()),
+                runtimes=runtimes,
+                power_w={node: round(watts, 3) for node, watts in power_w.items()},
+                joules_per_answer=round(boards_w / rate, 5)
+                if power_w and (rate := figures["throughput_per_s"])
+                else None,
             )
             if self._out and len(self.tally):
                 self._write(self._out, summary)

@@ -3,14 +3,15 @@
 import platform
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 
-from edgenet.engine.sessions import RUNTIME_VERSION
+from edgenet.engine.runtimes import runtime_of
+from edgenet.errors import names
 from edgenet.lab.reports.box_scores import BoxScores, Scores
 from edgenet.release import VERSION
 from edgenet.tasks.task import Task
@@ -65,11 +66,17 @@ class Summary(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     providers: dict[str, str]
     versions: dict[str, str]
+    # By node: its ONNX Runtime; and the mean power of its board, where that has a sensor.
+    runtimes: dict[str, str] = {}
+    power_w: dict[str, float] = {}
+    joules_per_answer: float | None = None
 
 
-def versions() -> dict[str, str]:
+def versions(runtimes: Iterable[str]) -> dict[str, str]:
+    """`runtimes` are the versions of ONNX Runtime that ran the stages. With none, it was this process's."""
+    runtime = ", ".join(sorted({*runtimes})) or runtime_of().version
     libraries = {name: version(name) for name in ("numpy", "paho-mqtt", "pillow")}
-    return {"edgenet": VERSION, "python": platform.python_version(), "onnxruntime": RUNTIME_VERSION, **libraries}
+    return {"edgenet": VERSION, "python": platform.python_version(), "onnxruntime": runtime, **libraries}
 
 
 class Tally:
@@ -187,6 +194,7 @@ def headline(summary: Summary) -> dict[str, str]:
     scores = {"Accuracy": percent(summary.accuracy), f"Right {within}": percent(summary.on_time_accuracy)}
     if summary.detection and summary.on_time_detection:
         scores = {"Boxes": str(summary.detection), f"Boxes {within}": str(summary.on_time_detection)}
+    energy = f"{summary.joules_per_answer or 0:.3g} J for each answer, on the boards of {names(summary.power_w, 12)}"
     return {
         "Inputs": f"{summary.inputs}: {summary.ok} ok, {', '.join(others)}" + (f" ({reasons})" if reasons else ""),
         **scores,
@@ -194,5 +202,6 @@ def headline(summary: Summary) -> dict[str, str]:
         "Latency": "no answers" if latency.p50 is None else f"p50 {latency.p50:.1f} ms, p99 {latency.p99:.1f} ms",
         "Answers by exit": ", ".join(map(str, summary.exits)),
         "Stages by node": ", ".join(f"{node} {count}" for node, count in list(summary.stages_run.items())[:12]),
+        **({"Energy": energy} if summary.joules_per_answer else {}),
         **({"Advice": " ".join(summary.advice[:4])} if summary.advice else {}),
     }

@@ -13,7 +13,8 @@ from edgenet.build.progress import track
 from edgenet.bundle.arrays import is_picture
 from edgenet.bundle.manifest import Bundle
 from edgenet.bundle.pictures import COPY_FORMATS
-from edgenet.engine.sessions import Processor, RunFailed
+from edgenet.engine.process import RunFailed
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import Timings, recorded_timings, recording_folder
 from edgenet.errors import InputError

@@ -43,6 +43,8 @@ function okTile({ minute, source_uptime }) {
 function tiles(fleet) {
   const { nodes, minute } = fleet, online = nodes.filter((node) => node.state).length;
   const streams = nodes.flatMap((node) => node.streams), total = (field) => sum(streams.map((stream) => stream[field]));
+  const vitals = nodes.flatMap((node) => (node.state?.vitals.power_w ? [node.state.vitals] : []));
+  const watts = sum([...new Map(vitals.map((one) => [one.board, one.power_w])).values()]);
   const figures = [
     [`${isBlind(fleet) ? "?" : online} of ${nodes.length}`, "nodes online", online < nodes.length],
     [number(fleet.answers_per_s), "answers a second"],
@@ -50,18 +52,20 @@ function tiles(fleet) {
     [number(minute.p50_ms, " ms"), "median latency"],
     [number(minute.p99_ms, " ms"), "99th percentile"],
     ...(streams.length ? [[percent(total("skipped_per_s"), total("frames_per_s")), "of frames skipped"]] : []),
+    ...(watts && fleet.answers_per_s ? [[`${Number((watts / fleet.answers_per_s).toPrecision(2))} J`, "for each answer"]] : []),
   ];
   fill("tiles", figures.map(([value, name, isBad]) =>
     html("div", { class: "tile" }, html("b", { class: isBad ? "lost" : "" }, value), html("span", {}, name))));
 }
 
 function nodeRow({ name, role, state, streams, stages_per_s, status: word }) {
-  if (!state) return [name, role, status(word === "unknown" ? "unseen" : word, word), ...Array(8).fill("")];
+  if (!state) return [name, role, status(word === "unknown" ? "unseen" : word, word), ...Array(10).fill("")];
   // Release 0.1.0 gives only the highest.
   const thresholds = state.thresholds.length ? state.thresholds : [state.threshold];
   return [
     name, role, status(word), `${queued(state)} (${number(state.backlog_ms, " ms")})`,
     thresholds.map((one) => one.toFixed(2)).join(" "), number(stages_per_s), number(state.vitals.cpu_percent, "%"),
+    number(state.vitals.gpu_percent, "%"), number(state.vitals.power_w, " W"),
     html("span", { class: state.vitals.temperature_c >= HOT_C ? "warm" : "" }, degrees(state)),
     `${state.provider} ${state.precision}${state.emulated ? ", emulated" : ""}`,
     (state.models.length ? state.models : [state.model]).join(" "),
@@ -90,8 +94,8 @@ function draw(fleet) {
   drawEvents(fleet);
   drawMap(fleet);
   drawCharts(fleet);
-  fill("nodes", rows(["Node", "Role", "Status", "Queue", "Thresholds", "Stages/s", "CPU", "Temperature", "Processor",
-    "Models", "Streams"], byImportance(fleet.nodes).map(nodeRow)));
+  fill("nodes", rows(["Node", "Role", "Status", "Queue", "Thresholds", "Stages/s", "CPU", "GPU", "Power",
+    "Temperature", "Processor", "Models", "Streams"], byImportance(fleet.nodes).map(nodeRow)));
   const exits = fleet.exits.map((count, exit) => [`Exit ${exit}`, count]);
   drawBars("exits", "exit", exits, (count) => percent(count, sum(fleet.exits)));
   drawBars("reasons", "lost", Object.entries(fleet.reasons), number);

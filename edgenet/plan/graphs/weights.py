@@ -17,7 +17,8 @@ import numpy as np
 from edgenet.dataflow.behaviours import Instance, OnnxBehaviour, Values
 from edgenet.dataflow.graph import Contents
 from edgenet.dataflow.schema import ActorMapping
-from edgenet.engine.sessions import Processor, RunFailed, default_threads, usable_cores
+from edgenet.engine.process import RunFailed
+from edgenet.engine.runtimes import Processor, default_threads, usable_cores
 from edgenet.engine.stages import least_ms
 from edgenet.errors import InputError
 from edgenet.plan.graphs.runs import KEPT_FIRINGS, Profiled, Timed, Timing, Traced, quickest

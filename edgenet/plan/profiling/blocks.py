@@ -9,7 +9,7 @@ from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import EXAMPLE, ORIGINAL, Bundle
 from edgenet.bundle.pictures import open_picture
 from edgenet.engine.footage import FootagePlayer
-from edgenet.engine.sessions import Processor
+from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.plan.profile import Block

@@ -16,7 +16,7 @@ from msgspec.structs import astuple, replace
 from edgenet.agent.node import Node
 from edgenet.bundle.manifest import Bundle
 from edgenet.edge.writer import CHUNK_BYTES
-from edgenet.engine.sessions import default_threads
+from edgenet.engine.runtimes import default_threads
 from edgenet.errors import EdgenetError, InputError, names, needing
 from edgenet.files import expanded
 from edgenet.lab.fleets.local import with_broker

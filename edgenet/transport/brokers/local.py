@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import logging
 import os
 import shutil
 import signal
@@ -45,6 +46,7 @@ class LocalBroker:
         mosquitto = None if choice == "amqtt" else find_mosquitto()
         if choice == "mosquitto" and not mosquitto:
             raise EdgenetError("Mosquitto is not installed. Install it, or leave out --broker to use amqtt.")
+        self._may_fall_back = bool(mosquitto) and choice == "auto"
         self.name = "Mosquitto" if mosquitto else "amqtt"
         port = free_port(str(ip), port)
         self.address = BrokerAddress(str(ip), port)
@@ -59,6 +61,17 @@ class LocalBroker:
         self._reach = (("::1" if ip.version == 6 else "127.0.0.1") if ip.is_unspecified else str(ip), port)
 
     def __enter__(self) -> "LocalBroker":
+        try:
+            return self._start()
+        except EdgenetError as error:
+            if not self._may_fall_back:
+                raise
+            # AppArmor on newer Ubuntu lets Mosquitto read no configuration outside /etc/mosquitto.
+            logging.getLogger("edgenet").warning("%s. Using amqtt instead.", str(error).rstrip("."))
+            self.name, self._command[-1] = "amqtt", ""
+            return self._start()
+
+    def _start(self) -> "LocalBroker":
         with tempfile.TemporaryFile("w+") as errors:
             # In a session of its own, so that Ctrl-C reaches only us and the agents can sign off first.
             self._process = subprocess.Popen(

@@ -64,7 +64,9 @@ class Members(msgspec.Struct):
     durable: bool = False
 
 
-def acl(fleets: Mapping[str, Members], roles: Mapping[str, str], viewers: Collection[str] = ()) -> str:
+def acl(
+    fleets: Mapping[str, Members], roles: Mapping[str, str], viewers: Collection[str], granted: Mapping[str, list[str]]
+) -> str:
     """Clients and operators serve every fleet. Only `viewers` get pictures. Whatever it does not list is denied."""
     lines = ["# `edgenet broker init` writes this file anew each time."]
     for name, role in roles.items():
@@ -72,6 +74,7 @@ def acl(fleets: Mapping[str, Members], roles: Mapping[str, str], viewers: Collec
         rights = [right for topics in own for right in _rights(topics, name, role)]
         rights += [right for topics, one in own.items() for right in _rights_outside(topics, one, name, role)]
         rights += [f"read {topics.of('+', kind, '#')}" for topics in own for kind in _PICTURES if name in viewers]
+        rights += [f"readwrite {topic}" for topic in granted[name]]
         lines += ["", f"user {name}", *(f"topic {right}" for right in rights)]
     return "\n".join(lines) + "\n"
 

@@ -37,6 +37,8 @@ MAX_NEWS = 32
 MAX_UNSENT_BYTES = 48 << 20
 _BYTES_PER_ENTRY = 2048
 MAX_SMALL_PACKET = 1 << 20
+# AWS IoT takes no more in one packet.
+FILTERS_AT_ONCE = 8
 _BAD_LOGIN = (134, 135)
 
 log = logging.getLogger("edgenet")
@@ -82,6 +84,8 @@ class Connection:
         # When the last `probe` was sent that the broker has answered; and the one that it has not yet.
         self.alive_ms = -math.inf
         self._probed_ms: float | None = None
+        # How many SUBSCRIBE packets await their answer, and whether an earlier one was refused.
+        self._subscribing, self._is_refused = 0, False
         self._bell: socket.socket | None = None
         self._thread = threading.Thread(target=self._keep_connected, name="network", daemon=True)
         # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
@@ -146,8 +150,7 @@ class Connection:
         with self._lock:
             before, self._filters = set(self._filters), list(filters)
             if self._client.is_connected():
-                if added := [(topic, 0) for topic in filters if topic not in before]:
-                    self._client.subscribe(added)
+                self._subscribe([topic for topic in filters if topic not in before])
                 if dropped := list(before.difference(filters)):
                     self._client.unsubscribe(dropped)
                 self._ring()
@@ -253,10 +256,20 @@ class Connection:
             self._changed(self._reason)
         else:
             self._reason = Failure("the connection was closed")
-            client.subscribe([(topic, 0) for topic in self._filters]) if self._filters else self._changed(None)
+            self._subscribing, self._is_refused = 0, False
+            self._subscribe(self._filters) if self._filters else self._changed(None)
+
+    def _subscribe(self, filters: Sequence[str]) -> None:
+        for start in range(0, len(filters), FILTERS_AT_ONCE):
+            self._subscribing += 1
+            self._client.subscribe([(topic, 0) for topic in filters[start : start + FILTERS_AT_ONCE]])
 
     def _on_subscribe(self, _c: mqtt.Client, _data: object, _mid: int, codes: list[ReasonCode], _more: object) -> None:
-        refused = any(code.is_failure for code in codes)
+        self._subscribing -= 1
+        self._is_refused |= any(code.is_failure for code in codes)
+        if self._subscribing:
+            return
+        refused, self._is_refused = self._is_refused, False
         if refused:
             self._reason = Failure("its ACL denies a subscription", is_refusal=True)
         self._changed(self._reason if refused else None)

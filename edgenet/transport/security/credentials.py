@@ -3,7 +3,7 @@
 import os
 import ssl
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,6 +23,7 @@ class Credentials:
     login: tuple[str, str | None] | None = field(repr=False)
     # As `broker init` gave it: node, client or operator.
     role: str | None
+    folder: Path | None = None
 
 
 def find_credentials(given: Path | None, brokers: Sequence[BrokerAddress], node: str | None) -> Credentials | None:
@@ -34,7 +35,7 @@ def find_credentials(given: Path | None, brokers: Sequence[BrokerAddress], node:
     try:
         if (folder / IDENTITIES).is_dir():
             folder = _identity_in(folder / IDENTITIES, node)
-        return _read(folder, brokers)
+        return replace(_read(folder, brokers), folder=folder)
     except ssl.SSLError:
         raise InputError(f"{folder}: a certificate or key there is damaged, or they do not belong together.") from None
     except UnicodeDecodeError:

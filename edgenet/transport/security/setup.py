@@ -14,7 +14,7 @@ from edgenet.errors import InputError, suggest
 from edgenet.files import expanded, json_text
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.schema import NAME_PATTERN, NAME_RULE
-from edgenet.topology.streams import reaches_protocol
+from edgenet.topology.streams import is_filter, reaches_protocol
 from edgenet.transport.brokers import mosquitto
 from edgenet.transport.security import credentials
 from edgenet.transport.security.authority import Authority, write_private
@@ -28,6 +28,8 @@ class _Identity(msgspec.Struct):
     # None while it is revoked.
     serial: int | None
     sees_pictures: bool = False
+    # Filters outside the fleets, which it may read and write.
+    topics: list[str] = []
 
 
 class _Register(msgspec.Struct):
@@ -72,10 +74,11 @@ class Setup:
         renew: Sequence[str] = (),
         at: str | None = None,
         pictures: Mapping[str, bool] | None = None,
+        topics: Mapping[str, list[str]] | None = None,
     ) -> Outcome:
         """`parties` are clients and operators with their roles, and `pictures` says who is to gain or lose those.
 
-        Nothing is written until all has been checked.
+        `topics` replaces the other topics that each may use. Nothing is written until all has been checked.
         """
         register, out, brokers = self._register, self._out, list(map(BrokerAddress.parse, members.brokers))
         roles = self._roles([*((name, "node") for name in members.nodes), *parties])
@@ -87,8 +90,13 @@ class Setup:
             if name in revoke and name in renew:
                 raise InputError(f"{name} cannot be both revoked and renewed.")
         people = [name for name, role in roles.items() if role != "node"]
-        for name in (name for name in pictures or {} if name not in people):
-            raise InputError(f"Pictures are for clients and operators, and {name} is none. {suggest(name, people)}")
+        for name in (name for name in (*(pictures or {}), *(topics or {})) if name not in people):
+            raise InputError(
+                f"Pictures and topics are for clients and operators, and {name} is none. {suggest(name, people)}"
+            )
+        for topic in (topic for own in (topics or {}).values() for topic in own):
+            if not is_filter(topic) or reaches_protocol(topic):
+                raise InputError(f"--topic: {topic!r} must be a filter outside the fleets' topics, as in frigate/#.")
         if not brokers or not all(broker.tls for broker in brokers):
             raise InputError("Name each broker as mqtts://HOST:8883, by the name or address that the nodes will use.")
         for topic in filter(reaches_protocol, (topic for own in members.streams.values() for topic in own)):
@@ -109,9 +117,14 @@ class Setup:
             self._settle(name, role, name in revoke, name in renew, authority, outcome)
         for name, sees in (pictures or {}).items():
             register.identities[name].sees_pictures = sees
+        for name, own in (topics or {}).items():
+            register.identities[name].topics = own
+        granted = {name: one.topics for name, one in register.identities.items()}
         outcome.viewers = [name for name, one in register.identities.items() if one.serial and one.sees_pictures]
         admitted = {name: one.role for name, one in register.identities.items() if one.serial}
-        write_private(out / "broker" / "acl", mosquitto.acl(register.fleets, admitted, outcome.viewers).encode())
+        write_private(
+            out / "broker" / "acl", mosquitto.acl(register.fleets, admitted, outcome.viewers, granted).encode()
+        )
         write_private(out / "broker" / "ca.crt", authority.pem)
         write_private(out / "broker" / "revoked.crl", authority.revocations(register.revoked))
         for broker in brokers:

@@ -1,0 +1,31 @@
+"""Gives an old ONNX Runtime a copy of a stage at an opset that it loads. The bundle and its hash stay as they are."""
+
+from pathlib import Path
+
+from edgenet.bundle.manifest import sha256_of
+from edgenet.engine.runtimes import cache_folder
+from edgenet.errors import InputError, needing
+from edgenet.files import replacing
+from edgenet.release import MODELS
+
+FOLDER = "opset15"
+
+
+def for_old_runtime(path: Path, version: str) -> Path:
+    """The demo's copies are shipped, so that they need no onnx package."""
+    name = f"{sha256_of(path)[:16]}.onnx"
+    for folder in (MODELS / FOLDER, cache_folder() / FOLDER):
+        if (folder / name).exists():
+            return folder / name
+    with needing("plan", f"{path} is too new for ONNX Runtime {version}. Converting it"):
+        import onnx
+
+        from edgenet.engine.opsets import OPSET, lowered, opset_of
+    model, obstacles = lowered(onnx.load(path))
+    if obstacles:
+        why = f"It needs opset {opset_of(model)} for {', '.join(obstacles)}. Export the model with opset {OPSET}."
+        raise InputError(f"{path}: is too new for ONNX Runtime {version}. {why}")
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / name) as draft:
+        draft.write_bytes(model.SerializeToString())
+    return folder / name

@@ -1,0 +1,153 @@
+"""Lowers a model to the opset of a Jetson Nano's ONNX Runtime. It needs the onnx package.
+
+onnx's own converter has no way down for Pad, Resize or LayerNormalization, and torch exports nothing under opset 18.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
+
+OPSET, IR_VERSION = 15, 8
+# Later opsets have only added types, attributes and last inputs to these. With none of those, they are as they were.
+_GROWN = {
+    *("AveragePool", "Cast", "CastLike", "Constant", "ConstantOfShape", "DequantizeLinear", "Equal", "GreaterOrEqual"),
+    *("Identity", "If", "LeakyRelu", "LessOrEqual", "Loop", "LpPool", "Pad", "PRelu", "QuantizeLinear", "Reshape"),
+    *("Resize", "ScatterElements", "ScatterND", "Shape", "Size", "Split", "Where"),
+    *(f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")),
+}
+
+Constants = dict[str, TensorProto]
+
+
+def opset_of(model: ModelProto) -> int:
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OPSET)
+
+
+def save_stage(model: ModelProto, path: Path) -> int:
+    """At the lowest opset that it allows, which is returned."""
+    onnx.save(model := lowered(model)[0], path)
+    return opset_of(model)
+
+
+def lowered(model: ModelProto) -> tuple[ModelProto, list[str]]:
+    """If any operators stand in the way, it returns those, with the model as it was."""
+    copy, obstacles, opset = ModelProto(), list[str](), opset_of(model)
+    copy.CopyFrom(model)
+    if opset > OPSET:
+        obstacles += [function.name for function in model.functions]
+        _lower(copy.graph, opset, {}, obstacles)
+    if obstacles:
+        return model, sorted(set(obstacles))
+    _drop_allowzero(list(_all_nodes(copy.graph)))
+    # An old runtime refuses a domain of a later version even if nothing uses it.
+    used = {node.domain for node in _all_nodes(copy.graph)} | {one.domain for one in model.functions}
+    others = [
+        entry
+        for entry in model.opset_import
+        if entry.domain not in ("", "ai.onnx") and (entry.domain in used or model.functions)
+    ]
+    copy.ClearField("opset_import")
+    copy.opset_import.extend([helper.make_opsetid("", min(opset, OPSET)), *others])
+    copy.ir_version = min(copy.ir_version, IR_VERSION)
+    return copy, []
+
+
+def _drop_allowzero(nodes: list[NodeProto]) -> None:
+    """torch sets it on each Reshape, and ONNX Runtime 1.10 then refuses a -1. It matters only for empty tensors."""
+    if not any(node.op_type in ("NonZero", "NonMaxSuppression", "Compress", "Unique") for node in nodes):
+        for node in (node for node in nodes if node.op_type == "Reshape"):
+            node.ClearField("attribute")
+
+
+def _inner_graphs(node: NodeProto) -> list[GraphProto]:
+    return [one.g for one in node.attribute if one.type == AttributeProto.GRAPH]
+
+
+def _all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    for node in graph.node:
+        yield node
+        for inner in _inner_graphs(node):
+            yield from _all_nodes(inner)
+
+
+def _lower(graph: GraphProto, opset: int, outer: Constants, obstacles: list[str]) -> None:
+    constants = outer | {one.name: one for one in graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if _holds_tensor(node)}
+    nodes: list[NodeProto] = []
+    for node in graph.node:
+        for inner in _inner_graphs(node):
+            _lower(inner, opset, constants, obstacles)
+        if node.domain not in ("", "ai.onnx") or defs.get_schema(node.op_type, opset).since_version <= OPSET:
+            nodes.append(node)
+        elif older := _as_before(node, opset, constants):
+            nodes += older
+        else:
+            obstacles.append(node.op_type)
+    kept = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
+    graph.ClearField("node")
+    graph.node.extend(kept)
+
+
+def _holds_tensor(node: NodeProto) -> bool:
+    return node.op_type == "Constant" and node.attribute[0].name == "value"
+
+
+def _as_before(node: NodeProto, opset: int, constants: Constants) -> list[NodeProto]:
+    """The same in operators of the old opset; or nothing."""
+    kind, inputs = node.op_type, list(node.input)
+    given: dict[str, Any] = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    if kind == "LayerNormalization":
+        return _layer_norm(node, inputs, given, constants)
+    if (
+        kind not in _GROWN
+        or given.get("mode") == b"wrap"
+        or b"symmetric" in given.get("coordinate_transformation_mode", b"")
+    ):
+        return []
+    old, new = defs.get_schema(kind, OPSET), defs.get_schema(kind, opset)
+    if kind.startswith("Reduce") and len(inputs) == 2 and inputs[1] in constants:
+        if axes := numpy_helper.to_array(constants[inputs.pop()]).ravel().tolist():
+            given["axes"] = axes
+            given.pop("noop_with_empty_axes", None)
+    elif kind == "Split":
+        given.pop(
+            "num_outputs", None
+        )  # The old one also splits evenly, and the check of the bundle fails if it cannot.
+    for name in given.keys() - old.attributes.keys():
+        default, value = new.attributes[name].default_value, given.pop(name)
+        if not (
+            value == helper.get_attribute_value(default) if default.type else name == "dilations" and max(value) == 1
+        ):
+            return []
+    return [helper.make_node(kind, inputs, node.output, node.name, **given)] if len(inputs) <= old.max_input else []
+
+
+def _layer_norm(node: NodeProto, inputs: list[str], given: dict[str, Any], constants: Constants) -> list[NodeProto]:
+    """In the very pattern that ONNX Runtime and TensorRT fuse again."""
+    axis, scale = given.get("axis", -1), constants.get(inputs[1])
+    if any(node.output[1:]) or scale is None or scale.data_type != TensorProto.FLOAT or (axis >= 0 and not scale.dims):
+        return []
+    axes, nodes = list(range(axis if axis < 0 else -len(scale.dims), 0)), list[NodeProto]()
+
+    def add(kind: str, *taken: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(kind, taken, [name := f"{node.output[0]}/{len(nodes)}"], name, **attributes))
+        return name
+
+    def constant(value: float) -> str:
+        return add("Constant", value=numpy_helper.from_array(np.array(value, np.float32)))
+
+    centred = add("Sub", inputs[0], add("ReduceMean", inputs[0], axes=axes))
+    variance = add("ReduceMean", add("Pow", centred, constant(2)), axes=axes)
+    scaled = add(
+        "Mul", add("Div", centred, add("Sqrt", add("Add", variance, constant(given.get("epsilon", 1e-5))))), inputs[1]
+    )
+    if inputs[2:]:
+        add("Add", scaled, inputs[2])
+    nodes[-1].output[0] = node.output[0]
+    return nodes

@@ -1,0 +1,142 @@
+"""`edgenet setup`: the steps that make this board run one node as a service. Only those that are still needed."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from edgenet.agent import sensors
+from edgenet.bundle.manifest import MANIFEST
+from edgenet.errors import EdgenetError, InputError
+from edgenet.files import expanded, replacing
+from edgenet.ops.board import GROUPS, Board
+from edgenet.release import AGENT_UNIT
+from edgenet.topology.fleet import Topology
+from edgenet.transport.security.credentials import Credentials
+
+USER = "edgenet"
+HOME, UNITS = Path("/etc/edgenet"), Path("/etc/systemd/system")
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+
+@dataclass(frozen=True)
+class Step:
+    words: str
+    take: Callable[[], object]
+
+
+class Installation:
+    def __init__(
+        self, topology: Topology, node: str, settings: Sequence[str], login: Credentials | None, board: Board
+    ) -> None:
+        self._topology, self._node, self._login = topology, node, login
+        self._settings, self._service = list(settings), f"edgenet-agent@{_escaped(node)}.service"
+        # The interpreter that is to have ONNX Runtime, if not the agent's own.
+        self.python = topology.python(node)
+        if not self.python and board.jetpack and board.jetpack.old_python:
+            self.python = SYSTEM_PYTHON
+        if self.python:
+            self._settings.append(f"nodes.{node}.python={json.dumps(self.python)}")
+        # Under its own name, which may be the fleet's.
+        self._source = expanded(topology.title)
+        self._file = HOME / self._source.name if self._source.is_file() else Path(topology.title)
+
+    def steps(self) -> list[Step]:
+        steps, unit = [*self._user(), *self._files()], _at(UNITS / self._service)
+        if written := list(_writing(self._unit().encode(), unit, is_secret=False)):
+            steps += [*written, _command("systemctl", "daemon-reload")]
+        if not _at(UNITS / "multi-user.target.wants" / self._service).is_symlink():
+            steps.append(_command("systemctl", "enable", self._service))
+        return steps + [_command("systemctl", "restart", self._service)] * bool(steps)
+
+    def doctor(self) -> list[str]:
+        """As the service's user, whose rights are the ones that count."""
+        variables = ["XDG_CACHE_HOME=/var/cache", "CUDA_CACHE_PATH=/var/cache/edgenet/cuda"]
+        login = ["--credentials", str(HOME / "identity")] * bool(self._login)
+        return ["runuser", "-u", USER, "--", "env", *variables, *self._edgenet("doctor", self._node), *login]
+
+    def _edgenet(self, verb: str, node: str) -> list[str]:
+        settings = (word for setting in self._settings for word in ("--set", setting))
+        return [sys.executable, "-m", "edgenet", verb, str(self._file), "--node", node, *settings]
+
+    def _user(self) -> Iterator[Step]:
+        members = {row[0]: row[-1].split(",") for row in _rows("/etc/group")}
+        if USER not in (row[0] for row in _rows("/etc/passwd")):
+            yield _command("useradd", "--system", "--user-group", "--shell", "/usr/sbin/nologin", USER)
+        if lacking := [group for group in GROUPS if USER not in members.get(group, [USER])]:
+            yield _command("usermod", "--append", "--groups", ",".join(lacking), USER)
+
+    def _files(self) -> Iterator[Step]:
+        """The topology, the bundles that lie beside it, and the node's own credentials."""
+        topology = self._topology
+        if self._source.is_file():
+            yield from _writing(self._source.read_bytes(), _at(self._file), is_secret=False)
+        for name in (topology.file.model, *topology.stream_models()):
+            if not expanded(name).is_absolute() and name != "demo" and (topology.folder / name / MANIFEST).exists():
+                if ".." in Path(name).parts:
+                    raise InputError(
+                        f"The model {name} lies outside the topology's folder. Move it in, or give its full path."
+                    )
+                for path in sorted(one for one in (topology.folder / name).iterdir() if one.is_file()):
+                    yield from _writing(path.read_bytes(), _at(HOME / name / path.name), is_secret=False)
+        folder = self._login and self._login.folder
+        for path in sorted(one for one in folder.iterdir() if one.is_file()) if folder else ():
+            yield from _writing(path.read_bytes(), _at(HOME / "identity" / path.name), is_secret=True)
+
+    def _unit(self) -> str:
+        words = [
+            json.dumps(word, ensure_ascii=False).replace("%", "%%").replace("$", "$$")
+            for word in self._edgenet("agent", self._node)
+        ]
+        text = re.sub(r"(?m)^ExecStart=.*", lambda _: f"ExecStart={' '.join(words)}", AGENT_UNIT.read_text())
+        return text if self._login else text.replace(f"EDGENET_CREDENTIALS={HOME / 'identity'} ", "")
+
+
+def _escaped(node: str) -> str:
+    """A unit's name is ASCII."""
+    return re.sub(rb"[^\w-]", lambda found: b"\\x%02x" % found[0][0], node.encode()).decode()
+
+
+def _at(path: Path | str) -> Path:
+    return sensors.ROOT / Path(path).relative_to("/")
+
+
+def _rows(name: str) -> list[list[str]]:
+    return [line.split(":") for line in _at(name).read_text().splitlines()]
+
+
+def _command(*words: str) -> Step:
+    def run() -> None:
+        if status := subprocess.run(words).returncode:
+            raise EdgenetError(
+                f"`{shlex.join(words)}` ended with status {status}. Run setup again to go on from there."
+            )
+
+    return Step(shlex.join(words), run)
+
+
+def _writing(data: bytes, path: Path, is_secret: bool) -> Iterator[Step]:
+    if not (os.access(path, os.R_OK) and path.read_bytes() == data):
+        yield Step(f"write /{path.relative_to(sensors.ROOT)}", partial(_write, data, path, is_secret))
+
+
+def _write(data: bytes, path: Path, is_secret: bool) -> None:
+    """Whatever root's own umask is, the service must read it, and nobody else a key."""
+    for folder in reversed([one for one in path.parents if not one.exists()]):
+        folder.mkdir()
+        folder.chmod(0o755)
+    with replacing(path) as draft:
+        draft.unlink(missing_ok=True)
+        draft.touch(0o600)
+        draft.write_bytes(data)
+        if is_secret:
+            shutil.chown(draft, next(int(row[2]) for row in _rows("/etc/passwd") if row[0] == USER))
+        else:
+            draft.chmod(0o644)

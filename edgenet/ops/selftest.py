@@ -1,0 +1,115 @@
+"""`edgenet selftest`: runs a bundle on each provider of this board, against the CPU's answers."""
+
+import contextlib
+import dataclasses
+import platform
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+from msgspec import Struct
+
+from edgenet.agent import sensors
+from edgenet.bundle.manifest import Bundle
+from edgenet.engine.batches import batch_costs
+from edgenet.engine.process import ProcessGroup, on_host
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.stages import Engine
+from edgenet.errors import EdgenetError
+from edgenet.ops.board import quicker_power_mode, this_board
+from edgenet.release import VERSION
+from edgenet.wire.messages import Verdict
+from edgenet.wire.tensors import Tensors
+
+# float16 and int8 change a few answers that were close. A broken provider changes far more.
+LEAST_AGREEMENT = 0.9
+# For a model that gives tensors: the share of their largest value by which they may differ.
+TOLERANCE = 0.02
+
+
+class Trial(Struct):
+    provider: str
+    precision: str = ""
+    # With the first trial, at the last exit.
+    agreement: float | None = None
+    stage_ms: list[float] = []
+    # For each stage, the sizes of batch that pay.
+    batches: list[list[int]] = []
+    problem: str = ""
+
+
+class Report(Struct):
+    """It holds no name of a host or a user."""
+
+    facts: dict[str, str]
+    trials: list[Trial]
+
+    @property
+    def is_well(self) -> bool:
+        return not any(one.problem for one in self.trials)
+
+    def as_markdown(self) -> str:
+        lines = [f"- {key}: {value}" for key, value in self.facts.items()]
+        lines += ["", "| Provider | Precision | Agrees with the CPU | Stages, ms | Batches |", "|---|---|---|---|---|"]
+        for one in self.trials:
+            agreement = "failed" if one.agreement is None else f"{one.agreement:.1%}"
+            times, batches = " ".join(f"{ms:.2f}" for ms in one.stage_ms), sorted(set().union(*one.batches))
+            lines.append(
+                f"| {one.provider} | {one.precision} | {agreement} | {times} | {' '.join(map(str, batches))} |"
+            )
+        return "\n".join(
+            [*lines, "", *(f"{one.provider}: {one.problem}" for one in self.trials if one.problem)]
+        ).strip()
+
+
+def selftest(bundle: Bundle, inputs: Sequence[bytes], python: str) -> Report:
+    """With no `inputs`, it runs the bundle's example."""
+    processor, trials = Processor(python=python), []
+    kinds = [("cpu", "fp32")] + [("cpu", "int8")] * bool(
+        bundle.manifest.files_of_kind(False) and bundle.has_kind(False)
+    )
+    reference: list[tuple[Tensors, Verdict | None]] = []
+    for provider, precision in kinds + [(name, "auto") for name in reversed(processor.wanted) if name != "cpu"]:
+        try:
+            with contextlib.closing(ProcessGroup()) as group:
+                engine = Engine(
+                    bundle, dataclasses.replace(processor, providers=[provider], precision=precision), group=group
+                )
+                answers = [_answer(engine, one) for one in map(engine.prepare, inputs)] or [
+                    _answer(engine, engine.examples[0])
+                ]
+                batches = [sorted(one) for one in batch_costs(engine, range(bundle.stage_count))]
+        except EdgenetError as error:
+            if not reference:
+                raise
+            trials.append(Trial(provider, problem=str(error).replace(str(bundle.folder), bundle.manifest.name)))
+            continue
+        reference = reference or answers
+        agreement = fmean(_agreement(engine, one, other) for one, other in zip(answers, reference, strict=True))
+        problem = "" if agreement >= LEAST_AGREEMENT else "Its answers differ from the CPU's."
+        times = [round(ms, 3) for ms in engine.stage_ms]
+        trials.append(Trial(provider, engine.precision, round(agreement, 4), times, batches, problem))
+    runtime, modes, watts = processor.runtime, quicker_power_mode(), sensors.power_w()
+    facts = {
+        "edgenet": f"{VERSION} on Python {platform.python_version()}",
+        "Board": f"{this_board()}; {platform.machine()}, Linux {platform.release()}",
+        "ONNX Runtime": f"{runtime.version} on Python {runtime.python}, with {', '.join(runtime.providers)}",
+        "Model": f"{bundle.manifest.name} ({bundle.model_id}), on {len(inputs) or 1} inputs",
+        "Power": ("no sensor" if watts is None else f"{watts:g} W") + (f"; mode {modes[0]}" if modes else ""),
+    }
+    return Report(facts, trials)
+
+
+def _answer(engine: Engine, tensors: Tensors) -> tuple[Tensors, Verdict | None]:
+    """As an agent runs it, with the tensors on the device."""
+    verdict = None
+    for stage in range(len(engine.stage_ms)):
+        tensors, verdict = engine.run(stage, tensors, may_stay=True)
+    return {name: on_host(one) for name, one in tensors.items()}, verdict
+
+
+def _agreement(engine: Engine, one: tuple[Tensors, Verdict | None], other: tuple[Tensors, Verdict | None]) -> float:
+    if one[1] and other[1]:
+        return engine.task.agree(one[1], other[1])
+    pairs = ((one[0][name].astype(float), wanted.astype(float)) for name, wanted in other[0].items())
+    return all(a.shape == b.shape and np.allclose(a, b, 0, TOLERANCE * np.abs(b).max(initial=0)) for a, b in pairs)
