@@ -37,7 +37,8 @@ test-old-pythons: $(VENV)/.has-$(EXTRAS) .venv-jetpack-3.6/bin/python .venv-jetp
 RUNTIME_3.6 := 1.10.0
 RUNTIME_3.8 := 1.16.3
 .venv-jetpack-%/bin/python: | $(VENV)/.has-base
-	$(firstword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/$*.*/bin/python) python$*) -m venv --without-pip .venv-jetpack-$*
+	$(firstword $(PYTHON_$*) $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/$*.*/bin/python) python$*) \
+		-m venv --without-pip .venv-jetpack-$*
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile --python-version $* \
 		--only-binary :all: --target .venv-jetpack-$*/lib/python$*/site-packages onnxruntime==$(RUNTIME_$*)
 

@@ -20,7 +20,7 @@ class Session(ort.InferenceSession):
         self.provider, given = providers[0]
         with (HERE / "opened.jsonl").open("a") as file:
             print(json.dumps({"file": Path(path).name, "provider": self.provider, **given}), file=file)
-        self.fault = PLAN.get(self.provider)
+        self.fault = PLAN.get(self.provider) if PLAN.get("only") in (None, Path(path).name) else None
         self.engine = Path(given["trt_engine_cache_path"], "a.engine") if self.provider == TENSORRT else None
         if self.engine and self.engine.exists() and self.engine.read_text() != "engine":
             os.abort()

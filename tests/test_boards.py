@@ -19,6 +19,7 @@ from edgenet.ops import board
 from edgenet.ops.machine_checks import check_machine
 from edgenet.release import AGENT_UNIT
 from edgenet.topology.load import load_topology
+from edgenet.transport.brokers.local import free_port
 from edgenet.transport.brokers.mosquitto import Members
 from edgenet.transport.security.setup import Setup
 from edgenet.wire.experiments import Feed
@@ -156,13 +157,13 @@ def test_setup_shows_its_steps_takes_them_and_then_has_none(lay_out, tmp_path, m
     monkeypatch.setenv("ROOT", str(root))
     monkeypatch.setenv("EDGENET_CREDENTIALS", str(tmp_path / "keys"))
     monkeypatch.setattr("edgenet.ops.installation.SYSTEM_PYTHON", sys.executable)
-    monkeypatch.setattr(setup, "START_S", 0)
     monkeypatch.setattr(setup.os, "geteuid", int)
     save_colour_bundle(tmp_path / "mine")
+    broker = f"mqtts://127.0.0.1:{free_port()}"
     (file := tmp_path / "yard 100%.toml").write_text(
-        'model = "mine"\nbrokers = "mqtts://a"\nnodes.cam1.role = "source"'
+        f'model = "mine"\nbrokers = "{broker}"\nnodes.cam1.role = "source"'
     )
-    Setup(tmp_path / "keys").write("yard", Members(["cam1"], ["mqtts://a"]), [])
+    Setup(tmp_path / "keys").write("yard", Members(["cam1"], [broker]), [])
 
     def run(*more):
         done = CliRunner().invoke(app, ["setup", str(file), "--node", "cam1", *more], catch_exceptions=False)

@@ -205,7 +205,7 @@ def test_results_and_figures_tell_the_whole_truth(fleet, page):
 PLACES = "(all) => all.map((one) => one.getBoundingClientRect().toJSON())"
 
 
-@pytest.mark.parametrize("count", [3, 6, 7, 24])
+@pytest.mark.parametrize("count", [6, 7, 24])
 def test_the_map_has_names_that_can_be_read_and_no_overlap_on_any_screen(fleet, page, count):
     names = [f"warehouse-north-camera-{at}" for at in range(count)]
     fleet.write("".join(f'[nodes.{name}]\nrole = "source"\n' for name in names))

@@ -122,6 +122,10 @@ def test_deploying(reader, tmp_path, mosquitto, monkeypatch):
         assert "the stream gate is up" in reader.staying[1].said()
 
 
+def test_boards(reader):
+    assert "| cpu | fp32 | 100.0% |" in reader.follow("boards")[0]
+
+
 def test_security(reader, clients):
     reader.save("yard.toml", YARD.replace("mqtt://", "mqtts://"))
     assert re.search(r"Inputs +6: [1-6] ok", reader.follow("security")[3])

@@ -87,6 +87,13 @@ def test_an_engine_is_built_once_with_a_profile_and_again_if_it_is_torn(gpu, cap
     assert len(gpu.opened) == 1
 
 
+def test_a_stage_that_cannot_be_built_costs_the_others_no_engine(gpu, caplog):
+    caplog.set_level(logging.INFO, "edgenet")
+    gpu.plan({TENSORRT: "build", "only": "stage1.onnx"})
+    assert [gpu.engine(held=[0, 1]).provider for _ in range(2)] == ["cuda"] * 2
+    assert caplog.text.count("engine for demo's stage0") == 1
+
+
 @pytest.mark.parametrize("plan", [{"version": "1.11.0"}, {TENSORRT: "profiles"}], ids=["old runtime", "refused"])
 def test_without_a_profile_tensorrt_takes_no_batch(gpu, plan):
     gpu.plan(plan)

@@ -35,6 +35,7 @@ def model_of(body, opset=18):
         "a, y = Split<axis=1, num_outputs=2>(x)",
         "y = LayerNormalization<epsilon=0.1>(x, w, w)",
         "y = LayerNormalization<axis=3>(x, w)",
+        "y = LayerNormalization<axis=2>(x, w)",
         "a = LeakyRelu(x) y = AveragePool<kernel_shape=[2, 2], dilations=[1, 1]>(a)",
     ],
 )
@@ -50,12 +51,19 @@ def test_a_lowered_model_computes_the_same(body):
     [
         ('y = Resize<mode="linear", antialias=1>(x, "", by)', "Resize"),
         ("y = Mish(x)", "Mish"),
+        ("a, b, c, y = Split<axis=2, num_outputs=4>(x)", "Split"),
+        ("y = SimplifiedLayerNormalization(x, w)", "SimplifiedLayerNormalization"),
         ("a, y = Split<axis=2, num_outputs=2>(x) s = Shape(x) m = ReduceMax(x, s)", "ReduceMax"),
     ],
 )
 def test_what_an_old_opset_cannot_say_stays_as_it_is(body, obstacle):
     model, obstacles = lowered(model_of(body))
-    assert (opset_of(model), obstacles) == (18, [obstacle])
+    assert (opset_of(model), model.ir_version, obstacles) == (18, 8, [obstacle])
+
+
+def test_a_type_that_the_old_operator_lacks_is_an_obstacle_too():
+    body = "a = Greater(x, x) b = ReduceMax(a, axes) y = Cast<to=1>(b)"
+    assert lowered(model_of(body, 20))[1] == ["a tensor's type"]
 
 
 def test_the_demos_shipped_copies_are_its_stages():

@@ -2,7 +2,6 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 from typing import Annotated
 
 import typer
@@ -11,9 +10,6 @@ from typer import Option
 from edgenet.cli import options as o
 from edgenet.cli.output import plain, print_facts
 from edgenet.errors import EdgenetError
-
-# For the agent to load its model and be heard.
-START_S = 10.0
 
 
 def setup(
@@ -24,7 +20,6 @@ def setup(
     credentials: o.Credentials = None,
 ) -> None:
     """Make this board run a node as a service, and check it. A second run changes nothing."""
-    from edgenet.engine.runtimes import runtime_of
     from edgenet.ops.board import this_board
     from edgenet.ops.installation import Installation
     from edgenet.topology.load import read_topology
@@ -36,6 +31,8 @@ def setup(
     installation = Installation(fleet, node, settings or [], find_credentials(None, fleet.brokers, node), board)
     python, runtime = installation.python or sys.executable, None
     try:
+        from edgenet.engine.runtimes import runtime_of
+
         runtime = runtime_of(installation.python)
         has = f"{runtime.version}, with {', '.join(runtime.providers)}"
     except EdgenetError as error:
@@ -54,7 +51,9 @@ def setup(
         print(plain(f"  {step.words}"), flush=True)
         if not dry_run:
             step.take()
+    if not dry_run:
+        print("Waiting for the agent. On a Jetson, its first start builds TensorRT's engines, for minutes.", flush=True)
+        installation.wait_for_agent()
     print(plain(f"{'It would end' if dry_run else 'Checking'} with: {shlex.join(installation.doctor())}"), flush=True)
     if not dry_run:
-        time.sleep(START_S * bool(steps))
         raise typer.Exit(subprocess.run(installation.doctor(), cwd="/").returncode)

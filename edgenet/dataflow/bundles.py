@@ -110,9 +110,14 @@ class _Stage(Instance):
         self._engine, self._stage = engine, stage
 
     def fire(self, values: Values) -> Values:
-        (data,) = values["data"]
+        (data,), engine, stage = values["data"], self._engine, self._stage
         try:
-            tensors, verdict = self._engine.run(self._stage, data if self._stage else self._engine.prepare(data))
+            tensors, verdict = engine.run(stage, engine.from_token(stage, data) if stage else engine.prepare(data))
         except InputError as error:
             return {"made": [{"detail": str(error)}]}
-        return {"made": [{"data": tensors} | ({"verdict": msgspec.to_builtins(verdict)} if verdict else {})]}
+        return {
+            "made": [
+                {"data": engine.as_token(stage + 1, tensors)}
+                | ({"verdict": msgspec.to_builtins(verdict)} if verdict else {})
+            ]
+        }

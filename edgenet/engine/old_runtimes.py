@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from edgenet.bundle.manifest import sha256_of
-from edgenet.engine.runtimes import cache_folder
+from edgenet.bundle.manifest import RUNTIME_FOR_OPSET, sha256_of
+from edgenet.engine.runtimes import Runtime, cache_folder
 from edgenet.errors import InputError, needing
 from edgenet.files import replacing
 from edgenet.release import MODELS
@@ -11,8 +11,9 @@ from edgenet.release import MODELS
 FOLDER = "opset15"
 
 
-def for_old_runtime(path: Path, version: str) -> Path:
+def for_old_runtime(path: Path, runtime: Runtime) -> Path:
     """The demo's copies are shipped, so that they need no onnx package."""
+    version = runtime.version
     name = f"{sha256_of(path)[:16]}.onnx"
     for folder in (MODELS / FOLDER, cache_folder() / FOLDER):
         if (folder / name).exists():
@@ -22,7 +23,8 @@ def for_old_runtime(path: Path, version: str) -> Path:
 
         from edgenet.engine.opsets import OPSET, lowered, opset_of
     model, obstacles = lowered(onnx.load(path))
-    if obstacles:
+    needed = RUNTIME_FOR_OPSET.get(opset_of(model))
+    if obstacles and not (needed and runtime.is_at_least(int(needed.partition(".")[2]))):
         why = f"It needs opset {opset_of(model)} for {', '.join(obstacles)}. Export the model with opset {OPSET}."
         raise InputError(f"{path}: is too new for ONNX Runtime {version}. {why}")
     folder.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    defs,
+    helper,
+    numpy_helper,
+    shape_inference,
+)
 
 OPSET, IR_VERSION = 15, 8
 # Later opsets have only added types, attributes and last inputs to these. With none of those, they are as they were.
@@ -21,6 +31,7 @@ _GROWN = {
 }
 
 Constants = dict[str, TensorProto]
+Shapes = dict[str, list[int]]
 
 
 def opset_of(model: ModelProto) -> int:
@@ -34,14 +45,12 @@ def save_stage(model: ModelProto, path: Path) -> int:
 
 
 def lowered(model: ModelProto) -> tuple[ModelProto, list[str]]:
-    """If any operators stand in the way, it returns those, with the model as it was."""
+    """If any operators stand in the way, it returns those, with the model at the opset that it had."""
     copy, obstacles, opset = ModelProto(), list[str](), opset_of(model)
     copy.CopyFrom(model)
     if opset > OPSET:
         obstacles += [function.name for function in model.functions]
-        _lower(copy.graph, opset, {}, obstacles)
-    if obstacles:
-        return model, sorted(set(obstacles))
+        _lower(copy.graph, opset, {}, _shapes_in(model), obstacles)
     _drop_allowzero(list(_all_nodes(copy.graph)))
     # An old runtime refuses a domain of a later version even if nothing uses it.
     used = {node.domain for node in _all_nodes(copy.graph)} | {one.domain for one in model.functions}
@@ -52,8 +61,30 @@ def lowered(model: ModelProto) -> tuple[ModelProto, list[str]]:
     ]
     copy.ClearField("opset_import")
     copy.opset_import.extend([helper.make_opsetid("", min(opset, OPSET)), *others])
-    copy.ir_version = min(copy.ir_version, IR_VERSION)
-    return copy, []
+    if opset > OPSET and not obstacles and not _has_sound_types(copy) and _has_sound_types(model):
+        obstacles.append("a tensor's type")
+    if obstacles:
+        copy.CopyFrom(model)
+    # The exporters stamp their own, which is later than the opset needs.
+    copy.ir_version = min(
+        copy.ir_version, {19: 9, 20: 9}.get(opset_of(copy), IR_VERSION if opset_of(copy) < 19 else 99)
+    )
+    return copy, sorted(set(obstacles))
+
+
+def _has_sound_types(model: ModelProto) -> bool:
+    try:
+        shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except (shape_inference.InferenceError, onnx.checker.ValidationError):
+        return False
+    return True
+
+
+def _shapes_in(model: ModelProto) -> Shapes:
+    """With 0 for a side that is not known."""
+    graph = shape_inference.infer_shapes(model).graph
+    types = {one.name: one.type.tensor_type for one in (*graph.input, *graph.value_info, *graph.output)}
+    return {name: [axis.dim_value for axis in one.shape.dim] for name, one in types.items() if one.HasField("shape")}
 
 
 def _drop_allowzero(nodes: list[NodeProto]) -> None:
@@ -74,19 +105,20 @@ def _all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
             yield from _all_nodes(inner)
 
 
-def _lower(graph: GraphProto, opset: int, outer: Constants, obstacles: list[str]) -> None:
+def _lower(graph: GraphProto, opset: int, outer: Constants, shapes: Shapes, obstacles: list[str]) -> None:
     constants = outer | {one.name: one for one in graph.initializer}
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if _holds_tensor(node)}
     nodes: list[NodeProto] = []
     for node in graph.node:
         for inner in _inner_graphs(node):
-            _lower(inner, opset, constants, obstacles)
-        if node.domain not in ("", "ai.onnx") or defs.get_schema(node.op_type, opset).since_version <= OPSET:
-            nodes.append(node)
-        elif older := _as_before(node, opset, constants):
-            nodes += older
-        else:
-            obstacles.append(node.op_type)
+            _lower(inner, opset, constants, shapes, obstacles)
+        try:
+            is_old = node.domain not in ("", "ai.onnx") or defs.get_schema(node.op_type, opset).since_version <= OPSET
+            older = [node] if is_old else _as_before(node, opset, constants, shapes)
+        except (defs.SchemaError, ValueError):  # One of ONNX Runtime's own, or an attribute that is an empty list.
+            older = []
+        nodes += older
+        obstacles += [] if older else [node.op_type]
     kept = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
     graph.ClearField("node")
     graph.node.extend(kept)
@@ -96,14 +128,14 @@ def _holds_tensor(node: NodeProto) -> bool:
     return node.op_type == "Constant" and node.attribute[0].name == "value"
 
 
-def _as_before(node: NodeProto, opset: int, constants: Constants) -> list[NodeProto]:
+def _as_before(node: NodeProto, opset: int, constants: Constants, shapes: Shapes) -> list[NodeProto]:
     """The same in operators of the old opset; or nothing."""
     kind, inputs = node.op_type, list(node.input)
     given: dict[str, Any] = {one.name: helper.get_attribute_value(one) for one in node.attribute}
     while inputs and not inputs[-1]:
         inputs.pop()
     if kind == "LayerNormalization":
-        return _layer_norm(node, inputs, given, constants)
+        return _layer_norm(node, inputs, given, constants, len(shapes.get(inputs[0], ())))
     if (
         kind not in _GROWN
         or given.get("mode") == b"wrap"
@@ -115,10 +147,11 @@ def _as_before(node: NodeProto, opset: int, constants: Constants) -> list[NodePr
         if axes := numpy_helper.to_array(constants[inputs.pop()]).ravel().tolist():
             given["axes"] = axes
             given.pop("noop_with_empty_axes", None)
-    elif kind == "Split":
-        given.pop(
-            "num_outputs", None
-        )  # The old one also splits evenly, and the check of the bundle fails if it cannot.
+    elif kind == "Split" and (count := given.pop("num_outputs", 0)):
+        # The old one can only split evenly.
+        side = shapes[inputs[0]][given.get("axis", 0)] if inputs[0] in shapes else 0
+        if not side or side % count:
+            return []
     for name in given.keys() - old.attributes.keys():
         default, value = new.attributes[name].default_value, given.pop(name)
         if not (
@@ -128,12 +161,14 @@ def _as_before(node: NodeProto, opset: int, constants: Constants) -> list[NodePr
     return [helper.make_node(kind, inputs, node.output, node.name, **given)] if len(inputs) <= old.max_input else []
 
 
-def _layer_norm(node: NodeProto, inputs: list[str], given: dict[str, Any], constants: Constants) -> list[NodeProto]:
+def _layer_norm(
+    node: NodeProto, inputs: list[str], given: dict[str, Any], constants: Constants, rank: int
+) -> list[NodeProto]:
     """In the very pattern that ONNX Runtime and TensorRT fuse again."""
     axis, scale = given.get("axis", -1), constants.get(inputs[1])
-    if any(node.output[1:]) or scale is None or scale.data_type != TensorProto.FLOAT or (axis >= 0 and not scale.dims):
+    if any(node.output[1:]) or scale is None or scale.data_type != TensorProto.FLOAT or axis >= rank:
         return []
-    axes, nodes = list(range(axis if axis < 0 else -len(scale.dims), 0)), list[NodeProto]()
+    axes, nodes = list(range(axis if axis < 0 else axis - rank, 0)), list[NodeProto]()
 
     def add(kind: str, *taken: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(kind, taken, [name := f"{node.output[0]}/{len(nodes)}"], name, **attributes))

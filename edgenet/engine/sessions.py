@@ -36,7 +36,7 @@ def on_first_provider(processor: Processor, attempt: Callable[[Processor], T]) -
             continue
         try:
             made = attempt(dataclasses.replace(processor, providers=[name]))
-        except EdgenetError as error:
+        except (EdgenetError, OSError) as error:  # The second from TensorRT's cache.
             if name == "cpu":
                 raise
             reasons.append(f"{name} could not start: {str(error).rstrip('.')}")
@@ -68,7 +68,7 @@ class Session:
             except Exception as error:
                 if not re.search("official support for domain|Unsupported model IR version", str(error)):
                     raise
-                opened = opener(str(for_old_runtime(path, runtime.version)), providers, threads)
+                opened = opener(str(for_old_runtime(path, runtime)), providers, threads)
         except InputError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.

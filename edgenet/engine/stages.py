@@ -42,14 +42,16 @@ class Engine:
         held: Collection[int] | None = None,
         time_all: bool = False,
         group: ProcessGroup | None = None,
+        is_float: bool | None = None,
     ) -> None:
         """Loads the `held` stages, or all. With `time_all` it also times, and then lets go of, the others.
 
-        With a `group`, ONNX Runtime does its part in a process of that.
+        With a `group`, ONNX Runtime does its part in a process of that. `is_float` fixes the kind of its stages.
         """
         self.manifest, self._bundle, self._group = bundle.manifest, bundle, group
         self._held, self._times_all = range(bundle.stage_count) if held is None else held, time_all
         self.task, self.runtime = task_for(self.manifest), processor.runtime
+        self._must_be_float = is_float
         self.process: WorkerProcess | None = None
         self._sessions: dict[str, Session] = {}
         # What a token carries into each stage, for a picture of noise or the bundle's example.
@@ -61,28 +63,33 @@ class Engine:
             self.warnings.append(f"Its stages are in int8, which {self.provider} runs slowly. {_NO_FLOAT}")
 
     def _load_on(self, processor: Processor) -> None:
-        # A cached engine may be damaged, and so crash the process.
-        for is_retry in (False, True):
+        """A cached engine may be damaged, and so crash the process. Each stage gets a second try, from nothing."""
+        retried: set[int] = set()
+        while True:
             self.process = self._group.start(processor.python) if self._group else None
             try:
-                return self._load(processor, is_retry)
+                return self._load(processor, retried)
             except BaseException as error:
+                stage = len(self.examples) - 1
                 self.close()
-                if is_retry or processor.providers != ["tensorrt"] or not isinstance(error, EdgenetError):
+                if stage in retried or processor.providers != ["tensorrt"] or not isinstance(error, EdgenetError):
                     raise
-        return None
+                retried.add(stage)
 
-    def _load(self, processor: Processor, is_retry: bool) -> None:
+    def _load(self, processor: Processor, retried: set[int]) -> None:
         bundle, manifest, held = self._bundle, self.manifest, self._held
         self.provider, self.max_batch = processor.providers[0], MAX_BATCH
         self.is_float = bundle.has_kind(True) if processor.wants_float else not bundle.has_kind(False)
+        self.is_float = self.is_float if self._must_be_float is None else self._must_be_float
         # As at warm-up.
         self._code_shapes: dict[tuple[int, str], tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
         on_cpu, tensors = dataclasses.replace(processor, providers=["cpu"]), self.prepare(_example(bundle))
         for index in range(bundle.stage_count if self._times_all else max(held) + 1):
             self.examples.append(tensors)
-            tensors = self._load_stage(index, processor if index in held or self._times_all else on_cpu, is_retry)
+            tensors = self._load_stage(
+                index, processor if index in held or self._times_all else on_cpu, index == max(retried, default=-1)
+            )
             session = self._sessions[self._file_of(index)]
             if index not in held:
                 self._sessions.pop(self._file_of(index)).close()
@@ -109,10 +116,10 @@ class Engine:
             if processor.providers == ["tensorrt"]:
                 cache = stack.enter_context(EngineCache(manifest.files[file], processor))
                 shapes = {name: one.shape for name, one in self._inputs(index, example).items() if name not in _BESIDE}
+                # TensorRT would build again at each start if a profile named a tensor that the stage only lets by.
+                has_profile = manifest.has_one_shape and len(shapes) == 1
                 batch = MAX_BATCH if manifest.is_plain_classifier else 1
-                options = cache.options(
-                    f"{manifest.name}'s {file}", shapes if manifest.has_one_shape else {}, batch, is_retry
-                )
+                options = cache.options(f"{manifest.name}'s {file}", shapes if has_profile else {}, batch, is_retry)
                 self.max_batch = min(self.max_batch, batch if cache.has_profile else 1)
             self._sessions[file] = Session(self._bundle.folder / file, processor, self.process, options)
             with self._damage_to(index):
@@ -214,6 +221,14 @@ class Engine:
                 break
         return tensors, verdict
 
+    def as_token(self, index: int, tensors: Tensors) -> Tensors:
+        """The stage's input as any engine takes it: in the host's memory, and in int8 if the stage has two kinds."""
+        tensors = {name: on_host(one) for name, one in tensors.items()}
+        return from_float(self.manifest.stages[index - 1], tensors) if index and self.is_float else tensors
+
+    def from_token(self, index: int, token: Tensors) -> Tensors:
+        return to_float(self.manifest.stages[index - 1], token) if index and self.is_float else token
+
     def pack_input(self, data: Input, codec: str) -> tuple[WireTensor, ...]:
         """For a peer to run stage 0: a picture as a copy at the model's size, and anything else as tensors."""
         if codec not in COPY_FORMATS or not self.manifest.preprocess:
@@ -226,8 +241,7 @@ class Engine:
         bottleneck = stage.bottlenecks.get(codec := stage.codec_for(codec))
         if stage.preprocess:
             return pictures.pack_copy(self.manifest, tensors[ORIGINAL][()], pictures.COPY_FOR[codec], codec, tensors)
-        tensors = {name: on_host(one) for name, one in tensors.items()}
-        tensors = from_float(self.manifest.stages[index - 1], tensors) if index and self.is_float else tensors
+        tensors = self.as_token(index, tensors)
         if bottleneck is None:
             return codecs.encode({name: one for name, one in tensors.items() if name != ORIGINAL}, codec)
         code = self._sessions[bottleneck.encoder].run({TENSOR: tensors[bottleneck.tensor]})
@@ -237,7 +251,7 @@ class Engine:
     def unpack(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
         tensors = self._unpacked(index, packed)
         try:
-            return to_float(self.manifest.stages[index - 1], tensors) if index and self.is_float else tensors
+            return self.from_token(index, tensors)
         except (KeyError, ValueError):
             raise codecs.Malformed("a token that is not this stage's") from None
 

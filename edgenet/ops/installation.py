@@ -1,5 +1,6 @@
 """`edgenet setup`: the steps that make this board run one node as a service. Only those that are still needed."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,13 +19,16 @@ from edgenet.bundle.manifest import MANIFEST
 from edgenet.errors import EdgenetError, InputError
 from edgenet.files import expanded, replacing
 from edgenet.ops.board import GROUPS, Board
+from edgenet.ops.operator import Operator
 from edgenet.release import AGENT_UNIT
+from edgenet.tomlfile import key_of
 from edgenet.topology.fleet import Topology
 from edgenet.transport.security.credentials import Credentials
 
 USER = "edgenet"
 HOME, UNITS = Path("/etc/edgenet"), Path("/etc/systemd/system")
 SYSTEM_PYTHON = "/usr/bin/python3"
+START_S = 1800.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ class Installation:
     ) -> None:
         self._topology, self._node, self._login = topology, node, login
         self._settings, self._service = list(settings), f"edgenet-agent@{_escaped(node)}.service"
+        for setting in (
+            one for one in settings if key_of(one) == "model" and not Path(topology.file.model).is_absolute()
+        ):
+            raise InputError(
+                f"--set {setting}: a service has no current folder. Give the full path, or put it in the file."
+            )
         # The interpreter that is to have ONNX Runtime, if not the agent's own.
         self.python = topology.python(node)
         if not self.python and board.jetpack and board.jetpack.old_python:
@@ -55,6 +66,18 @@ class Installation:
         if not _at(UNITS / "multi-user.target.wants" / self._service).is_symlink():
             steps.append(_command("systemctl", "enable", self._service))
         return steps + [_command("systemctl", "restart", self._service)] * bool(steps)
+
+    def wait_for_agent(self) -> None:
+        """Until it is heard. If it has ended, or no broker can be reached, the doctor is the one to say so."""
+        is_active = ["systemctl", "is-active", "--quiet", self._service]
+        with contextlib.suppress(EdgenetError), Operator(self._topology, [], lambda *_: None, self._node) as operator:
+            give_up = time.monotonic() + START_S
+            while (
+                self._node not in operator.online()
+                and time.monotonic() < give_up
+                and not subprocess.run(is_active).returncode
+            ):
+                time.sleep(1)
 
     def doctor(self) -> list[str]:
         """As the service's user, whose rights are the ones that count."""

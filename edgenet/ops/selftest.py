@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import platform
+import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -82,7 +83,7 @@ def selftest(bundle: Bundle, inputs: Sequence[bytes], python: str) -> Report:
         except EdgenetError as error:
             if not reference:
                 raise
-            trials.append(Trial(provider, problem=str(error).replace(str(bundle.folder), bundle.manifest.name)))
+            trials.append(Trial(provider, problem=_anonymous(str(error), bundle)))
             continue
         reference = reference or answers
         agreement = fmean(_agreement(engine, one, other) for one, other in zip(answers, reference, strict=True))
@@ -98,6 +99,10 @@ def selftest(bundle: Bundle, inputs: Sequence[bytes], python: str) -> Report:
         "Power": ("no sensor" if watts is None else f"{watts:g} W") + (f"; mode {modes[0]}" if modes else ""),
     }
     return Report(facts, trials)
+
+
+def _anonymous(text: str, bundle: Bundle) -> str:
+    return re.sub(r"/home/[^/\s]+", "~", text.replace(str(bundle.folder), bundle.manifest.name))
 
 
 def _answer(engine: Engine, tensors: Tensors) -> tuple[Tensors, Verdict | None]:

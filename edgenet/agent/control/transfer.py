@@ -12,6 +12,7 @@ from edgenet.agent.control.store import lasting_file
 from edgenet.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, parse_manifest, sha256_of
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
+from edgenet.files import replacing
 from edgenet.wire.messages import pack
 from edgenet.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack_transfer
 from edgenet.wire.topics import OPERATOR
@@ -122,12 +123,14 @@ class Transfers:
                 continue
             path = folder / name
             if not (path.is_file() and sha256_of(path) == digest):
-                with lasting_file(path) as file:
+                # The bundle may be in use, with its other kind of stages.
+                with replacing(path) as draft, lasting_file(draft) as file:
                     for piece in self.pieces(lender, pushed.digest, name, pushed.size - done):
                         file.write(piece)
                         progress(done + file.tell())
-                if sha256_of(path) != digest:
-                    raise Unavailable(f"{lender}'s {name} does not match the operator's hash")
+                    file.flush()
+                    if sha256_of(draft) != digest:
+                        raise Unavailable(f"{lender}'s {name} does not match the operator's hash")
             done += path.stat().st_size
-        with lasting_file(folder / MANIFEST) as file:
+        with replacing(folder / MANIFEST) as draft, lasting_file(draft) as file:
             file.write(text)

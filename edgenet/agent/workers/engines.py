@@ -69,11 +69,12 @@ class ModelEngines:
         self.slowdown = model_ms / sum(self._recorded.stage_ms) if model_ms and self._recorded else 1.0
         # By worker. Threads share one engine, and so one copy of the weights.
         self.engines: list[Engine] = []
+        self._is_float: bool | None = None
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.engines.append(self._load())
             # The other workers need not try again what has failed, and their tensors must be of one kind.
-            self.warnings = list(self.engines[0].warnings)
+            self.warnings, self._is_float = list(self.engines[0].warnings), self.engines[0].is_float
             self.processor = dataclasses.replace(self.processor, providers=[self.engines[0].provider])
             count = keys.workers or self._best_count(workers_and_decoders(topology, node, cores)[0])
             is_spread = count > 1 and not keys.workers
@@ -101,7 +102,13 @@ class ModelEngines:
             self.warnings.append(f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
 
     def _load(self) -> Engine:
-        return Engine(self.bundle, self.processor, self._held, group=self.group if self.is_isolated else None)
+        return Engine(
+            self.bundle,
+            self.processor,
+            self._held,
+            group=self.group if self.is_isolated else None,
+            is_float=self._is_float,
+        )
 
     def _best_count(self, most: int) -> int:
         """Of workers, from the model's time on all cores."""

@@ -3,15 +3,17 @@
 import contextlib
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec import Struct
 
-from edgenet.lab.feeds.box_truth import TrueBox
 from edgenet.tasks.boxes import f1
 from edgenet.wire.messages import MAX_BOXES
 from edgenet.wire.results import Result
+
+if TYPE_CHECKING:
+    from edgenet.lab.feeds.box_truth import TrueBox
 
 
 class Scores(Struct, frozen=True, kw_only=True):
@@ -29,7 +31,7 @@ class Scores(Struct, frozen=True, kw_only=True):
 
 
 class BoxScores:
-    def __init__(self, truth: Mapping[str, Sequence[TrueBox]], on_time_ms: float) -> None:
+    def __init__(self, truth: Mapping[str, Sequence["TrueBox"]], on_time_ms: float) -> None:
         self._truth, self._on_time_ms = truth, on_time_ms
         self.frames = 0
         self._classes: dict[str, int] = {}

@@ -11,7 +11,6 @@ from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError
 from edgenet.files import expanded, make_results_folder, write_json
-from edgenet.lab.feeds.box_truth import BoxTruth
 from edgenet.lab.feeds.schedule import Schedule
 from edgenet.lab.reports.advice import advice
 from edgenet.lab.reports.box_scores import BoxScores
@@ -36,9 +35,11 @@ class Recorder:
         self.topology, self.schedule = topology, schedule
         self._bundle, self._out = bundle, out
         manifest, on_time_ms, given = bundle.manifest, topology.policy.on_time_ms, schedule.feed.annotations
-        truth = (
-            BoxTruth(schedule.inputs, manifest, expanded(given) if given else None) if manifest.is_detector else None
-        )
+        truth = None
+        if manifest.is_detector:
+            from edgenet.lab.feeds.box_truth import BoxTruth  # Its imports would slow every agent's start.
+
+            truth = BoxTruth(schedule.inputs, manifest, expanded(given) if given else None)
         boxes = BoxScores(truth.boxes, on_time_ms) if truth else None
         self.tally = Tally(task_for(manifest), bundle.stage_count, on_time_ms, topology.thresholds, boxes)
         self.states: dict[str, State] = {}
