@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from edgenet import memory
 from edgenet.agent.sinks.delivery import Delivery, Ticket
 from edgenet.agent.threads import Threads
 from edgenet.agent.vitals import read_vitals
@@ -27,6 +28,7 @@ from edgenet.wire.results import Reason
 from edgenet.wire.topics import OPERATOR
 
 MAX_DRAIN_MS, DRAIN_GRACE_MS = 10_000.0, 300.0
+TRIM_MS = 20_000.0
 
 log = logging.getLogger("edgenet")
 
@@ -112,6 +114,11 @@ class EventLoop:
         self._timer.add(now_ms() + self.topology.policy.gossip_ms, self._keep_gossiping)
         self.gossip()
 
+    def _keep_trimming(self) -> None:
+        """Frames are made and freed on many threads, and each thread's heap would keep more of them for ever."""
+        self._timer.add(now_ms() + TRIM_MS, self._keep_trimming)
+        memory.trim()
+
     def confirm(self, reply: Confirmation) -> None:
         self.network.publish(Publish("control", OPERATOR, pack(reply)))
 
@@ -166,6 +173,7 @@ class EventLoop:
         self.threads.spawn("delivery", self.delivery.run)
         self.workers.start()
         self._keep_gossiping()
+        self._keep_trimming()
         self.threads.spawn("timer", self._timer.run)
         self.network.start()
 
