@@ -32,6 +32,7 @@ def model_of(body, opset=18):
         "a = Constant<value=int64[1] {1}>() y = ReduceMax(x, a)",
         'y = Pad<mode="reflect">(x, pads)',
         'y = Resize<mode="linear", antialias=0, keep_aspect_ratio_policy="stretch">(x, "", by)',
+        'y = Resize<coordinate_transformation_mode="asymmetric">(x, "", by)',
         "a, y = Split<axis=1, num_outputs=2>(x)",
         "y = LayerNormalization<epsilon=0.1>(x, w, w)",
         "y = LayerNormalization<axis=3>(x, w)",

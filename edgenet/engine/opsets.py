@@ -139,7 +139,7 @@ def _as_before(node: NodeProto, opset: int, constants: Constants, shapes: Shapes
     if (
         kind not in _GROWN
         or given.get("mode") == b"wrap"
-        or b"symmetric" in given.get("coordinate_transformation_mode", b"")
+        or given.get("coordinate_transformation_mode") == b"half_pixel_symmetric"
     ):
         return []
     old, new = defs.get_schema(kind, OPSET), defs.get_schema(kind, opset)
