@@ -29,9 +29,11 @@ def test_an_arm_node_and_an_x86_node_share_work_both_ways(fleet):
         until(lambda: "connected to" in nano.said() or nano.poll() is not None)
         assert nano.said().startswith("aarch64"), nano.said()
         assert agent.wait_for_peers(60), nano.said()
-        for data in demo_pictures(10).values():
+        pictures = list(demo_pictures(10).values())
+        until(lambda: agent.infer(pictures[0]).reason != "no_route")  # The edge back opens later.
+        for data in pictures:
             result, (_, verdict) = agent.infer(data), engine.infer(engine.prepare(data), [1, 1, 1])
-            assert result.path == ("cam1", "nano") * 2
+            assert result.path == ("cam1", "nano") * 2, result
             assert (result.label, result.confidence) == (
                 engine.manifest.labels[verdict.label],
                 pytest.approx(verdict.confidence, abs=1e-3),

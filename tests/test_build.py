@@ -231,12 +231,13 @@ def test_a_picture_unlike_the_training_set_gets_no_label(build, tmp_path, colour
     (tmp_path / "one.toml").write_text(
         'model = "bundle"\n[policy]\nthreshold = 0\ndeadline_ms = 0\n[nodes.a]\nrole = "source"'
     )
-    with edgenet.Agent(tmp_path / "one.toml") as agent:
-        results = list(map(agent.infer, strangers))
-        own = [agent.infer(path) for path in (colours / "test" / "red").iterdir()]
-    last = bundle.stage_count - 1
-    assert {(one.status, one.reason, one.label, one.exit) for one in results} == {("unknown", "unfamiliar", None, last)}
-    assert sum(one.status == "ok" and one.exit == 0 for one in own) > 12
+    refused = {("unknown", "unfamiliar", None, bundle.stage_count - 1)}
+    for precision in ("int8", "fp32") if options.get("int8") else ("auto",):
+        with edgenet.Agent(tmp_path / "one.toml", settings={"nodes.a.precision": precision}) as agent:
+            results = list(map(agent.infer, strangers))
+            own = [agent.infer(path) for path in (colours / "test" / "red").iterdir()]
+        assert {(one.status, one.reason, one.label, one.exit) for one in results} == refused
+        assert sum(one.status == "ok" and one.exit == 0 for one in own) > 12
 
 
 class Callback:

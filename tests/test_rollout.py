@@ -212,7 +212,7 @@ def fetch(pushed, source, folder):
         parties[to].hear("me" if to == "peer" else "peer", payload, broker)
 
     parties = {"me": Transfers(send, 1, lambda _: None), "peer": Transfers(send, 1, lambda one: source / one.file)}
-    parties["me"].fetch(pushed, folder, ["peer"], lambda _: None)
+    parties["me"].fetch(pushed, folder, ["peer"], lambda _: None, is_float=False)
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "stage1.onnx", "notes.txt"])

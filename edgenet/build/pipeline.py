@@ -137,15 +137,19 @@ class _Build:
         require_close(
             float_stages.scores(data, checked), trained.expected(data.batch(checked)), "The chained stages", share
         )
-        if recipe.ood_check:
-            with_checks, checks = add_checks(trained, data, example, recipe.ood_pass)
-            stages, twin = Stages.of(with_checks, example, checks), Stages.of(with_checks.in_float, example, checks)
-        else:
-            stages, twin = Stages.of(network, example) if network.quantised else float_stages, float_stages
+
+        def staged(one: Network) -> Stages:
+            """int8 moves the features, so each precision gets a check of its own."""
+            if not recipe.ood_check:
+                return Stages.of(one, example) if one.quantised else float_stages
+            with_checks, checks = add_checks(one, trained, data, example, recipe.ood_pass)
+            return Stages.of(with_checks, example, checks)
+
+        stages = staged(network)
         costs = stages.costs(trained.backbone, self._stopwatch)
         about |= {"places": trained.places, "compute": costs, "int8": stages.int8}
         calibrated = Calibrated(stages, costs, data, recipe, self._task.method == "distill", trained.cross_validated)
-        if network.quantised and (twins := Twins.of(network, stages, twin)):
+        if network.quantised and (twins := Twins.of(network, stages, staged(network.in_float))):
             about["paths"] = calibrated.add_twins(twins, recipe)
         elif network.quantised:
             self._notes.warn("The bundle has no float stages for GPUs, because int8 moved its cuts. Try other --exits.")

@@ -30,9 +30,11 @@ MAX_COMPONENTS = 256
 SHRINKAGE = 0.3
 
 
-def add_checks(trained: ExitNetwork, data: DataSet, example: Tensors, passing: float) -> tuple[Network, list[str]]:
+def add_checks(
+    network: Network, trained: ExitNetwork, data: DataSet, example: Tensors, passing: float
+) -> tuple[Network, list[str]]:
     """The network, and for each exit the tensor that is above 0 for all but the `passing` share of its own pictures."""
-    network, graft = trained.network, Graft(trained.network.model)
+    graft = Graft(network.model)
     taps = trained.taps or find_taps(*survey(trained.backbone, example), [])
     features = [_pooled(graft, network, own) for own in _taps_by_exit(network, taps)]
     held, rows = len(data.validation), np.concatenate([data.validation, data.train[:MAX_PICTURES]])
