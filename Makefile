@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BUNDLE ?= reference
 PICTURES ?= cifar10/test
 
-.PHONY: demo test test-arm test-old-pythons lint bench faults
+.PHONY: demo test test-arm test-old-pythons lint bench thesis faults
 
 demo: $(VENV)/.has-base
 	$(BIN)/edgenet demo
@@ -55,11 +55,20 @@ faults: $(VENV)/.has-base
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/bench.py "$(BUNDLE)" "$(PICTURES)" $(ARGS)
 
+# The thesis's tables B.I to B.VI. CIFAR10 has the class folders train/ and test/.
+CIFAR10 ?= cifar10
+thesis: out/mobilenetv2/manifest.json out/resnet50/manifest.json
+	$(BIN)/python benchmarks/thesis.py out/mobilenetv2 out/resnet50 "$(CIFAR10)/test" $(ARGS)
+
+out/%/manifest.json: | $(VENV)/.has-train
+	$(BIN)/edgenet model build $* --images "$(CIFAR10)" --out out/$*
+
 $(VENV)/.has-base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	touch $@
 
+.PRECIOUS: $(VENV)/.has-%
 $(VENV)/.has-%: $(VENV)/.has-base
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
 	touch $@

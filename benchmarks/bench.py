@@ -6,7 +6,19 @@ from pathlib import Path
 
 from harness import Bench
 
-PARTS = ("one_core", "simulated", "side_by_side", "frames", "hops", "cores", "scaling", "outage", "thesis", "shaped")
+PARTS = (
+    "one_core",
+    "simulated",
+    "side_by_side",
+    "frames",
+    "hops",
+    "cores",
+    "scaling",
+    "outage",
+    "fidelity",
+    "thesis",
+    "shaped",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Measures the figures of docs/benchmarks.md. Keep the machine idle.")

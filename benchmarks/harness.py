@@ -15,11 +15,10 @@ from statistics import median
 from typing import Any
 from unittest import mock
 
-from scipy import stats
-
 from edgenet import plots
 from edgenet.lab.feeds.schedule import schedule_at
 from edgenet.lab.fleets.local import run_locally
+from edgenet.lab.reports.intervals import half_width
 from edgenet.lab.reports.recorder import Recorder
 from edgenet.lab.reports.summary import Summary
 from edgenet.lab.simulator.simulation import Simulation
@@ -75,7 +74,7 @@ class Bench:
 
     def plot(self, name: str, series: Mapping[str, plots.Points], x_label: str, y_label: str) -> None:
         x_max = max(x for points in series.values() for x, _ in points)
-        self.report.with_name(f"{name}.svg").write_text(plots.lines(series, x_label, y_label, x_max))
+        self.report.with_name(f"{name}.svg").write_text(plots.Lines(series, x_label, y_label, x_max).svg())
         self.say(f"![{y_label}]({name}.svg)")
 
 
@@ -85,8 +84,7 @@ def points(share: float | None) -> str:
 
 def with_interval(shares: Sequence[float]) -> str:
     """The mean in points, and half the width of its 95% confidence interval."""
-    half = stats.t.ppf(0.975, len(shares) - 1) * stats.sem(shares)
-    return f"{points(sum(shares) / len(shares))} ± {points(half)}"
+    return f"{points(sum(shares) / len(shares))} ± {points(half_width(shares))}"
 
 
 def over_seeds(simulate: Callable[[int], Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
 from edgenet.lab.feeds.schedule import Schedule
 from edgenet.lab.simulator.recording import Recording
+from edgenet.topology.schema import Emulate
 from edgenet.wire.experiments import Feed
 
 Thresholds = tuple[float, ...]
@@ -35,7 +36,7 @@ class Replicas:
         self._right = np.array([[manifest.labels[one.label] == truth for one in exits] for exits, truth in said])
         self._at_ms = [1000 * arrival.time_s for arrival in arrivals]
         self._decode_ms = np.array([records[arrival.name].decode_ms for arrival in arrivals])
-        self._boards_ms, self._shares = boards_ms, np.cumsum(recording.timings().slowed(1).stage_ms)
+        self._boards_ms, self._shares = boards_ms, np.cumsum(recording.timings.emulated(Emulate(model_ms=1)).stage_ms)
         self._plain_share = plain_share(manifest.about)
         levels = [(level,) * len(manifest.thresholds) for level in np.linspace(0, 1, 11).round(1).tolist()]
         self._candidates = list(dict.fromkeys([*(point.thresholds for point in manifest.frontier), *levels]))

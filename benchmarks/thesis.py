@@ -1,133 +1,169 @@
-"""The experiments of Colocrese (2023), appendix B, under its rules and settings. Its figures follow ours in brackets.
+"""Simulates the experiments of Colocrese (2023), appendix B, as tables and plots. docs/thesis.md has the method.
 
-A bundle with a bottleneck is set beside its ResNet-50 (tables B.IV to B.VI), any other beside its MobileNetV2.
+python benchmarks/thesis.py BUNDLE [BUNDLE] PICTURES [--count N] [--runs N] [--out DIR]
+
+A bundle of four stages is set beside its ResNet-50 (tables B.IV to B.VI), and one of six beside its MobileNetV2.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import argparse
+import itertools
+import random
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
 
-from harness import Bench, points
+import thesis_tables as published
+from harness import Bench
+from thesis_tables import MOBILENET, RESNET, THRESHOLDS, Table
 
+from edgenet import plots
 from edgenet.bundle.manifest import open_bundle
+from edgenet.lab.reports.intervals import half_width
 from edgenet.lab.reports.summary import Summary
+from edgenet.tables import csv_text
 
-COUNT, REAL_COUNT = 2000, 600
-THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 1)
-_ = None
-Table = dict[str, Sequence[float | None]]
+COUNT, RUNS = 3000, 2
+# The thesis caps its queues only under Poisson arrivals.
+UNCAPPED = [f"policy.queue.{queue}_queue_size=10000" for queue in ("input", "output")] + ["policy.give_up_s=3600"]
+Cells = Mapping[tuple[str, float], list[Summary]]
 
 
 @dataclass(frozen=True)
-class Published:
-    tables: tuple[str, str, str]
-    model_ms: float
-    # At each of THRESHOLDS.
-    interval_ms: Table
-    accuracy: Table
-    fixed_ms: Sequence[int]
-    fixed: Table
-    poisson_ms: Sequence[int]
-    poisson: Table
+class Run:
+    bench: Bench
+    fleet: str
+    settings: Sequence[str]
+    count: int
+    seed: int
+    # The fixed part of the gap between inputs, and the mean of its random part. With neither, the source sets a pace.
+    fixed_ms: float = 0.0
+    random_ms: float = 0.0
+
+    def __call__(self) -> Summary:
+        name, alone = ("thesis-b", ["policy.scheduler=local"]) if self.fleet == "one" else (f"thesis-{self.fleet}", [])
+        with tempfile.NamedTemporaryFile("w", suffix=".csv") as trace:
+            chance = random.Random(self.seed)
+            gaps_s = ((self.fixed_ms + self.random_ms * chance.expovariate(1)) / 1000 for _ in range(self.count))
+            print("time_s", *(f"{at:.6f}" for at in itertools.accumulate(gaps_s)), sep="\n", file=trace, flush=True)
+            feed = {"trace": trace.name} if self.fixed_ms or self.random_ms else {"count": self.count}
+            return self.bench.run(name, [*self.settings, *alone], seed=self.seed, **feed)
 
 
-MOBILENET = Published(
-    ("B.I", "B.II", "B.III"),
-    98.2,
-    {
-        "one": (59.4, 64.9, 69.5, 74.8, 98.2),
-        "a": (38.7, 44.5, 57.6, 58.9, _),
-        "b": (32.2, 35.1, 35.5, 35.9, 40.6),
-        "c": (33.6, 36.1, 37.0, 41.8, 49.8),
-    },
-    dict.fromkeys(("one", "a", "b", "c"), (78.2, 81.9, 84.5, 85.5, 86.2)) | {"a": (78.2, 81.9, 84.5, 85.5, _)},
-    (30, 35, 40, 55, 60, 65, 70),
-    {
-        "one": (_, _, _, 73.3, 77.8, 80.4, 83.2),
-        "a": (_, 74.9, 76.0, 80.5, _, _, 85.2),
-        "b": (80.7, 84.6, 85.0, 86.3, _, _, 85.4),
-        "c": (_, _, 83.6, 84.9, _, _, 85.5),
-    },
-    (60, 50, 40, 30, 20, 10),
-    {
-        "one": (77.7, 67.9, 56.1, 43.9, 31.8, 19.7),
-        "a": (78.6, 75.8, 71.2, 58.9, 49.3, 33.5),
-        "b": (85.5, 85.2, 79.3, 63.3, 56.6, 39.4),
-        "c": (82.9, 82.8, 79.6, 66.4, 35.6, 22.3),
-        "d": (85.6, 85.4, 78.6, 64.7, 51.9, 36.5),
-    },
-)
-RESNET = Published(
-    ("B.IV", "B.V", "B.VI"),
-    102,
-    {
-        "one": (29.9, 34.8, 42.1, 51.5, 102.0),
-        "a": (17.1, 17.1, 20.3, 41.7, _),
-        "b": (15.8, 15.8, 16.0, 16.3, 68.0),
-        "c": (16.9, 17.1, 27.7, 29.4, 71.8),
-    },
-    dict.fromkeys("bc", (81.3, 82.9, 83.9, 84.2, 84.8))
-    | {"one": (81.8, 83.6, 85.0, 86.1, 86.3), "a": (81.3, 82.9, 83.9, 84.2, _)},
-    (15, 20, 25, 30, 35, 40, 45, 50, 55, 60),
-    {
-        "one": (_, _, 79.7, 81.7, 83.2, 84.1, 84.9, 85.3, 85.8, 85.8),
-        "a": (78.8, 81.6, _, 82.1, _, 82.9, _, _, _, 83.9),
-        "b": (78.8, 83.0, 83.6, _, _, 83.6, _, _, _, 83.8),
-        "c": (_, _, _, _, 82.6, 83.3, _, _, _, 83.8),
-    },
-    (50, 40, 30, 20, 10),
-    {
-        "one": (84.3, 83.0, 80.7, 71.4, 47.1),
-        "a": (83.1, 82.3, 80.4, 81.6, 62.4),
-        "b": (83.2, 82.6, 81.2, 82.2, 64.6),
-        "c": (83.0, 82.6, 81.2, 80.1, 60.8),
-        "d": (83.8, 84.1, 83.9, 83.3, 82.3),
-    },
-)
-
-
-def beside(ours: str, theirs: float | None) -> str:
-    return ours if theirs is None else f"{ours} ({theirs})"
-
-
-def measure(bench: Bench) -> None:
-    is_resnet = any(stage.bottleneck for stage in open_bundle(bench.bundle).manifest.stages)
-    thesis = RESNET if is_resnet else MOBILENET
-    common = [f"emulate.model_ms={thesis.model_ms}", f"policy.codec={'bottleneck' if is_resnet else 'raw'}"]
-
-    def run(fleet: str, *settings: str, real: bool = False, **feed: object) -> Summary:
-        name, alone = ("thesis-b", ["policy.scheduler=local"]) if fleet == "one" else (f"thesis-{fleet}", [])
-        return bench.run(name, [*common, *alone, *settings], real, count=REAL_COUNT if real else COUNT, **feed)
-
-    def rows(table: Table, columns: Sequence[float], cell: Callable[[str, float], str]) -> Iterator[list[str]]:
-        for fleet, theirs in table.items():
-            yield [
-                fleet,
-                *(beside(cell(fleet, column), figure) for column, figure in zip(columns, theirs, strict=True)),
-            ]
-
-    paced = {
-        (fleet, level): run(fleet, "policy.adapt=interval", f"policy.threshold={level}")
-        for fleet in thesis.interval_ms
-        for level in THRESHOLDS
-    }
-    title, header = f"Table {thesis.tables[0]}, fixed threshold, simulated", ("Topology", *THRESHOLDS)
-    bench.table(
-        f"{title}: interval, ms",
-        header,
-        rows(thesis.interval_ms, THRESHOLDS, lambda *at: f"{paced[at].interval_ms:.1f}"),
-    )
-    bench.table(f"{title}: accuracy", header, rows(thesis.accuracy, THRESHOLDS, lambda *at: points(paced[at].accuracy)))
-    for number, arrivals, gaps, table in (
-        (1, "fixed", thesis.fixed_ms, thesis.fixed),
-        (2, "poisson", thesis.poisson_ms, thesis.poisson),
-    ):
-        cells = rows(
-            table, gaps, lambda fleet, ms, how=arrivals: points(run(fleet, rate=1000 / ms, arrivals=how).accuracy)
+class Study:
+    def __init__(self, bench: Bench, count: int, runs: int) -> None:
+        self._bench, self._count, self._seeds = bench, count, range(runs)
+        stages = open_bundle(bench.bundle).manifest.stages
+        if len(stages) not in (4, 6):
+            raise SystemExit(f"{bench.bundle} has {len(stages)} stages. The thesis's networks have 4 and 6.")
+        self._thesis = RESNET if len(stages) == 4 else MOBILENET
+        codec = next((name for name in ("bottleneck_small", "bottleneck") if name in stages[1].bottlenecks), "raw")
+        self._common = [f"policy.codec={codec}"]
+        # One by one, because the first records every picture for those that follow.
+        alone = [self._at("one", level, 0)() for level in THRESHOLDS]
+        self._reach = [[sum(one.exits[stage:]) / count for stage in range(len(stages))] for one in alone]
+        self._at("b", 1, 0)()
+        self._stage_ms = (
+            published.resnet_times()[0] if self._thesis is RESNET else published.mobilenet_times(self._reach)
         )
-        title = f"Table {thesis.tables[number]}, {arrivals} arrivals, simulated: accuracy by interval in ms"
-        bench.table(title, ("Topology", *gaps), cells)
-    reduced = {fleet: [figures[thesis.poisson_ms.index(30)]] for fleet, figures in thesis.poisson.items()}
-    cells = rows(reduced, [30], lambda fleet, ms: points(run(fleet, real=True, rate=1000 / ms).accuracy))
-    bench.table(
-        f"Table {thesis.tables[2]}, real processes on emulated boards, {REAL_COUNT} inputs", ("Topology", 30), cells
-    )
+        self._common.append(f"emulate.stage_ms={self._stage_ms}")
+
+    def _at(self, fleet: str, level: float, seed: int, *more: str) -> Run:
+        """At a fixed threshold. The thesis's interval starts at 50 ms, and its feed adds to that too."""
+        start_ms = 50 + self._thesis.feed_ms
+        settings = ["policy.adapt=interval", f"policy.threshold={level}", f"policy.interval_start_ms={start_ms}"]
+        return Run(self._bench, fleet, [*self._common, *UNCAPPED, *settings, *more], self._count, seed)
+
+    def _fixed(self, fleet: str, ms: float, seed: int) -> Run:
+        return Run(self._bench, fleet, [*self._common, *UNCAPPED], self._count, seed, ms + self._thesis.feed_ms)
+
+    def _poisson(self, fleet: str, ms: float, seed: int) -> Run:
+        return Run(self._bench, fleet, self._common, self._count, seed, self._thesis.feed_ms, ms)
+
+    def _literal(self, fleet: str, ms: float, seed: int) -> Run:
+        return Run(self._bench, fleet, self._common, self._count, seed, 0, ms)
+
+    def _simulate(self, theirs: Table, columns: Sequence[float], run: Callable[[str, float, int], Run]) -> Cells:
+        """The cells that the thesis has."""
+        cells = [
+            (fleet, at) for fleet, row in theirs.items() for at, figure in zip(columns, row, strict=True) if figure
+        ]
+        with ProcessPoolExecutor() as pool:
+            futures = {cell: [pool.submit(run(*cell, seed)) for seed in self._seeds] for cell in cells}
+            return {cell: [future.result() for future in each] for cell, each in futures.items()}
+
+    def _interval_ms(self, summary: Summary) -> float:
+        """As the thesis would state it. It goes by the answers, because the queues are still filling at the start."""
+        return 1000 / summary.throughput_per_s - self._thesis.feed_ms
+
+    def _write(
+        self, title: str, axis: str, columns: Sequence[float], theirs: Table, ours: Cells, is_interval: bool = False
+    ) -> None:
+        unit = "interval, ms" if is_interval else "accuracy, %"
+        values = {
+            cell: [self._interval_ms(one) if is_interval else 100 * one.accuracy for one in runs]
+            for cell, runs in ours.items()
+        }
+        rows, series, errors = [], {}, {}
+        for fleet, figures in theirs.items():
+            given = {at: figure for at, figure in zip(columns, figures, strict=True) if figure}
+            rows.append(
+                [fleet, *(f"{fmean(values[fleet, at]):.1f} ({given[at]})" if at in given else "" for at in columns)]
+            )
+            series[fleet], series[f"{fleet}, thesis"] = (
+                [(at, fmean(values[fleet, at])) for at in given],
+                list(given.items()),
+            )
+            errors[fleet] = [half_width(values[fleet, at]) for at in given]
+        self._bench.table(f"{title}: {unit}, by {axis}", ("Topology", *columns), rows)
+        chart = plots.Lines(series, axis, unit, max(columns), is_interval, errors, has_markers=True)
+        name = "-".join(title.lower().replace(",", "").replace(".", "").split()) + ("-interval" if is_interval else "")
+        self._bench.report.with_name(f"{name}.svg").write_text(chart.svg())
+        self._bench.report.with_name(f"{name}.csv").write_text(csv_text(chart.rows()))
+        self._bench.say(f"![{title}]({name}.svg)")
+
+    def write(self) -> None:
+        thesis, (first, second, third) = self._thesis, (f"Table {number}" for number in self._thesis.tables)
+        self._bench.say(
+            f"# Tables {', '.join(thesis.tables)}, simulated\n\nEach figure is the mean of {len(self._seeds)} runs of "
+            f"{self._count:,} inputs, and the thesis's follows in brackets. Stages take {self._stage_ms} ms. "
+            f"The feed adds {thesis.feed_ms} ms to each stated interval. "
+            f"At the thresholds {THRESHOLDS}, the first exit takes "
+            f"{', '.join(f'{1 - reach[1]:.0%}' for reach in self._reach)} of the inputs."
+        )
+        paced = self._simulate(thesis.interval_ms, THRESHOLDS, self._at)
+        self._write(first, "threshold", THRESHOLDS, thesis.interval_ms, paced, is_interval=True)
+        self._write(first, "threshold", THRESHOLDS, thesis.accuracy, paced)
+        for title, columns, theirs, run in (
+            (second, thesis.fixed_ms, thesis.fixed, self._fixed),
+            (third, thesis.poisson_ms, thesis.poisson, self._poisson),
+            (
+                f"{third}, literally",
+                thesis.poisson_ms[-1:],
+                {name: row[-1:] for name, row in thesis.poisson.items()},
+                self._literal,
+            ),
+        ):
+            self._write(title, "stated interval, ms", columns, theirs, self._simulate(theirs, columns, run))
+
+
+def measure(bench: Bench, count: int = COUNT, runs: int = RUNS) -> None:
+    Study(bench, count, runs).write()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("bundles", nargs="+")
+    parser.add_argument("pictures", help="class folders of pictures that the bundles were not built from")
+    parser.add_argument("--count", type=int, default=COUNT, help="inputs in a run; the thesis has 10,000")
+    parser.add_argument("--runs", type=int, default=RUNS, help="of each cell; the thesis has 5")
+    parser.add_argument("--out", type=Path, default=Path("out/thesis"))
+    given = parser.parse_args()
+    given.out.mkdir(parents=True, exist_ok=True)
+    (report := given.out / "tables.md").unlink(missing_ok=True)
+    for bundle in given.bundles:
+        measure(
+            Bench(str(Path(bundle).resolve()), str(Path(given.pictures).resolve()), report), given.count, given.runs
+        )

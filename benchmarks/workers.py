@@ -20,6 +20,7 @@ from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.engine.timings import recorded_timings
 from edgenet.lab.feeds.schedule import Schedule
+from edgenet.topology.schema import Emulate
 from edgenet.wire.experiments import Feed
 
 SECONDS, REPLICAS = 12, 3
@@ -31,7 +32,7 @@ class Worker:
     def __init__(self, folder: str) -> None:
         bundle = open_bundle(folder)
         self._engine, self._labels = Engine(bundle, Processor(["cpu"], threads=1)), bundle.manifest.labels
-        self._stage_ms = recorded_timings(bundle).slowed(MODEL_MS).stage_ms
+        self._stage_ms = recorded_timings(bundle).emulated(Emulate(model_ms=MODEL_MS)).stage_ms
         self._plain_ms = MODEL_MS * plain_share(bundle.manifest.about)
         self._free_s = 0.0
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from edgenet.core.scheduling.choices import Choice, Scheduler, Step
+from edgenet.core.scheduling.thesis import Candidate
 from edgenet.errors import EdgenetError, InputError
 from edgenet.release import VERSION as __version__
 
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     from edgenet.agent.api import Agent
     from edgenet.wire.results import Result
 
-__all__ = ["Agent", "Choice", "EdgenetError", "InputError", "Result", "Scheduler", "Step", "__version__"]
+__all__ = ["Agent", "Candidate", "Choice", "EdgenetError", "InputError", "Result", "Scheduler", "Step", "__version__"]
 
 
 def __getattr__(name: str) -> object:

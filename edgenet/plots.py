@@ -1,47 +1,116 @@
 """Charts as SVG text that needs no script, font or library to show."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from html import escape
 
-WIDTH, HEIGHT = 860, 250
-LEFT, RIGHT, TOP, BOTTOM = 56, 150, 12, 40
+from rich.cells import cell_len, chop_cells
+
+# For a page or a paper, and for a phone.
+WIDE, NARROW = 860, 340
+HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 250, 62, 22, 12, 42
+# The legend's font has a fixed pitch, so that its entries can be laid out without a browser.
+CELL, LINE, KEY = 7.9, 18, 36
 # Okabe and Ito's palette, which stays distinct with any colour vision.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#000000")
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#b8a900")
+# A line shows through the gaps of any that is drawn over it.
+DASHES = ("none", "9 5", "2 4", "5 8", "12 4 2 4", "3 9", "7 11")
 GREY = "#999999"
 
-Points = Sequence[tuple[float, float]]
+# A point with no value breaks its line.
+Points = Sequence[tuple[float, float | None]]
 Scale = Callable[[float], float]
+# Its text, colour and dashes; no dashes for a bar.
+_Entry = tuple[str, str, str | None]
 
 
-def lines(series: Mapping[str, Points], x_label: str, y_label: str, x_max: float, from_zero: bool = True) -> str:
-    values = [y for points in series.values() for _, y in points] or [0.0]
-    frame, x_of, y_of = _frame(x_label, y_label, x_max, 0 if from_zero else min(values), max(values))
-    marks = []
-    for index, points in enumerate(series.values()):
-        path = " ".join(f"{x_of(x):.1f},{y_of(y):.1f}" for x, y in points if x <= x_max)
-        style = f'fill="none" stroke="{_colour(index)}" stroke-linecap="round" stroke-linejoin="round"'
-        # A line of one point is drawn as a dot.
-        marks.append(f'<polyline points="{path} {path}" {style} stroke-width="6"/>' if len(points) == 1 else "")
-        marks.append(f'<polyline points="{path}" {style} stroke-width="1.8"/>')
-    return _svg(y_label, frame, marks, {name: _colour(index) for index, name in enumerate(series)})
+@dataclass(frozen=True)
+class Lines:
+    series: Mapping[str, Points]
+    x_label: str
+    y_label: str
+    x_max: float
+    from_zero: bool = True
+    # For some series, half the width of each point's confidence interval.
+    errors: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
+    has_markers: bool = False
+    # Names for the places 0.5, 1.5 and so on, on an axis that is not of numbers.
+    categories: Sequence[str] = ()
+
+    def _spans(self, name: str) -> list[tuple[float, float | None, float | None]]:
+        errors = self.errors.get(name) or [None] * len(self.series[name])
+        return [(x, y, half) for (x, y), half in zip(self.series[name], errors, strict=True) if x <= self.x_max]
+
+    def rows(self) -> Iterator[Sequence[object]]:
+        yield "series", self.x_label, self.y_label, *["ci95"] * bool(self.errors)
+        for name in self.series:
+            for x, y, half in self._spans(name):
+                place = self.categories[int(x)] if self.categories else round(x, 6)
+                yield name, place, y and round(y, 6), *[half and round(half, 6)] * bool(self.errors)
+
+    def svg(self, width: int = WIDE) -> str:
+        # Lines that are the same throughout are drawn once, under all their names.
+        groups: dict[tuple[tuple[float, float | None, float | None], ...], list[str]] = {}
+        for name in self.series:
+            groups.setdefault(tuple(self._spans(name)), []).append(name)
+        ends = [y + sign * (half or 0) for spans in groups for _, y, half in spans if y is not None for sign in (-1, 1)]
+        low, high = 0 if self.from_zero else min(ends, default=0), max(ends, default=0)
+        parts, x_of, y_of = _frame(self, width, low, high, self.categories)
+        legend: list[_Entry] = []
+        for index, (spans, names) in enumerate(groups.items()):
+            colour, dashes = _colour(index), DASHES[index % len(DASHES)]
+            legend.append((", ".join(names) + " (equal)" * (len(names) > 1), colour, dashes))
+            for is_drawn, run in itertools.groupby(spans, key=lambda span: span[1] is not None):
+                points = [(x_of(x), y_of(y or 0)) for x, y, _ in run] if is_drawn else []
+                if len(points) > 1 and not self.categories:
+                    path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+                    parts.append(f'<polyline points="{path}" fill="none" {_stroke(colour, dashes)}/>')
+                if len(points) == 1 or self.has_markers:
+                    # Each later ring is wider, so that points in one place all show.
+                    ring = f'r="{3 + 1.2 * (index % 4):g}" fill="none" {_stroke(colour, "none")}'
+                    parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" {ring}/>' for x, y in points]
+            for x, y, half in spans:
+                if half and y is not None:
+                    top, bottom = y_of(y + half), y_of(max(low, y - half))
+                    whisker = f"M{x_of(x) - 4:.1f} {top:.1f}h8m-4 0V{bottom:.1f}m-4 0h8"
+                    parts.append(f'<path class="interval" d="{whisker}" fill="none" stroke="{colour}"/>')
+        notes = [(f"{number}: {name}", "none", None) for number, name in enumerate(self.categories, 1)]
+        return _svg(self.y_label, width, parts, legend + notes * (not _have_room(self.categories, width)))
 
 
-def stacks(series: Mapping[str, Sequence[float]], x_label: str, y_label: str, x_max: float) -> str:
+@dataclass(frozen=True)
+class Stacks:
     """Bars of equal width from 0 to `x_max`, each series on top of the one before. The last series is grey."""
-    colours = {name: _colour(index) for index, name in enumerate(series)} | {list(series)[-1]: GREY}
-    bars = list(zip(*series.values(), strict=True))
-    frame, x_of, y_of = _frame(x_label, y_label, x_max, 0, max(map(sum, bars)))
-    width = (x_of(x_max) - LEFT) / len(bars)
-    marks = []
-    for index, bar in enumerate(bars):
-        base = 0.0
-        for colour, value in zip(colours.values(), bar, strict=True):
-            top, height = y_of(base + value), y_of(base) - y_of(base + value)
-            box = f'x="{LEFT + index * width:.1f}" y="{top:.1f}" width="{width - 1:.1f}" height="{height:.1f}"'
-            marks += [f'<rect {box} fill="{colour}"/>'] if value else []
-            base += value
-    return _svg(y_label, frame, marks, colours)
+
+    series: Mapping[str, Sequence[float]]
+    x_label: str
+    y_label: str
+    x_max: float
+
+    def rows(self) -> Iterator[Sequence[object]]:
+        yield "series", self.x_label, self.y_label
+        for name, values in self.series.items():
+            for index, value in enumerate(values):
+                yield name, round((index + 0.5) * self.x_max / len(values), 6), round(value, 6)
+
+    def svg(self, width: int = WIDE) -> str:
+        colours = {name: _colour(index) for index, name in enumerate(self.series)} | {list(self.series)[-1]: GREY}
+        bars = list(zip(*self.series.values(), strict=True))
+        parts, x_of, y_of = _frame(self, width, 0, max(map(sum, bars)))
+        pitch = (x_of(self.x_max) - LEFT) / len(bars)
+        for index, bar in enumerate(bars):
+            base = 0.0
+            for colour, value in zip(colours.values(), bar, strict=True):
+                top, height = y_of(base + value), y_of(base) - y_of(base + value)
+                box = f'x="{LEFT + index * pitch:.1f}" y="{top:.1f}" width="{pitch - 1:.1f}" height="{height:.1f}"'
+                parts += [f'<rect {box} fill="{colour}"/>'] if value else []
+                base += value
+        return _svg(self.y_label, width, parts, [(name, colour, None) for name, colour in colours.items()])
+
+
+Chart = Lines | Stacks
 
 
 def timelines(rows: Mapping[str, Sequence[tuple[str, float]]], x_label: str, grey: str) -> str:
@@ -49,64 +118,111 @@ def timelines(rows: Mapping[str, Sequence[tuple[str, float]]], x_label: str, gre
     names = dict.fromkeys(name for spans in rows.values() for name, _ in spans if name != grey)
     colours = {name: _colour(index) for index, name in enumerate(names)} | {grey: GREY}
     x_max = max(sum(length for _, length in spans) for spans in rows.values()) or 1.0
-    scale, pitch = (WIDTH - RIGHT - LEFT) / x_max, min(52.0, (HEIGHT - BOTTOM - TOP) / len(rows))
-    marks = _x_axis(x_label, x_max, lambda x: LEFT + scale * x)
+    scale, pitch = (WIDE - RIGHT - LEFT) / x_max, min(52.0, (HEIGHT - BOTTOM - TOP) / len(rows))
+    parts = _x_axis(x_label, x_max, WIDE, lambda x: LEFT + scale * x)
     for row, (title, spans) in enumerate(rows.items()):
         top, start = TOP + row * pitch + 16, 0.0
-        marks.append(f'<text x="{LEFT}" y="{top - 4:.1f}">{escape(title)}</text>')
+        parts.append(f'<text x="{LEFT}" y="{top - 4:.1f}">{escape(title)}</text>')
         for name, length in spans:
             box = f'x="{LEFT + scale * start:.1f}" y="{top:.1f}" width="{scale * length:.1f}" height="{pitch - 24:.1f}"'
-            marks.append(f'<rect {box} fill="{colours[name]}"/>')
+            parts.append(f'<rect {box} fill="{colours[name]}"/>')
             start += length
-    return _svg(x_label, [], marks, dict(list(colours.items())[-12:]))
+    return _svg(x_label, WIDE, parts, [(name, colour, None) for name, colour in colours.items()])
 
 
 def _colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def _stroke(colour: str, dashes: str) -> str:
+    return f'stroke="{colour}" stroke-width="2" stroke-linejoin="round" stroke-dasharray="{dashes}"'
+
+
+def _ticks(low: float, high: float, about: int = 5) -> list[float]:
     """Round numbers that enclose the range."""
-    rough = (high - low or abs(high) or 1) / 5
+    rough = (high - low or abs(high) or 1) / about
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * times for times in (1, 2, 5, 10) if power * times >= rough * 0.999)
     first = math.floor(low / step + 1e-9)
     return [step * index for index in range(first, max(first + 1, math.ceil(high / step - 1e-9)) + 1)]
 
 
-def _frame(x_label: str, y_label: str, x_max: float, y_min: float, y_max: float) -> tuple[list[str], Scale, Scale]:
-    y_ticks, right, floor = _ticks(y_min, y_max), WIDTH - RIGHT, HEIGHT - BOTTOM
+def _number(value: float) -> str:
+    return next(
+        (
+            f"{value / unit:g}{mark}"
+            for unit, mark in ((1e9, "G"), (1e6, "M"), (1e3, "k"))
+            if abs(value) >= max(unit, 1e4)
+        ),
+        f"{value:g}",
+    )
+
+
+def _frame(
+    chart: Chart, width: int, y_min: float, y_max: float, categories: Sequence[str] = ()
+) -> tuple[list[str], Scale, Scale]:
+    y_ticks, right, floor = _ticks(y_min, y_max), width - RIGHT, HEIGHT - BOTTOM
 
     def x_of(x: float) -> float:
-        return LEFT + (right - LEFT) * x / x_max
+        return LEFT + (right - LEFT) * x / chart.x_max
 
     def y_of(y: float) -> float:
         return floor - (floor - TOP) * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
 
+    middle = (TOP + floor) / 2
     parts = [
-        *_x_axis(x_label, x_max, x_of),
-        f'<text transform="translate(12 {floor / 2}) rotate(-90)" text-anchor="middle">{escape(y_label)}</text>',
+        *_x_axis(chart.x_label, chart.x_max, width, x_of, categories),
+        f'<text transform="translate(13 {middle}) rotate(-90)" text-anchor="middle">{escape(chart.y_label)}</text>',
     ]
     for y in y_ticks:
         parts.append(f'<path d="M{LEFT} {y_of(y):.1f}H{right}" stroke="#dddddd"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y_of(y) + 4:.1f}" text-anchor="end">{y:g}</text>')
+        parts.append(f'<text class="y" x="{LEFT - 6}" y="{y_of(y) + 4:.1f}" text-anchor="end">{_number(y)}</text>')
     return parts, x_of, y_of
 
 
-def _x_axis(label: str, x_max: float, x_of: Scale) -> list[str]:
-    texts = [(x, HEIGHT - BOTTOM + 16, f"{x:g}") for x in _ticks(0, x_max) if x <= x_max * 1.001]
-    texts.append((x_max / 2, HEIGHT - 4, escape(label)))
-    return [f'<text x="{x_of(x):.1f}" y="{y}" text-anchor="middle">{text}</text>' for x, y, text in texts]
+def _have_room(categories: Sequence[str], width: int) -> bool:
+    return all((cell_len(name) + 1) * CELL * len(categories) <= width - LEFT - RIGHT for name in categories)
 
 
-def _svg(title: str, frame: list[str], marks: list[str], legend: Mapping[str, str]) -> str:
-    keys = [
-        f'<rect x="{WIDTH - RIGHT + 14}" y="{TOP + 18 * row}" width="10" height="10" fill="{colour}"/>'
-        f'<text x="{WIDTH - RIGHT + 30}" y="{TOP + 18 * row + 9}">{escape(name)}</text>'
-        for row, (name, colour) in enumerate(legend.items())
+def _x_axis(label: str, x_max: float, width: int, x_of: Scale, categories: Sequence[str] = ()) -> list[str]:
+    ticks = [(x, _number(x)) for x in _ticks(0, x_max, 5 if width > NARROW else 4) if x <= x_max * 1.001]
+    if categories:
+        has_room = _have_room(categories, width)
+        ticks = [(place + 0.5, name if has_room else str(place + 1)) for place, name in enumerate(categories)]
+        ticks = ticks[:: math.ceil(len(ticks) * 3 * CELL / (width - LEFT - RIGHT))]
+    return [
+        *(
+            f'<text class="x" x="{x_of(x):.1f}" y="{HEIGHT - BOTTOM + 17}" text-anchor="middle">{escape(text)}</text>'
+            for x, text in ticks
+        ),
+        f'<text x="{x_of(x_max / 2):.1f}" y="{HEIGHT - 6}" text-anchor="middle">{escape(label)}</text>',
     ]
+
+
+def _legend(entries: Sequence[_Entry], width: int) -> tuple[list[str], float]:
+    """Under the chart, in rows. A long name runs on to further lines, and is never cut. Also gives where it ends."""
+    parts, x, y = [], 8.0, HEIGHT + 14.0
+    for text, colour, dashes in entries:
+        lines = chop_cells(text, int((width - 16 - KEY) / CELL)) or [""]
+        length = KEY + CELL * max(map(cell_len, lines))
+        if x > 8 and x + length > width - 8:
+            x, y = 8, y + LINE
+        if dashes:
+            parts.append(f'<path d="M{x:.1f} {y - 4}h{KEY - 6}" {_stroke(colour, dashes)}/>')
+        else:
+            parts.append(f'<rect x="{x + KEY - 18:.1f}" y="{y - 10}" width="12" height="12" fill="{colour}"/>')
+        spans = (
+            f'<tspan x="{x + KEY:.1f}" y="{y + LINE * row}">{escape(line)}</tspan>' for row, line in enumerate(lines)
+        )
+        parts.append(f'<text class="key" font-family="monospace">{"".join(spans)}</text>')
+        x, y = x + length + 18, y + LINE * (len(lines) - 1)
+    return parts, y + 8
+
+
+def _svg(title: str, width: int, parts: list[str], entries: Sequence[_Entry]) -> str:
+    legend, height = _legend(entries, width)
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" '
-        f'aria-label="{escape(title)}" font-family="sans-serif" font-size="12" fill="#333333">'
-        f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>{"".join([*frame, *marks, *keys])}</svg>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height:g}" role="img" '
+        f'aria-label="{escape(title)}" font-family="sans-serif" font-size="13" fill="#333333">'
+        f'<rect width="{width}" height="{height:g}" fill="white"/>{"".join([*parts, *legend])}</svg>'
     )

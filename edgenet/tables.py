@@ -1,9 +1,11 @@
-"""The rows of a small table, whichever separator it was saved with."""
+"""The rows of a small table: read with whichever separator it was saved with, and written as CSV."""
 
 import csv
 import io
 import itertools
+import re
 from collections import Counter
+from collections.abc import Iterable
 
 # Of two that fit equally well the earlier wins, because names and decimal numbers hold commas.
 SEPARATORS = "\t;|,"
@@ -22,3 +24,15 @@ def read_rows(text: str, separators: str = SEPARATORS) -> list[list[str]]:
         return max(Counter(len(row) for row in rows(separator, SAMPLE_ROWS) if len(row) > 1).values(), default=0)
 
     return rows(max(separators, key=fit))
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would take such text for a formula."""
+    is_formula = isinstance(value, str) and value[:1] in "=+-@" and not re.fullmatch(r"[+-][\d.]+", value)
+    return f"'{value}" if is_formula else value

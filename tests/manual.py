@@ -34,6 +34,9 @@ from edgenet.cli import main
 if "profile" in sys.argv:
     from edgenet.plan.profiling import profiler as profiling
     profiling.LAYERS = 25
+if "plan" in sys.argv:
+    from edgenet.plan import queues
+    queues.INPUTS = 10
 if "explore" in sys.argv:
     from edgenet.plan.graphs import runs, weights
     runs.LEAST_RUNS = runs.MOST_RUNS = 1

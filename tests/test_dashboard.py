@@ -3,7 +3,6 @@ import contextlib
 import itertools
 import json
 import re
-import shutil
 import signal
 import threading
 import urllib.error
@@ -11,7 +10,7 @@ import urllib.request
 
 import pytest
 from cameras import Camera
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from programs import PATIENCE_S, Fleet, LastingBroker, Listener, until
 from shapes import finder_bundle, frame
 
@@ -22,20 +21,6 @@ MESH = '[emulate]\nmodel_ms = 60\n[nodes.cam1]\nrole = "source"\n[nodes.nano2]\n
 MARKUP = "<img src=x onerror=\"document.title='owned'\">[red]\x1b[2J"
 
 expect.set_options(timeout=1000 * PATIENCE_S)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context(viewport={"width": 1280, "height": 1000}, permissions=["clipboard-read"]) as context:
-        yield context.new_page()
 
 
 def dashboard(fleet, *words):

@@ -19,6 +19,7 @@ from edgenet.bundle.manifest import OperatingPoint
 from edgenet.bundle.pictures import open_picture
 from edgenet.core.scheduling.agreement import Agreement
 from edgenet.core.scheduling.thresholds import ThresholdTable
+from edgenet.core.scheduling.users import UsersScheduler
 from edgenet.engine.timings import Timings
 from edgenet.lab.feeds.schedule import schedule_at
 from edgenet.lab.feeds.traces import arrival_times, shaped
@@ -41,7 +42,7 @@ def simulate(monkeypatch):
     """Four stages of 10 ms, whatever this machine measures. A token has 20 KB raw, and 5 KB in uint8."""
     forms = {"raw": CodecCost(10_000, 0, 0), "resized": CodecCost(2400, 0.1, 0.1)}
     forms["resized_jpeg"] = CodecCost(1000, 0.2, 0.2)
-    monkeypatch.setattr(Recording, "timings", lambda _: Timings([10.0] * 4, [forms, *[run.token] * 3]))
+    monkeypatch.setattr(Recording, "timings", property(lambda _: Timings([10.0] * 4, [forms, *[run.token] * 3])))
     records = Recording.records
     monkeypatch.setattr(
         Recording, "records", lambda *given: {name: replace(one, decode_ms=0) for name, one in records(*given).items()}
@@ -283,7 +284,7 @@ def test_a_users_scheduler_sees_one_exact_way_to_each_peer(simulate, tmp_path, m
             seen.add(tuple((one.node, one.codec) for one in choices)) if step.stage == 0 else None
             return choices[-1]
 
-    monkeypatch.setattr("edgenet.lab.simulator.recorded.own_scheduler", lambda _: Watcher())
+    monkeypatch.setattr("edgenet.lab.simulator.recorded.own_scheduler", lambda *_: UsersScheduler("watcher", Watcher()))
     open_picture(next(iter(demo_pictures(1).values()))).resize((640, 480)).save(tmp_path / "large.bmp")
     simulate("server", 5, 20, inputs=str(tmp_path), emulate__link_mbit=1, **SHARED)
     assert seen == {(("cam1", None), ("server1", "raw"))}

@@ -132,8 +132,15 @@ def test_security(reader, clients):
 
 
 def test_experiments(reader):
-    tables = reader.follow("experiments")
-    assert [table.count("simulated") for table in tables] == [3, 3, 5, 6, 6]
+    reader.save("world.toml", blocks("experiments", "toml")[0])
+    said = reader.follow("experiments")
+    assert [text.count("simulated") for text in said] == [3, 3, 1, 1, 4]
+    assert "J for each answer" in said[2]
+    assert "line for line" in said[3]
+
+
+def test_thesis(reader):
+    assert [text.count("simulated") for text in reader.follow("thesis")] == [4, 5]
 
 
 def test_models(reader, tmp_path):
@@ -157,7 +164,8 @@ def test_planning(reader, tmp_path):
     reader.save("yard.toml", '[nodes.cam1]\nrole = "source"')
     reader.type("edgenet", "model", "split", "colours.onnx", "--bridges", "--out", "net")
     said = reader.follow("planning")
-    assert "predicted" in said[4]
+    assert "At 6 inputs a second in the simulator" in said[3]
+    assert "predicted" in said[5]
     assert "this machine stands for pi, and the server is server" in said[-1]
 
 

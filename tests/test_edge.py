@@ -1,13 +1,15 @@
 import random
+import statistics
 from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgenet.edge.emulated import EmulatedLink
+from edgenet.edge.emulated import EmulatedLink, Emulation
 from edgenet.edge.reader import EdgeReaders
 from edgenet.edge.writer import EdgeWriter
+from edgenet.topology.schema import Emulate
 from edgenet.wire.messages import Chunk, pack
 
 MB = 1 << 20
@@ -81,13 +83,31 @@ def test_faults_lose_whole_messages_but_never_order_credit_or_the_buffers_bound(
         assert edge.carry(edge.writer.write(b"healed")) == [b"healed"]
 
 
+def link_of(**keys):
+    return EmulatedLink(Emulation(Emulate(**keys), random.Random(0)))
+
+
+def test_jitter_spreads_the_delay_and_keeps_the_order():
+    link = link_of(link_delay_ms=5, link_jitter_ms=20)
+    delays = [link.arrival_ms(1, True, at) - at for at in range(0, 100_000, 100)]
+    assert (min(delays), sum(delays) / 1000, max(delays)) == pytest.approx((5, 15, 25), abs=0.5)
+    crowded = [link.arrival_ms(1, True, at) for at in range(200_000, 201_000)]
+    assert crowded == sorted(crowded)
+
+
+def test_stage_jitter_keeps_the_mean_time():
+    board = Emulation(Emulate(slowdown=2, stage_jitter=0.3), random.Random(0))
+    times = [board.stretch() for _ in range(20_000)]
+    assert (statistics.mean(times), statistics.stdev(times)) == pytest.approx((2, 0.6), abs=0.02)
+
+
 def test_an_emulated_link_shares_its_rate_and_adds_its_delay():
-    link = EmulatedLink(mbit=8, delay_ms=2, loss=0, chance=random.Random(0))
+    link = link_of(link_mbit=8, link_delay_ms=2)
     assert [link.arrival_ms(10_000, True, 0) for _ in range(2)] == pytest.approx([12, 22])
     assert link.arrival_ms(1000, False, 0) == pytest.approx(3), "gossip does not wait behind tensors"
     assert link.arrival_ms(10_000, True, 0) == pytest.approx(33)
 
 
 def test_an_emulated_link_loses_its_share():
-    link = EmulatedLink(mbit=0, delay_ms=0, loss=0.25, chance=random.Random(0))
+    link = link_of(loss=0.25)
     assert sum(link.arrival_ms(1, True, 0) is None for _ in range(4000)) == pytest.approx(1000, abs=90)

@@ -13,6 +13,7 @@ from edgenet.engine.stages import Engine
 from edgenet.engine.tensorrt import EngineCache
 from edgenet.engine.timings import Timings
 from edgenet.errors import EdgenetError
+from edgenet.topology.schema import Emulate
 
 without_gpu = pytest.mark.skipif(Processor().wanted != ["cpu"], reason="this ONNX Runtime has a GPU provider")
 
@@ -48,7 +49,7 @@ def test_tensors_that_do_not_fit_fail_the_stage(engine):
 
 def test_one_slowdown_makes_all_stages_together_take_model_ms(engine):
     real = Timings.of(engine, ["uint8"])
-    slow, factor = real.slowed(102), 102 / sum(engine.stage_ms)
+    slow, factor = real.emulated(Emulate(model_ms=102)), 102 / sum(engine.stage_ms)
     assert sum(slow.stage_ms) == pytest.approx(102)
     assert np.divide(slow.stage_ms, engine.stage_ms) == pytest.approx(factor)
     assert slow.codecs[1]["uint8"].pack_ms == pytest.approx(factor * real.codecs[1]["uint8"].pack_ms)

@@ -14,9 +14,14 @@ from programs import results_in
 from tiny_models import save_colour_model
 
 from edgenet.build.backbones.survey import survey
+from edgenet.build.split import PictureOptions, PlainModel
 from edgenet.engine.operators import operator_ms
+from edgenet.engine.runtimes import Processor
+from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError, InputError
+from edgenet.plan import queues
 from edgenet.plan.costs import Costs
+from edgenet.plan.plans import Planning, Wishes
 from edgenet.plan.profile import Calibration, read_profile, write_profile
 from edgenet.plan.profiling import profiler as profiling
 from edgenet.plan.profiling.calibration_layers import made_up_layers, specimen_of
@@ -77,6 +82,60 @@ def test_running_agents_are_measured_and_the_explorer_runs_every_bridge(programs
     )
     assert plan["placement"].count("pi") == plan["points"][0]["cut"]
     assert "measured" in (programs.folder / "plan" / "cuts.svg").read_text()
+
+
+def by_hand(folder, model, ms, size, **more):
+    """Two boards behind a broker."""
+    blocks = [{"name": f"b{at}", "output_bytes": size, "ms": {"pi": pi, "box": box}} for at, (pi, box) in enumerate(ms)]
+    links = [{"a": node, "b": "_broker", "mbit": 100} for node in ("pi", "box")]
+    profile = {
+        "format": 1,
+        "source": "pi",
+        "input_bytes": size,
+        "blocks": blocks,
+        "links": links,
+        "share_inputs": False,
+    }
+    (folder / "fleet.toml").write_text(
+        f'model = "{model}"\npolicy.threshold = 1\n[nodes]\npi.role = "source"\nbox = {{}}'
+    )
+    made_from = {"model": model, "topology": "fleet.toml"}
+    (path := folder / "profile.json").write_text(json.dumps(profile | {"made_from": made_from} | more))
+    return path
+
+
+def test_a_plan_for_a_rate_spreads_what_would_queue(tmp_path, monkeypatch):
+    monkeypatch.setattr(queues, "INPUTS", 150)
+    path = by_hand(tmp_path, "demo", [(30, 40)] * 4, 10_000)
+    assert Planning(path, Wishes()).plan.placement == ["pi"] * 4
+    planning = Planning(path, Wishes(rate=8))
+    best, *others = planning.plan.trials
+    assert planning.plan.placement == best.placement != ["pi"] * 4
+    assert best.missed <= 0.01
+    assert next(one for one in others if one.placement == ["pi"] * 4).loss > 0.03
+    assert not planning.plan.optimal
+    planning.write(tmp_path / "plan")
+    assert load_topology(tmp_path / "plan" / "topology.toml")[0].deadline_ms == best.deadline_ms
+    with pytest.raises(InputError, match="names no bundle"):
+        Planning(TIERS.with_name("by-hand.json"), Wishes(rate=8))
+
+
+def test_blocks_that_share_a_node_become_one_stage(tmp_path):
+    splitter = PlainModel(save_colour_model(tmp_path / "net.onnx"), PictureOptions(), [], None)
+    whole = splitter.write(splitter.bridges(), tmp_path / "net")
+    path = by_hand(tmp_path, "net", [(1, 50)] * 4 + [(50, 1)] * 5, 100)
+    planning = Planning(path, Wishes())
+    planning.write(tmp_path / "plan")
+    topology, merged = load_topology(tmp_path / "plan" / "topology.toml")
+    assert (len(planning.plan.placement), topology.policy.placement) == (9, ["pi", "box"])
+    answers = []
+    for engine in (Engine(one, Processor(["cpu"])) for one in (whole, merged)):
+        tensors = engine.examples[0]
+        for stage in range(len(engine.manifest.stages)):
+            tensors, _ = engine.run(stage, tensors)
+        answers.append(tensors)
+    assert answers[0].keys() == answers[1].keys()
+    assert all(np.allclose(answers[0][name], answers[1][name], atol=1e-5) for name in answers[0])
 
 
 def test_the_explorer_spaces_inputs_anew_if_they_waited_for_each_other(monkeypatch):

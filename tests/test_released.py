@@ -74,7 +74,8 @@ def test_every_released_name_stays_and_every_name_is_written_down():
 def test_a_topology_with_every_key():
     topology, _ = load_topology(FIRST / "topology.toml")
     assert holds(topology.file, tomlfile.read_table(FIRST / "topology.toml"))
-    assert (topology.receivers("cam1"), topology.emulation("nano2").link) == (["nano2"], (50, 2, 0.01))
+    link = topology.emulation("nano2")
+    assert (topology.receivers("cam1"), link.link_mbit, link.link_delay_ms, link.loss) == (["nano2"], 50, 2, 0.01)
     # Nodes of two releases compare it.
     assert topology.digest == "9c2b27f7"
 

@@ -1,7 +1,9 @@
 """Algorithms 1 to 7 of the thesis, with the values of its table III."""
 
+import importlib
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from paper_fleet import HARD, PaperFleet, topology_of
@@ -128,3 +130,14 @@ def test_the_interval_finds_the_fleets_capacity(name, devices, start):
     fleet.flood(HARD)
     fleet.run_for(90_000)
     assert len(fleet.accepted_ms) / 90 == pytest.approx(capacity_per_s, rel=0.15)
+
+
+@pytest.mark.parametrize("letter", "abcd")
+def test_the_topologies_have_the_times_that_its_one_device_rows_give(letter, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    tables, keys = importlib.import_module("thesis_tables"), topology_of(f"thesis-{letter}").emulation("cam1")
+    assert (
+        keys.stage_ms,
+        keys.pack_ms["bottleneck_small"],
+        keys.unpack_ms["bottleneck_small"],
+    ) == tables.resnet_times()

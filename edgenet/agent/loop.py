@@ -18,6 +18,7 @@ from edgenet.clock import Alarms, now_ms
 from edgenet.core import events as ev
 from edgenet.core.identity import Identity
 from edgenet.core.state_machine import Core
+from edgenet.edge.emulated import Emulation
 from edgenet.engine.process import ProcessGroup
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
@@ -40,6 +41,7 @@ class EventLoop:
         first: ev.ModelAdded,
         network: Network,
         processes: ProcessGroup,
+        emulation: Emulation,
         counts: Counter[str],
         chance: random.Random,
         gossip_fields: Callable[[], dict[str, object]],
@@ -51,7 +53,7 @@ class EventLoop:
         self.counts = counts
         self._core = Core(me, first, chance, now_ms())
         self.threads = Threads(me.node, partial(self.handle, ev.Stopping()))
-        self.workers = WorkerPool(me, self.threads, processes, self.handle)
+        self.workers = WorkerPool(me, self.threads, processes, emulation, self.handle)
         self.delivery = Delivery(network, first.topology.file.outputs.in_order)
         self._timer = Alarms()
         self.is_draining, self.stopping = False, threading.Event()

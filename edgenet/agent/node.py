@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import random
 import secrets
 import threading
 from collections import Counter
@@ -31,7 +30,8 @@ from edgenet.bundle.inputs import TooLarge
 from edgenet.bundle.manifest import Bundle
 from edgenet.clock import now_ms
 from edgenet.core.events import ModelAdded
-from edgenet.core.identity import Identity
+from edgenet.core.identity import Identity, chance_of
+from edgenet.edge.emulated import Emulation
 from edgenet.engine.process import ProcessGroup
 from edgenet.engine.runtimes import clash, default_threads
 from edgenet.errors import EdgenetError
@@ -68,7 +68,8 @@ class Node:
         counts, processes, self._store = Counter[str](), ProcessGroup(), Store(topology.name, name)
         with contextlib.ExitStack() as on_failure:
             # These can be refused at once, and loading may take minutes.
-            self._planned, scheduler = plan_streams(topology, name), own_scheduler(topology)
+            chance, for_emulation, for_user = (chance_of(seed, name, use) for use in range(3))
+            self._planned, scheduler = plan_streams(topology, name), own_scheduler(topology, for_user)
             if results_log := open_results_log(topology, name, counts):
                 on_failure.callback(results_log.close)
             on_failure.callback(processes.close)
@@ -76,11 +77,11 @@ class Node:
             self.warnings = [f"{name}: {text}" for text in model.warnings]
             for text in self.warnings:
                 log.warning("%s", text)
-            chance, for_link = (random.Random(None if seed is None else f"{seed}/{name}/{use}") for use in range(2))
-            network = network_of(topology, name, self._from_network, credentials, for_link)
+            self.emulation = emulation = Emulation(topology.emulation(name), for_emulation)
+            network = network_of(topology, name, self._from_network, credentials, emulation)
             me = Identity(name, secrets.token_hex(4), *workers_and_decoders(topology, name, cores))
             first = ModelAdded(model.loaded, topology, scheduler)
-            self.loop = loop = EventLoop(me, first, network, processes, counts, chance, self._gossip_fields)
+            self.loop = loop = EventLoop(me, first, network, processes, emulation, counts, chance, self._gossip_fields)
             self._deployment = deployment = Deployment(loop, model, cores)
             if lineup.named:
                 deployment.prepare(lineup, is_online=False)

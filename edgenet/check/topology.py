@@ -35,7 +35,7 @@ def explain_topology(topology: Topology, bundle: Bundle, rate: float) -> Explana
         stages = sorted(topology.stages(name))
         hops = (hop for able in holders for hop in topology.next_hops(name, able.__contains__))
         receivers = [] if local else list(dict.fromkeys(hops))
-        emulated = ", ".join(f"{key} {value:g}" for key, value in msgspec.to_builtins(topology.emulation(name)).items())
+        emulated = ", ".join(_emulated(*pair) for pair in msgspec.to_builtins(topology.emulation(name)).items())
         passes = f"passes work to {names(receivers, SHOWN)}" if receivers else "passes nothing on"
         facts[f"Node {name}"] = f"{node.role}; stages {names(stages, SHOWN)}; {passes}" + (
             emulated and f"; emulates {emulated}"
@@ -64,3 +64,11 @@ def explain_topology(topology: Topology, bundle: Bundle, rate: float) -> Explana
 def _in_words(point: WeakPoint) -> str:
     harm = f"{names(point.cuts_short)} cannot reach the last exit" if point.cuts_short else "each node works alone"
     return f"without the {point.kind} {point.name}, {harm}"
+
+
+def _emulated(key: str, value: Any) -> str:
+    if key == "changes":
+        return f"changes at {names([change['at_s'] for change in value])} s"
+    if isinstance(value, dict):
+        return f"{key} " + " and ".join(f"{ms:g} for {codec}" for codec, ms in value.items())
+    return f"{key} " + " + ".join(f"{one:g}" for one in (value if isinstance(value, list) else [value]))

@@ -33,18 +33,22 @@ def plan(
         str | None, Option(metavar="NAME", help="The far end, but for exact. Default: the quickest.")
     ] = None,
     count: Annotated[int, Option(min=1, max=10**6, metavar="N", help="Inputs for each cut that explorer runs.")] = 10,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="S", help="Fixes oega's choices.")] = 0,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="S", help="Fixes oega's choices, and arrivals.")] = 0,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Write a bundle, a topology, a plot and the reason.")
     ] = None,
     credentials: o.Credentials = None,
     broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
+    rate: Annotated[
+        float | None,
+        Option(metavar="R", help="Poisson arrivals a second: choose by trying placements in the simulator."),
+    ] = None,
 ) -> None:
     """Choose the node for each stage of a model. A profile calls them blocks."""
     from edgenet.plan.plans import TOPOLOGY, Planning, Wishes
 
-    wishes = Wishes(method.value, objective.value, server, memory or [], share_inputs, seed, count, broker.value)
+    wishes = Wishes(method.value, objective.value, server, memory or [], share_inputs, seed, count, broker.value, rate)
     planning = Planning(profile, wishes)
     for text in planning.plan.warnings:
         logging.getLogger("edgenet").warning("%s", text)

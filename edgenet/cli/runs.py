@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.cli.output import complain, plain, print_json
 from edgenet.cli.watch import live_view, watch
 from edgenet.errors import EdgenetError
 from edgenet.lab.feeds.schedule import schedule_at
-from edgenet.lab.reports.recorder import Recorder
-from edgenet.lab.sweep import as_csv, cases_of, forget_earlier_runs, rows_of
+from edgenet.lab.reports.recorder import REPORT, Recorder
+from edgenet.lab.reports.summary import Summary
+from edgenet.lab.sweep import TABLE, Load, as_csv, cases_of, folder_of, forget_earlier_runs, rows_of
+from edgenet.lab.sweep_report import render_sweep
 from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
 
@@ -27,33 +30,39 @@ def play_all(
     out: Path | None,
     as_json: bool,
     node: str | None = None,
-) -> None:
+    load: Load = load_topology,
+) -> Summary | None:
+    """Returns the summary, if there was only one run."""
     if not sweeps and repeat == 1:
-        fleet, bundle = load_topology(topology, settings)
+        fleet, bundle = load(topology, settings)
         recorder = Recorder(fleet, bundle, schedule_at(node, fleet, bundle, feed), out)
-        watch(recorder, lambda: play(bundle, recorder, settings), out, as_json)
-        return
+        if out and (out / TABLE).exists():
+            complain(f"{out} also holds an earlier sweep's {TABLE} and runs. They stay, and are not of this run.")
+        return watch(recorder, lambda: play(bundle, recorder, settings), out, as_json)
     cases = cases_of(sweeps, repeat)
     for case in cases:  # A mistake in the last case must not show only after the first have run.
-        schedule_at(node, *case.load(topology, settings), case.feed(feed, 0))
+        schedule_at(node, *case.load(load, topology, settings), case.feed(feed, 0))
     try:
         for number, case in enumerate(cases, start=1):
-            fleet, bundle = case.load(topology, settings)
+            fleet, bundle = case.load(load, topology, settings)
             for turn in range(repeat):
-                complain(
-                    f"Case {number} of {len(cases)}, run {turn + 1}: " + " ".join(map("=".join, case.values.items()))
-                )
+                complain(f"Case {number} of {len(cases)}, run {turn + 1}: {case.title}")
                 schedule = schedule_at(node, fleet, bundle, case.feed(feed, turn))
-                folder = out and out / f"case{number}-run{turn + 1}"
-                recorder = Recorder(fleet, bundle, schedule, folder)
+                folder = out and out / folder_of(number, turn + 1)
+                title = printable(f"case {number}, run {turn + 1}" + f": {case.title}" * bool(case.title))
+                recorder = Recorder(fleet, bundle, schedule, folder, title)
                 with live_view(recorder):
                     play(bundle, recorder, [*settings, *case.settings])
                 case.summaries.append(recorder.finish())
                 if out and folder:
                     if number == 1 and not turn:
                         forget_earlier_runs(out, folder)
-                    (out / "sweep.csv").write_text(as_csv(cases), encoding="utf-8")
+                    (out / TABLE).write_text(as_csv(cases), encoding="utf-8")
     except KeyboardInterrupt:
         raise EdgenetError("Stopped. The table has the runs that ended.") from None
     finally:
         print_json(list(rows_of(cases))) if as_json else print(plain(as_csv(cases)), end="")
+        if out and cases[0].summaries:
+            (out / REPORT).write_text(render_sweep(cases, repeat), encoding="utf-8")
+            complain(f"Report: {out / REPORT}")
+    return None

@@ -2,7 +2,7 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Context, Option
 
 from edgenet.cli import options as o
 from edgenet.cli.output import print_facts, print_json
@@ -10,7 +10,11 @@ from edgenet.errors import InputError
 
 
 def simulate(
-    topology: o.TopologyName,
+    context: Context,
+    topology: Annotated[
+        str,
+        Argument(metavar="TOPOLOGY", help="A topology file, a built-in name, or the summary.json of a run to repeat."),
+    ],
     inputs: o.Inputs = None,
     rate: o.Rate = None,
     arrivals: o.Arrivals = o.ArrivalKind.POISSON,
@@ -34,12 +38,37 @@ def simulate(
             raise InputError("--streams takes no feed and no sweep. Only --count, --seed and --out apply.")
         _play_streams(topology, settings or [], count, seed, out, as_json)
         return
+    from msgspec import structs
+
     from edgenet.cli.runs import play_all
+    from edgenet.lab.simulator.earlier_run import EarlierRun
     from edgenet.lab.simulator.simulation import Simulation
 
     feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
-    options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)
-    play_all(lambda bundle, recorder, _: Simulation(bundle, recorder).run(), *options)
+    how = (sweep or [], repeat, out, as_json)
+    if not topology.lower().endswith(".json"):
+        play_all(lambda bundle, recorder, _: Simulation(bundle, recorder).run(), topology, settings or [], feed, *how)
+        return
+    earlier = EarlierRun.read(Path(topology))
+    typed = {key: value for key, value in structs.asdict(feed).items() if _is_typed(context, key)}
+    if rate or trace:
+        typed = {"rate": None, "trace": None} | ({"arrivals": "poisson"} if trace else {}) | typed
+    records = earlier.records()
+    summary = play_all(
+        lambda bundle, recorder, _: Simulation(bundle, recorder, earlier.provenance, records).run(),
+        topology,
+        settings or [],
+        structs.replace(earlier.feed, **typed),
+        *how,
+        load=earlier.load,
+    )
+    if summary:
+        earlier.compare(summary)
+
+
+def _is_typed(context: Context, option: str) -> bool:
+    source = context.get_parameter_source(option)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _play_streams(

@@ -18,7 +18,7 @@ from edgenet.lab.reports.summary import Summary, headline, percent
 MAX_ROWS = 16
 
 
-def watch(recorder: Recorder, job: Callable[[], None], out: Path | None, as_json: bool) -> None:
+def watch(recorder: Recorder, job: Callable[[], None], out: Path | None, as_json: bool) -> Summary:
     try:
         with live_view(recorder):
             job()
@@ -28,6 +28,7 @@ def watch(recorder: Recorder, job: Callable[[], None], out: Path | None, as_json
         summary = recorder.finish()
         if summary.inputs:
             print_json(summary) if as_json else _print_summary(summary, out)
+    return summary
 
 
 def _print_summary(summary: Summary, out: Path | None) -> None:

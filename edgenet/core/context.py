@@ -20,6 +20,7 @@ class Context:
         self.instructions: list[Instruction] = []
         self.emit = self.instructions.append
         self.counts: Counter[str] = Counter()
+        self.sent_bytes = self.heard_bytes = 0
         self.inputs, self.outputs = JobQueue(), JobQueue()
         self.workers = Workers(me, self.emit)
         self.peers = PeerTable(topology, me.node, me.boot, chance, now_ms)

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from edgenet.bundle.arrays import held_bytes
 from edgenet.core.identity import LoadedModel
-from edgenet.core.scheduling.choices import Scheduler
+from edgenet.core.scheduling.users import UsersScheduler
 from edgenet.topology.fleet import Topology
 from edgenet.wire.envelopes import BrokerChanged, MessageArrived, Publish
 from edgenet.wire.messages import Verdict, Vitals
@@ -116,7 +116,7 @@ class ModelAdded(Struct, frozen=True):
     loaded: LoadedModel
     topology: Topology
     # The user's own.
-    scheduler: Scheduler | None = None
+    scheduler: UsersScheduler | None = None
 
 
 class PolicyChanged(Struct, frozen=True):
@@ -124,7 +124,7 @@ class PolicyChanged(Struct, frozen=True):
 
     loaded: LoadedModel
     topology: Topology
-    scheduler: Scheduler | None = None
+    scheduler: UsersScheduler | None = None
 
 
 class ModelSwitched(Struct, frozen=True):

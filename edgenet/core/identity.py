@@ -1,5 +1,6 @@
 """What the core knows of its own node, and of each model that the node's workers have loaded."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -33,3 +34,8 @@ class LoadedModel:
     onnxruntime: str = ""
     # It runs in worker processes, which can be ended if they hang.
     is_isolated: bool = False
+
+
+def chance_of(seed: int | None, node: str, use: object) -> random.Random:
+    """A generator for each node and use, so that one more draw here changes nothing there."""
+    return random.Random(None if seed is None else f"{seed}/{node}/{use}")

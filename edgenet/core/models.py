@@ -47,7 +47,7 @@ class Model:
         if topology.schedules_by_time:
             self.dispatcher = DeadlineDispatcher(context, change.loaded, topology, scheduler)
         else:
-            self.dispatcher = QueueDispatcher(context, self.id, topology)
+            self.dispatcher = QueueDispatcher(context, self.id, topology, scheduler)
         self.adaptation, agreement = self.dispatcher.adaptation, self.dispatcher.agreement
         self.audits = Audits(agreement, topology.stage_count) if agreement else None
         deadline_ms = topology.deadline_ms

@@ -16,7 +16,7 @@ from edgenet.core.peers.outbox import Outbox
 from edgenet.core.requests.attempts import Attempts
 from edgenet.core.requests.intake import MAX_HELD_BYTES, Intake
 from edgenet.core.requests.table import Requests
-from edgenet.wire.envelopes import BrokerChanged, MessageArrived
+from edgenet.wire.envelopes import BrokerChanged, MessageArrived, Publish
 from edgenet.wire.messages import State
 from edgenet.wire.results import Reason
 
@@ -58,6 +58,9 @@ class Core:
             self._advance(now_ms)
         instructions = self._context.instructions.copy()
         self._context.instructions.clear()
+        for instruction in instructions:
+            if isinstance(instruction, Publish):
+                self._context.sent_bytes += len(instruction.payload)
         return instructions
 
     def state(self, now_ms: float) -> State:
@@ -106,6 +109,8 @@ class Core:
         return True
 
     def _on_message(self, message: MessageArrived, now_ms: float) -> None:
+        if message.address.node != self._context.me.node:
+            self._context.heard_bytes += len(message.payload)
         received = self.exchange.receive(message, now_ms)
         if isinstance(received, TokenRead):
             self._pipeline.on_token(received, message.broker, now_ms)
@@ -114,7 +119,7 @@ class Core:
 
     def _on_done(self, done: ev.Done, now_ms: float) -> bool:
         """True if failures have opened the model's circuit breaker."""
-        work = self._context.workers.finish(done.work)
+        work = self._context.workers.finish(done.work, now_ms)
         if not work.jobs:
             self._assignment.end_audit(done.outcomes[0])
             return False
@@ -124,7 +129,7 @@ class Core:
         return not was_open and breaker.is_open(now_ms)
 
     def _on_worker_lost(self, lost: ev.WorkerLost, now_ms: float) -> None:
-        work = self._context.workers.finish(lost.work, is_lost=True)
+        work = self._context.workers.finish(lost.work, now_ms, is_lost=True)
         self.counts["worker_lost"] += 1
         text = f"The process of worker {work.order.worker} {lost.detail}. Starting another."
         self._context.emit(ev.Tell(text, warning=True))

@@ -2,18 +2,23 @@
 
 import contextlib
 import logging
+import random
 import secrets
 import threading
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import structs
+
 from edgenet.clock import now_ms
 from edgenet.dataflow.network import NetworkGraph
+from edgenet.edge.emulated import Emulation
 from edgenet.edge.reader import EdgeReaders
 from edgenet.edge.writer import IDLE_PROBE_GAP_MS, PROBE_GAP_MS, EdgeWriter
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.fleet import SMALL_FLEET
+from edgenet.topology.schema import Emulate
 from edgenet.transport.client.network import Network
 from edgenet.wire import messages, values
 from edgenet.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
@@ -37,7 +42,8 @@ class _Ports:
         self._changed = threading.Condition()
         self._is_closed = False
         self.counts: Counter[str] = Counter()
-        self._network = Network(name, node, brokers, self._on_event, hears_all=is_small, link=settings.emulate.link)
+        emulation = Emulation(Emulate(**structs.asdict(settings.emulate)), random.Random())
+        self._network = Network(name, node, brokers, self._on_event, hears_all=is_small, emulation=emulation)
         if not is_small:
             self._network.follow(graph.devices if node in graph.servers else graph.servers)
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from edgenet.topology.schema import NAME_PATTERN, NAME_RULE, Emulate, Fraction, Precision, Provider
+from edgenet.topology.schema import NAME_PATTERN, NAME_RULE, Duration, Fraction, LinkKeys, Precision, Provider
 
 MAX_ACTORS = 10_000
 MAX_RATE = 1 << 24
@@ -58,6 +58,11 @@ class ActorMapping(Struct, frozen=True, kw_only=True):
     threads: Several | None = None
 
 
+class EmulatedLinks(LinkKeys, frozen=True, kw_only=True, omit_defaults=True):
+    # It has no effect on a graph, but files of release 0.1.0 may have it.
+    model_ms: Duration | None = None
+
+
 class NetworkKeys(Struct, frozen=True, kw_only=True):
     cut: str | None = None
     devices: Several | list[Name] = 1
@@ -65,7 +70,7 @@ class NetworkKeys(Struct, frozen=True, kw_only=True):
     send: Literal["replicate", "failover"] = "replicate"
     brokers: list[str] = []
     buffer_mb: Annotated[float, Meta(ge=1, le=4096)] = 64
-    emulate: Emulate = Emulate()
+    emulate: EmulatedLinks = EmulatedLinks()
 
 
 class BundleKeys(Struct, frozen=True, kw_only=True):

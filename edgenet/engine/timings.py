@@ -13,7 +13,7 @@ from edgenet.bundle.pictures import COPY_FORMATS
 from edgenet.engine.pictures import smooth_noise
 from edgenet.engine.runtimes import Processor, cache_folder
 from edgenet.engine.stages import WARM_UP_RUNS, Engine, least_ms
-from edgenet.topology.schema import CODECS
+from edgenet.topology.schema import CODECS, Emulate
 from edgenet.wire.tensors import CodecCost, WireTensor
 
 RECORDING_S = 1.0
@@ -43,6 +43,10 @@ class Timings(Struct, frozen=True):
             timed[0] |= {codec: cost(0, partial(engine.pack_input, picture, codec)) for codec in COPY_FORMATS}
         return cls(list(engine.stage_ms), timed)
 
+    def fits(self, stage_count: int) -> bool:
+        is_whole = len(self.stage_ms) == len(self.codecs) == stage_count and all("raw" in own for own in self.codecs)
+        return is_whole and all(0 < ms < 1e9 for ms in self.stage_ms)
+
     def only(self, codecs: Sequence[str]) -> "Timings":
         """As if measured for these alone."""
         kept = [
@@ -51,17 +55,25 @@ class Timings(Struct, frozen=True):
         ]
         return Timings(self.stage_ms, [self.codecs[0], *kept[1:]])
 
-    def slowed(self, model_ms: float) -> "Timings":
-        """One factor for stages and their tokens' codecs, applied to their times at warm-up. Inputs are not slowed.
+    def emulated(self, keys: Emulate) -> "Timings":
+        """On that board. A codec with no stated time is slowed as the stages are together. Inputs are not slowed.
 
-        Applying it to each live time would multiply every pause of this machine by the factor too.
+        These are fixed times: a factor on each live time would multiply every pause of this machine too.
         """
-        factor = model_ms / sum(self.stage_ms)
-        codecs = [
-            {name: CodecCost(one.size, factor * one.pack_ms, factor * one.unpack_ms) for name, one in own.items()}
-            for own in self.codecs[1:]
-        ]
-        return Timings([factor * ms for ms in self.stage_ms], [self.codecs[0], *codecs])
+        if not keys.whole_ms:
+            return self
+        factor = keys.whole_ms / sum(self.stage_ms)
+        shares = keys.stage_ms if len(keys.stage_ms) == len(self.stage_ms) else self.stage_ms
+        # `model_ms` beside `stage_ms` describes a quicker or slower board of the same kind.
+        scale = keys.whole_ms / sum(keys.stage_ms) if keys.stage_ms else 1.0
+
+        def cost(name: str, own: CodecCost) -> CodecCost:
+            pack_ms = scale * keys.pack_ms[name] if name in keys.pack_ms else factor * own.pack_ms
+            unpack_ms = scale * keys.unpack_ms[name] if name in keys.unpack_ms else factor * own.unpack_ms
+            return CodecCost(own.size, pack_ms, unpack_ms)
+
+        codecs = [{name: cost(name, one) for name, one in own.items()} for own in self.codecs[1:]]
+        return Timings([keys.whole_ms / sum(shares) * ms for ms in shares], [self.codecs[0], *codecs])
 
     def codec(self, stage: int, codec: str) -> CodecCost:
         """Where the stage lacks that bottleneck, the cost of what stands in for it."""

@@ -1,11 +1,9 @@
 """Several runs, each on a fleet of its own: every combination of the swept values, repeated with successive seeds."""
 
 import contextlib
-import csv
-import io
 import itertools
 import math
-import re
+import operator
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,15 +14,36 @@ from msgspec.structs import replace
 
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import InputError
+from edgenet.lab.reports.intervals import half_width
 from edgenet.lab.reports.recorder import FILES
 from edgenet.lab.reports.summary import STATUSES, Summary
+from edgenet.tables import csv_text
 from edgenet.topology.fleet import Topology
-from edgenet.topology.load import load_topology
 from edgenet.wire.experiments import Feed
 
 MAX_RUNS = 10_000
 TOPOLOGY = "topology"
-FIGURES = ("accuracy", "on_time_accuracy", "throughput_per_s", "interval_ms", "p50_ms", "p99_ms", *STATUSES)
+TABLE = "sweep.csv"
+FIGURES = (
+    "accuracy",
+    "on_time_accuracy",
+    "throughput_per_s",
+    "interval_ms",
+    "p50_ms",
+    "p99_ms",
+    *STATUSES,
+    "sent_bytes",
+    "busy_s",
+    "joules_per_answer",
+)
+_READERS: dict[str, Callable[[Summary], float | None]] = {
+    "p50_ms": lambda one: one.latency_ms.p50,
+    "p99_ms": lambda one: one.latency_ms.p99,
+    "sent_bytes": lambda one: sum(one.sent_bytes.values()) if one.sent_bytes else None,
+    "busy_s": lambda one: sum(one.busy_s.values()) if one.busy_s else None,
+}
+# Gives a topology and its bundle, from a name and settings.
+Load = Callable[[str, Sequence[str]], tuple[Topology, Bundle]]
 
 
 def _count(text: str) -> int:
@@ -58,8 +77,8 @@ class Case:
     def settings(self) -> list[str]:
         return [f"{key}={value}" for key, value in self.values.items() if key not in (*_FEED_KEYS, TOPOLOGY)]
 
-    def load(self, topology: str, settings: Sequence[str]) -> tuple[Topology, Bundle]:
-        return load_topology(self.values.get(TOPOLOGY, topology), [*settings, *self.settings])
+    def load(self, load: Load, topology: str, settings: Sequence[str]) -> tuple[Topology, Bundle]:
+        return load(self.values.get(TOPOLOGY, topology), [*settings, *self.settings])
 
     def feed(self, base: Feed, repeat: int) -> Feed:
         try:
@@ -68,31 +87,48 @@ class Case:
             raise InputError(f"--sweep: {error}.") from None
         return replace(base, seed=base.seed + repeat, **own)
 
+    @property
+    def title(self) -> str:
+        return " ".join(map("=".join, self.values.items()))
+
+    def each(self, figure: str) -> list[float]:
+        """Its value in each run that has one."""
+        read = _READERS.get(figure) or operator.attrgetter(figure)
+        return [value for value in map(read, self.summaries) if value is not None]
+
     def figures(self) -> dict[str, float | None]:
-        """The mean of each, and its sample deviation."""
+        """The columns of release 0.1.0 keep their places, so those that came later are at the end."""
         row: dict[str, float | None] = {}
-        for name in FIGURES:
-            each = [
-                getattr(one.latency_ms, name[:3]) if name[0] == "p" else getattr(one, name) for one in self.summaries
-            ]
-            known = [value for value in each if value is not None]
-            row[name] = round(statistics.fmean(known), 6) if known else None
-            row[f"{name}_sd"] = round(statistics.stdev(known), 6) if len(known) > 1 else None
-        return row
+        values = {name: self.each(name) for name in FIGURES}
+        for name, known in values.items():
+            row[name] = statistics.fmean(known) if known else None
+            row[f"{name}_sd"] = statistics.stdev(known) if len(known) > 1 else None
+        row |= {f"{name}_ci": half_width(known) for name, known in values.items()}
+        return {name: value and round(value, 6) for name, value in row.items()}
 
 
 def cases_of(sweeps: Sequence[str], repeat: int) -> list[Case]:
     axes: dict[str, list[str]] = {}
     for text in sweeps:
         key, _, given = (part.strip() for part in text.partition("="))
-        # A comma inside brackets belongs to a list.
-        values = [value.strip() for value in re.split(r",(?![^\[]*\])", given)]
+        values = [value.strip() for value in _split(given)]
         if not key or not all(values) or key in axes:
             raise InputError(f"--sweep {text}: expected KEY=A,B, as in rate=20,50, and each key once.")
         axes[key] = values
     if (runs := repeat * math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise InputError(f"That is {runs:,} runs, but the limit is {MAX_RUNS:,}.")
     return [Case(dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
+
+
+def _split(text: str) -> Iterator[str]:
+    """A comma inside brackets or braces belongs to a list or a table."""
+    start = depth = 0
+    for place, character in enumerate(text):
+        depth += (character in "[{") - (character in "]}")
+        if character == "," and depth <= 0:
+            yield text[start:place]
+            start = place + 1
+    yield text[start:]
 
 
 def rows_of(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
@@ -107,9 +143,13 @@ def rows_of(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
             }
 
 
+def folder_of(case: int, run: int) -> str:
+    return f"case{case}-run{run}"
+
+
 def forget_earlier_runs(out: Path, kept: Path) -> None:
     """Or they would pass for this sweep's. Any other file in their folders stays."""
-    for folder in set(out.glob("case[0-9]*-run[0-9]*")) - {kept}:
+    for folder in {out, *out.glob("case[0-9]*-run[0-9]*")} - {kept}:
         with contextlib.suppress(OSError):
             for name in FILES:
                 (folder / name).unlink(missing_ok=True)
@@ -117,13 +157,5 @@ def forget_earlier_runs(out: Path, kept: Path) -> None:
 
 
 def as_csv(cases: Sequence[Case]) -> str:
-    text, rows = io.StringIO(), list(rows_of(cases))
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([map(_cell, line) for line in [list(rows[0]), *(row.values() for row in rows)]] if rows else [])
-    return text.getvalue()
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would take such text for a formula."""
-    is_formula = isinstance(value, str) and value[:1] in "=+-@" and not re.fullmatch(r"[+-][\d.]+", value)
-    return f"'{value}" if is_formula else value
+    rows = list(rows_of(cases))
+    return csv_text([rows[0], *(row.values() for row in rows)] if rows else [])

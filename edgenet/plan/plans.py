@@ -1,6 +1,6 @@
 """`edgenet plan`: runs a method on a profile, and writes what is needed to run its placement."""
 
-import shutil
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +13,12 @@ from edgenet import tomlfile
 from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
 from edgenet.errors import InputError, suggest
 from edgenet.files import json_text
+from edgenet.lab.feeds.traces import arrival_times
 from edgenet.plan import wording
 from edgenet.plan.costs import Costs, Objective, Placement
+from edgenet.plan.merging import install
 from edgenet.plan.profile import Profile, read_profile
+from edgenet.plan.queues import MAX_CANDIDATES, TOLERANCE, Trial, ranked, rivals
 from edgenet.plan.runnable import Subject, hubs, obstacles
 from edgenet.plan.search.exact import exact
 from edgenet.plan.search.genetic import oega
@@ -39,6 +42,7 @@ class Wishes:
     seed: int = 0
     count: int = 10
     broker: str = "auto"
+    rate: float | None = None
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -57,6 +61,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     warnings: list[str]
     path: list[str] | None = None
     points: list[Point] | None = None
+    rate: float | None = None
+    trials: list[Trial] | None = None
 
 
 class Planning:
@@ -66,18 +72,31 @@ class Planning:
         self._path: list[str] | None = None
         self._points: list[Point] | None = None
         self._placement, doubt = self._search()
-        hindrances, warnings = list(obstacles(costs, self._placement)), list(costs.warnings)
+        proof, warnings = doubt or f"No placement has a better {wishes.objective}.", list(costs.warnings)
+        if trials := self._try_at_rate():
+            best, own = trials[0], [costs.names[node] for node in self._placement]
+            proof = (
+                f"At {wishes.rate:g} inputs a second in the simulator, {best}. It is the best of {len(trials)} tried."
+            )
+            if best.placement != own:
+                self._placement, doubt = [costs.routes.number[name] for name in best.placement], proof
+                proof += "".join(
+                    f" With the plan that ignores queues, {one}." for one in trials if one.placement == own
+                )
+            if best.missed > TOLERANCE:
+                warnings.append(f"No placement that was tried keeps up with {wishes.rate:g} inputs a second: {best}.")
+        hindrances = list(obstacles(costs, self._placement))
         self._runnable: tuple[Bundle, Topology] | None = None
         if costs.profile.made_from and costs.sink == costs.source:
             try:
                 subject, longest_ms = self._subject, wording.longest_ms(costs, self._placement)
-                topology = subject.topology_for(costs, self._placement, _SLACK[wishes.objective] * longest_ms)
+                deadline_ms = trials[0].deadline_ms if trials else _SLACK[wishes.objective] * longest_ms
+                topology = subject.topology_for(costs, self._placement, deadline_ms)
                 self._runnable = subject.bundle, topology
                 warnings += subject.cautions(longest_ms)
             except InputError as error:
                 hindrances.append(str(error))
         busiest, period_ms = wording.bottleneck(costs, self._placement)
-        proof = doubt or f"No placement has a better {wishes.objective}."
         marks = [f"This is a prediction only. {text}" for text in hindrances]
         self.plan = Plan(
             method=wishes.method,
@@ -92,7 +111,26 @@ class Planning:
             warnings=warnings,
             path=self._path,
             points=self._points,
+            rate=wishes.rate,
+            trials=trials,
         )
+
+    def _try_at_rate(self) -> list[Trial] | None:
+        costs, wishes = self._costs, self._wishes
+        if wishes.rate is None:
+            return None
+        arrival_times(wishes.rate, "poisson", 0)
+        if not costs.profile.made_from or costs.sink != costs.source:
+            raise InputError(
+                f"--rate simulates the agents, which cannot run this. {next(obstacles(costs, self._placement))}"
+            )
+        if wishes.method == "exact":
+            placements = rivals(costs, self._placement, wishes.rate)
+        else:  # Only what the method itself has found.
+            cuts = (costs.split(point.cut, self._server()) for point in self._points or ())
+            placements = [*itertools.islice(cuts, MAX_CANDIDATES)] or [self._placement]
+            placements = [one for one in placements if not any(obstacles(costs, one))]
+        return ranked(costs, self._subject, placements, wishes.rate, _SLACK[wishes.objective], wishes.seed)
 
     def _search(self) -> tuple[Placement, str]:
         """With a sentence if the placement is not proven to be the best."""
@@ -170,13 +208,8 @@ class Planning:
         return next((name for name, is_owned in owned.items() if not is_owned and (out / name).exists()), None)
 
     def _install(self, bundle: Bundle, topology: Topology, out: Path) -> str:
-        from edgenet.build.work import Work
-
-        with Work(out / topology.file.model).open() as work:
-            for name in bundle.manifest.files:
-                shutil.copyfile(bundle.folder / name, work.staging / name)
-            work.install(Bundle(work.staging, bundle.manifest))
-        return tomlfile.as_text(topology.file, " ".join([_HEADING, *self.plan.reason]))
+        file = install(bundle, topology, out / topology.file.model)
+        return tomlfile.as_text(file, " ".join([_HEADING, *self.plan.reason]))
 
 
 def _begins(path: Path, words: str) -> bool:

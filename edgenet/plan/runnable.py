@@ -14,12 +14,13 @@ from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.errors import InputError, names
 from edgenet.plan.costs import Costs, Placement
 from edgenet.plan.profile import MadeFrom, Profile
+from edgenet.plan.profiling.blocks import default_inputs
 from edgenet.topology.findings import mistakes, model_mistakes
 from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
 from edgenet.topology.load import read_topology
 from edgenet.topology.schema import Node, Policy, TopologyFile
 
-_MAX_DEADLINE_MS = 3_600_000
+MAX_DEADLINE_MS = 3_600_000
 
 
 def obstacles(costs: Costs, placement: Placement) -> Iterator[str]:
@@ -73,6 +74,11 @@ class Subject:
             raise InputError(f"{made_from.topology} has no source {profile.source}. Run `edgenet profile` again.")
         return cls(made_from, folder, bundle, file)
 
+    @property
+    def inputs(self) -> str | None:
+        path = self.folder / self.made_from.inputs if self.made_from.inputs else default_inputs(self.bundle)
+        return str(path) if path else None
+
     def cautions(self, longest_ms: float) -> Iterator[str]:
         """What in the measured topology may keep the plan's from working."""
         policy, beside = self.file.policy, (self.folder / (self.made_from.topology or "")).parent
@@ -105,7 +111,7 @@ class Subject:
         """Nodes keep their stages, to stand in for each other; one with a memory limit has only its own."""
         policy, nodes = self.policy_for(costs, placement), {}
         if policy.deadline_ms is None and deadline_ms > DEFAULT_DEADLINE_MS:
-            policy = replace(policy, deadline_ms=min(math.ceil(deadline_ms), _MAX_DEADLINE_MS))
+            policy = replace(policy, deadline_ms=min(math.ceil(deadline_ms), MAX_DEADLINE_MS))
         for name, node in self.file.nodes.items():
             own = {stage for stage, host in enumerate(policy.placement) if host == name}
             own |= {0} if node.role == "source" else set()

@@ -97,7 +97,7 @@ def by_cut(points: list[Point]) -> str:
     series = {"predicted": [(one.cut, one.predicted_ms or one.cost_ms) for one in points]}
     if measured := [(one.cut, one.measured_ms) for one in points if one.measured_ms]:
         series["measured"] = measured
-    return plots.lines(series, "Blocks that stay on the source", "Milliseconds", max(1, points[-1].cut))
+    return plots.Lines(series, "Blocks that stay on the source", "Milliseconds", max(1, points[-1].cut)).svg()
 
 
 def name_of(costs: Costs, node: int) -> str:

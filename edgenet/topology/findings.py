@@ -8,6 +8,7 @@ from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import Manifest
 from edgenet.errors import names, suggest
 from edgenet.topology.brokers import BrokerAddress
+from edgenet.topology.emulation import emulation_cautions, emulation_mistakes
 from edgenet.topology.fleet import Topology
 from edgenet.topology.listening import metrics_mistakes
 from edgenet.topology.schema import MAX_NODES, NAME_PATTERN, NAME_RULE, Stream, model_name
@@ -24,6 +25,7 @@ def mistakes(topology: Topology) -> list[str]:
         *broker_mistakes(topology),
         *_policy(topology),
         *_surroundings(topology),
+        *emulation_mistakes(topology),
         *(structure or [*_dead_ends(topology)] or _placement(topology)),
     ]
 
@@ -79,7 +81,7 @@ def _misfits(stream: Stream, name: str, manifest: Manifest) -> Iterator[str]:
 def cautions(topology: Topology) -> list[str]:
     """Legal, but probably not what was meant."""
     rules = topology.policy.queue
-    notes = []
+    notes = list(emulation_cautions(topology))
     if topology.policy.scheduler != "local":
         used = {node for nodes in _runners(topology) for node in nodes}
         notes += [f"{node} never gets work: no token can reach it." for node in topology.nodes if node not in used]

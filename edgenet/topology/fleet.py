@@ -109,8 +109,9 @@ class Topology:
 
     @property
     def schedules_by_time(self) -> bool:
-        """True for `deadline` and for a user's own scheduler; false for the thesis's."""
-        return self.policy.scheduler not in ("queue", "local")
+        """True for `deadline`; false for the thesis's. A user's own scheduler is of the kind that it builds on."""
+        policy = self.policy
+        return (policy.scheduler_base if ":" in policy.scheduler else policy.scheduler) == "deadline"
 
     @property
     def deadline_ms(self) -> float:
@@ -180,8 +181,14 @@ class Topology:
         return str(self.folder / expanded(given)) if "/" in given else given
 
     def emulation(self, node: str) -> Emulate:
-        own = {key: value for key, value in structs.asdict(self.file.nodes[node].emulate).items() if value is not None}
-        return structs.replace(self.file.emulate, **own)
+        """The fleet's keys, overridden by the node's. The changes of both apply, in order of time."""
+        shared, own = self.file.emulate, self.file.nodes[node].emulate
+        given = {key: value for key, value in structs.asdict(own).items() if value not in (None, [], {})}
+        if own.stage_ms:
+            given["model_ms"] = own.model_ms
+        given |= {"pack_ms": shared.pack_ms | own.pack_ms, "unpack_ms": shared.unpack_ms | own.unpack_ms}
+        given["changes"] = sorted([*shared.changes, *own.changes], key=lambda change: change.at_s)
+        return structs.replace(shared, **given)
 
     def receivers(self, node: str) -> list[str]:
         """Every node that `node` could ever pass work to, nearest successor first."""

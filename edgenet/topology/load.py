@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -64,14 +65,18 @@ def read_topology(name_or_path: str | Path, settings: Sequence[str] = (), built_
     table = tomlfile.read_table(path)
     if tomlfile.spelled_in(table, "actors") in table:
         raise InputError(f"{title}: is a dataflow graph, and not a topology. `edgenet graph` runs and explores it.")
-    name_key, model_key, nodes_key = (tomlfile.spelled_in(table, key) for key in ("name", "model", "nodes"))
-    table.setdefault(name_key, name_after(path, "fleet"))
+    table.setdefault(tomlfile.spelled_in(table, "name"), name_after(path, "fleet"))
+    return source_of(table, title, path.parent, settings)
+
+
+def source_of(table: dict[str, Any], title: str, folder: Path, settings: Sequence[str]) -> TopologySource:
+    model_key, nodes_key = (tomlfile.spelled_in(table, key) for key in ("model", "nodes"))
     model_in_file = table.get(model_key)
     _check_node_names(title, table.get(nodes_key), settings)
     tomlfile.apply_settings(table, settings)
     file = tomlfile.convert(table, TopologyFile, title)
     # A path typed on the command line starts from the current folder, as every other one there does.
-    return TopologySource(file, title, path.parent if file.model == model_in_file else Path())
+    return TopologySource(file, title, folder if file.model == model_in_file else Path())
 
 
 def with_policy(own: Topology, manifest: Manifest, settings: Sequence[str]) -> Topology:
@@ -93,6 +98,8 @@ def _with_policy(file: TopologyFile, settings: Sequence[str], title: str) -> Top
     policy = tomlfile.convert(table, _PolicyAlone, title).policy
     if ":" in policy.scheduler and policy.scheduler != file.policy.scheduler:
         raise InputError("a scheduler of your own can be named only in the node's file, or on its command line.")
+    if policy.scheduler_options != file.policy.scheduler_options:
+        raise InputError("policy.scheduler_options can be given only in the node's file, or on its command line.")
     if policy.share_inputs and not file.policy.share_inputs:
         raise InputError("policy.share_inputs can be turned on only in the node's file, or on its command line.")
     return msgspec.structs.replace(file, policy=policy)

@@ -1,7 +1,7 @@
 """Every key of the topology file, with its type, range and default. docs/topology.md says what each means."""
 
 import posixpath
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, field, structs
 
@@ -18,6 +18,7 @@ Length = Annotated[int, Meta(ge=1, le=10_000)]
 Duration = Annotated[float, Meta(ge=0, le=3_600_000)]
 Period = Annotated[float, Meta(ge=0.01, le=3_600_000)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+Watts = Annotated[float, Meta(ge=0, le=100_000)]
 Point = Annotated[tuple[Fraction, Fraction], Meta(description="a point such as [0.1, 0.5], in shares of the frame")]
 BundlePath = Annotated[str, Meta(max_length=256, description="a bundle's folder, in at most 256 characters")]
 
@@ -47,6 +48,8 @@ class QueueRules(Struct, frozen=True, kw_only=True):
 
 class Policy(Struct, frozen=True, kw_only=True):
     scheduler: Annotated[str, Meta(pattern=SCHEDULER_PATTERN, description=SCHEDULER_RULE)] = "deadline"
+    scheduler_base: Literal["deadline", "queue"] = "deadline"
+    scheduler_options: dict[str, Any] = {}
     adapt: Literal["threshold", "interval", "none"] = "threshold"
     threshold: Fraction | list[Fraction] | None = None
     threshold_start: Fraction | None = None
@@ -69,16 +72,52 @@ class Policy(Struct, frozen=True, kw_only=True):
             structs.force_setattr(self, "scheduler", self.scheduler.lower())
 
 
-class Emulate(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    model_ms: Duration | None = None
+class LinkKeys(Struct, frozen=True, kw_only=True, omit_defaults=True):
     link_mbit: Annotated[float, Meta(ge=0, le=1_000_000)] | None = None
     link_delay_ms: Duration | None = None
+    link_jitter_ms: Duration | None = None
     loss: Fraction | None = None
 
     @property
-    def link(self) -> tuple[float, float, float]:
-        """Its rate, delay and loss, each 0 where it is not emulated."""
-        return self.link_mbit or 0, self.link_delay_ms or 0, self.loss or 0
+    def has_link(self) -> bool:
+        return any((self.link_mbit, self.link_delay_ms, self.link_jitter_ms, self.loss))
+
+
+class Surroundings(LinkKeys, frozen=True, kw_only=True, omit_defaults=True):
+    """The keys of `[emulate]` that can change during a run."""
+
+    slowdown: Annotated[float, Meta(ge=1, le=1000)] | None = None
+    stage_jitter: Fraction | None = None
+
+
+class Change(Surroundings, frozen=True, kw_only=True, omit_defaults=True):
+    at_s: Annotated[float, Meta(ge=0, le=1e7)]
+    online: bool | None = None
+
+
+class Emulate(Surroundings, frozen=True, kw_only=True, omit_defaults=True):
+    model_ms: Duration | None = None
+    stage_ms: list[Period] = []
+    # By codec.
+    pack_ms: dict[str, Duration] = {}
+    unpack_ms: dict[str, Duration] = {}
+    idle_w: Watts | None = None
+    work_w: Watts | None = None
+    radio_w: Watts | None = None
+    changes: list[Change] = []
+
+    @property
+    def whole_ms(self) -> float:
+        """Of all stages together; 0 if the board is as quick as this machine."""
+        return sum(self.stage_ms) if self.model_ms is None else self.model_ms
+
+    @property
+    def has_power(self) -> bool:
+        return any((self.idle_w, self.work_w, self.radio_w))
+
+    def after(self, change: Change) -> "Emulate":
+        given = {key: value for key in Surroundings.__struct_fields__ if (value := getattr(change, key)) is not None}
+        return structs.replace(self, **given)
 
 
 class Crops(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -197,6 +197,10 @@ class State(Struct, frozen=True, kw_only=True):
     hops_ms: dict[Name, Ms] = {}
     # For each peer, the tokens and bytes sent there since it came online.
     sent: dict[Name, tuple[Count, Count]] = {}
+    # Since it started: the time that its workers have worked, and the payloads that it has sent to peers and heard.
+    busy_ms: Count = 0
+    sent_bytes: Count = 0
+    heard_bytes: Count = 0
     # The highest of those below, which are for each early exit.
     threshold: float = 1
     thresholds: Annotated[tuple[float, ...], Meta(max_length=64)] = ()

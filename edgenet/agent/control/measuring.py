@@ -66,8 +66,8 @@ class Measuring:
     def _stages(self, order: Measure) -> Measured:
         """Those that it does not hold too: one at a time, so that a small board can."""
         model = self._model()
-        if model_ms := model.model_ms:
-            timings = recorded_timings(model.bundle).slowed(model_ms)
+        if model.model_ms:
+            timings = recorded_timings(model.bundle).emulated(model.topology.emulation(self._node))
         else:
             timings = self._time_all(model, order.codec)
         prepare_ms = least_ms(model.engines[0].prepare, _photograph(order.picture)) if order.picture else 0.0

@@ -1,27 +1,51 @@
 """Loads a user's own scheduler. Its name comes only from this node's file or command line, never from the network."""
 
+import copy
 import importlib
+import inspect
+import random
 import sys
-from typing import Any
 
-from edgenet.core.scheduling.choices import Scheduler
+import numpy as np
+
+from edgenet.core.scheduling.users import UsersScheduler
 from edgenet.errors import InputError
 from edgenet.topology.fleet import Topology
 
+_THESIS_RULES = ("offloads", "pick", "adapt")
 
-def own_scheduler(topology: Topology) -> Scheduler | None:
+
+def own_scheduler(topology: Topology, rng: random.Random | None = None) -> UsersScheduler | None:
     """None for one of edgenet's. The module may also lie beside the topology file."""
-    module, colon, name = topology.policy.scheduler.partition(":")
+    policy = topology.policy
+    module, colon, name = policy.scheduler.partition(":")
     if not colon:
         return None
     if (folder := str(topology.folder)) not in sys.path:
         sys.path.append(folder)
+    arguments = copy.deepcopy(policy.scheduler_options)
     try:
-        scheduler: Any = getattr(importlib.import_module(module), name)()
+        make = getattr(importlib.import_module(module), name)
+        if "rng" in inspect.signature(make).parameters:
+            arguments["rng"] = rng or random.Random()
+        scheduler = UsersScheduler(policy.scheduler, make(**arguments))
     except (Exception, SystemExit) as error:
         raise InputError(
             f"policy.scheduler: {module}:{name} cannot be made: {type(error).__name__}: {error}."
         ) from None
-    if not callable(getattr(scheduler, "choose", None)):
-        raise InputError(f"policy.scheduler: {module}:{name} has no method choose(step, choices).")
-    return scheduler  # type: ignore[no-any-return]
+    has_rules = any(map(scheduler.has, _THESIS_RULES))
+    if topology.schedules_by_time and not scheduler.has("choose"):
+        hint = ' To replace the thesis\'s rules, set policy.scheduler_base = "queue".' * has_rules
+        raise InputError(f"policy.scheduler: {module}:{name} has no method choose(step, choices).{hint}")
+    if not topology.schedules_by_time and not has_rules:
+        raise InputError(
+            f"policy.scheduler: {module}:{name} has none of the methods offloads, pick and adapt, "
+            'which policy.scheduler_base = "queue" calls.'
+        )
+    return scheduler
+
+
+def seed_globals(seed: object) -> None:
+    """For a scheduler that draws from `random` or `numpy.random` directly."""
+    random.seed(str(seed))
+    np.random.seed(random.getrandbits(32))

@@ -32,7 +32,7 @@ def processor_of(topology: Topology, node: str) -> Processor:
 def workers_and_decoders(topology: Topology, node: str, cores: int) -> tuple[int, int]:
     """The node's workers and decoders. By default there is no decoder where it could only take the stages' core."""
     keys = topology.file.nodes[node]
-    if topology.emulation(node).model_ms:
+    if topology.emulation(node).whole_ms:
         workers, decoders = keys.workers or 1, 0
     elif processor_of(topology, node).available[0] != "cpu":
         workers, decoders = keys.workers or 1, cores
@@ -63,7 +63,7 @@ class ModelEngines:
         is_auto, has_gpu = keys.worker_type == "auto" and not keys.python, self.processor.available[0] != "cpu"
         is_trial = is_auto and is_online and not has_gpu
         self.is_isolated = keys.worker_type == "process" or bool(keys.python) or is_trial or (is_auto and has_gpu)
-        self.model_ms = model_ms = topology.emulation(node).model_ms
+        self.model_ms = model_ms = topology.emulation(node).whole_ms
         self._recorded = recorded_timings(bundle) if model_ms else None
         # How many times slower the emulated device is than this machine.
         self.slowdown = model_ms / sum(self._recorded.stage_ms) if model_ms and self._recorded else 1.0
@@ -99,7 +99,8 @@ class ModelEngines:
                 "Its peers get no work from this model, unless policy.share_inputs lets pictures leave."
             )
         if model_ms and (real_ms := model_ms / self.slowdown) > model_ms:
-            self.warnings.append(f"emulate.model_ms is {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
+            key = "model_ms is" if topology.emulation(node).model_ms else "stage_ms adds up to"
+            self.warnings.append(f"emulate.{key} {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
 
     def _load(self) -> Engine:
         return Engine(
@@ -123,8 +124,11 @@ class ModelEngines:
         self.engines.append(self._load())
 
     def _time(self, codecs: Sequence[str]) -> None:
-        measured = self._recorded.only(codecs) if self._recorded else Timings.of(self.engines[0], codecs)
-        self.timings, self._timed = measured.slowed(self.model_ms) if self.model_ms else measured, set(codecs)
+        if self._recorded:
+            self.timings = self._recorded.emulated(self.topology.emulation(self._node)).only(codecs)
+        else:
+            self.timings = Timings.of(self.engines[0], codecs)
+        self._timed = set(codecs)
 
     def _time_batches(self) -> list[dict[int, float]]:
         try:

@@ -11,6 +11,7 @@ from edgenet.bundle.arrays import Input
 from edgenet.bundle.manifest import ORIGINAL
 from edgenet.clock import now_ms
 from edgenet.core import events as ev
+from edgenet.edge.emulated import Emulation
 from edgenet.engine.process import RunFailed
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
@@ -28,8 +29,8 @@ _FAILURES = (InputError, RunFailed, Malformed, MemoryError)
 class Operations:
     """Each worker has its own. All of its methods let ProcessEnded through."""
 
-    def __init__(self, stopped: threading.Event) -> None:
-        self._stopped, self._late_ms = stopped, 0.0
+    def __init__(self, stopped: threading.Event, emulation: Emulation) -> None:
+        self._stopped, self._emulation, self._late_ms = stopped, emulation, 0.0
 
     def execute(self, order: ev.Execute, model: ModelEngines) -> tuple[ev.Outcome, ...]:
         # A decoder needs no stage, so any engine will do.
@@ -55,10 +56,13 @@ class Operations:
         stage, started_ms = order.stage, now_ms()
         tensors, unpack_ms = _unpacked(engine, stage, handle)
         passed, verdict = engine.run(stage, tensors, may_stay=True)
+        stretch = self._emulation.stretch()
         if model.model_ms:  # An emulated board decodes a picture as fast as this machine, but not a token.
-            if stage:
-                unpack_ms = model.timings.codec(stage, handle.packed[0].codec).unpack_ms if handle.packed else 0.0
-            self._wait_until(started_ms + unpack_ms + model.timings.stage_ms[stage])
+            if stage and handle.packed:
+                unpack_ms = stretch * model.timings.codec(stage, handle.packed[0].codec).unpack_ms
+            self._wait_until(started_ms + unpack_ms + stretch * model.timings.stage_ms[stage])
+        else:
+            self._stretch(started_ms + unpack_ms, stretch)
         elapsed_ms = max(0.0, now_ms() - started_ms - unpack_ms)
         return _ran(
             engine, stage, passed, verdict, elapsed_ms, unpack_ms, may_pack=order.codec == "raw" and not model.model_ms
@@ -72,6 +76,7 @@ class Operations:
             made = engine.run_batch(order.stage, [tensors for tensors, _ in unpacked])
         except _FAILURES:
             return ()
+        self._stretch(started_ms, self._emulation.stretch())
         elapsed_ms = now_ms() - started_ms
         pairs = zip(made, unpacked, strict=True)
         each = (
@@ -86,8 +91,14 @@ class Operations:
             return ev.Packed(packed, decode_ms=now_ms() - started_ms)
         packed = engine.pack(order.stage, cast(Tensors, handle.data), order.codec)
         if model.model_ms:
-            self._wait_until(started_ms + model.timings.codec(order.stage, order.codec).pack_ms)
+            pack_ms = model.timings.codec(order.stage, order.codec).pack_ms
+            self._wait_until(started_ms + self._emulation.stretch() * pack_ms)
         return ev.Packed(packed)
+
+    def _stretch(self, started_ms: float, times: float) -> None:
+        """For a board that is as quick as this machine until it throttles."""
+        if times > 1:
+            self._wait_until(started_ms + times * (now_ms() - started_ms))
 
     def _wait_until(self, at_ms: float) -> None:
         """A wait that ends late shortens the next, so that a busy machine emulates the same speed as an idle one."""

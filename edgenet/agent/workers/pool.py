@@ -11,6 +11,7 @@ from edgenet.agent.workers.engines import ModelEngines
 from edgenet.agent.workers.operations import Operations
 from edgenet.core import events as ev
 from edgenet.core.identity import Identity
+from edgenet.edge.emulated import Emulation
 from edgenet.engine.process import ProcessEnded, ProcessGroup
 from edgenet.errors import EdgenetError, refusing
 
@@ -22,7 +23,15 @@ log = logging.getLogger("edgenet")
 class WorkerPool:
     """The methods that carry out the core's instructions never block."""
 
-    def __init__(self, me: Identity, threads: Threads, group: ProcessGroup, report: Callable[[ev.Event], None]) -> None:
+    def __init__(
+        self,
+        me: Identity,
+        threads: Threads,
+        group: ProcessGroup,
+        emulation: Emulation,
+        report: Callable[[ev.Event], None],
+    ) -> None:
+        self._emulation = emulation
         self._me, self._threads, self._group, self._report = me, threads, group, report
         # By id. Changed only under the event loop's lock.
         self.models: dict[str, ModelEngines] = {}
@@ -59,7 +68,7 @@ class WorkerPool:
             model.close()
 
     def _work(self, orders: queue.SimpleQueue[ev.Execute | None]) -> None:
-        operations = Operations(self._stopped)
+        operations = Operations(self._stopped, self._emulation)
         while order := orders.get():
             try:
                 outcomes = operations.execute(order, self.models[order.model])

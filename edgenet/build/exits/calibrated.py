@@ -150,8 +150,8 @@ class Calibrated:
         for index, (cost, exit) in enumerate(zip(self.costs, self.validation, strict=True)):
             series[f"exit {index} alone"] = [(100 * cost, 100 * exit.accuracy)]
         most = 100 * max(1.0, self.costs[-1])
-        plot = plots.lines(series, "time, % of the whole backbone's", f"validation {measure}, %", most, from_zero=False)
-        (folder / PLOT).write_text(plot, encoding="utf-8")
+        plot = plots.Lines(series, "time, % of the whole backbone's", f"validation {measure}, %", most, from_zero=False)
+        (folder / PLOT).write_text(plot.svg(), encoding="utf-8")
         return tuple(stages)
 
     def verify(self, bundle: Bundle) -> None:

@@ -20,6 +20,7 @@ class Work:
     order: ev.Execute
     # None of them in an audit.
     jobs: Sequence[Job]
+    started_ms: float
     hung_ms: float
     kill_ms: float
 
@@ -31,6 +32,8 @@ class Workers:
         self._count, self._emit = me.workers, emit
         self.idle = list(range(me.workers))
         self.idle_decoders = list(range(me.workers, me.workers + me.decoders))
+        # Summed over the workers. Decoders do not count.
+        self.busy_ms = 0.0
         self._ids = itertools.count()
         self._running: dict[int, Work] = {}
         # The workers that can run each model now. One whose process has ended is missing until it has another.
@@ -66,13 +69,15 @@ class Workers:
         # Twice the patience for each crash, in case the work is only slow.
         patience_ms = max(KILL_MS, KILL_TIMES * usual_ms) * 2 ** (jobs[0].crashes if jobs else 0)
         hung_ms = now_ms + max(HUNG_MS, HUNG_TIMES * usual_ms)
-        self._running[order.work] = Work(order, jobs, hung_ms, now_ms + patience_ms)
+        self._running[order.work] = Work(order, jobs, now_ms, hung_ms, now_ms + patience_ms)
         self._emit(order)
 
-    def finish(self, id: int, is_lost: bool = False) -> Work:
+    def finish(self, id: int, now_ms: float, is_lost: bool = False) -> Work:
         work = self._running.pop(id)
         worker = work.order.worker
         (self.idle if worker < self._count else self.idle_decoders).append(worker)
+        if worker < self._count:
+            self.busy_ms += now_ms - work.started_ms
         if is_lost:
             self._able[work.order.model].discard(worker)
         for job in work.jobs:

@@ -1,6 +1,7 @@
 """The thesis's algorithms 2, 3, 6 and 7: the threshold or the input interval follows the length of the queues."""
 
 import math
+from collections.abc import Callable
 
 from edgenet.topology.fleet import Topology
 
@@ -9,8 +10,9 @@ MAX_INTERVAL_MS = 60_000.0
 
 
 class Adaptation:
-    def __init__(self, topology: Topology) -> None:
-        policy = topology.policy
+    def __init__(self, topology: Topology, rule: Callable[[float, int], float] | None = None) -> None:
+        """A `rule` replaces the thesis's. It gives the next threshold or interval, from this one and the queues."""
+        policy, self._rule = topology.policy, rule
         self._rules = policy.queue
         self._min_interval_ms = policy.interval_min_ms
         self._ceilings = topology.thresholds
@@ -34,13 +36,23 @@ class Adaptation:
     def step(self, queued: int, now_ms: float) -> None:
         """One pass of the loop. `queued` is the sum of both queues, which for a node alone is its input queue."""
         rules = self._rules
-        if queued < rules.t_queue1:
+        if self._rule:
+            changed = self._follow(self._rule, queued)
+        elif queued < rules.t_queue1:
             changed = self._raise_load(rules.a)
         elif queued < rules.t_queue2:
             changed = self._raise_load(rules.b)
         elif changed := queued >= rules.t_queue3:  # "At least": a queue capped at 60 is never longer than 60.
             self._shed_load(rules.c)
         self.due_ms = now_ms + rules.s2_ms + (rules.s1_ms if changed else 0)
+
+    def _follow(self, rule: Callable[[float, int], float], queued: int) -> bool:
+        before = self.threshold, self.interval_ms
+        if self.interval_ms is None:
+            self.threshold = min(self._high, max(self._low, rule(self.threshold, queued)))
+        else:
+            self.interval_ms = min(MAX_INTERVAL_MS, max(self._min_interval_ms, rule(self.interval_ms, queued)))
+        return before != (self.threshold, self.interval_ms)
 
     def _raise_load(self, share: float) -> bool:
         if self.interval_ms is None:

@@ -33,7 +33,7 @@ class Choice:
 
 
 class Scheduler(Protocol):
-    """Each node makes one, with no arguments. It is called under the agent's lock, and must not block."""
+    """Each node makes one. It is called under the agent's lock, and must not block."""
 
     def choose(self, step: Step, choices: Sequence[Choice]) -> Choice | None:
         """One of the choices; or None to answer with the last exit, or if there is none yet, to drop the input."""

@@ -12,12 +12,12 @@ from edgenet.core.execution.queues import Job
 from edgenet.core.identity import LoadedModel
 from edgenet.core.peers.peer import Route
 from edgenet.core.scheduling.agreement import Agreement
-from edgenet.core.scheduling.choices import Choice, Scheduler, Step
+from edgenet.core.scheduling.choices import Choice, Step
 from edgenet.core.scheduling.deadline import DeadlineScheduler
 from edgenet.core.scheduling.dispatcher import Dispatcher
 from edgenet.core.scheduling.estimates import SLACK, Estimates
 from edgenet.core.scheduling.turns import Turns
-from edgenet.errors import InputError
+from edgenet.core.scheduling.users import UsersScheduler
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
 
@@ -30,9 +30,8 @@ BUSY_QUEUE = 3
 
 
 class DeadlineDispatcher(Dispatcher):
-    def __init__(self, context: Context, loaded: LoadedModel, topology: Topology, users: Scheduler | None) -> None:
-        """`users` is the user's own scheduler, if the topology names one."""
-        super().__init__(context, loaded.id, topology)
+    def __init__(self, context: Context, loaded: LoadedModel, topology: Topology, users: UsersScheduler | None) -> None:
+        super().__init__(context, loaded.id, topology, users)
         node = context.me.node
         own = [stage for stage in self._held if topology.placed(stage, node) in (None, node)]
         self._first_away = min(set(range(topology.stage_count)).difference(own), default=None)
@@ -140,18 +139,12 @@ class DeadlineDispatcher(Dispatcher):
             choice.wait_ms + min(sum(route.state.stage_ms if route else self._costs.stage_ms), left_ms / 2) <= left_ms
         )
 
-    def _ask(self, scheduler: Scheduler, step: Step, choices: list[Choice]) -> Choice | None:
-        name, shown = self._topology.policy.scheduler, choices
+    def _ask(self, scheduler: UsersScheduler, step: Step, choices: list[Choice]) -> Choice | None:
+        shown = choices
         if step.stage == 0:  # To a user's scheduler, any exact form is `raw`.
             shown = [dataclasses.replace(one, codec="raw") if one.codec else one for one in choices]
-        try:
-            choice = scheduler.choose(step, list(shown))
-        except (Exception, SystemExit) as error:
-            raise InputError(f"The scheduler {name} failed: {type(error).__name__}: {error}.") from error
-        chosen = next((one for one, seen in zip(choices, shown, strict=True) if choice is seen), None)
-        if choice is not None and chosen is None:
-            raise InputError(f"The scheduler {name} must return one of its choices or None, not {choice!r:.80}.")
-        return chosen
+        place = scheduler.choose(step, shown)
+        return None if place is None else choices[place]
 
     def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
         """Only an idle node does. A cascade's large model is too slow for that: new frames would be lost behind it."""

@@ -15,6 +15,7 @@ from edgenet.core.scheduling.adaptation import Adaptation
 from edgenet.core.scheduling.agreement import Agreement
 from edgenet.core.scheduling.choices import Choice
 from edgenet.core.scheduling.thesis import make_scheduler
+from edgenet.core.scheduling.users import UsersRules, UsersScheduler
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Reason
 
@@ -23,12 +24,17 @@ class Dispatcher(ABC):
     # Set where the topology asks for an accuracy floor, and this dispatcher can keep one.
     agreement: Agreement | None = None
 
-    def __init__(self, context: Context, model: str, topology: Topology) -> None:
+    def __init__(self, context: Context, model: str, topology: Topology, users: UsersScheduler | None) -> None:
+        """`users` is the user's own scheduler, if the topology names one."""
         self._context, self._model, self._topology = context, model, topology
         self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
         self._held, self._costs = topology.stages(context.me.node), context.costs[model]
         self._thesis = make_scheduler(topology.policy, context.chance)
-        self.adaptation = Adaptation(topology)
+        # One that builds on `deadline` is asked only to choose, whatever other methods it has.
+        rules = None if topology.schedules_by_time else users
+        if rules:
+            self._thesis = UsersRules(rules, self._thesis)
+        self.adaptation = Adaptation(topology, rules.adapt if rules and rules.has("adapt") else None)
         # A place in the output queue, to wait for whichever peer `pick` then chooses.
         self._any_peer = Choice(node="", codec=topology.codec, wait_ms=math.inf, finish_ms=math.inf, fill=1.0)
 

@@ -31,6 +31,7 @@ class QueueDispatcher(Dispatcher):
             token.stage == 0
             or (token.attempt > 0 and token.origin == self._context.me.node)
             or not self._peers.hops(self._model, token.stage)
+            or self._outputs.full
             or not self._thesis.offloads(len(self._inputs), len(self._outputs))
         )
         return self._here if stays else self._any_peer

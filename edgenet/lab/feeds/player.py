@@ -17,7 +17,7 @@ class Player:
         self, node: Node, schedule: Schedule, on_result: Callable[[Result], None], run: str | None = None
     ) -> None:
         """In an operator's `run`, inputs are named as `replay` numbers them."""
-        self._node, self._schedule, self._on_result, self._run = node, schedule, on_result, run
+        self.node, self._schedule, self._on_result, self._run = node, schedule, on_result, run
         self._answered = threading.Semaphore(0)
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
@@ -35,7 +35,7 @@ class Player:
     def stop(self) -> None:
         """Closes the agent too, which ends the inputs that are still open."""
         self.cancel()
-        self._node.close()
+        self.node.close()
         if self._thread:
             self._thread.join()
 
@@ -43,7 +43,7 @@ class Player:
         played = 0
         try:
             for number, arrival in enumerate(self._schedule):
-                if arrival.node == self._node.name:
+                if arrival.node == self.node.name:
                     name = f"{self._run}-{number}" if self._run else printable(arrival.name)
                     if not self._offer(name, arrival, start_ms):
                         break
@@ -79,5 +79,5 @@ class Player:
         ticket = Ticket(
             on_result, on_accept, inputs.truth(arrival.name), round(((due_ms or now_ms()) - start_ms) / 1000, 6)
         )
-        self._node.loop.take(name, data, ticket, due_ms, fault)
+        self.node.loop.take(name, data, ticket, due_ms, fault)
         return due_ms is not None or taken.wait()

@@ -98,6 +98,14 @@ def schedule_at(node: str | None, topology: Topology, bundle: Bundle, feed: Feed
     return schedule
 
 
+def require_schedule(topology: Topology, schedule: Schedule) -> None:
+    """A source that is down accepts nothing, so inputs that wait to be accepted would all be lost at once."""
+    if schedule.feed.rate is None and not schedule.feed.trace:
+        for node in schedule.sources:
+            if any(change.online is False for change in topology.emulation(node).changes):
+                raise InputError(f"The source {node} fails during the run, so its inputs need --rate or --trace.")
+
+
 class _Spellings:
     """Finds a name that a trace spells in another letter case, or with Windows's separators."""
 

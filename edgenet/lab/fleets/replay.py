@@ -48,6 +48,7 @@ def replay(
     sent, warnings = split_settings(settings)
     for text in warnings:
         recorder.warn(text)
+    recorder.warn_of_changes()
     feed = own_feed(recorder.schedule, node) if on_node else None
     Replay(bundle, recorder, sent if sent or afresh else None, feed).run()
 

@@ -45,6 +45,7 @@ def open_feed(node: Node, run: str, order: OwnFeed) -> Player:
 def play_on(node: Node, recorder: Recorder) -> None:
     """Returns when every input of the feed has its result, and leaves the agent running."""
     recorder.warnings += node.warnings
+    recorder.warn_of_changes()
     if problem := node.loop.state().troubles.get("too_slow"):
         recorder.warnings.append(f"{node.name}: {problem}")
     if missing := node.loop.wait_for_peers(PEERS_S):

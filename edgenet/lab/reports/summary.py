@@ -4,6 +4,7 @@ import platform
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -13,6 +14,8 @@ from msgspec import Struct
 from edgenet.engine.runtimes import runtime_of
 from edgenet.errors import names
 from edgenet.lab.reports.box_scores import BoxScores, Scores
+from edgenet.lab.reports.intervals import wilson
+from edgenet.lab.reports.provenance import Provenance
 from edgenet.release import VERSION
 from edgenet.tasks.task import Task
 from edgenet.wire.results import Reason, Result
@@ -22,6 +25,15 @@ STATUSES = ("ok", "degraded", "dropped", "error")
 _NOT_TAKEN = (Reason.PACED.value, Reason.QUEUE_FULL.value)
 
 Mode = Literal["real", "emulated", "simulated"]
+
+
+class Mark(IntEnum):
+    """What an answer was worth. The last two are right."""
+
+    NONE = 0
+    WRONG = 1
+    LATE = 2
+    ON_TIME = 3
 
 
 class Latency(Struct, frozen=True):
@@ -66,10 +78,16 @@ class Summary(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     providers: dict[str, str]
     versions: dict[str, str]
-    # By node: its ONNX Runtime; and the mean power of its board, where that has a sensor.
+    # By node: its ONNX Runtime; and the mean power of its board, where that is stated or has a sensor.
     runtimes: dict[str, str] = {}
     power_w: dict[str, float] = {}
     joules_per_answer: float | None = None
+    accuracy_ci: tuple[float, float] | None = None
+    on_time_accuracy_ci: tuple[float, float] | None = None
+    # By node.
+    busy_s: dict[str, float] = {}
+    sent_bytes: dict[str, int] = {}
+    provenance: Provenance | None = None
 
 
 def versions(runtimes: Iterable[str]) -> dict[str, str]:
@@ -80,7 +98,7 @@ def versions(runtimes: Iterable[str]) -> dict[str, str]:
 
 
 class Tally:
-    """Keeps 17 bytes of each result, which is what percentiles and plots need."""
+    """Keeps 18 bytes of each result, which is what percentiles and plots need."""
 
     def __init__(
         self,
@@ -93,6 +111,7 @@ class Tally:
         self._task, self._boxes = task, boxes
         self.exit_count, self.on_time_ms, self._thresholds = exit_count, on_time_ms, thresholds
         self.arrival_s, self.latency_ms, self.exit = array("d"), array("d"), array("b")
+        self.marks = array("b")
         self.statuses: Counter[str] = Counter()
         # By node and stage.
         self.ran: Counter[tuple[str, int]] = Counter()
@@ -134,16 +153,25 @@ class Tally:
         self.ran.update((node, stage) for stage, node in enumerate(result.path))
         if result.reason:
             self._reasons[result.reason] += 1
+        mark = Mark.NONE
         if self._boxes:
             self._boxes.add(result)
         elif result.truth is not None:
             self.labelled += 1
             is_right = self._task.is_right(result)
             self.right += is_right
-            self._right_on_time += is_right and result.latency_ms <= self.on_time_ms
+            mark = Mark.WRONG if not is_right else Mark.LATE if result.latency_ms > self.on_time_ms else Mark.ON_TIME
+            self._right_on_time += mark is Mark.ON_TIME
+        self.marks.append(mark)
         if result.reason not in _NOT_TAKEN:
             count, first_s, last_s = self._taken.get(result.node, (0, at_s, at_s))
             self._taken[result.node] = (count + 1, min(first_s, at_s), max(last_s, at_s))
+
+    @property
+    def end_s(self) -> float:
+        """When the last input arrived or was answered."""
+        waits_s = np.where(np.array(self.exit) == NO_EXIT, 0, np.array(self.latency_ms) / 1000)
+        return float((np.array(self.arrival_s) + waits_s).max(initial=0))
 
     def figures(self) -> dict[str, Any]:
         """The fields of `Summary` that follow from the results alone."""
@@ -163,6 +191,8 @@ class Tally:
             "labelled": self.labelled,
             "accuracy": round(self.right / self.labelled, 6) if self.labelled else None,
             "on_time_accuracy": round(self._right_on_time / self.labelled, 6) if self.labelled else None,
+            "accuracy_ci": wilson(self.right, self.labelled),
+            "on_time_accuracy_ci": wilson(self._right_on_time, self.labelled),
             "on_time_ms": self.on_time_ms,
             "throughput_per_s": round(len(waits) / duration_s, 3) if duration_s else 0.0,
             "interval_ms": round(sum(gaps_ms) / len(gaps_ms), 3) if gaps_ms else None,
@@ -194,6 +224,9 @@ def headline(summary: Summary) -> dict[str, str]:
     scores = {"Accuracy": percent(summary.accuracy), f"Right {within}": percent(summary.on_time_accuracy)}
     if summary.detection and summary.on_time_detection:
         scores = {"Boxes": str(summary.detection), f"Boxes {within}": str(summary.on_time_detection)}
+    busiest = list(summary.stages_run.items())
+    if len(busiest) > 12:
+        busiest.sort(key=lambda pair: -pair[1])
     energy = f"{summary.joules_per_answer or 0:.3g} J for each answer, on the boards of {names(summary.power_w, 12)}"
     return {
         "Inputs": f"{summary.inputs}: {summary.ok} ok, {', '.join(others)}" + (f" ({reasons})" if reasons else ""),
@@ -201,7 +234,7 @@ def headline(summary: Summary) -> dict[str, str]:
         "Answers a second": f"{summary.throughput_per_s:.1f}",
         "Latency": "no answers" if latency.p50 is None else f"p50 {latency.p50:.1f} ms, p99 {latency.p99:.1f} ms",
         "Answers by exit": ", ".join(map(str, summary.exits)),
-        "Stages by node": ", ".join(f"{node} {count}" for node, count in list(summary.stages_run.items())[:12]),
+        "Stages by node": names((f"{node} {count}" for node, count in busiest), 12),
         **({"Energy": energy} if summary.joules_per_answer else {}),
         **({"Advice": " ".join(summary.advice[:4])} if summary.advice else {}),
     }

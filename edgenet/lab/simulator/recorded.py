@@ -1,22 +1,23 @@
 """Real cores on a fake clock, whose stages give recorded answers, and whose links are the emulated ones."""
 
-import random
 import struct
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from edgenet.agent.control.own_scheduler import own_scheduler
+from edgenet.agent.control.own_scheduler import own_scheduler, seed_globals
 from edgenet.agent.workers.engines import held_ms
 from edgenet.bundle.arrays import NUMPY_FILES
 from edgenet.core import events as ev
-from edgenet.core.identity import Identity, LoadedModel
+from edgenet.core.identity import Identity, LoadedModel, chance_of
 from edgenet.core.state_machine import Core
-from edgenet.edge.emulated import EmulatedLink
+from edgenet.edge.emulated import EmulatedLink, Emulation
 from edgenet.engine.timings import Timings
 from edgenet.lab.simulator.fleet import Board, SimulatedFleet
 from edgenet.lab.simulator.recording import Record, Recording
 from edgenet.tasks import task_for
 from edgenet.topology.fleet import Topology
+from edgenet.topology.schema import Change
 from edgenet.wire.envelopes import BULK, MessageArrived, Publish
 from edgenet.wire.results import Reason
 from edgenet.wire.tensors import FILE, WireTensor
@@ -42,8 +43,10 @@ class _Model:
 class RecordedBoard(Board):
     # By id, as quick as this board runs them.
     models: dict[str, _Model]
+    emulation: Emulation
     outward: EmulatedLink
     inward: EmulatedLink
+    is_online: bool = True
     # Messages that have reached it, and their bytes.
     heard: int = 0
     heard_bytes: int = 0
@@ -55,26 +58,50 @@ class RecordedFleet(SimulatedFleet[RecordedBoard]):
         super().__init__(topology := models[0][0])
         # By then the nodes have met.
         self.start_ms = 1500 + MEET_PERIODS * topology.policy.gossip_ms
+        self._models, self._seed, self._named_ids = models, seed, named
         self._records: list[tuple[str, Record]] = []
-        measured = [recording.timings().only(own.codecs) for own, recording in models]
+        self._boots: Counter[str] = Counter()
+        seed_globals(seed)
         for name in topology.nodes:
-            emulate, chance, keys = topology.emulation(name), random.Random(f"{seed}/{name}"), topology.file.nodes[name]
-            held, added = {}, []
-            for (own, recording), timings in zip(models, measured, strict=True):
-                bundle, timings = recording.bundle, timings.slowed(emulate.model_ms) if emulate.model_ms else timings
-                task = task_for(bundle.manifest, min_confidence=own.policy.min_confidence)
-                loaded = LoadedModel(
-                    bundle.model_id, task, held_ms(own, name, timings), timings.codecs, provider="simulated"
-                )
-                held[bundle.model_id] = _Model(recording, timings)
-                added.append(ev.ModelAdded(loaded, own, own_scheduler(own)))
-            core = Core(Identity(name, "0", keys.workers or 1, keys.decoders or 0), added[0], chance, self.now_ms)
-            outward, inward = (EmulatedLink(*emulate.link, chance) for _ in range(2))
-            board = RecordedBoard(name=name, core=core, models=held, outward=outward, inward=inward)
-            self.start(board, chance.random() * topology.policy.gossip_ms)
-            later: list[ev.Event] = [*added[1:], ev.ModelSwitched(added[0].loaded.id, named)]
-            for event in later if named else ():
-                self.handle(board, event)
+            keys = topology.emulation(name)
+            self._boot(name, Emulation(keys, chance_of(seed, name, "emulation")))
+            for change in keys.changes:
+                self.at(self.start_ms + 1000 * change.at_s, self._change, name, change)
+
+    def _boot(self, name: str, emulation: Emulation) -> None:
+        boot, keys, held, added = self._boots[name], self.topology.file.nodes[name], {}, []
+        self._boots[name] += 1
+        chance, for_user = (chance_of(self._seed, name, f"{use}{boot}") for use in ("core", "user"))
+        for own, recording in self._models:
+            bundle, timings = recording.bundle, recording.timings.emulated(emulation.keys).only(own.codecs)
+            task = task_for(bundle.manifest, min_confidence=own.policy.min_confidence)
+            loaded = LoadedModel(
+                bundle.model_id, task, held_ms(own, name, timings), timings.codecs, provider="simulated"
+            )
+            held[bundle.model_id] = _Model(recording, timings)
+            added.append(ev.ModelAdded(loaded, own, own_scheduler(own, for_user)))
+        core = Core(Identity(name, str(boot), keys.workers or 1, keys.decoders or 0), added[0], chance, self.now_ms)
+        outward, inward = EmulatedLink(emulation), EmulatedLink(emulation)
+        board = RecordedBoard(name=name, core=core, models=held, emulation=emulation, outward=outward, inward=inward)
+        self.start(board, 0.0 if boot else chance.random() * self.topology.policy.gossip_ms)
+        later: list[ev.Event] = [*added[1:], ev.ModelSwitched(added[0].loaded.id, self._named_ids)]
+        for event in later if self._named_ids else ():
+            self.handle(board, event)
+
+    def _change(self, name: str, change: Change) -> None:
+        board = self.boards[name]
+        board.emulation.apply(change)
+        if change.online is False and board.is_online:
+            self.fail(board)
+        elif change.online and not board.is_online:
+            board.is_alive = False
+            self._boot(name, board.emulation)
+
+    def fail(self, board: RecordedBoard) -> None:
+        """The broker tells its peers. Its core stays, only to give each of its inputs a result."""
+        self.handle(board, ev.Stopping())
+        self.after(HOP_MS, self._relay, board, Publish("status", "", b"offline"))
+        board.is_online = False
 
     def enter(self, name: str, record: Record) -> int:
         """Returns the input's number."""
@@ -94,11 +121,13 @@ class RecordedFleet(SimulatedFleet[RecordedBoard]):
         data = handle.data if isinstance(handle.data, bytes) else handle.packed[0].data
         if work.operation == "pack":
             ms, outcome = self._pack(model, work.stage, data, work.codec)
+            ms *= board.emulation.stretch() if work.stage else 1.0
         elif work.operation == "prepare":
             ms = self._unpack_ms(model, 0, data, handle)
             outcome = ev.Prepared(data, ms)
         else:
-            ms, outcome = self._run_stage(model, work.stage, data, self._unpack_ms(model, work.stage, data, handle))
+            stretch, unpack_ms = board.emulation.stretch(), self._unpack_ms(model, work.stage, data, handle)
+            ms, outcome = self._run_stage(model, work.stage, data, stretch, unpack_ms * (stretch if work.stage else 1))
         return ms, ev.Done(work.work, (outcome,))
 
     def _unpack_ms(self, model: _Model, stage: int, data: bytes, handle: ev.Handle) -> float:
@@ -109,13 +138,14 @@ class RecordedFleet(SimulatedFleet[RecordedBoard]):
             return record.decode_ms
         return model.timings.codec(stage, codec).unpack_ms if handle.packed else 0.0
 
-    def _run_stage(self, model: _Model, stage: int, data: bytes, unpack_ms: float) -> tuple[float, ev.Outcome]:
+    def _run_stage(
+        self, model: _Model, stage: int, data: bytes, stretch: float, unpack_ms: float
+    ) -> tuple[float, ev.Outcome]:
         _, number, change = _STAND_IN.unpack_from(data)
         (name, record), stage_ms = self._records[number], model.timings.stage_ms
         verdict = model.recording.verdicts(name, record, _CHANGES[change])[stage]
-        outputs = () if verdict is None and stage == len(stage_ms) - 1 else None
-        ran = ev.Ran(_stand_in(number, change, 0), verdict, stage_ms[stage], unpack_ms, outputs)
-        return unpack_ms + stage_ms[stage], ran
+        outputs, ms = () if verdict is None and stage == len(stage_ms) - 1 else None, stretch * stage_ms[stage]
+        return unpack_ms + ms, ev.Ran(_stand_in(number, change, 0), verdict, ms, unpack_ms, outputs)
 
     def _pack(self, model: _Model, stage: int, data: bytes, codec: str) -> tuple[float, ev.Outcome]:
         _, number, change = _STAND_IN.unpack_from(data)
@@ -136,6 +166,8 @@ class RecordedFleet(SimulatedFleet[RecordedBoard]):
             self.at(at_ms + HOP_MS, self._relay, sender, message)
 
     def _relay(self, sender: RecordedBoard, message: Publish) -> None:
+        if not sender.is_online and message.kind != "status":  # It had not left the board.
+            return
         arrived = MessageArrived(Address(sender.name, message.kind, message.to), message.payload)
         for node in self.listeners(sender.name, message):
             if node is not sender:

@@ -41,6 +41,7 @@ class Recording:
         """`read` gives an input by its name."""
         self.bundle, self._read, self._path = bundle, read, recording_folder(bundle) / "records.json"
         self._known, self._has_news = {one.digest: one for one in self._stored()}, False
+        self._adopted: dict[str, Record] = {}
 
     def _stored(self) -> list[Record]:
         return msgspec.json.decode(self._path.read_bytes(), type=list[Record]) if self._path.exists() else []
@@ -49,8 +50,13 @@ class Recording:
     def _engine(self) -> Engine:
         return Engine(self.bundle, Processor(["cpu"], threads=1))
 
+    @cached_property
     def timings(self) -> Timings:
         return recorded_timings(self.bundle)
+
+    def adopt(self, records: Iterable[Record]) -> None:
+        """An earlier run's, perhaps from another machine. They go before this machine's, and stay out of its cache."""
+        self._adopted = {one.digest: one for one in records}
 
     def records(self, names: Iterable[str]) -> dict[str, Record]:
         try:
@@ -63,6 +69,8 @@ class Recording:
     def record(self, name: str) -> Record:
         try:
             digest = hashlib.sha256(data := self._read(name)).hexdigest()[:24]
+            if digest in self._adopted:
+                return self._adopted[digest]
             self._known[digest] = self._known.get(digest) or self._record(digest, data)
         except (InputError, RunFailed) as error:
             return Record("", 0, error=str(error))

@@ -63,6 +63,8 @@ class _Camera:
     results: list[Result] = field(default_factory=list)
     # Results are tracked in the order of their frames.
     ahead: dict[int, Callable[[], None]] = field(default_factory=dict)
+    # For each life of its node, the results of earlier lives.
+    before: dict[RecordedBoard, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -139,6 +141,7 @@ class StreamSimulation(RecordedFleet):
             case ev.Skip(_Ticket(camera)):
                 camera.skipped, self._open = camera.skipped + 1, self._open - 1
             case ev.Deliver(_Ticket(camera) as ticket, result, _, number):
+                number += camera.before.setdefault(board, len(camera.results))
                 camera.ahead[number] = partial(self._deliver, ticket, replace(result, stream=camera.name))
                 while deliver := camera.ahead.pop(len(camera.results), None):
                     deliver()

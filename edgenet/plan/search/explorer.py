@@ -13,7 +13,6 @@ from edgenet.lab.fleets.replay import replay
 from edgenet.lab.reports.recorder import Recorder
 from edgenet.lab.reports.summary import Summary
 from edgenet.plan.costs import Costs, Placement
-from edgenet.plan.profiling.blocks import default_inputs
 from edgenet.plan.runnable import Subject
 from edgenet.plan.search.neurosurgeon import Point
 from edgenet.plan.wording import longest_ms
@@ -60,13 +59,12 @@ def try_out(
 
 
 def _run(costs: Costs, subject: Subject, placement: Placement, count: int, gap_ms: float, broker: str) -> Summary:
-    bundle, made_from, slowest_ms = subject.bundle, subject.made_from, longest_ms(costs, placement)
+    bundle, slowest_ms = subject.bundle, longest_ms(costs, placement)
     topology = subject.topology_for(costs, placement, slowest_ms)
     changes = {"adapt": "none", "deadline_ms": 0, "give_up_s": min(3600, 30 + slowest_ms / 100)}
     policy = replace(topology.policy, min_agreement=None, min_confidence=None, **changes)
     topology = dataclasses.replace(topology, file=replace(topology.file, policy=policy))
-    inputs = subject.folder / made_from.inputs if made_from.inputs else default_inputs(bundle)
-    feed = Feed(inputs=str(inputs) if inputs else None, rate=1000 / gap_ms, arrivals="fixed", count=count)
+    feed = Feed(inputs=subject.inputs, rate=1000 / gap_ms, arrivals="fixed", count=count)
     source = costs.profile.source if topology.brokers else None
     recorder = Recorder(topology, bundle, schedule_at(source, topology, bundle, feed), None)
     if topology.brokers:

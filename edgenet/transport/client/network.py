@@ -10,7 +10,7 @@ from pathlib import Path
 
 from edgenet.bundle.inputs import MAX_INPUT_BYTES
 from edgenet.clock import Alarms, now_ms
-from edgenet.edge.emulated import EmulatedLink
+from edgenet.edge.emulated import EmulatedLink, Emulation
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.fleet import Topology
 from edgenet.transport.client import status
@@ -38,13 +38,9 @@ class Network:
         *,
         hears_all: bool = True,
         credentials: Path | None = None,
-        link: tuple[float, float, float] = (0, 0, 0),
-        chance: random.Random | None = None,
+        emulation: Emulation | None = None,
     ) -> None:
-        """Unless it `hears_all`, it gets the gossip of the nodes that it is told to `follow`.
-
-        `link` is the rate, delay and loss of an emulated link, and `chance` draws its losses.
-        """
+        """Unless it `hears_all`, it gets the gossip of the nodes that it is told to `follow`."""
         self._node, self._report = node, report
         self._topics = topics = Topics(fleet)
         self._status = topics.of(node, "status")
@@ -66,7 +62,7 @@ class Network:
         self._up: set[int] = set()
         self._complained: defaultdict[int, set[str]] = defaultdict(set)
         self._changing, self._is_closed = threading.Lock(), False
-        links = (EmulatedLink(*link, chance or random.Random()) if any(link) else None for _ in range(2))
+        links = (EmulatedLink(emulation) if emulation and emulation.has_link else None for _ in range(2))
         self._outward, self._inward = links
         self._linking = threading.Lock()
         self._delays = Alarms()
@@ -180,7 +176,7 @@ def network_of(
     node: str,
     report: Callable[[NetworkEvent], None],
     credentials: Path | None = None,
-    chance: random.Random | None = None,
+    emulation: Emulation | None = None,
 ) -> Network:
     """For a node of a topology file."""
     return Network(
@@ -190,6 +186,5 @@ def network_of(
         report,
         hears_all=not topology.is_large,
         credentials=credentials,
-        link=topology.emulation(node).link,
-        chance=chance,
+        emulation=emulation or Emulation(topology.emulation(node), random.Random()),
     )

@@ -1,0 +1,117 @@
+"""The figures of Colocrese (2023), appendix B, and the times that follow from its rows for one device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+THRESHOLDS = (0.6, 0.7, 0.8, 0.9, 1)
+_ = None
+Table = dict[str, Sequence[float | None]]
+# Millions of multiply-adds in each stage. The thesis gives ResNet-50's first, and its encoder's and decoder's.
+# The others are those of the published networks at 224 px.
+RESNET_OPERATIONS, ENCODER_OPERATIONS, DECODER_OPERATIONS = (807, 1028, 1464, 811), 59, 218
+MOBILENET_OPERATIONS = (21, 55, 37, 38, 58, 90)
+
+
+@dataclass(frozen=True)
+class Published:
+    tables: tuple[str, str, str]
+    # At each of THRESHOLDS.
+    interval_ms: Table
+    accuracy: Table
+    fixed_ms: Sequence[int]
+    fixed: Table
+    poisson_ms: Sequence[int]
+    poisson: Table
+
+    @property
+    def feed_ms(self) -> float:
+        """What its feed adds to each stated interval.
+
+        A device that drops inputs scores in proportion to the real interval. So the line through those cells reaches 0
+        at minus this time. They are the cells under the least interval at which the device kept up with fixed arrivals.
+        """
+        kept_up_ms = min(ms for ms, score in zip(self.fixed_ms, self.fixed["one"], strict=True) if score)
+        cells = [cell for cell in zip(self.poisson_ms, self.poisson["one"], strict=True) if cell[0] < kept_up_ms]
+        slope, intercept = np.polyfit(*zip(*cells, strict=True), 1)
+        return round(float(intercept / slope), 1)
+
+    @property
+    def alone_ms(self) -> list[float]:
+        """The real time that one device takes for an input, at each of THRESHOLDS."""
+        return [ms + self.feed_ms for ms in self.interval_ms["one"]]
+
+
+MOBILENET = Published(
+    ("B.I", "B.II", "B.III"),
+    {
+        "one": (59.4, 64.9, 69.5, 74.8, 98.2),
+        "a": (38.7, 44.5, 57.6, 58.9, _),
+        "b": (32.2, 35.1, 35.5, 35.9, 40.6),
+        "c": (33.6, 36.1, 37.0, 41.8, 49.8),
+    },
+    dict.fromkeys(("one", "a", "b", "c"), (78.2, 81.9, 84.5, 85.5, 86.2)) | {"a": (78.2, 81.9, 84.5, 85.5, _)},
+    (30, 35, 40, 55, 60, 65, 70),
+    {
+        "one": (_, _, _, 73.3, 77.8, 80.4, 83.2),
+        "a": (_, 74.9, 76.0, 80.5, _, _, 85.2),
+        "b": (80.7, 84.6, 85.0, 86.3, _, _, 85.4),
+        "c": (_, _, 83.6, 84.9, _, _, 85.5),
+    },
+    (60, 50, 40, 30, 20, 10),
+    {
+        "one": (77.7, 67.9, 56.1, 43.9, 31.8, 19.7),
+        "a": (78.6, 75.8, 71.2, 58.9, 49.3, 33.5),
+        "b": (85.5, 85.2, 79.3, 63.3, 56.6, 39.4),
+        "c": (82.9, 82.8, 79.6, 66.4, 35.6, 22.3),
+        "d": (85.6, 85.4, 78.6, 64.7, 51.9, 36.5),
+    },
+)
+RESNET = Published(
+    ("B.IV", "B.V", "B.VI"),
+    {
+        "one": (29.9, 34.8, 42.1, 51.5, 102.0),
+        "a": (17.1, 17.1, 20.3, 41.7, _),
+        "b": (15.8, 15.8, 16.0, 16.3, 68.0),
+        "c": (16.9, 17.1, 27.7, 29.4, 71.8),
+    },
+    dict.fromkeys("bc", (81.3, 82.9, 83.9, 84.2, 84.8))
+    | {"one": (81.8, 83.6, 85.0, 86.1, 86.3), "a": (81.3, 82.9, 83.9, 84.2, _)},
+    (15, 20, 25, 30, 35, 40, 45, 50, 55, 60),
+    {
+        "one": (_, _, 79.7, 81.7, 83.2, 84.1, 84.9, 85.3, 85.8, 85.8),
+        "a": (78.8, 81.6, _, 82.1, _, 82.9, _, _, _, 83.9),
+        "b": (78.8, 83.0, 83.6, _, _, 83.6, _, _, _, 83.8),
+        "c": (_, _, _, _, 82.6, 83.3, _, _, _, 83.8),
+    },
+    (50, 40, 30, 20, 10),
+    {
+        "one": (84.3, 83.0, 80.7, 71.4, 47.1),
+        "a": (83.1, 82.3, 80.4, 81.6, 62.4),
+        "b": (83.2, 82.6, 81.2, 82.2, 64.6),
+        "c": (83.0, 82.6, 81.2, 80.1, 60.8),
+        "d": (83.8, 84.1, 83.9, 83.3, 82.3),
+    },
+)
+
+
+def resnet_times() -> tuple[list[float], float, float]:
+    """Of its stages, its encoder and its decoder: in proportion to their operations."""
+    each = RESNET.alone_ms[-1] / sum(RESNET_OPERATIONS)
+    *stages, encoder, decoder = (
+        round(each * one, 1) for one in (*RESNET_OPERATIONS, ENCODER_OPERATIONS, DECODER_OPERATIONS)
+    )
+    return stages, encoder, decoder
+
+
+def mobilenet_times(reach: Sequence[Sequence[float]]) -> list[float]:
+    """`reach` has, for each of THRESHOLDS, the share of inputs that get to each stage.
+
+    Operations cannot explain its one-device row: with a quarter of the inputs leaving after 7% of them, it saves little
+    time. So the first stage's time is fitted to that row, and the other stages share the rest by their operations.
+    """
+    shares = np.array(MOBILENET_OPERATIONS[1:]) / sum(MOBILENET_OPERATIONS[1:])
+    later, whole_ms = np.array(reach)[:, 1:] @ shares, MOBILENET.alone_ms[-1]
+    first_ms = np.linalg.lstsq((1 - later)[:, None], MOBILENET.alone_ms - whole_ms * later, rcond=None)[0][0]
+    return [round(float(ms), 1) for ms in (first_ms, *(whole_ms - first_ms) * shares)]

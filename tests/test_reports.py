@@ -1,0 +1,119 @@
+"""A run's page and a sweep's, in a real browser."""
+
+import csv
+import itertools
+import json
+from xml.etree import ElementTree
+
+import pytest
+from simulated import simulate
+
+PHONE = {"width": 360, "height": 740}
+LONG = "north-gate-camera-on-the-second-floor-of-building-number-"
+
+
+def show(page, folder):
+    page.goto((folder / "report.html").as_uri())
+    return page
+
+
+def texts(page, figure, kind):
+    return page.locator(f"figure[id^={figure}] svg:visible text.{kind}").all_text_contents()
+
+
+def saved(page, figure, kind):
+    with page.expect_download() as download:
+        page.locator(f"figure[id^={figure}]").first.get_by_text(kind, exact=True).click()
+    return download.value.path().read_text()
+
+
+def test_a_sweep_replaces_an_earlier_run_with_its_own_page(programs, page, tmp_path):
+    simulate("single", out := tmp_path / "out", {"count": 5})
+    (out / "notes.txt").write_text("mine")
+    sweeps = ["--sweep", "policy.scheduler=queue,deadline", "--sweep", "rate=80,20,40", "--repeat", 2]
+    words = ["simulate", "mesh3", "--count", 80, "--set", "emulate.model_ms=100", *sweeps, "--out", "out", "--json"]
+    rows = json.loads(programs.run(*words).stdout)
+    assert sorted(path.name for path in out.iterdir() if path.is_file()) == ["notes.txt", "report.html", "sweep.csv"]
+    assert "sweep over policy.scheduler, rate" in show(page, out).title()
+    assert texts(page, "throughput", "key") == ["policy.scheduler=queue", "policy.scheduler=deadline"]
+    chart = page.locator("figure#throughput svg:visible")
+    assert [chart.locator(part).count() for part in ("polyline", "circle", ".interval")] == [2, 6, 6]
+    assert len(ElementTree.fromstring(saved(page, "throughput", "SVG"))) > 20
+    data = list(csv.DictReader(saved(page, "throughput", "CSV").splitlines()))
+    assert [float(one["rate"]) for one in data] == [20, 40, 80] * 2
+    drawn = float(data[2]["answers a second"]), float(data[2]["ci95"])
+    assert drawn == pytest.approx((rows[0]["throughput_per_s"], rows[0]["throughput_per_s_ci"]))
+    titles = set()
+    for place in (0, 1, 11):
+        show(page, out).locator(".rows a").nth(place).click()
+        page.wait_for_url("**/case*/report.html")
+        titles.add(page.title())
+    assert len(titles) == 3
+    assert page.title().endswith("case 6, run 2: policy.scheduler=deadline rate=40")
+
+
+def test_a_sweep_over_names_keeps_them_as_text(programs, page, tmp_path):
+    names = ["=<b>one.toml", "two.toml"]
+    for name in names:
+        (tmp_path / name).write_text('[nodes.a]\nrole = "source"')
+    programs.run("simulate", "single", "--count", 3, "--sweep", f"topology={','.join(names)}", "--out", "out")
+    assert texts(show(page, tmp_path / "out"), "accuracy", "x") == names
+    assert page.locator("b").count() == 0
+    assert ",'=<b>one.toml," in saved(page, "accuracy", "CSV")
+
+
+def test_lines_break_where_nothing_was_answered(page, tmp_path):
+    outage = "[{at_s=3, online=false}, {at_s=7, online=true}]"
+    simulate("single", tmp_path, {"rate": 30, "count": 300}, emulate__model_ms=20, emulate__changes=outage)
+    for figure in ("latency", "queues"):
+        rows = list(csv.reader(saved(show(page, tmp_path), figure, "CSV").splitlines()))[1:]
+        assert {row[2] for row in rows if 3.7 < float(row[1]) < 6.3} == {""}
+        lines = page.locator(f"figure[id^={figure}] svg:visible polyline")
+        boxes = [lines.nth(place).bounding_box() for place in range(lines.count())]
+        assert len(boxes) == 2 * len(texts(page, figure, "key"))
+        assert boxes[1]["x"] - boxes[0]["x"] - boxes[0]["width"] > 200
+    accuracy = list(csv.reader(saved(page, "accuracy", "CSV").splitlines()))[1:]
+    assert {row[2] for row in accuracy if 3.5 < float(row[1]) < 6.5} == {"0.0"}
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_few_inputs_get_axes_that_make_sense(page, tmp_path, count):
+    (bad := tmp_path / "bad").mkdir()
+    for number in range(5):
+        (bad / f"{number}.png").write_text("no picture")
+    simulate("single", tmp_path, {"count": count, "inputs": str(bad) if count > 1 else None})
+    show(page, tmp_path)
+    assert (texts(page, "exits", "x")[-1], texts(page, "exits", "y")[-1]) == ("1", str(count))
+    assert page.locator("figure[id^=latency]").count() == (count == 1)
+
+
+def test_many_nodes_with_long_names_can_be_told_apart_on_a_phone(page, tmp_path):
+    nodes = "".join(f'"{LONG}{number}".role = "source"\n' for number in range(14))
+    (fleet := tmp_path / "many.toml").write_text(f"emulate.model_ms = 5\npolicy.scheduler = 'local'\n[nodes]\n{nodes}")
+    simulate(fleet, tmp_path, {"rate": 5, "arrivals": "fixed", "count": 140})
+    show(page, tmp_path)
+    assert page.locator("tr", has_text="Stages by node").inner_text().endswith("and 2 more")
+    assert page.locator(".rows tr").count() == 1 + 14
+    (key,) = texts(page, "thresholds", "key")
+    assert len(set(key.removesuffix(" (equal)").split(", "))) == key.count(LONG) == 8
+    for size in (PHONE, {"width": 790, "height": 900}):
+        page.set_viewport_size(size)
+        assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
+        boxes = page.locator("svg:visible text").evaluate_all(
+            """all => all.map(one => {
+                const own = one.getBoundingClientRect(), svg = one.ownerSVGElement, frame = svg.getBoundingClientRect();
+                const px = parseFloat(getComputedStyle(one).fontSize) * frame.width / svg.viewBox.baseVal.width;
+                const overhang = Math.max(frame.left - own.left, own.right - frame.right, own.bottom - frame.bottom);
+                return [px, overhang <= 1];
+            })"""
+        )
+        assert min(px for px, _ in boxes) >= 11
+        assert all(is_inside for _, is_inside in boxes)
+
+
+def test_lines_that_overlap_in_part_have_different_dashes(page, tmp_path):
+    simulate("thesis-b", tmp_path, {"rate": 40, "count": 200})
+    lines = show(page, tmp_path).locator("figure#thresholds svg:visible polyline")
+    dashes = lines.evaluate_all("all => all.map(one => getComputedStyle(one).strokeDasharray)")
+    assert len(dashes) > 1
+    assert all(one != other for one, other in itertools.combinations(dashes, 2))
