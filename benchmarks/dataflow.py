@@ -16,11 +16,12 @@ import torchvision
 from edgenet.build.backbones.export import export
 from edgenet.dataflow import Graph, analyse, load_graph, run
 from edgenet.dataflow.analysis import Checked
-from edgenet.dataflow.interface import OutputPorts
-from edgenet.dataflow.nodes import GraphNode, edge_name
+from edgenet.dataflow.interface import Interface
+from edgenet.dataflow.nodes import GraphNode, edge_names
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.sessions import Session
 from edgenet.transport.brokers.local import LocalBroker
+from edgenet.wire.values import Numbered
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "dataflow"
 IMAGES, ROUNDS = 40, 5
@@ -114,16 +115,16 @@ def star(devices: int, broker: str) -> Checked:
 def be_devices(devices: int, broker: str, rounds: int) -> None:
     """Each sends 1 KB in every round, on connections of its own."""
     checked = star(devices, broker)
-    ports = [
-        OutputPorts(f"star{devices}", checked.network, name, edge_name(checked)) for name in checked.network.devices
-    ]
-    for one in ports:
+    network, names = checked.network, edge_names(checked)
+    interfaces = [Interface(f"star{devices}", network, name, names) for name in network.devices]
+    for one in interfaces:
         one.start()
-    for one in ports:
-        one.wait_for_servers(30)
-    for _ in range(rounds):
+    for one in interfaces:
+        one.wait_for_peers(30)
+    ports = [one.outputs[network.cuts[0]] for one in interfaces]
+    for index in range(rounds):
         for one in ports:
-            one.write(np.zeros(256, np.float32))
+            one.write(Numbered(index, np.zeros(256, np.float32)))
         time.sleep(0.05)
     for one in ports:
         one.flush(30)

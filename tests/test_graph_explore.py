@@ -120,7 +120,7 @@ def test_estimates_follow_threads_cores_the_lock_batches_and_links():
     assert estimate_ms(chain(model(10), model(4), cores=4), 0, on(b={"threads": 2})) == pytest.approx(filling + 80 + 4)
     assert estimate_ms(chain(model(10, batches={1: 1, 2: 0.5}), model(1), cores=3), 0, on(b={"batch": 2})) < 75
     assert estimate_ms(chain(model(10), model(4), cores=3), 1, on()) > filling + 100 + 4
-    thin = Crossing(channel=1, far=frozenset("c"), delay_ms=5, ms_per_byte=0.02, slowdown=0.5)
+    thin = Crossing(channels=(1,), far={"c": "server"}, delay_ms=5, ms_per_byte=0.02, slowdown=0.5)
     assert estimate_ms(chain(model(10), model(4), cores=3), 0, on(), thin) == pytest.approx(filling + 10 + 200 + 5 + 2)
 
 
@@ -140,7 +140,7 @@ def test_the_search_finds_the_quicker_processor_and_the_better_side():
     best = search.best(given)[0]
     assert [best.mapping[name].threads for name in "bc"] == [1, 1]
     assert best.ms < 0.75 * given.ms < math.inf
-    server = Crossing(channel=0, far=frozenset("bc"), delay_ms=1, ms_per_byte=0.001, slowdown=0.1)
+    server = Crossing(channels=(0,), far=dict.fromkeys("bc", "server"), delay_ms=1, ms_per_byte=0.001, slowdown=0.1)
     assert Search(weights, 0.01, [None, server], []).best(given)[0].cut == server
 
 

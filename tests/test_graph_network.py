@@ -1,18 +1,24 @@
 """Cut graphs on real processes and a real broker."""
 
 import contextlib
+import itertools
 import json
 import socket
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cameras import save_video
 from programs import Listener, results_in, until
+from shapes import finder_bundle, frame, walking
 from typer.testing import CliRunner
 
 from edgenet.cli.commands import app
 from edgenet.dataflow import Graph, run
+from edgenet.dataflow.analysis import Checked
+from edgenet.dataflow.nodes import GraphNode
 from edgenet.errors import EdgenetError
 from edgenet.wire import values
 from edgenet.wire.tensors import Malformed
@@ -69,11 +75,11 @@ def network(programs, broker, request):
     class Network:
         cables, processes = {}, {}
 
-        def start(self, node, *settings):
+        def start(self, node, *settings, graph=CLASSIFIER):
             cable = self.cables.setdefault(node, Cable(broker))
             settings = [f"name={request.node.name[5:40]}", f"network.brokers={cable.address}", *settings]
             words = [word for setting in settings for word in ("--set", setting)]
-            self.processes[node] = programs.start("graph", "run", CLASSIFIER, "--node", node, "--out", node, *words)
+            self.processes[node] = programs.start("graph", "run", graph, "--node", node, "--out", node, *words)
 
         def flows(self, servers, devices):
             """Each of these servers goes on to answer for each of these devices."""
@@ -137,6 +143,93 @@ def test_the_classifier_example_answers_as_one_process_does(programs, tmp_path):
     ]
     assert all((one["value"]["label"], one["value"]["exit"]) == alone[one["value"]["input"]] for one in outputs)
     assert max(one["value"]["exit"] for one in outputs) == 3
+
+
+@pytest.mark.usefixtures("mosquitto")
+def test_the_detection_example_outlives_each_killed_node_and_each_cut_link(network, programs, tmp_path):
+    finder_bundle(tmp_path / "finder")
+    save_video(tmp_path / "walk.mp4", [frame(walking(number)) for number in range(60)], 20)
+    given = [f"actors.detect.detector={tmp_path / 'finder'}", f"actors.camera.camera={tmp_path / 'walk.mp4'}"]
+    start = partial(network.start, graph=CLASSIFIER.with_name("detect_track.toml"))
+
+    def tracks_come():
+        before = len(outputs_in(tmp_path / "device1"))
+        until(lambda: sum(bool(one["value"]) for one in outputs_in(tmp_path / "device1")[before:]) >= 5)
+
+    def heard(text):
+        return network.processes["device1"].said().count(text)
+
+    given.append("actors.camera.args.loop=true")
+    for node in (*SERVERS, "device1"):
+        start(node, *given)
+    tracks_come()
+    assert {text for one in outputs_in(tmp_path / "device1") for text in one["value"]} == {"red 1"}
+    for server in SERVERS:
+        cable = network.cables[server]
+        for fail, mend in (
+            (cable.unplug, partial(setattr, cable, "is_plugged", True)),
+            (network.processes[server].kill, partial(start, server, *given)),
+        ):
+            gone, online = heard(f"{server} is gone"), heard(f"{server} is online")
+            fail()
+            until(lambda server=server, gone=gone: heard(f"{server} is gone") > gone)
+            tracks_come()
+            mend()
+            until(lambda server=server, online=online: heard(f"{server} is online") > online)
+    network.cables["device1"].unplug()
+    until(lambda: heard("Going on without it"))
+    network.cables["device1"].is_plugged = True
+    tracks_come()
+    indices = [one["index"] for one in outputs_in(tmp_path / "device1")]
+    assert indices == sorted(set(indices))
+    network.processes["device1"].kill()
+    (tmp_path / "device1" / "outputs.jsonl").unlink()
+    start("device1", *given)
+    tracks_come()
+    assert {programs.interrupt(process) for process in network.processes.values()} == {0}
+
+
+class Counting:
+    finished = 0
+
+    def __init__(self):
+        self.count = 0
+
+    def fire(self, x):
+        self.count += 1
+        return [*x, self.count]
+
+    def finish(self):
+        Counting.finished += 1
+
+
+def test_answers_return_once_through_three_tiers_and_each_device_has_its_own_state(broker):
+    def graph_on(node):
+        graph = Graph("tiers")
+        graph.actor("name", lambda: [node])
+        graph.actor("own", Counting, per_device=True)
+        graph.actor("shared", Counting)
+        graph.actor("show", lambda x: x)
+        for source, sink in itertools.pairwise(["name", "own", "shared", "show"]):
+            graph.edge(f"{source}.out", f"{sink}.x")
+        graph.distribute(cut=["name", "own", "shared"], devices=2, servers=2, tiers={"cloud": 1}, brokers=str(broker))
+        return graph
+
+    outputs, names = [], ["cloud1", *SERVERS, *DEVICES[:2]]
+    nodes = [GraphNode(Checked(graph_on(one)), one, 30 if one in DEVICES else None, outputs.append) for one in names]
+    threads = []
+    for node in nodes:
+        threads.append(threading.Thread(target=node.run, args=((ready := threading.Event()).set,), daemon=True))
+        threads[-1].start()
+        ready.wait()
+    for node, thread in zip(reversed(nodes), reversed(threads), strict=True):
+        node.stop() if node in nodes[:3] else None
+        thread.join()
+    for device in DEVICES[:2]:
+        own = [(one.index, *one.value[:2]) for one in outputs if one.node == device]
+        assert own == [(index, device, index + 1) for index in range(30)]
+    assert sorted(one.value[2] for one in outputs) == list(range(1, 61))
+    assert (nodes[0].report().counts["repeated"], Counting.finished) == (60, 2 * 2 + 1)
 
 
 def test_a_device_that_never_reaches_a_server_fails(broker, monkeypatch):

@@ -133,12 +133,40 @@ def test_a_mapping_to_nodes_gives_the_complete_bipartite_network():
     graph.map("c", side="server")
     graph.distribute(devices=3, servers=["east", "west"])
     network = Checked(graph).network
-    assert (set(network.device_actors), set(network.server_actors)) == ({"a", "k", "b"}, {"c", "d"})
+    assert [set(one.actors) for one in network.segments] == [{"a", "k", "b"}, {"c", "d"}]
     assert {(edge.device, edge.server) for edge in network.edges} == {
         (f"device{number}", server) for number in (1, 2, 3) for server in ("east", "west")
     }
-    graph.map("d", side="device")
-    assert "the mapping cuts 2 edges" in analyse(graph).findings[0].problem
+
+
+@pytest.mark.parametrize(
+    ("sides", "network", "expected"),
+    [
+        ({"b": "server", "d": "Device"}, {}, "device:a server:bc device:d"),
+        ({}, {"cut": ["a", "c"]}, "device:a server:bc device:d"),
+        ({}, {"cut": ["c", "a", "b"], "tiers": {"cloud": 1}}, "device:a server:b cloud:c device:d"),
+        ({"b": "gate", "c": "server", "d": "gate"}, {"tiers": {"gate": 2}}, "device:a gate:b server:c gate:d"),
+        ({"b": "clowd"}, {"tiers": {"cloud": 1}}, "Did you mean cloud"),
+        ({"b": "server"}, {"tiers": {"cloud": 1}}, "nothing runs on the tier cloud"),
+        ({"a": "server"}, {}, "nothing is on the device"),
+        ({"a": "server", "c": "device"}, {}, "puts a on the other side"),
+    ],
+)
+def test_several_cuts_make_segments_on_tiers(sides, network, expected):
+    graph = graph_of("a.o>b.i b.o>c.i c.o>d.i")
+    graph.distribute(**network)
+    for name, side in sides.items():
+        graph.map(name, side=side)
+    checked = Checked(graph)
+    found = checked.analysis.findings or [f"{one.tier}:{''.join(one.actors)}" for one in checked.network.segments]
+    assert expected in " ".join(map(str, found))
+
+
+def test_an_answer_cannot_be_joined_with_what_stayed_on_the_device():
+    graph = graph_of("a.o>b.i b.o>c.i a.p>c.j")
+    graph.map("b", side="server")
+    graph.map("c", side="device")
+    assert "a loss would put the two ways out of step" in analyse(graph).findings[0].problem
 
 
 def test_a_bundles_bridges_are_its_stage_boundaries():

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import json
+import os
 import random
 import threading
 import weakref
@@ -33,7 +34,8 @@ class Token:
 class RandomGraph:
     """Static actors and switches, wired at random. Some edges go where they should not."""
 
-    def __init__(self, seed, mapping_seed=None, highest_rates=False):
+    def __init__(self, seed, mapping_seed=None, highest_rates=False, length=None):
+        self.length = length
         self.chance = chance = random.Random(seed)
         self.graph, self.rates, self.limits, self.outer, self.inner = Graph(), {}, {}, [], []
         self.alive, self.peak, self.lock, self.highest_rates = weakref.WeakSet(), 0, threading.Lock(), highest_rates
@@ -100,6 +102,8 @@ class RandomGraph:
                 for one in (values[key] if isinstance(values[key], list) else [values[key]])
             ]
             mixed = hash(tuple(getattr(one, "value", one) for one in tokens)) if has_inputs else next(counter)
+            if not has_inputs and mixed == self.length:
+                raise StopIteration
             made = {}
             for port, rate in self.rates[name].items():
                 batch = [Token(hash((mixed, place))) for place in range(values.get(rate, rate))]
@@ -126,6 +130,26 @@ def test_accepted_random_graphs_run_on_within_their_bound_and_alike_under_any_ma
             assert [len(values) for values in outputs[-1].values()] == [ITERATIONS] * len(sample.outer), seed
             assert sample.peak <= analyse(sample.graph).max_tokens, seed
         assert outputs[0] == outputs[1] == outputs[2], seed
+
+
+def test_random_graphs_give_the_same_outputs_whether_their_source_ends_or_the_count_does():
+    seeds = range(int(os.environ.get("GRAPH_SEEDS", "200")))
+    for seed in (seed for seed in seeds if not analyse(RandomGraph(seed).graph).findings):
+        counted = run(RandomGraph(seed).graph, count=12)
+        assert run(RandomGraph(seed, seed % 2 or None, length=12).graph) == counted, seed
+
+
+def test_a_closer_does_not_fire_on_leftover_control_tokens():
+    graph, fired = Graph(), []
+    graph.actor("source", iter(range(12)).__next__)
+    graph.actor("gate", lambda x: {"x": x, "on": 0})
+    graph.actor("opener", lambda x, on: [x] * on)
+    graph.actor("closer", lambda xs: fired.append(xs) or len(fired))
+    for source, sink in (("source.x", "gate.x"), ("gate.x", "opener.x"), ("opener.xs", "closer.xs")):
+        graph.edge(source, sink)
+    graph.control("gate.on", ["opener.xs", "closer.xs"], delay=2)
+    assert run(graph) == {"closer": list(range(1, 13))}
+    assert len(fired) == 12
 
 
 def test_random_graphs_that_are_refused_for_deadlock_do_stop():

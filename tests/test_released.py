@@ -17,7 +17,7 @@ from edgenet.build.recipe import load_recipe
 from edgenet.bundle.manifest import open_bundle
 from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import read_file
-from edgenet.dataflow.nodes import edge_name
+from edgenet.dataflow.nodes import edge_names
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.lab.feeds.traces import read_trace
@@ -125,7 +125,7 @@ def test_a_graph_gives_its_outputs_and_keeps_its_topic():
     assert holds(read_file(str(FIRST / "graph.toml"), []), tomlfile.read_table(FIRST / "graph.toml"))
     graph = dataflow.load_graph(FIRST / "graph.toml")
     assert dataflow.run(graph) == {"show": [100, 100, 98, 98, 94, 94]}
-    topic = Topics("evens").of("cam1", "edge", f"server1/{edge_name(Checked(graph))}")
+    topic = Topics("evens").of("cam1", "edge", f"server1/{min(edge_names(Checked(graph)).values())}")
     assert topic in [topic for _, topic, _ in stored_messages("chunk")]
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgenet.bundle.manifest import MANIFEST, open_bundle
+from edgenet.cal.files import is_cal
 from edgenet.check.bundle import explain_bundle
+from edgenet.check.cal import explain_cal
 from edgenet.check.explanation import Explanation
 from edgenet.check.graph import explain_graph
 from edgenet.check.topology import explain_topology
@@ -16,6 +18,10 @@ from edgenet.topology.load import built_in_names, load_topology
 
 def explain(name: str, settings: Sequence[str], rate: float, drawing: Path | None) -> Explanation:
     path = expanded(name)
+    if is_cal(name):
+        if drawing:
+            raise InputError("--draw shows a graph's switches and cuts, which a CAL network does not have.")
+        return explain_cal(name, settings)
     if drawing or is_graph_file(path):
         return explain_graph(name, settings, drawing)
     is_folder = path.is_dir() and (name not in built_in_names() or (path / MANIFEST).exists())

@@ -35,8 +35,8 @@ def explain_graph(name: str, settings: Sequence[str], drawing: Path | None) -> E
     }
     if network:
         joined = f"{len(network.edges)} interface edges; {network.settings.send}"
-        facts["Network"] = f"cut at {network.partition}; {joined}"
-        facts |= {"Devices": names(network.devices), "Servers": names(network.servers)}
+        facts["Network"] = f"cut at {names(network.cuts)}; {joined}"
+        facts |= {f"{tier.capitalize()}s": names(nodes) for tier, nodes in network.tiers.items()}
     for control in wiring.graph.controls[:MAX_SHOWN]:
         facts[f"Control {control.source}"] = "{} to {} on {}".format(*control.rates, names(control.ports, SHOWN))
     for actor in list(wiring.graph.actors)[:MAX_SHOWN]:

@@ -1,5 +1,6 @@
 import contextlib
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,9 @@ from edgenet.files import expanded
 app = typer.Typer(no_args_is_help=True, help="Run and tune dataflow graphs.")
 
 
-GraphName = Annotated[str, Argument(metavar="GRAPH", help="A graph file, a bundle's folder, or `demo`.")]
+GraphName = Annotated[
+    str, Argument(metavar="GRAPH", help="A graph file, a .xdf network, a bundle's folder, or `demo`.")
+]
 
 
 @app.command()
@@ -29,9 +32,24 @@ def run(
     credentials: o.Credentials = None,
     broker: o.Broker = o.BrokerKind.AUTO,
     as_json: o.Json = False,
+    include: o.Include = None,
+    native: o.Native = None,
+    backend: Annotated[
+        o.BackendKind | None, Option(case_sensitive=False, help="How a CAL network runs. Default: python.")
+    ] = None,
 ) -> None:
     """Check a graph and run it. It prints what the last actors return."""
     from edgenet import tomlfile
+    from edgenet.cal.files import is_cal
+
+    settings = o.with_cal_options(graph, settings, include=include, native=native, backend=backend)
+    if is_cal(graph):
+        if node or as_json:
+            raise InputError(
+                "A CAL network runs on one machine and prints its own text, so it takes no --node or --json."
+            )
+        _run_cal(graph, o.with_cal_options(graph, settings, input=inputs), count, out)
+        return
     from edgenet.dataflow.analysis import Checked
     from edgenet.dataflow.files import read_graph
     from edgenet.dataflow.nodes import GraphNode, Output
@@ -40,7 +58,7 @@ def run(
 
     if inputs and Path(graph).is_file() and "bundle" not in map(str.lower, tomlfile.read_table(Path(graph))):
         raise InputError(f"--inputs feeds a bundle, and {graph} has none. Give its source's args with --set.")
-    settings = [*(settings or []), *(tomlfile.as_settings({"bundle.inputs": inputs}) if inputs else [])]
+    settings = [*settings, *(tomlfile.as_settings({"bundle.inputs": inputs}) if inputs else [])]
     application = read_graph(graph, settings)
     checked = Checked(application)
     checked.require_sound()
@@ -76,27 +94,67 @@ def run(
                 raise EdgenetError(f"{node} never reached a server, so all of its tokens were lost.")
 
 
+def _run_cal(name: str, settings: list[str], count: int | None, out: Path | None) -> None:
+    from edgenet.cal.files import program_of, read_cal_file
+
+    program = program_of(file := read_cal_file(name, settings))
+
+    from edgenet.cal.running import report_of, run_program
+    from edgenet.lab.reports.graph_results import GraphResults
+
+    results = GraphResults(program.name, out)
+    with contextlib.suppress(KeyboardInterrupt):
+        report = report_of(program, run_program(file, program, count))
+        results.finish({"local": report}, {})
+        complain(f"{program.name}: {sum(report.firings.values()):,} firings in {report.duration_s:.3f} s")
+
+
 @app.command()
 def explore(
+    context: typer.Context,
     graph: GraphName,
     out: Annotated[Path | None, Option(metavar="FILE.toml", help="Write the graph with the best mapping.")] = None,
-    count: Annotated[int, Option(min=2, max=100_000, metavar="N", help="Iterations to trace, at most.")] = 100,
+    count: Annotated[
+        int, Option(min=2, metavar="N", help="Iterations to trace, at most. A CAL network runs to its end by default.")
+    ] = 100,
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Also weigh cuts, with the server and the link of this profile.")
     ] = None,
     share_inputs: o.ShareInputs = None,
     settings: o.Settings = None,
     as_json: o.Json = False,
+    include: o.Include = None,
+    native: o.Native = None,
+    inputs: Annotated[Path | None, Option(metavar="FILE", help="The file that a CAL network reads.")] = None,
 ) -> None:
     """Search for a graph's quickest mapping. Its actors run here, several times over."""
+    from edgenet.cal.files import is_cal
     from edgenet.plan.graphs.explore import Exploration
 
     if out and (out.is_dir() or out.resolve() == expanded(graph).resolve()):
         raise InputError(f"--out {out}: must be a file, and not the graph's own, whose comments would be lost.")
-    with contextlib.redirect_stdout(sys.stderr):
-        exploration = Exploration(graph, settings or [], count, profile, share_inputs)
-    if out:
-        exploration.write(out)
-    print_json(exploration.outcome) if as_json else print_facts(exploration.title, exploration.facts())
+    settings = o.with_cal_options(graph, settings, include=include, native=native, input=inputs)
+    if is_cal(graph):
+        if profile:
+            raise InputError("--profile weighs cuts, and a CAL network runs on one machine.")
+        _explore_cal(graph, settings, count if o.is_typed(context, "count") else None, out, as_json)
+    else:
+        with contextlib.redirect_stdout(sys.stderr):
+            exploration = Exploration(graph, settings, count, profile, share_inputs)
+        if out:
+            exploration.write(out)
+        print_json(exploration.outcome) if as_json else print_facts(exploration.title, exploration.facts())
     if out:
         complain(f"Wrote {out}. Run it with: edgenet graph run {out}")
+
+
+def _explore_cal(name: str, settings: list[str], count: int | None, out: Path | None, as_json: bool) -> None:
+    from edgenet.cal.files import program_of, read_cal_file
+    from edgenet.plan.graphs.cal_explore import CalExploration
+
+    program = program_of(file := read_cal_file(name, settings))
+    with tempfile.TemporaryDirectory(prefix="edgenet-cal-") as folder:
+        outcome = (exploration := CalExploration(file, program, count, Path(folder))).search()
+    if out:
+        exploration.write(name, out)
+    print_json(outcome) if as_json else print_facts(outcome.title(program.name), outcome.facts())

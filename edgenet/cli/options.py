@@ -5,7 +5,9 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
+
+from edgenet.errors import InputError
 
 if TYPE_CHECKING:
     from edgenet.wire.experiments import Feed
@@ -20,6 +22,11 @@ class BrokerKind(str, Enum):
     AUTO = "auto"
     MOSQUITTO = "mosquitto"
     AMQTT = "amqtt"
+
+
+class BackendKind(str, Enum):
+    PYTHON = "python"
+    C = "c"
 
 
 class CodecKind(str, Enum):
@@ -87,6 +94,21 @@ Sweep = Annotated[
     ),
 ]
 Repeat = Annotated[int, Option(min=1, metavar="N", help="Runs of each case, with successive seeds.")]
+Include = Annotated[list[Path] | None, Option(metavar="DIR", help="A source root of a CAL network. May be repeated.")]
+Native = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="A .c or .py file with a CAL network's natives. May be repeated.")
+]
+
+
+def with_cal_options(name: str, settings: list[str] | None, **options: object) -> list[str]:
+    """The settings, and those that the options for a CAL network stand for."""
+    from edgenet.cal.files import is_cal
+    from edgenet.tomlfile import as_settings
+
+    given = {key: value for key, value in options.items() if value}
+    if given and not is_cal(name):
+        raise InputError(f"--{next(iter(given))} is for a CAL network, and {name} is none.")
+    return [*(settings or []), *as_settings({f"cal.{key}": value for key, value in given.items()})]
 
 
 def feed_of(
@@ -104,3 +126,9 @@ def feed_of(
     return Feed(
         inputs=pictures, rate=rate, arrivals=arrivals.value, trace=times, count=count, seed=seed, annotations=truth
     )
+
+
+def is_typed(context: Context, option: str) -> bool:
+    """As opposed to being at its default."""
+    source = context.get_parameter_source(option)
+    return source is not None and source.name != "DEFAULT"

@@ -50,7 +50,7 @@ def simulate(
         play_all(lambda bundle, recorder, _: Simulation(bundle, recorder).run(), topology, settings or [], feed, *how)
         return
     earlier = EarlierRun.read(Path(topology))
-    typed = {key: value for key, value in structs.asdict(feed).items() if _is_typed(context, key)}
+    typed = {key: value for key, value in structs.asdict(feed).items() if o.is_typed(context, key)}
     if rate or trace:
         typed = {"rate": None, "trace": None} | ({"arrivals": "poisson"} if trace else {}) | typed
     records = earlier.records()
@@ -64,11 +64,6 @@ def simulate(
     )
     if summary:
         earlier.compare(summary)
-
-
-def _is_typed(context: Context, option: str) -> bool:
-    source = context.get_parameter_source(option)
-    return source is not None and source.name != "DEFAULT"
 
 
 def _play_streams(

@@ -5,5 +5,6 @@ from edgenet.dataflow.files import load_graph
 from edgenet.dataflow.graph import Graph
 from edgenet.dataflow.nodes import Output, run
 from edgenet.dataflow.runtime import ActorError
+from edgenet.dataflow.vision import Tracker
 
-__all__ = ["ActorError", "Analysis", "Graph", "Output", "analyse", "load_graph", "run"]
+__all__ = ["ActorError", "Analysis", "Graph", "Output", "Tracker", "analyse", "load_graph", "run"]

@@ -77,23 +77,13 @@ def most_held(wiring: Wiring, channel: Channel) -> int:
 
 
 def _deadlocks(wiring: Wiring) -> Iterator[Finding]:
-    """With symmetric rates, each actor fires once in an iteration, or not at all.
-
-    So a reader waits for the same iteration's writer unless the delay covers a firing, and a writer for the same
-    iteration's reader unless there is room for one. The graph stops exactly if such waits form a cycle. The highest
-    rates are the worst case: a lower one only removes waits.
-    """
-    waits: nx.DiGraph[str] = nx.DiGraph()
+    """The graph stops exactly if a FIFO is too small, or if the waits within one iteration form a cycle."""
     for channel in wiring.channels:
-        writer, reader = channel.source.actor, channel.sink.actor
-        least = max(channel.delay, channel.rate + channel.delay % channel.rate)
-        if channel.capacity < least:
+        if channel.capacity < (least := channel.least_capacity):
             problem = f"{channel} has capacity {channel.capacity}, with rate {channel.rate} and delay {channel.delay}"
-            yield Finding("Deadlock", (writer, reader), problem, f"Raise its capacity to {least} or more.")
-        elif channel.delay < channel.rate:
-            waits.add_edge(writer, reader, channel=channel, is_full=False)
-        elif channel.capacity - channel.delay < channel.rate and not waits.has_edge(reader, writer):
-            waits.add_edge(reader, writer, channel=channel, is_full=True)
+            actors: tuple[str, ...] = (channel.source.actor, channel.sink.actor)
+            yield Finding("Deadlock", actors, problem, f"Raise its capacity to {least} or more.")
+    waits = wiring.waits()
     for group in nx.strongly_connected_components(waits):
         if len(group) > 1 or waits.has_edge(min(group), min(group)):
             cycle = [pair[:2] for pair in nx.find_cycle(waits.subgraph(group), min(group))]
@@ -119,6 +109,9 @@ def _actor_findings(wiring: Wiring) -> Iterator[Finding]:
         if keys.parallel > 1 and (not actor.stateless or not inputs or keys.group):
             remedy = "Only an actor that is stateless, has inputs and is in no group can."
             yield Finding("Mapping", (name,), f"{name} cannot fire {keys.parallel} times at once", remedy)
+        if actor.per_device and (actor.stateless or not actor.behaviour.can_be_copied):
+            remedy = "Give it a class, and leave out `stateless`."
+            yield Finding("Actor", (name,), f"{name} has no state of which each device could have its own", remedy)
         if keys.batch > 1 and not isinstance(actor.behaviour, OnnxBehaviour):
             yield Finding("Mapping", (name,), f"{name} cannot join firings into a batch", "Only an ONNX actor can.")
         has_processor = keys.providers or keys.threads or keys.precision != "auto"

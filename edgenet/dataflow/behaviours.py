@@ -56,11 +56,19 @@ class Instance:
     def fire_together(self, firings: Sequence[Values]) -> list[Any]:
         return [self.fire(values) for values in firings]
 
+    def interrupt(self) -> None:
+        """From another thread, when the run is to end. A source that is waiting may raise StopIteration."""
+
     def finish(self) -> None:
         pass
 
 
 class Behaviour:
+    @property
+    def can_be_copied(self) -> bool:
+        """Whether each `initialise` gives an instance with a state of its own."""
+        return True
+
     def faults(self, inputs: Ports, outputs: Ports) -> Faults:
         """What is wrong with it, given these ports, and the remedy."""
         return iter(())
@@ -78,16 +86,14 @@ class Reference:
 
     def load(self) -> Any:
         place, _, name = self.text.rpartition(":")
-        module = (
-            _module_at((self.folder / place).resolve()) if place.endswith(".py") else importlib.import_module(place)
-        )
+        module = module_at((self.folder / place).resolve()) if place.endswith(".py") else importlib.import_module(place)
         if not hasattr(module, name):
             raise InputError(f"{place} has no {name}. {suggest(name, (one for one in vars(module) if one[0] != '_'))}")
         return getattr(module, name)
 
 
 @functools.cache
-def _module_at(path: Path) -> Any:
+def module_at(path: Path) -> Any:
     if str(path.parent) not in sys.path:  # So that it can import the files beside it.
         sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(f"edgenet_actors_{path.stem}", path)
@@ -101,6 +107,10 @@ def _module_at(path: Path) -> Any:
 class PythonBehaviour(Behaviour):
     code: Any
     args: dict[str, Any]
+
+    @property
+    def can_be_copied(self) -> bool:
+        return isinstance(self.code, Reference) or inspect.isclass(self.code)
 
     def faults(self, inputs: Ports, outputs: Ports) -> Faults:
         if isinstance(self.code, Reference):

@@ -1,5 +1,6 @@
 """A bounded FIFO that hands each firing's tokens on as the very object that was made."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,12 @@ class Fifo:
 
     def peek(self) -> Any:
         return self._batches[0][self._read]
+
+    def first(self, count: int) -> list[Any]:
+        """So many tokens, which stay where they are."""
+        head = self._batches[0][self._read : self._read + count]
+        later = itertools.chain.from_iterable(itertools.islice(self._batches, 1, None))
+        return [*head, *itertools.islice(later, count - len(head))]
 
     def pop(self, count: int) -> Any:
         self.count -= count

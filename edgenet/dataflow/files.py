@@ -8,11 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgenet import tomlfile
-from edgenet.bundle.manifest import MANIFEST
+from edgenet.bundle.manifest import MANIFEST, bundle_folder
 from edgenet.dataflow import schema
 from edgenet.dataflow.behaviours import Reference
 from edgenet.dataflow.bundles import add_bundle
-from edgenet.dataflow.graph import Graph
+from edgenet.dataflow.graph import Actor, Graph
+from edgenet.dataflow.vision import CameraBehaviour
 from edgenet.errors import InputError
 from edgenet.files import expanded, name_after
 
@@ -55,6 +56,8 @@ def moved(file: schema.GraphFile, old: Path, new: Path) -> schema.GraphFile:
             python=one.python and code(one.python),
             onnx=one.onnx and path(one.onnx),
             fleet=one.fleet and path(one.fleet),
+            camera=one.camera and path(one.camera),
+            detector=one.detector and path(one.detector),
         )
         for name, one in file.actors.items()
     }
@@ -89,16 +92,30 @@ def _anchor(bundle: object, folder: Path) -> None:
 
 
 def _add_actor(graph: Graph, name: str, keys: schema.ActorKeys, folder: Path) -> None:
-    if sum(kind is not None for kind in (keys.python, keys.onnx, keys.fleet)) != 1:
-        raise InputError(f"actors.{name} needs exactly one of python, onnx and fleet.")
+    if sum(kind is not None for kind in (keys.python, keys.onnx, keys.fleet, keys.camera, keys.detector)) != 1:
+        raise InputError(f"actors.{name} needs exactly one of python, onnx, fleet, camera and detector.")
     if keys.onnx is None and (keys.parts != 1 or keys.merge):
         raise InputError(f"actors.{name}: only an onnx actor has parts and merge.")
+    if keys.per_device and keys.python is None and keys.detector is None:
+        raise InputError(f"actors.{name}: only a python or a detector actor has per_device.")
     if keys.python is not None:
-        graph.actor(name, Reference(keys.python, folder), args=keys.args, stateless=keys.stateless)
+        code = Reference(keys.python, folder)
+        graph.actor(name, code, args=keys.args, stateless=keys.stateless, per_device=keys.per_device)
+    elif keys.camera is not None:
+        graph._add(
+            name,
+            Actor(
+                CameraBehaviour(
+                    keys.camera, tomlfile.convert(keys.args, schema.CameraKeys, f"actors.{name}.args"), folder
+                )
+            ),
+        )
     elif unknown := keys.args.keys() - ({"node", "settings"} if keys.fleet else set()):
         raise InputError(
             f"actors.{name}.args has {min(unknown)}. A fleet takes node and settings, and a model nothing."
         )
+    elif keys.detector is not None:
+        graph.detector(name, bundle_folder(keys.detector, folder), per_device=keys.per_device)
     elif keys.onnx is not None:
         graph.onnx(name, folder / expanded(keys.onnx), parts=keys.parts, merge=keys.merge)
     elif keys.fleet is not None:

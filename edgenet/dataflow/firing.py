@@ -89,11 +89,15 @@ class Running:
         self.started += 1
         return firing
 
+    def idles(self, firing: Firing) -> bool:
+        """At rate 0, its code is not called."""
+        return self._idles and not any(firing.rates)
+
     def fire(self, instance: Instance, firings: list[Firing]) -> None:
         """Outside the lock. Raises what the actor raises, or ValueError if it breaks its rates."""
         busy, values = [], []
         for firing in firings:
-            if self._idles and not any(firing.rates):
+            if self.idles(firing):
                 firing.batches = [()] * len(self._outputs)
             else:
                 busy.append(firing)

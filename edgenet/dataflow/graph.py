@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 from edgenet import tomlfile
 from edgenet.dataflow import schema
 from edgenet.dataflow.behaviours import Behaviour, FleetBehaviour, OnnxBehaviour, PythonBehaviour
+from edgenet.dataflow.vision import CameraBehaviour, DetectorBehaviour
 from edgenet.errors import InputError, needing
 from edgenet.topology.schema import NAME_PATTERN, NAME_RULE
 
@@ -27,6 +28,7 @@ class Actor:
     stateless: bool = False
     # The name under which it was added, if it is one of the parts of an ONNX model.
     whole: str | None = None
+    per_device: bool = False
 
 
 class Graph:
@@ -44,9 +46,25 @@ class Graph:
         # By such a model's first input, the edges between its parts.
         self._inner: dict[str, list[schema.Edge]] = {}
 
-    def actor(self, name: str, code: object, *, args: Mapping[str, Any] | None = None, stateless: bool = False) -> None:
+    def actor(
+        self,
+        name: str,
+        code: object,
+        *,
+        args: Mapping[str, Any] | None = None,
+        stateless: bool = False,
+        per_device: bool = False,
+    ) -> None:
         """`code` is a function, a generator function, or a class or object with `fire`."""
-        self._add(name, Actor(PythonBehaviour(code, dict(args or {})), stateless))
+        self._add(name, Actor(PythonBehaviour(code, dict(args or {})), stateless, per_device=per_device))
+
+    def camera(self, name: str, url: str | os.PathLike[str], **keys: Any) -> None:
+        """A source of frames. Takes `max_fps`, `live`, `loop`, `options` and `encoding`."""
+        self._add(name, Actor(CameraBehaviour(os.fspath(url), _keys(schema.CameraKeys, f"actor {name}", keys))))
+
+    def detector(self, name: str, model: str | os.PathLike[str], *, per_device: bool = False) -> None:
+        """Runs a bundle on each frame or picture, and gives its answer as a dict."""
+        self._add(name, Actor(DetectorBehaviour(os.fspath(model)), per_device=per_device))
 
     def onnx(
         self, name: str, path: str | os.PathLike[str], *, parts: int | str = 1, merge: Sequence[Sequence[int]] = ()
@@ -88,7 +106,7 @@ class Graph:
         self._mapping[actor] = _keys(schema.ActorMapping, f"mapping of {actor}", keys)
 
     def distribute(self, **keys: Any) -> None:
-        """Takes `cut`, `devices`, `servers`, `send`, `brokers`, `buffer_mb` and `emulate`."""
+        """Takes `cut`, `devices`, `servers`, `tiers`, `send`, `brokers`, `buffer_mb` and `emulate`."""
         self._network = _keys(schema.NetworkKeys, "network", keys)
 
     def _add(self, name: str, actor: Actor) -> None:
@@ -134,8 +152,9 @@ class Contents:
         ]
         network = graph._network
         if network and network.cut:
-            ends = (end.strip() for end in network.cut.split("->"))
-            network = replace(network, cut=" -> ".join(aliases.get(end, [end])[0] for end in ends))
+            cuts = [network.cut] if isinstance(network.cut, str) else network.cut
+            ends = ([end.strip() for end in cut.split("->")] for cut in cuts)
+            network = replace(network, cut=[" -> ".join(aliases.get(end, [end])[0] for end in own) for own in ends])
         return cls(graph.name, dict(graph._actors), edges, controls, dict(graph._mapping), network)
 
     def mapping_of(self, actor: str) -> schema.ActorMapping:

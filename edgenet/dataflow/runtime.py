@@ -1,7 +1,6 @@
 """Runs a sound graph on threads. They sleep until a neighbour gives one of their actors tokens or room."""
 
 import contextlib
-import math
 import re
 import threading
 import time
@@ -12,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from edgenet.dataflow.behaviours import Instance
-from edgenet.dataflow.fifo import Fifo
 from edgenet.dataflow.firing import Firing, Running
-from edgenet.dataflow.wiring import Channel, Wiring
+from edgenet.dataflow.schedule import Schedule
+from edgenet.dataflow.wiring import Wiring
 from edgenet.errors import OUT_OF_THREADS, EdgenetError, is_out_of_threads
 
 SIGNAL_S = 0.1
@@ -44,23 +43,25 @@ def _blaming(actor: str, when: str) -> Iterator[None]:
 
 
 class GraphRuntime:
-    def __init__(self, wiring: Wiring, on_output: OnOutput, count: int | None = None) -> None:
-        """`on_output` gets what an actor with no outputs returns, and its firing's number, under the runtime's lock."""
-        self._wiring, self._on_output = wiring, on_output
-        self._limit = math.inf if count is None else count
-        self.fifos = {channel: Fifo(channel) for channel in wiring.channels}
-        controls: dict[str, list[Channel]] = defaultdict(list)
-        for channel in wiring.controls:
-            controls[channel.source.actor].append(channel)
-            controls[channel.sink.actor].append(channel)
-        self.actors = {name: Running(name, wiring, self.fifos, controls[name]) for name in wiring.graph.actors}
+    def __init__(
+        self,
+        wiring: Wiring,
+        on_output: OnOutput,
+        count: int | None = None,
+        device_of: Callable[[int], str | None] = lambda _: None,
+    ) -> None:
+        """`on_output` gets what an actor with no outputs returns, and its firing's number, under the runtime's lock.
+
+        `device_of` tells whose token an iteration works on. It is called under the lock too.
+        """
+        self._wiring, self._on_output, self._device_of = wiring, on_output, device_of
+        self._schedule = Schedule(wiring, count, self._wake, lambda actor: actor.keys.group or (actor.name,))
+        self.actors = self._schedule.actors
+        # Each actor's first instance; and by device, those of an actor that has one for each.
         self._instances: dict[str, Instance] = {}
+        self._by_device: dict[str, dict[str | None, Instance]] = defaultdict(dict)
         self.lock = threading.Lock()
-        self._groups: dict[object, tuple[threading.Condition, dict[Running, None]]] = {}
-        self._group_of: dict[Running, object] = {}
-        for name, actor in self.actors.items():
-            group = self._group_of[actor] = actor.keys.group or (name,)
-            self._groups.setdefault(group, (threading.Condition(self.lock), {}))
+        self._wakes = {group: threading.Condition(self.lock) for group in self._schedule.ready}
         # The actors that are waiting for a thread, and the firings under way. At 0 nothing can ever fire again.
         self._open = 0
         self._over = threading.Event()
@@ -103,16 +104,29 @@ class GraphRuntime:
     def stop(self) -> None:
         """No further iteration starts, and every actor catches up with the one that is furthest on."""
         with self.lock:
-            ready = {actor for _, waiting in self._groups.values() for actor in waiting}
-            self._limit = max(actor.started + (actor in ready) for actor in self.actors.values())
+            self._schedule.stop()
+        for instance in list(self._instances.values()):
+            instance.interrupt()
 
     def _finish(self, name: str, _kind: object, earlier: BaseException | None, _traceback: object) -> None:
         try:
-            with _blaming(name, "to finish"):
-                self._instances[name].finish()
+            with _blaming(name, "to finish"), contextlib.ExitStack() as each:
+                for instance in list(self._by_device[name].values()) or [self._instances[name]]:
+                    each.callback(instance.finish)
         except ActorError:
             if not isinstance(earlier, Exception):  # The first error is the one that explains the rest.
                 raise
+
+    def _instance(self, actor: Running, firing: Firing) -> Instance:
+        """The first device gets the instance that was made at the start."""
+        written, first = self._wiring.graph.actors[actor.name], self._instances[actor.name]
+        if not written.per_device:
+            return first
+        with self.lock:
+            device, own = self._device_of(firing.number), self._by_device[actor.name]
+        if device not in own:
+            own[device] = written.behaviour.initialise(actor.setting) if own else first
+        return own[device]
 
     def _keep_on_devices(self) -> None:
         for name, instance in self._instances.items():
@@ -126,7 +140,7 @@ class GraphRuntime:
 
     def _start(self, threads: list[threading.Thread]) -> None:
         """Nothing fires until every thread stands, so that an early Ctrl-C finds all or none of them at work."""
-        widths = {self._group_of[actor]: (actor.name, actor.keys.parallel) for actor in self.actors.values()}
+        widths = {self._schedule.group_of[actor]: (actor.name, actor.keys.parallel) for actor in self.actors.values()}
         with self.lock:
             try:
                 for group, (name, width) in widths.items():
@@ -134,8 +148,7 @@ class GraphRuntime:
                         thread = threading.Thread(target=self._work, args=(group,), name=name, daemon=True)
                         thread.start()
                         threads.append(thread)
-                for actor in self.actors.values():
-                    self._offer(actor)
+                self._schedule.offer_all()
             except RuntimeError as error:
                 if not is_out_of_threads(error):
                     raise
@@ -146,37 +159,24 @@ class GraphRuntime:
                 if not self._open:
                     self._end()
 
-    def _offer(self, actor: Running) -> None:
-        """An actor that is ready stays so until it fires: only it reads its inputs and writes its outputs."""
-        wake, ready = self._groups[self._group_of[actor]]
-        if actor not in ready and actor.started < self._limit and actor.is_ready():
-            ready[actor] = None
-            self._open += 1
-            wake.notify()
+    def _wake(self, group: object) -> None:
+        self._open += 1
+        self._wakes[group].notify()
 
     def _end(self) -> None:
         self._over.set()
-        for wake, _ in self._groups.values():
+        for wake in self._wakes.values():
             wake.notify_all()
 
     def _work(self, group: object) -> None:
-        wake, ready = self._groups[group]
         try:
             while True:
                 with self.lock:
-                    while not ready and not self._over.is_set():
-                        wake.wait()
+                    while not self._schedule.ready[group] and not self._over.is_set():
+                        self._wakes[group].wait()
                     if self._over.is_set():
                         return
-                    actor = next(iter(ready))
-                    del ready[actor]
-                    firings = [actor.begin()]
-                    # Only those that are ready now: waiting for more could close a cycle.
-                    while len(firings) < actor.keys.batch and actor.started < self._limit and actor.is_ready():
-                        firings.append(actor.begin())
-                    for fifo in actor.reads:
-                        self._offer(self.actors[fifo.channel.source.actor])
-                    self._offer(actor)
+                    actor, firings = self._schedule.take(group)
                 self._fire(actor, firings)
         except BaseException as error:
             with self.lock:
@@ -190,22 +190,15 @@ class GraphRuntime:
     def _fire(self, actor: Running, firings: list[Firing]) -> None:
         started = time.perf_counter()
         try:
-            self.perform(actor, self._instances[actor.name], firings)
+            self.perform(actor, self._instance(actor, firings[0]), firings)
         except (Exception, SystemExit) as error:
             if actor.setting.inputs or not isinstance(error, StopIteration):
                 raise ActorError(actor.name, f"in firing {firings[0].number}", error) from error
         elapsed = time.perf_counter() - started
         with self.lock:
             actor.busy_s += elapsed
-            if firings[0].batches is None:
-                actor.is_exhausted = True
-            else:
-                for handed in [one for firing in firings for one in actor.end(firing)]:
-                    if handed.output is not None:
-                        self._on_output(actor.name, handed.number, handed.output)
-                for fifo in actor.writes:
-                    self._offer(self.actors[fifo.channel.sink.actor])
-                self._offer(actor)
+            for giver, firing in self._schedule.finish(actor, firings):
+                self._on_output(giver.name, firing.number, firing.output)
             self._open -= 1
             if not self._open:
                 self._end()

@@ -8,6 +8,8 @@ from edgenet.topology.schema import NAME_PATTERN, NAME_RULE, Duration, Fraction,
 
 MAX_ACTORS = 10_000
 MAX_RATE = 1 << 24
+# The two tiers that every network has.
+DEVICE, SERVER = "device", "server"
 
 Name = Annotated[str, Meta(pattern=NAME_PATTERN, description=NAME_RULE)]
 PortName = Annotated[str, Meta(pattern=r"^[^.]+\..", description='an actor and its port, as in "camera.image"')]
@@ -20,8 +22,11 @@ class ActorKeys(Struct, frozen=True, kw_only=True):
     python: str | None = None
     onnx: str | None = None
     fleet: str | None = None
+    camera: str | None = None
+    detector: str | None = None
     args: dict[str, Any] = {}
     stateless: bool = False
+    per_device: bool = False
     parts: Several | Literal["operators"] = 1
     merge: list[list[Tokens]] = []
 
@@ -48,7 +53,7 @@ class Control(Struct, frozen=True, kw_only=True):
 
 
 class ActorMapping(Struct, frozen=True, kw_only=True):
-    side: Literal["device", "server"] | None = None
+    side: Name | None = None
     group: str | None = None
     parallel: Several = 1
     batch: Several = 1
@@ -64,13 +69,24 @@ class EmulatedLinks(LinkKeys, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class NetworkKeys(Struct, frozen=True, kw_only=True):
-    cut: str | None = None
+    cut: str | list[str] | None = None
     devices: Several | list[Name] = 1
     servers: Several | list[Name] = 1
+    tiers: dict[str, Several | list[Name]] = {}
     send: Literal["replicate", "failover"] = "replicate"
     brokers: list[str] = []
     buffer_mb: Annotated[float, Meta(ge=1, le=4096)] = 64
     emulate: EmulatedLinks = EmulatedLinks()
+
+
+class CameraKeys(Struct, frozen=True, kw_only=True):
+    """A camera actor's `args`. All but `encoding` are a stream's."""
+
+    max_fps: Annotated[float, Meta(ge=0.001, le=10_000)] | None = None
+    live: bool | None = None
+    loop: bool = False
+    options: dict[str, str | int | float] = {}
+    encoding: Literal["jpeg", "array"] = "jpeg"
 
 
 class BundleKeys(Struct, frozen=True, kw_only=True):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
+import networkx as nx
+
 from edgenet.dataflow import schema
 from edgenet.dataflow.graph import Contents
 from edgenet.errors import suggest
@@ -58,6 +60,10 @@ class Channel:
     initial: Any = None
     token_bytes: int | None = None
     is_control: bool = False
+
+    @property
+    def least_capacity(self) -> int:
+        return max(self.delay, self.rate + self.delay % self.rate)
 
     def __str__(self) -> str:
         return f"{self.source} -> {self.sink.actor if self.is_control else self.sink}"
@@ -172,6 +178,22 @@ class Wiring:
             delay = control.delay.get(actor, 0) if isinstance(control.delay, dict) else control.delay
             capacity = control.capacity or delay + firings
             yield Channel(source, Port(actor, source.name), 1, capacity, delay, initial, 8, is_control=True)
+
+    def waits(self) -> "nx.DiGraph[str]":
+        """Who must fire before whom, within one iteration.
+
+        With symmetric rates, each actor fires once in an iteration, or not at all. So a reader waits for the same
+        iteration's writer unless the delay covers a firing, and a writer for the same iteration's reader unless there
+        is room for one. The highest rates are the worst case: a lower one only removes waits.
+        """
+        waits: nx.DiGraph[str] = nx.DiGraph()
+        for channel in (one for one in self.channels if one.capacity >= one.least_capacity):
+            writer, reader = channel.source.actor, channel.sink.actor
+            if channel.delay < channel.rate:
+                waits.add_edge(writer, reader, channel=channel, is_full=False)
+            elif channel.capacity - channel.delay < channel.rate and not waits.has_edge(reader, writer):
+                waits.add_edge(reader, writer, channel=channel, is_full=True)
+        return waits
 
     def rates(self, port: Port, channel: Channel) -> tuple[int, int]:
         control = self.control_of.get(port)

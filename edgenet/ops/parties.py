@@ -31,4 +31,4 @@ def parties_of(file: str, settings: Sequence[str]) -> tuple[str, Members]:
     if not (network := checked.network):
         raise InputError(f"{file}: is not cut between nodes, so it needs no broker.")
     brokers = [str(BrokerAddress.parse(text)) for text in network.settings.brokers]
-    return graph.name, Members([*network.devices, *network.servers], brokers)
+    return graph.name, Members(list(network.nodes), brokers)

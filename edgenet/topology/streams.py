@@ -51,7 +51,7 @@ def expanded_url(name: str, stream: Stream) -> str:
     url = _VARIABLE.sub(value, text)
     if scheme := scheme_of(url):
         url = scheme + url[len(scheme) :]
-    if mistake := _mistake(stream, url):
+    if mistake := url_mistake(stream, url):
         raise InputError(f"The stream {name} {mistake}")
     return url
 
@@ -87,7 +87,7 @@ def stream_mistakes(node: Node) -> Iterator[str]:
             yield from (f"streams.{name}.events.{text}" for text in _event_mistakes(keys))
         if _PASSWORD.match(_VARIABLE.sub("", stream.url)):
             yield f"streams.{name} has a password in its url. Write ${{LOGIN}}@ there, and set LOGIN to user:password."
-        elif not _VARIABLE.match(stream.url.strip()) and (mistake := _mistake(stream, stream.url)):
+        elif not _VARIABLE.match(stream.url.strip()) and (mistake := url_mistake(stream, stream.url)):
             yield f"streams.{name} {mistake}"
 
 
@@ -108,7 +108,7 @@ def _event_mistakes(keys: Events) -> Iterator[str]:
             yield f'crops.labels has "{label}", which makes no events. Add it to events.labels.'
 
 
-def _mistake(stream: Stream, url: str) -> str:
+def url_mistake(stream: Stream, url: str) -> str:
     scheme, kind = scheme_of(url), kind_of(stream, url)
     if not (url.strip() or stream.topic):
         return "needs a url or a topic."

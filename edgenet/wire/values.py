@@ -7,15 +7,18 @@ import numpy as np
 from msgspec import Struct
 
 from edgenet.wire import messages, tensors
-from edgenet.wire.messages import Count
+from edgenet.wire.messages import Count, Name
 from edgenet.wire.tensors import DTYPES, Malformed, WireTensor
 
 _TENSOR = 1
 
 
-class Numbered(Struct, frozen=True):
+class Numbered(Struct, frozen=True, omit_defaults=True):
     index: Count
     value: Any
+    # In a graph with several cuts: the device whose iteration this is, and which of its runs.
+    device: Name = ""
+    boot: Name = ""
 
 
 def _encode_array(value: object) -> object:

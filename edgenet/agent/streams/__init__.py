@@ -25,7 +25,7 @@ SAVE_S = 3.0
 @dataclass(frozen=True, repr=False)
 class Planned:
     keys: Stream
-    kind: type[Reader]
+    kind: type[Reader[EventLoop]]
     # With its secrets.
     url: str
 
@@ -33,7 +33,7 @@ class Planned:
 class Streams:
     def __init__(self, loop: EventLoop, state_folder: Path) -> None:
         self._loop, self._state_folder = loop, state_folder
-        self._running: dict[str, tuple[Planned, Reader]] = {}
+        self._running: dict[str, tuple[Planned, Reader[EventLoop]]] = {}
         # By name, the thread that last watched a folder. Its last act is to save what it has answered.
         self._watchers: dict[str, threading.Thread] = {}
         self._worker: SceneWorker | None = None
@@ -58,7 +58,7 @@ class Streams:
                 running[name] = one, self._start(name, one)
         self._running = running
 
-    def _start(self, name: str, one: Planned) -> Reader:
+    def _start(self, name: str, one: Planned) -> Reader[EventLoop]:
         reader, before = one.kind(name, one.keys, one.url, self._loop, self._state_folder), self._watchers.get(name)
 
         if one.keys.events or one.keys.preview:

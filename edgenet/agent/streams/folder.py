@@ -9,6 +9,7 @@ import sqlite3
 from functools import partial
 from pathlib import Path
 
+from edgenet.agent.loop import EventLoop
 from edgenet.agent.streams.folder_memory import FolderMemory, Stamp, stamp_of
 from edgenet.agent.streams.reader import Reader
 from edgenet.bundle.decoding import is_whole
@@ -30,7 +31,7 @@ PEERS_MS = 30_000.0
 log = logging.getLogger("edgenet")
 
 
-class FolderReader(Reader):
+class FolderReader(Reader[EventLoop]):
     def read(self) -> None:
         self._is_live, self._saved_ms, self._started_ms = bool(self._keys.live), now_ms(), now_ms()
         # The files that the node has now; and as each ends, its stamp, or None if it is to be taken again.

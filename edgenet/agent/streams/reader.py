@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
-from edgenet.agent.loop import EventLoop
 from edgenet.agent.scenes.scene import Scene
 from edgenet.agent.sinks.delivery import Ticket
+from edgenet.agent.threads import Threads
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
 from edgenet.topology.schema import Stream, model_name
@@ -28,8 +29,32 @@ class Lost(Exception):
     """Its text ends a sentence about the stream, and holds no URL."""
 
 
-class Reader:
-    def __init__(self, name: str, keys: Stream, url: str, loop: EventLoop, state_folder: Path) -> None:
+class Consumer(Protocol):
+    """What a stream's frames go to: a node's event loop, or a graph's camera actor."""
+
+    node: str
+    threads: Threads
+    is_draining: bool
+
+    @property
+    def stands_by(self) -> bool: ...
+
+    def take(
+        self,
+        name: str,
+        data: object,
+        ticket: Ticket,
+        scheduled_ms: float | None,
+        fault: EdgenetError | None = None,
+        is_live: bool = False,
+    ) -> None: ...
+
+
+C = TypeVar("C", bound=Consumer)
+
+
+class Reader(Generic[C]):
+    def __init__(self, name: str, keys: Stream, url: str, loop: C, state_folder: Path) -> None:
         self._name, self._keys, self._url, self._loop = name, keys, url, loop
         self._state_folder = state_folder
         self._is_live = keys.live is not False

@@ -3,6 +3,7 @@
 import ssl
 from urllib.parse import unquote
 
+from edgenet.agent.loop import EventLoop
 from edgenet.agent.streams.payloads import picture_in
 from edgenet.agent.streams.reader import Reader
 from edgenet.bundle.inputs import TooLarge
@@ -27,7 +28,7 @@ def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:
     return address, Credentials(ssl.create_default_context(), (user, password or None) if user else None, None)
 
 
-class TopicReader(Reader):
+class TopicReader(Reader[EventLoop]):
     def read(self) -> None:
         self._cameras: set[str] = set()
         brokers, login = self._loop.topology.brokers, self._loop.network.login

@@ -18,7 +18,7 @@ from av.codec.hwaccel import HWAccel, hwdevices_available
 from PIL import Image
 
 from edgenet.agent.streams.motion_jpeg import pictures_in
-from edgenet.agent.streams.reader import Lost, Reader
+from edgenet.agent.streams.reader import C, Lost, Reader
 from edgenet.bundle.decoding import MAX_PIXELS, Size
 from edgenet.bundle.pictures import Frame
 from edgenet.clock import now_ms
@@ -45,7 +45,7 @@ _open = partial(av.open, metadata_errors="replace") if int(av.__version__.partit
 log = logging.getLogger("edgenet")
 
 
-class VideoReader(Reader):
+class VideoReader(Reader[C]):
     _number = 0
     # When the last packet came from a V4L2 camera that is open.
     _packet_ms = math.inf

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,19 +33,24 @@ class LocalGraph:
     def run(self, launch: GraphLaunch, broker: str) -> None:
         """Until each device's sources have ended and the servers have worked that off. A failed node stops no other."""
         launcher, named = self._launcher, self._network.settings.brokers
-        devices, servers = self._network.devices, self._network.servers
-        require_room(launch.graph, [*devices, *servers])
+        devices, *others = tiers = list(self._network.tiers.values())
+        require_room(launch.graph, self._network.nodes)
         with brokers_for(named, devices[0], broker) as brokers, contextlib.closing(launcher):
             if not named:
                 launch = replace(launch, settings=[*launch.settings, f"network.brokers={brokers[0]}"])
             with contextlib.suppress(KeyboardInterrupt):  # The first Ctrl-C ends it in good order, as below.
-                launcher.start(servers, replace(launch, count=None))
-                launcher.wait_until(lambda: {*servers} <= launcher.ready | launcher.ended)
-                if not launcher.ended.issuperset(servers):
+                if all(self._start(nodes, replace(launch, count=None)) for nodes in reversed(others)):
                     launcher.start(devices, launch)
-                    launcher.wait_until(lambda: any(map(launcher.ended.issuperset, (devices, servers))))
-            for nodes in (devices, servers):
+                    launcher.wait_until(lambda: any(map(launcher.ended.issuperset, tiers)))
+            for nodes in tiers:
                 self._end({node for node in nodes if node in launcher})
+
+    def _start(self, nodes: Sequence[str], launch: GraphLaunch) -> bool:
+        """False if none of them came up."""
+        launcher = self._launcher
+        launcher.start(nodes, launch)
+        launcher.wait_until(lambda: {*nodes} <= launcher.ready | launcher.ended)
+        return not launcher.ended.issuperset(nodes)
 
     def _end(self, nodes: set[str]) -> None:
         """Each must have started before it can be stopped in good order."""

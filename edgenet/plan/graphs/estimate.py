@@ -3,21 +3,24 @@
 import bisect
 import math
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from edgenet.dataflow.schema import ActorMapping
+from edgenet.dataflow.fifo import Fifo
+from edgenet.dataflow.firing import Firing, Running
+from edgenet.dataflow.schedule import Schedule
+from edgenet.dataflow.schema import DEVICE
 from edgenet.plan.graphs.runs import Mapped, wired
-from edgenet.plan.graphs.weights import Weight, Weights
+from edgenet.plan.graphs.weights import Weights
 
 
 @dataclass(frozen=True)
 class Crossing:
-    # The channel's place in the wiring, and the actors beyond it.
-    channel: int
-    far: frozenset[str]
+    # The places in the wiring of the channels that are cut, and the tier of each actor that is not on the device.
+    channels: tuple[int, ...]
+    far: Mapping[str, str]
     delay_ms: float
     ms_per_byte: float
     # A firing's time there over its time here.
@@ -31,37 +34,6 @@ class _Machine:
     holder: "_Thread | None" = None
     waiting: deque["_Thread"] = field(default_factory=deque)
     gpu_free_ms: float = 0.0
-
-
-@dataclass(eq=False)
-class _Group:
-    machine: _Machine
-    ready: dict["_Actor", None] = field(default_factory=dict)
-    asleep: list["_Thread"] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class _Actor:
-    keys: ActorMapping
-    weight: Weight
-    is_on_gpu: bool
-    group: _Group
-    reads: list["_Fifo"] = field(default_factory=list)
-    writes: list["_Fifo"] = field(default_factory=list)
-    started: int = 0
-    ended: int = 0
-    done: set[int] = field(default_factory=set)
-
-
-@dataclass(eq=False)
-class _Fifo:
-    writer: _Actor
-    reader: _Actor
-    totals: list[int]
-    delay: int
-    capacity: float
-    # The firings whose tokens have come.
-    arrived: int = 0
 
 
 # A thread yields each stretch of work, in milliseconds and cores; or None to wait until it is resumed.
@@ -95,43 +67,32 @@ def fitted_switch_ms(weights: Weights, runs: Sequence[tuple[Mapped, float]]) -> 
 class _Replay:
     def __init__(self, weights: Weights, switch_ms: float, mapping: Mapped, cut: Crossing | None) -> None:
         self._weights, self._switch_ms, self._cut, trace = weights, switch_ms, cut, weights.trace
-        self._machines = [_Machine(1.0), _Machine(cut.slowdown if cut else 1.0)]
-        self._now_ms = self._link_free_ms = 0.0
+        far = cut.far if cut else {}
+        self._machines = {DEVICE: _Machine(1.0)} | {tier: _Machine(cut.slowdown) for tier in far.values() if cut}
+        self._now_ms = 0.0
         self._busy: list[_Thread] = []
         self._due: deque[_Thread] = deque()
-        groups: dict[object, _Group] = {}
-        self._actors: dict[str, _Actor] = {}
-        for name, keys in mapping.items():
-            machine, unit = self._machines[bool(cut and name in cut.far)], weights.unit(name, keys)
-            if (key := (machine, keys.group or (name,))) not in groups:
-                group = groups[key] = _Group(machine)
-                for _ in range(keys.parallel):
-                    thread = _Thread(machine)
-                    thread.work = self._serve(thread, group)
-                    self._due.append(thread)
-            self._actors[name] = _Actor(
-                keys, weights.units[name][unit], bool(unit and unit.provider != "cpu"), groups[key]
-            )
-        self._cut_fifo = None
-        for place, (channel, totals) in enumerate(
-            zip(wired(trace.wiring.graph, mapping).channels, trace.totals, strict=True)
-        ):
-            fifo = _Fifo(
-                self._actors[channel.source.actor],
-                self._actors[channel.sink.actor],
-                totals,
-                channel.delay,
-                channel.capacity,
-            )
-            fifo.writer.writes.append(fifo)
-            fifo.reader.reads.append(fifo)
-            if cut and place == cut.channel:  # A write to an interface edge never blocks.
-                self._cut_fifo, fifo.capacity = fifo, math.inf
+        self._asleep: dict[object, list[_Thread]] = {}
+        wiring = wired(trace.wiring.graph, mapping)
+        self._schedule = schedule = Schedule(
+            wiring, trace.iterations, self._wake, lambda one: (far.get(one.name, DEVICE), one.keys.group or (one.name,))
+        )
+        self._places = {schedule.fifos[channel]: place for place, channel in enumerate(wiring.channels)}
+        # When each cut's link is free. A write to an interface edge never blocks.
+        self._links_free_ms = {fifo: 0.0 for fifo, place in self._places.items() if cut and place in cut.channels}
+        for fifo in self._links_free_ms:
+            fifo.room = trace.iterations
+        self._units = {actor: weights.unit(name, actor.keys) for name, actor in schedule.actors.items()}
+        for actor, group in schedule.group_of.items():
+            for _ in range(actor.keys.parallel * (group not in self._asleep)):
+                thread = _Thread(self._machines[far.get(actor.name, DEVICE)])
+                thread.work = self._serve(thread, group)
+                self._due.append(thread)
+            self._asleep[group] = []
 
     def play(self) -> float:
         """Infinite if it stops before the end."""
-        for actor in self._actors.values():
-            self._offer(actor)
+        self._schedule.offer_all()
         while self._due or self._busy:
             while self._due:
                 thread = self._due.popleft()
@@ -140,12 +101,16 @@ class _Replay:
                     self._busy.append(thread)
             if self._busy:
                 self._advance()
-        is_over = all(actor.ended == self._weights.trace.iterations for actor in self._actors.values())
+        is_over = all(actor.ended == self._weights.trace.iterations for actor in self._schedule.actors.values())
         return self._now_ms if is_over else math.inf
 
     def _advance(self) -> None:
         """To the end of the next stretch. Threads share a machine's cores evenly."""
-        cores, crowding, demand = self._weights.cores, self._weights.crowding, dict.fromkeys(self._machines, 0.0)
+        cores, crowding, demand = (
+            self._weights.cores,
+            self._weights.crowding,
+            dict.fromkeys(self._machines.values(), 0.0),
+        )
         for thread in self._busy:
             demand[thread.machine] += thread.cores
         factors = []
@@ -163,88 +128,62 @@ class _Replay:
                 self._busy.remove(thread)
                 self._due.append(thread)
 
-    # As in the runtime
+    # The runtime's threads
 
-    def _is_ready(self, actor: _Actor) -> bool:
-        at, keys = actor.started, actor.keys
-        return (
-            at < self._weights.trace.iterations
-            and at - actor.ended < keys.parallel * keys.batch
-            and all(one.delay + one.totals[one.arrived] >= one.totals[at + 1] for one in actor.reads)
-            and all(
-                one.delay + one.totals[at + 1] - one.totals[one.reader.started] <= one.capacity for one in actor.writes
-            )
-        )
+    def _wake(self, group: object) -> None:
+        if self._asleep[group]:
+            self._due.append(self._asleep[group].pop())
 
-    def _offer(self, actor: _Actor) -> None:
-        if actor not in actor.group.ready and self._is_ready(actor):
-            actor.group.ready[actor] = None
-            if actor.group.asleep:
-                self._due.append(actor.group.asleep.pop())
-
-    def _serve(self, thread: _Thread, group: _Group) -> _Work:
+    def _serve(self, thread: _Thread, group: object) -> _Work:
+        ready = self._schedule.ready[group]
         while True:
-            if not group.ready:
+            if not ready:
                 self._unlock(thread)
-                group.asleep.append(thread)
+                self._asleep[group].append(thread)
                 yield None
                 yield from self._lock(thread, has_slept=True)
                 continue
             yield from self._lock(thread)
-            if not group.ready:
-                continue
-            actor = next(iter(group.ready))
-            del group.ready[actor]
-            first = actor.started
-            actor.started += 1
-            while actor.started - first < actor.keys.batch and self._is_ready(actor):
-                actor.started += 1
-            numbers = range(first, actor.started)
-            for one in (*(fifo.writer for fifo in actor.reads), actor):
-                self._offer(one)
-            yield from self._fire(thread, actor, numbers)
-            self._end(actor, numbers)
+            if ready:
+                actor, firings = self._schedule.take(group)
+                yield from self._fire(thread, actor, firings)
+                for firing in firings:
+                    firing.batches = [self._written(fifo, firing.number) for fifo in actor.writes]
+                self._schedule.finish(actor, firings)
 
-    def _fire(self, thread: _Thread, actor: _Actor, numbers: range) -> _Work:
+    def _fire(self, thread: _Thread, actor: Running, firings: list[Firing]) -> _Work:
         """First what holds the interpreter's lock, and then the rest."""
-        machine, weight = thread.machine, actor.weight
-        ms = machine.slowdown * sum(weight.ms[numbers.start : numbers.stop])
-        if len(numbers) > 1 and weight.batches:
-            ms *= float(np.interp(len(numbers), list(weight.batches), list(weight.batches.values())))
-        is_idle = all(
-            one.totals[numbers.stop] == one.totals[numbers.start] for one in actor.reads[:1] + actor.writes[:1]
-        )
-        locked = 1.0 if is_idle or weight.locked > 0.9 else weight.locked
-        yield machine.slowdown * self._weights.overhead_ms * len(numbers) + locked * ms, 1.0
+        machine, unit, first = thread.machine, self._units[actor], firings[0].number
+        weight = self._weights.units[actor.name][unit]
+        ms = machine.slowdown * sum(weight.ms[first : first + len(firings)])
+        if len(firings) > 1 and weight.batches:
+            ms *= float(np.interp(len(firings), list(weight.batches), list(weight.batches.values())))
+        locked = 1.0 if all(map(actor.idles, firings)) or weight.locked > 0.9 else weight.locked
+        yield machine.slowdown * self._weights.overhead_ms * len(firings) + locked * ms, 1.0
         if locked < 1:
             self._unlock(thread)
-            if actor.is_on_gpu:
+            if unit and unit.provider != "cpu":
                 machine.gpu_free_ms = max(machine.gpu_free_ms, self._now_ms) + ms
                 ms = machine.gpu_free_ms - self._now_ms
             yield (1 - locked) * ms, max(0.0, weight.cores - locked) / (1 - locked)
             yield from self._lock(thread)
 
-    def _end(self, actor: _Actor, numbers: range) -> None:
-        actor.done.update(numbers)
-        while actor.ended in actor.done:
-            for fifo in actor.writes:
-                if fifo is self._cut_fifo:
-                    carrier = _Thread(self._machines[0])
-                    carrier.work = self._carry(fifo, actor.ended)
-                    self._due.append(carrier)
-                else:
-                    fifo.arrived += 1
-            actor.ended += 1
-        for one in (*(fifo.reader for fifo in actor.writes), actor):
-            self._offer(one)
+    def _written(self, fifo: Fifo, number: int) -> Sequence[object]:
+        """What stands in for a firing's tokens. One that crosses a link comes later."""
+        if fifo not in self._links_free_ms:
+            return self._weights.trace.batches[self._places[fifo]][number]
+        carrier = _Thread(self._machines[DEVICE])
+        carrier.work = self._carry(fifo, number)
+        self._due.append(carrier)
+        return ()
 
-    def _carry(self, fifo: _Fifo, number: int) -> _Work:
+    def _carry(self, fifo: Fifo, number: int) -> _Work:
         assert self._cut is not None
-        size = self._weights.trace.bytes[self._cut.channel][number]
-        self._link_free_ms = max(self._link_free_ms, self._now_ms) + size * self._cut.ms_per_byte
-        yield self._link_free_ms + self._cut.delay_ms - self._now_ms, 0.0
-        fifo.arrived += 1
-        self._offer(fifo.reader)
+        busy_ms = self._weights.trace.bytes[self._places[fifo]][number] * self._cut.ms_per_byte
+        free_ms = self._links_free_ms[fifo] = max(self._links_free_ms[fifo], self._now_ms) + busy_ms
+        yield free_ms + self._cut.delay_ms - self._now_ms, 0.0
+        fifo.push([None])
+        self._schedule.offer(self._schedule.actors[fifo.channel.sink.actor])
 
     # The interpreter's lock
 

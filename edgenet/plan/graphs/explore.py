@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from edgenet import tomlfile
@@ -16,10 +14,12 @@ from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.behaviours import OnnxBehaviour
 from edgenet.dataflow.bridges import Bridges
 from edgenet.dataflow.files import moved, read_file, read_graph
-from edgenet.errors import InputError, names
+from edgenet.dataflow.vision import DetectorBehaviour
+from edgenet.errors import InputError
 from edgenet.files import expanded
 from edgenet.plan.costs import Costs
 from edgenet.plan.graphs.estimate import Crossing, fitted_switch_ms
+from edgenet.plan.graphs.outcome import MAX_SHOWN, CutWeighed, Outcome, Times
 from edgenet.plan.graphs.runs import Mapped, Timed, quickest
 from edgenet.plan.graphs.search import Candidate, Search
 from edgenet.plan.graphs.weights import Weights, weigh
@@ -27,30 +27,6 @@ from edgenet.plan.profile import read_profile
 from edgenet.topology.schema import NAME_PATTERN
 
 log = logging.getLogger("edgenet")
-
-
-class Times(Struct, frozen=True):
-    estimated_ms: float
-    # None for a graph that is cut, which this machine alone cannot show.
-    measured_ms: float | None
-
-
-class CutWeighed(Struct, frozen=True):
-    cut: str
-    # Under the chosen mapping. None if it would send inputs that must stay on the device.
-    estimated_ms: float | None
-
-
-class Outcome(Struct, frozen=True, kw_only=True):
-    format: int = 1
-    iterations: int
-    critical_path_ms: dict[str, float]
-    mappings_weighed: int
-    given: Times
-    chosen: Times
-    mapping: dict[str, dict[str, Any]]
-    cut: str | None
-    cuts: list[CutWeighed]
 
 
 def measured_ms(weights: Weights, mapping: Mapped) -> float:
@@ -90,31 +66,29 @@ class Exploration:
         mapping = {name: replace(graph.mapping_of(name), side=None) for name in graph.actors}
         times = {name: weights.units[name][weights.unit(name, one)].ms for name, one in mapping.items()}
         critical = weights.trace.critical_path(times)
-        own = checked.network and self._wiring.channels.index(checked.network.partition)
+        own = tuple(map(self._wiring.channels.index, checked.network.cuts)) if checked.network else ()
         shares = given_profile and given_profile.share_inputs if share_inputs is None else share_inputs
         safe = list(self._cuts(*far_side)) if far_side else []
         cuts: list[Crossing | None] = [
-            cut for cut in safe if shares or cut.channel == own or not self._sends_input(cut)
+            cut for cut in safe if shares or cut.channels == own or not self._sends_input(cut)
         ]
         search = Search(weights, switch_ms(weights), cuts if checked.network else [None, *cuts], list(critical))
         log.info("Searching.")
-        given = search.estimate(mapping, next((cut for cut in cuts if cut and cut.channel == own), None))
+        given = search.estimate(mapping, next((cut for cut in cuts if cut and cut.channels == own), None))
         finalists = [given, *(one for one in search.best(given) if one.ms < given.ms)]
         self._chosen, measured = _tried(weights, finalists)
-        self.title = (
-            f"{graph.name}: {search.estimates} mappings weighed on a trace of {weights.trace.iterations} iterations."
-        )
         self.outcome = Outcome(
             iterations=weights.trace.iterations,
+            firings=weights.trace.iterations * len(graph.actors),
             critical_path_ms={name: round(ms, 3) for name, ms in critical.items()},
             mappings_weighed=search.estimates,
             given=Times(round(given.ms, 3), measured[0]),
             chosen=Times(round(self._chosen.ms, 3), measured[finalists.index(self._chosen)]),
             mapping={name: keys for name, one in self._chosen.mapping.items() if (keys := tomlfile.given_keys(one))},
-            cut=str(self._wiring.channels[self._chosen.cut.channel]) if self._chosen.cut else None,
+            cut=self._named(self._chosen.cut) if self._chosen.cut else None,
             cuts=[
                 CutWeighed(
-                    str(self._wiring.channels[cut.channel]),
+                    self._named(cut),
                     round(search.estimate(self._chosen.mapping, cut).ms, 3) if cut in cuts else None,
                 )
                 for cut in safe
@@ -142,38 +116,45 @@ class Exploration:
         return 2 * (link.link_delay_ms or 0), sharing * 8e-3 / (link.link_mbit or 1000), sharing
 
     def _cuts(self, delay_ms: float, ms_per_byte: float, slowdown: float) -> Iterator[Crossing]:
-        bridges = Bridges(self._wiring)
-        for place, channel in enumerate(self._wiring.edges):
+        """A graph that is cut several times keeps those cuts."""
+        wiring, network, link = self._wiring, self._checked.network, (delay_ms, ms_per_byte, slowdown)
+        if network and len(network.cuts) > 1:
+            far = {name: one.tier for one in network.segments for name in one.actors if one.tier != schema.DEVICE}
+            yield Crossing(tuple(map(wiring.channels.index, network.cuts)), far, *link)
+            return
+        bridges = Bridges(wiring)
+        for place, channel in enumerate(wiring.edges):
             if bridges.is_safe(channel):
-                far = frozenset(name for name in self._wiring.graph.actors if bridges.is_far(channel, name))
-                yield Crossing(place, far, delay_ms, ms_per_byte, slowdown)
+                far = {name: schema.SERVER for name in wiring.graph.actors if bridges.is_far(channel, name)}
+                yield Crossing((place,), far, *link)
+
+    def _named(self, cut: Crossing) -> str:
+        return ", ".join(str(self._wiring.channels[place]) for place in cut.channels)
 
     def _sends_input(self, cut: Crossing) -> bool:
         """No model runs before it; or, in a graph without models, nothing but sources."""
         actors = self._wiring.graph.actors
-        models = {name for name, actor in actors.items() if isinstance(actor.behaviour, OnnxBehaviour)}
-        return (models or {name for name in actors if self._wiring.inputs[name]}) <= cut.far
+        models = {
+            name for name, actor in actors.items() if isinstance(actor.behaviour, OnnxBehaviour | DetectorBehaviour)
+        }
+        return (models or {name for name in actors if self._wiring.inputs[name]}) <= cut.far.keys()
+
+    @property
+    def title(self) -> str:
+        return self.outcome.title(self._wiring.graph.name)
 
     def facts(self) -> dict[str, str]:
-        outcome, total_ms = self.outcome, sum(self.outcome.critical_path_ms.values())
-
-        def said(times: Times) -> str:
-            measured = "not measured" if times.measured_ms is None else f"{times.measured_ms:,.1f} ms measured"
-            return f"{times.estimated_ms:,.1f} ms estimated, {measured}"
+        outcome = self.outcome
 
         def weighed(ms: float | None) -> str:
             return "would send inputs; --share-inputs allows that" if ms is None else f"{ms:,.1f} ms estimated"
 
         cut = outcome.cut or ("none is quicker than one machine" if outcome.cuts else "the graph has no safe cut")
-        shares = names(f"{name} {ms / total_ms:.0%}" for name, ms in outcome.critical_path_ms.items())
         return {
-            "Critical path": f"{total_ms:,.1f} ms: {shares}",
-            "As given": said(outcome.given),
-            "As chosen": "nothing quicker was found" if outcome.chosen == outcome.given else said(outcome.chosen),
-            **{f"  {name}": ", ".join(tomlfile.as_settings(keys)) for name, keys in list(outcome.mapping.items())[:40]},
+            **outcome.facts(),
             **({"Nodes": "this machine stands for {}, and the server is {}".format(*self._ends)} if self._ends else {}),
             **({"Cut": cut} if self._ends or outcome.cut else {}),
-            **{f"  {one.cut}": weighed(one.estimated_ms) for one in outcome.cuts[:40]},
+            **{f"  {one.cut}": weighed(one.estimated_ms) for one in outcome.cuts[:MAX_SHOWN]},
         }
 
     def write(self, out: Path) -> None:
@@ -184,7 +165,12 @@ class Exploration:
         # A profile is free in its names; a graph is not.
         if not file.network and self._ends and all(re.match(NAME_PATTERN, name) for name in self._ends):
             network = replace(network, devices=self._ends[:1], servers=self._ends[1:])
-        file = replace(file, mapping=mapping, network=replace(network, cut=cut) if cut else None)
+        if (own := self._checked.network) and len(own.cuts) > 1:
+            sides = {name: one.tier for one in own.segments for name in one.actors}
+            mapping = {name: replace(keys, side=sides[name]) for name, keys in self._chosen.mapping.items()}
+            file = replace(file, mapping=mapping)
+        else:
+            file = replace(file, mapping=mapping, network=replace(network, cut=cut) if cut else None)
         comment = f"{Path(self._title).name}, with the mapping that `edgenet graph explore` chose."
         out.write_text(tomlfile.as_text(file, comment), encoding="utf-8")
 

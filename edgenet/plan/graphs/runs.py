@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from edgenet.dataflow.behaviours import Instance, Values
@@ -73,7 +73,7 @@ class Traced(Profiled):
 
     def __init__(self, graph: Contents, mapping: Mapped, count: int) -> None:
         super().__init__(graph, mapping, count)
-        self.tokens: dict[Channel, list[int]] = defaultdict(list)
+        self.batches: dict[Channel, list[Sequence[int]]] = defaultdict(list)
         self.bytes: dict[Channel, list[int]] = defaultdict(list)
         self.kept: dict[str, list[Values]] = defaultdict(list)
 
@@ -83,7 +83,7 @@ class Traced(Profiled):
             self.kept[actor.name].append(firing.values)
         super().perform(actor, instance, firings)
         for fifo, rate, batch in zip(actor.writes, firing.rates, firing.batches or (), strict=True):
-            self.tokens[fifo.channel].append(rate)
+            self.batches[fifo.channel].append(batch if fifo.channel.is_control else range(rate))
             self.bytes[fifo.channel].append(bytes_in(batch))
 
 

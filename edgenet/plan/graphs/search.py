@@ -1,8 +1,8 @@
 """Looks for the quickest mapping by small changes, starting with the actors on the critical path."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -23,6 +23,26 @@ class Candidate:
     mapping: Mapped
     cut: Crossing | None
     ms: float
+
+
+class Estimated(Protocol):
+    @property
+    def ms(self) -> float: ...
+
+
+E = TypeVar("E", bound=Estimated)
+Part = TypeVar("Part")
+
+
+def descend(best: E, parts: Sequence[Part], changed: Callable[[E, Part], Iterable[E]]) -> E:
+    """Takes each change to each part that gains enough, until none does."""
+    before = None
+    while best is not before:
+        before = best
+        for part in parts:
+            for candidate in changed(best, part):
+                best = candidate if candidate.ms < (1 - LEAST_GAIN) * best.ms else best
+    return best
 
 
 class Search:
@@ -58,18 +78,13 @@ class Search:
             return keys
         return replace(keys, providers=[unit.provider], threads=unit.threads)
 
-    def _descend(self, best: Candidate, most: int) -> Candidate:
-        before = None
-        while best is not before:
-            before = best
-            for name in [None, *self._order]:
-                for mapping, cut in self._changes(best, name):
-                    if self.estimates >= most:
-                        return best
-                    if (mapping, cut) != (best.mapping, best.cut):
-                        changed = self.estimate(mapping, cut)
-                        best = changed if changed.ms < (1 - LEAST_GAIN) * best.ms else best
-        return best
+    def _descend(self, start: Candidate, most: int) -> Candidate:
+        def changed(best: Candidate, name: str | None) -> Iterator[Candidate]:
+            for mapping, cut in self._changes(best, name):
+                if self.estimates < most and (mapping, cut) != (best.mapping, best.cut):
+                    yield self.estimate(mapping, cut)
+
+        return descend(start, [None, *self._order], changed)
 
     def _changes(self, start: Candidate, name: str | None) -> Iterator[tuple[Mapped, Crossing | None]]:
         """To one actor or, with None, to the graph as a whole."""

@@ -20,8 +20,8 @@ class Trace:
     wiring: Wiring
     # Each actor fires once in each.
     iterations: int
-    # For each of the wiring's channels: the tokens written by the first k firings, and each firing's bytes.
-    totals: list[list[int]]
+    # For each of the wiring's channels: what stands in for each firing's tokens, and their bytes. Controls are real.
+    batches: list[list[Sequence[int]]]
     bytes: list[list[int]]
 
     @classmethod
@@ -29,15 +29,14 @@ class Trace:
         iterations, channels = min(actor.ended for actor in run.actors.values()), run.wiring.channels
         if iterations < 2:
             raise InputError(f"{run.wiring.graph.name}: ended after {iterations} iterations, too few to learn from.")
-        totals = [[0, *itertools.accumulate(run.tokens[channel][:iterations])] for channel in channels]
-        return cls(run.wiring, iterations, totals, [run.bytes[channel] for channel in channels])
+        return cls(run.wiring, iterations, [run.batches[one] for one in channels], [run.bytes[one] for one in channels])
 
     def dependencies(self) -> Iterator[tuple[Event, Event]]:
         """A firing follows the one whose tokens it reads; and the actor's last, if the actor has state."""
-        for channel, totals in zip(self.wiring.channels, self.totals, strict=True):
+        for channel, batches in zip(self.wiring.channels, self.batches, strict=True):
             back = channel.delay // channel.rate
             for number in range(back, self.iterations):
-                if totals[number + 1] > totals[number]:
+                if batches[number]:
                     yield (channel.source.actor, number - back), (channel.sink.actor, number)
         for name, actor in self.wiring.graph.actors.items():
             if not actor.stateless:

@@ -1,0 +1,119 @@
+"""The programs of github.com/orcc/orc-apps on both back ends: python benchmarks/cal.py ORC_APPS PICTURE [--only PART]
+
+`references` compares outputs with those that the collection ships. `jpeg` times and explores its JPEG decoder.
+"""
+
+import argparse
+import itertools
+import random
+import shutil
+import subprocess
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from harness import EDGENET, Bench
+from PIL import Image
+
+from edgenet.cal.files import program_of, read_cal_file
+from edgenet.cal.running import run_program
+from edgenet.plan.graphs.cal_explore import CalExploration, renumbered
+from edgenet.tomlfile import as_settings
+
+BACKENDS, SIZE, LOOPS, MAPPINGS = ("python", "c"), (512, 384), 20, 10
+FILTER_NATIVES = ("native_source.c", "native_sink.c")
+# For each network: its project, natives and inputs; and each file that it writes, with the reference for it.
+PROGRAMS = {
+    **{
+        f"{form}token_tx/Top_ZigBee_tx": ("ZigBee", ["linux.c"], "", {"tx.out": "tx_stream.out"})
+        for form in ("mono", "multi")
+    },
+    **{
+        f"{form}_dpd/Top_DPD": ("Predistortion", ["linux.c"], "", {"out_i.txt": "out_i.ref", "out_q.txt": "out_q.ref"})
+        for form in ("filter", "lowlevel")
+    },
+    **{
+        f"{kind.upper()}/{kind.upper()}_{form}{floats}": (
+            "DigitalFiltering",
+            FILTER_NATIVES,
+            kind,
+            {"sink.out": f"{kind}{floats}/sink.out"},
+        )
+        for kind, floats in (("fir", ""), ("fir", "_sf"), ("iir", ""), ("iir", "_sf"), ("lms", ""))
+        for form in ("lowlevel", "monolithic")
+    },
+}
+
+
+def compared(apps: Path, network: str, backend: str) -> str:
+    project, natives, inputs, outputs = PROGRAMS[network]
+    lib = apps / project / "lib"
+    with tempfile.TemporaryDirectory() as name:
+        shutil.copytree(lib / "input_signals" / inputs, folder := Path(name), dirs_exist_ok=True)
+        if inputs == "iir":  # Its float form reads the same samples under this name.
+            shutil.copy(folder / "input_1.in", folder / "input_0.in")
+        options = [word for one in natives for word in ("--native", lib / "native" / one)]
+        options += ["--inputs", "tx_stream.in", "--set", "cal.output=tx.out"] * (project == "ZigBee")
+        command = [*EDGENET, "graph", "run", apps / project / "src" / f"{network}.xdf", "--backend", backend, *options]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        pairs = [
+            (np.loadtxt(folder / ours), np.loadtxt(lib / "reference_output" / theirs))
+            for ours, theirs in outputs.items()
+        ]
+    worst = max(np.abs(ours[: len(theirs)] - theirs).max() for ours, theirs in pairs)
+    return f"{len(pairs[0][0]):,} of {len(pairs[0][1]):,}, off by {worst:.1g}"
+
+
+def references(apps: Path, _picture: Path) -> None:
+    rows = [(network, *(compared(apps, network, backend) for backend in BACKENDS)) for network in PROGRAMS]
+    Bench().table("Values given, of those in the reference, and the largest difference", ("Network", *BACKENDS), rows)
+
+
+def jpeg(apps: Path, picture: Path) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, decoder = Path(name), str(apps / "JPEG/src/jpeg/decoder/Top_Decoder.xdf")
+        Image.open(picture).convert("RGB").resize(SIZE).save(source := folder / "in.jpg", quality=85, subsampling=2)
+        (theirs := Image.open(source)).draft("YCbCr", SIZE)
+        common, rows = {"cal.include": [apps / "System/src"], "cal.input": source}, []
+        for backend in BACKENDS:
+            file = read_cal_file(
+                decoder, as_settings(common | {"cal.backend": backend, "cal.output": folder / backend})
+            )
+            seconds = run_program(file, program_of(file)).seconds
+            luma = np.fromfile(folder / backend, np.uint8)[: SIZE[0] * SIZE[1]].reshape(SIZE[::-1]).astype(int)
+            rows.append((backend, f"{1000 * seconds:,.1f}", np.abs(luma - np.asarray(theirs)[..., 0]).max()))
+        Bench().table("One picture", ("Back end", "ms", "Largest difference from Pillow's luma"), rows)
+
+        file = read_cal_file(decoder, as_settings(common | {"cal.loops": LOOPS}))
+        exploration = CalExploration(file, program := program_of(file), None, folder)
+        outcome, given, chance = exploration.search(), exploration.given, random.Random(0)
+        splits = sorted({renumbered(way) for way in itertools.product((0, 1), repeat=len(program.actors))})
+        layouts = [
+            replace(
+                given, threads=threads, capacities=tuple(size * chance.choice((1, 4, 16)) for size in given.capacities)
+            )
+            for threads in chance.sample(splits, MAPPINGS)
+        ]
+        alone_ms, *times = exploration.measured_ms([given, *layouts])
+        # The host's speed drifts, so each time is taken against that on one thread in the same rounds.
+        estimates = [exploration.estimator.estimate_ms(one) * alone_ms / outcome.given.estimated_ms for one in layouts]
+        rows = [
+            ("".join(map(str, one.threads)), f"{guess:.1f}", f"{ms:.1f}", f"{guess / ms - 1:+.1%}")
+            for one, guess, ms in zip(layouts, estimates, times, strict=True)
+        ]
+    Bench().table(f"{LOOPS} pictures, under random mappings", ("Threads", "Estimated, ms", "Measured", "Error"), rows)
+    print(outcome.title(program.name), *(f"{key}: {value}" for key, value in outcome.facts().items()), sep="\n")
+
+
+if __name__ == "__main__":
+    parts, parser = (
+        {"references": references, "jpeg": jpeg},
+        argparse.ArgumentParser(description=__doc__.splitlines()[0]),
+    )
+    parser.add_argument("apps", type=Path)
+    parser.add_argument("picture", type=Path)
+    parser.add_argument("--only", choices=parts)
+    given = parser.parse_args()
+    for part in [given.only] if given.only else parts:
+        parts[part](given.apps.resolve(), given.picture)

@@ -1,0 +1,286 @@
+"""The checked form of a network, from which both back ends generate their code.
+
+Every name is resolved, every size is known, and every wrap, rounding and bounds check is written out. Lists are flat,
+and an expression has no effects. So a back end only spells each node in its language.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MAX_CALL_DEPTH = 200
+# An actor's turn ends after so many firings, so that one which can always fire does not hold up the others.
+BURST = 4096
+# A thread that is never idle still lets a native source fire after so many rounds.
+PATIENCE = 1000
+NO_LIMIT = 1 << 62
+FLOATS = ("half", "float", "double")
+
+_numbers = itertools.count()
+
+
+class Place(NamedTuple):
+    path: Path
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.path}: line {self.line}"
+
+
+@dataclass(frozen=True)
+class Type:
+    # "int", "uint", "bool", "String" or one of FLOATS.
+    kind: str
+    bits: int = 32
+    # Empty unless it is a list.
+    shape: tuple[int, ...] = ()
+
+    @property
+    def scalar(self) -> "Type":
+        return replace(self, shape=())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return (0, (1 << self.bits) - 1) if self.kind == "uint" else (-1 << self.bits - 1, (1 << self.bits - 1) - 1)
+
+    @property
+    def storage(self) -> str:
+        """What holds one value, as a code of the `array` module. These are Orcc's, so its natives fit."""
+        if not self.is_integer:
+            return {"bool": "i", "half": "f", "float": "f", "double": "d", "String": "s"}[self.kind]
+        code = {8: "b", 16: "h", 32: "i", 64: "q"}[self.container.bits]
+        return code.upper() if self.kind == "uint" else code
+
+    @property
+    def container(self) -> "Type":
+        """The scalar type of all that its storage can hold."""
+        return Type(self.kind, max(8, 1 << (self.bits - 1).bit_length()))
+
+    def __str__(self) -> str:
+        sized = f"(size={self.bits})" * (self.is_integer and self.bits != 32)
+        return self.kind + sized + "".join(f"[{length}]" for length in self.shape)
+
+
+@dataclass(eq=False)
+class Variable:
+    name: str
+    type: Type
+    is_constant: bool = False
+    is_global: bool = False
+    # Of a list that is known before the program runs.
+    values: tuple[Any, ...] | None = None
+    number: int = field(default_factory=_numbers.__next__)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A scalar expression."""
+
+    operation: str
+    # "int" or "uint", each in 64 bits; "bool"; "String"; one of FLOATS; or "real" for a literal that fits any of those.
+    kind: str
+    operands: "tuple[Value | Slice, ...]" = ()
+    # The constant, variable, routine, port, type or place that the operation needs.
+    detail: Any = None
+    # An integer is known to lie between these.
+    low: int = 0
+    high: int = 0
+    depth: int = 0
+
+    @property
+    def is_constant(self) -> bool:
+        return self.operation == "constant"
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A list, or one of its rows."""
+
+    variable: Variable
+    offset: Value
+    type: Type
+
+
+class Declare(NamedTuple):
+    """It starts as `value`, or as zeros."""
+
+    variable: Variable
+    value: Value | None = None
+
+
+class Store(NamedTuple):
+    variable: Variable
+    offset: Value | None
+    value: Value
+
+
+class If(NamedTuple):
+    condition: Value
+    then: "Block"
+    otherwise: "Block"
+
+
+class For(NamedTuple):
+    variable: Variable
+    first: Value
+    last: Value
+    body: "Block"
+
+
+class While(NamedTuple):
+    # What works out the condition, before each round.
+    before: "Block"
+    condition: Value
+    body: "Block"
+
+
+class Call(NamedTuple):
+    call: Value
+
+
+class Print(NamedTuple):
+    parts: list[Value]
+
+
+class Emit(NamedTuple):
+    port: int
+    value: Value
+
+
+Statement = Declare | Store | If | For | While | Call | Print | Emit
+Block = list[Statement]
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        for name in ("then", "otherwise", "before", "body"):
+            yield from walk(getattr(statement, name, []))
+
+
+@dataclass(eq=False)
+class Routine:
+    """A function or a procedure. A function that gives a list fills its last parameter."""
+
+    name: str
+    place: Place
+    parameters: list[Variable]
+    result_type: Type | None
+    is_native: bool
+    body: Block = field(default_factory=list)
+    result: Value | None = None
+    calls_native: bool = False
+    is_recursive: bool = False
+    number: int = field(default_factory=_numbers.__next__)
+
+    @property
+    def too_deep(self) -> str:
+        return f"{self.place}: calls of {self.name} are nested more than {MAX_CALL_DEPTH} deep"
+
+
+@dataclass(eq=False)
+class Action:
+    name: str
+    # Tokens by the number of the port.
+    takes: dict[int, int] = field(default_factory=dict)
+    gives: dict[int, int] = field(default_factory=dict)
+    # What works out the guard.
+    before: Block = field(default_factory=list)
+    guard: Value | None = None
+    body: Block = field(default_factory=list)
+    # It brings something in from outside, by calling a native in an actor with no inputs.
+    pulls: bool = False
+    # Among all actions of the network.
+    number: int = 0
+
+
+class Port(NamedTuple):
+    name: str
+    type: Type
+
+
+@dataclass(eq=False)
+class State:
+    name: str
+    # In the order in which they are tried, each with the number of the state that follows.
+    transitions: list[tuple[Action, int]]
+
+
+@dataclass(eq=False)
+class Actor:
+    name: str
+    class_name: str
+    inputs: list[Port]
+    outputs: list[Port]
+    actions: list[Action] = field(default_factory=list)
+    # The first is left at once, by an `initialize` action or an empty one.
+    states: list[State] = field(default_factory=list)
+    # By port: the FIFO that it reads, and those that it writes.
+    reads: list["Connection"] = field(default_factory=list)
+    writes: list[list["Connection"]] = field(default_factory=list)
+    number: int = 0
+
+    @property
+    def pulls(self) -> bool:
+        return any(action.pulls for action in self.actions)
+
+    def most_firings(self, count: int | None) -> int:
+        """`count` limits only a source."""
+        return NO_LIMIT if self.inputs or count is None else min(count, NO_LIMIT)
+
+
+@dataclass(eq=False)
+class Connection:
+    """One FIFO. It has no writer if its port is not connected."""
+
+    writer: Actor | None
+    output: int
+    reader: Actor
+    input: int
+    capacity: int
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.reader.name}.{self.reader.inputs[self.input].name}"
+
+    @property
+    def type(self) -> Type:
+        return self.reader.inputs[self.input].type
+
+    @property
+    def rates(self) -> tuple[int, int]:
+        """The most tokens that one firing writes, and reads."""
+        gives = (action.gives.get(self.output, 0) for action in self.writer.actions) if self.writer else ()
+        return max(gives, default=0), max(action.takes.get(self.input, 0) for action in self.reader.actions)
+
+
+@dataclass(eq=False)
+class Program:
+    name: str
+    actors: list[Actor] = field(default_factory=list)
+    connections: list[Connection] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    routines: list[Routine] = field(default_factory=list)
+    # Gives the variables their first values.
+    start: Block = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def actions(self) -> list[Action]:
+        return [action for actor in self.actors for action in actor.actions]
+
+    @property
+    def natives(self) -> list[Routine]:
+        return [routine for routine in self.routines if routine.is_native]

@@ -1,0 +1,118 @@
+"""A CAL network with all that it needs to run: from its `.xdf` file alone, or from a file with a `[cal]` table."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from edgenet import tomlfile
+from edgenet.cal.checked import Program
+from edgenet.dataflow.schema import Positive
+from edgenet.errors import InputError, needing, suggest
+from edgenet.files import expanded
+
+_PATH_KEYS = ("network", "include", "native", "input", "output")
+
+
+class CalKeys(Struct, frozen=True, kw_only=True):
+    network: str
+    include: list[str] = []
+    native: list[str] = []
+    backend: Literal["python", "c"] = "python"
+    parameters: dict[str, Any] = {}
+    fifo_size: Positive = 512
+    input: str = ""
+    output: str = ""
+    loops: Annotated[int, Meta(ge=1, le=2**31 - 1)] = 1
+
+
+class CalMapping(Struct, frozen=True, kw_only=True):
+    group: str = ""
+    # By input port.
+    buffers: dict[str, Positive] = {}
+
+
+class CalFile(Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    cal: CalKeys
+    mapping: dict[str, CalMapping] = {}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A mapping by number: each actor's thread, and each FIFO's capacity."""
+
+    threads: tuple[int, ...]
+    capacities: tuple[int, ...]
+
+
+def is_cal(name: str) -> bool:
+    path = expanded(name)
+    if path.suffix.lower() == ".cal":
+        raise InputError(f"{name}: is one actor or unit. Name the .xdf network that uses it.")
+    is_toml = path.suffix.lower() == ".toml" and path.is_file()
+    return path.suffix.lower() == ".xdf" or (is_toml and "cal" in map(str.lower, tomlfile.read_table(path)))
+
+
+def read_cal_file(name: str, settings: Sequence[str]) -> CalFile:
+    """Its paths then start from the current folder, as those that are typed with `--set` do."""
+    path, table = expanded(name), {"cal": {"network": name}}
+    if path.suffix.lower() != ".xdf":
+        file = tomlfile.convert(tomlfile.read_table(path), CalFile, name)
+        table = tomlfile.given_keys(moved(file, path.parent, Path()))
+    tomlfile.apply_settings(table, settings)
+    return tomlfile.convert(table, CalFile, name)
+
+
+def moved(file: CalFile, old: Path, new: Path) -> CalFile:
+    """As it must be written in the folder `new`."""
+
+    def path(text: str | list[str]) -> object:
+        if isinstance(text, list):
+            return list(map(path, text))
+        return text and os.path.relpath((old / expanded(text)).resolve(), new.resolve())
+
+    return replace(file, cal=replace(file.cal, **{key: path(getattr(file.cal, key)) for key in _PATH_KEYS}))
+
+
+def program_of(file: CalFile) -> Program:
+    with needing("cal", "Reading CAL"):
+        from edgenet.cal.network import check_network
+    keys = file.cal
+    if missing := [root for root in keys.include if not expanded(root).is_dir()]:
+        raise InputError(f"--include {missing[0]}: is not a folder.")
+    return check_network(expanded(keys.network), list(map(expanded, keys.include)), keys.parameters, keys.fifo_size)
+
+
+def layout_of(file: CalFile, program: Program) -> Layout:
+    actors, capacities = {one.name: one for one in program.actors}, [one.capacity for one in program.connections]
+    for name, keys in file.mapping.items():
+        if name not in actors:
+            raise InputError(f"mapping.{name} names no actor. {suggest(name, actors)}")
+        fifos = {port.name: fifo for port, fifo in zip(actors[name].inputs, actors[name].reads, strict=True)}
+        for port, capacity in keys.buffers.items():
+            if port not in fifos:
+                raise InputError(f"mapping.{name}.buffers names {port}, which is no input. {suggest(port, fifos)}")
+            if capacity < (most := max(fifos[port].rates)):
+                raise InputError(f"mapping.{name}.buffers.{port} is {capacity}, but a firing moves {most} tokens.")
+            capacities[fifos[port].number] = capacity
+    groups = [file.mapping.get(actor.name, CalMapping()).group for actor in program.actors]
+    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+    return Layout(tuple(numbers[group] for group in groups), tuple(capacities))
+
+
+def mapping_of(layout: Layout, program: Program) -> dict[str, CalMapping]:
+    """The other way round."""
+    mapping = {}
+    for actor, thread in zip(program.actors, layout.threads, strict=True):
+        sizes = (
+            (port.name, layout.capacities[one.number], one.capacity)
+            for port, one in zip(actor.inputs, actor.reads, strict=True)
+        )
+        buffers = {port: size for port, size, usual in sizes if size != usual}
+        mapping[actor.name] = CalMapping(group=f"thread{thread + 1}", buffers=buffers)
+    return mapping
