@@ -16,9 +16,10 @@ from edgenet import dataflow
 from edgenet.agent.sinks.metrics import Metrics
 from edgenet.build.recipe import Recipe
 from edgenet.bundle.manifest import Manifest
+from edgenet.cal.files import CalFile
 from edgenet.cli.commands import app
 from edgenet.dataflow.nodes import Report
-from edgenet.dataflow.schema import GraphFile
+from edgenet.dataflow.schema import DEVICE, SERVER, GraphFile
 from edgenet.dataflow.wiring import Finding
 from edgenet.lab.reports.summary import Summary
 from edgenet.lab.simulator.streams import StreamsReport
@@ -37,6 +38,7 @@ from edgenet.wire.results import Reason, Result
 
 # Users write these, so their defaults count too.
 FILES = {"topology": TopologyFile, "recipe": Recipe, "graph": GraphFile, "profile": Profile, "manifest": Manifest}
+FILES["cal"] = CalFile
 REPORTS = {
     "result": Result,
     "summary": Summary,
@@ -162,6 +164,7 @@ def surface():
     kinds = [kind for part in typing.get_args(topics.TopicKind) for kind in typing.get_args(part)]
     lists = {
         "topic": [topics.Topics("FLEET").of("NODE", kind) for kind in kinds],
+        "file graph.mapping.*.side takes": [DEVICE, SERVER],  # Beside the names of a graph's own tiers.
         "reason": [reason.value for reason in Reason],
         "sweep-column": Case({}).figures(),
         "doctor-kind": doctors_kinds(),

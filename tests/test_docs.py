@@ -158,6 +158,19 @@ def test_models(reader, tmp_path):
 def test_dataflow(reader, tmp_path):
     assert "40 iterations" in reader.follow("dataflow")[1]
     assert (tmp_path / "graph.svg").read_text().startswith("<svg")
+    camera, mapping = blocks("dataflow", "toml")
+    (tmp_path / "camera.toml").write_text(camera)
+    assert "valid" in reader.type("edgenet", "check", "camera.toml", "--set", "actors.detect.detector=demo")
+    assert mapping in (ROOT / "examples" / "dataflow" / "detect_track.toml").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+def test_cal(reader):
+    said = reader.follow("cal")
+    assert "not proved" in said[0]
+    assert "2262 primes up to 20000" in said[1]
+    assert "78498 primes up to 1000000" in said[2]
+    assert "17984 primes up to 200000" in said[4]
 
 
 def test_planning(reader, tmp_path):
@@ -176,7 +189,7 @@ def test_python(reader, tmp_path, page):
         assert done.stdout.startswith("ok " * ("print" in code))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml") and page != "dataflow"])
 def test_topologies(tmp_path, page):
     for text in blocks(page, "toml"):
         (tmp_path / "yard.toml").write_text(text)

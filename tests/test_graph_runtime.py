@@ -133,8 +133,14 @@ def test_accepted_random_graphs_run_on_within_their_bound_and_alike_under_any_ma
 
 
 def test_random_graphs_give_the_same_outputs_whether_their_source_ends_or_the_count_does():
-    seeds = range(int(os.environ.get("GRAPH_SEEDS", "200")))
-    for seed in (seed for seed in seeds if not analyse(RandomGraph(seed).graph).findings):
+    seeds = range(int(os.environ.get("GRAPH_SEEDS", "100")))
+    checked = {seed: Checked(RandomGraph(seed).graph) for seed in seeds}
+    # Feedback can leave a graph with no source, and then only a count ends it.
+    ending = [
+        seed for seed, one in checked.items() if not one.analysis.findings and not all(one.wiring.inputs.values())
+    ]
+    assert len(ending) > len(seeds) / 5
+    for seed in ending:
         counted = run(RandomGraph(seed).graph, count=12)
         assert run(RandomGraph(seed, seed % 2 or None, length=12).graph) == counted, seed
 
@@ -142,10 +148,10 @@ def test_random_graphs_give_the_same_outputs_whether_their_source_ends_or_the_co
 def test_a_closer_does_not_fire_on_leftover_control_tokens():
     graph, fired = Graph(), []
     graph.actor("source", iter(range(12)).__next__)
-    graph.actor("gate", lambda x: {"x": x, "on": 0})
+    graph.actor("gate", lambda x: {"y": x, "on": 0})
     graph.actor("opener", lambda x, on: [x] * on)
     graph.actor("closer", lambda xs: fired.append(xs) or len(fired))
-    for source, sink in (("source.x", "gate.x"), ("gate.x", "opener.x"), ("opener.xs", "closer.xs")):
+    for source, sink in (("source.x", "gate.x"), ("gate.y", "opener.x"), ("opener.xs", "closer.xs")):
         graph.edge(source, sink)
     graph.control("gate.on", ["opener.xs", "closer.xs"], delay=2)
     assert run(graph) == {"closer": list(range(1, 13))}

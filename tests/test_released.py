@@ -43,7 +43,7 @@ def holds(read, stored):
         return all(key in read and holds(read[key], value) for key, value in stored.items())
     if isinstance(stored, list):
         return len(read) == len(stored) and all(map(holds, read, stored))
-    return read == stored
+    return read in (stored, [stored])  # A key that has come to take a list reads one word as a list of one.
 
 
 def stored_json(name):

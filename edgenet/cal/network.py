@@ -53,11 +53,10 @@ def check_network(path: Path, roots: Sequence[Path], parameters: Mapping[str, ob
         *path.resolve().parents,
     ]
     flattening = _Flattening(Library([*roots, *above], Program(path.stem)))
-    scope = Scope(path, flattening.library)
-    arguments = {
-        name: (parse(json.dumps(value, ensure_ascii=False, default=str), "expression", path, 1), scope)
-        for name, value in parameters.items()
-    }
+    arguments = {}
+    for name, value in parameters.items():
+        key, text = Path(f"cal.parameters.{name}"), json.dumps(value, ensure_ascii=False, default=str)
+        arguments[name] = parse(text, "expression", key, 1), Scope(key, flattening.library)
     try:
         return flattening.finish(flattening.network(path, "", arguments, Place(path, 1), []), Place(path, 1), capacity)
     except RecursionError:
