@@ -1,21 +1,25 @@
 """The first release's own code, taken from git, beside today's."""
 
 import io
+import itertools
 import json
 import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import demo_pictures, results_in, save_pictures, until
+from cameras import jpeg
+from programs import Listener, demo_pictures, results_in, save_pictures, until
 from tiny_models import save_colour_bundle
 
 import edgenet
 from edgenet.bundle.manifest import open_bundle
 from edgenet.bundle.pictures import open_picture
+from edgenet.release import VERSION
 from edgenet.wire import messages, tensors
 
 RELEASE = "0fa14a6"
@@ -24,6 +28,13 @@ shape = "server"
 policy = {{ share_inputs = true, adapt = "none", deadline_ms = 0, codec = "{}" }}
 nodes.cam1 = {{ role = "source", emulate.model_ms = 2000 }}
 nodes.server1.role = "server"
+"""
+# Every input needs a peer, and at 20 inputs a second both peers get work.
+BUSY_MESH = """
+policy = { adapt = "none", deadline_ms = 0 }
+nodes.cam1 = { role = "source", stages = [0] }
+nodes.nano2.emulate.model_ms = 200
+nodes.nano3.emulate.model_ms = 200
 """
 
 
@@ -97,3 +108,44 @@ def test_todays_agent_answers_the_releases_files(released, fleet, tmp_path):
     results = results_in(tmp_path / "out")
     assert [one["status"] for one in results] == ["ok"] * 20
     assert sum(one["path"][0] == "server1" for one in results) >= 15
+
+
+def test_a_fleet_is_upgraded_node_by_node_under_load_and_keeps_its_orders(released, fleet, tmp_path):
+    old, nodes = (*released, "-m", "edgenet"), ("nano2", "nano3", "cam1")
+    fleet.write(BUSY_MESH)
+    agents = {node: fleet.programs.start("agent", fleet.file, "--node", node, program=old) for node in nodes}
+    for node in nodes:
+        fleet.state(node)
+    model = save_colour_bundle(tmp_path / "b").model_id
+    for words in (["set", fleet.file, "policy.threshold=0.7"], ["model", "push", fleet.file, tmp_path / "b"]):
+        assert (order := fleet.programs.start(*words, program=old)).wait() == 0, order.said()
+    fleet.state("cam1", lambda state: state["model"] == model)
+    names, picture, results = map(str, itertools.count()), jpeg("red"), {}
+
+    with Listener(fleet.broker, f"{fleet.root}/cam1/results") as client:
+
+        def feed_until(is_done):
+            """Every input that is sent meanwhile must be answered."""
+            sent = []
+            while not is_done(sent):
+                sent.append(next(names))
+                client.publish(f"{fleet.root}/cam1/input/{sent[-1]}", picture)
+                time.sleep(0.05)
+            while not results.keys() >= set(sent):
+                result = json.loads(client.next())
+                assert result["input"] not in results
+                results[result["input"]] = result
+            return {node for name in sent for node in results[name]["path"]}
+
+        for node in nodes:
+            agents[node].terminate()
+            if node != "cam1":
+                feed_until(lambda _, node=node: agents[node].poll() is not None)
+            assert agents[node].wait() == 0
+            agents[node] = fleet.programs.start("agent", fleet.file, "--node", node)
+            if node != "cam1":
+                feed_until(lambda _, node=node: "connected to" in agents[node].said())
+            state = fleet.state(node, lambda state: state["release"] == VERSION)
+            assert (state["model"], state["threshold"]) == (model, 0.7)
+            until(lambda node=node: feed_until(lambda sent: len(sent) == 10) >= {node, nodes[0]})
+    assert {(one["status"], one["model"], one["label"]) for one in results.values()} == {("ok", model, "red")}
