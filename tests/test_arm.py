@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif("ARM_PYTHON" not in os.environ, reason="ARM_PYTH
 
 
 def test_an_arm_node_and_an_x86_node_share_work_both_ways(fleet):
-    policy = '[policy]\nthreshold = 1\nadapt = "none"\ndeadline_ms = 0\ngossip_ms = 2000\n'
+    policy = '[policy]\nthreshold = 1\nadapt = "none"\ndeadline_ms = 0\ncodec = "raw"\ngossip_ms = 2000\n'
     fleet.write(f'{policy}[nodes]\ncam1 = {{role = "source", stages = [0, 2]}}\nnano = {{stages = [1, 3]}}')
     program = [
         os.environ["ARM_PYTHON"],
