@@ -23,6 +23,8 @@ for core in $(seq 0 $(($(nproc --all) - 1))); do
     printf 'CPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x1\nCPU part\t: 0xd07\nCPU revision\t: 1\n\n'
 done >"$root/proc/cpuinfo"
 
+# The pip that comes with Python 3.10 goes back through hundreds of releases over amqtt's pin of websockets.
+"${pip[@]}" install "pip>=25"
 version=$(readlink "$root/usr/bin/python3" | tr -dc 0-9.)
 "${pip[@]}" install --no-compile --target "$folder/site" --python-version "$version" --only-binary :all: \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 "$project" pytest pytest-timeout hypothesis onnx av
