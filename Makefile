@@ -6,11 +6,12 @@ BIN := $(VENV)/bin
 # Some images set it. The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-# For `make bench`: a bundle, and class folders of pictures that it was not built from.
+# For `make bench`: a bundle, class folders of pictures that it was not built from, and the other inputs.
 BUNDLE ?= reference
 PICTURES ?= cifar10/test
+DATA ?= data
 
-.PHONY: demo test test-arm test-old-pythons lint bench thesis faults
+.PHONY: demo test test-arm test-old-pythons lint bench bench-page thesis faults
 
 demo: $(VENV)/.has-base
 	$(BIN)/edgenet demo
@@ -53,7 +54,11 @@ faults: $(VENV)/.has-base
 	$(BIN)/python tests/faults.py $(SEEDS)
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python benchmarks/bench.py "$(BUNDLE)" "$(PICTURES)" $(ARGS)
+	$(BIN)/python benchmarks/bench.py "$(BUNDLE)" "$(PICTURES)" --data "$(DATA)" $(ARGS)
+
+# Copies the tables of `make bench` into docs/benchmarks.md.
+bench-page: $(VENV)/.has-base
+	$(BIN)/python benchmarks/page.py
 
 # The thesis's tables B.I to B.VI. CIFAR10 has the class folders train/ and test/.
 CIFAR10 ?= cifar10

@@ -1,9 +1,5 @@
-"""The programs of github.com/orcc/orc-apps on both back ends: python benchmarks/cal.py ORC_APPS PICTURE [--only PART]
+"""Programs of github.com/orcc/orc-apps on both back ends: their outputs, and the time of the JPEG decoder."""
 
-`references` compares outputs with those that the collection ships. `jpeg` times and explores its JPEG decoder.
-"""
-
-import argparse
 import itertools
 import random
 import shutil
@@ -65,17 +61,17 @@ def compared(apps: Path, network: str, backend: str) -> str:
     return f"{len(pairs[0][0]):,} of {len(pairs[0][1]):,}, off by {worst:.1g}"
 
 
-def references(apps: Path, _picture: Path) -> None:
-    rows = [(network, *(compared(apps, network, backend) for backend in BACKENDS)) for network in PROGRAMS]
-    Bench().table("Values given, of those in the reference, and the largest difference", ("Network", *BACKENDS), rows)
+def references(bench: Bench, apps: Path) -> None:
+    rows = [(f"`{network}`", *(compared(apps, network, backend) for backend in BACKENDS)) for network in PROGRAMS]
+    bench.table("Values given, of those in the reference, and the largest difference", ("Network", *BACKENDS), rows)
 
 
-def jpeg(apps: Path, picture: Path) -> None:
+def jpeg(bench: Bench, apps: Path, picture: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, decoder = Path(name), str(apps / "JPEG/src/jpeg/decoder/Top_Decoder.xdf")
         Image.open(picture).convert("RGB").resize(SIZE).save(source := folder / "in.jpg", quality=85, subsampling=2)
         (theirs := Image.open(source)).draft("YCbCr", SIZE)
-        common, rows = {"cal.include": [apps / "System/src"], "cal.input": source}, []
+        common, rows = {"cal.include": [apps / "System/src"], "cal.inputs": source}, []
         for backend in BACKENDS:
             file = read_cal_file(
                 decoder, as_settings(common | {"cal.backend": backend, "cal.output": folder / backend})
@@ -83,7 +79,7 @@ def jpeg(apps: Path, picture: Path) -> None:
             seconds = run_program(file, program_of(file)).seconds
             luma = np.fromfile(folder / backend, np.uint8)[: SIZE[0] * SIZE[1]].reshape(SIZE[::-1]).astype(int)
             rows.append((backend, f"{1000 * seconds:,.1f}", np.abs(luma - np.asarray(theirs)[..., 0]).max()))
-        Bench().table("One picture", ("Back end", "ms", "Largest difference from Pillow's luma"), rows)
+        bench.table("One picture", ("Back end", "ms", "Largest difference from Pillow's luma"), rows)
 
         file = read_cal_file(decoder, as_settings(common | {"cal.loops": LOOPS}))
         exploration = CalExploration(file, program := program_of(file), None, folder)
@@ -98,22 +94,17 @@ def jpeg(apps: Path, picture: Path) -> None:
         alone_ms, *times = exploration.measured_ms([given, *layouts])
         # The host's speed drifts, so each time is taken against that on one thread in the same rounds.
         estimates = [exploration.estimator.estimate_ms(one) * alone_ms / outcome.given.estimated_ms for one in layouts]
-        rows = [
-            ("".join(map(str, one.threads)), f"{guess:.1f}", f"{ms:.1f}", f"{guess / ms - 1:+.1%}")
-            for one, guess, ms in zip(layouts, estimates, times, strict=True)
-        ]
-    Bench().table(f"{LOOPS} pictures, under random mappings", ("Threads", "Estimated, ms", "Measured", "Error"), rows)
-    print(outcome.title(program.name), *(f"{key}: {value}" for key, value in outcome.facts().items()), sep="\n")
+    errors = [guess / ms - 1 for guess, ms in zip(estimates, times, strict=True)]
+    row = (MAPPINGS, f"{min(errors):+.1%}", f"{max(errors):+.1%}")
+    bench.table("Estimates", ("Random mappings", "Their estimates' error, from", "To"), [row])
+    rows = [
+        (name, f"{one.estimated_ms:.1f}", f"{one.measured_ms:.1f}")
+        for name, one in (("On one thread", outcome.given), ("As `graph explore` chooses", outcome.chosen))
+    ]
+    bench.table("The explorer", (f"{LOOPS} pictures", "Estimated, ms", "Measured"), rows)
 
 
-if __name__ == "__main__":
-    parts, parser = (
-        {"references": references, "jpeg": jpeg},
-        argparse.ArgumentParser(description=__doc__.splitlines()[0]),
-    )
-    parser.add_argument("apps", type=Path)
-    parser.add_argument("picture", type=Path)
-    parser.add_argument("--only", choices=parts)
-    given = parser.parse_args()
-    for part in [given.only] if given.only else parts:
-        parts[part](given.apps.resolve(), given.picture)
+def measure(bench: Bench) -> None:
+    apps, picture = bench.input("orc-apps"), bench.input("detection/coco128/images/train/000000000009.jpg")
+    references(bench, apps)
+    jpeg(bench, apps, picture)

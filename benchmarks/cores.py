@@ -1,14 +1,13 @@
 """With no emulation and exits off: what an agent costs, what a second core brings, and what batches would."""
 
-import json
 import os
-import subprocess
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import numpy as np
-from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running, secured_broker
+from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, json_of, on_core, running, secured_broker
 
 from edgenet.bundle.manifest import open_bundle
 from edgenet.engine.process import RunFailed
@@ -20,6 +19,7 @@ from edgenet.transport.brokers.local import LocalBroker
 from edgenet.wire.experiments import Feed
 
 COUNT, ROUNDS, BATCH = 300, 5, 4
+BARE, OVERHEAD = "A bare ONNX Runtime loop, pictures a second", "One agent's time over the loop's"
 
 
 def bare_per_s(bench: Bench, engine: Engine) -> float:
@@ -40,13 +40,10 @@ def agents_per_s(bench: Bench, broker: str, count: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "cores.toml")
         path.write_text('[nodes.n0]\nrole = "source"\n' + "[nodes.n1]\n" * (count - 1))
-        source, *peers = (
-            ["taskset", "-c", str(core), *EDGENET, "agent", str(path), "--node", f"n{core}", *settings]
-            for core in range(count)
-        )
-        feed = ["--inputs", bench.pictures, "--count", str(count * COUNT), "--exit-when-done", "--json"]
-        with running(*peers):
-            summary = json.loads(subprocess.run([*source, *feed], capture_output=True, check=True).stdout)
+        source, *peers = (["agent", path, "--node", f"n{core}", *settings] for core in range(count))
+        feed = ["--inputs", bench.pictures, "--count", count * COUNT, "--exit-when-done"]
+        with running(*([*on_core(1), *EDGENET, *peer] for peer in peers)):
+            summary = json_of(*source, *feed, before=on_core(0))
     return summary["throughput_per_s"] * summary["ok"] / summary["inputs"]
 
 
@@ -55,8 +52,8 @@ def one_round(bench: Bench, engine: Engine, broker: str) -> dict[str, float]:
     with secured_broker(["cores"], ["n0", "n1"]) as address:
         secured = agents_per_s(bench, str(address), 2)
     return {
-        "A bare ONNX Runtime loop, pictures a second": bare,
-        "One agent's time over the loop's": bare / one,
+        BARE: bare,
+        OVERHEAD: bare / one,
         "Two agents' throughput over one's": two / one,
         "The same, the two with TLS": secured / one,
     }
@@ -78,7 +75,11 @@ def measure(bench: Bench) -> None:
     engine = Engine(open_bundle(bench.bundle), Processor(["cpu"], threads=1))
     with LocalBroker() as local:
         rounds = [one_round(bench, engine, str(local.address)) for _ in range(ROUNDS)]
-    bench.medians("Real cores", rounds)
-    bench.say(
-        f"By stage, a picture's time in a batch of {BATCH} over its time alone: {', '.join(batch_gain(bench, engine))}."
+    bench.medians("Real cores, exits off", rounds)
+    header = ("Stage", f"A picture's time in a batch of {BATCH}, over its time alone")
+    bench.table("Batches", header, enumerate(batch_gain(bench, engine)))
+    bare = median(one[BARE] for one in rounds)
+    ours = bare / median(one[OVERHEAD] for one in rounds)
+    bench.headline(
+        "Pictures a second on one real core, with exits off", f"{ours:.0f}", "A bare ONNX Runtime loop", f"{bare:.0f}"
     )

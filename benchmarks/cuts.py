@@ -1,4 +1,4 @@
-"""Estimates for a cut graph against runs: python benchmarks/cuts.py BUNDLE PICTURES. It needs two idle cores.
+"""Estimates for a cut graph against runs. It needs two idle cores.
 
 The bundle's graph runs with exits off. The device has one core and the server the other, and the link is emulated.
 """
@@ -6,7 +6,6 @@ The bundle's graph runs with exits off. The device has one core and the server t
 import multiprocessing
 import os
 import statistics
-import sys
 import time
 from multiprocessing.connection import Connection
 
@@ -44,7 +43,8 @@ def measured_ms(bundle: str, settings: list[str]) -> float:
     return ours.recv()
 
 
-def main(bundle: str, pictures: str, broker: str) -> None:
+def compare(bench: Bench, broker: str) -> None:
+    bundle, pictures = bench.bundle, bench.pictures
     os.sched_setaffinity(0, {CORES[0]})
     common = as_settings({"bundle.inputs": pictures, "bundle.threshold": 1, "bundle.rate": 1e6})
     cuts = [f"select{stage}.token" for stage in range(len(open_bundle(bundle).manifest.stages) - 1)]
@@ -60,9 +60,9 @@ def main(bundle: str, pictures: str, broker: str) -> None:
             pairs.append((estimate_ms(weights, switch, mapping, crossing) / ITERATIONS, measured_ms(bundle, settings)))
     medians = {case: [statistics.median(own) for own in zip(*pairs, strict=True)] for case, pairs in rounds.items()}
     rows = [(*case, f"{guess:.1f}", f"{ms:.1f}", f"{guess / ms - 1:+.0%}") for case, (guess, ms) in medians.items()]
-    Bench().table("For one picture", ("Cut", "Mbit/s", "Estimated, ms", "Measured", "Error"), rows)
+    bench.table("For one picture", ("Cut", "Mbit/s", "Estimated, ms", "Measured", "Error"), rows)
 
 
-if __name__ == "__main__":
+def measure(bench: Bench) -> None:
     with LocalBroker() as local:
-        main(sys.argv[1], sys.argv[2], str(local.address))
+        compare(bench, str(local.address))

@@ -1,4 +1,4 @@
-"""Measures the dataflow figures of docs/benchmarks.md. It needs the `train` extra and an idle machine of two cores."""
+"""What the dataflow runtime costs and gains: ResNet-50 as actors, the adaptive CNN, the analyzer, and a server."""
 
 import multiprocessing
 import statistics
@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import torch
 import torchvision
+from harness import Bench, spread
 
 from edgenet.build.backbones.export import export
 from edgenet.dataflow import Graph, analyse, load_graph, run
@@ -34,15 +35,17 @@ def steady_ms(graph: Graph, count: int) -> float:
     return 1000 * (times[-1] - times[3]) / count
 
 
-def in_turn(contenders: dict[str, Callable[[], float]]) -> None:
+def in_turn(bench: Bench, title: str, contenders: dict[str, Callable[[], float]]) -> None:
     """Each is given as a ratio to the first, round by round, so that a slow minute hits all alike."""
     rounds = [[measure() for measure in contenders.values()] for _ in range(ROUNDS)]
-    for place, name in enumerate(contenders):
-        ms, ratio = (statistics.median(row[place] / (row[0] if by else 1) for row in rounds) for by in (False, True))
-        print(f"  {name}: {ms:.2f} ms, {ratio:.3f} of the first's time")
+    rows = [
+        (name, f"{statistics.median(row[at] for row in rounds):.1f}", spread([row[at] / row[0] for row in rounds]))
+        for at, name in enumerate(contenders)
+    ]
+    bench.table(title, (title, "ms", "Over the first row's time"), rows)
 
 
-def resnet(path: Path) -> None:
+def resnet(bench: Bench, path: Path) -> None:
     onnx.save(export(torchvision.models.resnet50(), {"image": torch.zeros(2, 3, 224, 224)}, ["scores"]), path)
     image = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)
     session = Session(path, Processor(["cpu"], threads=1))
@@ -70,24 +73,28 @@ def resnet(path: Path) -> None:
 
         return measure
 
-    print("ResNet-50 at 224 px")
     merged = as_actors("one", parts="operators", merge=[(0, 121)])
-    contenders = {"bare loop": bare, "merged": merged, "two parts on two cores": as_actors(None, parts=2)}
-    in_turn(contenders | {"an actor for each operator": as_actors("one", parts="operators")})
+    contenders = {
+        "A bare ONNX Runtime loop": bare,
+        "Its 122 operators, merged into one actor": merged,
+        "Two parts on two cores": as_actors(None, parts=2),
+        "An actor for each operator, on one thread": as_actors("one", parts="operators"),
+    }
+    in_turn(bench, "ResNet-50 at 224 px", contenders)
 
 
-def adaptive_cnn() -> None:
+def adaptive_cnn(bench: Bench) -> None:
     def at(moving: float) -> Callable[[], float]:
         settings: dict[str, object] = {"actors.camera.args.moving": moving, "actors.camera.args.batches": 204}
         settings |= {f"mapping.layers{number}.threads": 1 for number in range(4)}
         graph = load_graph(EXAMPLES / "adaptive_cnn.toml", settings=settings)
         return lambda: steady_ms(graph, 200)
 
-    print("The adaptive CNN, for a batch of 24")
-    in_turn({f"{moving:.1%} of frames": at(moving) for moving in (1, 0.5, 0.25, 0.125, 0)})
+    contenders = {f"{100 * moving:g}% of the frames move": at(moving) for moving in (1, 0.5, 0.25, 0.125, 0)}
+    in_turn(bench, "The adaptive CNN, for a batch of 24", contenders)
 
 
-def analysis() -> None:
+def analysis(bench: Bench) -> None:
     graph, previous = Graph(), "source.out"
     graph.actor("source", print)
     for number in range(125):
@@ -100,7 +107,8 @@ def analysis() -> None:
         previous = f"{y}.out"
     started = time.perf_counter()
     found = analyse(graph)
-    print(f"501 actors in 125 switches: {time.perf_counter() - started:.3f} s, {len(found.findings)} findings")
+    row = ("501 actors in 125 switches", f"{time.perf_counter() - started:.3f}", len(found.findings))
+    bench.table("The analyzer", ("The analyzer, on", "Seconds", "Findings"), [row])
 
 
 def star(devices: int, broker: str) -> Checked:
@@ -130,7 +138,7 @@ def be_devices(devices: int, broker: str, rounds: int) -> None:
         one.flush(30)
 
 
-def server_overhead(devices: int, broker: str, rounds: int = 100) -> None:
+def server_us(devices: int, broker: str, rounds: int = 100) -> float:
     """All the CPU time of a server whose actor does nothing: MQTT, credit, decoding and scheduling."""
     used: list[float] = []
     server = GraphNode(star(devices, broker), "server1", None, lambda _: used.append(time.process_time()))
@@ -141,15 +149,14 @@ def server_overhead(devices: int, broker: str, rounds: int = 100) -> None:
     senders.join()
     server.stop()
     thread.join()
-    print(f"  {devices} devices: {1e6 * (used[-1] - used[0]) / len(used):.0f} us a token; {len(used):,} tokens")
+    return 1e6 * (used[-1] - used[0]) / len(used)
 
 
-if __name__ == "__main__":
-    analysis()
-    adaptive_cnn()
+def measure(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        resnet(Path(folder, "resnet50.onnx"))
-    with LocalBroker() as local:
-        print(f"Server overhead over {local.name}")
-        for count in (16, 32, 64, 128):
-            server_overhead(count, str(local.address))
+        resnet(bench, Path(folder, "resnet50.onnx"))
+    adaptive_cnn(bench)
+    analysis(bench)
+    with LocalBroker("mosquitto") as local:
+        rows = [(count, f"{server_us(count, str(local.address)):.0f}") for count in (16, 32, 64, 128)]
+    bench.table("A server", ("Devices on one server", "Its CPU time for a token of 1 KB, µs"), rows)

@@ -1,15 +1,11 @@
 """A detector with a student, on a fixed camera's video.
 
-python benchmarks/detection.py DETECTOR.onnx LABELS vtest.avi OTHER_VIDEO PICTURE [--bundle BUILT]
-
-The student is built from the video's first 550 frames, and measured on its last 195. The picture's best object, whose
-class the video should lack, is pasted into some frames. Every F1 is against the whole detector on the same frames.
+The student is built from the video's first 550 frames, and measured on its last 195. A zebra, which the video lacks, is
+pasted into some frames. Every F1 is against the whole detector on the same frames.
 """
 
-import argparse
 import io
-import json
-import subprocess
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -20,7 +16,7 @@ from typing import Any
 
 import av
 import numpy as np
-from harness import EDGENET, Bench, running
+from harness import EDGENET, Bench, json_of, on_core, output_of, results_in, running
 from PIL import Image
 
 from edgenet.bundle.inputs import InputSet
@@ -32,15 +28,19 @@ from edgenet.tasks.boxes import f1, matches
 from edgenet.tasks.guard import COLUMNS, ROWS, has_changed
 from edgenet.transport.brokers.local import LocalBroker
 
+DETECTOR, LABELS, VIDEO, OTHER_VIDEO = "detection/yolox_nano.onnx", "detection/coco.txt", "vtest.avi", "Megamind.avi"
+ZEBRA = "detection/coco128/images/train/000000000034.jpg"
 BUILT_FROM, TESTED, FPS = 550, 195, 10
 BOARDS, CAMERAS, MODEL_MS, ON_TIME_MS = 3, 8, 100, 500
+
+GAIN = "Over the whole detector's"
 
 Objects = Sequence[dict[str, Any]]
 
 
-def edgenet(*words: object, one_core: bool = False) -> str:
-    command = [*["taskset", "-c", "0"] * one_core, *EDGENET, *map(str, words)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+def bundle_of(bench: Bench, name: str) -> Path:
+    """`student` or `whole`. They are kept beside the reports, for other parts."""
+    return bench.report.with_name(f"detector-{name}")
 
 
 def answers(bundle: Path, frames: Sequence[bytes]) -> list[dict[str, Any]]:
@@ -68,45 +68,26 @@ def held(truth: Sequence[Objects], sampled: Sequence[int]) -> list[Objects]:
 def one_core(
     bench: Bench, student: Path, whole: Path, folder: Path, frames: Sequence[bytes], truth: Sequence[Objects]
 ) -> None:
-    rounds = []
+    def per_s(*words: object) -> float:
+        return json_of(*words, "--inputs", folder, before=on_core(0))["throughput_per_s"]
+
+    rounds, counts = [], {student: 3 * TESTED, whole: TESTED // 2}
     for _ in range(3):
-        figures = {}
-        for title, words in (("model eval", ("model", "eval")), ("an agent", ("run", "single", "--set"))):
-            rates = [
-                json.loads(
-                    edgenet(
-                        *words,
-                        f"{'model=' * (words[0] == 'run')}{one}",
-                        "--inputs",
-                        folder,
-                        "--count",
-                        count,
-                        "--json",
-                        one_core=True,
-                    )
-                )["throughput_per_s"]
-                for one, count in ((student, 3 * TESTED), (whole, TESTED // 2))
-            ]
-            figures |= {
-                f"Frames a second, {title}": rates[0],
-                f"Against the whole detector, {title}": rates[0] / rates[1],
-            }
-        rounds.append(figures)
-    bench.medians("One core", rounds)
-    gap = float(np.median([one["Against the whole detector, model eval"] for one in rounds]))
+        ours, theirs = (per_s("model", "eval", one, "--count", count) for one, count in counts.items())
+        agent, plain = (per_s("run", "single", f"--set=model={one}", "--count", count) for one, count in counts.items())
+        rounds.append({"Frames a second": ours, GAIN: ours / theirs, "The same, both as agents": agent / plain})
+    bench.medians("With the student, on one core", rounds)
+    gap = float(np.median([one[GAIN] for one in rounds]))
     sampled = [int(at) for at in np.arange(0, len(truth), gap)]
     given = answers(student, frames)
+    ours, theirs = (f"{agreement(one, truth):.3f}" for one in ([own["objects"] for own in given], held(truth, sampled)))
     rows = [
-        (
-            f"With the student; {mean(one['exit'] for one in given):.0%} go to the detector",
-            f"{agreement([one['objects'] for one in given], truth):.3f}",
-        ),
-        (
-            f"The detector on one frame in {gap:.1f}, its boxes reused between",
-            f"{agreement(held(truth, sampled), truth):.3f}",
-        ),
+        (f"With the student; {mean(one['exit'] for one in given):.0%} of the frames go to the detector", ours),
+        (f"The detector on one frame in {gap:.1f}, its boxes reused between", theirs),
     ]
-    bench.table("Agreement at one cost", ("", "F1"), rows)
+    bench.table("Agreement at one cost", ("At the same cost", "F1"), rows)
+    what = f"A detector at {gap:.1f} times its speed: F1 against every frame's boxes"
+    bench.headline(what, ours, "Skipping frames", theirs)
 
 
 def as_jpeg(image: Image.Image) -> bytes:
@@ -143,9 +124,10 @@ def surprises(
     rows = [
         (f"A {best['label']} is pasted in, {len(delays)} times: the most frames until it is reported", max(delays)),
         ("The share of its frames in which it is", f"{mean(kept):.2f}"),
-        ("After a cut to another video: F1 in each second", ", ".join(f"{one:.2f}" for one in seconds)),
+        ("After a cut to another video: F1 in the first second", f"{seconds[0]:.2f}"),
+        ("The least F1 in any second after it", f"{min(seconds):.2f}"),
     ]
-    bench.table("Surprises", ("", ""), rows)
+    bench.table("Surprises", ("Surprise", "Result"), rows)
 
 
 def save_camera(path: Path, frames: Sequence[bytes]) -> None:
@@ -155,13 +137,8 @@ def save_camera(path: Path, frames: Sequence[bytes]) -> None:
         (video.width, video.height), video.pix_fmt = Image.open(io.BytesIO(frames[0])).size, "yuvj420p"
         for number, frame in enumerate(frames):
             packet = av.Packet(frame)
-            packet.stream, packet.time_base, packet.pts, packet.dts, packet.is_keyframe = (
-                video,
-                Fraction(1, FPS),
-                number,
-                number,
-                True,
-            )
+            packet.stream, packet.time_base, packet.is_keyframe = video, Fraction(1, FPS), True
+            packet.pts = packet.dts = number
             file.mux(packet)
 
 
@@ -181,9 +158,7 @@ def fleet(student: Path, folder: Path, frames: Sequence[bytes], truth: Sequence[
         (file := folder / "cameras.toml").write_text("\n".join(lines))
         with running(*([*EDGENET, "agent", file, "--node", f"b{board}"] for board in range(BOARDS))):
             time.sleep(25 + 2 * len(frames) / FPS)
-    results = [
-        json.loads(line) for board in range(BOARDS) for line in (folder / f"b{board}.jsonl").read_text().splitlines()
-    ]
+    results = [one for board in range(BOARDS) for one in results_in(folder / f"b{board}.jsonl")]
     given = {
         one["input"]: one["objects"]
         for one in results
@@ -213,44 +188,40 @@ def replicas(frames: Sequence[bytes], truth: Sequence[Objects], is_gated: bool) 
     return agreement(held(truth, sampled), truth)
 
 
-def main(given: argparse.Namespace, folder: Path) -> None:
-    bench, video, whole, student = Bench(), InputSet(given.video), folder / "whole", given.bundle or folder / "student"
-    for part, names in (("first", video.names[:BUILT_FROM]), ("last", video.names[-TESTED:])):
-        (folder / part).mkdir()
-        for name in names:
-            (folder / part / name).write_bytes(video.read(name))
-    edgenet("model", "import", given.detector, "--labels", given.labels, "--out", whole)
-    if not given.bundle:
-        started = time.monotonic()
-        said = edgenet(
-            "model",
-            "build",
-            "--backbone",
-            given.detector,
-            "--labels",
-            given.labels,
-            "--images",
-            folder / "first",
-            "--out",
-            student,
-        )
-        bench.say(f"{said}Built in {time.monotonic() - started:.0f} s.")
+def build(bench: Bench, student: Path, whole: Path, frames: Path) -> None:
+    detector, labels = bench.input(DETECTOR), ("--labels", bench.input(LABELS))
+    for bundle in (student, whole):
+        shutil.rmtree(bundle, ignore_errors=True)
+    output_of("model", "import", detector, *labels, "--out", whole)
+    started = time.monotonic()
+    output_of("model", "build", "--backbone", detector, *labels, "--images", frames, "--out", student)
+    bench.table(
+        "The build", ("Frames", "Seconds to build the student"), [(BUILT_FROM, round(time.monotonic() - started))]
+    )
+
+
+def measure(bench: Bench) -> None:
+    video, other, zebra = InputSet(bench.input(VIDEO)), InputSet(bench.input(OTHER_VIDEO)), bench.input(ZEBRA)
+    student, whole = bundle_of(bench, "student"), bundle_of(bench, "whole")
     frames = [video.read(name) for name in video.names[-TESTED:]]
-    truth = [one["objects"] for one in answers(whole, frames)]
-    one_core(bench, student, whole, folder / "last", frames, truth)
-    surprises(bench, student, whole, frames, InputSet(given.other), given.picture)
-    ours, missed = fleet(student.resolve(), folder, frames, truth)
-    rows = [(f"edgenet, real agents; {missed:.1%} of the frames keep the boxes before", f"{ours:.3f}")]
-    rows += [
-        (f"Replicas that skip frames{', gated by motion' * gated}, calculated", f"{replicas(frames, truth, gated):.3f}")
-        for gated in (False, True)
-    ]
-    bench.table(f"{CAMERAS} cameras on {BOARDS} emulated boards", ("", "On-time F1"), rows)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for argument in ("detector", "labels", "video", "other", "picture", "--bundle"):
-        parser.add_argument(argument, type=Path)
     with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args(), Path(scratch))
+        folder = Path(scratch)
+        for part, names in (("first", video.names[:BUILT_FROM]), ("last", video.names[-TESTED:])):
+            (folder / part).mkdir()
+            for name in names:
+                (folder / part / name).write_bytes(video.read(name))
+        build(bench, student, whole, folder / "first")
+        truth = [one["objects"] for one in answers(whole, frames)]
+        one_core(bench, student, whole, folder / "last", frames, truth)
+        surprises(bench, student, whole, frames, other, zebra)
+        ours, missed = fleet(student, folder, frames, truth)
+    plain, gated = (replicas(frames, truth, is_gated) for is_gated in (False, True))
+    rows = [
+        (f"edgenet, as real agents; {missed:.1%} of the frames keep the boxes before", f"{ours:.3f}"),
+        ("Replicas that skip frames, calculated with no overhead", f"{plain:.3f}"),
+        ("The same, gated by motion", f"{gated:.3f}"),
+    ]
+    bench.table(title := f"{CAMERAS} cameras on {BOARDS} emulated boards", (title, "F1 on time"), rows)
+    bench.headline(
+        f"{title}: F1 on time", f"{ours:.3f}", "Replicas that skip frames (calculated)", f"{max(plain, gated):.3f}"
+    )

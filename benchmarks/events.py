@@ -1,21 +1,15 @@
-"""Streams with events on real agents: whether several models share a fleet fairly, and whether memory stays flat.
+"""Whether streams with several models share a fleet of real agents fairly. The crops go to the demo model."""
 
-python benchmarks/events.py sharing STUDENT_BUNDLE DETECTOR_BUNDLE vtest.avi
-python benchmarks/events.py soak STUDENT_BUNDLE DETECTOR_BUNDLE vtest.avi [--minutes 30]
-
-The bundles are those of detection.py. The crops go to the demo model.
-"""
-
-import argparse
-import json
+import contextlib
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
-import psutil
-from harness import EDGENET, Bench, running
+from detection import VIDEO, bundle_of
+from harness import EDGENET, Bench, results_in, running
 
 from edgenet.transport.brokers.local import LocalBroker
 
@@ -31,53 +25,44 @@ events.snapshot_folder_mb = 20
 """
 
 
-def stream(name: str, model: Path, video: Path) -> str:
-    return f'[nodes.cam1.streams.{name}]\nurl = "{video.resolve()}"\nloop = true\nmodel = "{model.resolve()}"\n'
+def stream(bench: Bench, name: str) -> str:
+    if not (model := bundle_of(bench, name)).exists():
+        raise SystemExit("This part needs the bundles that the part `detection` builds.")
+    return f'[nodes.cam1.streams.{name}]\nurl = "{bench.input(VIDEO)}"\nloop = true\nmodel = "{model}"\n'
 
 
-def sharing(given: argparse.Namespace, file: Path) -> None:
-    streams = stream("student", given.student, given.video) + EVENTS + stream("whole", given.detector, given.video)
+@contextlib.contextmanager
+def topology(rest: str) -> Iterator[Path]:
+    """With a broker. `rest` begins within the source's table."""
+    with tempfile.TemporaryDirectory() as folder, LocalBroker() as broker:
+        (file := Path(folder, "yard.toml")).write_text(
+            f'brokers = "{broker.address}"\n[nodes.cam1]\nrole = "source"\n{rest}'
+        )
+        yield file
+
+
+def measure(bench: Bench) -> None:
+    streams = stream(bench, "student") + EVENTS + stream(bench, "whole")
     boards = "[nodes.nano2]\nthreads = 1\n[nodes.nano3]\nthreads = 1\n[policy]\nshare_inputs = true\n"
-    file.write_text(f'{file.read_text()}threads = 1\nresults_log = "log"\n{streams}{boards}[emulate]\nmodel_ms = 150')
-    with running(*([*EDGENET, "agent", file, "--node", node] for node in ("cam1", "nano2", "nano3"))):
+    with (
+        topology(f'threads = 1\nresults_log = "log"\n{streams}{boards}[emulate]\nmodel_ms = 150') as file,
+        running(*([*EDGENET, "agent", file, "--node", node] for node in ("cam1", "nano2", "nano3"))),
+    ):
         time.sleep(SETTLE_S)
-        before = (log := file.with_name("log")).read_text().count("\n")
+        before = len(results_in(log := file.with_name("log")))
         time.sleep(SHARING_S)
-        lines = log.read_text().splitlines()[before:-1]
+        results = results_in(log)[before:]
     by_stream = defaultdict(list)
-    for result in map(json.loads, lines):
+    for result in results:
         by_stream[result["stream"]].append(result)
     rows = [
         (
-            name,
+            f"`{name}`",
             f"{sum(one['exit'] is not None for one in own) / SHARING_S:.1f}",
-            dict(Counter(one["status"] for one in own)),
             f"{median(one['latency_ms'] for one in own):.0f}",
-            dict(Counter(node for one in own for node in one["path"])),
+            f"{fmean(node != 'cam1' for one in own for node in one['path']):.0%}",
         )
-        for name, own in by_stream.items()
+        for name, own in sorted(by_stream.items())
     ]
-    Bench().table("Three emulated boards", ("Stream", "Answers a second", "Statuses", "Median ms", "Stages"), rows)
-
-
-def soak(given: argparse.Namespace, file: Path) -> None:
-    file.write_text(file.read_text() + stream("street", given.student, given.video) + EVENTS)
-    with running([*EDGENET, "agent", file, "--node", "cam1"]) as (agent,):
-        process = psutil.Process(agent.pid)
-        for minute in range(1, given.minutes + 1):
-            time.sleep(60)
-            megabytes = sum(one.memory_info().rss for one in (process, *process.children(recursive=True))) / 1e6
-            print(f"Minute {minute}: {megabytes:.1f} MB", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["sharing", "soak"])
-    for argument in ("student", "detector", "video"):
-        parser.add_argument(argument, type=Path)
-    parser.add_argument("--minutes", type=int, default=30)
-    with tempfile.TemporaryDirectory() as scratch, LocalBroker() as broker:
-        (topology := Path(scratch, "yard.toml")).write_text(
-            f'brokers = "{broker.address}"\n[nodes.cam1]\nrole = "source"\n'
-        )
-        {"sharing": sharing, "soak": soak}[(arguments := parser.parse_args()).part](arguments, topology)
+    header = ("Stream", "Answers a second", "Median latency, ms", "Stages that ran on peers")
+    bench.table("Three emulated boards", header, rows)

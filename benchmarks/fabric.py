@@ -1,48 +1,42 @@
-"""Measures the figures of docs/benchmarks.md that need only the demo model. Run it on an idle machine."""
+"""With the demo model: an agent's memory, and how near interval adaptation comes to a fleet's capacity."""
 
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import psutil
+from harness import EDGENET, FLEETS, Bench, running
 
-EDGENET = [sys.executable, "-m", "edgenet"]
-EXITS_OFF = ["--set", "policy.scheduler=queue", "--set", "policy.threshold=1", "--set", "emulate.model_ms=40"]
-
-
-def report(*words: object) -> Any:
-    done = subprocess.run([*EDGENET, *map(str, words), "--json"], capture_output=True, text=True, check=True)
-    return json.loads(done.stdout)
+SECONDS, STARTS = 30, (0.5, 2)
+QUEUE = ["policy.scheduler=queue", "policy.threshold=1", "emulate.model_ms=40"]
 
 
-def interval_adaptation(topology: str, seconds: float = 30) -> None:
+def interval_adaptation(boards: int) -> list[str]:
     """Capacity is what the same fleet answers when it is never short of inputs."""
-    devices = len(report("check", topology)["nodes"])
-    full = report("run", topology, *EXITS_OFF, "--set", "policy.adapt=none", "--count", 400 * devices)
-    capacity = full["throughput_per_s"]
-    for start in (0.5, 2):
-        pacing = ["--set", "policy.adapt=interval", "--set", f"policy.interval_start_ms={1000 / (start * capacity)}"]
-        rate = 1000 / report("run", topology, *EXITS_OFF, *pacing, "--count", int(capacity * seconds))["interval_ms"]
-        print(f"{topology} (emulated) from {start} x {capacity:.1f}/s: {rate:.1f}/s, {rate / capacity - 1:+.1%}")
+    demo, fleet = Bench(), FLEETS[boards]
+    capacity = demo.run(fleet, [*QUEUE, "policy.adapt=none"], real=True, count=400 * boards).throughput_per_s
+    row = [f"`{fleet}`", f"{capacity:.1f}/s"]
+    for start in STARTS:
+        pacing = ["policy.adapt=interval", f"policy.interval_start_ms={1000 / (start * capacity)}"]
+        rate = 1000 / demo.run(fleet, [*QUEUE, *pacing], real=True, count=int(capacity * SECONDS)).interval_ms
+        row.append(f"{rate / capacity - 1:+.1%}")
+    return row
 
 
-def agent_memory() -> None:
-    """One agent that plays 1,000 inputs, with no other process to share its libraries."""
-    with tempfile.TemporaryDirectory() as out:
-        agent = psutil.Popen([*EDGENET, "agent", "single", "--node", "cam1", "--out", out], stdout=subprocess.DEVNULL)
-        peak = 0
+def agent_mb() -> float:
+    """The peak of one agent that plays 1,000 inputs."""
+    with (
+        tempfile.TemporaryDirectory() as out,
+        running([*EDGENET, "agent", "single", "--node", "cam1", "--out", out]) as (agent,),
+    ):
+        process, peak = psutil.Process(agent.pid), 0
         while not Path(out, "report.html").exists() and agent.poll() is None:
-            peak = max(peak, agent.memory_full_info().pss)
+            peak = max(peak, process.memory_info().rss)
             time.sleep(0.05)
-        agent.wait()
-    print(f"An agent's peak PSS: {peak / 1e6:.0f} MB")
+    return peak / 1e6
 
 
-if __name__ == "__main__":
-    agent_memory()
-    for name in ("single", "mesh3"):
-        interval_adaptation(name)
+def measure(bench: Bench) -> None:
+    bench.table("Memory", ("An agent with the demo model", "MB"), [("Peak resident memory", f"{agent_mb():.0f}")])
+    header = ("Fleet", "Capacity", *(f"Mean input rate over it, from {start} times it" for start in STARTS))
+    bench.table("Interval adaptation", header, [interval_adaptation(boards) for boards in (1, 3)])

@@ -1,4 +1,4 @@
-"""The simulator against real processes on emulated boards, and its speed: python benchmarks/fidelity.py
+"""The simulator against real processes on emulated boards, and its speed.
 
 It uses the demo model, whose real stages are quick enough for five agents to share two cores.
 """
@@ -43,8 +43,4 @@ def measure(bench: Bench) -> None:
     header = ("", "Answers a second: simulated", "Real", "Right on time: simulated", "Real")
     bench.table("The simulator against real processes", header, rows)
     rounds = [{"Inputs shared": speed(bench, [*BOARDS, SHARED]), "Not shared": speed(bench, BOARDS)} for _ in range(5)]
-    bench.medians("Times real time, for five nodes at 20 inputs/s", rounds)
-
-
-if __name__ == "__main__":
-    measure(Bench())
+    bench.medians("Simulated time over real time", rounds)

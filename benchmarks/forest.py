@@ -1,6 +1,5 @@
-"""The forest's error on networks that it has never seen. It needs the `train` extra: python benchmarks/forest.py"""
+"""The forest's error on networks that it has never seen."""
 
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import onnx
 import torch
 import torchvision
-from harness import EDGENET, Bench
+from harness import Bench, output_of
 
 from edgenet.build.backbones.export import export
 from edgenet.build.backbones.survey import survey
@@ -28,9 +27,8 @@ def time_of(found: Found, times: dict[str, float]) -> float | None:
     return next((times[name] for name in names if name in times), None)
 
 
-def main(folder: Path) -> None:
-    words = ["profile", "single", "--set", "nodes.cam1.threads=1", "--calibrate", "--out", folder / "profile.json"]
-    subprocess.run([*EDGENET, *map(str, words)], check=True, capture_output=True)
+def compare(bench: Bench, folder: Path) -> None:
+    output_of("profile", "single", "--set", "nodes.cam1.threads=1", "--calibrate", "--out", folder / "profile.json")
     calibration = read_profile(folder / "profile.json").calibration["cam1"]
     forest, rows, everything = Forest("cam1", calibration), [], []
     for name in NETWORKS:
@@ -55,9 +53,9 @@ def main(folder: Path) -> None:
         )
     rows.append(("All", len(everything), f"{np.median(everything):.1%}", ""))
     header = ("Network", "Layers compared", "Median error", "Error of their sum")
-    Bench().table(f"After a calibration of {len(calibration.rows)} made-up layers", header, rows)
+    bench.table(f"After a calibration of {len(calibration.rows)} made-up layers", header, rows)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+def measure(bench: Bench) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        compare(bench, Path(folder))

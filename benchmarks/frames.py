@@ -1,13 +1,23 @@
 """Real processes on three emulated boards, with inputs shared: small files, 1080p JPEGs, and a 1080p video stream."""
 
-import json
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from camera import FPS, Camera, camera_for
-from harness import BOARDS, EDGENET, ON_TIME_MS, REAL_SEEDS, SHARED, Bench, as_options, running, with_interval
+from harness import (
+    BOARDS,
+    EDGENET,
+    ON_TIME_MS,
+    REAL_SEEDS,
+    SHARED,
+    Bench,
+    as_options,
+    results_in,
+    running,
+    with_interval,
+)
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
@@ -26,7 +36,7 @@ def from_video(bench: Bench, camera: Camera) -> float:
         settings += [*BOARDS, SHARED, *(f"nodes.{node}.threads=1" for node in NODES)]
         with running(*([*EDGENET, "agent", "mesh3", "--node", node, *as_options(settings)] for node in NODES)):
             time.sleep(10 + 2 * count / FPS)
-        results = {int(one["input"].partition("/")[2]): one for one in map(json.loads, log.read_text().splitlines())}
+        results = {int(one["input"].partition("/")[2]): one for one in results_in(log)}
     assert max(results) >= 2 * count, "the video did not play twice"
     answers = [results.get(count + number, {}) for number in range(count)]
     return (

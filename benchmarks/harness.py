@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,11 +12,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
 
+import edgenet
 from edgenet import plots
 from edgenet.lab.feeds.schedule import schedule_at
 from edgenet.lab.fleets.local import run_locally
@@ -42,12 +46,37 @@ FLEETS = {1: "single", 3: "mesh3", 5: "mesh5"}
 RATES = (20, 50, 100)
 SEEDS, REAL_SEEDS = range(4), range(3)
 
+Row = Sequence[object]
+
 
 @dataclass(frozen=True)
 class Bench:
     bundle: str = "demo"
     pictures: str | None = None
     report: Path | None = None
+    data: Path = Path("data")
+
+    def begin(self) -> None:
+        """Starts the report anew, with the host that it is from."""
+        for path in (self.report, self.report.with_suffix(".headlines")):
+            path.unlink(missing_ok=True)
+        cpu = dict(re.findall(r"^(model name|flags)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+        vnni = "with" if "vnni" in cpu.get("flags", "") else "without"
+        kind, runtime = cpu.get("model name", platform.machine()), version("onnxruntime")
+        self.say(
+            f"The host has {os.cpu_count()} cores ({kind}, {vnni} VNNI). It ran edgenet {edgenet.__version__} on "
+            f"Python {platform.python_version()} and ONNX Runtime {runtime}."
+        )
+
+    def input(self, name: str) -> Path:
+        if not (path := self.data / name).exists():
+            raise SystemExit(f"This part needs {path}. docs/benchmarks.md says where to get it.")
+        return path
+
+    def headline(self, what: str, ours: str, baseline: str, theirs: str) -> None:
+        """A row of the table that leads the page."""
+        with self.report.with_suffix(".headlines").open("a") as file:
+            print(f"| {what} | {ours} | {baseline} | {theirs} |", file=file)
 
     def run(self, topology: str, settings: Sequence[str], real: bool = False, **feed: Any) -> Summary:
         """In the simulator, or with `real`, as processes."""
@@ -62,15 +91,14 @@ class Bench:
             with self.report.open("a") as file:
                 file.write(f"{text}\n\n")
 
-    def table(self, title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-        lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)]
-        self.say(f"## {title}\n\n" + "\n".join(lines))
+    def table(self, title: str, header: Row, rows: Iterable[Row]) -> None:
+        top, *rest = ("| " + " | ".join(map(str, row)) + " |" for row in (header, *rows))
+        self.say("\n".join((f"## {title}\n", top, "|---" * len(header) + "|", *rest)))
 
     def medians(self, title: str, rounds: Sequence[Mapping[str, float]]) -> None:
         """A row for each figure that the rounds give."""
-        figures = {name: sorted(one[name] for one in rounds) for name in rounds[0]}
-        rows = [(name, f"{median(each):.3f}", f"{each[0]:.3f} to {each[-1]:.3f}") for name, each in figures.items()]
-        self.table(title, ("", f"Median of {len(rounds)}", "Range"), rows)
+        rows = [(name, spread([one[name] for one in rounds])) for name in rounds[0]]
+        self.table(title, (title, f"Median of {len(rounds)} rounds, and range"), rows)
 
     def plot(self, name: str, series: Mapping[str, plots.Points], x_label: str, y_label: str) -> None:
         x_max = max(x for points in series.values() for x, _ in points)
@@ -80,6 +108,11 @@ class Bench:
 
 def points(share: float | None) -> str:
     return f"{100 * (share or 0):.1f}"
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    """The median and the range."""
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def with_interval(shares: Sequence[float]) -> str:
@@ -95,6 +128,32 @@ def over_seeds(simulate: Callable[[int], Any]) -> list[Any]:
 
 def as_options(settings: Iterable[str]) -> list[str]:
     return [word for setting in settings for word in ("--set", setting)]
+
+
+def output_of(*words: object, before: Sequence[str] = ()) -> str:
+    """Of `edgenet WORDS`. `before` is a command that runs it, such as `taskset`."""
+    done = subprocess.run([*before, *EDGENET, *map(str, words)], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"edgenet {words[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def json_of(*words: object, before: Sequence[str] = ()) -> Any:
+    return json.loads(output_of(*words, "--json", before=before))
+
+
+def results_in(log: Path) -> list[dict[str, Any]]:
+    """The lines that are whole, of a log that may still be written."""
+    return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+
+
+def on_core(core: int) -> list[str]:
+    return ["taskset", "-c", str(core)]
+
+
+def need_root() -> None:
+    if os.geteuid():
+        raise SystemExit("This part makes network namespaces, which needs root.")
 
 
 @contextlib.contextmanager

@@ -137,6 +137,8 @@ def measure(bench: Bench) -> None:
         for name, (ms, n) in figures.items()
     ]
     bench.table("A hop of 13 KB", header, rows)
+    echo_ms = figures["Bare paho echo"][0]
+    bench.headline("A request to a peer and back", f"{our_ms:.2f} ms", "A bare paho echo", f"{echo_ms:.2f} ms")
 
 
 if __name__ == "__main__":

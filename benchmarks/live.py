@@ -1,22 +1,17 @@
-"""docs/deploying.md between network namespaces, with a camera at twice the fleet's capacity. Needs root.
-
-python benchmarks/live.py BUNDLE_TO_PUSH
-"""
+"""docs/deploying.md between network namespaces, with a camera at twice the fleet's capacity. Needs root."""
 
 import contextlib
-import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from harness import EDGENET, running
+from harness import EDGENET, Bench, Row, output_of, results_in, running
 from shaped import NODES, hosts
 
 from edgenet.transport.brokers.local import find_mosquitto
@@ -48,28 +43,24 @@ time.sleep(600)
 """
 
 
-def main(bundle: Path, folder: Path, inside: dict[str, list[str]], stack: contextlib.ExitStack) -> None:
+def phases(bundle: str, folder: Path, inside: dict[str, list[str]], stack: contextlib.ExitStack) -> Iterator[Row]:
     (file := folder / "yard.toml").write_text(TOPOLOGY)
     keys, log, film = folder / "keys", folder / "results.jsonl", [*inside["hub"], sys.executable, "-c", CAMERA]
     os.environ.update(GATE_LOGIN=LOGIN, XDG_STATE_HOME=str(folder))
-    subprocess.run([*EDGENET, "broker", "init", file, "--out", keys], check=True, stdout=subprocess.DEVNULL)
+    output_of("broker", "init", file, "--out", keys)
 
     def operate(verb: str, *words: object) -> None:
         login = ["--credentials", keys / "identities" / "operator"]
-        subprocess.run([*inside["hub"], *EDGENET, *verb.split(), file, *words, *login], check=True, stdout=sys.stderr)
+        output_of(*verb.split(), file, *words, *login, before=inside["hub"])
 
-    def results() -> list[dict]:
-        return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
-
-    def phase(title: str, action: Callable[[], object]) -> None:
-        before, started = len(results()), time.monotonic()
+    def phase(title: str, action: Callable[[], object]) -> Row:
+        before, started = len(results_in(log)), time.monotonic()
         action()
         time.sleep(PHASE_S)
-        new = results()[before:]
+        new = results_in(log)[before:]
         p50, most = np.percentile([one["latency_ms"] for one in new], [50, 100])
-        statuses = ", ".join(f"{count} {word}" for word, count in Counter(one["status"] for one in new).items())
-        rate, models = len(new) / (time.monotonic() - started), len({one["model"] for one in new})
-        print(f"| {title} | {statuses} | {rate:.0f} | {p50:.0f} | {most:.0f} | {models} |", flush=True)
+        statuses = ", ".join(f"{count} `{word}`" for word, count in Counter(one["status"] for one in new).items())
+        return title, statuses, f"{len(new) / (time.monotonic() - started):.0f}", f"{p50:.0f}", f"{most:.0f}"
 
     def cut() -> None:
         camera.kill()
@@ -81,19 +72,19 @@ def main(bundle: Path, folder: Path, inside: dict[str, list[str]], stack: contex
     source, *_ = stack.enter_context(running(*agents))
     time.sleep(8)
     operate("doctor")
-    print("| Phase | Results | A second | Median latency, ms | Longest | Models |\n|---|---|---|---|---|---|")
-    phase(f"{FPS} frames a second, exits off", lambda: None)
-    phase("The camera is away for 3 s", cut)
-    phase("`set` turns exits and adaptation on", lambda: operate("set", "threshold=0.9", "adapt=threshold"))
+    yield phase(f"{FPS} frames a second, exits off", lambda: None)
+    yield phase("The camera is away for 3 s", cut)
+    yield phase("`set` turns exits and adaptation on", lambda: operate("set", "threshold=0.9", "adapt=threshold"))
     for fps in (FPS, EASY_FPS):
         file.write_text(TOPOLOGY.replace("[nodes.nano2]", f"streams.gate.max_fps = {fps}\n[nodes.nano2]"))
         source.send_signal(signal.SIGHUP)
         time.sleep(3)
-        phase(f"`model push`, at {fps} frames a second", lambda: operate("model push", bundle))
-        phase("The pushed model, with no change under way", lambda: None)
-        phase("`model push --rollback`", lambda: operate("model push", "--rollback"))
+        yield phase(f"`model push`, at {fps} frames a second", lambda: operate("model push", bundle))
+        yield phase("The pushed model, with no change under way", lambda: None)
+        yield phase("`model push --rollback`", lambda: operate("model push", "--rollback"))
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name, hosts(100) as spaces, contextlib.ExitStack() as started:
-        main(Path(sys.argv[1]).resolve(), Path(name), spaces, started)
+def measure(bench: Bench) -> None:
+    header = ("Phase", "Results", "A second", "Median latency, ms", "Longest")
+    with tempfile.TemporaryDirectory() as name, hosts(100) as inside, contextlib.ExitStack() as stack:
+        bench.table("A live stream", header, phases(bench.bundle, Path(name), inside, stack))

@@ -1,10 +1,7 @@
-"""Estimates from one trace against real runs, over mappings drawn by chance: python benchmarks/mappings.py"""
+"""Estimates from one trace against real runs, over mappings drawn by chance."""
 
-import os
 import random
 import statistics
-
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # As the `edgenet` command does.
 
 import numpy as np
 from harness import HERE, Bench
@@ -44,7 +41,7 @@ def one_round(graph: Contents) -> tuple[list[float], list[float]]:
     return [estimate_ms(weights, switch, one) for one in mappings], [measured_ms(weights, one) for one in mappings]
 
 
-def main() -> None:
+def measure(bench: Bench) -> None:
     rows = []
     for name, setting in GRAPHS.items():
         path = str(HERE.parent / "examples" / "dataflow" / f"{name}.toml")
@@ -52,14 +49,9 @@ def main() -> None:
         rounds = [one_round(graph) for _ in range(ROUNDS)]
         estimates, times = np.min(rounds, axis=0)
         errors = estimates / times - 1
-        print(name, *(f"{ms:.0f} ms {error:+.0%}" for ms, error in zip(times, errors, strict=True)), sep="; ")
         outcome = Exploration(path, [setting], ITERATIONS, None).outcome
         sizes = (f"{pick(map(abs, errors)):.1%}" for pick in (statistics.median, max))
         gain = f"{outcome.given.measured_ms:.0f} to {outcome.chosen.measured_ms:.0f} ms"
-        rows.append((name, f"{min(times):.0f} to {max(times):.0f} ms", *sizes, gain))
+        rows.append((f"`{name}`", f"{min(times):.0f} to {max(times):.0f} ms", *sizes, gain))
     header = ("Graph", "Measured", "Median error", "Worst", "From the default to the chosen")
-    Bench().table(f"{MAPPINGS} mappings of {ITERATIONS} iterations", header, rows)
-
-
-if __name__ == "__main__":
-    main()
+    bench.table(f"{MAPPINGS} mappings of {ITERATIONS} iterations", header, rows)

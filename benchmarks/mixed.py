@@ -1,14 +1,8 @@
-"""A fleet of one int8 node and one float node, against each kind alone. Both are real processes, on the CPU.
+"""A fleet of one int8 node and one float node, against each kind alone. Both are real processes, on the CPU."""
 
-python benchmarks/mixed.py BUNDLE PICTURES [COUNT]
-"""
+from harness import Bench, points
 
-import json
-import subprocess
-import sys
-
-from harness import EDGENET, Bench, as_options, points
-
+COUNT = 4000
 FLEETS = {
     "int8 alone": ("single", "int8"),
     "float32 alone": ("single", "fp32"),
@@ -17,15 +11,13 @@ FLEETS = {
 }
 
 
-def accuracy(bundle: str, pictures: str, count: str, topology: str, *precisions: str) -> float:
-    settings = [f"model={bundle}", "policy.adapt=none", "policy.deadline_ms=0", "policy.codec=raw"]
+def accuracy(bench: Bench, topology: str, *precisions: str) -> float:
+    settings = ["policy.adapt=none", "policy.deadline_ms=0", "policy.codec=raw"]
     settings += [f"nodes.{node}.precision={one}" for node, one in zip(("cam1", "server1"), precisions, strict=False)]
     settings += ["nodes.cam1.stages=[0]"] * (topology == "server")
-    command = [*EDGENET, "run", topology, "--inputs", pictures, "--count", count, "--json", *as_options(settings)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["accuracy"]
+    return bench.run(topology, settings, real=True, count=COUNT).accuracy
 
 
-if __name__ == "__main__":
-    given = [*sys.argv[1:], "10000"][:3]
-    rows = [(name, points(accuracy(*given, *fleet))) for name, fleet in FLEETS.items()]
-    Bench().table("At the default thresholds", ("", "Accuracy"), rows)
+def measure(bench: Bench) -> None:
+    rows = [(name, points(accuracy(bench, *fleet))) for name, fleet in FLEETS.items()]
+    bench.table("At the default thresholds", ("", "Accuracy, %"), rows)

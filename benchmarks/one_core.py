@@ -13,7 +13,7 @@ import onnx
 import timm
 import torch
 from camera import camera_for
-from harness import Bench, points
+from harness import Bench, points, spread
 from onnxruntime import quantization
 
 from edgenet.agent.streams.video import VideoFrame
@@ -69,13 +69,23 @@ def first_token_ms(engine: Engine, pictures: list[bytes], codec: str) -> tuple[f
     return tuple(map(statistics.mean, zip(*rows, strict=True)))
 
 
-def spread(values: list[float], digits: int = 2) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+def exits(bench: Bench, about: dict) -> None:
+    test = about["test"]
+    rows = [
+        (number, points(right), f"{compute:.0%}", f"{share:.0%}")
+        for number, (right, compute, share) in enumerate(
+            zip(test["exit_accuracy"], about["compute"], test["exit_share"], strict=True)
+        )
+    ]
+    rows.append(("Default thresholds", points(test["accuracy"]), f"{test['compute']:.0%}", ""))
+    rows.append(("The last exit, in float32", points(about["float_accuracy"]), "", ""))
+    bench.table("The bundle", ("Exit", "Accuracy, %", "Compute", "Answers, by default"), rows)
 
 
 def measure(bench: Bench) -> None:
     bundle, camera = open_bundle(bench.bundle), camera_for(bench)
     engine, manifest = Engine(bundle, ONE_CORE), bundle.manifest
+    exits(bench, manifest.about)
     small, large = ([one.read(name) for name in one.names] for one in map(InputSet, (camera.small, camera.large)))
     plain = plain_int8(bundle, [engine.prepare(one) for one in small[:: len(small) // 32]])
 
@@ -120,6 +130,19 @@ def measure(bench: Bench) -> None:
     for codec, each in tokens.items():
         accuracy = about.get(codec, about["test"])["accuracy"]
         shares = [encode_ms / stage_ms for stage_ms, encode_ms, _ in each]
-        rows.append((codec, f"{statistics.mean(size for *_, size in each):,.0f}", spread(shares, 3), points(accuracy)))
-    bench.table("The first token", ("Codec", "Bytes", "Encoding, over stage 0's time", "Default thresholds"), rows)
-    bench.say(f"The float32 network's last exit scores {points(about['float_accuracy'])}.")
+        rows.append(
+            (f"`{codec}`", f"{statistics.mean(size for *_, size in each):,.0f}", spread(shares, 3), points(accuracy))
+        )
+    bench.table(
+        "The first token",
+        ("Codec", "Bytes", "Encoding, over stage 0's time", "Accuracy, %, with every token encoded"),
+        rows,
+    )
+    ours, theirs = (f"{1000 / statistics.median(times[name]):.0f}" for name in ("default", "plain"))
+    right, most = about["test"]["accuracy"], about["test"]["exit_accuracy"][-1]
+    bench.headline(
+        "Pictures a second on one real core",
+        f"{ours}, at {points(right)}% right",
+        "The whole network in plain int8",
+        f"{theirs}, at about {points(most)}%",
+    )

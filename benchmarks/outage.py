@@ -1,6 +1,5 @@
 """Durable results: what they cost, and what a lasting subscriber gets through a long outage with a kill in it."""
 
-import json
 import os
 import sys
 import tempfile
@@ -8,7 +7,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from harness import EDGENET, HERE, Bench, as_options, running
+from harness import EDGENET, HERE, Bench, as_options, results_in, running, spread
 from scaling import EXITS, rates
 
 from edgenet.transport.brokers.local import LocalBroker, free_port
@@ -20,15 +19,13 @@ OUTAGE_S, RATE = 60, 50
 
 
 def cost(bench: Bench) -> None:
+    rows = []
     with LocalBroker() as local:
         for title, broker in (("up", local.address), ("away", f"127.0.0.1:{free_port()}")):
             common = EXITS["default thresholds"] | {"brokers": str(broker)}
             setups = [("0", common | {"name": f"{title}{on}", "outputs.durable": on}) for on in (False, True)]
-            rounds = [
-                {"Pictures a second without": plain, "The time with `durable` over that": plain / durable}
-                for plain, durable in rates(bench, bench.pictures, *setups)
-            ]
-            bench.medians(f"Durable results on one core, with the broker {title}", rounds)
+            rows.append((title, spread([plain / durable for plain, durable in rates(bench, bench.pictures, *setups)])))
+    bench.table("Durable results on one core", ("The broker is", "A picture's time with `durable`, over without"), rows)
 
 
 def outage(bench: Bench, programs: Programs) -> None:
@@ -45,13 +42,13 @@ def outage(bench: Bench, programs: Programs) -> None:
         with running([*agent, *feed]):
             time.sleep(OUTAGE_S / 2)
             broker.start()
-            given = [json.loads(line)["id"] for line in log.read_text().split("\n")[:-1]]
+            given = [one["id"] for one in results_in(log)]
             give_up = time.monotonic() + 180  # The subscriber's own waits between attempts grow to a minute.
             while given[-1] not in {one["id"] for one in got} and time.monotonic() < give_up:
                 time.sleep(1)
     ids, wanted = [one["id"] for one in got], set(given)
     firsts = [id for id in dict.fromkeys(ids) if id in wanted]
-    row = (len(given), len(given) - len(firsts), len(ids) - len(set(ids)), firsts == given)
+    row = (len(given), len(given) - len(firsts), len(ids) - len(set(ids)), "yes" if firsts == given else "NO")
     bench.table(f"An outage of {OUTAGE_S} s, with a kill", ("Results given", "Missing", "Doubled", "In order"), [row])
 
 

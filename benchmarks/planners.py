@@ -1,16 +1,15 @@
-"""The planners side by side, in the cost model alone: python benchmarks/planners.py"""
+"""The planners side by side, in the cost model alone."""
 
 import itertools
 import random
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import networkx as nx
 import numpy as np
-from harness import EDGENET, Bench
+from harness import Bench, json_of
 from msgspec.structs import replace
 
 from edgenet.engine.operators import operator_ms
@@ -58,7 +57,7 @@ def speed(bench: Bench) -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_profile(profile, path := Path(folder, "profile.json"))
             started = time.perf_counter()
-            subprocess.run([*EDGENET, "plan", path, "--json"], check=True, capture_output=True)
+            json_of("plan", path)
         rows.append((name, f"{search_s:.2f}", f"{time.perf_counter() - started:.2f}"))
     bench.table("1,000 blocks on 100 nodes, seconds", ("Network", "`exact`", "The whole command"), rows)
 
@@ -154,6 +153,6 @@ def tiers(bench: Bench) -> None:
     bench.table("Milliseconds for a request, alone / in a batch of 100", header, rows)
 
 
-if __name__ == "__main__":
+def measure(bench: Bench) -> None:
     for part in (speed, cuts, paths, tiers):
-        part(Bench())
+        part(bench)

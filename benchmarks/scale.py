@@ -1,4 +1,4 @@
-"""What a node costs as its fleet grows, real and simulated: python benchmarks/scale.py"""
+"""What a node costs as its fleet grows, real and simulated."""
 
 import concurrent.futures
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from harness import EDGENET, running
+from harness import EDGENET, Bench, Row, running
 
 import edgenet
 from edgenet.lab.feeds.schedule import schedule_at
@@ -50,7 +50,7 @@ def be_sources(path: Path, names: list[str], share: float, ready: Barrier, repor
         ready.wait()
 
 
-def real(folder: Path, sources: int) -> None:
+def real(folder: Path, sources: int) -> Row:
     """Sources hold only the first stage. One of the two servers is killed."""
     names, path = [f"cam{number}" for number in range(sources)], folder / f"star{sources}.toml"
     context = multiprocessing.get_context("spawn")
@@ -79,10 +79,10 @@ def real(folder: Path, sources: int) -> None:
                 worker.join()
     later = [status == "ok" for part in outcomes for at_s, status in part if at_s > KILL_AT_S + GRACE_S]
     source = f"{sum(cpu_s) / SECONDS / sources:.2%}, {sum(sizes) / PROCESSES / 1e6:.1f} MB"
-    print(f"| {sources} | {sum(later) / len(later):.1%} of {len(later)} | {source} | {server} |", flush=True)
+    return sources, f"{sum(later) / len(later):.1%} of {len(later)}", source, server
 
 
-def simulated(folder: Path, count: int) -> None:
+def simulated(folder: Path, count: int) -> Row:
     """Every eighth node is a source with twice the inputs that it could answer alone."""
     lines = ['[policy]\nthreshold = 1\nadapt = "none"\nshare_inputs = true\n[emulate]\nmodel_ms = 100\nlink_mbit = 50']
     lines += [f'[nodes.n{n}]\nrole = "{"worker" if n % 8 else "source"}"' for n in range(count)]
@@ -94,17 +94,14 @@ def simulated(folder: Path, count: int) -> None:
     simulation.run()
     used_s, summary, nodes = time.process_time() - started, recorder.finish(), simulation.boards.values()
     each = count * simulation.now_ms / 1000
-    heard = (
-        f"{sum(node.heard for node in nodes) / each:.0f} | {sum(node.heard_bytes for node in nodes) / each / 1000:.0f}"
-    )
-    print(f"| {count:,} | {summary.ok / summary.inputs:.1%} | {heard} | {1000 * used_s / each:.1f} |", flush=True)
+    messages, size = (sum(own) / each for own in zip(*((one.heard, one.heard_bytes) for one in nodes), strict=True))
+    heard = f"{messages:.0f} messages, {size / 1000:.0f} KB"
+    return f"{count:,}", f"{summary.ok / summary.inputs:.1%}", heard, f"{1000 * used_s / each:.1f} ms"
 
 
-if __name__ == "__main__":
+def measure(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as name:
-        print("| Sources | `ok` after the kill | A source: CPU, memory | The last server |\n|---|---|---|---|")
-        for size in (16, 128):
-            real(Path(name), size)
-        print("\n| Nodes, simulated | `ok` | Messages in, a second | KB | CPU, ms |\n|---|---|---|---|---|")
-        for size in (16, 128, 1000):
-            simulated(Path(name), size)
+        header = ("Sources", f"`ok`, from {GRACE_S} s after the kill", "A source's CPU and memory", "The last server's")
+        bench.table("Real sources", header, [real(Path(name), size) for size in (16, 128)])
+        header = ("Nodes", "`ok`", "What a node hears in a second", "Its CPU time in a second")
+        bench.table("A simulated mesh", header, [simulated(Path(name), size) for size in (16, 128, 1000)])

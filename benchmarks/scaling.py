@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from camera import camera_for
-from harness import Bench
+from harness import Bench, spread
 
 import edgenet
 from edgenet.bundle.inputs import InputSet
@@ -45,17 +45,15 @@ def rates(bench: Bench, pictures: object, *setups: tuple[str, dict[str, object]]
 
 
 def measure(bench: Bench) -> None:
+    rows = []
     for name, exits in EXITS.items():
         kinds = [("0", exits | {"nodes.cam1.worker_type": kind}) for kind in ("thread", "process")]
-        rounds = [
-            {"A thread's pictures a second": thread, "A process's time over the thread's": thread / process}
-            for thread, process in rates(bench, bench.pictures, *kinds)
-        ]
-        bench.medians(f"Workers on one core, {name}", rounds)
+        rows.append((name, spread([thread / process for thread, process in rates(bench, bench.pictures, *kinds)])))
+    bench.table("Workers", ("On one core, with", "A worker process's time over a thread's"), rows)
     fixed = EXITS["default thresholds"]
     setups = ("0", fixed), ("0,1", fixed), ("0,1", fixed | {"nodes.cam1.workers": 1})
     rounds = [
-        {"On one core, a second": one, "Two cores over one": two / one, "The same with one worker": wide / one}
+        {"On one core, a second": one, "Two cores over one": two / one, "The same, with `workers = 1`": wide / one}
         for one, two, wide in rates(bench, camera_for(bench).large, *setups)
     ]
     bench.medians("1080p JPEGs", rounds)

@@ -1,12 +1,11 @@
 """A mesh of three between network namespaces whose links `tc tbf` shapes, against the emulated links. Needs root."""
 
 import contextlib
-import json
 import os
 import subprocess
 from collections.abc import Iterator
 
-from harness import EDGENET, MODEL_MS, Bench, as_options, points, running
+from harness import EDGENET, MODEL_MS, Bench, as_options, json_of, need_root, points, running
 
 NODES = ("cam1", "nano2", "nano3")
 RATE, COUNT = 25, 500
@@ -15,6 +14,7 @@ RATE, COUNT = 25, 500
 @contextlib.contextmanager
 def hosts(mbit: float) -> Iterator[dict[str, list[str]]]:
     """For the broker and each node, the words that run a command there. Each node has a link of its own to 10.9.0.1."""
+    need_root()
     spaces = {name: f"edgenet{os.getpid()}{name}" for name in ("hub", *NODES)}
     inside = {name: ["ip", "netns", "exec", space] for name, space in spaces.items()}
 
@@ -41,16 +41,13 @@ def shaped(bench: Bench, settings: list[str], mbit: float) -> dict[str, float]:
     options = as_options([f"model={bench.bundle}", "brokers=mqtt://10.9.0.1:1883", *settings])
     with hosts(mbit) as inside:
         broker = [*inside["hub"], *EDGENET, "broker", "run", "--host", "10.9.0.1", "--port", 1883, "--allow-anonymous"]
-        source, *peers = ([*inside[node], *EDGENET, "agent", "mesh3", "--node", node, *options] for node in NODES)
-        feed = ["--inputs", bench.pictures, "--rate", str(RATE), "--count", str(COUNT), "--exit-when-done", "--json"]
-        with running(broker, *peers):
-            return json.loads(subprocess.run([*source, *feed], capture_output=True, check=True).stdout)
+        source, *peers = (["agent", "mesh3", "--node", node, *options] for node in NODES)
+        feed = ["--inputs", bench.pictures, "--rate", RATE, "--count", COUNT, "--exit-when-done"]
+        with running(broker, *([*inside[node], *EDGENET, *peer] for node, peer in zip(NODES[1:], peers, strict=True))):
+            return json_of(*source, *feed, before=inside[NODES[0]])
 
 
 def measure(bench: Bench) -> None:
-    if os.geteuid():
-        bench.say("Links shaped with tc were not measured: making network namespaces needs root.")
-        return
     rows = []
     # With uint8 tokens, the link decides how much the peers can help.
     for mbit, codec in ((50, "auto"), (50, "uint8"), (10, "uint8")):
@@ -58,6 +55,6 @@ def measure(bench: Bench) -> None:
         real = shaped(bench, settings, mbit)
         run = bench.run("mesh3", [*settings, f"emulate.link_mbit={mbit}"], real=True, rate=RATE, count=COUNT)
         away = (sum(stages.get(node, 0) for node in NODES[1:]) for stages in (real["stages_run"], run.stages_run))
-        rows.append((mbit, codec, points(real["on_time_accuracy"]), points(run.on_time_accuracy), *away))
+        rows.append((mbit, f"`{codec}`", points(real["on_time_accuracy"]), points(run.on_time_accuracy), *away))
     header = ("Mbit/s", "Codec", "On time, `tc tbf`", "Emulated link", "Stages on peers, `tc tbf`", "Emulated link")
     bench.table(f"Three emulated boards at {RATE} inputs/s, not shared", header, rows)

@@ -64,5 +64,9 @@ def measure(bench: Bench) -> None:
             scores[name][rate].append(share)
     rows = [(rate, *(with_interval(column[rate]) for column in scores.values())) for rate in RATES]
     bench.table("Right and on time, real processes on three emulated boards", ("Inputs/s", *scores), rows)
+    for rate in RATES:
+        best = max(peers, key=lambda name, at=rate: sum(scores[name][at]))
+        ours, theirs = (with_interval(scores[name][rate]) for name in ("edgenet, shared", best))
+        bench.headline(f"Right and on time, %: three emulated boards at a steady {rate}/s", ours, best, theirs)
     series = {name: [(rate, 100 * sum(each) / len(each)) for rate, each in one.items()] for name, one in scores.items()}
     bench.plot("side-by-side", series, "Inputs a second, on three emulated boards", "Right on time, %")

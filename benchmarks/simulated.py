@@ -17,11 +17,12 @@ MAX_LOSS = 0.02
 STEADY_RATES = (10, 20, 50, 75, 100, 150, 200)
 NODES = ("cam1", "nano2", "nano3")
 EQUAL, UNEQUAL = (MODEL_MS,) * 3, (MODEL_MS, MODEL_MS / 2, 3 * MODEL_MS)
+BURSTS = "Bursts: 9 s at 40/s, 1 s at 250/s"
 # Loads that change: for each, the seconds at each rate, over and over.
 CHANGING = {
     "Quiet and busy: 40 s at 30/s, 10 s at 180/s": ((40, 30), (10, 180)),
     "Steps: 10 s each at 20, 50, 100 and 200/s": ((10, 20), (10, 50), (10, 100), (10, 200)),
-    "Bursts: 9 s at 40/s, 1 s at 250/s": ((9, 40), (1, 250)),
+    BURSTS: ((9, 40), (1, 250)),
 }
 
 
@@ -70,8 +71,15 @@ def against_replicas(bench: Bench) -> None:
     header = ("Load", "Replicas, plain int8", "Replicas, best thresholds", "edgenet", "Lead")
     for title, boards_ms, loads in (("Equal", EQUAL, STEADY_RATES), ("Unequal", UNEQUAL, (100, *CHANGING))):
         runs = {load: over_seeds(partial(contest, bench, boards_ms, load)) for load in loads}
-        rows = [(load, *map(with_interval, zip(*each, strict=True))) for load, each in runs.items()]
+        rows = [
+            (load if load in CHANGING else f"A steady {load}/s", *map(with_interval, zip(*each, strict=True)))
+            for load, each in runs.items()
+        ]
         bench.table(f"{title} boards of {', '.join(map(str, boards_ms))} ms, inputs shared, simulated", header, rows)
+        if BURSTS in runs:
+            _, theirs, ours, _ = map(with_interval, zip(*runs[BURSTS], strict=True))
+            what = "Right and on time, %: three unequal boards, with bursts (simulated)"
+            bench.headline(what, ours, "Replicas, best thresholds", theirs)
 
 
 def top_speed(bench: Bench) -> None:
@@ -104,7 +112,7 @@ def newcomers(bench: Bench) -> None:
             for added in ([], *(["nodes.pi.role=worker", f"nodes.pi.emulate.{kind}"] for kind in kinds.values()))
         )
         rows.append((devices, rate, "yes" if way else "no", *(f"{100 * (after - before):+.1f}" for after in afters)))
-    bench.table("Points from one more device, simulated", ("Devices", "Inputs/s", "Shared", *kinds), rows)
+    bench.table("Points from one more device, simulated", ("Boards before", "Inputs/s", "Shared", *kinds), rows)
 
 
 def measure(bench: Bench) -> None:

@@ -1,20 +1,36 @@
-"""Memory at three times capacity, with a subscriber that never reads: python benchmarks/soak.py [MINUTES]"""
+"""Memory at three times capacity, with a subscriber that never reads."""
 
 import socket
-import sys
 import time
+from collections.abc import Mapping
 
 import psutil
-from harness import EDGENET, EXITS_OFF, SHARED, as_options, running
+from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running
 from paho.mqtt import client as mqtt
 
 from edgenet.transport.brokers.local import LocalBroker
 
 NODES, MODEL_MS = ("cam1", "nano2", "nano3"), 100
+MINUTES, SETTLED = 30, 3
 RATE = 3 * len(NODES) * 1000 / MODEL_MS
 
 
-def main(minutes: float = 30) -> None:
+def watch(bench: Bench, processes: Mapping[str, psutil.Process]) -> None:
+    """Reads each one's memory every minute."""
+    sizes = []
+    for _ in range(MINUTES):
+        time.sleep(60)
+        sizes.append([process.memory_info().rss / 1e6 for process in processes.values()])
+        if not all(sizes[-1]):
+            raise SystemExit("A process has ended.")
+    rows = [
+        (name, *(f"{mb:.1f}" for mb in (own[SETTLED - 1], own[-1], max(own))))
+        for name, own in zip(processes, zip(*sizes, strict=True), strict=True)
+    ]
+    bench.table("Soak", ("Resident memory, MB", f"Minute {SETTLED}", f"Minute {MINUTES}", "Most"), rows)
+
+
+def measure(bench: Bench) -> None:
     with LocalBroker("mosquitto") as broker:
         (mosquitto,) = [child for child in psutil.Process().children(recursive=True) if child.name() == "mosquitto"]
         stalled = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)
@@ -25,15 +41,7 @@ def main(minutes: float = 30) -> None:
         options = [*where, *as_options([f"emulate.model_ms={MODEL_MS}", SHARED, *EXITS_OFF])]
         commands = [[*EDGENET, "agent", "mesh3", "--node", node, *options] for node in NODES]
         with running(*commands, [*EDGENET, "replay", "mesh3", *where, "--rate", RATE, "--count", 10**9]) as started:
-            processes = [*(psutil.Process(one.pid) for one in started[:-1]), mosquitto]
-            print("Minute", *NODES, "Mosquitto", "(resident MB)", sep="\t")
-            for tenth in range(1, 11):
-                time.sleep(6 * minutes)
-                if any(one.poll() is not None for one in started):
-                    raise SystemExit("A process has ended.")
-                sizes = (f"{process.memory_info().rss / 1e6:.1f}" for process in processes)
-                print(f"{tenth * minutes / 10:g}", *sizes, sep="\t", flush=True)
-
-
-if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))
+            agents = {f"`{node}`": psutil.Process(one.pid) for node, one in zip(NODES, started, strict=False)}
+            watch(bench, agents | {"Mosquitto": mosquitto})
+            if started[-1].poll() is not None:
+                raise SystemExit("The replay ended early.")

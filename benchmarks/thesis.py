@@ -149,10 +149,6 @@ class Study:
             self._write(title, "stated interval, ms", columns, theirs, self._simulate(theirs, columns, run))
 
 
-def measure(bench: Bench, count: int = COUNT, runs: int = RUNS) -> None:
-    Study(bench, count, runs).write()
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("bundles", nargs="+")
@@ -164,6 +160,5 @@ if __name__ == "__main__":
     given.out.mkdir(parents=True, exist_ok=True)
     (report := given.out / "tables.md").unlink(missing_ok=True)
     for bundle in given.bundles:
-        measure(
-            Bench(str(Path(bundle).resolve()), str(Path(given.pictures).resolve()), report), given.count, given.runs
-        )
+        bench = Bench(str(Path(bundle).resolve()), str(Path(given.pictures).resolve()), report)
+        Study(bench, given.count, given.runs).write()
