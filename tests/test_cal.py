@@ -190,7 +190,7 @@ def test_a_missing_native_is_named_and_orccs_own_read_and_write_files(run, tmp_p
     natives += " @native procedure Writer_init() end @native procedure Writer_write(int b) end"
     body = "source_init(); Writer_init();"
     body += "foreach int i in 1 .. source_sizeOfFile() do Writer_write(source_readByte() + 1); end"
-    run(alone(natives, body) | {"in": "HAL"}, "c", cal__input="in", cal__output="out")
+    run(alone(natives, body) | {"in": "HAL"}, "c", cal__inputs="in", cal__output="out")
     assert (tmp_path / "out").read_text() == "IBM"
 
 
@@ -207,6 +207,16 @@ def test_a_deadlock_says_who_waits_for_what(run, backend):
     ]
     with pytest.raises(EdgenetError, match=r"Join waits for 1 at Join\.B from Join, and has 0"):
         run(files | {"Net.xdf": xdf("Counter Join", "Counter.Out>Join.A Join.Out>Join.B")}, backend)
+
+
+@pytest.mark.parametrize("key", [{"cal__capacity": 4}, {"mapping__Join__capacities__B": 4}])
+def test_a_key_sets_a_fifo_s_capacity(run, key):
+    join = "actor Join() int A, int B ==>: action A:[a] repeat 3 ==> end end"
+    files = {"Counter.cal": COUNTER, "Join.cal": join}
+    files["Net.xdf"] = xdf("Counter Join", "Counter.Out>Join.A Counter.Out>Join.B")
+    run(files)
+    with pytest.raises(EdgenetError, match=r"Join\.B, which holds 4 of 4"):
+        run(files, **key)
 
 
 def test_a_loop_that_runs_out_of_input_is_no_deadlock(run):

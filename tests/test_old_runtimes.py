@@ -11,8 +11,9 @@ from tiny_models import save_colour_model, save_colours
 
 from edgenet.build.backbones.survey import session_of
 from edgenet.bundle.manifest import open_bundle
+from edgenet.bundle.opsets import opset_of
 from edgenet.engine.old_runtimes import FOLDER
-from edgenet.engine.opsets import lowered, opset_of
+from edgenet.engine.opsets import lowered
 from edgenet.release import MODELS
 
 on_old_pythons = pytest.mark.parametrize("python", list(filter(None, os.environ.get("OLD_PYTHONS", "").split(":"))))

@@ -237,7 +237,7 @@ def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
     assert "outside the fleets" in programs.run(*init, "--topic", "client=#", status=2).stderr
     pictures = ["--pictures", "phone", "--no-pictures", "client"]
     outcome = json.loads(programs.run(*init, "--client", "phone", "--revoke", "nano3", *pictures).stdout)
-    assert outcome["viewers"] == ["phone"]
+    assert outcome["pictures"] == ["phone"]
     assert (outcome["added"], outcome["revoked"]) == (["phone"], ["nano3"])
     assert all(path.read_bytes() == data for path, data in before.items() if path.parent.name != "nano3")
     assert json.loads(programs.run(*init).stdout)["revoked"] == ["nano3"]

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from edgenet.bundle.arrays import TensorSpec
+from edgenet.bundle.opsets import RUNTIME_FOR_OPSET
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import InputError
 from edgenet.files import expanded, read_text, require_format, write_json
@@ -23,7 +24,6 @@ PICTURE_INPUT = "image"
 ORIGINAL, FRAME_SIZE, THUMBNAIL = "edgenet/original", "edgenet/frame_size", "edgenet/thumbnail"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64
-RUNTIME_FOR_OPSET = {15: "1.10", 16: "1.11", 17: "1.12", 18: "1.14", 19: "1.16", 20: "1.17", 21: "1.18"}
 # Those of release 0.1.0. One more would change the hash of every stored bundle.
 HASHED_PREPROCESS_FIELDS = 9
 MAX_MANIFEST_BYTES = 16 << 20

@@ -36,7 +36,7 @@ class Executable:
         actors = [number for pair in zip(layout.threads, limits, strict=True) for number in pair]
         plan.write_text(" ".join(map(str, [keys.loops, most_traced, *actors, *layout.capacities])))
         outcome.unlink(missing_ok=True)
-        files = [str(expanded(path)) if path else "" for path in (keys.input, keys.output)]
+        files = [str(expanded(path)) if path else "" for path in (keys.inputs, keys.output)]
         sys.stdout.flush()
         with subprocess.Popen(
             [self._path, plan, outcome, *files], stdout=subprocess.DEVNULL if is_quiet else None

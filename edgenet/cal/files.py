@@ -15,7 +15,7 @@ from edgenet.dataflow.schema import Positive
 from edgenet.errors import InputError, needing, suggest
 from edgenet.files import expanded
 
-_PATH_KEYS = ("network", "include", "native", "input", "output")
+_PATH_KEYS = ("network", "include", "native", "inputs", "output")
 
 
 class CalKeys(Struct, frozen=True, kw_only=True):
@@ -24,8 +24,8 @@ class CalKeys(Struct, frozen=True, kw_only=True):
     native: list[str] = []
     backend: Literal["python", "c"] = "python"
     parameters: dict[str, Any] = {}
-    fifo_size: Positive = 512
-    input: str = ""
+    capacity: Positive = 512
+    inputs: str = ""
     output: str = ""
     loops: Annotated[int, Meta(ge=1, le=2**31 - 1)] = 1
 
@@ -33,7 +33,7 @@ class CalKeys(Struct, frozen=True, kw_only=True):
 class CalMapping(Struct, frozen=True, kw_only=True):
     group: str = ""
     # By input port.
-    buffers: dict[str, Positive] = {}
+    capacities: dict[str, Positive] = {}
 
 
 class CalFile(Struct, frozen=True, kw_only=True):
@@ -85,7 +85,7 @@ def program_of(file: CalFile) -> Program:
     keys = file.cal
     if missing := [root for root in keys.include if not expanded(root).is_dir()]:
         raise InputError(f"--include {missing[0]}: is not a folder.")
-    return check_network(expanded(keys.network), list(map(expanded, keys.include)), keys.parameters, keys.fifo_size)
+    return check_network(expanded(keys.network), list(map(expanded, keys.include)), keys.parameters, keys.capacity)
 
 
 def layout_of(file: CalFile, program: Program) -> Layout:
@@ -94,11 +94,11 @@ def layout_of(file: CalFile, program: Program) -> Layout:
         if name not in actors:
             raise InputError(f"mapping.{name} names no actor. {suggest(name, actors)}")
         fifos = {port.name: fifo for port, fifo in zip(actors[name].inputs, actors[name].reads, strict=True)}
-        for port, capacity in keys.buffers.items():
+        for port, capacity in keys.capacities.items():
             if port not in fifos:
-                raise InputError(f"mapping.{name}.buffers names {port}, which is no input. {suggest(port, fifos)}")
+                raise InputError(f"mapping.{name}.capacities names {port}, which is no input. {suggest(port, fifos)}")
             if capacity < (most := max(fifos[port].rates)):
-                raise InputError(f"mapping.{name}.buffers.{port} is {capacity}, but a firing moves {most} tokens.")
+                raise InputError(f"mapping.{name}.capacities.{port} is {capacity}, but a firing moves {most} tokens.")
             capacities[fifos[port].number] = capacity
     groups = [file.mapping.get(actor.name, CalMapping()).group for actor in program.actors]
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
@@ -113,6 +113,6 @@ def mapping_of(layout: Layout, program: Program) -> dict[str, CalMapping]:
             (port.name, layout.capacities[one.number], one.capacity)
             for port, one in zip(actor.inputs, actor.reads, strict=True)
         )
-        buffers = {port: size for port, size, usual in sizes if size != usual}
-        mapping[actor.name] = CalMapping(group=f"thread{thread + 1}", buffers=buffers)
+        capacities = {port: size for port, size, usual in sizes if size != usual}
+        mapping[actor.name] = CalMapping(group=f"thread{thread + 1}", capacities=capacities)
     return mapping

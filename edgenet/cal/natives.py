@@ -42,8 +42,8 @@ class Natives:
                 raise InputError(f"--native {path}: is not a .c or .py file.")
             if path.suffix == ".py" and keys.backend == "c":
                 raise InputError(f"--native {path}: only the Python back end can call Python.")
-        if keys.input and not expanded(keys.input).is_file():
-            raise InputError(f"--inputs {keys.input}: is not a file.")
+        if keys.inputs and not expanded(keys.inputs).is_file():
+            raise InputError(f"--inputs {keys.inputs}: is not a file.")
         wanted = {routine.name: routine for routine in sorted(program.natives, key=lambda one: one.place)}
         self.in_python: dict[str, Callable[..., Any]] = {}
         for path in (path for path in reversed(files) if path.suffix == ".py"):

@@ -79,7 +79,7 @@ class PythonRun:
             names[f"f{routine.number}"] = _from_python(routine, given) if given else _from_c(routine, natives.library)
         if library := natives.library:
             library.edgenet_configure(
-                *(os.fsencode(expanded(path) if path else "") for path in (keys.input, keys.output)), keys.loops
+                *(os.fsencode(expanded(path) if path else "") for path in (keys.inputs, keys.output)), keys.loops
             )
             names["write"] = lambda text: library.edgenet_print(text.encode(errors="replace"))
         # The text holds only numbers, quoted strings and names of our own.

@@ -75,7 +75,12 @@ def init(
     if as_json:
         print_json(outcome)
         return
-    facts = {"Added": outcome.added, "Kept": outcome.kept, "Shut out": outcome.revoked, "See pictures": outcome.viewers}
+    facts = {
+        "Added": outcome.added,
+        "Kept": outcome.kept,
+        "Shut out": outcome.revoked,
+        "See pictures": outcome.pictures,
+    }
     steps = {f"Broker {address}": f"mosquitto -c {shlex.quote(path)}" for address, path in outcome.brokers.items()}
     steps["Each party"] = f"gets its own folder of {out / 'identities'}, for --credentials"
     if outcome.kept or outcome.revoked:

@@ -48,7 +48,7 @@ def run(
             raise InputError(
                 "A CAL network runs on one machine and prints its own text, so it takes no --node or --json."
             )
-        _run_cal(graph, o.with_cal_options(graph, settings, input=inputs), count, out)
+        _run_cal(graph, o.with_cal_options(graph, settings, inputs=inputs), count, out)
         return
     from edgenet.dataflow.analysis import Checked
     from edgenet.dataflow.files import read_graph
@@ -133,7 +133,7 @@ def explore(
 
     if out and (out.is_dir() or out.resolve() == expanded(graph).resolve()):
         raise InputError(f"--out {out}: must be a file, and not the graph's own, whose comments would be lost.")
-    settings = o.with_cal_options(graph, settings, include=include, native=native, input=inputs)
+    settings = o.with_cal_options(graph, settings, include=include, native=native, inputs=inputs)
     if is_cal(graph):
         if profile:
             raise InputError("--profile weighs cuts, and a CAL network runs on one machine.")

@@ -86,6 +86,6 @@ def _play_streams(
             f"{amount} {status}" for status, amount in (one.statuses | {"skipped": one.skipped}).items()
         )
         places = ", ".join(f"{node} {amount}" for node, amount in one.stages_run.items())
-        latency = "" if one.median_latency_ms is None else f"; median {one.median_latency_ms:g} ms; stages on {places}"
+        latency = "" if one.p50_ms is None else f"; median {one.p50_ms:g} ms; stages on {places}"
         facts[f"{one.stream} on {one.node}"] = f"{one.frames} frames: {outcomes}{latency}; {one.events} events"
     print_json(report) if as_json else print_facts(f"{name}, simulated:", facts)

@@ -8,6 +8,7 @@ import onnx
 from onnx import ModelProto, TensorProto, helper, inliner, numpy_helper, version_converter
 
 from edgenet.bundle.arrays import TensorSpec
+from edgenet.bundle.opsets import opset_of
 from edgenet.cut.flow import Flow
 from edgenet.errors import InputError
 
@@ -20,10 +21,6 @@ CARRIED = {
     getattr(TensorProto, name.upper()): {"float": "float32", "double": "float64"}.get(name, name)
     for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float double".split()  # noqa: SIM905
 }
-
-
-def opset_of(model: ModelProto) -> int:
-    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), MAX_OPSET)
 
 
 def load_model(path: Path, min_opset: int = MIN_OPSET) -> tuple[ModelProto, list[str]]:

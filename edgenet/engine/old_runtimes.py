@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from edgenet.bundle.manifest import RUNTIME_FOR_OPSET, sha256_of
+from edgenet.bundle.manifest import sha256_of
+from edgenet.bundle.opsets import OLDEST_OPSET, RUNTIME_FOR_OPSET, opset_of
 from edgenet.engine.runtimes import Runtime, cache_folder
 from edgenet.errors import InputError, needing
 from edgenet.files import replacing
@@ -21,11 +22,13 @@ def for_old_runtime(path: Path, runtime: Runtime) -> Path:
     with needing("plan", f"{path} is too new for ONNX Runtime {version}. Converting it"):
         import onnx
 
-        from edgenet.engine.opsets import OPSET, lowered, opset_of
+        from edgenet.engine.opsets import lowered
     model, obstacles = lowered(onnx.load(path))
     needed = RUNTIME_FOR_OPSET.get(opset_of(model))
     if obstacles and not (needed and runtime.is_at_least(int(needed.partition(".")[2]))):
-        why = f"It needs opset {opset_of(model)} for {', '.join(obstacles)}. Export the model with opset {OPSET}."
+        why = (
+            f"It needs opset {opset_of(model)} for {', '.join(obstacles)}. Export the model with opset {OLDEST_OPSET}."
+        )
         raise InputError(f"{path}: is too new for ONNX Runtime {version}. {why}")
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / name) as draft:

@@ -21,7 +21,9 @@ from onnx import (
     shape_inference,
 )
 
-OPSET, IR_VERSION = 15, 8
+from edgenet.bundle.opsets import OLDEST_OPSET, opset_of
+
+IR_VERSION = 8
 # Later opsets have only added types, attributes and last inputs to these. With none of those, they are as they were.
 _GROWN = {
     *("AveragePool", "Cast", "CastLike", "Constant", "ConstantOfShape", "DequantizeLinear", "Equal", "GreaterOrEqual"),
@@ -34,10 +36,6 @@ Constants = dict[str, TensorProto]
 Shapes = dict[str, list[int]]
 
 
-def opset_of(model: ModelProto) -> int:
-    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OPSET)
-
-
 def save_stage(model: ModelProto, path: Path) -> int:
     """At the lowest opset that it allows, which is returned."""
     onnx.save(model := lowered(model)[0], path)
@@ -48,7 +46,7 @@ def lowered(model: ModelProto) -> tuple[ModelProto, list[str]]:
     """If any operators stand in the way, it returns those, with the model at the opset that it had."""
     copy, obstacles, opset = ModelProto(), list[str](), opset_of(model)
     copy.CopyFrom(model)
-    if opset > OPSET:
+    if opset > OLDEST_OPSET:
         obstacles += [function.name for function in model.functions]
         _lower(copy.graph, opset, {}, _shapes_in(model), obstacles)
     _drop_allowzero(list(_all_nodes(copy.graph)))
@@ -60,8 +58,8 @@ def lowered(model: ModelProto) -> tuple[ModelProto, list[str]]:
         if entry.domain not in ("", "ai.onnx") and (entry.domain in used or model.functions)
     ]
     copy.ClearField("opset_import")
-    copy.opset_import.extend([helper.make_opsetid("", min(opset, OPSET)), *others])
-    if opset > OPSET and not obstacles and not _has_sound_types(copy) and _has_sound_types(model):
+    copy.opset_import.extend([helper.make_opsetid("", min(opset, OLDEST_OPSET)), *others])
+    if opset > OLDEST_OPSET and not obstacles and not _has_sound_types(copy) and _has_sound_types(model):
         obstacles.append("a tensor's type")
     if obstacles:
         copy.CopyFrom(model)
@@ -113,7 +111,9 @@ def _lower(graph: GraphProto, opset: int, outer: Constants, shapes: Shapes, obst
         for inner in _inner_graphs(node):
             _lower(inner, opset, constants, shapes, obstacles)
         try:
-            is_old = node.domain not in ("", "ai.onnx") or defs.get_schema(node.op_type, opset).since_version <= OPSET
+            is_old = (
+                node.domain not in ("", "ai.onnx") or defs.get_schema(node.op_type, opset).since_version <= OLDEST_OPSET
+            )
             older = [node] if is_old else _as_before(node, opset, constants, shapes)
         except (defs.SchemaError, ValueError):  # One of ONNX Runtime's own, or an attribute that is an empty list.
             older = []
@@ -142,7 +142,7 @@ def _as_before(node: NodeProto, opset: int, constants: Constants, shapes: Shapes
         or given.get("coordinate_transformation_mode") == b"half_pixel_symmetric"
     ):
         return []
-    old, new = defs.get_schema(kind, OPSET), defs.get_schema(kind, opset)
+    old, new = defs.get_schema(kind, OLDEST_OPSET), defs.get_schema(kind, opset)
     if kind.startswith("Reduce") and len(inputs) == 2 and inputs[1] in constants:
         if axes := numpy_helper.to_array(constants[inputs.pop()]).ravel().tolist():
             given["axes"] = axes

@@ -10,8 +10,8 @@ from edgenet.build.backbones.batch import with_batch_of_one
 from edgenet.build.backbones.survey import session_of
 from edgenet.build.data.preprocessing import IMAGENET, PictureOptions, resolve
 from edgenet.bundle.arrays import TensorSpec
+from edgenet.bundle.opsets import opset_of
 from edgenet.bundle.pictures import Preprocess
-from edgenet.cut.files import opset_of
 from edgenet.cut.flow import Flow
 from edgenet.cut.graft import PREFIX, Graft, rename
 from edgenet.cut.points import VIEWS

@@ -2,7 +2,7 @@
 #pragma once
 
 typedef struct {
-    char *input_file; /* cal.input, or NULL */
+    char *input_file; /* cal.inputs, or NULL */
     char *write_file; /* cal.output, or NULL */
     int nbLoops;      /* cal.loops */
 } options_t;

@@ -30,5 +30,5 @@ class Provenance(Struct, frozen=True, kw_only=True):
         return cls(topology=topology.title, keys=given_keys(structs.replace(topology.file, nodes=nodes, brokers=[])))
 
 
-def sha256_of(lines: object) -> str:
+def sha256_of_lines(lines: object) -> str:
     return hashlib.sha256(ascii(lines).encode()).hexdigest()

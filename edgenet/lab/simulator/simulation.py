@@ -11,7 +11,7 @@ from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.core import events as ev
 from edgenet.lab.feeds.schedule import Arrival, require_schedule
-from edgenet.lab.reports.provenance import Provenance, sha256_of
+from edgenet.lab.reports.provenance import Provenance, sha256_of_lines
 from edgenet.lab.reports.recorder import Recorder
 from edgenet.lab.simulator.recorded import RecordedBoard, RecordedFleet
 from edgenet.lab.simulator.recording import Record, Recording
@@ -43,7 +43,7 @@ class Simulation(RecordedFleet):
             name: self.enter(name, structs.replace(record, decode_ms=decode_ms[size_class(record.size)]))
             for name, record in records.items()
         }
-        inputs = sha256_of([(one.time_s, one.node, records[one.name].digest) for one in self._schedule])
+        inputs = sha256_of_lines([(one.time_s, one.node, records[one.name].digest) for one in self._schedule])
         recorder.mode, recorder.provenance = (
             "simulated",
             structs.replace(recorder.provenance, timings=recording.timings, decode_ms=decode_ms, inputs_sha256=inputs),

@@ -39,7 +39,7 @@ class StreamFigures(Struct):
     frames: int
     skipped: int
     statuses: dict[str, int]
-    median_latency_ms: float | None
+    p50_ms: float | None
     # Of the frames' stages, by node.
     stages_run: dict[str, int]
     events: int

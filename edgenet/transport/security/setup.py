@@ -48,7 +48,7 @@ class Outcome:
     kept: list[str] = field(default_factory=list)
     revoked: list[str] = field(default_factory=list)
     # Those who may read snapshots and previews.
-    viewers: list[str] = field(default_factory=list)
+    pictures: list[str] = field(default_factory=list)
     # Each broker's address and its configuration.
     brokers: dict[str, str] = field(default_factory=dict)
 
@@ -120,10 +120,10 @@ class Setup:
         for name, own in (topics or {}).items():
             register.identities[name].topics = own
         granted = {name: one.topics for name, one in register.identities.items()}
-        outcome.viewers = [name for name, one in register.identities.items() if one.serial and one.sees_pictures]
+        outcome.pictures = [name for name, one in register.identities.items() if one.serial and one.sees_pictures]
         admitted = {name: one.role for name, one in register.identities.items() if one.serial}
         write_private(
-            out / "broker" / "acl", mosquitto.acl(register.fleets, admitted, outcome.viewers, granted).encode()
+            out / "broker" / "acl", mosquitto.acl(register.fleets, admitted, outcome.pictures, granted).encode()
         )
         write_private(out / "broker" / "ca.crt", authority.pem)
         write_private(out / "broker" / "revoked.crl", authority.revocations(register.revoked))
