@@ -4,13 +4,17 @@ import json
 import os
 import shutil
 import textwrap
+import time
 
 import pytest
-from programs import results_in, summary_in
+from programs import demo_pictures, results_in, summary_in
 from simulated import simulate
 
+from edgenet.bundle.manifest import open_bundle
+from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
 from edgenet.lab.simulator.earlier_run import EarlierRun
+from edgenet.lab.simulator.recording import Recording
 from edgenet.topology.load import load_topology, with_policy
 
 EXITS_OFF = {"policy__threshold": 1, "policy__adapt": "none", "policy__deadline_ms": 0}
@@ -88,7 +92,9 @@ def write(tmp_path, monkeypatch):
 
 
 def latencies(*arguments, **settings):
-    return [result.latency_ms for result in simulate(*arguments, **settings)[1]]
+    """Without the time to decode a picture, which is this machine's."""
+    summary, results = simulate(*arguments, **settings)
+    return [result.latency_ms - max(summary.provenance.decode_ms.values()) for result in results]
 
 
 @pytest.mark.parametrize(
@@ -100,13 +106,22 @@ def latencies(*arguments, **settings):
     ],
 )
 def test_stages_and_codecs_take_the_stated_times(write, settings, ms):
-    assert latencies(write(PIPELINE), feed=SLOWLY, **settings) == pytest.approx([ms + 1] * 12, abs=1)
+    assert latencies(write(PIPELINE), feed=SLOWLY, **settings) == pytest.approx([ms + 0.5] * 12, abs=1)
 
 
 def test_times_for_another_model_count_as_their_sum():
     summary, results = simulate("single", feed=SLOWLY, emulate__stage_ms=[50, 30], **EXITS_OFF)
-    assert results[0].latency_ms == pytest.approx(80.5, abs=0.5)
+    assert 80 <= results[0].latency_ms <= 80.1 + max(summary.provenance.decode_ms.values())
     assert summary.warnings == ["emulate.stage_ms has 2 values, but the model has 4 stages. Only their sum is used."]
+
+
+def test_loading_the_decoder_is_not_recorded_as_a_picture_s_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    recording, clock = Recording(open_bundle("demo"), (pictures := demo_pictures(2)).get), [0.0]
+    prepare = Engine.prepare
+    monkeypatch.setattr(Engine, "prepare", lambda *given: (clock.append(9.0), prepare(*given))[1])
+    monkeypatch.setattr(time, "thread_time", lambda: clock[-1])
+    assert [one.decode_ms for one in recording.records(pictures).values()] == [0, 0]
 
 
 def test_a_board_throttles_and_a_link_slows_at_their_times(write):

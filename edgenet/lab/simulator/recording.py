@@ -42,6 +42,7 @@ class Recording:
         self.bundle, self._read, self._path = bundle, read, recording_folder(bundle) / "records.json"
         self._known, self._has_news = {one.digest: one for one in self._stored()}, False
         self._adopted: dict[str, Record] = {}
+        self._has_decoded = False
 
     def _stored(self) -> list[Record]:
         return msgspec.json.decode(self._path.read_bytes(), type=list[Record]) if self._path.exists() else []
@@ -101,6 +102,10 @@ class Recording:
 
     def _record(self, digest: str, data: bytes) -> Record:
         engine, preprocess = self._engine, self.bundle.manifest.preprocess
+        if not self._has_decoded:
+            # The first picture also pays for loading the decoder.
+            engine.prepare(data)
+            self._has_decoded = True
         # The thread's own time, which other processes do not add to.
         started_s = time.thread_time()
         tensors = engine.prepare(data)
