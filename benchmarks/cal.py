@@ -12,9 +12,9 @@ import numpy as np
 from harness import EDGENET, Bench
 from PIL import Image
 
-from edgenet.cal.files import program_of, read_cal_file
+from edgenet.cal.files import program_of, read_cal_file, renumbered
 from edgenet.cal.running import run_program
-from edgenet.plan.graphs.cal_explore import CalExploration, renumbered
+from edgenet.plan.graphs.cal_explore import CalExploration
 from edgenet.tomlfile import as_settings
 
 BACKENDS, SIZE, LOOPS, MAPPINGS = ("python", "c"), (512, 384), 20, 10

@@ -50,6 +50,12 @@ class Layout:
     capacities: tuple[int, ...]
 
 
+def renumbered(threads: Sequence[object]) -> tuple[int, ...]:
+    """From 0 and with no gap, so that equal partitions are equal."""
+    numbers = {thread: number for number, thread in enumerate(dict.fromkeys(threads))}
+    return tuple(numbers[thread] for thread in threads)
+
+
 def is_cal(name: str) -> bool:
     path = expanded(name)
     if path.suffix.lower() == ".cal":
@@ -101,8 +107,7 @@ def layout_of(file: CalFile, program: Program) -> Layout:
                 raise InputError(f"mapping.{name}.capacities.{port} is {capacity}, but a firing moves {most} tokens.")
             capacities[fifos[port].number] = capacity
     groups = [file.mapping.get(actor.name, CalMapping()).group for actor in program.actors]
-    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-    return Layout(tuple(numbers[group] for group in groups), tuple(capacities))
+    return Layout(renumbered(groups), tuple(capacities))
 
 
 def mapping_of(layout: Layout, program: Program) -> dict[str, CalMapping]:

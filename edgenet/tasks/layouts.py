@@ -13,7 +13,7 @@ Found = tuple[Array, Array, Array]
 STRIDES = (8, 16, 32, 64)
 
 
-def _corners(centred: Array) -> Array:
+def _edges_of(centred: Array) -> Array:
     return np.concatenate([centred[:, :2] - centred[:, 2:4] / 2, centred[:, :2] + centred[:, 2:4] / 2], axis=1)
 
 
@@ -21,7 +21,7 @@ def _best(centred: Array, scores: Array, least: float) -> Found:
     """Each box with its likeliest class."""
     kept = np.flatnonzero(scores.max(axis=1) >= least)
     scores = scores[kept]
-    return _corners(centred[kept]), scores.max(axis=1), scores.argmax(axis=1)
+    return _edges_of(centred[kept]), scores.max(axis=1), scores.argmax(axis=1)
 
 
 def _rows(output: Array) -> Array:
@@ -82,7 +82,7 @@ def rtdetr(size: Size, least: float, logits: Array, boxes: Array) -> Found:
     """The same with a sigmoid for each class. A query may give an object for several classes."""
     scores = 1 / (1 + np.exp(-_rows(logits).clip(-50)))
     queries, classes = np.nonzero(scores >= least)
-    return _corners(_rows(boxes)[queries] * (size * 2)), scores[queries, classes], classes
+    return _edges_of(_rows(boxes)[queries] * (size * 2)), scores[queries, classes], classes
 
 
 def rtdetr_scores(size: Size, least: float, output: Array) -> Found:
@@ -94,7 +94,7 @@ def rtdetr_scores(size: Size, least: float, output: Array) -> Found:
 def rtdetr_best(size: Size, least: float, output: Array) -> Found:
     """The same with only the best score, and its class."""
     rows = _rows(output)
-    return _corners(rows[:, :4] * (size * 2)), rows[:, 4], rows[:, 5]
+    return _edges_of(rows[:, :4] * (size * 2)), rows[:, 4], rows[:, 5]
 
 
 def lists(size: Size, least: float, boxes: Array, scores: Array, classes: Array) -> Found:

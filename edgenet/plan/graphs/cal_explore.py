@@ -11,7 +11,7 @@ from msgspec import structs
 from edgenet import tomlfile
 from edgenet.cal.c_backend import Executable
 from edgenet.cal.checked import Actor, Connection, Program
-from edgenet.cal.files import CalFile, Layout, layout_of, mapping_of, moved
+from edgenet.cal.files import CalFile, Layout, layout_of, mapping_of, moved, renumbered
 from edgenet.cal.natives import Natives
 from edgenet.cal.outcome import require_no_deadlock
 from edgenet.engine.runtimes import usable_cores
@@ -32,12 +32,6 @@ log = logging.getLogger("edgenet")
 class _Candidate:
     layout: Layout
     ms: float
-
-
-def renumbered(threads: Sequence[int]) -> tuple[int, ...]:
-    """From 0 and with no gap, so that equal partitions are equal."""
-    numbers = {thread: number for number, thread in enumerate(dict.fromkeys(threads))}
-    return tuple(numbers[thread] for thread in threads)
 
 
 class CalExploration:
