@@ -1,4 +1,4 @@
-"""In the simulator: one board against several, edgenet against replicas, top speed, and a weak newcomer."""
+"""In the simulator: one board against several, edgenet against replicas, and a weak newcomer."""
 
 import itertools
 import tempfile
@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from harness import BOARDS, EXITS_OFF, FLEETS, MODEL_MS, RATES, SHARED, Bench, over_seeds, with_interval
-from replicas import Replicas, plain_share
+from harness import BOARDS, FLEETS, MODEL_MS, RATES, SHARED, Bench, over_seeds, with_interval
+from replicas import Replicas
 
-from edgenet.bundle.manifest import open_bundle
 from edgenet.lab.feeds.traces import arrival_times, shaped
 
 COUNT = 5000
-MAX_LOSS = 0.02
 STEADY_RATES = (10, 20, 50, 75, 100, 150, 200)
 NODES = ("cam1", "nano2", "nano3")
 EQUAL, UNEQUAL = (MODEL_MS,) * 3, (MODEL_MS, MODEL_MS / 2, 3 * MODEL_MS)
@@ -82,23 +80,6 @@ def against_replicas(bench: Bench) -> None:
             bench.headline(what, ours, "Replicas, best thresholds", theirs)
 
 
-def top_speed(bench: Bench) -> None:
-    """At the cheapest thresholds that lose at most two points on the validation pictures."""
-    manifest = open_bundle(bench.bundle).manifest
-    most = manifest.about["validation"]["exit_accuracy"][-1]
-    point = next(one for one in manifest.frontier if one.accuracy >= most - MAX_LOSS)
-    fixed = [*BOARDS, "policy.adapt=none", f"policy.threshold={list(point.thresholds)}"]
-    rows, whole = [], bench.run("single", [*BOARDS, *EXITS_OFF])
-    plain_per_s = whole.throughput_per_s / plain_share(manifest.about)
-    for name, settings in (("Shared", [*fixed, SHARED]), ("Not shared", fixed)):
-        run, real = bench.run("mesh3", settings), bench.run("mesh3", settings, real=True, count=2000)
-        ratios = [one.throughput_per_s / whole.throughput_per_s for one in (run, real)]
-        ratios.append(real.throughput_per_s / plain_per_s)
-        rows.append((name, *(f"{one:.2f}" for one in ratios), f"{100 * (whole.accuracy - run.accuracy):.1f}"))
-    header = ("Inputs", "Throughput, simulated", "Real processes", "Those, over plain int8", "Points lost")
-    bench.table("Three emulated boards with exits, over one without", header, rows)
-
-
 def newcomers(bench: Bench) -> None:
     kinds = {
         "Alike": f"model_ms={MODEL_MS}",
@@ -116,7 +97,7 @@ def newcomers(bench: Bench) -> None:
 
 
 def measure(bench: Bench) -> None:
-    top_speed(bench)  # First, because it records every picture once, for the runs that follow side by side.
+    bench.run("single", BOARDS)  # Records every picture once, for the runs that follow side by side.
     fleets(bench)
     against_replicas(bench)
     newcomers(bench)

@@ -81,6 +81,8 @@ class Reader:
             self._stay([find_mosquitto()], words, "")
         elif program == "mosquitto_sub":
             self._stay(["stdbuf", "-oL", program, "-d", "-p", str(self.port)], words, "SUBACK")
+        elif program == "cut":
+            return subprocess.check_output([program, *words], cwd=self.programs.folder, text=True)
         elif program == "mosquitto_pub":
             subprocess.run([program, "-p", str(self.port), *words], cwd=self.programs.folder, check=True)
         else:

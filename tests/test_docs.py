@@ -24,6 +24,8 @@ from edgenet.transport.security.credentials import find_credentials
 YARD = blocks("README", "toml")[0]
 # How many commands the README's first example has.
 DETECTING = 4
+# Their files are graphs, or name a bundle that the page makes.
+LOADED_ABOVE = ("dataflow", "camera-to-events", "your-classifier")
 
 
 @pytest.fixture
@@ -83,6 +85,37 @@ def test_events_and_home_assistant(reader, tmp_path, clients):
         until(lambda: '"new_zones":["gate"]' in reader.staying[-3].said())
 
 
+def test_from_a_camera_to_events(reader, tmp_path, clients):
+    with_metadata(save_finder(tmp_path / "yolox_nano.onnx"), ("person", "car", "dog"))
+    (tmp_path / "coco.txt").write_text("person\ncar\ndog\n")
+    scenes = [{}] * 10 + [{"red": (150, 60, 200, 140)}] * 30
+    save_video(tmp_path / "vtest.avi", map(frame, scenes))
+    reader.save("yard.toml", blocks("camera-to-events", "toml")[0].replace("loop", "events.max_gap_s = 0.2\nloop"))
+    said = reader.follow("camera-to-events")
+    assert (len(list((tmp_path / "boxes").iterdir())), "not scored" in said[1]) == (20, True)
+    until(lambda: '"new_zones":["crossing"]' in reader.staying[-2].said())
+
+
+def test_your_classifier(reader, tmp_path):
+    pytest.importorskip("torch")
+    save_colours(tmp_path / "photos", 20)
+    save_colours(tmp_path / "new-photos", 2)
+    reader.save("yard.toml", blocks("your-classifier", "toml")[0])
+    said = reader.follow("your-classifier")
+    assert "3 of 3 nodes are online" in said[-2]
+    assert re.search(r"Inputs +6: [1-6] ok", said[-1])
+
+
+def test_a_thesis_experiment(reader):
+    said = reader.follow("thesis-experiment")
+    shown = blocks("thesis-experiment", "text")
+    assert [line.split(",")[:2] for line in said[1].splitlines()] == [
+        one.split(",")[:2] for one in shown[0].splitlines()
+    ]
+    assert said[1].splitlines()[0] == shown[0].splitlines()[0]
+    assert shown[-1] in said[-1]
+
+
 def test_detection(reader, tmp_path, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setitem(ADDED, "model build", "--set training.epochs=1")
@@ -97,7 +130,8 @@ def test_operating_and_protocol(reader, tmp_path, clients):
     reader.save("yard.toml", YARD)
     save_colour_bundle(tmp_path / "mine")
     reader.follow("README", DETECTING, DETECTING + 3)
-    said = reader.follow("operating")
+    top, doctor, *said = reader.follow("operating")
+    assert ("nano2" in top, "2 of 2 nodes are online" in doctor) == (True, True)
     assert "policy.deadline_ms=300, policy.threshold=0.8" in said[1]
     assert [text.count("pushed") for text in said[-3:]] == [1, 2, 0]
     assert "overrides this bundle's thresholds (0.9). Take it out of the nodes' files" in said[-2]
@@ -120,6 +154,12 @@ def test_deploying(reader, tmp_path, mosquitto, monkeypatch):
         _, doctor, push, _ = reader.follow("deploying", start=2)
         assert ("3 of 3 nodes are online" in doctor, push.count("pushed")) == (True, 3)
         assert "the stream gate is up" in reader.staying[1].said()
+
+
+def test_commands_and_results(reader, tmp_path):
+    assert '"inputs": 6' in reader.follow("commands")[1]
+    reader.follow("results")
+    assert {one.name for one in (tmp_path / "out").iterdir()} == {"results.jsonl", "summary.json", "report.html"}
 
 
 def test_boards(reader):
@@ -189,7 +229,7 @@ def test_python(reader, tmp_path, page):
         assert done.stdout.startswith("ok " * ("print" in code))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml") and page != "dataflow"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml") and page not in LOADED_ABOVE])
 def test_topologies(tmp_path, page):
     for text in blocks(page, "toml"):
         (tmp_path / "yard.toml").write_text(text)

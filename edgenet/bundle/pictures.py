@@ -74,7 +74,10 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         words = {"stretch": "stretched", "crop": f"cropped ({self.crop_fraction:g})", "fit": "scaled to fit"}
         fitted = words.get(self.resize, "letterboxed")
         mean, std = (" ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
-        return f"{self.channels} pictures {fitted} to {self.width} x {self.height}; mean {mean} and std {std} of 0..1"
+        scale = f"mean {mean} and std {std} of 0..1"
+        if not any(self.mean) and len(set(self.std)) == 1:
+            scale = f"pixels of 0 to {1 / self.std[0]:.4g}"
+        return f"{self.channels} pictures {fitted} to {self.width} x {self.height}; {scale}"
 
     @property
     def depth(self) -> int:

@@ -17,16 +17,17 @@ from edgenet.topology.weak_points import WeakPoint, weak_points
 def explain_topology(topology: Topology, bundle: Bundle, rate: float) -> Explanation:
     policy, local = topology.policy, topology.policy.scheduler == "local"
     floor = f", falling to {topology.threshold_min:g} under load" if policy.adapt == "threshold" else ""
+    codec = "auto" if topology.chooses_codec else topology.codec
     facts = {
         "Fleet": f"{topology.name}, in the {topology.file.shape} shape",
-        "Model": f"{bundle.manifest.name} ({bundle.model_id}), stages 0 to {bundle.stage_count - 1}",
+        "Model": f"{bundle.manifest.name} ({bundle.model_id}), {_stages(bundle.stage_count)}",
         "Brokers": names(topology.brokers, SHOWN) or "none named: `edgenet run` starts its own",
-        "Policy": f"scheduler {policy.scheduler}, adapt {policy.adapt}, codec {' or '.join(topology.codecs)}",
+        "Policy": f"scheduler {policy.scheduler}, adapt {policy.adapt}, codec {codec}",
         "Deadline": f"{topology.deadline_ms:g} ms" if topology.deadline_ms else "none",
         "Thresholds": names(topology.thresholds, SHOWN) + floor if topology.thresholds else "none: there is one stage",
     }
     for name, one in open_stream_models(topology).items():
-        facts[f"Model {name}"] = f"{one.bundle.model_id}, stages 0 to {one.bundle.stage_count - 1}; for streams"
+        facts[f"Model {name}"] = f"{one.bundle.model_id}, {_stages(one.bundle.stage_count)}; for streams"
     nodes = {}
     holders = [
         {name for name in topology.nodes if stage in topology.stages(name)} for stage in range(1, topology.stage_count)
@@ -59,6 +60,10 @@ def explain_topology(topology: Topology, bundle: Bundle, rate: float) -> Explana
     data = {"kind": "topology", "name": topology.name, "model": bundle.model_id, "thresholds": topology.thresholds}
     more: dict[str, Any] = {"nodes": nodes, "single_points_of_failure": points, "bandwidth": need}
     return Explanation(facts, data | more | {"warnings": warnings, "settings": topology.file})
+
+
+def _stages(count: int) -> str:
+    return "one stage" if count == 1 else f"stages 0 to {count - 1}"
 
 
 def _in_words(point: WeakPoint) -> str:
