@@ -88,7 +88,7 @@ def test_events_and_home_assistant(reader, tmp_path, clients):
 def test_from_a_camera_to_events(reader, tmp_path, clients):
     with_metadata(save_finder(tmp_path / "yolox_nano.onnx"), ("person", "car", "dog"))
     (tmp_path / "coco.txt").write_text("person\ncar\ndog\n")
-    scenes = [{}] * 10 + [{"red": (150, 60, 200, 140)}] * 30
+    scenes = [{}] * 10 + [{"red": (110, 50, 160, 110)}] * 30
     save_video(tmp_path / "vtest.avi", map(frame, scenes))
     reader.save("yard.toml", blocks("camera-to-events", "toml")[0].replace("loop", "events.max_gap_s = 0.2\nloop"))
     said = reader.follow("camera-to-events")
