@@ -68,7 +68,8 @@ def load_data(
         held = min(MAX_VALIDATION, len(train) // 5)
         train, validation = order[held:], order[:held]
     validation = chance.permutation(validation)[:MAX_VALIDATION]
-    say(f"Pictures: {len(train):,} to train on, {len(validation):,} for validation, {len(test):,} for the test")
+    tested = f", {len(test):,} for the test" if len(test) else ""
+    say(f"Pictures: {len(train):,} to train on, {len(validation):,} for validation{tested}")
     return DataSet(
         pixels, preprocess, truth, chance.permutation(train), validation, test, fingerprint(key, label_of, seed)
     )

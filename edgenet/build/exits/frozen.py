@@ -139,7 +139,10 @@ class FrozenBackbone:
     def _out_of_fold(self, title: str, taps: Sequence[int], trial: bool = False) -> NDArray[np.float32]:
         """The training pictures' logits, each from a head that learnt from all other folds and the validation set."""
         rows = np.concatenate([self._validation, self._train])
-        heads = (self._fit(title, taps, trial, np.setdiff1d(rows, fold)) for fold in self._folds)
+        heads = (
+            self._fit(f"{title}, fold {number} of {len(self._folds)}", taps, trial, np.setdiff1d(rows, fold))
+            for number, fold in enumerate(self._folds, start=1)
+        )
         return np.concatenate(
             [self._lessons.logits(head, taps, fold) for head, fold in zip(heads, self._folds, strict=True)]
         )
@@ -160,11 +163,11 @@ class FrozenBackbone:
         count, lessons, rows = len(self._taps), self._lessons, self._validation
         if self._named:
             return [tap for tap in self._named if self._task.keeps_head or tap < count - 1], count - 1
-        readings = [(self._fit(f"Trying exit {tap + 1} of {count}", [tap], trial=True), [tap]) for tap in range(count)]
+        readings = [(self._fit(f"Trying place {tap + 1} of {count}", [tap], trial=True), [tap]) for tap in range(count)]
         scores = [lessons.logits(head, taps, rows) for head, taps in readings]
         if len(rows) < FEW_TO_PLACE_BY and self._folds:
             rows = np.concatenate([rows, self._train])
-            crossed = (self._out_of_fold(f"Trying exit {tap + 1} again", [tap], trial=True) for tap in range(count))
+            crossed = (self._out_of_fold(f"Trying place {tap + 1}", [tap], trial=True) for tap in range(count))
             scores = list(map(np.concatenate, zip(scores, crossed, strict=True)))
         truth = lessons.truth[rows]
         exits = [Exit.of(logits, truth, fit_temperature(logits, truth)) for logits in scores]
