@@ -23,8 +23,8 @@ from edgenet.transport.client.connection import connect
 PATIENCE_S = 90
 
 
-def until(condition):
-    give_up = time.monotonic() + PATIENCE_S
+def until(condition, patience_s=PATIENCE_S):
+    give_up = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < give_up, "the condition never held"
         time.sleep(0.02)

@@ -13,6 +13,7 @@ from edgenet.engine.stages import Engine
 pytestmark = pytest.mark.skipif("ARM_PYTHON" not in os.environ, reason="ARM_PYTHON is not set")
 
 
+@pytest.mark.timeout(720)
 def test_an_arm_node_and_an_x86_node_share_work_both_ways(fleet):
     policy = '[policy]\nthreshold = 1\nadapt = "none"\ndeadline_ms = 0\ncodec = "raw"\ngossip_ms = 2000\n'
     fleet.write(f'{policy}[nodes]\ncam1 = {{role = "source", stages = [0, 2]}}\nnano = {{stages = [1, 3]}}')
@@ -26,7 +27,8 @@ def test_an_arm_node_and_an_x86_node_share_work_both_ways(fleet):
         Engine(open_bundle("demo"), Processor(["cpu"])),
     )
     with edgenet.Agent(fleet.file) as agent:
-        until(lambda: "connected to" in nano.said() or nano.poll() is not None)
+        # Emulated, and beside other tests, Python takes minutes to compile what it imports.
+        until(lambda: "connected to" in nano.said() or nano.poll() is not None, patience_s=480)
         assert nano.said().startswith("aarch64"), nano.said()
         assert agent.wait_for_peers(60), nano.said()
         pictures = list(demo_pictures(10).values())
