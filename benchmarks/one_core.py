@@ -141,7 +141,7 @@ def measure(bench: Bench) -> None:
     ours, theirs = (f"{1000 / statistics.median(times[name]):.0f}" for name in ("default", "plain"))
     right, most = about["test"]["accuracy"], about["test"]["exit_accuracy"][-1]
     bench.headline(
-        "Pictures a second on one real core",
+        "Pictures a second on one real core, in a plain loop",
         f"{ours}, at {points(right)}% right",
         "The whole network in plain int8",
         f"{theirs}, at about {points(most)}%",
