@@ -81,5 +81,8 @@ def measure(bench: Bench) -> None:
     bare = median(one[BARE] for one in rounds)
     ours = bare / median(one[OVERHEAD] for one in rounds)
     bench.headline(
-        "An agent's pictures a second on one real core, with exits off", f"{ours:.0f}", "A bare ONNX Runtime loop", f"{bare:.0f}"
+        "An agent's pictures a second on one real core, with exits off",
+        f"{ours:.0f}",
+        "A bare ONNX Runtime loop",
+        f"{bare:.0f}",
     )
