@@ -158,7 +158,10 @@ class Rollout:
                 if self._are_ready(waited_ms):
                     break
         except BaseException:
-            self._operator.publish("proposal", "", msgspec.json.encode(replace(proposal, lease_ms=0)))
+            # If this is lost, as one just before a goodbye may be, nodes refuse changes until the lease ends.
+            for _ in range(2):
+                self._operator.publish("proposal", "", msgspec.json.encode(replace(proposal, lease_ms=0)))
+                time.sleep(0.1)
             raise
         self.standing = standing
         for waited_ms in self._repeating(self._publish):
