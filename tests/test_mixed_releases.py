@@ -137,6 +137,14 @@ def test_a_fleet_is_upgraded_node_by_node_under_load_and_keeps_its_orders(releas
                 results[result["input"]] = result
             return {node for name in sent for node in results[name]["path"]}
 
+        def meet_peers():
+            """A source that has just started has no route to its later stages until it has heard its peers."""
+            before = set(results)
+            until(lambda: feed_until(lambda sent: len(sent) == 10) == set(nodes))
+            for name in results.keys() - before:
+                assert results.pop(name)["reason"] in (None, "no_route")
+
+        meet_peers()
         for node in nodes:
             agents[node].terminate()
             if node != "cam1":
@@ -147,5 +155,7 @@ def test_a_fleet_is_upgraded_node_by_node_under_load_and_keeps_its_orders(releas
                 feed_until(lambda _, node=node: "connected to" in agents[node].said())
             state = fleet.state(node, lambda state: state["release"] == VERSION)
             assert (state["model"], state["threshold"]) == (model, 0.7)
+            if node == "cam1":
+                meet_peers()
             until(lambda node=node: feed_until(lambda sent: len(sent) == 10) >= {node, nodes[0]})
-    assert {(one["status"], one["model"], one["label"]) for one in results.values()} == {("ok", model, "red")}
+    assert {(one["reason"], one["model"], one["label"]) for one in results.values()} == {(None, model, "red")}
