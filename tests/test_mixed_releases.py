@@ -142,7 +142,9 @@ def test_a_fleet_is_upgraded_node_by_node_under_load_and_keeps_its_orders(releas
             before = set(results)
             until(lambda: feed_until(lambda sent: len(sent) == 10) == set(nodes))
             for name in results.keys() - before:
-                assert results.pop(name)["reason"] in (None, "no_route")
+                one = results.pop(name)
+                assert (one["status"], one["reason"]) in (("ok", None), ("degraded", "no_route"))
+                assert (one["model"], one["label"]) == (model, "red")
 
         meet_peers()
         for node in nodes:
@@ -158,4 +160,4 @@ def test_a_fleet_is_upgraded_node_by_node_under_load_and_keeps_its_orders(releas
             if node == "cam1":
                 meet_peers()
             until(lambda node=node: feed_until(lambda sent: len(sent) == 10) >= {node, nodes[0]})
-    assert {(one["reason"], one["model"], one["label"]) for one in results.values()} == {(None, model, "red")}
+    assert {(one["status"], one["model"], one["label"]) for one in results.values()} == {("ok", model, "red")}
