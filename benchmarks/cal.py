@@ -85,15 +85,17 @@ def jpeg(bench: Bench, apps: Path, picture: Path) -> None:
         exploration = CalExploration(file, program := program_of(file), None, folder)
         outcome, given, chance = exploration.search(), exploration.given, random.Random(0)
         splits = sorted({renumbered(way) for way in itertools.product((0, 1), repeat=len(program.actors))})
-        layouts = [
+        partitionings = [
             replace(
                 given, threads=threads, capacities=tuple(size * chance.choice((1, 4, 16)) for size in given.capacities)
             )
             for threads in chance.sample(splits, MAPPINGS)
         ]
-        alone_ms, *times = exploration.measured_ms([given, *layouts])
+        alone_ms, *times = exploration.measured_ms([given, *partitionings])
         # The host's speed drifts, so each time is taken against that on one thread in the same rounds.
-        estimates = [exploration.estimator.estimate_ms(one) * alone_ms / outcome.given.estimated_ms for one in layouts]
+        estimates = [
+            exploration.estimator.estimate_ms(one) * alone_ms / outcome.given.estimated_ms for one in partitionings
+        ]
     errors = [guess / ms - 1 for guess, ms in zip(estimates, times, strict=True)]
     row = (MAPPINGS, f"{min(errors):+.1%}", f"{max(errors):+.1%}")
     bench.table("Estimates", ("Random mappings", "Their estimates' error, from", "To"), [row])

@@ -55,4 +55,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     by_folded = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[close[0]]}?"
-    return f"Choose from: {names(by_folded.values(), 20)}."
+    return f"Choose from: {names(by_folded.values(), 20)}." if by_folded else "There are none to choose from."

@@ -51,10 +51,15 @@ def write_json(path: Path, value: object) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which takes the place of `path` only when it is whole."""
+    """Gives a file to write, which takes the place of `path` only when it is whole. A failure removes it."""
     draft = path.with_name(f".{path.name}.partial")
-    yield draft
-    draft.replace(path)
+    try:
+        yield draft
+        draft.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def make_results_folder(out: Path) -> None:

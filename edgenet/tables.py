@@ -34,5 +34,5 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 
 def _cell(value: object) -> object:
     """A spreadsheet would take such text for a formula."""
-    is_formula = isinstance(value, str) and value[:1] in "=+-@" and not re.fullmatch(r"[+-][\d.]+", value)
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+@-]", value) and not re.fullmatch(r"[+-][\d.]+", value)
     return f"'{value}" if is_formula else value

@@ -12,7 +12,7 @@ import pytest
 from random_cal import Writer, xdf
 
 from edgenet.cal.c_source import c_source
-from edgenet.cal.files import Layout, program_of, read_cal_file
+from edgenet.cal.files import Partitioning, program_of, read_cal_file
 from edgenet.cal.python_source import python_source
 from edgenet.cal.running import run_program
 from edgenet.cal.syntax import MAX_NESTING
@@ -362,15 +362,17 @@ def test_the_estimate_follows_the_trace_and_the_chosen_mapping_runs(tmp_path, mo
     assert estimator.firings == 300_000 // 4 * 7 + 1 + 4
     # Whatever this machine's cores do to each other, the model has them apart.
     estimator.fit(100, [])
-    assert estimator.estimate_ms(Layout((0, 0, 0, 0), sizes)) == pytest.approx(100)
+    assert estimator.estimate_ms(Partitioning((0, 0, 0, 0), sizes)) == pytest.approx(100)
     assert (
         50
-        <= estimator.estimate_ms(Layout((0, 0, 1, 1), sizes))
+        <= estimator.estimate_ms(Partitioning((0, 0, 1, 1), sizes))
         < 75
-        < estimator.estimate_ms(Layout((0, 1, 1, 0), sizes))
+        < estimator.estimate_ms(Partitioning((0, 1, 1, 0), sizes))
     )
-    assert estimator.estimate_ms(Layout((0, 0, 0, 0), (1, 1, 1, 1))) == math.inf
-    monkeypatch.setattr(exploration, "measured_ms", lambda layouts: list(map(estimator.estimate_ms, layouts)))
+    assert estimator.estimate_ms(Partitioning((0, 0, 0, 0), (1, 1, 1, 1))) == math.inf
+    monkeypatch.setattr(
+        exploration, "measured_ms", lambda partitionings: list(map(estimator.estimate_ms, partitionings))
+    )
     outcome = exploration.search()
     assert outcome.mapping["left"]["group"] != outcome.mapping["right"]["group"]
     assert next(iter(outcome.critical_path_ms)) in ("left", "right")

@@ -306,4 +306,6 @@ def test_pictures_are_resized_to_the_pixel_as_torchvision_does(tmp_path, size):
     wanted = np.asarray(transforms.CenterCrop(56)(transforms.Resize(67)(Image.open(file))), int)
     preprocess = Preprocess(height=56, width=56, resize="crop", crop_fraction=56 / 67, exactly_as="torchvision")
     assert np.abs(preprocess.pixels(file) - wanted).max() <= 1
-    assert np.array_equal(preprocess.pixels(preprocess.copy(file, "resized")), preprocess.pixels(file))
+    assert np.array_equal(
+        preprocess.pixels(preprocess.as_copy(preprocess.fitted(file)[0], "resized")), preprocess.pixels(file)
+    )

@@ -15,7 +15,7 @@ import edgenet
 from edgenet.agent.control.store import Store
 from edgenet.build.backbones.chain import step_of
 from edgenet.build.backbones.survey import with_outputs
-from edgenet.build.compression.autoencoder import Autoencoder, Layout, Moments
+from edgenet.build.compression.autoencoder import Autoencoder, Moments, PatchGrid
 from edgenet.build.compression.codec_models import decoder_of, encoder_of
 from edgenet.build.compression.equalisation import equalise
 from edgenet.build.compression.ranges import measure_ranges
@@ -196,7 +196,7 @@ def test_joint_training_in_int8_takes_an_exit_on_a_map_of_one_cell(build):
 def test_a_bottlenecks_models_compute_what_was_trained(shape, is_quick, is_uint8):
     torch.manual_seed(0)
     batch = (torch.randn(200, *shape[1:]).cumsum(-1).cumsum(-2) / 4).relu().mul(20).round().clamp(max=255) / 20
-    tokens, gradients = (Moments(Layout(shape, 160 if is_quick else 70)) for _ in range(2))
+    tokens, gradients = (Moments(PatchGrid(shape, 160 if is_quick else 70)) for _ in range(2))
     tokens.add(batch)
     gradients.add(torch.randn_like(batch))
     coder = Autoencoder(tokens, gradients, is_quick)

@@ -82,11 +82,13 @@ def test_a_frame_is_scaled_in_its_own_proportions_and_never_up():
 def test_a_copy_gives_exactly_the_pictures_own_pixels(sides, resize, fraction, channels, interpolation):
     options = {"resize": resize, "crop_fraction": fraction, "channels": channels, "interpolation": interpolation}
     preprocess, picture = Preprocess(height=sides[0], width=sides[1], **options), scene((160, 90))
-    assert np.array_equal(preprocess.pixels(preprocess.copy(picture, "resized")), preprocess.pixels(picture))
+    assert np.array_equal(
+        preprocess.pixels(preprocess.as_copy(preprocess.fitted(picture)[0], "resized")), preprocess.pixels(picture)
+    )
 
 
 def test_a_jpeg_copy_is_a_fraction_of_the_exact_one_and_nearly_the_same():
-    exact, lossy = (STRETCH.copy(scene(), codec) for codec in ("resized", "resized_jpeg"))
+    exact, lossy = (STRETCH.as_copy(STRETCH.fitted(scene())[0], codec) for codec in ("resized", "resized_jpeg"))
     assert len(lossy) < len(exact) / 3 < 128 * 128 * 1.01
     assert gap(STRETCH.pixels(lossy), STRETCH.pixels(exact)) < 1.5
 

@@ -97,7 +97,7 @@ def test_a_slow_decoder_jumps_to_a_key_frame(monkeypatch):
         def __init__(self, name):
             self.name, self.is_keyframe = name, name.isupper()
 
-    backlog, skipped = video.Backlog(), 0
+    backlog, skipped = video.PacketQueue(), 0
     for at_ms, name in zip((0, 10, 20, 30, 200, 400, 410, 420, 430), "AbCdefgHi", strict=True):
         monkeypatch.setattr(video, "now_ms", lambda at_ms=at_ms: at_ms)
         skipped += backlog.add(Packet(name))

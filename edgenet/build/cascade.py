@@ -11,8 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgenet.build.exits.frontier import Exit, default_point, frontier, outcome, undominated
-from edgenet.build.progress import Notes, say, track
-from edgenet.build.work import Work
+from edgenet.build.progress import Notes, say_skipped, track
+from edgenet.build.work import WorkFolder
 from edgenet.bundle.inputs import InputSet, printable
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import FRAME_SIZE, ORIGINAL, Bundle, Manifest, OperatingPoint, Stage, seal
@@ -38,7 +38,7 @@ MIN_GAIN = 0.001
 
 
 def make_cascade(small: Bundle, large: Bundle, out: Path, images: Path | None, max_loss: float | None) -> Bundle:
-    work, notes, first = Work(out), Notes(), _as_first_stage(small, large)
+    work, notes, first = WorkFolder(out), Notes(), _as_first_stage(small, large)
     frames = InputSet(images) if images else None
     with work.open():
         for name in large.manifest.model_files:
@@ -125,7 +125,7 @@ def record(engine: Engine, frames: InputSet, pictures: Sequence[str]) -> tuple[l
                 ends.append(time.perf_counter())
                 own += [verdict] if verdict else []
         except InputError as error:
-            say(f"Skipping {ascii(name)[1:-1]}: {error}")
+            say_skipped(name, error)
             continue
         verdicts.append(own)
         times.append(np.diff(ends))

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 from onnx import ModelProto
 
@@ -14,7 +13,7 @@ from edgenet.build.backbones.survey import session_of, survey
 from edgenet.build.data.labels import Labels, numbered, require_count
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.build.progress import Notes, say
-from edgenet.build.work import Work
+from edgenet.build.work import WorkFolder
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import FRAME_SIZE, PICTURE_INPUT, Bundle, Manifest, Stage, seal
 from edgenet.bundle.pictures import Preprocess
@@ -30,7 +29,7 @@ from edgenet.release import VERSION
 def import_model(
     path: Path, out: Path, options: ImportOptions, labels: Labels | None = None, stages: int = 1
 ) -> Bundle:
-    work = Work(out)
+    work = WorkFolder(out)
     file = OnnxFile(path, options, Notes())
     with work.open():
         return work.install(stage_model(file, labels, stages, work.staging, out.resolve().name))
@@ -85,9 +84,7 @@ def stage_model(file: OnnxFile, labels: Labels | None, stages: int, folder: Path
 def _cut(model: ModelProto, preprocess: Preprocess, stages: int) -> list[Part]:
     if stages == 1:
         return [Part(model, ())]
-    flow, costs = survey(
-        model, {PICTURE_INPUT: preprocess.tensor(np.zeros((preprocess.height, preprocess.width, 3), np.uint8))}
-    )
+    flow, costs = survey(model, {PICTURE_INPUT: preprocess.tensor(preprocess.noise())})
     cuts = [cut for cut in find_cuts(flow, costs) if not cut.carries_input and costs.has_learnt(cut.tensors)]
     if len(cuts) < stages - 1:
         raise InputError(f"has {len(cuts)} usable cuts, too few for {stages} stages")

@@ -36,15 +36,15 @@ from edgenet.build.data.pictures import DataSet, load_data
 from edgenet.build.exits.calibrated import Calibrated
 from edgenet.build.exits.frozen import FrozenBackbone
 from edgenet.build.exits.joint import train_jointly
+from edgenet.build.exits.mixed_precision import MixedPrecision
 from edgenet.build.exits.ood import add_checks
 from edgenet.build.exits.taps import find_taps
-from edgenet.build.exits.twins import Twins
 from edgenet.build.importing import stage_model
 from edgenet.build.progress import Notes
 from edgenet.build.recipe import DATA_SET, Recipe
-from edgenet.build.settings import Task, settle
+from edgenet.build.settings import LearningTask, settle
 from edgenet.build.students.distil import add_student
-from edgenet.build.work import Work, fingerprint
+from edgenet.build.work import WorkFolder, fingerprint
 from edgenet.bundle.inputs import InputSet, printable
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, Manifest, seal
 from edgenet.errors import InputError
@@ -67,7 +67,7 @@ def _denormals_flushed() -> Iterator[None]:
 
 @_denormals_flushed()
 def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
-    work, notes = Work(out), Notes()
+    work, notes = WorkFolder(out), Notes()
     is_file = recipe.backbone.lower().endswith(".onnx")
     file = OnnxFile(expanded(recipe.backbone), recipe, notes) if is_file else None
     name = printable(recipe.name or out.resolve().name)
@@ -99,7 +99,7 @@ def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
         )
 
 
-def _build_detector(recipe: Recipe, file: OnnxFile, name: str, work: Work, keep_work: bool) -> Bundle:
+def _build_detector(recipe: Recipe, file: OnnxFile, name: str, work: WorkFolder, keep_work: bool) -> Bundle:
     for key in ("exits", "int8", "bottleneck", "ood_check", "annotations"):
         if getattr(recipe, key):
             raise InputError(f"{file.path} is a detector, and --{key.replace('_', '-')} is for classifiers.")
@@ -114,7 +114,7 @@ def _build_detector(recipe: Recipe, file: OnnxFile, name: str, work: Work, keep_
 
 
 class _Build:
-    def __init__(self, recipe: Recipe, task: Task, data: DataSet, work: Path, notes: Notes) -> None:
+    def __init__(self, recipe: Recipe, task: LearningTask, data: DataSet, work: Path, notes: Notes) -> None:
         self._recipe, self._task, self._data, self._work, self._notes = recipe, task, data, work, notes
         self._stopwatch = Stopwatch({PICTURE_INPUT: data.batch(data.train[:1])}, work)
         backbone = recipe.backbone if isinstance(task.source, TorchBackbone) else Path(recipe.backbone).name
@@ -149,8 +149,8 @@ class _Build:
         costs = stages.costs(trained.backbone, self._stopwatch)
         about |= {"places": trained.places, "compute": costs, "int8": stages.int8}
         calibrated = Calibrated(stages, costs, data, recipe, self._task.method == "distill", trained.cross_validated)
-        if network.quantised and (twins := Twins.of(network, stages, staged(network.in_float))):
-            about["paths"] = calibrated.add_twins(twins, recipe)
+        if network.quantised and (mixed := MixedPrecision.of(network, stages, staged(network.in_float))):
+            about["paths"] = calibrated.add_float_stages(mixed, recipe)
         elif network.quantised:
             self._notes.warn("The bundle has no float stages for GPUs, because int8 moved its cuts. Try other --exits.")
         # Neither a head that was kept nor a check is cross-validated, so the training pictures would flatter them.
@@ -196,7 +196,9 @@ class _Build:
         original, named = as_onnx(task, [place for place in trained.places if place != OWN_HEAD], data)
         return self._add_exits(task, original, named, ends_early=not task.keeps_head)
 
-    def _add_exits(self, task: Task, original: ModelProto, named: list[str], ends_early: bool = False) -> ExitNetwork:
+    def _add_exits(
+        self, task: LearningTask, original: ModelProto, named: list[str], ends_early: bool = False
+    ) -> ExitNetwork:
         """With `ends_early`, the last of the named exits is the last exit."""
         recipe, data, backbone = self._recipe, self._data, Network(original, original)
         taps = find_taps(*survey(original, self._stopwatch.example), named)

@@ -17,6 +17,15 @@ def say(text: str) -> None:
     _console.print(text)
 
 
+def escaped(name: str) -> str:
+    """A file's name or a label must not be able to steer the terminal."""
+    return ascii(name)[1:-1]
+
+
+def say_skipped(picture: str, error: Exception) -> None:
+    say(f"Skipping {escaped(picture)}: {error}")
+
+
 class Notes:
     """Warnings, which are shown as they arise and kept in the bundle."""
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from onnx import ModelProto
 
@@ -12,7 +11,7 @@ from edgenet.build.backbones.classifier import open_classifier
 from edgenet.build.backbones.onnx_file import OnnxFile
 from edgenet.build.data.labels import Labels, numbered, require_count
 from edgenet.build.data.preprocessing import resolve
-from edgenet.build.progress import Notes, say
+from edgenet.build.progress import Notes, escaped, say
 from edgenet.build.recipe import Recipe
 from edgenet.build.work import fingerprint
 from edgenet.bundle.inputs import printable
@@ -24,7 +23,7 @@ from edgenet.files import expanded
 
 
 @dataclass(frozen=True)
-class Task:
+class LearningTask:
     source: TorchBackbone | ModelProto
     method: str
     keeps_head: bool
@@ -46,7 +45,7 @@ class _Opened(NamedTuple):
     labels_source: str
 
 
-def settle(recipe: Recipe, file: OnnxFile | None, classes: list[str], notes: Notes) -> Task:
+def settle(recipe: Recipe, file: OnnxFile | None, classes: list[str], notes: Notes) -> LearningTask:
     """`file` is the backbone, if that is an ONNX file."""
     method = recipe.method if recipe.method != "auto" else "frozen" if classes else "distill"
     is_file = file is not None
@@ -73,7 +72,7 @@ def settle(recipe: Recipe, file: OnnxFile | None, classes: list[str], notes: Not
     if isinstance(source, TorchBackbone) and not keeps_head:
         # A new head owes nothing to the publisher's crop, so it sees the whole picture.
         preprocess = resolve(recipe, source.published | {"resize": "stretch", "crop_fraction": 1.0}, {})
-    shown = ascii(names(labels))[1:-1]
+    shown = escaped(names(labels))
     last = "the backbone's own head" if keeps_head else "a new head"
     say(f"Method: {method}; the last exit is {last}, with {len(labels)} classes ({shown})\nInput: {preprocess}")
     files = [expanded(name) for name in (recipe.backbone, recipe.weights)]
@@ -81,7 +80,7 @@ def settle(recipe: Recipe, file: OnnxFile | None, classes: list[str], notes: Not
     key = fingerprint(
         recipe.backbone, recipe.weights, recipe.backbone_options, recipe.scores, stamps, keeps_head, len(labels), method
     )
-    return Task(
+    return LearningTask(
         source, method, keeps_head, list(map(printable, labels)), list(map(printable, ids)), label_of, preprocess, key
     )
 
@@ -110,10 +109,6 @@ def _refuse_contradictions(recipe: Recipe, method: str, has_classes: bool, is_fi
         raise InputError("training.flip, shift_px and exit_weights apply only to --method joint.")
 
 
-def _blank(preprocess: Preprocess) -> np.typing.NDArray[np.float32]:
-    return preprocess.tensor(np.full((preprocess.height, preprocess.width, 3), 128, np.uint8))
-
-
 def _open_file(recipe: Recipe, file: OnnxFile) -> _Opened:
     opened = open_classifier(file, len(recipe.labels))
     file.tell_sources()
@@ -123,7 +118,7 @@ def _open_file(recipe: Recipe, file: OnnxFile) -> _Opened:
 def _open_named(recipe: Recipe) -> _Opened:
     backbone = load_backbone(recipe)
     preprocess = resolve(recipe, backbone.published, {})
-    outputs = backbone.scores(torch.from_numpy(_blank(preprocess))).shape[1]
+    outputs = backbone.scores(torch.from_numpy(preprocess.tensor(preprocess.noise()))).shape[1]
     labels = backbone.labels if len(backbone.labels.names) == outputs else Labels([], [])
     return _Opened(backbone, preprocess, outputs, labels, "its publisher")
 

@@ -16,7 +16,7 @@ from edgenet.build.backbones.picture_input import CONVERTED, PictureInput
 from edgenet.build.backbones.survey import session_of, survey
 from edgenet.build.data.preprocessing import PictureOptions, resolve
 from edgenet.build.progress import Notes
-from edgenet.build.work import Work
+from edgenet.build.work import WorkFolder
 from edgenet.bundle.arrays import MAX_ARRAY_BYTES, Arrays, TensorSpec, given_arrays
 from edgenet.bundle.inputs import read_input
 from edgenet.bundle.manifest import EXAMPLE, MAX_STAGES, Bundle, Manifest, Stage, seal
@@ -108,7 +108,7 @@ class PlainModel:
             self.notes.warn(
                 "Pictures will reach the model as values of 0 to 1. If it needs others, give --mean and --std."
             )
-        with Work(out).open() as work:
+        with WorkFolder(out).open() as work:
             stages = []
             for index, part in enumerate(split(self.flow, [*(cut.tensors for cut in cuts), outputs], outputs)):
                 passes = tuple(outputs) if index == len(cuts) else part.passes
@@ -192,12 +192,9 @@ def _made_up(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Pre
         if not re.fullmatch(r"\d+([,x]\d+)*", sizes) or (name := name or names[0]) not in names:
             raise InputError(f"--shape {text}: expected NAME=1,3,224,224 for an input. {suggest(name, names)}")
         given[name] = tuple(map(int, re.split("[,x]", sizes)))
-    chance = np.random.default_rng(0)
     if preprocess and not given:
-        return {
-            names[0]: preprocess.tensor(chance.integers(0, 256, (preprocess.height, preprocess.width, 3), np.uint8))
-        }
-    arrays = {}
+        return {names[0]: preprocess.tensor(preprocess.noise())}
+    arrays, chance = {}, np.random.default_rng(0)
     for spec in specs:
         other = (
             DEFAULT_SIDE

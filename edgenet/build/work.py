@@ -16,7 +16,7 @@ from edgenet.files import expanded
 _MARK = ".edgenet-work"
 
 
-class _Listing(msgspec.Struct):
+class _OldManifest(msgspec.Struct):
     stages: list[object]
     files: dict[str, str]
 
@@ -26,7 +26,7 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(parts, enc_hook=str)).hexdigest()[:12]
 
 
-class Work:
+class WorkFolder:
     def __init__(self, out: Path) -> None:
         self._out = out = expanded(out).resolve()
         self.folder = out.with_name(f"{out.name}.work")
@@ -40,11 +40,11 @@ class Work:
 
     def _old_files(self) -> set[str] | None:
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            return set(msgspec.json.decode((self._out / MANIFEST).read_bytes(), type=_Listing).files)
+            return set(msgspec.json.decode((self._out / MANIFEST).read_bytes(), type=_OldManifest).files)
         return None
 
     @contextlib.contextmanager
-    def open(self, keep: bool = False) -> Iterator["Work"]:
+    def open(self, keep: bool = False) -> Iterator["WorkFolder"]:
         """Its files stay after a failure, if there are any to go on from."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / _MARK).open("w") as mark:

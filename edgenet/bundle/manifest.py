@@ -162,6 +162,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return self.stages[-1].detector is not None
 
     @property
+    def kept_labels(self) -> Sequence[str]:
+        """Those that the last exit can give. A detector's `--classes` leaves the others out."""
+        return [self.labels[at] for at in self.stages[-1].classes if at >= 0] or self.labels
+
+    @property
     def is_plain_classifier(self) -> bool:
         """Only such a model's tokens always have one shape, with the batch as its first axis."""
         return not (self.inputs or self.is_detector or self.picture_stages)

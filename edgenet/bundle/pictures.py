@@ -83,6 +83,10 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
     def depth(self) -> int:
         return 1 if self.channels == "gray" else 3
 
+    def noise(self) -> NDArray[np.uint8]:
+        """A picture to try a model on. It is always the same."""
+        return np.random.default_rng(0).integers(0, 256, (self.height, self.width, 3), np.uint8)
+
     def tensor(self, picture: Picture) -> NDArray[np.float32]:
         """A batch of one."""
         return self.normalise(self.pixels(picture)[np.newaxis])
@@ -117,11 +121,8 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
     def _corner(self, size: Size) -> Size:
         return ((self.width - size[0]) // 2, (self.height - size[1]) // 2) if self.resize == "letterbox" else (0, 0)
 
-    def copy(self, picture: Picture, codec: str) -> bytes:
-        """A small file that gives the same pixels as the picture, or with JPEG nearly the same."""
-        return self.as_copy(self.fitted(picture)[0], codec)
-
     def as_copy(self, image: Image.Image, codec: str) -> bytes:
+        """Of a `fitted` picture: a small file that gives the same pixels, or with JPEG nearly the same."""
         file = io.BytesIO()
         # Whoever reads it will crop it, so it gets a margin to lose.
         width, height = (round(side / self._kept_share) for side in image.size)

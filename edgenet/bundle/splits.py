@@ -28,7 +28,7 @@ def part_named(name: str) -> int | None:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FolderLayout:
     # By picture. One that lies outside the parts of a split data set is in neither; one in no class folder has "".
     parts: dict[str, int]
     folders: dict[str, str]
@@ -36,7 +36,7 @@ class Layout:
     warnings: list[str]
 
 
-def read_layout(pictures: Sequence[str]) -> Layout:
+def read_layout(pictures: Sequence[str]) -> FolderLayout:
     paths = {picture: tuple(picture.split("/")[:-1]) for picture in pictures}
     depth = _wrapping(set(paths.values()))
     paths = {picture: path[depth:] for picture, path in paths.items()}
@@ -66,7 +66,7 @@ def read_layout(pictures: Sequence[str]) -> Layout:
         warnings.append(f"The classes are taken to be the top folders, such as {example}. {remedy}")
     kept = {picture: path for picture, path in paths.items() if path in inner}
     parts = {picture: part_of[path] for picture, path in kept.items()}
-    return Layout(parts, {picture: class_of[path] for picture, path in kept.items()}, is_split, warnings)
+    return FolderLayout(parts, {picture: class_of[path] for picture, path in kept.items()}, is_split, warnings)
 
 
 def _splits(paths: set[Folders]) -> dict[Folders, int]:

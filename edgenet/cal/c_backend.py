@@ -10,7 +10,7 @@ import msgspec
 
 from edgenet.cal.c_source import c_source
 from edgenet.cal.checked import Program
-from edgenet.cal.files import CalKeys, Layout
+from edgenet.cal.files import CalKeys, Partitioning
 from edgenet.cal.natives import Natives, compile_c
 from edgenet.cal.outcome import Outcome
 from edgenet.errors import EdgenetError, InputError
@@ -30,11 +30,13 @@ class Executable:
         # From the last run that was traced: each actor's actions in turn, as 16-bit places in its own list.
         self.trace = b""
 
-    def run(self, layout: Layout, count: int | None, most_traced: int = 0, is_quiet: bool = False) -> Outcome:
+    def run(
+        self, partitioning: Partitioning, count: int | None, most_traced: int = 0, is_quiet: bool = False
+    ) -> Outcome:
         keys, plan, outcome = self._keys, self._folder / "plan", self._folder / "outcome"
         limits = (actor.most_firings(count) for actor in self._program.actors)
-        actors = [number for pair in zip(layout.threads, limits, strict=True) for number in pair]
-        plan.write_text(" ".join(map(str, [keys.loops, most_traced, *actors, *layout.capacities])))
+        actors = [number for pair in zip(partitioning.threads, limits, strict=True) for number in pair]
+        plan.write_text(" ".join(map(str, [keys.loops, most_traced, *actors, *partitioning.capacities])))
         outcome.unlink(missing_ok=True)
         files = [str(expanded(path)) if path else "" for path in (keys.inputs, keys.output)]
         sys.stdout.flush()

@@ -43,7 +43,7 @@ class CalFile(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Partitioning:
     """A mapping by number: each actor's thread, and each FIFO's capacity."""
 
     threads: tuple[int, ...]
@@ -94,7 +94,7 @@ def program_of(file: CalFile) -> Program:
     return check_network(expanded(keys.network), list(map(expanded, keys.include)), keys.parameters, keys.capacity)
 
 
-def layout_of(file: CalFile, program: Program) -> Layout:
+def partitioning_of(file: CalFile, program: Program) -> Partitioning:
     actors, capacities = {one.name: one for one in program.actors}, [one.capacity for one in program.connections]
     for name, keys in file.mapping.items():
         if name not in actors:
@@ -107,15 +107,15 @@ def layout_of(file: CalFile, program: Program) -> Layout:
                 raise InputError(f"mapping.{name}.capacities.{port} is {capacity}, but a firing moves {most} tokens.")
             capacities[fifos[port].number] = capacity
     groups = [file.mapping.get(actor.name, CalMapping()).group for actor in program.actors]
-    return Layout(renumbered(groups), tuple(capacities))
+    return Partitioning(renumbered(groups), tuple(capacities))
 
 
-def mapping_of(layout: Layout, program: Program) -> dict[str, CalMapping]:
+def mapping_of(partitioning: Partitioning, program: Program) -> dict[str, CalMapping]:
     """The other way round."""
     mapping = {}
-    for actor, thread in zip(program.actors, layout.threads, strict=True):
+    for actor, thread in zip(program.actors, partitioning.threads, strict=True):
         sizes = (
-            (port.name, layout.capacities[one.number], one.capacity)
+            (port.name, partitioning.capacities[one.number], one.capacity)
             for port, one in zip(actor.inputs, actor.reads, strict=True)
         )
         capacities = {port: size for port, size, usual in sizes if size != usual}

@@ -6,7 +6,7 @@ import networkx as nx
 from msgspec import Struct
 
 from edgenet.cal.checked import Actor, Connection, Program
-from edgenet.cal.files import Layout
+from edgenet.cal.files import Partitioning
 from edgenet.errors import EdgenetError, names
 
 MAX_LINES = 20
@@ -35,7 +35,7 @@ class _Wait(NamedTuple):
     needed: int
 
 
-def require_no_deadlock(program: Program, layout: Layout, outcome: Outcome) -> str:
+def require_no_deadlock(program: Program, partitioning: Partitioning, outcome: Outcome) -> str:
     """Returns a warning, or "".
 
     That nothing can fire is the normal end, once the sources have ended. It is a deadlock if an actor waits for room,
@@ -43,7 +43,7 @@ def require_no_deadlock(program: Program, layout: Layout, outcome: Outcome) -> s
     """
     if not outcome.is_at_rest:
         return ""
-    waits = [wait for actor in program.actors for wait in _waits(layout, outcome, actor)]
+    waits = [wait for actor in program.actors for wait in _waits(partitioning, outcome, actor)]
     graph: nx.DiGraph[Actor] = nx.DiGraph()
     for actor, fifo, needed in waits:
         graph.add_edges_from((actor, other) for other in [fifo.writer if needed > 0 else fifo.reader] if other)
@@ -61,21 +61,21 @@ def require_no_deadlock(program: Program, layout: Layout, outcome: Outcome) -> s
         ]
         return f"Tokens were left unread: {names(left)}." if left else ""
     involved = stuck.union(*(nx.descendants(graph, actor) for actor in stuck))
-    lines = [_worded(wait, layout, outcome) for wait in waits if wait.actor in involved]
+    lines = [_worded(wait, partitioning, outcome) for wait in waits if wait.actor in involved]
     idle = involved - {wait.actor for wait in waits}
     lines += [f"{_titled(one, outcome)} has no action whose guard holds." for one in program.actors if one in idle]
     more = [f"And {len(lines) - MAX_LINES} more."] * (len(lines) > MAX_LINES)
     raise EdgenetError("\n  ".join([f"{program.name} is deadlocked:", *lines[:MAX_LINES], *more]))
 
 
-def _waits(layout: Layout, outcome: Outcome, actor: Actor) -> list[_Wait]:
+def _waits(partitioning: Partitioning, outcome: Outcome, actor: Actor) -> list[_Wait]:
     if (blocked := outcome.blocked[actor.number]) >= 0:
         (action,) = (one for one in actor.actions if one.number == blocked)
         pairs = ((fifo, rate) for port, rate in action.gives.items() for fifo in actor.writes[port])
         return [
             _Wait(actor, one, -rate)
             for one, rate in pairs
-            if layout.capacities[one.number] - outcome.tokens[one.number] < rate
+            if partitioning.capacities[one.number] - outcome.tokens[one.number] < rate
         ]
     least: dict[Connection, int] = {}
     for action, _ in actor.states[outcome.states[actor.number]].transitions:
@@ -90,11 +90,11 @@ def _titled(actor: Actor, outcome: Outcome) -> str:
     return actor.name + f", in state {state}," * bool(state)
 
 
-def _worded(wait: _Wait, layout: Layout, outcome: Outcome) -> str:
+def _worded(wait: _Wait, partitioning: Partitioning, outcome: Outcome) -> str:
     actor, fifo, needed = wait
     title, held = _titled(actor, outcome), outcome.tokens[fifo.number]
     if needed < 0:
-        capacity = layout.capacities[fifo.number]
+        capacity = partitioning.capacities[fifo.number]
         return f"{title} waits for room for {-needed} at {fifo.name}, which holds {held} of {capacity}."
     writer = fifo.writer.name if fifo.writer else "nobody"
     return f"{title} waits for {needed} at {fifo.name} from {writer}, and has {held}."

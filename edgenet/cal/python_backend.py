@@ -15,7 +15,7 @@ import numpy as np
 
 from edgenet.cal import arithmetic
 from edgenet.cal.checked import BURST, MAX_CALL_DEPTH, PATIENCE, Actor, Program, Routine, Type
-from edgenet.cal.files import CalKeys, Layout
+from edgenet.cal.files import CalKeys, Partitioning
 from edgenet.cal.natives import Natives
 from edgenet.cal.outcome import Outcome
 from edgenet.cal.python_source import python_source
@@ -66,11 +66,13 @@ class _Running:
 
 
 class PythonRun:
-    def __init__(self, program: Program, keys: CalKeys, natives: Natives, layout: Layout, count: int | None) -> None:
+    def __init__(
+        self, program: Program, keys: CalKeys, natives: Natives, partitioning: Partitioning, count: int | None
+    ) -> None:
         self._program, self._library, self._depth = program, natives.library, 0
         self._fifos = [
             Fifo(Channel(Port(one.writer.name if one.writer else "", ""), Port.parse(one.name), 1, capacity))
-            for one, capacity in zip(program.connections, layout.capacities, strict=True)
+            for one, capacity in zip(program.connections, partitioning.capacities, strict=True)
         ]
         self._names = names = self._helpers()
         names.update({f"fifo{number}": fifo for number, fifo in enumerate(self._fifos)})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from edgenet.cal.c_backend import Executable
 from edgenet.cal.checked import Program
-from edgenet.cal.files import CalFile, layout_of
+from edgenet.cal.files import CalFile, partitioning_of
 from edgenet.cal.natives import Natives
 from edgenet.cal.outcome import Outcome, require_no_deadlock
 from edgenet.cal.python_backend import PythonRun
@@ -17,16 +17,16 @@ log = logging.getLogger("edgenet")
 
 def run_program(file: CalFile, program: Program, count: int | None = None) -> Outcome:
     """`count` limits the firings of each actor that has no inputs."""
-    keys, layout = file.cal, layout_of(file, program)
+    keys, partitioning = file.cal, partitioning_of(file, program)
     for text in program.warnings:
         log.warning("%s", text)
     with tempfile.TemporaryDirectory(prefix="edgenet-cal-") as name:
         natives = Natives(program, keys, Path(name))
         executable = Executable(program, keys, natives, Path(name)) if keys.backend == "c" else None
-        outcome = executable.run(layout, count) if executable else None
+        outcome = executable.run(partitioning, count) if executable else None
     # Outside, because a native in C may end this process.
-    outcome = outcome or PythonRun(program, keys, natives, layout, count).run()
-    if text := require_no_deadlock(program, layout, outcome):
+    outcome = outcome or PythonRun(program, keys, natives, partitioning, count).run()
+    if text := require_no_deadlock(program, partitioning, outcome):
         log.warning("%s", text)
     return outcome
 

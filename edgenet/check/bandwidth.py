@@ -8,6 +8,7 @@ from edgenet.core.peers.membership import PING_GAP_MS, PING_GAP_PER_SENDER_MS, P
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.topology.fleet import Topology
+from edgenet.wire.tensors import packed_bytes
 
 # About what each takes with its topic: one gossip message; and a token's header, credit, answer and result.
 GOSSIP_BYTES, REQUEST_BYTES = 800, 900
@@ -28,7 +29,7 @@ def bandwidth(topology: Topology, bundle: Bundle, rate: float) -> Bandwidth:
     engine = Engine(bundle, Processor(["cpu"]))
     sizes = [
         {
-            codec: sum(len(tensor.data) for tensor in engine.pack(stage, tensors, codec))
+            codec: packed_bytes(engine.pack(stage, tensors, codec))
             for codec in topology.codecs
             # Release 0.1.0 lists `bottleneck` at every stage.
             if codec == "bottleneck" or codec in bundle.manifest.stages[stage].distinct(topology.codecs)

@@ -5,6 +5,7 @@ from edgenet.check.explanation import SHOWN, Explanation
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import names
+from edgenet.wire.tensors import packed_bytes
 
 
 def explain_bundle(bundle: Bundle) -> Explanation:
@@ -24,10 +25,10 @@ def explain_bundle(bundle: Bundle) -> Explanation:
         facts["Gives"] = names(manifest.stages[-1].passes, SHOWN)
     stages = []
     for index, (ms, tensors) in enumerate(zip(engine.stage_ms, engine.examples, strict=True)):
-        size = sum(len(tensor.data) for tensor in engine.pack(index, tensors, "raw"))
+        size = packed_bytes(engine.pack(index, tensors, "raw"))
         facts[f"Stage {index}"] = f"takes {size:,} bytes, and {ms:.2f} ms on this CPU"
         for codec in manifest.stages[index].bottlenecks:
-            code_bytes = sum(len(tensor.data) for tensor in engine.pack(index, tensors, codec))
+            code_bytes = packed_bytes(engine.pack(index, tensors, codec))
             facts[f"Stage {index}"] += f"; {code_bytes:,} bytes as {codec}"
         stages.append({"input_bytes": size, "ms": round(ms, 3)})
     facts |= build_facts(manifest) | ({"Warning": engine.topic_warning} if engine.topic_warning else {})

@@ -92,8 +92,7 @@ def import_model(
     tomlfile.apply_settings(given, settings or [])
     options = tomlfile.convert(given, ImportOptions, "model import")
     bundle = importing.import_model(file, out, options, read_labels(labels) if labels else None, stages)
-    manifest = bundle.manifest
-    kept = [manifest.labels[at] for at in manifest.stages[-1].classes if at >= 0] or manifest.labels
+    manifest, kept = bundle.manifest, bundle.manifest.kept_labels
     _print_bundle(out, bundle, as_json, {"Takes": str(manifest.preprocess), "Labels": names(map(repr, kept), 4)})
 
 

@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto, helper, inliner, numpy_helper, version
 
 from edgenet.bundle.arrays import TensorSpec
 from edgenet.bundle.opsets import opset_of
-from edgenet.cut.flow import Flow
+from edgenet.cut.flow import Flow, attributes
 from edgenet.errors import InputError
 
 # What ONNX Runtime 1.16, the oldest that a build runs on, can load. Stages are saved lower where they can be.
@@ -58,7 +58,7 @@ def _replace_image_scalers(model: ModelProto) -> None:
     graph = model.graph
     for place, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "ImageScaler":
-            given = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+            given = attributes(node)
             scale, bias, scaled = (f"{node.output[0]}/{part}" for part in ("scale", "bias", "scaled"))
             values = {scale: given.get("scale", 1), bias: np.reshape(given.get("bias", 0), (-1, 1, 1))}
             steps = [

@@ -21,6 +21,10 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
         yield from attribute.graphs
 
 
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
+
+
 def reads(node: NodeProto) -> list[str]:
     """Its inputs, and the outer tensors that the body of an If, Loop or Scan uses without declaring them."""
     names = [name for name in node.input if name]

@@ -1,13 +1,13 @@
 """Cuts an ONNX model into a chain of self-contained models."""
 
-import copy
 from collections.abc import Collection, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 from onnx import ModelProto, helper
 
 from edgenet.cut.flow import Flow
-from edgenet.cut.graft import TO_NCHW, TO_NHWC, Graft, rename
+from edgenet.cut.graft import TO_NCHW, TO_NHWC, rename
 from edgenet.errors import InputError
 
 
@@ -43,12 +43,12 @@ def split(flow: Flow, ends: Sequence[Sequence[str]], results: Collection[str] = 
 
 def with_channels_last(part: Part, names: Collection[str]) -> Part:
     """The same part, taking and giving these feature maps with their channels at the end."""
-    graph = (model := Graft(part.model).model).graph
+    graph = (model := deepcopy(part.model)).graph
     for is_input, declared in [(True, one) for one in graph.input] + [(False, one) for one in graph.output]:
         if (name := declared.name) in names:
             rename(graph, name, inner := f"{name}/nchw")
             declared.name, axes = name, declared.type.tensor_type.shape.dim
-            moved = [copy.copy(axes[axis]) for axis in TO_NHWC]
+            moved = [deepcopy(axes[axis]) for axis in TO_NHWC]
             del axes[:]
             axes.extend(moved)
             if is_input:

@@ -1,4 +1,4 @@
-"""Turns a float16 model into its float32 twin. CPUs run that faster, and TensorRT narrows it again by itself."""
+"""Turns a float16 model into a float32 one. CPUs run that faster, and TensorRT narrows it again by itself."""
 
 import numpy as np
 from onnx import GraphProto, TensorProto, numpy_helper

@@ -278,7 +278,7 @@ def _example(bundle: Bundle) -> Input:
         return (bundle.folder / EXAMPLE).read_bytes()
     if bundle.manifest.picture_stages:
         return pictures.smooth_noise(bundle.manifest.preprocess_of(bundle.stage_count - 1))
-    return np.random.default_rng(0).integers(0, 256, (preprocess.height, preprocess.width, 3), np.uint8)
+    return preprocess.noise()
 
 
 def least_ms(work: Callable[..., object], *arguments: object) -> float:

@@ -14,7 +14,7 @@ from edgenet.engine.pictures import smooth_noise
 from edgenet.engine.runtimes import Processor, cache_folder
 from edgenet.engine.stages import WARM_UP_RUNS, Engine, least_ms
 from edgenet.topology.schema import CODECS, Emulate
-from edgenet.wire.tensors import CodecCost, WireTensor
+from edgenet.wire.tensors import CodecCost, WireTensor, packed_bytes
 
 RECORDING_S = 1.0
 
@@ -30,7 +30,7 @@ class Timings(Struct, frozen=True):
 
         def cost(stage: int, pack: Callable[[], tuple[WireTensor, ...]]) -> CodecCost:
             packed = pack()
-            size = sum(len(tensor.data) for tensor in packed)
+            size = packed_bytes(packed)
             return CodecCost(size, least_ms(pack), least_ms(engine.unpack, stage, packed))
 
         timed = []

@@ -77,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
         elif path == "/fleet.json":
             self._send(msgspec.json.encode(self.server.view.snapshot()), "application/json")
-        elif path.startswith("/pictures/") and (picture := self.server.view.board.picture(path.rpartition("/")[2])):
+        elif path.startswith("/pictures/") and (picture := self.server.view.scenes.picture(path.rpartition("/")[2])):
             self._send(picture, "image/jpeg")
         elif path in _FILES:
             self._send((_PAGE / _FILES[path][0]).read_bytes(), _FILES[path][1])

@@ -36,7 +36,7 @@ class SceneView(Struct):
     problem: str
     zones: dict[str, list[tuple[float, float]]]
     caption: Caption | None
-    # A key for `SceneBoard.picture`, and its width and height.
+    # A key for `SceneMonitor.picture`, and its width and height.
     picture: str | None = None
     picture_size: tuple[int, int] | None = None
 
@@ -49,7 +49,7 @@ class EventView(Struct):
     is_open: bool
 
 
-class SceneBoard:
+class SceneMonitor:
     def __init__(self, operator: Operator, with_pictures: bool) -> None:
         self._operator, self._lock = operator, threading.Lock()
         kinds: list[TopicKind] = ["counts", "snapshots", "preview"] if with_pictures else ["counts"]

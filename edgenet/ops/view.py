@@ -19,7 +19,7 @@ from edgenet.bundle.manifest import MAX_STAGES
 from edgenet.clock import now_ms
 from edgenet.core.peers.table import silence_ms
 from edgenet.ops.operator import Operator
-from edgenet.ops.scenes import EventView, SceneBoard, SceneView
+from edgenet.ops.scenes import EventView, SceneMonitor, SceneView
 from edgenet.topology.fleet import Topology
 from edgenet.transport.client.connection import Connection
 from edgenet.wire.messages import ENDED, State, StreamState
@@ -110,7 +110,7 @@ class _Second:
 class FleetView:
     def __init__(self, topology: Topology, with_pictures: bool = False) -> None:
         self.operator = Operator(topology, [("results", "")], self._hear)
-        self.board = SceneBoard(self.operator, with_pictures)
+        self.scenes = SceneMonitor(self.operator, with_pictures)
         self._started_ms = now_ms()
         self._readings: dict[str, deque[tuple[float, State]]] = {node: deque() for node in topology.nodes}
         self._seconds: dict[int, _Second] = {}
@@ -121,14 +121,14 @@ class FleetView:
 
     def __enter__(self) -> "FleetView":
         self.operator.__enter__()
-        for connection in self.board.connections:
+        for connection in self.scenes.connections:
             connection.start()
         threading.Thread(target=self._keep_looking, name="view", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stopped.set()
-        for connection in self.board.connections:
+        for connection in self.scenes.connections:
             connection.close()
         self.operator.__exit__()
 
@@ -178,7 +178,7 @@ class FleetView:
                 second.latencies.append(result.latency_ms)
             elif (place := random.randrange(second.answers)) < MAX_LATENCIES:
                 second.latencies[place] = result.latency_ms
-        self.board.add_result(node, result)
+        self.scenes.add_result(node, result)
         fields: dict[str, Any] = asdict(result) | {"input": result.input[:MAX_TEXT], "outputs": None}
         fields |= {
             "detail": result.detail and result.detail[:MAX_TEXT],
@@ -213,8 +213,8 @@ class FleetView:
                 recent_not_ok=list(self._not_ok),
                 source_uptime=round(fmean(self._uptimes), 4) if self._uptimes else None,
                 strangers=sorted(name for name, at_ms in operator.strangers.items() if now_ms() - at_ms < STRANGER_MS),
-                scenes=self.board.scenes({one.name: one.status for one in nodes}, online),
-                events=self.board.events(online),
+                scenes=self.scenes.scenes({one.name: one.status for one in nodes}, online),
+                events=self.scenes.events(online),
             )
 
     def _rate(self, node: str, total: Callable[[State], int]) -> float:

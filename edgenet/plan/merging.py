@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edgenet.build.work import Work
+from edgenet.build.work import WorkFolder
 from edgenet.bundle.manifest import Bundle, Manifest, Stage, seal
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
@@ -25,14 +25,14 @@ def install(bundle: Bundle, topology: Topology, out: Path) -> TopologyFile:
     runs = _runs(bundle, topology)
     if len(runs) < bundle.stage_count:
         try:
-            with Work(out).open() as work:
+            with WorkFolder(out).open() as work:
                 merged = seal(work.staging, _merge(bundle, runs, work.staging))
                 Engine(merged, Processor(["cpu"], threads=1)).close()  # Loading runs each stage.
                 work.install(merged)
             return _renumbered(topology.file, runs)
         except EdgenetError as error:
             log.warning("Each block stays a stage of its own, which is slower: %s", error)
-    with Work(out).open() as work:
+    with WorkFolder(out).open() as work:
         for name in bundle.manifest.files:
             shutil.copyfile(bundle.folder / name, work.staging / name)
         work.install(Bundle(work.staging, bundle.manifest))

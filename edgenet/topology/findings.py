@@ -71,7 +71,7 @@ def _misfits(stream: Stream, name: str, manifest: Manifest) -> Iterator[str]:
         return
     if (keys.zones or keys.crops) and not manifest.is_detector:
         yield f"events.{'zones' if keys.zones else 'crops'} needs a detector, but {manifest.name} is a classifier."
-    kept = [manifest.labels[at] for at in manifest.stages[-1].classes if at >= 0] or manifest.labels
+    kept = manifest.kept_labels
     index = LabelIndex(kept)
     for key, labels in (("labels", keys.labels), ("crops.labels", keys.crops.labels if keys.crops else [])):
         for label in (label for label in labels if not index.by_name(label)):

@@ -51,6 +51,10 @@ def as_file(data: bytes, codec: str = "raw") -> WireTensor:
     return WireTensor(name=FILE, dtype="uint8", shape=(len(data),), codec=codec, data=data)
 
 
+def packed_bytes(tensors: Iterable[WireTensor]) -> int:
+    return sum(len(tensor.data) for tensor in tensors)
+
+
 def encode(tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
     return tuple(_encode(name, array, codec) for name, array in tensors.items())
 

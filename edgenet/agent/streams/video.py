@@ -169,7 +169,7 @@ class VideoReader(Reader[C]):
                 self._decode(video, packet, now_ms())
             self._decode(video, None, now_ms())
             return
-        backlog = Backlog()
+        backlog = PacketQueue()
         decoder = self._loop.threads.spawn("video", partial(self._keep_decoding, video, backlog), is_awaited=False)
         try:
             for packet in self._paced(packets, video) if is_recording else packets:
@@ -192,7 +192,7 @@ class VideoReader(Reader[C]):
             self._stopped.wait((due_ms - now_ms()) / 1000)
             yield packet
 
-    def _keep_decoding(self, video: Any, backlog: "Backlog") -> None:
+    def _keep_decoding(self, video: Any, backlog: "PacketQueue") -> None:
         for packet, at_ms in backlog:
             self._decode(video, packet, at_ms)
         self._decode(video, None, now_ms())
@@ -211,7 +211,7 @@ class VideoReader(Reader[C]):
             self._number += 1
 
 
-class Backlog:
+class PacketQueue:
     """Packets that wait for the decoder, none much longer than MAX_LAG_MS."""
 
     def __init__(self) -> None:

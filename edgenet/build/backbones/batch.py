@@ -1,5 +1,6 @@
 """Makes a model that was exported for a fixed batch take one picture at a time."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from onnx import ModelProto, helper, numpy_helper
 
 from edgenet.build.backbones.survey import session_of, with_outputs
 from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX, Graft
+from edgenet.cut.graft import PREFIX
 from edgenet.engine.process import RunFailed
 from edgenet.errors import InputError
 
@@ -30,7 +31,7 @@ def with_batch_of_one(model: ModelProto, batch: NDArray[np.float32]) -> ModelPro
     # change to the first picture reaches only the first part of the tensor.
     session = session_of(with_outputs(model, list(dict.fromkeys([*flow.outputs, *shapes, *weights]))))
     before, after = (session.run({flow.inputs[0]: one}) for one in (batch, np.concatenate([batch[-1:], batch[1:]])))
-    graph = (single := Graft(model).model).graph
+    graph = (single := deepcopy(model)).graph
 
     def constant(value: NDArray[Any]) -> str:
         graph.initializer.append(numpy_helper.from_array(value, f"{PREFIX}single{len(graph.initializer)}"))

@@ -1,5 +1,6 @@
 """A user's ONNX detector: which family it is of, and so how it takes pictures and how its outputs become boxes."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ from edgenet.build.progress import say
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import Detector, Layout
 from edgenet.bundle.pictures import Preprocess
-from edgenet.cut.graft import Graft
 from edgenet.cut.parts import pruned
 from edgenet.errors import InputError, names, suggest
 from edgenet.tasks.layouts import cell_count
@@ -95,7 +95,7 @@ def open_detector(file: OnnxFile, given: Labels | None) -> OnnxDetector:
             file.notes.warn("Assuming that the SSD takes pixels of -1 to 1. If not, give --mean and --std.")
         labels, source = _labels(file, given, reading)
         classes = _classes(labels, reading, options.classes)
-    graph = (model := Graft(trial.model).model).graph
+    graph = (model := deepcopy(trial.model)).graph
     for unused in [one for one in graph.output if one.name not in reading.outputs]:
         graph.output.remove(unused)
     detector = Detector(

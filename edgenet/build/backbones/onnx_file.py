@@ -85,8 +85,7 @@ class OnnxFile:
         if defaults.get("resize") == "fit" and "height" in self.picture.forms[0]:
             defaults["resize"] = "stretch"
         model, preprocess = self.picture.adapted(self.options, defaults, PICTURE_INPUT)
-        noise = np.random.default_rng(0).integers(0, 256, (preprocess.height, preprocess.width, 3), np.uint8)
-        example = {PICTURE_INPUT: preprocess.tensor(noise)}
+        example = {PICTURE_INPUT: preprocess.tensor(preprocess.noise())}
         return Trial(model, preprocess, example, session_of(model).run(example))
 
     @cached_property

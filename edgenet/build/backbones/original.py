@@ -12,7 +12,7 @@ from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.tapped import Tapped
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.progress import Notes, say
-from edgenet.build.settings import Task
+from edgenet.build.settings import LearningTask
 from edgenet.bundle.manifest import PICTURE_INPUT
 from edgenet.cut.graft import PREFIX, Graft
 from edgenet.errors import InputError
@@ -22,7 +22,7 @@ MAX_JUDGED = 1000
 MIN_SKILL = 0.15
 
 
-def as_onnx(task: Task, exits: list[str], data: DataSet) -> tuple[ModelProto, list[str]]:
+def as_onnx(task: LearningTask, exits: list[str], data: DataSet) -> tuple[ModelProto, list[str]]:
     """The model, whose one output is SCORES, and the names that the exits' tensors have in it."""
     if not isinstance(task.source, TorchBackbone):
         return task.source, exits

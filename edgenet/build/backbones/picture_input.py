@@ -1,6 +1,7 @@
 """An ONNX model's picture input, as exporters declare it, brought to one form: a batch of one float32 picture."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from edgenet.bundle.arrays import TensorSpec
 from edgenet.bundle.opsets import opset_of
 from edgenet.bundle.pictures import Preprocess
 from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX, Graft, rename
+from edgenet.cut.graft import PREFIX, rename
 from edgenet.cut.points import VIEWS
 from edgenet.engine.process import RunFailed
 from edgenet.errors import InputError
@@ -92,7 +93,7 @@ class PictureInput:
 
     def taking_floats(self, preprocess: Preprocess, name: str) -> ModelProto:
         """As `adapted`, for a form that is known. It keeps its batch, and is not tried."""
-        graph, spec = (model := Graft(self._model).model).graph, self._spec
+        graph, spec = (model := deepcopy(self._model)).graph, self._spec
         declared = next(tensor for tensor in graph.input if tensor.name == spec.name)
         steps: list[tuple[str, list[Any], dict[str, Any]]] = []
         shape = list(spec.shape)

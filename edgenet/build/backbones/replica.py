@@ -11,7 +11,7 @@ from onnx import ModelProto, helper, numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgenet.cut.flow import Flow
+from edgenet.cut.flow import Flow, attributes
 
 Attributes = dict[str, Any]
 
@@ -124,7 +124,7 @@ def unsupported(model: ModelProto) -> list[str]:
     """The operators in it that a replica cannot run."""
     names = set()
     for node in model.graph.node:
-        given = {one.name: helper.get_attribute_value(one) for one in node.attribute if node.op_type != "Constant"}
+        given = {} if node.op_type == "Constant" else attributes(node)
         is_odd = given.get("auto_pad", b"NOTSET") not in (b"NOTSET", b"VALID") or len(given.get("strides", "hw")) != 2
         if is_odd or given.get("batch_dims") or node.op_type not in (*OPERATORS, "Constant"):
             names.add(node.op_type)
@@ -137,10 +137,7 @@ class Replica(nn.Module):
     def __init__(self, flow: Flow, device: torch.device) -> None:
         super().__init__()
         self._flow = flow
-        self._attributes = [
-            {one.name: helper.get_attribute_value(one) for one in node.attribute} | {"outputs": len(node.output)}
-            for node in flow.nodes
-        ]
+        self._attributes = [attributes(node) | {"outputs": len(node.output)} for node in flow.nodes]
         arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in flow.model.graph.initializer}
         for node in flow.nodes:
             if node.op_type == "Constant":

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def giving_numbers(model: ModelProto) -> ModelProto:
         raise InputError("gives only text, and no scores. Export it with its scores as an output")
     if list(outputs) == flow.outputs:
         return model
-    graph = (copy := Graft(model).model).graph
+    graph = (copy := deepcopy(model)).graph
     graph.ClearField("output")
     graph.output.extend(outputs.values())
     return pruned(copy)

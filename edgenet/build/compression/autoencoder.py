@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from edgenet.build.exits.taps import has_channels_last
+from edgenet.build.exits.taps import as_map, has_channels_last
 
 MAX_PATCH_VALUES = 4096
 MIN_CODE_SIDE = 4
@@ -23,12 +23,12 @@ QUICK_STEP = 0.0625
 LOST = {0: 1.0, 1: 0.363, 2: 0.119, 4: 0.0115, 8: 0.0001}
 
 
-class Layout:
+class PatchGrid:
     """How a tensor is seen as patches, each of which gets the same number of bytes."""
 
     def __init__(self, shape: tuple[int, ...], budget: int, max_values: int = MAX_PATCH_VALUES) -> None:
         self.shape, self.channels_last = shape, has_channels_last(shape)
-        self.channels, *self.sides = self._as_map(torch.zeros(shape)).shape[1:]
+        self.channels, *self.sides = as_map(torch.zeros(shape), self.channels_last).shape[1:]
         self.side = max(1, min(math.isqrt(max_values // self.channels), min(self.sides) // MIN_CODE_SIDE))
         while self.side < min(self.sides) and math.prod(self.cells) > budget // 4:
             self.side += 1
@@ -42,14 +42,10 @@ class Layout:
         """The patches along each side."""
         return [-(-length // self.side) for length in self.sides]
 
-    def _as_map(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.movedim(-1, 1) if self.channels_last else tensor
-        return tensor if len(self.shape) == 4 else tensor.unsqueeze(3)
-
     def patches(self, tensor: Tensor) -> Tensor:
         """Batch x values x rows x columns."""
         below, right = self.padding
-        whole = self._as_map(tensor)
+        whole = as_map(tensor, self.channels_last)
         return functional.pixel_unshuffle(
             functional.pad(whole, (0, right, 0, below)) if below or right else whole, self.side
         )
@@ -63,7 +59,7 @@ class Layout:
 class Moments:
     """Of the patches of some tensors: their mean and covariance, and the least value in any."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: PatchGrid) -> None:
         self.layout, self._count, self.least = layout, 0, math.inf
         self._total = torch.zeros(layout.values).double()
         self._products = torch.zeros(layout.values, layout.values).double()

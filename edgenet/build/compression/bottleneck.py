@@ -18,10 +18,10 @@ from edgenet.build.backbones.chain import Step, run_all, step_of
 from edgenet.build.backbones.network import Network, Stages
 from edgenet.build.backbones.replica import Replica, unsupported
 from edgenet.build.backbones.survey import survey
-from edgenet.build.compression.autoencoder import MAX_PATCH_VALUES, Autoencoder, Layout, Moments
+from edgenet.build.compression.autoencoder import MAX_PATCH_VALUES, Autoencoder, Moments, PatchGrid
 from edgenet.build.compression.codec_models import decoder_of, encoder_of
 from edgenet.build.data.pictures import DataSet, Indices
-from edgenet.build.exits.training import Regime, best_device, train
+from edgenet.build.exits.training import Hyperparameters, best_device, train
 from edgenet.build.progress import track
 from edgenet.build.recipe import Recipe
 from edgenet.bundle.manifest import PICTURE_INPUT
@@ -116,18 +116,18 @@ class BottleneckTrainer:
             (gradient,) = torch.autograd.grad(logits, tensor, torch.randn_like(logits))
             yield functional.normalize(gradient.flatten(1)).view(gradient.shape)
 
-    def _layouts(self, given_bytes: int | None) -> dict[str, tuple[Layout, bool]]:
+    def _layouts(self, given_bytes: int | None) -> dict[str, tuple[PatchGrid, bool]]:
         """For each codec, its patches and whether it is quick. A size under the default's is for a thin link."""
         pixels = self._data.preprocess.height * self._data.preprocess.width
         usual = max(MIN_BYTES, min(MAX_QUICK_BYTES, pixels))
         if given_bytes and given_bytes < usual:
-            return {"bottleneck": (Layout(self._shape, given_bytes), False)}
+            return {"bottleneck": (PatchGrid(self._shape, given_bytes), False)}
         size = given_bytes or usual
         # Each byte costs a multiply-add for each value in its patch.
         patch_values = min(MAX_PATCH_VALUES, int(ENCODER_SHARE * self._first_compute / size))
-        layouts = {"bottleneck": (Layout(self._shape, size, patch_values), True)}
+        layouts = {"bottleneck": (PatchGrid(self._shape, size, patch_values), True)}
         if (small := max(MIN_BYTES, int(BYTES_PER_PIXEL * pixels) - HEADER_BYTES)) < size:
-            layouts["bottleneck_small"] = Layout(self._shape, small), False
+            layouts["bottleneck_small"] = PatchGrid(self._shape, small), False
         return layouts
 
     def fit(self, recipe: Recipe, saved: Path) -> dict[str, TrainedBottleneck]:
@@ -159,4 +159,12 @@ class BottleneckTrainer:
             ).mean()
 
         rows = np.resize(self._data.train, recipe.bottleneck_steps * BATCH)
-        train("Training the bottleneck", coder, loss_of, rows, Regime(1, BATCH, LEARNING_RATE, 0.0), recipe.seed, saved)
+        train(
+            "Training the bottleneck",
+            coder,
+            loss_of,
+            rows,
+            Hyperparameters(1, BATCH, LEARNING_RATE, 0.0),
+            recipe.seed,
+            saved,
+        )

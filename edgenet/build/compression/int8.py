@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -107,7 +108,7 @@ class Quantiser:
         floats = {*skipped, *[node.name for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul")][-1:]}
         # The quantiser would fold these into the layer before, and the tap would be gone.
         floats |= {node.name for node in nodes if node.op_type in ("Relu", "Clip") and node.input[0] in tapped}
-        model = Graft(self._rounded[per_channel]).model
+        model = deepcopy(self._rounded[per_channel])
         unrounded = {name for node in nodes if node.name in floats for name in node.input}
         for weight, exact in zip(model.graph.initializer, self._float.graph.initializer, strict=True):
             if weight.name in unrounded:

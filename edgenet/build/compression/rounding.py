@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto
 from torch import Tensor
 from torch.nn import functional
 
 from edgenet.build.backbones.survey import session_of, with_outputs
 from edgenet.build.compression.equalisation import Convolutions
+from edgenet.cut.flow import attributes
 from edgenet.engine.quantise import WEIGHT_LEVELS
 from edgenet.wire.tensors import Tensors
 
@@ -29,7 +30,7 @@ class _Patches:
     """The mean and covariance of what one convolution's filters see, for each of its groups."""
 
     def __init__(self, node: NodeProto, shape: tuple[int, ...]) -> None:
-        given = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+        given = attributes(node)
         self._window = shape[2:], given.get("dilations", 1), given.get("pads", [0, 0])[:2], given.get("strides", 1)
         self.groups, self._width = given.get("group", 1), int(np.prod(shape[1:]))
         self.count, self._total = 0, torch.zeros(self.groups, self._width, 1).double()

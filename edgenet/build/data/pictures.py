@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from edgenet.build.data.listing import NO_CLASS, Listing
 from edgenet.build.data.rows import Rows, resume
-from edgenet.build.progress import Notes, say, track
+from edgenet.build.progress import Notes, say, say_skipped, track
 from edgenet.build.work import fingerprint
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.pictures import Preprocess
 from edgenet.bundle.splits import TEST, TRAIN, VALIDATION
-from edgenet.errors import InputError
+from edgenet.errors import InputError, names
 
 MAX_VALIDATION = 5000
 MIN_PICTURES = 10
@@ -49,8 +49,8 @@ def load_data(
     classes = _read(listing, preprocess, pixels, Rows(work / f"classes-{key}", (), np.int64))
     broken = np.flatnonzero(classes == _BROKEN)
     if len(broken):
-        names = ", ".join(printable(listing.name(row)) for row in broken[:MAX_NAMED])
-        notes.warn(f"Skipped {len(broken)} unreadable pictures: {names}{', ...' * (len(broken) > MAX_NAMED)}")
+        skipped = names((printable(listing.name(row)) for row in broken.tolist()), MAX_NAMED)
+        notes.warn(f"Skipped {len(broken)} unreadable pictures: {skipped}")
     usable, truth = classes != _BROKEN, np.full(len(classes), NO_CLASS)
     if label_of:
         if len(strays := np.flatnonzero(classes == NO_CLASS)):
@@ -92,7 +92,7 @@ def _read(listing: Listing, preprocess: Preprocess, pixels: Rows, classes: Rows)
             picture, label = listing.read(row)
             resized = preprocess.pixels(picture)
         except InputError as error:
-            say(f"Skipping {ascii(listing.name(row))[1:-1]}: {error}")
+            say_skipped(listing.name(row), error)
             resized, label = np.zeros(pixels.shape, np.uint8), _BROKEN
         pixels.append(resized)
         classes.append(np.array(label))

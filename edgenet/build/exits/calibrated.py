@@ -14,7 +14,7 @@ from edgenet.build.backbones.network import CHECKED_PICTURES, Stages
 from edgenet.build.compression.bottleneck import TrainedBottleneck
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.exits.frontier import Exit, default_point, fit_temperature, frontier, outcome, point_at
-from edgenet.build.exits.twins import Twins
+from edgenet.build.exits.mixed_precision import MixedPrecision
 from edgenet.build.recipe import Recipe
 from edgenet.bundle.manifest import PICTURE_INPUT, Bottleneck, Bundle, OperatingPoint, Stage
 from edgenet.engine.opsets import save_stage
@@ -38,7 +38,7 @@ class Calibrated:
     ) -> None:
         """`costs` is the compute up to each exit. With `own_last`, the truth is the last exit's own answer."""
         self.stages, self.costs, self._data = stages, costs, data
-        self._twins: Twins | None = None
+        self._mixed: MixedPrecision | None = None
         self._outputs, count = [*stages.logits, *stages.checks], len(stages.logits)
         truth = data.truth[data.validation]
         columns = run_all(stages.steps(), self._outputs, data, data.validation, "Measuring each exit")
@@ -63,15 +63,15 @@ class Calibrated:
         else:
             self.default = point_at(self.validation, costs, [recipe.threshold] * (count - 1))
 
-    def add_twins(self, twins: Twins, recipe: Recipe) -> dict[str, Any]:
+    def add_float_stages(self, mixed: MixedPrecision, recipe: Recipe) -> dict[str, Any]:
         """Raises the default thresholds until they hold on each path too, and returns what those paths then give."""
-        rows, self._twins = self._data.validation[:MIXED_PICTURES], twins
+        rows, self._mixed = self._data.validation[:MIXED_PICTURES], mixed
         paths = {
             name: self._exits(
-                run_all(twins.steps(path), self._outputs, self._data, rows, f"Measuring the path {name}"),
+                run_all(mixed.steps(path), self._outputs, self._data, rows, f"Measuring the path {name}"),
                 self._data.truth[rows],
             )
-            for name, path in twins.paths.items()
+            for name, path in mixed.paths.items()
         }
         own = [Exit(one.confidence[: len(rows)], one.right[: len(rows)]) for one in self.validation]
 
@@ -141,9 +141,9 @@ class Calibrated:
                 scales={name: self.stages.scales[name] for name in part.passes if name in self.stages.scales},
             )
             opset = save_stage(part.model, folder / stage.file)
-            if twins := self._twins:
-                opset = max(opset, save_stage(twins.floats.parts[index].model, folder / (file := f"float{index}.onnx")))
-                stage = replace(stage, float_file=file, float_passes=twins.names[index])
+            if mixed := self._mixed:
+                opset = max(opset, save_stage(mixed.floats.parts[index].model, folder / (file := f"float{index}.onnx")))
+                stage = replace(stage, float_file=file, float_passes=mixed.names[index])
             stages.append(replace(stage, opset=opset, **(bottlenecks if index == 1 else {})))
         series = {"frontier": [(100 * point.compute, 100 * point.accuracy) for point in self.frontier]}
         series["default"] = [(100 * self.default.compute, 100 * self.default.accuracy)]
@@ -164,5 +164,5 @@ class Calibrated:
                 tensors = dict(passed)
                 if verdict is None or abs(engine.task.exit_confidence(verdict) - exit.confidence[place]) > 1e-3:
                     raise EdgenetError(f"Exit {index} of the written bundle does not answer as it did when measured.")
-        if self._twins:  # Loading runs each stage.
+        if self._mixed:  # Loading runs each stage.
             Engine(bundle, Processor(["cpu"], "fp32", threads=1))

@@ -23,13 +23,13 @@ from edgenet.build.compression.layers import Activation, scale_over
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.exits.features import cache_features
 from edgenet.build.exits.frontier import MARGIN_ERRORS, Exit, fit_temperature
-from edgenet.build.exits.heads import MIN_GRID, Head, Lessons
+from edgenet.build.exits.heads import MIN_GRID, Head, HeadTrainer
 from edgenet.build.exits.selection import last_useful, place
 from edgenet.build.exits.taps import Tap, add_features, candidates
-from edgenet.build.exits.training import regime_of
+from edgenet.build.exits.training import hyperparameters_of
 from edgenet.build.progress import say
 from edgenet.build.recipe import Recipe
-from edgenet.build.settings import Task
+from edgenet.build.settings import LearningTask
 from edgenet.build.work import fingerprint
 from edgenet.bundle.manifest import PICTURE_INPUT, Scale
 from edgenet.cut.graft import PREFIX, Graft
@@ -52,7 +52,7 @@ class FrozenBackbone:
         backbone: Network,
         taps: Sequence[Tap],
         named: Sequence[str],
-        task: Task,
+        task: LearningTask,
         data: DataSet,
         recipe: Recipe,
         stopwatch: Stopwatch,
@@ -76,7 +76,7 @@ class FrozenBackbone:
         if teacher is not None:
             blocks = np.array_split(np.arange(len(rows)), 1 + len(rows) // 512)
             truth = np.concatenate([teacher.read(block).argmax(1).numpy() for block in blocks])
-        self._lessons = Lessons(files, truth, len(task.labels), teacher)
+        self._trainer = HeadTrainer(files, truth, len(task.labels), teacher)
         # No fewer pictures than this could ever vouch for the allowed loss.
         is_enough = recipe.allowed_loss * len(rows) >= MARGIN_ERRORS
         self._folds = np.array_split(self._train, FOLDS) if is_enough and len(self._validation) < FEW_PICTURES else []
@@ -117,7 +117,7 @@ class FrozenBackbone:
         ends = [*early, *([] if keeps_head else [last])]
         reads = []
         for start, end in zip([0, *ends], ends, strict=False):
-            is_rich = end != last and self._lessons.features[end].file.shape[0] >= MIN_GRID
+            is_rich = end != last and self._trainer.features[end].file.shape[0] >= MIN_GRID
             reads.append(range(end if is_rich else max(start, end + 1 - MAX_TAPS), end + 1))
         readings = [(self._fit(f"Training exit {index}", taps), taps) for index, taps in enumerate(reads)]
         extract = step_of(self._float_extractor)
@@ -133,8 +133,8 @@ class FrozenBackbone:
         if not self._folds:
             return trained
         crossed = [self._out_of_fold(f"Cross-validating exit {index}", taps) for index, taps in enumerate(reads)]
-        crossed += [self._lessons.features[-1].read(self._train).numpy()] * keeps_head
-        return replace(trained, cross_validated=(self._lessons.truth[self._train], crossed))
+        crossed += [self._trainer.features[-1].read(self._train).numpy()] * keeps_head
+        return replace(trained, cross_validated=(self._trainer.truth[self._train], crossed))
 
     def _out_of_fold(self, title: str, taps: Sequence[int], trial: bool = False) -> NDArray[np.float32]:
         """The training pictures' logits, each from a head that learnt from all other folds and the validation set."""
@@ -144,32 +144,32 @@ class FrozenBackbone:
             for number, fold in enumerate(self._folds, start=1)
         )
         return np.concatenate(
-            [self._lessons.logits(head, taps, fold) for head, fold in zip(heads, self._folds, strict=True)]
+            [self._trainer.logits(head, taps, fold) for head, fold in zip(heads, self._folds, strict=True)]
         )
 
     def _fit(self, title: str, taps: Sequence[int], trial: bool = False, rows: Indices | None = None) -> Head:
         recipe, rows = self._recipe, (self._train if rows is None else rows)[: TRIAL_ROWS if trial else None]
         training = recipe.training
-        regime = regime_of(training, len(rows), TRIAL_EPOCHS if trial else EPOCHS, LEARNING_RATE)
+        hyper = hyperparameters_of(training, len(rows), TRIAL_EPOCHS if trial else EPOCHS, LEARNING_RATE)
         if trial and training.epochs:
-            regime = replace(regime, epochs=min(regime.epochs, TRIAL_EPOCHS))
+            hyper = replace(hyper, epochs=min(hyper.epochs, TRIAL_EPOCHS))
         elif trial and self._folds:  # There may be five times as many of them.
-            regime = replace(regime, epochs=min(regime.epochs, FOLD_TRIAL_EPOCHS))
-        key = fingerprint(self._key, self._task.key, list(taps), rows.tobytes(), recipe.heads, regime)
-        return self._lessons.fit(title, taps, rows, recipe, regime, self._work / f"head-{key}.safetensors")
+            hyper = replace(hyper, epochs=min(hyper.epochs, FOLD_TRIAL_EPOCHS))
+        key = fingerprint(self._key, self._task.key, list(taps), rows.tobytes(), recipe.heads, hyper)
+        return self._trainer.fit(title, taps, rows, recipe, hyper, self._work / f"head-{key}.safetensors")
 
     def _chosen(self) -> tuple[list[int], int]:
         """The taps of the early exits and of the last, by how a quickly trained head does at each."""
-        count, lessons, rows = len(self._taps), self._lessons, self._validation
+        count, trainer, rows = len(self._taps), self._trainer, self._validation
         if self._named:
             return [tap for tap in self._named if self._task.keeps_head or tap < count - 1], count - 1
         readings = [(self._fit(f"Trying place {tap + 1} of {count}", [tap], trial=True), [tap]) for tap in range(count)]
-        scores = [lessons.logits(head, taps, rows) for head, taps in readings]
+        scores = [trainer.logits(head, taps, rows) for head, taps in readings]
         if len(rows) < FEW_TO_PLACE_BY and self._folds:
             rows = np.concatenate([rows, self._train])
             crossed = (self._out_of_fold(f"Trying place {tap + 1}", [tap], trial=True) for tap in range(count))
             scores = list(map(np.concatenate, zip(scores, crossed, strict=True)))
-        truth = lessons.truth[rows]
+        truth = trainer.truth[rows]
         exits = [Exit.of(logits, truth, fit_temperature(logits, truth)) for logits in scores]
         depths, heads = exit_costs(self._with(readings, own_head=True), self._stopwatch)
         tried = (f"{one.accuracy:.1%} at {at:.0%}" for one, at in zip(exits, depths, strict=False))
@@ -177,7 +177,7 @@ class FrozenBackbone:
         # The last layers tell best what is unfamiliar, even where they add no accuracy.
         last = count - 1 if self._recipe.ood_check else last_useful(exits)
         if self._task.keeps_head:
-            exits.append(Exit.of(lessons.features[-1].read(rows).numpy(), truth, 1.0))
+            exits.append(Exit.of(trainer.features[-1].read(rows).numpy(), truth, 1.0))
             last = count
         *early, last = place(exits, depths, heads, self._recipe.max_exits, last, self._recipe.allowed_loss)
         return early, last

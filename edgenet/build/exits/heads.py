@@ -13,7 +13,7 @@ from torch.nn import functional
 from edgenet.build.compression.layers import Activation, add_conv, as_float, rounded, scale_over
 from edgenet.build.data.pictures import Indices
 from edgenet.build.exits.features import Features
-from edgenet.build.exits.training import Regime, best_device, train
+from edgenet.build.exits.training import Hyperparameters, best_device, train
 from edgenet.build.recipe import Heads, Recipe
 from edgenet.cut.graft import Graft
 
@@ -126,8 +126,8 @@ class Head(nn.Module):
 
 
 @dataclass(frozen=True)
-class Lessons:
-    """What heads learn from. Rows count within the files of features."""
+class HeadTrainer:
+    """Trains heads on cached features. Rows count within the files of features."""
 
     features: Sequence[Features]
     truth: Indices
@@ -138,7 +138,9 @@ class Lessons:
     def read(self, taps: Sequence[int], rows: Indices, device: torch.device | str = "cpu") -> list[Tensor]:
         return [self.features[tap].read(rows, device) for tap in taps]
 
-    def fit(self, title: str, taps: Sequence[int], rows: Indices, recipe: Recipe, regime: Regime, saved: Path) -> Head:
+    def fit(
+        self, title: str, taps: Sequence[int], rows: Indices, recipe: Recipe, hyper: Hyperparameters, saved: Path
+    ) -> Head:
         torch.manual_seed(recipe.seed)
         device, samples = best_device(), self.read(taps, rows[:SAMPLE])
         head = Head(samples, recipe.heads, self.classes, 0 if self.teacher else DROPOUT)
@@ -156,7 +158,7 @@ class Lessons:
             labelling = functional.cross_entropy(logits, truth) + functional.cross_entropy(logits, wanted.softmax(1))
             return labelling / 2 + LOGIT_WEIGHT * functional.mse_loss(logits, wanted) / variance
 
-        train(title, head, loss_of, rows, regime, recipe.seed, saved)
+        train(title, head, loss_of, rows, hyper, recipe.seed, saved)
         head.cpu().calibrate(samples)
         return head
 

@@ -18,10 +18,10 @@ from edgenet.build.backbones.timing import Stopwatch
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.exits.frontier import Exit, fit_temperature
 from edgenet.build.exits.selection import last_useful, place
-from edgenet.build.exits.taps import flat_grid, has_channels_last, pooling
-from edgenet.build.exits.training import best_device, regime_of, train
+from edgenet.build.exits.taps import as_map, flat_grid, has_channels_last, pooling
+from edgenet.build.exits.training import best_device, hyperparameters_of, train
 from edgenet.build.recipe import Heads, Recipe, Training
-from edgenet.build.settings import Task
+from edgenet.build.settings import LearningTask
 from edgenet.build.work import fingerprint
 from edgenet.bundle.manifest import PICTURE_INPUT
 from edgenet.cut.flow import Flow
@@ -38,7 +38,7 @@ class _Head(nn.Module):
     def __init__(self, shape: tuple[int, ...], classes: int, design: Heads) -> None:
         super().__init__()
         self._channels_last = has_channels_last(shape)
-        channels, *sides = self._as_map(torch.zeros(shape)).shape[1:]
+        channels, *sides = as_map(torch.zeros(shape), self._channels_last).shape[1:]
         grid = flat_grid(channels, sides, design.grid)
         kernel, strides = pooling(sides, grid)
         width = channels * grid**2
@@ -47,12 +47,8 @@ class _Head(nn.Module):
             layers += [nn.Linear(width, design.hidden), nn.ReLU()]
         self.layers = nn.Sequential(*layers, nn.Linear(design.hidden or width, classes))
 
-    def _as_map(self, tap: Tensor) -> Tensor:
-        tap = tap.movedim(-1, 1) if self._channels_last else tap
-        return tap if tap.ndim == 4 else tap.unsqueeze(3)
-
     def forward(self, tap: Tensor) -> Tensor:
-        logits: Tensor = self.layers(self._as_map(tap))
+        logits: Tensor = self.layers(as_map(tap, self._channels_last))
         return logits
 
 
@@ -78,7 +74,7 @@ def joint_loss(scores: Sequence[Tensor], truth: Tensor, weights: Sequence[float]
 
 
 def train_jointly(
-    backbone: TorchBackbone, task: Task, data: DataSet, recipe: Recipe, stopwatch: Stopwatch, work: Path
+    backbone: TorchBackbone, task: LearningTask, data: DataSet, recipe: Recipe, stopwatch: Stopwatch, work: Path
 ) -> ExitNetwork:
     torch.manual_seed(recipe.seed)
     if not task.keeps_head:
@@ -124,17 +120,17 @@ def _fit(network: WithExits, data: DataSet, recipe: Recipe, saved: Path) -> None
         return joint_loss(network(images), torch.from_numpy(data.truth[rows]).to(device), weights)
 
     rate = FROM_SCRATCH_RATE if recipe.weights.lower() == "none" else FINE_TUNING_RATE
-    regime = regime_of(recipe.training, len(data.train), EPOCHS, rate)
-    train("Training", network, loss_of, data.train, regime, recipe.seed, saved)
+    hyper = hyperparameters_of(recipe.training, len(data.train), EPOCHS, rate)
+    train("Training", network, loss_of, data.train, hyper, recipe.seed, saved)
     network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
-def _augment(images: Tensor, regime: Training) -> Tensor:
+def _augment(images: Tensor, training: Training) -> Tensor:
     count, _, height, width = images.shape
-    if regime.flip:
+    if training.flip:
         images = torch.where(torch.rand(count, 1, 1, 1) < 0.5, images.flip(3), images)
-    if regime.shift_px:
-        padded = functional.pad(images, (regime.shift_px,) * 4, mode="replicate")
-        corners = torch.randint(2 * regime.shift_px + 1, (count, 2)).tolist()
+    if training.shift_px:
+        padded = functional.pad(images, (training.shift_px,) * 4, mode="replicate")
+        corners = torch.randint(2 * training.shift_px + 1, (count, 2)).tolist()
         images = torch.stack([padded[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)])
     return images

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
+from torch import Tensor
 
 from edgenet.build.compression.layers import Activation, add_conv, as_float
 from edgenet.build.recipe import Heads
@@ -34,6 +35,12 @@ class Tap:
 def has_channels_last(shape: Sequence[int]) -> bool:
     """A sequence of tokens, or a square map with its channels at the end."""
     return len(shape) == 3 or shape[1] == shape[2] != shape[3]
+
+
+def as_map(tensor: Tensor, channels_last: bool) -> Tensor:
+    """As batch x channels x rows x columns. A sequence becomes one column."""
+    tensor = tensor.movedim(-1, 1) if channels_last else tensor
+    return tensor if tensor.ndim == 4 else tensor.unsqueeze(3)
 
 
 def flat_grid(channels: int, sides: Sequence[int], max_grid: int) -> int:

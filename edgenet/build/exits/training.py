@@ -25,17 +25,19 @@ BatchLoss = Callable[[NDArray[np.int64]], Tensor]
 
 
 @dataclass(frozen=True)
-class Regime:
+class Hyperparameters:
     epochs: int
     batch: int
     learning_rate: float
     weight_decay: float
 
 
-def regime_of(given: Training, rows: int, epochs: int, learning_rate: float) -> Regime:
+def hyperparameters_of(given: Training, rows: int, epochs: int, learning_rate: float) -> Hyperparameters:
     """What the recipe gives, or else these defaults. A small data set gets more epochs, for enough steps."""
     epochs = max(epochs, min(MAX_DEFAULT_EPOCHS, MIN_STEPS // max(1, rows // given.batch)))
-    return Regime(given.epochs or epochs, given.batch, given.learning_rate or learning_rate, given.weight_decay)
+    return Hyperparameters(
+        given.epochs or epochs, given.batch, given.learning_rate or learning_rate, given.weight_decay
+    )
 
 
 def best_device() -> torch.device:
@@ -43,33 +45,39 @@ def best_device() -> torch.device:
 
 
 def train(
-    title: str, module: nn.Module, loss_of: BatchLoss, rows: NDArray[np.int64], regime: Regime, seed: int, saved: Path
+    title: str,
+    module: nn.Module,
+    loss_of: BatchLoss,
+    rows: NDArray[np.int64],
+    hyper: Hyperparameters,
+    seed: int,
+    saved: Path,
 ) -> None:
     """Fits `module` to `loss_of(some of the rows)`. A resumed run ends with the weights of an unbroken one."""
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": regime.weight_decay},
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": hyper.weight_decay},
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
     optimiser = torch.optim.AdamW(groups, fused=True)
-    batches = max(1, len(rows) // regime.batch)
+    batches = max(1, len(rows) // hyper.batch)
     done = _restore(saved, module, optimiser)
     saved_s = time.monotonic()
     module.train()
-    for step in track(range(done * batches, regime.epochs * batches), title):
+    for step in track(range(done * batches, hyper.epochs * batches), title):
         epoch, batch = divmod(step, batches)
         if batch == 0:
             torch.manual_seed(seed * 100_003 + epoch)
             order = np.array_split(rows[torch.randperm(len(rows)).numpy()], batches)
         for group in optimiser.param_groups:
-            group["lr"] = regime.learning_rate * _schedule((step + 0.5) / (regime.epochs * batches))
+            group["lr"] = hyper.learning_rate * _schedule((step + 0.5) / (hyper.epochs * batches))
         optimiser.zero_grad()
         loss = loss_of(order[batch])
         if not loss.isfinite():
             raise EdgenetError(f"{title} diverged. Lower training.learning_rate, or check --mean and --std.")
         torch.autograd.backward(loss)
         optimiser.step()
-        if batch == batches - 1 and (epoch + 1 == regime.epochs or time.monotonic() - saved_s > SAVE_GAP_S):
+        if batch == batches - 1 and (epoch + 1 == hyper.epochs or time.monotonic() - saved_s > SAVE_GAP_S):
             _save(saved, epoch + 1, module, optimiser)
             saved_s = time.monotonic()
     module.eval()

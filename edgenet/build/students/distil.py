@@ -16,8 +16,8 @@ from edgenet.build.backbones.export import export
 from edgenet.build.cascade import FIRST_FILE, MAX_PICTURES, calibrated, chain, pays
 from edgenet.build.data.pictures import Indices
 from edgenet.build.data.rows import Rows, resume
-from edgenet.build.exits.training import Regime, best_device, train
-from edgenet.build.progress import Notes, say, track
+from edgenet.build.exits.training import Hyperparameters, best_device, train
+from edgenet.build.progress import Notes, escaped, say, say_skipped, track
 from edgenet.build.recipe import Recipe
 from edgenet.build.students.networks import (
     COARSEST,
@@ -62,12 +62,12 @@ def add_student(teacher: Bundle, footage: InputSet, recipe: Recipe, work: Path, 
     if not (classes := _classes(manifest, list(answers.values()))):
         notes.warn("The bundle has no student, because the model finds too little in these frames to learn from.")
         return teacher
-    say(f"The student learns: {ascii(names(manifest.labels[at] for at in classes))[1:-1]}")
-    lessons = _Lessons(teacher, footage, answers, classes, recipe, work)
-    network, stage = lessons.for_detector() if manifest.is_detector else lessons.for_classifier()
-    model = export(network, {PICTURE_INPUT: lessons.images([0, 0])}, [OUTPUT])
+    say(f"The student learns: {escaped(names(manifest.labels[at] for at in classes))}")
+    trainer = _StudentTrainer(teacher, footage, answers, classes, recipe, work)
+    network, stage = trainer.for_detector() if manifest.is_detector else trainer.for_classifier()
+    model = export(network, {PICTURE_INPUT: trainer.images([0, 0])}, [OUTPUT])
     stage = replace(stage, opset=save_stage(model, teacher.folder / FIRST_FILE))
-    chained = seal(teacher.folder, chain(stage, replace(manifest, preprocess=lessons.preprocess), manifest))
+    chained = seal(teacher.folder, chain(stage, replace(manifest, preprocess=trainer.preprocess), manifest))
     chained = calibrated(chained, footage, frames[-held:], recipe.max_accuracy_loss)
     if pays(chained):
         return chained
@@ -93,7 +93,7 @@ def _answers(teacher: Bundle, footage: InputSet, frames: Sequence[str]) -> dict[
         try:
             return engine.infer(engine.prepare(footage.read(name)), [1.0] * len(manifest.thresholds))[1]
         except InputError as error:
-            say(f"Skipping {ascii(name)[1:-1]}: {error}")
+            say_skipped(name, error)
             return None
 
     with ThreadPoolExecutor(usable_cores()) as pool:
@@ -127,7 +127,7 @@ def _input_size(answers: Sequence[Verdict], min_score: float) -> tuple[int, int]
     return COARSEST * max(1, int(scale * width / COARSEST)), COARSEST * max(1, int(scale * height / COARSEST))
 
 
-class _Lessons:
+class _StudentTrainer:
     def __init__(
         self,
         teacher: Bundle,
@@ -156,7 +156,7 @@ class _Lessons:
 
     def _train(self, network: nn.Module, loss_of: Callable[[Indices, torch.device], Tensor]) -> None:
         given, count, device = self._recipe.training, len(self._answers), best_device()
-        regime = Regime(
+        hyper = Hyperparameters(
             given.epochs or math.ceil(STEPS / max(1, count // BATCH)),
             BATCH,
             given.learning_rate or LEARNING_RATE,
@@ -168,7 +168,7 @@ class _Lessons:
             network,
             lambda rows: loss_of(rows, device),
             np.arange(count),
-            regime,
+            hyper,
             self._recipe.seed,
             self._saved,
         )

@@ -13,7 +13,7 @@ from edgenet.core.requests.attempts import Attempts
 from edgenet.core.requests.table import Requests
 from edgenet.wire.messages import Token
 from edgenet.wire.results import Reason
-from edgenet.wire.tensors import WireTensor, as_file, decode
+from edgenet.wire.tensors import WireTensor, as_file, decode, packed_bytes
 
 # A token that has been with so many worker processes when they ended is taken for the cause.
 MAX_CRASHES = 3
@@ -180,7 +180,7 @@ class Pipeline:
     # Ending
 
     def _answer(self, token: Token, outputs: tuple[WireTensor, ...] | None, now_ms: float) -> None:
-        if outputs and sum(len(tensor.data) for tensor in outputs) > MAX_OUTPUT_BYTES:
+        if outputs and packed_bytes(outputs) > MAX_OUTPUT_BYTES:
             self.abandon(token, Reason.STAGE_FAILED, now_ms, f"outputs over {MAX_OUTPUT_BYTES >> 20} MiB")
         elif request := self._requests.of(token):
             self._requests.answer(request, token.best, token.path, None if outputs is None else decode(outputs), now_ms)

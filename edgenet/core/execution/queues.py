@@ -10,7 +10,7 @@ from edgenet.bundle.arrays import held_bytes, is_picture
 from edgenet.core.events import Handle
 from edgenet.wire import messages
 from edgenet.wire.messages import Token
-from edgenet.wire.tensors import FILE, WireTensor
+from edgenet.wire.tensors import FILE, WireTensor, packed_bytes
 
 # A smaller picture is decoded in less time than it takes to hand it to another thread and back.
 LARGE_PICTURE_BYTES = 32 << 10
@@ -44,7 +44,7 @@ class Job:
     def __post_init__(self) -> None:
         if self.token.stage == 0:
             data, tensors = self.data, self.token.tensors
-            self.input_bytes = sum(len(tensor.data) for tensor in tensors) if data is None else held_bytes(data)
+            self.input_bytes = packed_bytes(tensors) if data is None else held_bytes(data)
             if data is None and tensors and (tensors[0].name, tensors[0].codec) == (FILE, "raw"):
                 data = tensors[0].data
             self.is_large_picture = self.input_bytes >= LARGE_PICTURE_BYTES and is_picture(data)

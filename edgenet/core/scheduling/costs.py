@@ -8,14 +8,13 @@ from msgspec.structs import replace
 from edgenet.core.events import Ran
 from edgenet.core.execution.queues import Job
 from edgenet.core.identity import Identity, LoadedModel
-from edgenet.core.scheduling.decoding import Decoding
+from edgenet.core.scheduling.decoding import FREE, SMOOTHING, Decoding
 from edgenet.wire.tensors import CodecCost
 
-# The weight of the newest observation in a moving average: of a time, and of how often a token goes on here.
-SMOOTHING, SLOW_SMOOTHING = 0.1, 0.02
+# The same as SMOOTHING, for how often a token goes on here.
+SLOW_SMOOTHING = 0.02
 # After so long unused, a stage's time falls back to what it was at warm-up.
 STALE_MS = 2000.0
-FREE = CodecCost(0, 0, 0)
 
 
 def holding_ms(work_ms: float, unpack_ms: float, workers: int, decoders: int) -> float:

@@ -11,6 +11,7 @@ from edgenet.wire.tensors import CodecCost
 
 # The weight of the newest time in a moving average.
 SMOOTHING = 0.1
+FREE = CodecCost(0, 0, 0)
 
 
 class Decoding:
@@ -53,7 +54,7 @@ class Decoding:
         for name in copies:
             copy = self._costs[name]
             forms[name] = CodecCost(copy.size, decode_ms + copy.pack_ms, copy.unpack_ms)
-        return forms or {"raw": self._costs.get("raw", CodecCost(0, 0, 0))}
+        return forms or {"raw": self._costs.get("raw", FREE)}
 
     def _as_copy(self, job: Job) -> CodecCost | None:
         """Its cost, if it came from a peer as a copy."""

@@ -7,7 +7,8 @@ from edgenet.core.context import Context
 from edgenet.core.execution.queues import Job
 from edgenet.core.peers.peer import Route
 from edgenet.core.scheduling.choices import Choice
-from edgenet.core.scheduling.costs import FREE, holding_ms
+from edgenet.core.scheduling.costs import holding_ms
+from edgenet.core.scheduling.decoding import FREE
 from edgenet.topology.fleet import Topology
 from edgenet.wire.tensors import CodecCost
 

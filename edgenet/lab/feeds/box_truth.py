@@ -38,8 +38,7 @@ class BoxTruth:
     def __init__(self, inputs: InputSet, manifest: Manifest, given: Path | None) -> None:
         """With nothing `given`, it looks where data sets keep their boxes."""
         self._inputs, self._labels = inputs, manifest.labels
-        last = manifest.stages[-1]
-        self._kept = {manifest.labels[at] for at in last.classes if at >= 0} or set(manifest.labels)
+        self._kept = set(manifest.kept_labels)
         # By a result's `input`. A picture with no entry has no known truth.
         self.boxes: dict[str, list[TrueBox]] = {}
         self.cautions: list[str] = []

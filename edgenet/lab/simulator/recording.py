@@ -20,7 +20,7 @@ from edgenet.engine.timings import Timings, recorded_timings, recording_folder
 from edgenet.errors import InputError
 from edgenet.files import replacing
 from edgenet.wire.messages import Verdict
-from edgenet.wire.tensors import Tensors
+from edgenet.wire.tensors import Tensors, packed_bytes
 
 
 class Record(Struct, frozen=True, array_like=True):
@@ -112,7 +112,7 @@ class Recording:
         decode_ms = round(1000 * (time.thread_time() - started_s), 2)
         tokens, verdicts = zip(*self._stages(tensors, "raw"), strict=True)
         packed = [engine.pack(stage, token, "uint8") for stage, token in enumerate(tokens[:-1], 1)]
-        sizes = [0, *(sum(len(tensor.data) for tensor in one) for one in packed)]
+        sizes = [0, *(packed_bytes(one) for one in packed)]
         copies = {
             one: len(engine.pack_input(data, one)[0].data) for one in COPY_FORMATS if preprocess and is_picture(data)
         }

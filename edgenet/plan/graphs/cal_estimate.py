@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from edgenet.cal.c_backend import Executable
 from edgenet.cal.checked import BURST, NO_LIMIT, PATIENCE, Program
-from edgenet.cal.files import Layout
+from edgenet.cal.files import Partitioning
 from edgenet.cal.natives import compile_c
 from edgenet.errors import InputError
 
@@ -55,7 +55,9 @@ def _starts(lengths: ArrayLike) -> ArrayLike:
 
 
 class Estimator:
-    def __init__(self, program: Program, profiled: Executable, alone: Layout, count: int | None, folder: Path) -> None:
+    def __init__(
+        self, program: Program, profiled: Executable, alone: Partitioning, count: int | None, folder: Path
+    ) -> None:
         """Traces the program once, and then samples what its one thread spends its time on."""
         self._program, actors, actions, fifos = program, program.actors, program.actions, program.connections
         self.outcome = outcome = profiled.run(alone, count, MAX_FIRINGS, is_quiet=True)
@@ -95,27 +97,32 @@ class Estimator:
         self._replay, self._replay.restype = library.replay, ctypes.c_double
         self.firings, self.estimates = len(trace), 0
 
-    def _played_ms(self, layout: Layout, weights: ArrayLike, sync_ns: float) -> float:
+    def _played_ms(self, partitioning: Partitioning, weights: ArrayLike, sync_ns: float) -> float:
         action_ns, turn_ns = np.split(np.array(weights, float), [len(self._program.actions)])
         tables = self._tables | {"action_ns": action_ns, "turn_ns": turn_ns}
-        tables |= {"thread": np.array(layout.threads, np.int64), "capacity": np.array(layout.capacities, np.int64)}
-        counts = len(layout.threads), len(layout.capacities), BURST, PATIENCE
+        tables |= {
+            "thread": np.array(partitioning.threads, np.int64),
+            "capacity": np.array(partitioning.capacities, np.int64),
+        }
+        counts = len(partitioning.threads), len(partitioning.capacities), BURST, PATIENCE
         model = _Model(
             *counts, sync_ns, sync_ns * STREAMED / LINE_BYTES, *(tables[name].ctypes.data for name in _TABLES)
         )
         return float(self._replay(ctypes.byref(model))) / 1e6
 
-    def estimate_ms(self, layout: Layout) -> float:
+    def estimate_ms(self, partitioning: Partitioning) -> float:
         self.estimates += 1
-        return self._played_ms(layout, self._weights, self._sync_ns) * (self._crowding if any(layout.threads) else 1)
+        return self._played_ms(partitioning, self._weights, self._sync_ns) * (
+            self._crowding if any(partitioning.threads) else 1
+        )
 
-    def fit(self, alone_ms: float, runs: Sequence[tuple[Layout, float]]) -> None:
+    def fit(self, alone_ms: float, runs: Sequence[tuple[Partitioning, float]]) -> None:
         """The samples give only shares, which the time on one thread scales. `runs` on several threads give the cost of
         a FIFO between two cores, and how much slower a core is while the others work."""
         self._weights = self._weights * alone_ms / self._played_ms(self._alone, self._weights, 0)
         fits = []
         for sync_ns in (0, *np.geomspace(10, 640, 13)) if runs else ():
-            errors = np.log([ms / self._played_ms(layout, self._weights, sync_ns) for layout, ms in runs])
+            errors = np.log([ms / self._played_ms(partitioning, self._weights, sync_ns) for partitioning, ms in runs])
             crowding = max(0.0, errors.mean())
             fits.append((((errors - crowding) ** 2).sum(), sync_ns, math.exp(crowding)))
         _, self._sync_ns, self._crowding = min(fits, default=(0, 0.0, 1.0))
@@ -131,7 +138,7 @@ class Estimator:
         An actor's time on the longest chain of them shows in how much that grows when the actor is a little slower.
         """
         actors, nudge = self._program.actors, 1e-3
-        free = Layout(tuple(range(len(actors))), (NO_LIMIT,) * len(self._alone.capacities))
+        free = Partitioning(tuple(range(len(actors))), (NO_LIMIT,) * len(self._alone.capacities))
         weights = np.append(self._weights[: -len(actors)], np.zeros(len(actors)))
         whole_ms, shares = self._played_ms(free, weights, 0), {}
         for actor in sorted(actors, key=lambda one: -self.loads_ms()[one.number])[:12]:

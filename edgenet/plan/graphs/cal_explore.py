@@ -11,7 +11,7 @@ from msgspec import structs
 from edgenet import tomlfile
 from edgenet.cal.c_backend import Executable
 from edgenet.cal.checked import Actor, Connection, Program
-from edgenet.cal.files import CalFile, Layout, layout_of, mapping_of, moved, renumbered
+from edgenet.cal.files import CalFile, Partitioning, mapping_of, moved, partitioning_of, renumbered
 from edgenet.cal.natives import Natives
 from edgenet.cal.outcome import require_no_deadlock
 from edgenet.engine.runtimes import usable_cores
@@ -30,7 +30,7 @@ log = logging.getLogger("edgenet")
 
 @dataclass(frozen=True)
 class _Candidate:
-    layout: Layout
+    partitioning: Partitioning
     ms: float
 
 
@@ -39,7 +39,7 @@ class CalExploration:
         """It builds in `folder`, and can be asked for estimates and runs while that lasts."""
         keys = structs.replace(file.cal, backend="c")
         self._file, self._program, self._count = structs.replace(file, cal=keys), program, count
-        self._cores, self.given = usable_cores(), layout_of(file, program)
+        self._cores, self.given = usable_cores(), partitioning_of(file, program)
         log.info("Tracing and timing %s.", program.name)
         natives, alone = Natives(program, keys, folder), replace(self.given, threads=(0,) * len(program.actors))
         self._executable = Executable(program, keys, natives, folder)
@@ -51,27 +51,29 @@ class CalExploration:
         splits = {renumbered(way) for way in (*ways, [place % 2 for place in places]) if self._cores > 1} - {
             alone.threads
         }
-        layouts = [replace(alone, threads=threads) for threads in sorted(splits)]
-        alone_ms, *times = self.measured_ms([alone, *layouts])
-        self.estimator.fit(alone_ms, list(zip(layouts, times, strict=True)))
+        partitionings = [replace(alone, threads=threads) for threads in sorted(splits)]
+        alone_ms, *times = self.measured_ms([alone, *partitionings])
+        self.estimator.fit(alone_ms, list(zip(partitionings, times, strict=True)))
         self._most = min(MOST_ESTIMATES, max(LEAST_ESTIMATES, BUDGET // self.estimator.firings))
-        self._known: dict[Layout, _Candidate] = {}
+        self._known: dict[Partitioning, _Candidate] = {}
         self._chosen = self.given
 
-    def measured_ms(self, layouts: Sequence[Layout]) -> list[float]:
+    def measured_ms(self, partitionings: Sequence[Partitioning]) -> list[float]:
         """They take turns, so that a busy moment harms all alike. A time is for as many firings as the trace has."""
         rounds: list[list[float]] = []
-        while len(rounds) < LEAST_RUNS or (len(rounds) < MOST_RUNS and np.sum(rounds) < ENOUGH_MS * len(layouts)):
-            outcomes = (self._executable.run(layout, self._count, is_quiet=True) for layout in layouts)
+        while len(rounds) < LEAST_RUNS or (len(rounds) < MOST_RUNS and np.sum(rounds) < ENOUGH_MS * len(partitionings)):
+            outcomes = (
+                self._executable.run(partitioning, self._count, is_quiet=True) for partitioning in partitionings
+            )
             rounds.append([1000 * one.seconds * self.estimator.firings / sum(one.firings) for one in outcomes])
         return list(map(float, np.median(rounds, axis=0)))
 
-    def _estimated(self, layout: Layout) -> _Candidate:
-        if layout not in self._known:
-            self._known[layout] = _Candidate(layout, self.estimator.estimate_ms(layout))
-        return self._known[layout]
+    def _estimated(self, partitioning: Partitioning) -> _Candidate:
+        if partitioning not in self._known:
+            self._known[partitioning] = _Candidate(partitioning, self.estimator.estimate_ms(partitioning))
+        return self._known[partitioning]
 
-    def _starts(self) -> Iterator[Layout]:
+    def _starts(self) -> Iterator[Partitioning]:
         """A pipeline in stretches of equal load; and the heaviest actors dealt to the least loaded thread."""
         loads = np.array(self.estimator.loads_ms()) + 1e-9
         in_order = ((np.cumsum(loads) - loads / 2) / loads.sum() * self._cores).astype(int).tolist()
@@ -81,24 +83,24 @@ class CalExploration:
             totals[dealt[actor]] += loads[actor]
         roomy = tuple(max(size, min(MAX_CAPACITY, 16 * size)) for size in self.given.capacities)
         for threads in (in_order, dealt):
-            yield from (Layout(renumbered(threads), capacities) for capacities in (self.given.capacities, roomy))
+            yield from (Partitioning(renumbered(threads), capacities) for capacities in (self.given.capacities, roomy))
 
     def _changed(self, best: _Candidate, part: Actor | Connection) -> Iterator[_Candidate]:
-        threads, sizes, at = best.layout.threads, best.layout.capacities, part.number
+        threads, sizes, at = best.partitioning.threads, best.partitioning.capacities, part.number
         if isinstance(part, Actor):
             ways = (renumbered([*threads[:at], thread, *threads[at + 1 :]]) for thread in range(self._cores))
-            layouts = [Layout(way, sizes) for way in ways]
+            partitionings = [Partitioning(way, sizes) for way in ways]
         else:
             tried = (size for size in (sizes[at] * 4, sizes[at] * 16) if size <= MAX_CAPACITY)
-            layouts = [Layout(threads, (*sizes[:at], size, *sizes[at + 1 :])) for size in tried]
-        yield from (self._estimated(layout) for layout in layouts if len(self._known) < self._most)
+            partitionings = [Partitioning(threads, (*sizes[:at], size, *sizes[at + 1 :])) for size in tried]
+        yield from (self._estimated(partitioning) for partitioning in partitionings if len(self._known) < self._most)
 
     def _trimmed(self, best: _Candidate) -> _Candidate:
         """Each FIFO goes back to its given size, if that costs next to nothing."""
         limit_ms = 1.005 * best.ms
         for at, size in enumerate(self.given.capacities):
-            sizes = best.layout.capacities
-            smaller = self._estimated(replace(best.layout, capacities=(*sizes[:at], size, *sizes[at + 1 :])))
+            sizes = best.partitioning.capacities
+            smaller = self._estimated(replace(best.partitioning, capacities=(*sizes[:at], size, *sizes[at + 1 :])))
             best = smaller if smaller.ms <= limit_ms else best
         return best
 
@@ -113,9 +115,9 @@ class CalExploration:
         starts = sorted(map(self._estimated, self._starts()), key=lambda one: one.ms)[:2]
         ends = [self._trimmed(descend(start, parts, self._changed)) for start in starts]
         finalists = [given, *dict.fromkeys(one for one in ends if one.ms < given.ms)]
-        times = self.measured_ms([one.layout for one in finalists])
+        times = self.measured_ms([one.partitioning for one in finalists])
         best = times.index(min(times))
-        self._chosen = finalists[best].layout
+        self._chosen = finalists[best].partitioning
         return Outcome(
             iterations=None,
             firings=self.estimator.firings,

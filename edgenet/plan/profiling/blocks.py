@@ -15,7 +15,7 @@ from edgenet.errors import InputError
 from edgenet.plan.profile import Block
 from edgenet.release import DEMO_IMAGES
 from edgenet.topology.fleet import Topology
-from edgenet.wire.tensors import Tensors
+from edgenet.wire.tensors import Tensors, packed_bytes
 
 # Inputs that are run to count exits; and of those, how many go through every stage to weigh its token.
 SAMPLE, WEIGHED = 300, 5
@@ -79,7 +79,7 @@ def _sent_bytes(engine: Engine, tensors: Tensors, codec: str, is_classifier: boo
     sizes = []
     for stage in range(1, len(engine.stage_ms)):
         tensors = engine.run(stage - 1, tensors)[0]
-        sizes.append(sum(len(tensor.data) for tensor in engine.pack(stage, tensors, codec)))
+        sizes.append(packed_bytes(engine.pack(stage, tensors, codec)))
     return [*sizes, 0 if is_classifier else _bytes(engine.run(len(sizes), tensors)[0])]
 
 

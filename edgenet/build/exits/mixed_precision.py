@@ -1,4 +1,4 @@
-"""The float32 twins of int8 stages, and the ways that a picture can take through a fleet with both kinds."""
+"""Stages in both int8 and float32, and the ways that a picture can take through a fleet with both kinds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from edgenet.engine.float_stages import from_float, to_float
 
 
 @dataclass(frozen=True)
-class Twins:
+class MixedPrecision:
     int8: Stages
     floats: Stages
     # For each stage, the float tensor that each of its `passes` stands for.
     names: list[dict[str, str]]
 
     @classmethod
-    def of(cls, network: Network, int8: Stages, floats: Stages) -> "Twins | None":
+    def of(cls, network: Network, int8: Stages, floats: Stages) -> "MixedPrecision | None":
         """None if the two kinds are not cut at the same tensors."""
         origin = {one.name: name for name, one in network.quantised.items()}
         for node in network.model.graph.node:
@@ -26,12 +26,12 @@ class Twins:
                 origin[node.output[0]] = origin[node.input[0]]
         names = [
             {
-                name: name if name in twin.passes and name not in int8.scales else origin.get(name, name)
+                name: name if name in in_float.passes and name not in int8.scales else origin.get(name, name)
                 for name in part.passes
             }
-            for part, twin in zip(int8.parts, floats.parts, strict=True)
+            for part, in_float in zip(int8.parts, floats.parts, strict=True)
         ]
-        is_alike = all({*own.values()} == {*twin.passes} for own, twin in zip(names, floats.parts, strict=True))
+        is_alike = all({*own.values()} == {*in_float.passes} for own, in_float in zip(names, floats.parts, strict=True))
         return cls(int8, floats, names) if is_alike else None
 
     @property
