@@ -26,7 +26,8 @@ from edgenet.wire.messages import Confirmation, State, unpack_json
 from edgenet.wire.orders import DesiredState, Proposal, Pushed
 from edgenet.wire.topics import OPERATOR, Topics
 
-TICK_S = 0.1
+# An order wakes the thread at once. A SIGHUP, a retry and the end of a lease wait for the next tick.
+TICK_S = 0.5
 RETRY_MS = 5000.0
 PROGRESS_MS = 250.0
 # How long a new model may wait for its edges to open, and a broker take to hand over the orders that it holds.
@@ -224,7 +225,7 @@ class Reconciler:
             peers = self._loop.peer_states()
             if now_ms() > give_up_ms or any(state.runs(pushed.model) for state in peers.values()):
                 return peers
-            time.sleep(TICK_S)
+            time.sleep(0.1)
 
     def _adopt(self, ready: Ready) -> None:
         give_up_ms, new = now_ms() + LINK_MS, ready.lineup.by_id.keys() - self._deployment.lineup.by_id.keys()

@@ -217,7 +217,9 @@ class Connection:
                         wanted = selectors.EVENT_READ | selectors.EVENT_WRITE * client.want_write()
                         key = key if wanted == key.events else selector.modify(sock, wanted)
                         is_buffered = client.has_unread or (isinstance(sock, ssl.SSLSocket) and sock.pending())
-                    if any(ready.fileobj is ear for ready, _ in selector.select(0 if is_buffered else POLL_S)):
+                        # Once it is up, only the keep-alive needs the clock.
+                        wait_s = 0 if is_buffered else KEEPALIVE_S / 10 if self.up else POLL_S
+                    if any(ready.fileobj is ear for ready, _ in selector.select(wait_s)):
                         ear.recv(4096)
                     self._exchange()
             finally:
