@@ -1,11 +1,20 @@
-"""Has glibc give freed memory back to the system. It otherwise keeps it, apart for each thread that once used it."""
+"""Tunes the garbage collector, and has glibc give back freed memory, which it otherwise keeps for each thread."""
 
 import ctypes
+import gc
 
 _libc = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Above a decoded 1080p frame, and below the blocks in which Pillow keeps a large picture.
 LARGE_BYTES = 9 << 20
+
+
+def freeze_imports() -> None:
+    """Takes what exists so far out of every full collection, which stops all threads, and out of those at the exit.
+
+    Call it before a user's module is loaded, because a frozen object may never be finalised.
+    """
+    gc.freeze()
 
 
 def trim() -> None:

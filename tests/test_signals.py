@@ -47,7 +47,9 @@ sys.meta_path.insert(0, Hook())
 def test_ctrl_c_during_imports_ends_the_command_quietly(programs, tmp_path, module, how):
     env = board(tmp_path / "site", HOOK.format(module=module, interrupt=INTERRUPTS[how]))
     process = programs.start("run", "single", "--rate", 1, env=env)
-    assert process.wait(30) in (130, -signal.SIGINT)  # A shell shows both as 130.
+    status = process.wait(30)
+    # A shell shows both as 130. An interrupt that a finaliser lost is raised again, when the run may have begun.
+    assert status in (130, -signal.SIGINT) or (status == 1 and "Stopped after 0 of" in process.said()), process.said()
     assert "Traceback" not in process.said()
     assert "cannot be loaded" not in process.said()
 

@@ -45,8 +45,10 @@ def agent(
     from edgenet.lab.feeds.schedule import schedule_at
     from edgenet.lab.fleets.serve import open_feed, play_on, serve
     from edgenet.lab.reports.recorder import Recorder
+    from edgenet.memory import freeze_imports
     from edgenet.topology.fleet import Topology
 
+    freeze_imports()
     if log_format is LogFormat.JSON:
         log_as_json(node)
     recorder: Recorder | None = None

@@ -12,6 +12,7 @@ import msgspec
 
 from edgenet.errors import OUT_OF_THREADS, EdgenetError, is_out_of_threads
 from edgenet.lab.fleets.launcher import STOP_S, News
+from edgenet.memory import freeze_imports
 from edgenet.wire.results import to_json
 
 Launch = TypeVar("Launch")
@@ -54,6 +55,7 @@ class Parent(logging.Handler):
 
 def be_a_node(kind: type[Launch], serve: Callable[[str, Launch, Parent], None]) -> None:
     """`serve` takes the node's name and the launcher's first line."""
+    freeze_imports()
     parent = Parent()
     logging.getLogger("edgenet").addHandler(parent)
     try:
