@@ -41,6 +41,8 @@ if "explore" in sys.argv:
     from edgenet.plan.graphs import runs, weights
     runs.LEAST_RUNS = runs.MOST_RUNS = 1
     weights.CROWDING_S = 0.001
+    from edgenet.engine import stages
+    stages.WARM_UP_MS = 0
 main()
 """
 

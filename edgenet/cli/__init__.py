@@ -1,5 +1,6 @@
 """The `edgenet` command. This file imports little, so that Ctrl-C is in good hands from the start."""
 
+import gc
 import io
 import os
 import sys
@@ -17,6 +18,9 @@ def main() -> None:
             _run()
         finally:
             interrupts.close()
+            # What the command has left is finalised here. Python would then walk every module's objects thrice more.
+            gc.collect()
+            gc.freeze()
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except Exception as error:

@@ -281,10 +281,10 @@ def _example(bundle: Bundle) -> Input:
     return preprocess.noise()
 
 
-def least_ms(work: Callable[..., object], *arguments: object) -> float:
+def least_ms(work: Callable[..., object], *arguments: object, runs: int = WARM_UP_RUNS) -> float:
     """The fastest of several calls, which is the figure that other processes disturb least."""
     times: list[float] = []
-    while len(times) < 3 or (len(times) < WARM_UP_RUNS and sum(times[1:]) < WARM_UP_MS):
+    while len(times) < 3 or (len(times) < runs and sum(times[1:]) < WARM_UP_MS):
         started = time.perf_counter()
         work(*arguments)
         times.append((time.perf_counter() - started) * 1000)

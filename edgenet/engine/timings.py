@@ -25,13 +25,13 @@ class Timings(Struct, frozen=True):
     codecs: list[dict[str, CodecCost]]
 
     @classmethod
-    def of(cls, engine: Engine, codecs: Sequence[str]) -> "Timings":
+    def of(cls, engine: Engine, codecs: Sequence[str], runs: int = WARM_UP_RUNS) -> "Timings":
         """A bottleneck serves only the stage that has it. An input has codecs of its own, whichever are asked for."""
 
         def cost(stage: int, pack: Callable[[], tuple[WireTensor, ...]]) -> CodecCost:
             packed = pack()
             size = packed_bytes(packed)
-            return CodecCost(size, least_ms(pack), least_ms(engine.unpack, stage, packed))
+            return CodecCost(size, least_ms(pack, runs=runs), least_ms(engine.unpack, stage, packed, runs=runs))
 
         timed = []
         for stage, tensors in enumerate(engine.examples):

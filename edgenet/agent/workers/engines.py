@@ -22,6 +22,8 @@ from edgenet.topology.schema import CODECS
 DEADLINE_SHARE, LEAST_MODEL_MS = 0.25, 2.0
 # No request misses its deadline for a pause of this length.
 HARMLESS_GIL_MS = 50.0
+# Fewer than for a stage, since a node times each codec at each stage, both ways, before it goes online.
+CODEC_RUNS = 15
 
 
 def processor_of(topology: Topology, node: str) -> Processor:
@@ -127,7 +129,7 @@ class ModelEngines:
         if self._recorded:
             self.timings = self._recorded.emulated(self.topology.emulation(self._node)).only(codecs)
         else:
-            self.timings = Timings.of(self.engines[0], codecs)
+            self.timings = Timings.of(self.engines[0], codecs, CODEC_RUNS)
         self._timed = set(codecs)
 
     def _time_batches(self) -> list[dict[int, float]]:
