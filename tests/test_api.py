@@ -122,17 +122,27 @@ def test_a_forked_child_is_refused_at_once_and_leaves_its_parent_alone(fleet):
 
 
 OPENS = """
-import gc, edgenet, psutil
+import gc, threading, edgenet, onnxruntime, psutil
+def report():
+    sessions = sum(type(one) is onnxruntime.InferenceSession for one in gc.get_objects())
+    print(sessions, psutil.Process().num_threads(), psutil.Process().memory_info().rss >> 20)
 gc.disable()
 for _ in range(12):
     edgenet.Agent("single", settings={"nodes.cam1.threads": 2, "policy.codec": "raw"}).close()
-    print(psutil.Process().num_threads(), psutil.Process().memory_info().rss >> 20)
+    report()
+for _ in range(100):
+    (thread := threading.Thread()).start()
+    thread.join()
+report()
 """
 
 
 def test_a_closed_agent_frees_its_model_without_waiting_for_the_garbage_collector(programs):
     script = programs.start("-c", OPENS, program=[sys.executable])
     assert script.wait() == 0
-    _, (threads, mb), *_, (last_threads, last_mb) = np.loadtxt(script.said().splitlines())
+    _, (_, threads, mb), *_, (sessions, last_threads, last_mb), (*_, bare_mb) = np.loadtxt(script.said().splitlines())
+    assert sessions == 0
     assert last_threads <= threads + 1
-    assert last_mb < mb + 8
+    # QEMU keeps about 0.25 MB for each thread that has ended, so resident memory says nothing there.
+    ended_threads_leak = bare_mb > last_mb + 8
+    assert last_mb < mb + 8 or ended_threads_leak
