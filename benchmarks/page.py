@@ -30,7 +30,7 @@ def blocks_in(folder: Path) -> dict[str, str]:
 
 def filled(page: str, blocks: dict[str, str]) -> str:
     if missing := [name for name in re.findall(r"^<!-- (.+) -->$", page, re.MULTILINE) if name not in blocks]:
-        raise SystemExit(f"No report has {', '.join(missing)}. The page stays as it was, so that it never mixes runs.")
+        raise SystemExit(f"No report has {', '.join(missing)}. Run those parts. The page stays as it was.")
     marked = re.compile(r"^(<!-- (.+) -->\n)(?:.+\n)*", re.MULTILINE)
     return marked.sub(lambda found: f"{found[1]}{blocks[found[2]]}\n", page)
 

@@ -33,6 +33,7 @@ from edgenet.build.progress import Notes
 from edgenet.build.recipe import load_recipe
 from edgenet.bundle.manifest import open_bundle
 from edgenet.bundle.pictures import Preprocess
+from edgenet.check.bundle import build_facts
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
@@ -98,6 +99,7 @@ def test_a_build_that_fails_leaves_the_callers_arithmetic_as_it_was(build, tmp_p
 def test_one_command_gives_a_bundle_that_a_fleet_runs_through_its_bottleneck(programs, tmp_path, colours):
     save_colour_model(tmp_path / "m.onnx", batch=1)
     options = ["--exits", "r2,r4", "--int8", "--bottleneck", "--set", "bottleneck_steps=5", "--max-accuracy-loss", 10]
+    options += ["--set", "training.epochs=5", "--set", "training.batch=32"]
     done = programs.run("model", "build", "--backbone", "m.onnx", "--images", colours, "--out", "b", *options, "--json")
     about = json.loads(done.stdout)
     assert "The original model is right on 100.0%" in done.stderr
@@ -221,6 +223,11 @@ def test_a_few_hundred_pictures_vouch_for_an_early_exit_by_cross_validation(buil
     crossed = build("training.epochs=6", **options).manifest
     assert (crossed.about["validation"]["pictures"], crossed.about["validation"]["cross_validated"]) == (48, 192)
     assert crossed.about["validation"]["exit_share"][0] > 0.5
+    facts = build_facts(crossed)
+    assert ("on 48 validation pictures" in facts["Measured"], "192 training pictures" in facts["Validated"]) == (
+        True,
+        True,
+    )
 
 
 @pytest.mark.parametrize("options", [{"exits": ["r2"]}, {"exits": ["r2"], "int8": True}, {**TINY, "method": "joint"}])
@@ -270,7 +277,7 @@ def test_a_users_own_resnet_keeps_its_head(build, tmp_path, colours):
     network, chance = torchvision.models.resnet18(num_classes=3), np.random.default_rng(2)
     preprocess = Preprocess(height=32, width=32, mean=(0.4,), std=(0.2,))
     images = torch.from_numpy(np.concatenate([preprocess.tensor(colour_picture(chance, one)) for one in COLOURS * 8]))
-    optimiser = torch.optim.Adam(network.fc.parameters(), 0.01)
+    optimiser = torch.optim.Adam(network.requires_grad_(False).fc.requires_grad_().parameters(), 0.01)
     for _ in range(30):
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(network(images), torch.arange(24) % 3).backward()

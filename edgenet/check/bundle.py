@@ -55,7 +55,7 @@ def build_facts(manifest: Manifest) -> dict[str, str]:
     figures, measure = about[part], about["measure"]
     facts = {"Measured": f"{measure} on {figures['pictures']:,} {part} pictures; compute as a share of the original's"}
     if crossed := figures.get("cross_validated"):
-        facts["Measured"] += f"; {crossed:,} of those are cross-validated training pictures"
+        facts["Validated"] = f"also on the {crossed:,} training pictures, by cross-validation"
     for index, place in enumerate(about["places"]):
         kind = "int8" if index in about["int8"] else "float32"
         facts[f"Exit {index}"] = (
