@@ -75,5 +75,5 @@ $(VENV)/.has-base: pyproject.toml
 
 .PRECIOUS: $(VENV)/.has-%
 $(VENV)/.has-%: $(VENV)/.has-base
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	touch $@

@@ -18,8 +18,9 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """With torch loaded, each full garbage collection would take a second."""
+    """With torch loaded, each full garbage collection would take a second, and an export would set off many."""
     gc.freeze()
+    gc.set_threshold(30_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -161,7 +161,7 @@ def test_heads_that_were_kept_from_one_method_are_not_taken_for_another(tmp_path
 
 
 def test_stages_that_buy_nothing_are_dropped(build):
-    about = build(head="new").manifest.about
+    about = build("training.epochs=6", head="new").manifest.about
     assert about["test"]["exit_accuracy"][-1] > 0.95
     assert about["places"][-1] in ("r1", "r2", "r3")
 

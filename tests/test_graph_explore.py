@@ -150,7 +150,7 @@ def explore(monkeypatch):
     monkeypatch.setattr(runs, "LEAST_RUNS", 1)
     monkeypatch.setattr(runs, "MOST_RUNS", 1)
     monkeypatch.setattr("edgenet.plan.graphs.weights.CROWDING_S", 0.001)
-    monkeypatch.setattr("edgenet.engine.stages.WARM_UP_RUNS", 3)
+    monkeypatch.setattr("edgenet.engine.stages.WARM_UP_MS", 0)
 
     def ask(*words):
         done = CliRunner().invoke(app, ["graph", "explore", *map(str, words), "--json"], catch_exceptions=False)

@@ -21,7 +21,7 @@ from edgenet.engine.sessions import Session
 CLASSIFIERS = {
     "resnet": lambda: torchvision.models.resnet18(num_classes=5),
     "mobilenet": lambda: timm.create_model("mobilenetv3_small_050", num_classes=5),
-    "vgg": lambda: timm.create_model("vgg11", num_classes=5, mlp_ratio=0.125),
+    "vgg": lambda: timm.create_model("vgg11", num_classes=5, mlp_ratio=1 / 64),
     "vit": lambda: timm.create_model("vit_tiny_patch16_224", img_size=64, depth=3, num_classes=5),
 }
 
