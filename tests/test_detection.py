@@ -275,7 +275,8 @@ def test_a_source_never_trusts_the_small_detector_alone(fleet, cascade):
 @pytest.mark.parametrize("verb", ["run", "simulate"])
 @pytest.mark.parametrize("codec", ["raw", "uint8"])
 def test_a_peer_runs_the_large_detector_on_a_copy_of_the_frame(fleet, cascade, tmp_path, verb, codec):
-    write_fleet(fleet, f"deadline_ms = 0\nshare_inputs = true\ncodec = '{codec}'\nthreshold = 1", "stages = [0]")
+    policy = f"deadline_ms = 0\nshare_inputs = true\ncodec = '{codec}'\nthreshold = 1\nadapt = 'none'"
+    write_fleet(fleet, policy, "stages = [0]")
     fleet.programs.run(verb, fleet.file, "--inputs", "footage", "--count", 8, "--out", "out")
     for result in results_in(tmp_path / "out"):
         assert (result["status"], result["path"], result["frame_size"]) == ("ok", ["cam1", "nano2"], [256, 192])

@@ -29,6 +29,7 @@ def run_frozen(programs, topology, reference, *more):
     results = results_in(programs.folder / "out")
     assert len({result["id"] for result in results}) == len(results) == COUNT
     assert {result["status"] for result in results} == {"ok"}
+    assert min(result["arrival_s"] for result in results) >= 0
     assert {result["input"]: (result["label"], result["exit"]) for result in results} == reference
     return {move for result in results for move in pairwise(result["path"]) if move[0] != move[1]}
 

@@ -320,7 +320,8 @@ def test_a_load_that_holds_the_gil_leaves_the_node_online(fleet, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(HOLDS_THE_GIL)
     colours = save_colour_bundle(tmp_path / "colours")
-    fleet.write(SOURCE.replace("deadline_ms = 0", "deadline_ms = 0\nthreshold = 1") + "stages = [0]\n[nodes.nano2]")
+    frozen = SOURCE.replace("deadline_ms = 0", "deadline_ms = 0\nthreshold = 1\nadapt = 'none'")
+    fleet.write(frozen + "stages = [0]\n[nodes.nano2]")
     fleet.start("nano2", env={"PYTHONPATH": str(tmp_path / "site"), "HOLD_S": hold_s})
     with edgenet.Agent(fleet.file) as agent:
         agent.wait_for_peers(60)

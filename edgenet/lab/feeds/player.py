@@ -62,7 +62,7 @@ class Player:
         except InputError as error:
             fault = error
         due_ms = None if arrival.time_s is None else start_ms + arrival.time_s * 1000
-        if self._stopped.wait(0 if due_ms is None else (due_ms - now_ms()) / 1000):
+        if self._stopped.wait(((due_ms or start_ms) - now_ms()) / 1000):
             return False
 
         def on_accept() -> None:
