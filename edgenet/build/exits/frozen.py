@@ -172,8 +172,8 @@ class FrozenBackbone:
         truth = trainer.truth[rows]
         exits = [Exit.of(logits, truth, fit_temperature(logits, truth)) for logits in scores]
         depths, heads = exit_costs(self._with(readings, own_head=True), self._stopwatch)
-        tried = (f"{one.accuracy:.1%} for {at:.0%}" for one, at in zip(exits, depths, strict=False))
-        say(f"Places for an exit, each with its accuracy for its share of the compute: {', '.join(tried)}")
+        tried = (f"{one.accuracy:.1%} after {at:.0%}" for one, at in zip(exits, depths, strict=False))
+        say(f"Places for an exit, each with its accuracy and the share of the backbone before it: {', '.join(tried)}")
         # The last layers tell best what is unfamiliar, even where they add no accuracy.
         last = count - 1 if self._recipe.ood_check else last_useful(exits)
         if self._task.keeps_head:
