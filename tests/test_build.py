@@ -224,10 +224,8 @@ def test_a_few_hundred_pictures_vouch_for_an_early_exit_by_cross_validation(buil
     assert (crossed.about["validation"]["pictures"], crossed.about["validation"]["cross_validated"]) == (48, 192)
     assert crossed.about["validation"]["exit_share"][0] > 0.5
     facts = build_facts(crossed)
-    assert ("on 48 validation pictures" in facts["Measured"], "192 training pictures" in facts["Validated"]) == (
-        True,
-        True,
-    )
+    assert "on 48 validation pictures" in facts["Measured"]
+    assert "192 training pictures" in facts["Validated"]
 
 
 @pytest.mark.parametrize("options", [{"exits": ["r2"]}, {"exits": ["r2"], "int8": True}, {**TINY, "method": "joint"}])
