@@ -11,6 +11,7 @@ from test_durable import lines_of
 
 import edgenet
 from edgenet.agent.control.store import Store
+from edgenet.agent.streams import folder
 
 SOURCE = '[policy]\ndeadline_ms = 0\n[nodes.cam1]\nrole = "source"\nresults_log = "log"\nstreams.ftp.url = "drop"\n'
 
@@ -57,6 +58,21 @@ def test_each_picture_gets_one_result_through_a_restart_and_those_from_before_th
     with edgenet.Agent(drop.fleet.file):
         drop.settle()
     assert Counter(drop.results()) == Counter((name, None) for name in (*names, "meanwhile.jpg"))
+
+
+def test_a_picture_that_is_being_read_as_the_agent_stops_gets_its_one_result_after_the_restart(drop, monkeypatch):
+    def read_and_stop(path, real=folder.read_input):
+        loop.drain()
+        return real(path)
+
+    with monkeypatch.context() as patch, edgenet.Agent(drop.fleet.file) as agent:
+        loop = agent._node.loop
+        drop.await_watching()
+        patch.setattr(folder, "read_input", read_and_stop)
+        drop.put("a.jpg")
+        until(lambda: loop.state().draining and agent._node._streams.states()["ftp"].frames)
+    with edgenet.Agent(drop.fleet.file):
+        assert drop.settle() == [("a.jpg", None)]
 
 
 @pytest.mark.parametrize("leaves_mount_point", [False, True])

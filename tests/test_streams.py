@@ -1,6 +1,7 @@
 import base64
 import json
 import signal
+import sys
 from datetime import datetime, timezone
 
 import pytest
@@ -68,6 +69,34 @@ def test_a_camera_that_goes_silent_is_reported(fleet, source, monkeypatch, caplo
             until(lambda: "the stream gate is down" in caplog.text)
             camera.colour, camera.mode = "lime", "on"
             until(lambda: "green" in labels(results()))
+
+
+# The process outlives its interpreter by a second, as on a busy board.
+SLOW_EXIT = """
+import ctypes, sys, edgenet, edgenet.cli
+from edgenet.agent.streams import video
+video.SILENCE_S = 1.0
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc.sleep, 1, None)
+"""
+UNCLOSED = """
+import contextlib, gc, time
+edgenet.Agent(sys.argv[2])
+gc.freeze()
+with contextlib.suppress(KeyboardInterrupt):
+    time.sleep(90)
+"""
+
+
+@pytest.mark.parametrize(("program", "mode"), [("edgenet.cli.main()", "frozen"), (UNCLOSED, "on")], ids=["cli", "api"])
+def test_a_process_that_waits_for_a_cameras_next_frame_exits_cleanly(fleet, source, tmp_path, program, mode):
+    with Camera(fps=5) as camera:
+        results = source(f'gate.url = "rtsp://127.0.0.1:{camera.port}/"')
+        words = "agent", fleet.file, "--node", "cam1"
+        agent = fleet.programs.start(*words, program=(sys.executable, "-c", SLOW_EXIT + program))
+        until(lambda: (tmp_path / "log" / "results.jsonl").exists() and results())
+        camera.mode = mode
+        assert fleet.programs.interrupt(agent) == 0
 
 
 @pytest.mark.parametrize("scheduler", ["deadline", "queue"])

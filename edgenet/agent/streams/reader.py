@@ -125,8 +125,13 @@ class Reader(Generic[C]):
             self._count("skipped")
             end(not (self._loop.is_draining or self._loop.stands_by or self._stopped.is_set()))
 
+        def on_refusal() -> None:
+            self._stopped.set()  # Or the rest of a file would be dropped, as fast as it can be read.
+            on_skip()
+            taken.set()
+
         def on_result(result: Result) -> None:
-            if result.reason == Reason.STOPPED:  # Or the rest of a file would be dropped, as fast as it can be read.
+            if result.reason == Reason.STOPPED:
                 self.stop()
             end(result.reason != Reason.STOPPED)
             taken.set()
@@ -138,7 +143,9 @@ class Reader(Generic[C]):
             end(True)
             return
         moment = datetime.fromtimestamp(time.time() - (now_ms() - at_ms) / 1000, timezone.utc)
-        ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"), on_skip=on_skip)
+        ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"))
+        # Unless the stream is live, only a node that is stopping skips a frame.
+        ticket.on_skip = on_skip if self._is_live else on_refusal
         ticket.camera, ticket.model = camera, model_name(self._keys.model)
         if on_end or not self._is_live:
             ticket.on_accept, ticket.on_result = taken.set, on_result

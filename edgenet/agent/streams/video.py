@@ -4,6 +4,7 @@ One thread reads packets as they come, so that nothing piles up in the socket, a
 falls behind, it jumps to the next key frame.
 """
 
+import atexit
 import logging
 import math
 import ssl
@@ -50,6 +51,23 @@ class VideoReader(Reader[C]):
     # When the last packet came from a V4L2 camera that is open.
     _packet_ms = math.inf
     _has_warned = False
+
+    def run(self) -> None:
+        """PyAV times a wait by calling Python from FFmpeg. Such a call crashes a process whose interpreter has ended."""
+        thread = threading.current_thread()
+
+        def leave_ffmpeg() -> None:
+            self._stopped.set()
+            thread.join(1)
+            if thread.is_alive():
+                log.info("%s: waits up to %.0f s for the stream %s to close.", self._loop.node, OPEN_S, self._name)
+                thread.join(OPEN_S)
+
+        atexit.register(leave_ffmpeg)
+        try:
+            super().run()
+        finally:
+            atexit.unregister(leave_ffmpeg)
 
     def state(self) -> StreamState:
         """FFmpeg waits for such a camera with no timeout, so only another thread can tell that it has stalled."""

@@ -40,12 +40,14 @@ class Intake:
         return max(self._turn_ms, self._served_ms.get(stream, 0.0))
 
     def admits(self, arrival: ev.InputArrived, obstacle: Reason | None, now_ms: float) -> bool:
-        """True if it is to start now. Otherwise it waits here, or has had its result."""
+        """True if it is to start now. Otherwise it waits here, has been skipped, or has had its result."""
+        if self.is_closed and arrival.stream:  # A folder offers it again at the next start.
+            self._emit(ev.Skip(arrival.ticket))
+            return False
         if arrival.is_live and not arrival.fault:
-            if skipped := arrival if self.is_closed else self.frames.get(arrival.stream):
-                self._emit(ev.Skip(skipped.ticket))
-            if not self.is_closed:
-                self.frames[arrival.stream] = arrival
+            if older := self.frames.get(arrival.stream):
+                self._emit(ev.Skip(older.ticket))
+            self.frames[arrival.stream] = arrival
             return False
         fault: tuple[Reason, str | None] | None = (Reason.STOPPED, None) if self.is_closed else arrival.fault
         if fault is None and arrival.scheduled_ms is None:
