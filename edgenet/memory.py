@@ -4,7 +4,7 @@ import ctypes
 import gc
 
 _libc = ctypes.CDLL(None)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # Above a decoded 1080p frame, and below the blocks in which Pillow keeps a large picture.
 LARGE_BYTES = 9 << 20
 
@@ -21,6 +21,12 @@ def trim() -> None:
     """After something large has been freed."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def share_one_heap() -> None:
+    """For threads that start from now on. Frames pass between threads, and a heap for each would grow in pieces."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def stop_keeping_large_blocks() -> None:

@@ -1,5 +1,6 @@
 import base64
 import json
+import platform
 import signal
 import sys
 from datetime import datetime, timezone
@@ -97,6 +98,17 @@ def test_a_process_that_waits_for_a_cameras_next_frame_exits_cleanly(fleet, sour
         until(lambda: (tmp_path / "log" / "results.jsonl").exists() and results())
         camera.mode = mode
         assert fleet.programs.interrupt(agent) == 0
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc gives each thread a heap")
+def test_the_threads_that_handle_frames_share_one_heap(fleet, source, tmp_path):
+    save_video(tmp_path / "gate.mp4", ["red"] * 5)
+    source('gate.url = "gate.mp4"')
+    program = "import atexit, ctypes, edgenet.cli; atexit.register(ctypes.CDLL(None).malloc_stats); edgenet.cli.main()"
+    agent = fleet.programs.start("agent", fleet.file, "--node", "cam1", program=(sys.executable, "-c", program))
+    until(lambda: "the stream gate has ended" in agent.said())
+    assert fleet.programs.interrupt(agent) == 0
+    assert agent.said().count("Arena ") == 1
 
 
 @pytest.mark.parametrize("scheduler", ["deadline", "queue"])

@@ -45,7 +45,7 @@ def agent(
     from edgenet.lab.feeds.schedule import schedule_at
     from edgenet.lab.fleets.serve import open_feed, play_on, serve
     from edgenet.lab.reports.recorder import Recorder
-    from edgenet.memory import freeze_imports
+    from edgenet.memory import freeze_imports, share_one_heap
     from edgenet.topology.fleet import Topology
 
     freeze_imports()
@@ -55,6 +55,8 @@ def agent(
 
     def vet(fleet: Topology, bundle: Bundle) -> None:
         nonlocal recorder
+        if fleet.file.nodes[node].streams:
+            share_one_heap()
         if exit_when_done or any(option is not None for option in (inputs, rate, trace, count, out)):
             schedule = schedule_at(node, fleet, bundle, o.feed_of(inputs, rate, arrivals, trace, count, seed))
             recorder = Recorder(fleet, bundle, schedule, out)

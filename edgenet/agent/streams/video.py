@@ -53,7 +53,7 @@ class VideoReader(Reader[C]):
     _has_warned = False
 
     def run(self) -> None:
-        """PyAV times a wait by calling Python from FFmpeg. Such a call crashes a process whose interpreter has ended."""
+        """PyAV times a wait by calling Python from FFmpeg. Once the interpreter has ended, that is a crash."""
         thread = threading.current_thread()
 
         def leave_ffmpeg() -> None:
