@@ -52,6 +52,18 @@ def test_closing_ends_every_future():
     assert reasons == ["stopped"] * 60 + ["queue_full", "stopped"]
 
 
+def test_a_program_that_ends_with_its_agent_at_work_closes_the_agent(programs):
+    program = """
+import edgenet, numpy
+agent = edgenet.Agent("single", settings={"policy.adapt": "none", "policy.threshold": 1, "policy.deadline_ms": 0})
+for _ in range(50):
+    agent.submit(numpy.zeros((28, 28), "uint8")).add_done_callback(lambda _: print("ended"))
+"""
+    process = programs.start(program=(sys.executable, "-c", program))
+    assert process.wait() == 0
+    assert process.said().count("ended") == 50
+
+
 @pytest.mark.parametrize("codec", ["raw", "uint8"])
 def test_a_node_with_only_the_first_stage_gets_the_rest_from_a_peer(broker, codec):
     settings = {

@@ -1,5 +1,6 @@
 """`edgenet.Agent`: a node inside the user's own program."""
 
+import atexit
 import itertools
 import os
 import threading
@@ -42,6 +43,8 @@ class Agent:
         self._node = Node.from_file(os.fspath(topology), as_settings(settings or {}), node, login)
         self._pid, self._numbers = os.getpid(), itertools.count()
         self._places = threading.Semaphore(MAX_WAITING // 2)
+        # A worker that is still inside ONNX Runtime when the interpreter ends would abort the process.
+        atexit.register(self.close)
         self._node.start()
 
     def __enter__(self) -> "Agent":
@@ -54,6 +57,7 @@ class Agent:
         """Inputs that are still open end with the reason `stopped`. In a forked child this does nothing."""
         if os.getpid() == self._pid:
             self._node.close()
+            atexit.unregister(self.close)
 
     def _require_own_process(self) -> None:
         """A forked child has the parent's sockets, and none of its threads."""
