@@ -11,23 +11,24 @@ from paho.mqtt import client as mqtt
 from edgenet.transport.brokers.local import LocalBroker
 
 NODES, MODEL_MS = ("cam1", "nano2", "nano3"), 100
-MINUTES, SETTLED = 30, 3
+MINUTES, SHOWN = 30, (3, 10, 20, 30)
 RATE = 3 * len(NODES) * 1000 / MODEL_MS
 
 
 def watch(bench: Bench, processes: Mapping[str, psutil.Process]) -> None:
-    """Reads each one's memory every minute."""
+    """Reads each one's memory every minute. A host takes back idle pages of files, which could hide a leak."""
     sizes = []
     for _ in range(MINUTES):
         time.sleep(60)
-        sizes.append([process.memory_info().rss / 1e6 for process in processes.values()])
-        if not all(sizes[-1]):
+        sizes.append([process.memory_info() for process in processes.values()])
+        if not all(one.rss for one in sizes[-1]):
             raise SystemExit("A process has ended.")
-    rows = [
-        (name, *(f"{mb:.1f}" for mb in (own[SETTLED - 1], own[-1], max(own))))
-        for name, own in zip(processes, zip(*sizes, strict=True), strict=True)
-    ]
-    bench.table("Soak", ("Resident memory, MB", f"Minute {SETTLED}", f"Minute {MINUTES}", "Most"), rows)
+    rows = []
+    for name, own in zip(processes, zip(*sizes, strict=True), strict=True):
+        anonymous = [own[minute - 1].rss - own[minute - 1].shared for minute in SHOWN]
+        rows.append((name, *(f"{size / 1e6:.1f}" for size in (max(one.rss for one in own), *anonymous))))
+    header = ("Memory, MB", "Most resident", f"Anonymous, minute {SHOWN[0]}", *(f"Minute {one}" for one in SHOWN[1:]))
+    bench.table("Soak", header, rows)
 
 
 def measure(bench: Bench) -> None:
