@@ -11,14 +11,14 @@ from paho.mqtt import client as mqtt
 from edgenet.transport.brokers.local import LocalBroker
 
 NODES, MODEL_MS = ("cam1", "nano2", "nano3"), 100
-MINUTES, SHOWN = 30, (3, 10, 20, 30)
+SHOWN = (3, 10, 20, 30)
 RATE = 3 * len(NODES) * 1000 / MODEL_MS
 
 
 def watch(bench: Bench, processes: Mapping[str, psutil.Process]) -> None:
     """Reads each one's memory every minute. A host takes back idle pages of files, which could hide a leak."""
     sizes = []
-    for _ in range(MINUTES):
+    for _ in range(SHOWN[-1]):
         time.sleep(60)
         sizes.append([process.memory_info() for process in processes.values()])
         if not all(one.rss for one in sizes[-1]):
