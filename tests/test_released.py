@@ -1,6 +1,5 @@
-"""What a release showed and stored must hold in every later one. A failure here is never mended in `released/`."""
+"""What a release stored must open in every later one. A failure here is never mended in `released/`."""
 
-import base64
 import json
 import shutil
 from pathlib import Path
@@ -9,15 +8,12 @@ import msgspec
 import numpy as np
 import pytest
 from programs import results_in, summary_in
-from surface import MESSAGES, surface
 
 from edgenet import dataflow, tomlfile
 from edgenet.agent.control.store import Store
 from edgenet.build.recipe import load_recipe
 from edgenet.bundle.manifest import open_bundle
-from edgenet.dataflow.analysis import Checked
 from edgenet.dataflow.files import read_file
-from edgenet.dataflow.nodes import edge_names
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
 from edgenet.lab.feeds.traces import read_trace
@@ -28,9 +24,7 @@ from edgenet.plan.profiling.forest import Forest
 from edgenet.plan.profiling.layers import Layer
 from edgenet.topology.load import load_topology
 from edgenet.transport.security.setup import REGISTER, Setup
-from edgenet.wire import messages, tensors, values
 from edgenet.wire.results import Result
-from edgenet.wire.topics import Topics
 
 RELEASED = Path(__file__).parent / "released"
 FIRST = RELEASED / "0.1.0"
@@ -50,34 +44,11 @@ def stored_json(name):
     return json.loads((FIRST / name).read_text())
 
 
-def stored_messages(kind=None):
-    lines = map(json.loads, (FIRST / "messages.jsonl").read_text().splitlines())
-    return [
-        (one["kind"], one["topic"], base64.b64decode(one["base64"])) for one in lines if kind in (None, one["kind"])
-    ]
-
-
-def stored_chunks(topic_kind):
-    chunks = (
-        messages.unpack(data, messages.Chunk) for _, topic, data in stored_messages("chunk") if topic_kind in topic
-    )
-    return [chunk.data for chunk in chunks if chunk.data]
-
-
-def test_every_released_name_stays_and_every_name_is_written_down():
-    written = {line for path in RELEASED.glob("*/surface.txt") for line in path.read_text().splitlines()}
-    today = surface()
-    assert not written - today, "a released name has gone, or has another default"
-    assert not today - written, "add these to the next release's surface.txt"
-
-
 def test_a_topology_with_every_key():
     topology, _ = load_topology(FIRST / "topology.toml")
     assert holds(topology.file, tomlfile.read_table(FIRST / "topology.toml"))
     link = topology.emulation("nano2")
     assert (topology.receivers("cam1"), link.link_mbit, link.link_delay_ms, link.loss) == (["nano2"], 50, 2, 0.01)
-    # Nodes of two releases compare it.
-    assert topology.digest == "9c2b27f7"
 
 
 def test_a_recipe():
@@ -121,12 +92,10 @@ def test_a_profile_gives_its_plan_and_its_calibration_predicts(programs):
     assert np.median(predicted / [row[-1] for row in rows]) == pytest.approx(1, abs=0.3)
 
 
-def test_a_graph_gives_its_outputs_and_keeps_its_topic():
+def test_a_graph_gives_its_outputs():
     assert holds(read_file(str(FIRST / "graph.toml"), []), tomlfile.read_table(FIRST / "graph.toml"))
     graph = dataflow.load_graph(FIRST / "graph.toml")
     assert dataflow.run(graph) == {"show": [100, 100, 98, 98, 94, 94]}
-    topic = Topics("evens").of("cam1", "edge", f"server1/{min(edge_names(Checked(graph)).values())}")
-    assert topic in [topic for _, topic, _ in stored_messages("chunk")]
 
 
 def test_a_nodes_standing_orders():
@@ -141,38 +110,6 @@ def test_a_register_of_identities(tmp_path):
     (tmp_path / REGISTER).parent.mkdir()
     shutil.copy(FIRST / "register.json", tmp_path / REGISTER)
     assert holds(Setup(tmp_path)._register, stored_json("register.json"))
-
-
-def test_messages_are_read_whole():
-    for kind, topic, data in stored_messages():
-        assert Topics(topic.split("/")[2]).parse(topic)
-        if data.startswith(b"{"):
-            again = json.loads(msgspec.json.encode(messages.unpack_json(data, MESSAGES[kind])))
-            assert holds(again, json.loads(data)), kind
-        else:
-            assert holds(messages.unpack(data, MESSAGES[kind]), msgspec.msgpack.decode(data)), kind
-    assert {kind for kind, _, _ in stored_messages()} == MESSAGES.keys() - {"token", "outputs", "value"}
-
-
-def test_a_token_in_each_codec_gives_its_pictures_label():
-    bundle = open_bundle(FIRST / "classifier")
-    engine, labels = Engine(bundle, Processor(["cpu"])), {}
-    for data in stored_chunks("/work/"):
-        token = messages.unpack(data, messages.Token)
-        assert holds(token, msgspec.msgpack.decode(data))
-        if token.model == bundle.model_id:
-            _, verdict = engine.run(token.stage, engine.unpack(token.stage, token.tensors))
-            labels[token.tensors[0].codec] = bundle.manifest.labels[verdict.label]
-    assert labels == dict.fromkeys(("raw", "uint8", "bottleneck"), "red")
-
-
-def test_output_tensors_and_dataflow_values():
-    answers = (messages.unpack(data, messages.Answer) for _, _, data in stored_messages("answer"))
-    (data,) = (answer.data for answer in answers if answer.parts)
-    with np.load(FIRST / "split" / "example.npz") as example:
-        assert (tensors.decode(messages.unpack(data, messages.OutputTensors).tensors)["z"] == example["x"]).all()
-    (token,) = map(values.unpack, stored_chunks("/edge/"))
-    assert (token.index, token.value.dtype, token.value.tolist()) == (0, np.float32, [0, 0, 0])
 
 
 @pytest.mark.parametrize(

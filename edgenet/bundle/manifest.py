@@ -24,7 +24,7 @@ PICTURE_INPUT = "image"
 ORIGINAL, FRAME_SIZE, THUMBNAIL = "edgenet/original", "edgenet/frame_size", "edgenet/thumbnail"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64
-# Those of release 0.1.0. One more would change the hash of every stored bundle.
+# The fields of `Preprocess` that count towards a bundle's hash. One more would change the hash of every stored bundle.
 HASHED_PREPROCESS_FIELDS = 9
 MAX_MANIFEST_BYTES = 16 << 20
 
@@ -117,12 +117,12 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def format(self) -> Literal[1, 2]:
-        """The oldest that can describe it. Agents of release 0.1.0 read only format 1."""
+        """The lowest format that can describe the stage."""
         return 2 if self.scales or self.bottleneck_small or self.ood_score or self.float_file or self.additions else 1
 
     @property
     def additions(self) -> list[object]:
-        """What it computes by that release 0.1.0 did not know, and that its file does not hold."""
+        """The keys of format 2 that change what the stage computes, and so count towards the bundle's hash."""
         return [one for one in (self.detector, self.classes, self.preprocess, self.float_passes) if one]
 
 

@@ -30,9 +30,7 @@ def bandwidth(topology: Topology, bundle: Bundle, rate: float) -> Bandwidth:
     sizes = [
         {
             codec: packed_bytes(engine.pack(stage, tensors, codec))
-            for codec in topology.codecs
-            # Release 0.1.0 lists `bottleneck` at every stage.
-            if codec == "bottleneck" or codec in bundle.manifest.stages[stage].distinct(topology.codecs)
+            for codec in bundle.manifest.stages[stage].distinct(topology.codecs)
         }
         for stage, tensors in enumerate(engine.examples)
     ][1:]

@@ -97,7 +97,7 @@ class Case:
         return [value for value in map(read, self.summaries) if value is not None]
 
     def figures(self) -> dict[str, float | None]:
-        """The columns of release 0.1.0 keep their places, so those that came later are at the end."""
+        """Spreadsheets read these columns by position, so a new column goes at the end."""
         row: dict[str, float | None] = {}
         values = {name: self.each(name) for name in FIGURES}
         for name, known in values.items():

@@ -51,7 +51,6 @@ class Exchange:
         self._tidied_ms = now_ms
 
     def _lose(self, name: str, model: str | None) -> None:
-        # An agent of release 0.1.0 that returns to a model gives its new stream the name of the old one.
         self.readers.close(name, model)
         self._on_lost(name, model)
 

@@ -32,9 +32,8 @@ class Membership:
             self._counts["other_boot"] += 1
             return
         peer.heard_ms[broker] = now_ms
-        # An agent of release 0.1.0 numbers each model's gossip apart, so only the uptime orders all of it.
-        if state.uptime_ms >= peer.uptime_ms:
-            peer.uptime_ms = state.uptime_ms
+        if state.sequence >= peer.sequence:
+            peer.sequence = state.sequence
             for model in self._peers.update_routes(peer, state):
                 self._on_lost(sender, model)
             if not state.spare:

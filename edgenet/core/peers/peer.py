@@ -17,7 +17,7 @@ REFILL_MS = 100.0
 
 @dataclass(eq=False)
 class Route:
-    """Each model has a stream of its own, because an agent of release 0.1.0 tells models apart by the stream."""
+    """The way to one model on one peer. Each has its own edge, so that one model's tokens never block another's."""
 
     peer: "Peer"
     # The peer's gossip for this model.
@@ -53,7 +53,7 @@ class Peer:
     state: State
     routes: dict[str, Route] = field(default_factory=dict)
     # Of its newest gossip for any model.
-    uptime_ms: float = 0.0
+    sequence: int = 0
     # Whether it runs this node's current model, as the log last said.
     is_compatible: bool | None = None
     heard_ms: dict[int, float] = field(default_factory=dict)

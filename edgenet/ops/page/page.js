@@ -60,11 +60,9 @@ function tiles(fleet) {
 
 function nodeRow({ name, role, state, streams, stages_per_s, status: word }) {
   if (!state) return [name, role, status(word === "unknown" ? "unseen" : word, word), ...Array(10).fill("")];
-  // Release 0.1.0 gives only the highest.
-  const thresholds = state.thresholds.length ? state.thresholds : [state.threshold];
   return [
     name, role, status(word), `${queued(state)} (${number(state.backlog_ms, " ms")})`,
-    thresholds.map((one) => one.toFixed(2)).join(" "), number(stages_per_s), number(state.vitals.cpu_percent, "%"),
+    state.thresholds.map((one) => one.toFixed(2)).join(" "), number(stages_per_s), number(state.vitals.cpu_percent, "%"),
     number(state.vitals.gpu_percent, "%"), number(state.vitals.power_w, " W"),
     html("span", { class: state.vitals.temperature_c >= HOT_C ? "warm" : "" }, degrees(state)),
     `${state.provider} ${state.precision}${state.emulated ? ", emulated" : ""}`,
