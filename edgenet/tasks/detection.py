@@ -49,12 +49,16 @@ class Detection:
         self, stage: int, detector: Detector, tensors: Tensors, frame: tuple[int, int], least: float
     ) -> tuple[Box, ...]:
         whole, corner, size = self.manifest.preprocess_of(stage).placed(frame)
-        edges, scores, classes = LAYOUTS[detector.layout](whole, least, *(tensors[name] for name in detector.outputs))
-        if not (np.isfinite(scores).all() and np.isfinite(classes).all()):
-            raise ValueError(f"exit {stage} gave scores that are not finite")
+        outputs = [tensors[name] for name in detector.outputs]
+        # A NaN fails every comparison with the least score, so a layout would read it as an empty scene.
+        if not all(np.isfinite(output).all() for output in outputs):
+            raise ValueError(f"exit {stage} gave boxes or scores that are not finite")
+        edges, scores, classes = LAYOUTS[detector.layout](whole, least, *outputs)
+        if not (np.isfinite(edges).all() and np.isfinite(scores).all()):
+            raise ValueError(f"exit {stage} gave boxes or scores that are too large")
         label_of = np.array([*(self.manifest.stages[stage].classes or range(len(self.manifest.labels))), -1])
         labels = label_of[classes.astype(np.int64).clip(-1, len(label_of) - 1)]
-        kept = np.flatnonzero((scores >= max(least, 1e-6)) & (labels >= 0) & np.isfinite(edges).all(axis=1))
+        kept = np.flatnonzero((scores >= max(least, 1e-6)) & (labels >= 0))
         kept = kept[np.argsort(-scores[kept], kind="stable")[:MAX_CANDIDATES]]
         kept = kept[:MAX_BOXES] if detector.iou is None else kept[suppressed(edges[kept], labels[kept], detector.iou)]
         shares = ((edges[kept] - corner * 2) / (size * 2)).clip(0, 1)
