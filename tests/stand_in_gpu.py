@@ -1,6 +1,7 @@
 """Becomes the `sitecustomize` of a worker's Python, and makes its ONNX Runtime pass for a GPU build.
 
-plan.json beside it says how each provider fails, and opened.jsonl gets each session's providers and options.
+plan.json beside it says how each provider fails, and opened.jsonl gets each session's providers and options. The plan's
+"instead" names a file that a provider runs in place of the real one, by "cuda", "fp16" or "fp32" for TensorRT.
 """
 
 import json
@@ -30,7 +31,19 @@ class Session(ort.InferenceSession):
             print("*************** EP Error ***************")
             os.write(2, b"[E:onnxruntime] Failed to load library: libcudnn.so.8: cannot open shared object file\n")
             self.provider = CPU
+        kind = {CUDA: "cuda", TENSORRT: "fp16" if given.get("trt_fp16_enable") else "fp32"}.get(self.provider)
+        if PLAN.get("only") in (None, Path(path).name):
+            path = PLAN.get("instead", {}).get(kind, path)
+        if self.engine and not self.engine.exists():
+            with (HERE / "built").open("a") as file:
+                print(kind, file=file)
         super().__init__(path, options, providers=[CPU])
+        declared = {tensor.name: tensor.shape for tensor in self.get_inputs()}
+        for profile in filter(None, given.get("trt_profile_max_shapes", "").split(",")):
+            name, sides = profile.split(":")
+            for own, side in zip(declared[name], sides.split("x"), strict=True):
+                if isinstance(own, int) and own != int(side):
+                    raise RuntimeError("Input tensor has static dimensions that don't match kMAX dimensions in profile")
 
     def get_providers(self):
         return [self.provider]

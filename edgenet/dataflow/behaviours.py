@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from edgenet.engine.gpu_sessions import open_file
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.sessions import Session
 from edgenet.errors import InputError, suggest
@@ -183,7 +184,7 @@ class OnnxBehaviour(Behaviour):
                 yield f"has no {side} {name}", suggest(name, known)
 
     def initialise(self, setting: Setting) -> Instance:
-        return _Onnx(Session.of_file(self.path, setting.processor), setting, self.inner)
+        return _Onnx(open_file(self.path, setting.processor), setting, self.inner)
 
 
 @dataclass(frozen=True)

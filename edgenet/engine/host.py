@@ -74,7 +74,8 @@ def open_session(path: str, providers: Sequence[Sequence[Any]], threads: int) ->
     session.disable_fallback()
     inputs = {tensor.name: tensor.shape for tensor in session.get_inputs()}
     outputs = [tensor.name for tensor in session.get_outputs()]
-    return session, {"provider": session.get_providers()[0], "inputs": inputs, "outputs": outputs}
+    types = {tensor.name: tensor.type for tensor in session.get_inputs()}
+    return session, {"provider": session.get_providers()[0], "inputs": inputs, "types": types, "outputs": outputs}
 
 
 def run_bound(session: Any, feeds: Arrays, outputs: Sequence[str], kept: Sequence[str], device: str) -> Arrays:

@@ -8,12 +8,10 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from edgenet.bundle.manifest import sha256_of
 from edgenet.engine import host
 from edgenet.engine.old_runtimes import for_old_runtime
 from edgenet.engine.process import ProcessEnded, RemoteSession, RunFailed, WorkerProcess, on_host
 from edgenet.engine.runtimes import PROVIDERS, Processor, default_threads
-from edgenet.engine.tensorrt import EngineCache
 from edgenet.errors import EdgenetError, InputError
 from edgenet.wire.tensors import Tensors
 
@@ -80,25 +78,12 @@ class Session:
         self.precision = "fp16" if self.provider == "tensorrt" and processor.precision != "fp32" else "fp32"
         self.inputs: list[str] = list(facts["inputs"])
         self.outputs: list[str] = facts["outputs"]
+        # An axis that is free has a name or None in place of its length.
+        self.shapes: dict[str, list[object]] = facts["inputs"]
+        self.types: dict[str, str] = facts["types"]
         self.ranks: dict[str, int] = {name: len(shape) for name, shape in facts["inputs"].items()}
         self.batches: dict[str, object] = {name: shape[0] for name, shape in facts["inputs"].items() if shape}
         self.device = DEVICES.get(self.provider)
-
-    @classmethod
-    def of_file(cls, path: Path, processor: Processor) -> "Session":
-        """On the first provider that loads it."""
-
-        def attempt(one: Processor) -> Session:
-            if one.providers != ["tensorrt"]:
-                return cls(path, one)
-            with EngineCache(sha256_of(path), one) as cache:
-                session = cls(path, one, None, cache.options(path.name, {}, 1, is_retry=False))
-                cache.keep()
-                return session
-
-        session, warnings = on_first_provider(processor, attempt)
-        session.warnings = warnings
-        return session
 
     def run_resident(self, tensors: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
         """As `run`, but the `kept` outputs stay on the device, and inputs may be such outputs."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import cast
@@ -13,11 +14,12 @@ from edgenet.bundle.arrays import Input, given_arrays
 from edgenet.bundle.manifest import EXAMPLE, FRAME_SIZE, ORIGINAL, THUMBNAIL, Bundle
 from edgenet.bundle.pictures import COPY_FORMATS, Picture
 from edgenet.engine import pictures
+from edgenet.engine.comparison import stage_difference
 from edgenet.engine.float_stages import from_float, to_float
+from edgenet.engine.gpu_sessions import ModelFile, WrongOutputs, open_on_gpu
 from edgenet.engine.process import ProcessEnded, ProcessGroup, RunFailed, WorkerProcess, on_host
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.sessions import Session, last_words, on_first_provider
-from edgenet.engine.tensorrt import EngineCache
 from edgenet.errors import EdgenetError, InputError
 from edgenet.tasks import task_for
 from edgenet.wire import tensors as codecs
@@ -59,6 +61,7 @@ class Engine:
         if not (processor.providers or self.manifest.has_one_shape):  # TensorRT would build an engine for each shape.
             processor = dataclasses.replace(processor, providers=[one for one in processor.wanted if one != "tensorrt"])
         _, self.warnings = on_first_provider(processor, self._load_on)
+        self.warnings += [text for session in self._sessions.values() for text in session.warnings]
         if self.precision == "int8" and self.provider != "cpu":
             self.warnings.append(f"Its stages are in int8, which {self.provider} runs slowly. {_NO_FLOAT}")
 
@@ -72,7 +75,8 @@ class Engine:
             except BaseException as error:
                 stage = len(self.examples) - 1
                 self.close()
-                if stage in retried or processor.providers != ["tensorrt"] or not isinstance(error, EdgenetError):
+                may_be_damage = isinstance(error, EdgenetError) and not isinstance(error, WrongOutputs)
+                if stage in retried or processor.providers != ["tensorrt"] or not may_be_damage:
                     raise
                 retried.add(stage)
 
@@ -85,18 +89,19 @@ class Engine:
         self._code_shapes: dict[tuple[int, str], tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
         on_cpu, tensors = dataclasses.replace(processor, providers=["cpu"]), self.prepare(_example(bundle))
+        precisions = set()
         for index in range(bundle.stage_count if self._times_all else max(held) + 1):
             self.examples.append(tensors)
             tensors = self._load_stage(
                 index, processor if index in held or self._times_all else on_cpu, index == max(retried, default=-1)
             )
-            session = self._sessions[self._file_of(index)]
+            precisions.add(self._sessions[self._file_of(index)].precision)
             if index not in held:
                 self._sessions.pop(self._file_of(index)).close()
         if len(self.examples) < bundle.stage_count:
             self.examples.append(tensors)
         is_int8 = any(not self.is_float if stage.float_file else stage.scales for stage in manifest.stages)
-        self.precision = "int8" if is_int8 else session.precision
+        self.precision = "int8" if is_int8 else "fp16" if "fp16" in precisions else "fp32"
         # Whether the model's own outputs, if they are its answer, are too large for the results topic.
         is_raw = not manifest.labels and (self._times_all or max(held) == bundle.stage_count - 1)
         self.topic_warning = topic_warning(tensors) if is_raw else ""
@@ -109,25 +114,31 @@ class Engine:
                     self.unpack(index, self.pack(index, example, codec))
 
     def _load_stage(self, index: int, processor: Processor, is_retry: bool) -> Tensors:
-        """Returns what it passes on. With a free axis, TensorRT builds its engine only at the first run."""
-        file, example, manifest = self._file_of(index), self.examples[index], self.manifest
-        with contextlib.ExitStack() as stack:
-            cache = options = None
-            if processor.providers == ["tensorrt"]:
-                cache = stack.enter_context(EngineCache(manifest.files[file], processor))
-                shapes = {name: one.shape for name, one in self._inputs(index, example).items() if name not in _BESIDE}
-                # TensorRT would build again at each start if a profile named a tensor that the stage only lets by.
-                has_profile = manifest.has_one_shape and len(shapes) == 1
-                batch = MAX_BATCH if manifest.is_plain_classifier else 1
-                options = cache.options(f"{manifest.name}'s {file}", shapes if has_profile else {}, batch, is_retry)
-                self.max_batch = min(self.max_batch, batch if cache.has_profile else 1)
-            self._sessions[file] = Session(self._bundle.folder / file, processor, self.process, options)
-            with self._damage_to(index):
-                self.stage_ms[index] = least_ms(self.run, index, example)
-                tensors, _ = self.run(index, example)
-            if cache:
-                cache.keep()
-        return tensors
+        """Returns what the stage passes on."""
+        file, example = self._file_of(index), self.examples[index]
+        with self._damage_to(index):
+            if processor.providers == ["cpu"]:
+                self._sessions[file] = Session(self._bundle.folder / file, processor, self.process)
+            else:
+                self._sessions[file], max_batch = open_on_gpu(self._for_gpu(index), processor, self.process, is_retry)
+                self.max_batch = min(self.max_batch, max_batch or MAX_BATCH)
+            self.stage_ms[index] = least_ms(self.run, index, example)
+            return self.run(index, example)[0]
+
+    def _for_gpu(self, index: int) -> ModelFile:
+        file, manifest, example = self._file_of(index), self.manifest, self._inputs(index, self.examples[index])
+        shapes = {name: one.shape for name, one in example.items() if name not in _BESIDE}
+        # TensorRT would build again at each start if a profile named a tensor that the stage only lets by.
+        has_profile = manifest.has_one_shape and len(shapes) == 1
+        return ModelFile(
+            path=self._bundle.folder / file,
+            digest=manifest.files[file],
+            title=f"{manifest.name}'s {file}",
+            example=example,
+            compare=functools.partial(stage_difference, manifest, index, example),
+            shapes=shapes if has_profile else {},
+            max_batch=MAX_BATCH if manifest.is_plain_classifier else 1,
+        )
 
     @contextlib.contextmanager
     def _damage_to(self, stage: int) -> Iterator[None]:

@@ -1,4 +1,8 @@
-"""TensorRT's options, and its engines on disk. It does not write them atomically, so a mark says which are whole."""
+"""TensorRT's options, and its engines on disk.
+
+TensorRT does not write an engine atomically, so a mark says which are whole. Another mark takes the place of an engine
+that computed wrongly, so that no later start spends minutes on building it again.
+"""
 
 import fcntl
 import logging
@@ -17,8 +21,10 @@ from edgenet.engine.runtimes import Processor, cache_folder
 MAX_WORKSPACE_BYTES, WORKSPACE_SHARE = 1 << 30, 1 / 8
 # The releases of ONNX Runtime that brought shape profiles and the timing cache; and a folder of its own for that cache.
 PROFILES_FROM, TIMING_PATH_FROM = 15, 17
+# From this release on, the Python package can keep a layer norm in fp32 inside an fp16 engine.
+LAYER_NORM_FROM = 15
 _JETPACK_RELEASE = Path("/etc/nv_tegra_release")
-_MARK = "whole"
+_MARK, _WRONG_MARK = "whole", "wrong"
 
 log = logging.getLogger("edgenet")
 
@@ -28,12 +34,14 @@ Shapes = Mapping[str, tuple[int, ...]]
 class EngineCache:
     """TensorRT names an engine by the graph's structure alone, so each set of weights needs a folder to itself."""
 
-    def __init__(self, digest: str, processor: Processor) -> None:
+    def __init__(self, digest: str, processor: Processor, has_layer_norm: bool = False) -> None:
         self._runtime, self._is_half = processor.runtime, processor.precision != "fp32"
+        self._protects_norm = has_layer_norm and self._is_half and self._runtime.is_at_least(LAYER_NORM_FROM)
+        precision = "fp16-norm32" if self._protects_norm else "fp16" if self._is_half else "fp32"
         jetpack = _JETPACK_RELEASE.read_text().split(",")[:2] if _JETPACK_RELEASE.exists() else []
         system = f"ort{self._runtime.version}-" + "".join(filter(str.isalnum, "".join([*jetpack, platform.release()])))
         root = cache_folder() / "tensorrt"
-        self._folder = root / f"{digest[:16]}-{'fp16' if self._is_half else 'fp32'}-{system}"
+        self._folder = root / f"{digest[:16]}-{precision}-{system}"
         self._timings = root / f"timings-{system}"
         self._timings.mkdir(parents=True, exist_ok=True)
         # Whether the engine has a profile, and so takes a batch without being built again.
@@ -47,6 +55,12 @@ class EngineCache:
 
     def __exit__(self, *_: object) -> None:
         self._lock.close()
+
+    @property
+    def fault(self) -> str:
+        """How a newly built engine's outputs differed from the CPU's, at this start or an earlier one."""
+        mark = self._folder / _WRONG_MARK
+        return mark.read_text() if mark.exists() else ""
 
     def options(self, name: str, shapes: Shapes, max_batch: int, is_retry: bool) -> dict[str, Any]:
         """`shapes` are the inputs', if they never change. A retry starts from nothing.
@@ -70,15 +84,24 @@ class EngineCache:
         options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(self._folder)}
         options |= {"trt_timing_cache_enable": True} if runtime.is_at_least(PROFILES_FROM) else {}
         options |= {"trt_timing_cache_path": str(self._timings)} if runtime.is_at_least(TIMING_PATH_FROM) else {}
+        options |= {"trt_layer_norm_fp32_fallback": True} if self._protects_norm else {}
         for kind, batch in (("min", 1), ("opt", 1), ("max", max_batch)) if self.has_profile else ():
             sides = {tensor: (batch * shape[0], *shape[1:]) for tensor, shape in shapes.items() if shape}
             options[f"trt_profile_{kind}_shapes"] = ",".join(f"{one}:{'x'.join(map(str, sides[one]))}" for one in sides)
         return options
 
     def keep(self) -> None:
-        """Once the engine has run."""
+        """Once the engine has given the right outputs."""
         if not (mark := self._folder / _MARK).exists():
             for path in self._folder.iterdir():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             mark.write_text("profile" if self.has_profile else "plain")
+
+    def reject(self, fault: str) -> None:
+        """Removes an engine that gave wrong outputs. The fault is remembered only if the engine was newly built."""
+        was_cached = (self._folder / _MARK).exists()
+        shutil.rmtree(self._folder)
+        if not was_cached:
+            self._folder.mkdir()
+            (self._folder / _WRONG_MARK).write_text(fault)

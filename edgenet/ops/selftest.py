@@ -7,12 +7,13 @@ import re
 from collections.abc import Sequence
 from statistics import fmean
 
-import numpy as np
 from msgspec import Struct
 
 from edgenet.agent import sensors
 from edgenet.bundle.manifest import Bundle
 from edgenet.engine.batches import batch_costs
+from edgenet.engine.comparison import difference
+from edgenet.engine.operator_search import may_reorder
 from edgenet.engine.process import ProcessGroup, on_host
 from edgenet.engine.runtimes import Processor
 from edgenet.engine.stages import Engine
@@ -24,14 +25,17 @@ from edgenet.wire.tensors import Tensors
 
 # float16 and int8 change a few answers that were close. A broken provider changes far more.
 LEAST_AGREEMENT = 0.9
-# For a model that gives tensors: the share of their largest value by which they may differ.
-TOLERANCE = 0.02
+NOTHING_FOUND = (
+    "Nothing was compared, because every answer was empty. Give --inputs in which the model finds something."
+)
+
+Answer = tuple[Tensors, Verdict | None]
 
 
 class Trial(Struct):
     provider: str
     precision: str = ""
-    # With the first trial, at the last exit.
+    # With the first trial, at the last exit, on the inputs for which either has found something.
     agreement: float | None = None
     stage_ms: list[float] = []
     # For each stage, the sizes of batch that pay.
@@ -53,7 +57,9 @@ class Report(Struct):
         lines = [f"- {key}: {value}" for key, value in self.facts.items()]
         lines += ["", "| Provider | Precision | Agrees with the CPU | Stages, ms | Batches |", "|---|---|---|---|---|"]
         for one in self.trials:
-            agreement = "failed" if one.agreement is None else f"{one.agreement:.1%}"
+            agreement = "unknown" if one.stage_ms else "failed"
+            if one.agreement is not None:
+                agreement = f"{one.agreement:.1%}"
             times, batches = " ".join(f"{ms:.2f}" for ms in one.stage_ms), sorted(set().union(*one.batches))
             lines.append(
                 f"| {one.provider} | {one.precision} | {agreement} | {times} | {' '.join(map(str, batches))} |"
@@ -69,7 +75,9 @@ def selftest(bundle: Bundle, inputs: Sequence[bytes], python: str) -> Report:
     kinds = [("cpu", "fp32")] + [("cpu", "int8")] * bool(
         bundle.manifest.files_of_kind(False) and bundle.has_kind(False)
     )
-    reference: list[tuple[Tensors, Verdict | None]] = []
+    reference: list[Answer] = []
+    files = (bundle.folder / name for name in bundle.manifest.model_files)
+    in_any_order = any(may_reorder(path) for path in files if path.exists())
     for provider, precision in kinds + [(name, "auto") for name in reversed(processor.wanted) if name != "cpu"]:
         try:
             with contextlib.closing(ProcessGroup()) as group:
@@ -86,10 +94,13 @@ def selftest(bundle: Bundle, inputs: Sequence[bytes], python: str) -> Report:
             trials.append(Trial(provider, problem=_anonymous(str(error), bundle)))
             continue
         reference = reference or answers
-        agreement = fmean(_agreement(engine, one, other) for one, other in zip(answers, reference, strict=True))
-        problem = "" if agreement >= LEAST_AGREEMENT else "Its answers differ from the CPU's."
+        each = (_agreement(engine, one, other, in_any_order) for one, other in zip(answers, reference, strict=True))
+        agreement, problem = None, NOTHING_FOUND
+        if shares := [share for share in each if share is not None]:
+            agreement = round(fmean(shares), 4)
+            problem = "" if agreement >= LEAST_AGREEMENT else "Its answers differ from the CPU's."
         times = [round(ms, 3) for ms in engine.stage_ms]
-        trials.append(Trial(provider, engine.precision, round(agreement, 4), times, batches, problem))
+        trials.append(Trial(provider, engine.precision, agreement, times, batches, problem))
     runtime, modes, watts = processor.runtime, quicker_power_mode(), sensors.power_w()
     facts = {
         "edgenet": f"{VERSION} on Python {platform.python_version()}",
@@ -105,7 +116,7 @@ def _anonymous(text: str, bundle: Bundle) -> str:
     return re.sub(r"/home/[^/\s]+", "~", text.replace(str(bundle.folder), bundle.manifest.name))
 
 
-def _answer(engine: Engine, tensors: Tensors) -> tuple[Tensors, Verdict | None]:
+def _answer(engine: Engine, tensors: Tensors) -> Answer:
     """As an agent runs it, with the tensors on the device."""
     verdict = None
     for stage in range(len(engine.stage_ms)):
@@ -113,8 +124,12 @@ def _answer(engine: Engine, tensors: Tensors) -> tuple[Tensors, Verdict | None]:
     return {name: on_host(one) for name, one in tensors.items()}, verdict
 
 
-def _agreement(engine: Engine, one: tuple[Tensors, Verdict | None], other: tuple[Tensors, Verdict | None]) -> float:
+def _agreement(engine: Engine, one: Answer, other: Answer, in_any_order: bool) -> float | None:
+    """None if both answers are empty. A provider that is blind gives such an answer too."""
     if one[1] and other[1]:
+        if engine.manifest.is_detector and not (one[1].boxes or other[1].boxes):
+            return None
         return engine.task.agree(one[1], other[1])
-    pairs = ((one[0][name].astype(float), wanted.astype(float)) for name, wanted in other[0].items())
-    return all(a.shape == b.shape and np.allclose(a, b, 0, TOLERANCE * np.abs(b).max(initial=0)) for a, b in pairs)
+    if not any(array.any() for array in (*one[0].values(), *other[0].values())):
+        return None
+    return not difference(one[0], other[0], in_any_order)
