@@ -23,7 +23,7 @@ def needing(extra: str, who: str = "This") -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        remedy = f'In a clone of edgenet, run: pip install ".[{extra}]"'
+        remedy = f'In a clone of edgenet, run: pip install --prefer-binary ".[{extra}]"'
         raise EdgenetError(f"{who} needs the package {error.name}. {remedy}") from None
 
 

@@ -19,6 +19,11 @@ def expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def output_path(name: str, folder: Path) -> Path:
+    """Where an agent writes `name`. A service may not write in its topology's `folder`, so its unit names another."""
+    return Path(os.environ.get("EDGENET_OUTPUT_FOLDER") or folder) / expanded(name)
+
+
 def name_after(path: Path, otherwise: str) -> str:
     """The file's name, as far as a topic may hold it."""
     return re.sub(r"[^\w-]+", "-", path.stem).strip("-_")[:64] or otherwise

@@ -1,11 +1,15 @@
 """Boards as made-up trees of files: what they are, their sensors, and setting one up."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+from cameras import save_video
+from programs import until
+from shapes import finder_bundle, frame
 from tiny_models import save_colour_bundle
 from typer.testing import CliRunner
 
@@ -16,9 +20,10 @@ from edgenet.lab.feeds.schedule import schedule_at
 from edgenet.lab.reports.recorder import Recorder
 from edgenet.lab.reports.summary import headline
 from edgenet.ops import board
+from edgenet.ops.installation import Installation
 from edgenet.ops.machine_checks import check_machine
 from edgenet.release import AGENT_UNIT
-from edgenet.topology.load import load_topology
+from edgenet.topology.load import load_topology, read_topology
 from edgenet.transport.brokers.local import free_port
 from edgenet.transport.brokers.mosquitto import Members
 from edgenet.transport.security.setup import Setup
@@ -184,6 +189,50 @@ def test_setup_shows_its_steps_takes_them_and_then_has_none(lay_out, tmp_path, m
     assert ("Nothing needs to change" in again, unchanged) == (True, after)
     if shutil.which("systemd-analyze"):
         subprocess.run(["systemd-analyze", "verify", unit], check=True)
+
+
+def test_the_service_writes_relative_outputs_in_its_state_folder(programs, tmp_path):
+    """The unit's own variables, with its folders moved under a made-up root."""
+    unit, home = AGENT_UNIT.read_text(), tmp_path / "etc/edgenet"
+    variables = dict(re.findall(r"(\w+)=/(var\S+)", unit))
+    home.mkdir(parents=True)
+    finder_bundle(home / "finder")
+    save_video(home / "gate.mp4", [frame({"red": (20, 20, 90, 90)})] * 12)
+    (home / "yard.toml").write_text(
+        'model = "finder"\n[nodes.cam1]\nrole = "source"\nresults_log = "logs/results.jsonl"\n'
+        "[nodes.cam1.streams.gate]\n"
+        'url = "gate.mp4"\nlive = false\nevents = { snapshot_folder = "snapshots", min_stay_s = 0 }'
+    )
+    before = sorted(home.rglob("*"))
+    environment = {name: str(tmp_path / folder) for name, folder in variables.items()}
+    agent = programs.start("agent", home / "yard.toml", "--node", "cam1", env=environment)
+    state = tmp_path / "var/lib" / re.search(r"StateDirectory=(.*)", unit)[1]
+    until(lambda: list(tmp_path.rglob("snapshots/gate/*.jpg")))
+    assert ((state / "logs/results.jsonl").exists(), (state / "snapshots/gate").exists()) == (True, True), agent.said()
+    assert sorted(home.rglob("*")) == before
+
+
+def test_setup_opens_the_folders_of_outputs_that_have_a_full_path(lay_out, tmp_path):
+    root = lay_out({"etc/passwd": f"edgenet:x:{os.getuid()}:1::/:/bin/false\n", "etc/group": ""})
+    (file := tmp_path / "yard.toml").write_text(
+        '[nodes.cam1]\nrole = "source"\nresults_log = "/mnt/my disk/results.jsonl"\n'
+        'streams.gate = { url = "a.mp4", events.snapshot_folder = "/srv/snapshots" }\n'
+        'streams.door = { url = "b.mp4", events.snapshot_folder = "snapshots" }'
+    )
+    for step in Installation(read_topology(file).without_model(), "cam1", [], None, board.this_board()).steps():
+        if not step.words.startswith("systemctl"):
+            step.take()
+    unit = (root / "etc/systemd/system/edgenet-agent@cam1.service").read_text()
+    assert re.findall("ReadWritePaths=(.*)", unit) == ['"-/mnt/my disk"', '"-/srv/snapshots"']
+    assert ((root / "mnt/my disk").is_dir(), (root / "srv/snapshots").is_dir()) == (True, True)
+
+
+def test_each_documented_install_of_pyav_prefers_a_wheel():
+    """For JetPack 4.6's glibc, the newest PyAV has no wheel, and pip would try to compile it."""
+    root = AGENT_UNIT.parents[1]
+    texts = (path.read_text() for path in (root / "README.md", root / "broker/Dockerfile", *root.glob("docs/*.md")))
+    installs = re.findall(r"pip install [^`\n]*video\]", "\n".join(texts))
+    assert (bool(installs), [one for one in installs if "--prefer-binary" not in one]) == (True, [])
 
 
 def test_the_image_names_its_runtime_and_the_broker_may_read_its_files():

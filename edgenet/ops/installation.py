@@ -27,6 +27,7 @@ from edgenet.transport.security.credentials import Credentials
 
 USER = "edgenet"
 HOME, UNITS = Path("/etc/edgenet"), Path("/etc/systemd/system")
+STATE = Path("/var/lib/edgenet")
 SYSTEM_PYTHON = "/usr/bin/python3"
 START_S = 1800.0
 
@@ -61,6 +62,8 @@ class Installation:
 
     def steps(self) -> list[Step]:
         steps, unit = [*self._user(), *self._files()], _at(UNITS / self._service)
+        missing = (folder for folder in self._output_folders() if not os.path.exists(_at(folder)))
+        steps += [Step(f"make {folder} for {USER}", partial(_make_own_folder, _at(folder))) for folder in missing]
         if written := list(_writing(self._unit().encode(), unit, is_secret=False)):
             steps += [*written, _command("systemctl", "daemon-reload")]
         if not _at(UNITS / "multi-user.target.wants" / self._service).is_symlink():
@@ -113,12 +116,23 @@ class Installation:
         for path in sorted(one for one in folder.iterdir() if one.is_file()) if folder else ():
             yield from _writing(path.read_bytes(), _at(HOME / "identity" / path.name), is_secret=True)
 
+    def _output_folders(self) -> list[Path]:
+        """Those that the node's file gives by a full path. A relative path leads into the service's state folder."""
+        node = self._topology.file.nodes[self._node]
+        events = [stream.event_keys for stream in node.streams.values() if stream.event_keys]
+        folders = {Path(node.results_log or "").parent, *(Path(keys.snapshot_folder) for keys in events)}
+        return sorted(folder for folder in folders if folder.is_absolute() and not folder.is_relative_to(STATE))
+
     def _unit(self) -> str:
         words = [
             json.dumps(word, ensure_ascii=False).replace("%", "%%").replace("$", "$$")
             for word in self._edgenet("agent", self._node)
         ]
         text = re.sub(r"(?m)^ExecStart=.*", lambda _: f"ExecStart={' '.join(words)}", AGENT_UNIT.read_text())
+        # ProtectSystem closes every other folder. With the dash, the service also starts while a disk is away.
+        for folder in self._output_folders():
+            opened = json.dumps(f"-{folder}", ensure_ascii=False).replace("%", "%%")
+            text = text.replace("\nProtectSystem=", f"\nReadWritePaths={opened}\nProtectSystem=")
         return text if self._login else text.replace(f"EDGENET_CREDENTIALS={HOME / 'identity'} ", "")
 
 
@@ -150,16 +164,30 @@ def _writing(data: bytes, path: Path, is_secret: bool) -> Iterator[Step]:
         yield Step(f"write /{path.relative_to(sensors.ROOT)}", partial(_write, data, path, is_secret))
 
 
-def _write(data: bytes, path: Path, is_secret: bool) -> None:
-    """Whatever root's own umask is, the service must read it, and nobody else a key."""
-    for folder in reversed([one for one in path.parents if not one.exists()]):
+def _make_folder(path: Path) -> None:
+    """The service may enter it, whatever root's own umask is."""
+    for folder in reversed([one for one in (path, *path.parents) if not one.exists()]):
         folder.mkdir()
         folder.chmod(0o755)
+
+
+def _make_own_folder(path: Path) -> None:
+    _make_folder(path)
+    _give_to_service(path)
+
+
+def _give_to_service(path: Path) -> None:
+    shutil.chown(path, next(int(row[2]) for row in _rows("/etc/passwd") if row[0] == USER))
+
+
+def _write(data: bytes, path: Path, is_secret: bool) -> None:
+    """Whatever root's own umask is, the service must read it, and nobody else a key."""
+    _make_folder(path.parent)
     with replacing(path) as draft:
         draft.unlink(missing_ok=True)
         draft.touch(0o600)
         draft.write_bytes(data)
         if is_secret:
-            shutil.chown(draft, next(int(row[2]) for row in _rows("/etc/passwd") if row[0] == USER))
+            _give_to_service(draft)
         else:
             draft.chmod(0o644)

@@ -18,7 +18,7 @@ from edgenet.agent.sinks.delivery import Ticket
 from edgenet.bundle.pictures import Picture
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
-from edgenet.files import expanded
+from edgenet.files import output_path
 from edgenet.topology.schema import Events, Stream, model_name
 from edgenet.tracking import pictures
 from edgenet.tracking.counts import counts_of
@@ -40,7 +40,7 @@ class Scene:
         self._silence_ms = max(SILENCE_MS, 1000 * keys.max_gap_s, 3000 / (stream.max_fps or math.inf))
         self.folder: SnapshotFolder | None = None
         if keys.snapshot_folder:
-            path = loop.topology.folder / expanded(keys.snapshot_folder) / name
+            path = output_path(keys.snapshot_folder, loop.topology.folder) / name
             self.folder = SnapshotFolder(loop.node, path, keys.snapshot_folder_mb * 1e6)
         self._lock, self._is_closed = threading.Lock(), False
         # By camera, with when its last answer came.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
-from edgenet.files import expanded
+from edgenet.files import output_path
 from edgenet.topology.fleet import Topology
 from edgenet.wire.results import Result, to_json
 
@@ -112,4 +112,4 @@ class ResultsLog:
 
 def open_results_log(topology: Topology, node: str, counts: Counter[str]) -> ResultsLog | None:
     name = topology.file.nodes[node].results_log
-    return ResultsLog(node, topology.folder / expanded(name), counts) if name else None
+    return ResultsLog(node, output_path(name, topology.folder), counts) if name else None
