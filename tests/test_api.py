@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+import threading
 from concurrent.futures import Future
 
 import numpy as np
@@ -158,3 +159,28 @@ def test_a_closed_agent_frees_its_model_without_waiting_for_the_garbage_collecto
     # QEMU keeps about 0.25 MB for each thread that has ended, so resident memory says nothing there.
     ended_threads_leak = bare_mb > last_mb + 8
     assert last_mb < mb + 8 or ended_threads_leak
+
+
+@pytest.mark.parametrize("harm", ["exits", "blocks"])
+def test_a_callback_that_exits_or_blocks_holds_up_no_result(harm):
+    picture, released, called = next(iter(demo_pictures(1).values())), threading.Event(), threading.Event()
+
+    def callback(_):
+        called.set()
+        sys.exit() if harm == "exits" else released.wait()
+
+    with edgenet.Agent("single", settings={"emulate.model_ms": 200, "policy.deadline_ms": 0}) as agent:
+        agent.submit(picture).add_done_callback(callback)
+        assert called.wait(60)
+        try:
+            assert agent.submit(picture).result(20).status == "ok"
+        finally:
+            released.set()
+
+
+def test_an_error_in_the_core_stops_the_node_on_a_network_thread_too(fleet, monkeypatch):
+    fleet.write('[nodes.cam1]\nrole = "source"')
+    with edgenet.Agent(fleet.file) as agent:
+        monkeypatch.setattr("edgenet.core.state_machine.Core._on_message", lambda *_: 1 / 0)
+        assert "ZeroDivisionError" in str(until(lambda: agent._node.failure, 20))
+        assert agent.infer(b"").reason == "stopped"

@@ -220,7 +220,9 @@ def test_each_input_has_one_outcome_by_its_deadline_under_loss_duplicates_and_a_
 
 @pytest.mark.parametrize(("share_inputs", "is_too_slow"), [("false", True), ("true", False)])
 def test_a_source_is_too_slow_only_if_no_peer_can_give_the_first_answer_in_time(share_inputs, is_too_slow):
-    fleet = PaperFleet("mesh3", policy__scheduler="deadline", policy__share_inputs=share_inputs)
+    fleet = PaperFleet(
+        "mesh3", policy__scheduler="deadline", policy__deadline_ms=500, policy__share_inputs=share_inputs
+    )
     fleet.kill("cam1")
     fleet.stage_ms = 600
     fleet.boot("cam1")

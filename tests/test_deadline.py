@@ -55,6 +55,7 @@ def simulate(monkeypatch):
         run.results, add = [], recorder.add_result
         recorder.add_result = lambda result: (run.results.append(result), add(result))
         Simulation(bundle, recorder).run()
+        run.states = recorder.states
         run.counts = sum((Counter(state.counts) for state in recorder.states.values()), Counter())
         assert len({result.id for result in run.results}) == len(run.results) == count
         assert not run.counts["malformed"]
@@ -169,7 +170,7 @@ def test_one_long_pause_does_not_shut_a_node_for_good():
 
 
 def test_a_stage_that_would_end_too_late_is_not_started():
-    fleet = PaperFleet("single", stage_ms=200, policy__scheduler="deadline")
+    fleet = PaperFleet("single", stage_ms=200, policy__scheduler="deadline", policy__deadline_ms=500)
     fleet.feed([HARD])
     fleet.run_for(1000)
     ((_, result),) = fleet.results
@@ -305,7 +306,7 @@ def test_the_floor_sheds_inputs_before_answers_fall_under_it(simulate):
 
 
 def test_the_floor_rises_soon_after_the_scene_changes():
-    floor, chance = Agreement(table_of(0.9), 0.95, Classification((), ()).agree), np.random.default_rng(0)
+    floor, chance = Agreement(table_of(0.9), 0.95, Classification((), ())), np.random.default_rng(0)
 
     def audit(wrong_below):
         confidence = chance.uniform(0.3, 1)
@@ -416,3 +417,13 @@ def test_a_placement_that_cannot_be_followed_is_refused(name, placement, other, 
 def test_a_source_that_shares_no_inputs_keeps_its_peers_fed(simulate):
     settings = {"policy__adapt": "none", "policy__threshold": 1, "emulate__model_ms": 160}
     assert simulate("mesh3", None, 600, **settings).throughput_per_s > 0.85 * 3 * 1000 / 160
+
+
+@pytest.mark.parametrize("min_confidence", [0, 0.9])
+def test_the_floor_reports_the_agreement_of_the_answers_that_were_given(simulate, min_confidence):
+    simulate("single", 1, policy__threshold=1, policy__adapt="none", policy__deadline_ms=0)
+    last = {result.input: result.label for result in simulate.results}
+    floor = {"policy__min_agreement": 0.97, "policy__min_confidence": min_confidence}
+    simulate("single", 10, policy__threshold=0.3, **floor)
+    given = [result.label == last[result.input] for result in simulate.results if result.label]
+    assert simulate.states["cam1"].agreement == pytest.approx(np.mean(given[-400:]), abs=0.02)

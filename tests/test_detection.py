@@ -344,3 +344,16 @@ def test_an_idle_node_does_not_spend_its_time_on_the_large_model(fleet, cascade,
     write_fleet(fleet, "")
     summary = fleet.ask("simulate", "--inputs", "footage", "--rate", 10, "--arrivals", "fixed", "--count", 40)
     assert summary["exits"][0] > 25
+
+
+def test_the_floor_reports_the_agreement_of_the_answers_that_a_guard_gives(programs, tmp_path):
+    """The small detector is blind to blue, but on a still scene the guard gives the large one's boxes."""
+    small, large = finder_bundle(tmp_path / "small", names=("red",)), finder_bundle(tmp_path / "large")
+    programs.run("model", "cascade", small.folder, large.folder, "--out", "both")
+    settings = {"model": str(tmp_path / "both"), "policy.deadline_ms": 0, "policy.threshold": 0.5}
+    picture = frame({"red": (10, 10, 50, 50), "green": (60, 10, 100, 50), "blue": (110, 10, 150, 50)})
+    with edgenet.Agent("single", settings=settings | {"policy.min_agreement": 0.9}) as agent:
+        results = []
+        while (agreement := agent._node.loop.state().agreement) is None:
+            results.append(agent.infer(picture))
+    assert ({len(one.objects) for one in results}, agreement) == ({3}, 1)

@@ -6,8 +6,10 @@ import subprocess
 
 import pytest
 from programs import Fleet, Listener, is_listening, until
+from shapes import finder_bundle
 from tiny_models import save_colour_bundle
 
+import edgenet
 from edgenet.agent import vitals
 from edgenet.topology.brokers import BrokerAddress
 from edgenet.transport.brokers.local import find_mosquitto, free_port
@@ -192,3 +194,28 @@ def test_a_deadline_that_the_model_cannot_meet_is_told_to_the_operator_the_log_a
     assert agent.said().count("Inputs will be dropped") == 1
     assert ("too_slow", "cam1") in found(fleet)
     assert fleet.ask("set", "--reset")["warnings"] == []
+
+
+def test_a_node_that_answers_nothing_is_not_called_well(fleet, tmp_path, monkeypatch):
+    monkeypatch.setattr("edgenet.agent.sinks.outcomes.STARVED_MS", 0)
+    fleet.write(f"model = 'demo'\n{ALONE}streams.door.topic = '{fleet.name}'")
+    with Listener(fleet.broker, f"{fleet.root}/cam1/results") as camera, edgenet.Agent(fleet.file):
+        fleet.state("cam1", lambda state: not state["streams"]["door"]["problem"])
+        for _ in range(8):
+            camera.publish(fleet.name, b"no picture")
+            camera.next()
+        fleet.state("cam1", lambda state: "stream_unanswered" in state["troubles"])
+        assert {("inputs_unanswered", "cam1"), ("stream_unanswered", "cam1")} <= found(fleet)
+
+
+@pytest.mark.parametrize("share_inputs", ["false", "true"])
+def test_check_and_doctor_name_share_inputs_if_peers_can_never_get_work(fleet, tmp_path, share_inputs):
+    finder_bundle(tmp_path / "finder")
+    stream = "streams.door = {topic = 'door', model = 'finder'}"
+    fleet.write(f"policy.share_inputs = {share_inputs}\n{ALONE}{stream}\n[nodes.nano2]")
+    with edgenet.Agent(fleet.file):
+        findings = fleet.ask("doctor", status=1)["findings"]
+    said = [*fleet.ask("check")["warnings"], *(one["problem"] for one in findings if one["kind"] == "peers_unused")]
+    assert ["policy.share_inputs is false" in text for text in said] == (
+        [True, True] if share_inputs == "false" else []
+    )

@@ -3,10 +3,13 @@
 import json
 import os
 import random
+import shutil
 import signal
+import sys
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from cameras import jpeg, save_video
@@ -14,13 +17,15 @@ from programs import Fleet, LastingBroker, Listener, lasting_subscriber, until
 
 import edgenet
 from edgenet.agent.control.store import Store
-from edgenet.agent.sinks import spool
-from edgenet.agent.sinks.backlog import Backlog, Entry
-from edgenet.agent.sinks.durable import DurablePublisher
+from edgenet.agent.sinks.durable import spool
+from edgenet.agent.sinks.durable.backlog import Backlog, Entry
+from edgenet.agent.sinks.durable.lanes import ANSWERS, LIVE
+from edgenet.agent.sinks.durable.publisher import DurablePublisher
 from edgenet.agent.threads import Threads
+from edgenet.clock import Alarms
 from edgenet.transport.brokers.local import LocalBroker
 
-SOURCE = '[outputs]\ndurable = true\n[nodes.cam1]\nrole = "source"\n'
+SOURCE = '[nodes.cam1]\nrole = "source"\n'
 
 
 def lines_of(path):
@@ -29,6 +34,11 @@ def lines_of(path):
 
 def firsts(results):
     return list(dict.fromkeys(one["id"] for one in results))
+
+
+def publisher_of(folder, broker, counts):
+    threading.Thread(target=(timer := Alarms()).run, daemon=True).start()
+    return DurablePublisher("cam1", folder, [broker], None, counts, timer)
 
 
 @pytest.fixture
@@ -50,7 +60,7 @@ class Outage:
     def kill(self):
         if self.store:
             self.store.close()
-        self.store, self.books, self.on_the_way = spool.Spool(self.path), Backlog(Counter()), []
+        self.store, self.books, self.on_the_way = spool.Spool(self.path), Backlog(ANSWERS, Counter()), []
         self.books.spool_opened(self.store.last)
 
     def add(self):
@@ -64,7 +74,7 @@ class Outage:
     def deliver(self):
         for entry in self.on_the_way[: (count := self.chance.randint(1, 80))]:
             self.heard.append(int(entry.payload))
-            self.books.acknowledged(0, entry)
+            self.books.acknowledged(0, entry, self.now_ms)
         del self.on_the_way[:count]
 
     def use_disk(self):
@@ -82,7 +92,7 @@ class Outage:
     def step(self, choices):
         self.now_ms += 10
         self.chance.choice(choices)()
-        self.on_the_way += [entry for _, entry in self.books.take_sendable()]
+        self.on_the_way += [entry for _, entry in self.books.take_sendable(self.now_ms)]
         for on_safe in self.books.take_safe():
             on_safe()
 
@@ -107,7 +117,9 @@ def test_every_result_that_was_given_reaches_the_broker_in_order(tmp_path, seed)
 def test_a_lasting_subscriber_gets_every_result_through_an_outage_and_a_kill(lasting, tmp_path):
     broker, fleet = lasting
     save_video(tmp_path / "clip.mp4", ["red"] * 25, rate=100)
-    fleet.write(f"{SOURCE}results_log = 'log'\nstreams.clip = {{url = 'clip.mp4', loop = true}}")
+    fleet.write(
+        f"model = 'demo'\noutputs.in_order = true\n{SOURCE}results_log = 'log'\nstreams.clip = {{url = 'clip.mp4', loop = true}}"
+    )
     (agent,) = fleet.start("cam1")
 
     def await_more():
@@ -141,14 +153,20 @@ def test_results_of_a_closed_agent_go_out_at_its_next_start_on_any_broker(progra
         assert [json.loads(listener.next())["id"] for _ in given] == given
 
 
-def test_nothing_is_written_while_the_broker_answers(fleet, monkeypatch):
-    monkeypatch.setattr("edgenet.agent.sinks.backlog.ACK_MS", 60_000)
-    fleet.write(SOURCE)
-    with edgenet.Agent(fleet.file) as agent:
-        books, counts = agent._node.loop.delivery.durable._backlog, agent._node.loop.counts
-        until(lambda: books.is_connected and not books.has_more)
-        assert all(agent.infer(jpeg("red")).label for _ in range(20))
-        assert not counts["results_spooled"]
+def test_nothing_is_written_for_a_live_stream_while_the_broker_answers():
+    """The broker takes 300 ms for each acknowledgement, and an outage has left old results on the disk."""
+    books = Backlog(LIVE, Counter())
+    books.keeps_order = False
+    books.spool_opened(5000)
+    books.set_connected(0, True)
+    on_the_way = []
+    for now_ms in range(0, 10_000, 100):
+        books.add(Entry("results", b"{}", now_ms))
+        on_the_way += [entry for _, entry in books.take_sendable(now_ms)]
+        if len(on_the_way) > 3:
+            books.acknowledged(0, on_the_way.pop(0), now_ms)
+        assert books.to_write(now_ms) == []
+    assert len(books.to_write(now_ms + 1000)) == 3
 
 
 def test_a_full_spool_loses_the_oldest_and_says_so(programs, monkeypatch, caplog):
@@ -162,7 +180,7 @@ def test_a_full_spool_loses_the_oldest_and_says_so(programs, monkeypatch, caplog
     store = spool.Spool(Store(fleet.name, "cam1").folder / "spool.sqlite")
     assert [json.loads(payload)["id"] for _, _, payload in store.after(0, 999, 1 << 20)] == given[lost:]
     assert 100 < lost < 180
-    assert "the oldest results are lost" in caplog.text
+    assert "oldest messages are lost" in caplog.text
 
 
 @pytest.mark.parametrize("harm", ["hangs", "unwritable", "damaged"])
@@ -170,7 +188,7 @@ def test_a_sick_spool_holds_up_no_result(fleet, monkeypatch, caplog, harm):
     folder, released = Store(fleet.name, "cam1").folder, threading.Event()
     folder.mkdir(parents=True)
     if harm == "hangs":
-        monkeypatch.setattr(spool, "Spool", lambda path, real=spool.Spool: released.wait() and real(path))
+        monkeypatch.setattr(spool, "Spool", lambda *given, real=spool.Spool: released.wait() and real(*given))
     elif harm == "unwritable":
         (folder / "spool.sqlite").mkdir()
     else:
@@ -179,7 +197,7 @@ def test_a_sick_spool_holds_up_no_result(fleet, monkeypatch, caplog, harm):
     with Listener(fleet.broker, f"{fleet.root}/cam1/results") as listener, edgenet.Agent(fleet.file) as agent:
         given = [agent.infer(jpeg("red")).id for _ in range(5)]
         assert [json.loads(listener.next())["id"] for _ in given] == given
-        assert "The store for durable results" in caplog.text
+        until(lambda: ("was damaged" if harm == "damaged" else "The store for durable results") in caplog.text)
         released.set()
         if harm == "unwritable":
             fleet.state("cam1", lambda state: "results_store" in state["troubles"])
@@ -190,11 +208,11 @@ def test_a_sick_spool_holds_up_no_result(fleet, monkeypatch, caplog, harm):
 def test_a_result_that_the_broker_hangs_up_on_does_not_stop_the_rest(programs, mosquitto, tmp_path, monkeypatch):
     monkeypatch.setattr("edgenet.transport.client.connection.RECONNECT_S", 0.05)
     broker, counts = LastingBroker(programs, "max_packet_size 130000"), Counter()
-    publisher = DurablePublisher("cam1", tmp_path / "spool.sqlite", [broker.address], None, counts)
+    publisher = publisher_of(tmp_path, broker.address, counts)
     with Listener(broker.address, "results") as listener:
         publisher.start(Threads("cam1", int))
         for payload in (bytes(500_000), b"small"):
-            publisher.publish("results", payload, int)
+            publisher.publish(ANSWERS, "results", payload)
         assert listener.next() == b"small"
     publisher.close()
     assert counts["results_lost"] == 1
@@ -205,14 +223,79 @@ def test_new_results_are_stored_and_keep_their_place_while_a_slow_disk_is_caught
     store.change([("slow", b"%d" % number) for number in range(1200)], [])
     store.close()
     monkeypatch.setattr(spool.Spool, "after", lambda *given, real=spool.Spool.after: time.sleep(0.003) or real(*given))
-    publisher = DurablePublisher("cam1", tmp_path / "spool.sqlite", [broker], None, Counter())
+    publisher = publisher_of(tmp_path, broker, Counter())
     with Listener(broker, "slow") as listener:
         publisher.start(Threads("cam1", int))
         heard = [listener.next()]
-        publisher.publish("slow", b"1200", int)
+        publisher.publish(ANSWERS, "slow", b"1200")
         heard += [listener.next() for _ in range(1200)]
     publisher.close()
     assert list(map(int, heard)) == list(range(1201))
+
+
+def stored(path, count):
+    store = spool.Spool(path)
+    store.change(
+        [(f"edgenet/v1/{path.parent.name}/results", b'{"id": %300d}' % at) for at in range(count)], []
+    )
+    store.close()
+    return path
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.25, 0.5, 0.999])
+def test_one_bad_page_costs_only_its_own_results_and_those_are_counted(tmp_path, share):
+    path = stored(tmp_path / "spool.sqlite", 2000)
+    with path.open("r+b") as file:
+        file.seek(int(share * path.stat().st_size) // 1024 * 1024)
+        file.write(bytes(1024))
+    lost = spool.repair(path)
+    saved = [json.loads(payload)["id"] for _, _, payload in spool.Spool(path).after(0, 9999, 1 << 20)]
+    assert saved == sorted(set(saved))
+    assert abs(len(saved) + lost - 2000) <= 10
+    assert lost <= 10 or share < 0.01  # The first pages hold the header and the tree's root.
+
+
+def test_a_spool_with_a_bad_page_is_sent_but_for_that_page(fleet):
+    (folder := Store(fleet.name, "cam1").folder).mkdir(parents=True)
+    path = stored(folder / "spool.sqlite", 300)
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 4096 * 1024)
+        file.write(bytes(1024))
+    fleet.write(SOURCE)
+    with Listener(fleet.broker, "edgenet/v1/cam1/results") as listener, edgenet.Agent(fleet.file):
+        lost = fleet.state("cam1", lambda state: "results_lost" in state["counts"])["counts"]["results_lost"]
+        assert lost < 5
+        assert len({listener.next() for _ in range(300 - lost)}) == 300 - lost
+
+
+def test_a_spool_on_a_full_disk_is_sent_once_and_then_removed(fleet):
+    """A limit on the size of files stands in for the full disk: no write past a file's first byte succeeds."""
+    (folder := Store(fleet.name, "cam1").folder).mkdir(parents=True)
+    path = stored(folder / "spool.sqlite", 50)
+    fleet.write(SOURCE)
+    program = "import resource, edgenet.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1)); edgenet.cli.main()"
+    with Listener(fleet.broker, "edgenet/v1/cam1/results") as listener:
+        fleet.programs.start("agent", fleet.file, "--node", "cam1", program=(sys.executable, "-Bc", program))
+        assert [json.loads(listener.next())["id"] for _ in range(50)] == list(range(50))
+    until(lambda: not path.exists() or b"edgenet/v1" not in path.read_bytes())
+
+
+def test_snapshots_give_way_before_events(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MAX_BYTES", 200_000)
+    store = spool.Spool(tmp_path / "events")
+    for number in range(100):
+        store.change([(f"cam1/snapshots/gate/{number}", bytes(10_000)), ("cam1/events", b"%d" % number)], [])
+    kept = store.after(0, 999, 1 << 20)
+    assert [int(payload) for _, topic, payload in kept if topic == "cam1/events"] == list(range(100))
+    assert kept[-2][1] == "cam1/snapshots/gate/99"
+
+
+def test_live_results_leave_room_on_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 30, free=LIVE.reserve_bytes + 50_000)
+    )
+    _, dropped = spool.Spool(tmp_path / "live", LIVE.reserve_bytes).change([("results", bytes(500))] * 1000, [])
+    assert 850 < dropped < 1000
 
 
 # The log

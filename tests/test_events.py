@@ -24,6 +24,7 @@ from edgenet.core.events import Deliver
 from edgenet.errors import InputError
 from edgenet.topology.load import load_topology
 from edgenet.topology.stream_models import open_stream_models
+from edgenet.tracking.events import EventMaker
 from edgenet.tracking.pictures import crop_of
 from edgenet.wire.events import Event
 from edgenet.wire.merging import amended, merged, overridden
@@ -62,7 +63,7 @@ def of_kind(messages, kind):
 def test_a_walk_through_a_zone_gives_events_tracks_and_snapshots(fleet, models, tmp_path):
     save_video(tmp_path / "walk.mp4", walk(), 10)
     keys = f"url = 'walk.mp4'\nlive = false\nmodel = 'finder'\n{GATE}\nevents.snapshot_folder = 'kept'"
-    fleet.write(f"outputs.durable = true\n{PATIENT}{SOURCE}[nodes.cam1.streams.yard]\n{keys}")
+    fleet.write(f"{PATIENT}{SOURCE}[nodes.cam1.streams.yard]\n{keys}")
     with (
         Listener(fleet.broker, f"{fleet.root}/cam1/events", f"{fleet.root}/cam1/results") as listener,
         edgenet.Agent(fleet.file),
@@ -130,8 +131,11 @@ def test_results_that_come_after_a_files_end_split_no_event_and_hold_no_frame(fl
     with Listener(fleet.broker, f"{fleet.root}/cam1/#") as listener, edgenet.Agent(fleet.file):
         messages = heard(listener, lambda event: event["kind"] == "end")
     assert (len(of_kind(messages, "results")), len(of_kind(messages, "events"))) == (3, 2)
-    ticket, delivery = Ticket(review=lambda result: result), Delivery(SimpleNamespace(connected=False), False)
-    delivery.deliver(Deliver(ticket, edgenet.Result(id="", input="", status="ok"), "", 0))
+    ticket, delivery = (
+        Ticket(review=lambda result: result),
+        Delivery(SimpleNamespace(connected=False, topic_of=str), False, pytest.fail),
+    )
+    delivery.deliver(Deliver(ticket, edgenet.Result(id="", input="", status="ok"), "", 0, 0))
     assert ticket.review is None
 
 
@@ -350,3 +354,28 @@ def test_home_assistant_hears_of_nothing_of_a_dead_camera_and_of_all_after_its_r
             assert (
                 json.loads(home.next(lambda topic, data: "/latest/" in topic and b"dropped" in data))["label"] is None
             )
+
+
+@pytest.mark.parametrize("kind", ["topic", "folder"])
+def test_one_picture_makes_an_event(fleet, models, tmp_path, kind):
+    (tmp_path / "drop").mkdir()
+    where = f"topic = '{fleet.name}'" if kind == "topic" else "url = 'drop'"
+    fleet.write(f"model = 'finder'\n{SOURCE}streams.door = {{{where}, events = true}}")
+    with Listener(fleet.broker, f"{fleet.root}/cam1/events") as listener, edgenet.Agent(fleet.file):
+        fleet.state("cam1", lambda state: not state["streams"]["door"]["problem"])
+        listener.publish(fleet.name, as_jpeg(STILL))
+        (tmp_path / "drop" / "ring.jpg").write_bytes(as_jpeg(STILL))
+        start = json.loads(listener.messages.get(timeout=20)[1])
+    assert (start["kind"], start["label"]) == ("start", "red")
+
+
+def test_frames_wait_for_slow_tracking_and_a_result_tells_its_true_age(fleet, models, tmp_path, monkeypatch):
+    observe = EventMaker.observe
+    monkeypatch.setattr(EventMaker, "observe", lambda *given: time.sleep(0.2) or observe(*given))
+    save_video(tmp_path / "clip.mp4", [STILL] * 10)
+    fleet.write(f"model = 'finder'\n{SOURCE}streams.yard = {{url = 'clip.mp4', loop = true, events = true}}")
+    with Listener(fleet.broker, f"{fleet.root}/cam1/results") as listener, edgenet.Agent(fleet.file):
+        results = [json.loads(listener.next()) for _ in range(15)]
+        state = fleet.state("cam1")
+    assert min(one["latency_ms"] for one in results) >= 200
+    assert state["streams"]["yard"]["skipped"] > state["counts"]["ok"]

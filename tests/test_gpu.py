@@ -296,3 +296,12 @@ def test_selftest_does_not_count_empty_answers_as_agreement(gpu, tmp_path):
     gpu.plan({"instead": {"cuda": str(tmp_path / "blind.onnx")}})
     report = selftest(bundle, [empty] * 19 + [as_jpeg(frame({"red": (20, 20, 90, 90)}))], str(gpu.python))
     assert {one.provider: one.agreement for one in report.trials} == {"cpu": 1, "cuda": 0, "tensorrt": 1}
+
+
+def test_a_demo_that_no_stream_uses_stays_off_the_gpu(gpu, fleet, tmp_path):
+    save_colour_bundle(tmp_path / "colours")
+    node = f"role = 'source'\npython = '{gpu.python}'\nproviders = 'cuda'"
+    fleet.write(f"[nodes.cam1]\n{node}\nstreams.door = {{topic = 'door', model = 'colours'}}")
+    with edgenet.Agent(fleet.file):
+        assert fleet.state("cam1")["provider"] == "cuda"
+    assert [one["file"] for one in gpu.opened] == ["stage0.onnx", "stage1.onnx"]

@@ -33,12 +33,12 @@ def test_top_labels_come_home_from_a_peer_best_first(fleet, top_k, count):
 @pytest.mark.parametrize(("in_order", "expected"), [(False, "a2 b1 b0 a0 a1 a3"), (True, "b0 b1 a0 a1 a2 a3")])
 def test_in_order_holds_a_result_for_those_before_it_in_its_own_stream(in_order, expected):
     class Offline:
-        connected = False
+        connected, topic_of = False, str
 
-    delivery, seen = Delivery(Offline(), in_order), []
+    delivery, seen = Delivery(Offline(), in_order, pytest.fail), []
     for name in ("a2", "b1", "b0", "a0", "a1", "a3"):
         result = edgenet.Result(id=name, input="", status="ok")
-        delivery.put(Deliver(Ticket(seen.append), result, name[0], int(name[1])))
+        delivery.put(Deliver(Ticket(seen.append), result, name[0], int(name[1]), 0))
     delivery.stop()
     delivery.run()
     assert [one.id for one in seen] == expected.split()

@@ -260,7 +260,7 @@ def test_sighup_adds_and_removes_streams(fleet, source, tmp_path):
         ('url = "mqtt://host/frigate"', "also needs a topic"),
         ("max_fps = 3", "needs a url or a topic"),
         *((f'topic = "{topic}"', "wrong topic") for topic in ("a#", "a+/b", "edgenet/v1/#", "a/#/b", "a\\nuser b")),
-        ('url = "rtsp://cam/", live = false', "only files and folders"),
+        ('url = "rtsp://cam/", live = false', "a camera cannot follow"),
     ],
 )
 def test_a_wrong_stream_is_named_by_check(fleet, source, stream, message):
@@ -284,3 +284,32 @@ def test_a_stream_that_could_never_start_stops_the_agent(fleet, source, url, mes
     source(f'gate.url = "{url}"')
     with pytest.raises(InputError, match=message):
         edgenet.Agent(fleet.file)
+
+
+def test_a_busy_node_answers_each_picture_of_a_topic_and_a_folder_whatever_the_deadline(fleet, source, tmp_path):
+    (drop := tmp_path / "drop").mkdir()
+    results = source(
+        f'ftp.url = "drop"\nbell.topic = "{fleet.name}"', "policy.deadline_ms = 20\nemulate.model_ms = 100"
+    )
+    with Listener(fleet.broker, "unused") as camera, edgenet.Agent(fleet.file):
+        fleet.state("cam1", lambda state: not any(one["problem"] for one in state["streams"].values()))
+        for number in range(6):
+            camera.publish(fleet.name, jpeg("blue"))
+            (drop / f"{number}.jpg").write_bytes(jpeg("red"))
+        until(lambda: len(results()) == 12, 20)
+    assert (labels(results("bell")), labels(results("ftp"))) == (["blue"] * 6, ["red"] * 6)
+
+
+def test_a_stream_with_no_model_waits_for_one_and_says_so(fleet, tmp_path):
+    save_colour_bundle(tmp_path / "colours")
+    save_video(tmp_path / "clip.mp4", ["red"] * 5)
+    fleet.write("[nodes.cam1]\nrole = 'source'\nstreams.gate = {url = 'clip.mp4', loop = true, events.labels = 'red'}")
+    assert "has no model" in fleet.ask("check")["warnings"][0]
+    with Listener(fleet.broker, f"{fleet.root}/cam1/results") as listener, edgenet.Agent(fleet.file):
+        assert [one["kind"] for one in fleet.ask("doctor", status=1)["findings"]] == ["no_model"]
+        fleet.ask("model push", "colours")
+        assert json.loads(listener.next())["label"] == "red"
+        fleet.ask("set", "--reset")
+        fleet.state("cam1", lambda state: "no model" in state["streams"]["gate"]["problem"])
+        while not listener.messages.empty():
+            assert json.loads(listener.next())["label"] in ("red", None)

@@ -201,3 +201,19 @@ def test_whatever_is_seen_each_event_starts_counts_up_and_ends(frames):
         own = [one for one in events if one.id == id]
         assert [one.kind for one in own] == ["start", *["update"] * (len(own) - 2), "end"]
         assert [one.sequence for one in own] == list(range(len(own)))
+
+
+def starts(gaps_s, has_stills=False):
+    """How many events start, if the frames come after these gaps, and a person is in each but the first."""
+    maker, clock_ms, events = EventMaker(Events(), "e", itertools.count(1), has_stills), 0, []
+    for number, gap_s in enumerate([0, *gaps_s]):
+        objects = ({"label": "person", "confidence": 0.8, "box": (0, 0, 30, 70)},) if number else ()
+        clock_ms += 1000 * gap_s
+        result = Result(id="", input="", status="ok", frame_size=(640, 480), objects=objects)
+        events += maker.observe(result, clock_ms).events
+    return sum(event.kind == "start" for event in events)
+
+
+def test_one_still_is_enough_and_stills_that_are_far_apart_show_two_visits():
+    assert (starts([0.1]), starts([0.1], has_stills=True)) == (0, 1)
+    assert (starts([1, 1, 1], has_stills=True), starts([1, 3600, 1], has_stills=True)) == (1, 2)

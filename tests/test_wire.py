@@ -107,3 +107,18 @@ def test_a_token_is_never_longer_than_its_bound(name, count, path, others, tenso
     )
     token = messages.Token(**names, **counts, best=best, path=tuple(path), remaining_ms=0.5, tensors=packed)
     assert len(messages.pack(token)) <= messages.size_bound(token)
+
+
+@given(
+    boxes=st.integers(0, 300),
+    others=st.integers(0, 100),
+    sizes=st.lists(st.sampled_from([0, 255, 256, 70_000]), max_size=4),
+    name=st.text(max_size=64),
+)
+def test_a_token_is_never_larger_than_the_credit_that_it_waited_for(boxes, others, sizes, name):
+    found = (messages.Box(2**40, 0.9, 0.1, 0.2, 0.3, 0.4),) * boxes
+    best = messages.Verdict(0, 1, 0.5, ((2**40, 0.1),) * others, True, found, (1920, 1080), True, bytes(9216))
+    packed = tuple(WireTensor(name=name, dtype="uint8", shape=(size,), data=bytes(size)) for size in sizes)
+    fields = {"origin": name, "boot": name, "model": name, "request": 2**40, "attempt": 0, "stage": 1}
+    token = messages.Token(**fields, best=best, path=(name,), remaining_ms=123.4, tensors=packed)
+    assert 0 <= messages.size_bound(token) - len(messages.pack(token)) <= 3 * len(sizes)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from edgenet.agent.callbacks import Callbacks, ResultFuture
 from edgenet.agent.node import Node
 from edgenet.agent.sinks.delivery import Ticket
 from edgenet.bundle.arrays import Input
@@ -42,6 +43,7 @@ class Agent:
         login = Path(credentials) if credentials else None
         self._node = Node.from_file(os.fspath(topology), as_settings(settings or {}), node, login)
         self._pid, self._numbers = os.getpid(), itertools.count()
+        self._callbacks = Callbacks()
         self._places = threading.Semaphore(MAX_WAITING // 2)
         # A worker that is still inside ONNX Runtime when the interpreter ends would abort the process.
         atexit.register(self.close)
@@ -57,6 +59,7 @@ class Agent:
         """Inputs that are still open end with the reason `stopped`. In a forked child this does nothing."""
         if os.getpid() == self._pid:
             self._node.close()
+            self._callbacks.close()
             atexit.unregister(self.close)
 
     def _require_own_process(self) -> None:
@@ -83,8 +86,7 @@ class Agent:
         loop.topology.require_source(loop.node)
         if name is None:
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else str(next(self._numbers))
-        future: Future[Result] = Future()
-        future.set_running_or_notify_cancel()
+        future = ResultFuture(self._callbacks)
         data: object = None
         fault: EdgenetError | None = None
         try:
@@ -95,9 +97,13 @@ class Agent:
             loop.take(printable(name), data, Ticket(future.set_result), now_ms(), fault)
             return future
         taken = threading.Event()
-        future.add_done_callback(lambda _: taken.set())
+
+        def on_result(result: Result) -> None:
+            future.set_result(result)
+            taken.set()
+
         with self._places:
-            loop.take(printable(name), data, Ticket(future.set_result, taken.set), None)
+            loop.take(printable(name), data, Ticket(on_result, taken.set), None)
             taken.wait()
         return future
 

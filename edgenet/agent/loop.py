@@ -54,15 +54,28 @@ class EventLoop:
         self._core = Core(me, first, chance, now_ms())
         self.threads = Threads(me.node, partial(self.handle, ev.Stopping()))
         self.workers = WorkerPool(me, self.threads, processes, emulation, self.handle)
-        self.delivery = Delivery(network, first.topology.file.outputs.in_order)
-        self._timer = Alarms()
+        self.delivery = Delivery(network, first.topology.file.outputs.in_order, self.threads.fail)
+        self._is_lagging = False
+        self.timer = Alarms()
         self.is_draining, self.stopping = False, threading.Event()
 
     def handle(self, event: ev.Event) -> None:
+        """An error leaves the core in an unknown state, so it stops the node, whichever thread brought the event."""
+        try:
+            self._handle(event)
+        except Exception as error:
+            self.threads.fail(error)
+            raise
+
+    def _handle(self, event: ev.Event) -> None:
         late: list[ev.Deliver | ev.Tell] = []
         # Instructions are carried out under the lock too, or two threads could publish an edge's chunks out of order.
         with self.lock:
-            for order in self._core.handle(event, now_ms()):
+            at_ms, orders = now_ms(), []
+            if self._is_lagging != self.delivery.is_lagging(at_ms):
+                self._is_lagging = not self._is_lagging
+                orders = self._core.handle(ev.DeliveryLagged(self._is_lagging), at_ms)
+            for order in orders + self._core.handle(event, at_ms):
                 match order:
                     case ev.Execute():
                         self.workers.execute(order)
@@ -77,7 +90,7 @@ class EventLoop:
                     case ev.Skip(Ticket(on_skip=on_skip)) if on_skip:
                         on_skip()
                     case ev.SetTimer(due_ms):
-                        self._timer.add(due_ms, partial(self.handle, ev.TimerFired()), key="core")
+                        self.timer.add(due_ms, partial(self.handle, ev.TimerFired()), key="core")
                     case ev.Follow(names):
                         self.network.follow(sorted(names))
                     case ev.KillWorker():
@@ -105,20 +118,22 @@ class EventLoop:
         if isinstance(data, bytes) and len(data) > MAX_INPUT_BYTES:
             fault = TooLarge(len(data))
         known = (Reason.TOO_LARGE if isinstance(fault, TooLarge) else Reason.BAD_INPUT, str(fault)) if fault else None
-        camera = ticket.camera or ticket.stream or ""
-        self.handle(ev.InputArrived(ticket, name, data, scheduled_ms, known, camera, is_live, ticket.model))
+        camera, ticket.is_live = ticket.camera or ticket.stream or "", is_live
+        self.handle(
+            ev.InputArrived(ticket, name, data, scheduled_ms, known, camera, is_live, ticket.model, ticket.has_deadline)
+        )
 
     def gossip(self) -> None:
         counts = dict(self.network.counts) | dict(self.counts)
         self.handle(ev.GossipDue(read_vitals(self.workers.pids), counts, self._gossip_fields()))
 
     def _keep_gossiping(self) -> None:
-        self._timer.add(now_ms() + self.topology.policy.gossip_ms, self._keep_gossiping)
+        self.timer.add(now_ms() + self.topology.policy.gossip_ms, self._keep_gossiping)
         self.gossip()
 
     def _keep_trimming(self) -> None:
         """Frames are made and freed on many threads, and each thread's heap would keep more of them for ever."""
-        self._timer.add(now_ms() + TRIM_MS, self._keep_trimming)
+        self.timer.add(now_ms() + TRIM_MS, self._keep_trimming)
         memory.trim()
 
     def confirm(self, reply: Confirmation) -> None:
@@ -135,8 +150,9 @@ class EventLoop:
     def stands_by(self) -> bool:
         return self._core.exchange.duplicate_name.stands_by
 
-    def has_open_requests(self) -> bool:
-        return len(self._core.requests) > 0
+    def longest_deadline_ms(self) -> float:
+        with self.lock:
+            return max(model.dispatcher.deadline_ms for model in self._core.models)
 
     def state(self) -> State:
         with self.lock:
@@ -176,7 +192,7 @@ class EventLoop:
         self.workers.start()
         self._keep_gossiping()
         self._keep_trimming()
-        self.threads.spawn("timer", self._timer.run)
+        self.threads.spawn("timer", self.timer.run)
         self.network.start()
 
     def drain(self) -> None:
@@ -199,7 +215,7 @@ class EventLoop:
                 return
             self.stopping.set()
             self.delivery.stop()
-        self._timer.stop()
+        self.timer.stop()
         self.workers.stop()
         self.threads.join("delivery")  # The last results go out before the connections close.
         # The name of one that stands by is its twin's, and must not be marked offline.

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgenet.agent.control.bootstrap import starting_point
+from edgenet.agent.control.consent import OrderGate
 from edgenet.agent.control.deployment import Deployment, Lineup
 from edgenet.agent.control.experiments import Experiments
 from edgenet.agent.control.measuring import ECHO, Measuring
@@ -37,12 +38,15 @@ from edgenet.engine.runtimes import clash, default_threads
 from edgenet.errors import EdgenetError
 from edgenet.topology.fleet import Topology
 from edgenet.topology.load import read_topology
-from edgenet.topology.stream_models import Fitted
+from edgenet.topology.stream_models import Fitted, unshared_work
 from edgenet.transport.client.network import network_of
 from edgenet.transport.client.paho_client import Oversized
 from edgenet.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
 from edgenet.wire.experiments import unpack_experiment
+from edgenet.wire.measuring import Measure, Measured
 from edgenet.wire.merging import overridden
+from edgenet.wire.messages import Confirmation, pack, unpack_json
+from edgenet.wire.orders import Proposal
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import FILES, OPERATOR
 
@@ -74,7 +78,8 @@ class Node:
                 on_failure.callback(results_log.close)
             on_failure.callback(processes.close)
             model = ModelEngines(topology, bundle, name, cores, processes, is_online=False)
-            self.warnings = [f"{name}: {text}" for text in model.warnings]
+            unshared = unshared_work(topology, lineup.named, name) if name in topology.sources else ""
+            self.warnings = [f"{name}: {text}" for text in (*model.warnings, unshared) if text]
             for text in self.warnings:
                 log.warning("%s", text)
             self.emulation = emulation = Emulation(topology.emulation(name), for_emulation)
@@ -87,9 +92,11 @@ class Node:
                 deployment.prepare(lineup, is_online=False)
                 deployment.adopt(lineup)
             self._streams = Streams(loop, self._store.folder)
+            deployment.on_switch = self._streams.on_switch
             self._outputs = Outputs(loop, self._store.folder, self._streams)
             self._outputs.connect(topology, results_log)
             on_failure.pop_all()
+        self._gate = OrderGate(topology, name, network.login)
         self.experiments = Experiments(name, name in topology.sources, deployment.retune, loop.confirm)
         self._measuring = Measuring(name, network, lambda: deployment.current)
         # Only a node that has a file follows an operator's lasting orders, and reloads.
@@ -155,8 +162,12 @@ class Node:
         self.loop.threads.spawn("experiments", self.experiments.run)
         self.loop.start()
         if self._reconciler and self._reload:
-            orders = partial(self._reconciler.run, self._reload.reload_if_asked)
+            orders = partial(self._reconciler.run, partial(self._do_chores, self._reload))
             self.loop.threads.spawn("orders", orders, is_awaited=False)
+
+    def _do_chores(self, reload: FileReload) -> None:
+        reload.reload_if_asked()
+        self._outputs.save()
 
     def close(self) -> None:
         if self._reconciler:
@@ -170,7 +181,14 @@ class Node:
     # What comes from the brokers
 
     def _from_network(self, event: NetworkEvent) -> None:
+        try:
+            self._route(event)
+        except Exception as error:  # A node that goes on after this would look well, and hear only a part.
+            self.loop.threads.fail(error)
+
+    def _route(self, event: NetworkEvent) -> None:
         if isinstance(event, BrokerChanged):
+            self._gate.forget(event.broker)
             self.loop.handle(event)
             if self._reconciler:
                 self._reconciler.hear(event)
@@ -192,7 +210,9 @@ class Node:
 
     def _on_order(self, message: MessageArrived) -> None:
         try:
-            if message.address.kind == "experiment":
+            if not self._gate.admits(message.broker):
+                self._refuse(message)
+            elif message.address.kind == "experiment":
                 self.experiments.hear(unpack_experiment(message.payload))
             elif message.address.kind == "measure":
                 self._measuring.hear(message.payload, message.broker)
@@ -200,6 +220,18 @@ class Node:
                 self._reconciler.hear(message)
         except Malformed:
             self.loop.network.counts["malformed_order"] += 1
+
+    def _refuse(self, order: MessageArrived) -> None:
+        kind = order.address.kind
+        if not (order.payload and (why := self._gate.refusal(order.broker))):
+            return
+        if kind == "experiment":
+            experiment = unpack_experiment(order.payload)
+            self.loop.confirm(Confirmation(id=experiment.id, phase=experiment.phase, refused=why))
+        elif kind == "proposal":
+            self.loop.confirm(Confirmation(id=unpack_json(order.payload, Proposal).id, phase="ready", refused=why))
+        elif kind == "measure" and (measure := unpack_json(order.payload, Measure)).node == self.name:
+            self.loop.network.publish(Publish("control", OPERATOR, pack(Measured(id=measure.id, refused=why))))
 
     def _on_input(self, message: MessageArrived) -> None:
         loop, (_, kind, name), data = self.loop, message.address, message.payload
@@ -210,7 +242,8 @@ class Node:
             loop.take(name, data, Ticket(), now_ms(), fault)
         else:
             accepted = partial(loop.network.publish, Publish("accepted", "", name.encode(), message.broker))
-            loop.take(name, data, Ticket(on_accept=accepted), None, fault)
+            ticket = Ticket(on_accept=accepted, has_deadline=loop.topology.policy.deadline_ms is not None)
+            loop.take(name, data, ticket, None, fault)
 
     # What it says of itself
 
@@ -218,13 +251,22 @@ class Node:
         fields: dict[str, object] = {"streams": self._streams.states()}
         troubles = {
             "runtime_clash": self._clash,
-            "cpu_fall_back": self._deployment.current.fall_back,
+            "cpu_fall_back": self._deployment.fall_back,
             "snapshot_folder": self._streams.snapshot_problem(),
             **self._outputs.troubles(),
         }
+        troubles["peers_unused"] = self._unused_peers(is_overloaded=bool(troubles["inputs_unanswered"]))
         if self._reconciler and self._reload:
             standing = self._reconciler.standing
             fields |= {"revision": standing.revision, "orders": standing.fingerprint, "topology": self._reload.digest}
             troubles["change_overridden"] = " ".join(overridden(standing))
             troubles |= {"orders_not_followed": self._reconciler.problem, "file_refused": self._reload.problem}
         return fields | {"troubles": {kind: text[:MAX_TROUBLE_CHARACTERS] for kind, text in troubles.items() if text}}
+
+    def _unused_peers(self, is_overloaded: bool) -> str:
+        """Peers that are sources have work of their own, so not helping is a fault only while help is needed."""
+        lineup = self._deployment.lineup
+        topology = lineup.fleet.topology
+        if self.name not in topology.sources or not (is_overloaded or len(topology.sources) < len(topology.nodes)):
+            return ""
+        return unshared_work(topology, lineup.named, self.name)

@@ -33,8 +33,18 @@ class Threads:
     def _watch(self, job: Callable[[], None]) -> None:
         try:
             job()
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        """Stops the node for an error on the calling thread, which need not be one of these."""
+        if self.failure is not None:
+            return
+        if isinstance(error, EdgenetError):  # It has its own words, as for a user's scheduler that fails.
+            self.failure = error
+            log.error("%s stops: %s", self._node, error)
+        else:
             name = threading.current_thread().name
-            log.exception("%s: the %s thread failed.", self._node, name)
             self.failure = EdgenetError(f"{self._node} stopped: its {name} thread failed with {error!r}.")
-            self._on_failure()
+            log.error("%s: the %s thread failed.", self._node, name, exc_info=error)
+        self._on_failure()

@@ -18,6 +18,8 @@ from edgenet.release import DEMO_BUNDLE
 
 MANIFEST = "manifest.json"
 EXAMPLE = "example.npz"
+# Stands for the bundle that comes with edgenet.
+DEMO = "demo"
 PICTURE_INPUT = "image"
 # What a token may hold beside a model's tensors: the picture itself, for a later stage that starts from it; its upright
 # width and height; and a small copy, in which movement shows.
@@ -254,7 +256,7 @@ def parse_manifest(text: str, source: object) -> Manifest:
 
 
 def bundle_folder(name_or_folder: str | Path, relative_to: Path) -> Path:
-    return DEMO_BUNDLE if name_or_folder == "demo" else relative_to / expanded(name_or_folder)
+    return DEMO_BUNDLE if name_or_folder == DEMO else relative_to / expanded(name_or_folder)
 
 
 def open_bundle(name_or_folder: str | Path, relative_to: Path = Path()) -> Bundle:

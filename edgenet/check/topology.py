@@ -10,7 +10,7 @@ from edgenet.check.explanation import SHOWN, Explanation
 from edgenet.errors import names
 from edgenet.topology.findings import cautions
 from edgenet.topology.fleet import Topology
-from edgenet.topology.stream_models import open_stream_models
+from edgenet.topology.stream_models import open_stream_models, unshared_work
 from edgenet.topology.weak_points import WeakPoint, weak_points
 
 
@@ -23,10 +23,11 @@ def explain_topology(topology: Topology, bundle: Bundle, rate: float) -> Explana
         "Model": f"{bundle.manifest.name} ({bundle.model_id}), {_stages(bundle.stage_count)}",
         "Brokers": names(topology.brokers, SHOWN) or "none named: `edgenet run` starts its own",
         "Policy": f"scheduler {policy.scheduler}, adapt {policy.adapt}, codec {codec}",
-        "Deadline": f"{topology.deadline_ms:g} ms" if topology.deadline_ms else "none",
+        "Deadline": _deadline(topology),
         "Thresholds": names(topology.thresholds, SHOWN) + floor if topology.thresholds else "none: there is one stage",
     }
-    for name, one in open_stream_models(topology).items():
+    named = open_stream_models(topology)
+    for name, one in named.items():
         facts[f"Model {name}"] = f"{one.bundle.model_id}, {_stages(one.bundle.stage_count)}; for streams"
     nodes = {}
     holders = [
@@ -55,11 +56,18 @@ def explain_topology(topology: Topology, bundle: Bundle, rate: float) -> Explana
         f"at {rate:g} inputs/s that all leave their source once, {source} Mbit/s from each source and {broker} "
         f"each way at the broker; {need.idle_mbit:.2f} for an idle node"
     )
-    warnings = cautions(topology)
+    unshared = filter(None, (unshared_work(topology, named, source) for source in topology.sources))
+    warnings = [*cautions(topology), *(f"{text} Set it to true to use them." for text in unshared)]
     facts |= {f"Warning {number}": text for number, text in enumerate(warnings, start=1)}
     data = {"kind": "topology", "name": topology.name, "model": bundle.model_id, "thresholds": topology.thresholds}
     more: dict[str, Any] = {"nodes": nodes, "single_points_of_failure": points, "bandwidth": need}
     return Explanation(facts, data | more | {"warnings": warnings, "settings": topology.file})
+
+
+def _deadline(topology: Topology) -> str:
+    if topology.measures_deadline:
+        return f"{topology.deadline_ms:g} ms, or longer if the model is measured to need it"
+    return f"{topology.deadline_ms:g} ms" if topology.deadline_ms else "none"
 
 
 def _stages(count: int) -> str:

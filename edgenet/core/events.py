@@ -84,6 +84,12 @@ class InputArrived(Struct, frozen=True):
     is_live: bool = False
     # A name from `ModelSwitched`. Empty for the fleet's model.
     model: str = ""
+    # Without a deadline, an input waits its turn, and only `give_up_s` cuts it short.
+    has_deadline: bool = True
+
+    @property
+    def can_wait(self) -> bool:
+        return self.is_live or self.scheduled_ms is None or not self.has_deadline
 
     @property
     def size(self) -> int:
@@ -153,6 +159,12 @@ class TimerFired(Struct, frozen=True):
     pass
 
 
+class DeliveryLagged(Struct, frozen=True):
+    """While results wait too long to be delivered, the inputs that can wait are not taken."""
+
+    is_lagging: bool
+
+
 class Draining(Struct, frozen=True):
     """Take no more inputs, have peers send no more, and finish what is here."""
 
@@ -174,6 +186,7 @@ Event = (
     | ModelRetired
     | GossipDue
     | TimerFired
+    | DeliveryLagged
     | Draining
     | Stopping
 )
@@ -228,6 +241,8 @@ class Deliver(Struct, frozen=True):
     # Each stream's requests are numbered from 0 as they are taken, and each gets one of these.
     stream: str
     number: int
+    # When the request ended, which is where the result's latency stops.
+    ended_ms: float
 
 
 class Skip(Struct, frozen=True):

@@ -9,7 +9,6 @@ from edgenet.core.events import GossipDue, Tell
 from edgenet.core.models import Model, Models
 from edgenet.core.peers.exchange import Exchange
 from edgenet.core.requests.intake import Intake
-from edgenet.core.scheduling.feasibility import too_slow
 from edgenet.release import VERSION
 from edgenet.wire import messages
 from edgenet.wire.envelopes import Publish
@@ -41,7 +40,7 @@ class Gossip:
             emit(Publish("state", "", messages.pack_state(self.state(model, now_ms))))
 
     def _too_slow(self) -> str:
-        return next(filter(None, (too_slow(self._context, model) for model in self._models.taking)), "")
+        return next(filter(None, (one.dispatcher.feasibility.too_slow(one.life_ms) for one in self._models.taking)), "")
 
     def is_ailing(self, model: Model, now_ms: float) -> bool:
         return model.breaker.is_open(now_ms) or self._context.workers.are_stuck(model.id, now_ms)
@@ -52,6 +51,8 @@ class Gossip:
         links = [peer for peer in context.peers if peer.round_trips][:MAX_LINKS]
         sizes = [cost.size for costs in loaded.codecs[1:2] for cost in costs.values()]
         thresholds = tuple(round(one, 4) for one in model.dispatcher.thresholds)
+        # A demo that only stands in runs on the CPU, which says nothing about the models that do the work.
+        main = loaded if topology.has_model else next((one for one in self._models if one is not model), model).loaded
         state = State(
             boot=me.boot,
             sequence=self._sequence,
@@ -60,8 +61,8 @@ class Gossip:
             model=model.id,
             models=ids if len(ids) > 1 else (),
             spare=model is not self._models.current,
-            provider=loaded.provider,
-            precision=loaded.precision,
+            provider=main.provider,
+            precision=main.precision,
             emulated=topology.emulated,
             gossip_ms=self._models.current.topology.policy.gossip_ms,
             uptime_ms=round(max(0.0, now_ms - exchange.duplicate_name.started_ms)),
@@ -89,7 +90,8 @@ class Gossip:
             threshold=max(thresholds, default=1.0),
             thresholds=thresholds,
             interval_ms=round(interval_ms, 3) if interval_ms and me.node in topology.sources else None,
-            agreement=model.audits.agreement.measured if model.audits else None,
+            deadline_ms=round(model.dispatcher.deadline_ms),
+            agreement=model.audits.agreement.given if model.audits else None,
             vitals=self._told.vitals,
             counts={name: count for name, count in context.counts.items() if count},
             **self._told.fields,  # type: ignore[arg-type]

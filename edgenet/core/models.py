@@ -12,10 +12,11 @@ from edgenet.core.scheduling.deadline_dispatcher import DeadlineDispatcher
 from edgenet.core.scheduling.dispatcher import Dispatcher
 from edgenet.core.scheduling.queue_dispatcher import QueueDispatcher
 from edgenet.tasks.guard import Guard
-from edgenet.wire.results import Reason
 
 # A dispatcher that goes by time ends a request so far ahead of its deadline that the best answer so far is on time.
 EARLY_MS = 8.0
+# Of a live frame's wait for its turn, at most this share of a measured deadline counts against that deadline.
+COUNTED_WAIT = 0.25
 # A retired model is unloaded once it has had no work for so long.
 RETIRE_MS = 3000.0
 
@@ -47,14 +48,37 @@ class Model:
         if topology.schedules_by_time:
             self.dispatcher = DeadlineDispatcher(context, change.loaded, topology, scheduler)
         else:
-            self.dispatcher = QueueDispatcher(context, self.id, topology, scheduler)
+            self.dispatcher = QueueDispatcher(context, change.loaded, topology, scheduler)
         self.adaptation, agreement = self.dispatcher.adaptation, self.dispatcher.agreement
         self.audits = Audits(agreement, topology.stage_count) if agreement else None
-        deadline_ms = topology.deadline_ms
-        early_ms = topology.schedules_by_time * min(EARLY_MS, deadline_ms / 20)
-        # How long a request stays open, and why it then ends.
-        self.life_ms = deadline_ms - early_ms or topology.policy.give_up_s * 1000
-        self.expiry_reason = Reason.DEADLINE if deadline_ms else Reason.GAVE_UP
+
+    @property
+    def life_ms(self) -> float:
+        """How long a request with a deadline stays open."""
+        if not (deadline_ms := self.dispatcher.deadline_ms):
+            return self.topology.policy.give_up_s * 1000
+        return deadline_ms - min(EARLY_MS, deadline_ms / 20) if self.topology.schedules_by_time else deadline_ms
+
+    def grace_ms(self, arrival: ev.InputArrived) -> float:
+        """How much longer than that the input's request stays open."""
+        return 0.0 if arrival.has_deadline else max(0.0, self.topology.policy.give_up_s * 1000 - self.life_ms)
+
+    def expiry_ms(self, arrival: ev.InputArrived, now_ms: float) -> float:
+        """For an input that is taken now."""
+        life_ms, start_ms = self.life_ms, arrival.scheduled_ms
+        if start_ms is None or not arrival.has_deadline:
+            start_ms = now_ms
+        elif arrival.is_live and self.topology.measures_deadline:
+            start_ms = max(start_ms, now_ms - COUNTED_WAIT * life_ms)
+        return start_ms + life_ms + self.grace_ms(arrival)
+
+    @property
+    def longest_wait_ms(self) -> float:
+        """After so long at the door, a live frame is too old for a deadline that the user has set."""
+        if self.topology.measures_deadline:
+            return math.inf
+        spare_ms = self.life_ms - self.dispatcher.first_answer_ms
+        return min(self.life_ms / 2, spare_ms) if spare_ms > 0 else self.life_ms / 2
 
 
 class Models:

@@ -68,7 +68,7 @@ class Core:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.inputs or self.outputs or self.requests or self._intake.first)
+        return not (self.inputs or self.outputs or self.requests or self._intake)
 
     def _on_event(self, event: ev.Event, now_ms: float) -> bool:
         """True if the peers should hear of it now."""
@@ -99,6 +99,9 @@ class Core:
                 self.models.switch(event)
             case ev.ModelRetired(model):
                 self.models.retire(model, now_ms)
+                return False
+            case ev.DeliveryLagged(is_lagging):
+                self._intake.is_paused = is_lagging
                 return False
             case ev.Draining():
                 self._intake.is_closed = True
@@ -172,22 +175,23 @@ class Core:
     def _can_take(self, first: ev.InputArrived, now_ms: float) -> bool:
         if self._obstacle(model := self.models.of(first), now_ms):
             return False
-        job = self._pipeline.first_job(first, 0, (first.scheduled_ms or now_ms) + model.life_ms)
+        job = self._pipeline.first_job(first, 0, now_ms)
         is_behind = self.requests.next_expiry_ms - now_ms <= model.life_ms / 5
-        return model.dispatcher.has_room(job, len(self.requests), bool(self._intake.frames), is_behind, now_ms)
+        return model.dispatcher.has_room(job, len(self.requests), self._intake.has_live_frames, is_behind, now_ms)
 
     # After every event
 
     def _advance(self, now_ms: float) -> None:
-        intake, current = self._intake, self.models.current
+        intake = self._intake
         self._outbox.send(now_ms)
         if self._attempts.returned:
             self._pipeline.requeue(now_ms)
             self._outbox.send(now_ms)
-        if intake.frames:
-            intake.skip_frames(now_ms - current.life_ms / 2)
-        while (first := intake.first) and self._can_take(first, now_ms):
-            self._context.emit(ev.Accept(intake.take().ticket))
+        if intake:
+            intake.skip_old_frames(now_ms)
+        while (first := intake.first(now_ms)) and self._can_take(first, now_ms):
+            intake.take(first)
+            self._context.emit(ev.Accept(first.ticket))
             self._pipeline.on_input(first, now_ms)
             self._outbox.send(now_ms)
         self._assignment.assign(now_ms)

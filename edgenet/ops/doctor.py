@@ -13,13 +13,13 @@ from edgenet.ops.finding import Finding
 from edgenet.ops.machine_checks import CLASH, HERE, check_heat, check_machine
 from edgenet.ops.operator import Operator
 from edgenet.release import VERSION
-from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
+from edgenet.topology.fleet import LEAST_DEADLINE_MS, Topology
 from edgenet.topology.load import TopologySource
 from edgenet.topology.schema import Stream
 from edgenet.topology.stream_models import open_stream_models
 from edgenet.topology.streams import kind_of
 from edgenet.transport.client.connection import try_all
-from edgenet.wire.messages import ENDED, State
+from edgenet.wire.messages import ENDED, NO_MODEL, State
 from edgenet.wire.topics import OPERATOR
 
 # A hop that takes so many times the work that it moves adds next to nothing, unless it is short anyway.
@@ -36,6 +36,9 @@ _REMEDIES = {
     "results_store": "Bring a broker back, and check that the disk under XDG_STATE_HOME is writable and not full.",
     "change_overridden": "Say which is to hold: run `edgenet set` or `edgenet model push` for that key again.",
     "too_slow": "Give it longer with `edgenet set TOPOLOGY policy.deadline_ms=...`, or push a quicker model.",
+    "inputs_unanswered": "docs/results.md explains each reason. Under overload, add a board or send fewer inputs.",
+    "stream_unanswered": "Read that stream's results for the reason. If it has none, the node has too many streams.",
+    "peers_unused": "Set policy.share_inputs = true in each node's file, which lets pictures travel to the peers.",
 }
 
 
@@ -106,7 +109,7 @@ def _check_sameness(topology: Topology, online: Mapping[str, State]) -> Iterator
         yield Finding("model_mismatch", "the fleet", problem, "Give all the same with `edgenet model push`.")
     releases = {node: state.release for node, state in online.items()} | {HERE: VERSION}
     if len(set(releases.values())) > 1:
-        remedy = "They work together, but finish the upgrade: an older release may refuse newer keys."
+        remedy = "Upgrade every board and this machine to one release."
         yield Finding("release_mismatch", "the fleet", f"The releases differ: {_grouped(releases)}.", remedy)
     for node, state in online.items():
         if state.topology not in ("", topology.digest):
@@ -139,10 +142,13 @@ def _check_node(topology: Topology, node: str, state: State) -> Iterator[Finding
         yield Finding(kind, node, text, _REMEDIES.get(kind, "Read its log."))
     yield from check_heat(node, state.vitals.temperature_c)
     for name, stream in state.streams.items():
-        if stream.problem not in ("", ENDED):
+        if stream.problem == NO_MODEL:
+            remedy = "Set `model` in the file and send the agent SIGHUP, or run `edgenet model push`."
+            yield Finding("no_model", node, f"Its stream {name} waits for a model.", remedy)
+        elif stream.problem not in ("", ENDED):
             remedy = f"{_stream_remedy(topology.file.nodes[node].streams.get(name))} The agent keeps trying."
             yield Finding("stream_down", node, f"Its stream {name} is down: {stream.problem}.", remedy)
-    horizon_ms, rest_ms = topology.deadline_ms or DEFAULT_DEADLINE_MS, sum(state.stage_ms[1:])
+    horizon_ms, rest_ms = state.deadline_ms or LEAST_DEADLINE_MS, sum(state.stage_ms[1:])
     holds_all = len(state.stages) == len(state.stage_ms)
     most_ms = min(horizon_ms / 2, max(SHORT_HOP_MS, SLOW_TIMES * rest_ms) if holds_all else horizon_ms)
     for peer, hop_ms in state.hops_ms.items():

@@ -104,7 +104,7 @@ class Installation:
         topology = self._topology
         if self._source.is_file():
             yield from _writing(self._source.read_bytes(), _at(self._file), is_secret=False)
-        for name in (topology.file.model, *topology.stream_models()):
+        for name in filter(None, (topology.file.model, *topology.stream_models())):
             if not expanded(name).is_absolute() and name != "demo" and (topology.folder / name / MANIFEST).exists():
                 if ".." in Path(name).parts:
                     raise InputError(

@@ -11,6 +11,7 @@ from edgenet.core.peers.table import silence_ms
 from edgenet.topology.fleet import Topology
 from edgenet.transport.client.connection import Connection, start_all
 from edgenet.transport.security.credentials import find_credentials, refuse_role
+from edgenet.transport.security.trust import is_trusted
 from edgenet.wire.merging import merged
 from edgenet.wire.messages import State, unpack_json, unpack_state
 from edgenet.wire.orders import DesiredState
@@ -33,6 +34,11 @@ class Operator:
         self.topology, self.topics, self._on_message = topology, Topics(topology.name), on_message
         self.login = login = find_credentials(None, topology.brokers, node)
         refuse_role(login, "client")
+        # Orders that a stranger left on an open broker must not be signed with this operator's next change.
+        self._distrusted: set[int] = set()
+        if len(topology.brokers) > 1 and not topology.file.allow_anonymous_orders:
+            is_open = {index for index, broker in enumerate(topology.brokers) if not is_trusted(broker, login)}
+            self._distrusted = is_open if len(is_open) < len(topology.brokers) else set()
         self.changed = threading.Condition()
         # The last that each node has said, and when. One that has signed off has no time.
         self.states: dict[str, State] = {}
@@ -84,7 +90,8 @@ class Operator:
         node, kind, _ = address
         with self.changed, contextlib.suppress(Malformed):
             if (node, kind) == (OPERATOR, "standing"):
-                self.standing = merged(self.standing, unpack_json(payload, DesiredState))
+                if broker not in self._distrusted:
+                    self.standing = merged(self.standing, unpack_json(payload, DesiredState))
             elif is_retained:
                 return
             elif node not in self.topology.file.nodes:

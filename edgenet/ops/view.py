@@ -64,7 +64,12 @@ class Figures(Struct):
     p99_ms: float | None
 
 
-class RecentResult(Result, frozen=True, kw_only=True):
+class PublishedResult(Result, frozen=True, kw_only=True):
+    # It has waited for a broker, and so says nothing about the present.
+    late: bool = False
+
+
+class RecentResult(PublishedResult, frozen=True, kw_only=True):
     # By this machine's clock, in ISO 8601.
     heard_time: str
 
@@ -156,14 +161,17 @@ class FleetView:
                 readings.popleft()
         elif address.kind == "results":
             with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                self._add(address.node, msgspec.json.decode(payload, type=Result))
+                self._add(address.node, msgspec.json.decode(payload, type=PublishedResult))
 
-    def _add(self, node: str, result: Result) -> None:
+    def _add(self, node: str, result: PublishedResult) -> None:
         if hash(result.id) in self._ids:  # Each broker gives a copy.
             return
         self._ids[hash(result.id)] = None
         if len(self._ids) > MAX_IDS:
             self._ids.popitem(last=False)
+        self._list(result)
+        if result.late:
+            return
         now_s = int(now_ms() // 1000)
         if now_s not in self._seconds:
             self._seconds = {at: one for at, one in self._seconds.items() if at >= now_s - WINDOW_S}
@@ -179,6 +187,8 @@ class FleetView:
             elif (place := random.randrange(second.answers)) < MAX_LATENCIES:
                 second.latencies[place] = result.latency_ms
         self.scenes.add_result(node, result)
+
+    def _list(self, result: PublishedResult) -> None:
         fields: dict[str, Any] = asdict(result) | {"input": result.input[:MAX_TEXT], "outputs": None}
         fields |= {
             "detail": result.detail and result.detail[:MAX_TEXT],

@@ -16,7 +16,7 @@ from edgenet.plan.costs import Costs, Placement
 from edgenet.plan.profile import MadeFrom, Profile
 from edgenet.plan.profiling.blocks import default_inputs
 from edgenet.topology.findings import mistakes, model_mistakes
-from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
+from edgenet.topology.fleet import LEAST_DEADLINE_MS, Topology
 from edgenet.topology.load import read_topology
 from edgenet.topology.schema import Node, Policy, TopologyFile
 
@@ -110,7 +110,7 @@ class Subject:
     def topology_for(self, costs: Costs, placement: Placement, deadline_ms: float) -> Topology:
         """Nodes keep their stages, to stand in for each other; one with a memory limit has only its own."""
         policy, nodes = self.policy_for(costs, placement), {}
-        if policy.deadline_ms is None and deadline_ms > DEFAULT_DEADLINE_MS:
+        if policy.deadline_ms is None and deadline_ms > LEAST_DEADLINE_MS:
             policy = replace(policy, deadline_ms=min(math.ceil(deadline_ms), MAX_DEADLINE_MS))
         for name, node in self.file.nodes.items():
             own = {stage for stage, host in enumerate(policy.placement) if host == name}

@@ -54,6 +54,8 @@ def model_mistakes(topology: Topology, manifest: Manifest, name: str = "") -> It
 
 
 def _stream_misfits(topology: Topology, name: str, manifest: Manifest) -> Iterator[str]:
+    if not (name or topology.has_model):  # The streams wait for a model, and are checked against that.
+        return
     for node, keys in topology.file.nodes.items():
         for title, stream in keys.streams.items():
             yield from (f"nodes.{node}.streams.{title}.{text}" for text in _misfits(stream, name, manifest))
@@ -82,8 +84,13 @@ def cautions(topology: Topology) -> list[str]:
     """Legal, but probably not what was meant."""
     rules = topology.policy.queue
     notes = list(emulation_cautions(topology))
+    for node in topology.sources:
+        for name in topology.streams_without_model(node):
+            notes.append(f"The stream {name} of {node} has no model, and waits for one. Set `model`, or push one.")
     if topology.policy.scheduler != "local":
         used = {node for nodes in _runners(topology) for node in nodes}
+        if topology.stage_count == 1 or topology.stream_models():  # `unshared_work` speaks for these.
+            used.update(*map(topology.receivers, topology.sources))
         notes += [f"{node} never gets work: no token can reach it." for node in topology.nodes if node not in used]
     if not topology.schedules_by_time and topology.policy.adapt != "none" and rules.t_queue3 > rules.input_queue_size:
         notes.append(

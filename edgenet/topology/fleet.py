@@ -16,7 +16,8 @@ from edgenet.topology.brokers import BrokerAddress
 from edgenet.topology.schema import CODECS, Emulate, Policy, TopologyFile
 
 THESIS_THRESHOLD_MIN = 0.5
-DEFAULT_DEADLINE_MS = 500.0
+# An unset deadline follows the model's measured time, from this upwards.
+LEAST_DEADLINE_MS = 500.0
 # Up to so many nodes, each hears the gossip of all.
 SMALL_FLEET = 16
 
@@ -33,10 +34,12 @@ class Topology:
     has_labels: bool = True
     # The later stages whose token is the picture itself.
     picture_stages: frozenset[int] = frozenset()
+    # False if the demo only stands in, because the file names no model and none has been pushed.
+    has_model: bool = True
 
     @classmethod
-    def for_model(cls, file: TopologyFile, title: str, model: Manifest) -> "Topology":
-        return cls(file, title, model.thresholds, model.frontier, bool(model.labels), model.picture_stages)
+    def for_model(cls, file: TopologyFile, title: str, model: Manifest, has_model: bool = True) -> "Topology":
+        return cls(file, title, model.thresholds, model.frontier, bool(model.labels), model.picture_stages, has_model)
 
     @property
     def name(self) -> str:
@@ -107,7 +110,7 @@ class Topology:
             return given or 0.0
         return min(THESIS_THRESHOLD_MIN, self.threshold_max, 1 if start is None else start) if given is None else given
 
-    @property
+    @cached_property
     def schedules_by_time(self) -> bool:
         """True for `deadline`; false for the thesis's. A user's own scheduler is of the kind that it builds on."""
         policy = self.policy
@@ -115,9 +118,13 @@ class Topology:
 
     @property
     def deadline_ms(self) -> float:
-        """0 for none."""
+        """0 for none. A deadline that is measured may be longer."""
         given = self.policy.deadline_ms
-        return (DEFAULT_DEADLINE_MS if self.schedules_by_time else 0.0) if given is None else given
+        return (LEAST_DEADLINE_MS if self.schedules_by_time else 0.0) if given is None else given
+
+    @cached_property
+    def measures_deadline(self) -> bool:
+        return self.policy.deadline_ms is None and self.schedules_by_time
 
     @property
     def chooses_codec(self) -> bool:
@@ -163,6 +170,16 @@ class Topology:
         """The names of the bundles that the streams of that node, or of any, have in place of the fleet's."""
         nodes = [self.file.nodes[node]] if node else self.file.nodes.values()
         return list(dict.fromkeys(name for keys in nodes for one in keys.streams.values() for name in one.models))
+
+    def streams_without_model(self, node: str) -> list[str]:
+        """These wait for one. The demo knows only clothes, and would announce a bag on any camera."""
+        return [] if self.has_model else [name for name, one in self.file.nodes[node].streams.items() if not one.model]
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether any of this model's work may leave its source."""
+        # The first model of a cascade, and a student, always run at home.
+        return any(map(self.may_leave, range(bool(self.picture_stages), self.stage_count)))
 
     def may_leave(self, stage: int) -> bool:
         """Whether a token for this stage may cross a link."""

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from edgenet import tomlfile
-from edgenet.bundle.manifest import Bundle, Manifest, bundle_folder, open_bundle
+from edgenet.bundle.manifest import DEMO, Bundle, Manifest, bundle_folder, open_bundle
 from edgenet.errors import InputError, suggest
 from edgenet.files import expanded, name_after
 from edgenet.release import TOPOLOGIES
@@ -44,13 +44,13 @@ class TopologySource:
 
     @property
     def model_folder(self) -> Path:
-        return bundle_folder(self.file.model, self.model_from)
+        return bundle_folder(self.file.model or DEMO, self.model_from)
 
     def open_model(self) -> Bundle:
-        return open_bundle(self.file.model, self.model_from)
+        return open_bundle(self.file.model or DEMO, self.model_from)
 
-    def fitted(self, manifest: Manifest, settings: Sequence[str] = ()) -> Topology:
-        return _fitted(self.file, self.title, manifest, settings)
+    def fitted(self, manifest: Manifest, settings: Sequence[str] = (), is_pushed: bool = False) -> Topology:
+        return _fitted(self.file, self.title, manifest, settings, has_model=is_pushed or bool(self.file.model))
 
     def without_model(self) -> Topology:
         """Enough to reach the fleet and to name its nodes, on a machine that does not have the bundle."""
@@ -80,12 +80,12 @@ def source_of(table: dict[str, Any], title: str, folder: Path, settings: Sequenc
 
 
 def with_policy(own: Topology, manifest: Manifest, settings: Sequence[str]) -> Topology:
-    return _fitted(own.file, own.title, manifest, settings)
+    return _fitted(own.file, own.title, manifest, settings, own.has_model)
 
 
-def _fitted(file: TopologyFile, title: str, manifest: Manifest, settings: Sequence[str]) -> Topology:
+def _fitted(file: TopologyFile, title: str, manifest: Manifest, settings: Sequence[str], has_model: bool) -> Topology:
     """`settings` came over the network, and so can neither run code nor let pictures leave the node."""
-    topology = Topology.for_model(_with_policy(file, settings, title) if settings else file, title, manifest)
+    topology = Topology.for_model(_with_policy(file, settings, title) if settings else file, title, manifest, has_model)
     tomlfile.refuse(title, [*mistakes(topology), *model_mistakes(topology, manifest)])
     return topology
 

@@ -172,7 +172,8 @@ def model_name(path: str) -> str:
 class OutputKeys(Struct, frozen=True, kw_only=True):
     top_k: Annotated[int, Meta(ge=1, le=100)] = 3
     in_order: bool = False
-    durable: bool = False
+    durable: bool = True
+    allow_pushed_tensors: bool = False
     home_assistant: bool = False
     discovery_prefix: Annotated[str, Meta(pattern=NAME_PATTERN, description=NAME_RULE)] = "homeassistant"
 
@@ -204,8 +205,10 @@ class TopologyFile(Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     name: Annotated[str, Meta(pattern=NAME_PATTERN, description=NAME_RULE)]
     shape: Literal["mesh", "ring", "server", "custom"] = "mesh"
-    model: str = "demo"
+    # Empty if the file names none. Streams then wait for a model, and other inputs go to the demo.
+    model: str = ""
     brokers: list[str] = []
+    allow_anonymous_orders: bool = False
     policy: Policy = Policy()
     outputs: OutputKeys = OutputKeys()
     nodes: dict[str, Node]

@@ -1,14 +1,14 @@
 """The models that streams name beside the fleet's: which nodes run them, and under what policy."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from edgenet import tomlfile
 from edgenet.bundle.manifest import Bundle, Manifest, open_bundle
-from edgenet.errors import InputError
+from edgenet.errors import InputError, names
 from edgenet.topology.findings import model_mistakes
 from edgenet.topology.fleet import Topology
 
@@ -42,9 +42,23 @@ def open_stream_models(
             continue
         fitted = _for_stream_model(topology, bundle.manifest)
         tomlfile.refuse(f"{topology.title}, with {name}", list(model_mistakes(fitted, bundle.manifest, name)))
-        if name in own or any(map(fitted.may_leave, range(bool(fitted.picture_stages), fitted.stage_count))):
+        if name in own or fitted.is_shared:
             found[name] = Fitted(fitted, bundle)
     return found
+
+
+def unshared_work(topology: Topology, named: Mapping[str, Fitted], source: str) -> str:
+    """Says so if the source has peers, and only `share_inputs` keeps all of its work from them."""
+    streams, peers = topology.file.nodes[source].streams, topology.receivers(source)
+    used = [named[name].topology for name in topology.stream_models(source)]
+    if not streams or (topology.has_model and any(not one.model for one in streams.values())):
+        used.append(topology)
+    if not (used and peers) or topology.policy.scheduler == "local" or any(one.is_shared for one in used):
+        return ""
+    return (
+        f"{names(peers)} can never get work from {source}: its model can pass on only the picture itself, "
+        "and policy.share_inputs is false."
+    )
 
 
 def _for_stream_model(topology: Topology, manifest: Manifest) -> Topology:

@@ -125,6 +125,6 @@ def url_mistake(stream: Stream, url: str) -> str:
         return "has a topic, so its url must be a broker's, as in mqtt://HOST:1883, or be left out."
     if kind == "network" and scheme not in SCHEMES:
         return f"has a url that starts with {scheme}://, but it must be a path, or {', '.join(SCHEMES)}."
-    if kind != "path" and (stream.live is False or stream.loop):
-        return "has live = false or loop = true, which only files and folders can follow."
+    if kind != "path" and (stream.loop or (stream.live is False and kind != "topic")):
+        return "has live = false or loop = true, which a camera cannot follow."
     return ""

@@ -21,6 +21,8 @@ from edgenet.wire.results import Result
 OBJECT_STAY_S, LABEL_STAY_S = 0.25, 1.0
 # Frames that have no time of their own, or whose time goes back as a file loops, are taken to be so far apart.
 FRAME_S = 0.1
+# Separate pictures that are further apart than this, and than `max_gap_s`, show different visits.
+VISIT_GAP_S = 10.0
 # A frame replaces an event's snapshot if it is so much better; and not sooner than this, unless the event has news.
 BETTER, SNAPSHOT_GAP_S = 1.15, 2.0
 # The time between an object's first two crops. It then grows, so that a parked car costs next to nothing.
@@ -59,9 +61,9 @@ class _Stay:
 
 
 class EventMaker:
-    def __init__(self, keys: Events, prefix: str, numbers: Iterator[int]) -> None:
-        """An event's id is `prefix` and one of the `numbers`."""
-        self._keys, self._prefix, self._numbers = keys, prefix, numbers
+    def __init__(self, keys: Events, prefix: str, numbers: Iterator[int], has_stills: bool = False) -> None:
+        """An event's id is `prefix` and one of the `numbers`. Stills are separate pictures, not a video's frames."""
+        self._keys, self._prefix, self._numbers, self._has_stills = keys, prefix, numbers, has_stills
         self._tracker: Tracker | None = None
         self._has_boxes = False
         self._stays: dict[int, _Stay] = {}
@@ -70,10 +72,13 @@ class EventMaker:
     def observe(self, result: Result, clock_ms: float) -> News:
         """For a result that has an answer."""
         news, keys, has_boxes = News(result), self._keys, result.objects is not None
-        self._now_s += (clock_ms - self._last_ms) / 1000 if clock_ms > self._last_ms else FRAME_S
-        self._last_ms = clock_ms
+        gap_s = (clock_ms - self._last_ms) / 1000 if clock_ms > self._last_ms else FRAME_S
+        self._now_s, self._last_ms = self._now_s + gap_s, clock_ms
+        if self._has_stills and gap_s > max(VISIT_GAP_S, keys.max_gap_s):
+            news.events += self.end_all("left")
         if self._tracker is None or has_boxes != self._has_boxes:  # A model of the other kind has been pushed.
-            news.events, self._has_boxes = self.end_all("stopped"), has_boxes
+            news.events += self.end_all("stopped")
+            self._has_boxes = has_boxes
             kind = BoxTracker if has_boxes else LabelTracker
             self._tracker = kind(self._numbers, keys.min_score, self._min_stay_s, keys.max_gap_s)
         sightings = [Sighting(one["label"], one["confidence"], one["box"]) for one in result.objects or ()]
@@ -95,8 +100,11 @@ class EventMaker:
 
     @property
     def _min_stay_s(self) -> float:
-        usual = OBJECT_STAY_S if self._has_boxes else LABEL_STAY_S
-        return usual if self._keys.min_stay_s is None else self._keys.min_stay_s
+        if self._keys.min_stay_s is not None:
+            return self._keys.min_stay_s
+        if self._has_stills:  # A doorbell sends one picture, so no second can confirm it.
+            return 0.0
+        return OBJECT_STAY_S if self._has_boxes else LABEL_STAY_S
 
     def _follow(self, track: Track, result: Result, news: News) -> None:
         keys, time = self._keys, result.frame_time or ""
@@ -120,7 +128,7 @@ class EventMaker:
         elif (label, zones) != (before.label, before.zones):
             new = tuple(zone for zone in zones if zone not in before.zones)
             visited = tuple(dict.fromkeys((*before.visited_zones, *zones)))
-            stay.event = _following(before, kind="update", new_zones=new, visited_zones=visited, **now)
+            stay.event = before.followed(kind="update", new_zones=new, visited_zones=visited, **now)
         else:
             stay.event = replace(before, **now)
         is_news = before is None or stay.event.sequence > before.sequence
@@ -159,7 +167,7 @@ class EventMaker:
         if before.sub_label is None and total / stay.crops < keys.min_score:
             return []
         now = {"sub_label": best, "sub_label_confidence": round(total / stay.crops, 4)}
-        stay.event = replace(before, **now) if best == before.sub_label else _following(before, kind="update", **now)
+        stay.event = replace(before, **now) if best == before.sub_label else before.followed(kind="update", **now)
         return [stay.event] * (best != before.sub_label)
 
     def end_all(self, reason: EndReason) -> list[Event]:
@@ -168,11 +176,7 @@ class EventMaker:
 
     def _end(self, track: int, reason: EndReason) -> list[Event]:
         stay = self._stays.pop(track, None)
-        return [_following(stay.event, kind="end", reason=reason)] if stay and stay.event else []
-
-
-def _following(before: Event, **changes: Any) -> Event:
-    return replace(before, **{"sequence": before.sequence + 1, "new_zones": (), **changes})
+        return [stay.event.followed(kind="end", reason=reason)] if stay and stay.event else []
 
 
 def _quality(sighting: Sighting, event: Event) -> float:

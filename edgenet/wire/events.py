@@ -1,8 +1,9 @@
 """What a source publishes of the objects that come and go on its streams. docs/events.md explains each field."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from edgenet.wire.results import DetectedObject, PixelBox
 
@@ -35,6 +36,10 @@ class Event(Struct, frozen=True, kw_only=True):
     reason: EndReason | None = None
     snapshot_topic: str | None = None
     snapshot_file: str | None = None
+
+    def followed(self, **changes: Any) -> "Event":
+        """The next message of the same event."""
+        return replace(self, **{"sequence": self.sequence + 1, "new_zones": (), **changes})
 
 
 class Counts(Struct, frozen=True, kw_only=True):

@@ -4,13 +4,15 @@ from typing import Annotated, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from edgenet.wire.tensors import Malformed, WireTensor
 
 MAX_SMALL_BYTES = 64 << 10
 MAX_BOXES = 300
-# What a stream gives as its problem when its file is over.
+# What a stream gives as its problem when its file is over, and when it cannot start.
 ENDED = "it has been played to its end"
+NO_MODEL = "it has no model. Set `model` in the file, or run `edgenet model push`"
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Ms = Annotated[float, Meta(ge=0, le=1e12)]
@@ -60,6 +62,8 @@ class Token(Struct, frozen=True, kw_only=True):
     best: Verdict | None = None
     path: Path = ()
     remaining_ms: Ms
+    # For a request with no deadline: the part of `remaining_ms` that lies beyond the deadline of other requests.
+    grace_ms: Ms = 0.0
     # How far down its table of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
     floor: Share = 0.0
     # Its input came at a time of its own, so answering it sooner would not bring the next one sooner.
@@ -205,6 +209,8 @@ class State(Struct, frozen=True, kw_only=True):
     threshold: float = 1
     thresholds: Annotated[tuple[float, ...], Meta(max_length=64)] = ()
     interval_ms: Ms | None = None
+    # The deadline in force, or 0 for none.
+    deadline_ms: Ms = 0
     agreement: float | None = None
     vitals: Vitals = Vitals()
     counts: dict[Name, Count] = {}
@@ -228,11 +234,10 @@ pack_state = msgspec.json.encode
 
 
 def size_bound(token: Token) -> int:
-    """No less than the packed token's length, without packing it. A character may take four bytes."""
-    names = len(token.origin) + len(token.boot) + len(token.model) + sum(map(len, token.path)) + len(token.path)
-    others = len(token.best.others) if token.best else 0
-    tensors = sum(len(tensor.data) + 4 * len(tensor.name) + 160 for tensor in token.tensors)
-    return 220 + 4 * names + 20 * others + tensors
+    """No less than the packed token's length. All is packed but the tensors' bytes, which are the costly part."""
+    bare = replace(token, remaining_ms=0.0, tensors=tuple(replace(one, data=b"") for one in token.tensors))
+    # MessagePack needs up to three more bytes to give the length of long data.
+    return len(pack(bare)) + sum(len(one.data) + 3 for one in token.tensors)
 
 
 def unpack(payload: bytes, kind: type[M]) -> M:

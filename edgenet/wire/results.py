@@ -10,6 +10,7 @@ from msgspec import Struct
 MAX_TOPIC_BYTES = 1_000_000
 # The statuses of a result that a model has had its say on.
 ANSWERED = ("ok", "degraded", "unknown")
+_LATE = b',"late":true}'
 
 
 class Reason(str, Enum):
@@ -112,3 +113,8 @@ def for_topic(result: Result) -> bytes:
         return payload
     detail = f"the outputs are over the topic's limit of {MAX_TOPIC_BYTES:,} bytes"
     return to_json(msgspec.structs.replace(result, outputs=None, detail=detail))
+
+
+def marked_late(payload: bytes) -> bytes:
+    """A result or an event that has waited for a broker says so. A snapshot stays as it is."""
+    return payload[:-1] + _LATE if payload.startswith(b"{") and not payload.endswith(_LATE) else payload

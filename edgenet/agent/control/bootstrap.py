@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from edgenet.agent.control.consent import OrderGate, require_consent
 from edgenet.agent.control.deployment import Lineup
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers
@@ -69,11 +70,16 @@ def _lineup(
     source: TopologySource, node: str, bundle: Bundle, standing: DesiredState, store: Store
 ) -> tuple[Lineup, DesiredState]:
     """With the orders as far as it follows them. The running node then fetches any stream's model that it lacks."""
-    own, named = source.fitted(bundle.manifest, standing.settings), dict(standing.models.named)
+    is_pushed, named = standing.models.of(node) is not None, dict(standing.models.named)
+    own = source.fitted(bundle.manifest, standing.settings, is_pushed)
+    if is_pushed:
+        require_consent(own, node, bundle)
 
     def stored(name: str) -> Bundle | None:
         if not (copy := store.bundle(named[name]) if name in named else None):
             named.pop(name, None)
+            return None
+        require_consent(own, node, copy)
         return copy
 
     lineup = Lineup(Fitted(own, bundle), open_stream_models(own, node, stored))
@@ -88,7 +94,7 @@ def _fetch_pushed_model(
     models: dict[str, str] = {}
 
     def hear(event: NetworkEvent) -> None:
-        if isinstance(event, MessageArrived):
+        if isinstance(event, MessageArrived) and gate.admits(event.broker):
             sender, kind, rest = event.address
             with contextlib.suppress(Malformed):
                 if kind == "control" and rest.endswith(FILES):
@@ -99,6 +105,7 @@ def _fetch_pushed_model(
                     models[sender] = unpack_state(event.payload).model
 
     network = network_of(topology, node, hear, credentials)
+    gate = OrderGate(topology, node, network.login)
     transfers = Transfers(network.send_transfer, len(topology.brokers), lambda _: None)
     if topology.is_large:
         network.follow(random.sample(topology.nodes, MAX_LENDERS))

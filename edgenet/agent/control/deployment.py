@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from edgenet.agent.control.own_scheduler import own_scheduler
@@ -40,6 +40,8 @@ class Deployment:
         self._run_settings: Sequence[str] = ()
         # An operator's run and an operator's orders come on different threads.
         self._tuning = threading.Lock()
+        # Called with the new topology before and after each switch of models, and told which of the two it is.
+        self.on_switch: Callable[[Topology, bool], None] = lambda *_: None
 
     def prepare(self, lineup: Lineup, is_online: bool = True) -> None:
         """Has its models serve peers as spares, until they are adopted or dismissed. Raises if one cannot be run."""
@@ -72,6 +74,7 @@ class Deployment:
 
     def adopt(self, lineup: Lineup) -> None:
         """From now on, inputs go to these prepared models. Those under way finish on the one that they started on."""
+        self.on_switch(lineup.fleet.topology, False)
         with self._tuning:
             for id, one in lineup.by_id.items():
                 model, settings = self._models[id], self._run_settings if one is lineup.fleet else ()
@@ -85,7 +88,14 @@ class Deployment:
             self.current, self.lineup = self._models[lineup.fleet.bundle.model_id], lineup
             named = {name: one.bundle.model_id for name, one in lineup.named.items()}
             self._loop.handle(ev.ModelSwitched(self.current.bundle.model_id, named))
+        self.on_switch(lineup.fleet.topology, True)
         self.dismiss_spares()
+
+    @property
+    def fall_back(self) -> str:
+        """Why any of the models does not run on the wanted provider."""
+        held = filter(None, map(self._models.get, self.lineup.by_id))
+        return " ".join(dict.fromkeys(one.fall_back for one in held if one.fall_back))
 
     def dismiss_spares(self) -> None:
         for id in list(self._models):

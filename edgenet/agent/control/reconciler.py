@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from edgenet.agent.control.consent import require_consent
 from edgenet.agent.control.deployment import Deployment, Lineup
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.transfer import Transfers, Unavailable
@@ -184,14 +185,19 @@ class Reconciler:
                 self._obtain(pushed, proposal)  # For its next start.
         else:
             bundle = self._obtain(pushed, proposal) if pushed else source.open_model()
-        own = source.fitted(bundle.manifest, standing.settings)
+        own = source.fitted(bundle.manifest, standing.settings, is_pushed=pushed is not None)
+        if pushed:
+            require_consent(own, self._loop.node, bundle)
 
         def given(name: str) -> Bundle | None:
             pushed, held = standing.models.named.get(name), self._deployment.lineup.named.get(name)
             if held and pushed == self.standing.models.named.get(name) and source is self.source:
                 return held.bundle
             try:
-                return self._obtain(pushed, proposal) if pushed else None
+                if not pushed:
+                    return None
+                require_consent(own, self._loop.node, copy := self._obtain(pushed, proposal))
+                return copy
             except InputError as error:  # A file's bundle may be missing on a peer, but a pushed one may not.
                 raise EdgenetError(str(error)) from None
 

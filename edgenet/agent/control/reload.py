@@ -81,6 +81,7 @@ def _fixed(topology: Topology, node: str) -> dict[str, object]:
     own = replace(topology.file.nodes[node], role="worker", stages=[], streams={}, results_log=None)
     return {
         "the fleet's name or brokers": (topology.name, topology.brokers),
+        "allow_anonymous_orders": topology.file.allow_anonymous_orders,
         "outputs.durable": topology.file.outputs.durable,
         "the shape, the nodes, their roles or their stages": topology.layout,
         f"{node}'s processor, workers, buffer, metrics or emulation": (own, topology.emulation(node)),

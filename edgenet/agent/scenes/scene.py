@@ -33,7 +33,8 @@ GRACE_MS, SILENCE_MS = 700.0, 10_000.0
 
 
 class Scene:
-    def __init__(self, name: str, stream: Stream, loop: EventLoop, worker: SceneWorker) -> None:
+    def __init__(self, name: str, stream: Stream, loop: EventLoop, worker: SceneWorker, has_stills: bool) -> None:
+        self._has_stills = has_stills
         self._name, self._stream, self._loop, self._worker = name, stream, loop, worker
         self._keys = keys = stream.event_keys or Events()
         self._prefix, self._numbers = secrets.token_hex(6), itertools.count(1)
@@ -85,7 +86,9 @@ class Scene:
 
     def _observe(self, camera: str, picture: Picture, clock_ms: float, result: Result) -> News:
         maker = (
-            self._makers[camera][0] if camera in self._makers else EventMaker(self._keys, self._prefix, self._numbers)
+            self._makers[camera][0]
+            if camera in self._makers
+            else EventMaker(self._keys, self._prefix, self._numbers, self._has_stills)
         )
         self._makers[camera], news = (maker, now_ms()), maker.observe(result, clock_ms)
         news.snapshots *= bool(self._keys.snapshots or self.folder)
@@ -126,7 +129,8 @@ class Scene:
         with self._lock:
             for camera, (maker, answered_ms) in list(self._makers.items()):
                 if now_ms() - answered_ms > (self._silence_ms if is_up or self._pending else GRACE_MS):
-                    self._tell_later(maker.end_all("stream_lost"))
+                    # Silence is usual for a doorbell or a folder.
+                    self._tell_later(maker.end_all("left" if is_up and self._has_stills else "stream_lost"))
                     del self._makers[camera]
         if self._stream.events and (is_up != self._is_up or now_ms() - self._counted_ms >= COUNTS_MS):
             self._is_up = is_up
@@ -166,7 +170,7 @@ class Scene:
     def _snap(self, event: Event, data: bytes) -> None:
         if self._keys.snapshots:
             self._last_snapshot = Publish("snapshots", f"{self._name}/{event.id}", data)
-            self._loop.network.publish(self._last_snapshot)
+            self._loop.delivery.publish_snapshot(self._last_snapshot)
         if self.folder and not self.folder.save(event, data):
             self._loop.counts["snapshots_lost"] += 1
 

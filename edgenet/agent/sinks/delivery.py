@@ -1,5 +1,6 @@
 """Hands each result to the `results` topic, to the node's other sinks, and to whoever waits for it."""
 
+import math
 import queue
 from collections import Counter
 from collections.abc import Callable
@@ -9,8 +10,10 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from edgenet.agent.sinks.durable import DurablePublisher
+from edgenet.agent.sinks.durable.lanes import ANSWERS, EVENTS, LIVE
+from edgenet.agent.sinks.durable.publisher import DurablePublisher
 from edgenet.agent.sinks.results_log import ResultsLog
+from edgenet.clock import now_ms
 from edgenet.core import events as ev
 from edgenet.transport.client.network import Network
 from edgenet.wire.envelopes import Publish
@@ -19,6 +22,8 @@ from edgenet.wire.results import Result, for_topic, to_json
 
 # A program may read the log as soon as it has its result, so a result waits this long for its line to be written.
 LOG_WAIT_S = 0.05
+# While a result has waited longer than this to be delivered, the node takes no inputs that can wait.
+MAX_LAG_MS = 100.0
 
 
 @dataclass(slots=True)
@@ -39,13 +44,17 @@ class Ticket:
     # It may add to the result before anyone else gets it, on the delivery thread; and may need them in order.
     review: Callable[[Result], Result] | None = None
     in_order: bool = False
+    is_live: bool = False
+    has_deadline: bool = True
 
 
 class Delivery:
     """No sink may block: one that uses a disk has a thread of its own."""
 
-    def __init__(self, network: Network, in_order: bool) -> None:
-        self._network, self.in_order = network, in_order
+    def __init__(self, network: Network, in_order: bool, on_error: Callable[[BaseException], None]) -> None:
+        self._network, self.in_order, self._on_error = network, in_order, on_error
+        # When the request ended whose result is being delivered.
+        self._in_hand_ms = math.inf
         self.sinks: list[Callable[[Result], None]] = []
         self.log: ResultsLog | None = None
         self.durable: DurablePublisher | None = None
@@ -55,8 +64,11 @@ class Delivery:
         self._oldest: Counter[str] = Counter()
         self._ahead: dict[tuple[str, int], ev.Deliver | None] = {}
 
+    def is_lagging(self, at_ms: float) -> bool:
+        return at_ms - self._in_hand_ms > MAX_LAG_MS
+
     def run(self) -> None:
-        """A thread of its own, so that a user's slow callback holds up neither inference nor the network."""
+        """A thread of its own, so that tracking a crowd holds up neither inference nor the network."""
         try:
             self._work()
         finally:
@@ -84,7 +96,13 @@ class Delivery:
 
     def _work(self) -> None:
         while order := self._orders.get():
-            self._in_turn(order) if isinstance(order, ev.Deliver) else order()
+            if isinstance(order, ev.Deliver):
+                self._in_hand_ms = order.ended_ms
+                self._in_turn(order)
+            else:
+                order()
+            if self._orders.empty():
+                self._in_hand_ms = math.inf
 
     def _in_turn(self, order: ev.Deliver) -> None:
         stream, is_held = order.stream, self.in_order or cast(Ticket, order.ticket).in_order
@@ -103,30 +121,54 @@ class Delivery:
         )
         if one.review:
             # It holds the frame, and a durable result holds its ticket for as long as a broker is away.
-            result, one.review = one.review(result), None
-        if durable := self.durable:  # Nobody else gets a result that a kill could still keep from the topic.
-            give = partial(self._give, one, result)
-            durable.publish(self._network.topic_of("results"), for_topic(result), partial(self._orders.put, give))
+            review, one.review = one.review, None
+            try:
+                result = review(result)
+            except Exception as error:
+                self._on_error(error)
+        result = replace(result, latency_ms=round(result.latency_ms + now_ms() - order.ended_ms, 3))
+        durable, topic, lane = self.durable, self._network.topic_of("results"), LIVE if one.is_live else ANSWERS
+        if durable and (self.log or (one.stream and one.on_result)):
+            # The log and a folder's record must hold no result that a kill could still keep from the topic.
+            durable.publish(lane, topic, for_topic(result), partial(self._orders.put, partial(self._give, one, result)))
             return
         # This comes first, because the result's owner may change its arrays; but it need not wait for the socket.
-        payload = for_topic(result) if self._network.connected else None
+        payload = for_topic(result) if durable or self._network.connected else None
         self._give(one, result)
-        if payload:
+        if durable and payload:
+            durable.publish(lane, topic, payload)
+        elif payload:
             self._network.publish(Publish("results", "", payload))
 
     def publish_event(self, event: Event) -> None:
+        """From any thread. If the process is killed while the event is open, the next one publishes its end."""
+        if not (durable := self.durable):
+            self._network.publish(Publish("events", "", to_json(event)))
+            return
+        topic = self._network.topic_of("events")
+        end = None if event.kind == "end" else (topic, to_json(event.followed(kind="end", reason="stopped")))
+        durable.publish(EVENTS, topic, to_json(event), will=(event.id, end))
+
+    def publish_snapshot(self, snapshot: Publish) -> None:
         """From any thread."""
         if durable := self.durable:
-            durable.publish(self._network.topic_of("events"), to_json(event), lambda: None)
+            durable.publish(EVENTS, self._network.topic_of(snapshot.kind, snapshot.to), snapshot.payload)
         else:
-            self._network.publish(Publish("events", "", to_json(event)))
+            self._network.publish(snapshot)
 
     def _give(self, ticket: Ticket, result: Result) -> None:
-        for sink in self.sinks:
-            sink(result)
-        if log := self.log:
-            log(result)
-        if ticket.on_result:
-            if log and self._orders.empty():
-                log.wait(LOG_WAIT_S)
-            ticket.on_result(result)
+        """After an error the node stops, but this thread goes on, so that each open input still gets its result."""
+        try:
+            for sink in self.sinks:
+                sink(result)
+            if log := self.log:
+                log(result)
+                if ticket.on_result and self._orders.empty():
+                    log.wait(LOG_WAIT_S)
+        except Exception as error:
+            self._on_error(error)
+        try:
+            if ticket.on_result:
+                ticket.on_result(result)
+        except Exception as error:
+            self._on_error(error)

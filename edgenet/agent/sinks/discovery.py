@@ -36,18 +36,25 @@ class Discovery:
             icon="mdi:image-search",
         )
 
+    def is_camera_of(self, stream: str, topic: str) -> bool:
+        """Whether the topic announces the sensor of one of the topics that the stream's wildcard matches."""
+        return topic.startswith(
+            f"{self._topics.discovery(self._prefix, self._node, 'sensor')}/{discovery_id(f'{stream}.')}"
+        )
+
     def of_stream(self, name: str, stream: Stream) -> Iterator[Entity]:
         yield self.label_sensor(name, name)
         if not (keys := stream.event_keys):
             return
         yield from self._counters(name, keys)
-        message = "dict(value_json, event_type=value_json.kind) | tojson"
+        # Home Assistant dates an event by its arrival, so an old one needs a type that says what it is.
+        message = "dict(value_json, event_type='late' if value_json.late is defined else value_json.kind) | tojson"
         yield self._entity(
             "event",
             [name],
             name=f"{name} event",
             state_topic=self._topics.of(self._node, "events"),
-            event_types=["start", "update", "end"],
+            event_types=["start", "update", "end", "late"],
             value_template=f"{{{{ ({message}) if value_json.stream == {_literal(name)} else '' }}}}",
             availability_topic=self._status,
             icon="mdi:motion-sensor",

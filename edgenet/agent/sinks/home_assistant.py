@@ -5,7 +5,10 @@ import threading
 import zlib
 
 from edgenet.agent.loop import EventLoop
+from edgenet.agent.sinks.announced import Announced
 from edgenet.agent.sinks.discovery import OTHERS, Discovery
+from edgenet.agent.sinks.durable.lanes import EVENTS
+from edgenet.agent.sinks.missed_events import MissedEvents
 from edgenet.agent.streams import Streams
 from edgenet.clock import now_ms
 from edgenet.topology.fleet import Topology
@@ -23,7 +26,12 @@ SUBSCRIBE_MS = 2000.0
 
 
 class HomeAssistant:
-    def __init__(self, loop: EventLoop, topology: Topology, streams: Streams) -> None:
+    def __init__(
+        self, loop: EventLoop, topology: Topology, streams: Streams, announced: Announced, missed: MissedEvents
+    ) -> None:
+        self._announced, self._missed, self._delivery = announced, missed, loop.delivery
+        # What Home Assistant has missed, from the moment that it is back until it has had time to subscribe.
+        self._owed: list[tuple[str, bytes]] | None = None
         self._network, self._streams, prefix = loop.network, streams, topology.file.outputs.discovery_prefix
         self._keys = topology.file.nodes[loop.node].streams
         self._discovery = discovery = Discovery(topology.name, loop.node, prefix)
@@ -44,20 +52,27 @@ class HomeAssistant:
             for broker in topology.brokers
         ]
 
-    def _on_status(self, _topic: str, payload: bytes, _is_retained: bool) -> None:
-        if payload == b"online":
+    def _on_status(self, _topic: str, payload: bytes, is_retained: bool) -> None:
+        if payload == b"offline":
+            self._missed.went_offline()
+        elif payload == b"online":
             self.announce()
+            if not is_retained:  # A retained one may have outlasted Home Assistant.
+                self._owed = [*(self._owed or ()), *self._missed.came_online(now_ms())]
 
     def announce(self) -> None:
         for topic, config in self._configs.copy().items():
             self._network.retain(topic, config)
+        self._announced.add(self._configs.copy())
         self._repeat_ms = now_ms() + SUBSCRIBE_MS
 
-    def withdraw(self, successor: "HomeAssistant | None") -> None:
-        for result, _ in self._newest.copy().values() if successor else ():
-            successor(result)  # type: ignore[misc]
-        for topic in self._configs.keys() - (successor._configs if successor else {}).keys():
-            self._network.retain(topic, b"")
+    def has_entity(self, topic: str) -> bool:
+        """A wildcard's camera keeps its sensor through a restart, though it has not been heard again yet."""
+        return topic in self._configs or any(self._discovery.is_camera_of(name, topic) for name in self._cameras)
+
+    def hand_over(self, successor: "HomeAssistant") -> None:
+        for result, _ in self._newest.copy().values():
+            successor(result)
 
     def __call__(self, result: Result) -> None:
         if result.stream and result.stream not in self._keys:
@@ -79,6 +94,7 @@ class HomeAssistant:
             topic, config = self._discovery.label_sensor(level, result.input[-200:])
             self._configs[topic], self._repeat_ms = config, min(self._repeat_ms, now_ms() + SUBSCRIBE_MS)
             self._network.retain(topic, config)
+            self._announced.add([topic])
         return [level]
 
     def run(self) -> None:
@@ -89,9 +105,17 @@ class HomeAssistant:
                 self._repeat_ms, self._told = math.inf, {}
                 for scene in self._streams.scenes:
                     scene.repeat()
+                self._send_owed()
             self._flush()
         for connection in self._connections:
             connection.close()
+
+    def _send_owed(self) -> None:
+        owed, self._owed = self._owed, None
+        if owed is not None and (durable := self._delivery.durable):
+            for topic, payload in owed:
+                durable.publish(EVENTS, topic, payload, is_late=True)
+            durable.release_events()
 
     def stop(self) -> None:
         self._stopped.set()

@@ -7,10 +7,15 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from edgenet.agent.loop import EventLoop
-from edgenet.agent.sinks.durable import DurablePublisher
+from edgenet.agent.sinks.announced import Announced
+from edgenet.agent.sinks.durable.lanes import EVENTS
+from edgenet.agent.sinks.durable.publisher import DurablePublisher
 from edgenet.agent.sinks.home_assistant import HomeAssistant
+from edgenet.agent.sinks.missed_events import MissedEvents
+from edgenet.agent.sinks.outcomes import OutcomeWatch
 from edgenet.agent.sinks.results_log import ResultsLog
 from edgenet.agent.streams import Streams
+from edgenet.clock import now_ms
 from edgenet.topology.fleet import Topology
 from edgenet.topology.listening import metrics_address
 from edgenet.wire.messages import State
@@ -19,7 +24,8 @@ from edgenet.wire.results import Result
 if TYPE_CHECKING:
     from edgenet.agent.sinks.metrics import Metrics
 
-SPOOL = "spool.sqlite"
+# Home Assistant says when it is back, which ends the wait. So events can afford to wait longer for it than for others.
+HOME_HOLD_MS = 30_000.0
 
 
 class Outputs:
@@ -27,6 +33,7 @@ class Outputs:
         """`folder` is where the node keeps its state."""
         self._loop, self._streams, own = loop, streams, loop.topology
         self._home: HomeAssistant | None = None
+        self._announced, self._missed, self._outcomes = Announced(folder), MissedEvents(), OutcomeWatch()
         self._metrics: Metrics | None = None
         if address := metrics_address(own.file.nodes[loop.node]):
             from edgenet.agent.sinks import metrics
@@ -36,8 +43,13 @@ class Outputs:
         self._durable: DurablePublisher | None = None
         if own.file.outputs.durable and own.brokers and loop.node in own.sources:
             self._durable = DurablePublisher(
-                loop.node, folder / SPOOL, own.brokers, loop.network.login, loop.counts, loop.has_open_requests
+                loop.node, folder, own.brokers, loop.network.login, loop.counts, loop.timer
             )
+            self._durable.on_event_sent = self._on_event_sent
+
+    def _on_event_sent(self, topic: str, payload: bytes) -> None:
+        if self._home:
+            self._missed.sent(topic, payload, now_ms())
 
     def _state(self) -> State:
         return replace(self._loop.state(), streams=self._streams.states())
@@ -51,28 +63,46 @@ class Outputs:
         results_log, durable = self._loop.delivery.log, self._durable
         return {
             "results_log": results_log.check() if results_log else "",
-            "results_store": durable.problem if durable else "",
+            "results_store": durable.check() if durable else "",
+            **self._outcomes.troubles(self._streams.states(), self._loop.longest_deadline_ms(), now_ms()),
         }
 
     def connect(self, own: Topology, results_log: ResultsLog | None) -> None:
         """In place of those of the topology before."""
         loop, keys, before, home = self._loop, own.file.outputs, self._home, None
         if keys.home_assistant and loop.node in own.sources:
-            home = HomeAssistant(loop, own, self._streams)
+            home = HomeAssistant(loop, own, self._streams, self._announced, self._missed)
             home.announce()
             loop.threads.spawn("home assistant", home.run, is_awaited=False)
         if before:
             before.stop()
-            before.withdraw(home)
+        if before and home:
+            before.hand_over(home)
         self._home = home
-        sinks: list[Callable[[Result], None] | None] = [self._metrics, home]
+        self._withdraw_entities()
+        if self._durable:
+            self._durable.keep_live_order(keys.in_order)
+            self._durable.events_hold_ms = HOME_HOLD_MS if home else EVENTS.hold_ms
+        sinks: list[Callable[[Result], None] | None] = [self._outcomes, self._metrics, home]
         loop.delivery.sinks = [sink for sink in sinks if sink]
         loop.delivery.replace_log(results_log)
 
     def announce(self) -> None:
         """To a broker that has just been reached."""
+        self._missed.broker_reached(now_ms())
         if self._home:
             self._home.announce()
+        self._withdraw_entities()
+
+    def _withdraw_entities(self) -> None:
+        home, network = self._home, self._loop.network
+        self._announced.withdraw(
+            lambda topic: bool(home and home.has_entity(topic)), lambda topic: network.retain(topic, b"")
+        )
+
+    def save(self) -> None:
+        """On a thread that may wait for the disk."""
+        self._announced.save()
 
     def close(self) -> None:
         if self._home:

@@ -1,5 +1,6 @@
 """A source's streams: which kind of reader each needs, and starting and stopping them as the file changes."""
 
+import logging
 import os
 import threading
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ from edgenet.files import expanded
 from edgenet.topology.fleet import Topology
 from edgenet.topology.schema import Stream
 from edgenet.topology.streams import expanded_url, kind_of
-from edgenet.wire.messages import StreamState
+from edgenet.wire.messages import NO_MODEL, StreamState
 
 # How long a stopped folder's thread is waited for. Its disk may have hung.
 SAVE_S = 3.0
+
+log = logging.getLogger("edgenet")
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,17 +40,34 @@ class Streams:
         # By name, the thread that last watched a folder. Its last act is to save what it has answered.
         self._watchers: dict[str, threading.Thread] = {}
         self._worker: SceneWorker | None = None
+        self._planned: dict[str, Planned] = {}
+        # The streams that have no model of their own wait while the fleet has none.
+        self._has_model, self._waiting = loop.topology.has_model, list[str]()
         # A reload and a stop come on different threads.
         self._changing, self._is_stopped = threading.Lock(), False
 
     def follow(self, planned: dict[str, Planned]) -> None:
         """Those that have not changed go on undisturbed."""
         with self._changing:
-            if not self._is_stopped:
-                self._follow(planned)
+            self._planned = planned
+            self._follow()
 
-    def _follow(self, planned: dict[str, Planned]) -> None:
-        running = {}
+    def on_switch(self, topology: Topology, has_switched: bool) -> None:
+        """Streams stop before the fleet's model goes, and start after it has come, so no frame meets the demo."""
+        if has_switched == topology.has_model:
+            with self._changing:
+                self._has_model = topology.has_model
+                self._follow()
+
+    def _follow(self) -> None:
+        if self._is_stopped:
+            return
+        planned = {name: one for name, one in self._planned.items() if one.keys.model or self._has_model}
+        waiting = [name for name in self._planned if name not in planned]
+        for name in waiting:
+            if name not in self._waiting:
+                log.warning("%s: the stream %s waits: %s.", self._loop.node, name, NO_MODEL)
+        self._waiting, running = waiting, {}
         for name, (one, reader) in self._running.items():
             if planned.get(name) == one:
                 running[name] = one, reader
@@ -63,7 +83,7 @@ class Streams:
 
         if one.keys.events or one.keys.preview:
             self._worker = self._worker or SceneWorker(self._loop.threads, self._sweep)
-            reader.scene = Scene(name, one.keys, self._loop, self._worker)
+            reader.scene = Scene(name, one.keys, self._loop, self._worker, reader.has_stills)
 
         def run() -> None:
             if before:
@@ -101,7 +121,8 @@ class Streams:
             thread.join(SAVE_S)
 
     def states(self) -> dict[str, StreamState]:
-        return {name: reader.state() for name, (_, reader) in self._running.items()}
+        waiting = dict.fromkeys(self._waiting, StreamState(problem=NO_MODEL))
+        return {name: reader.state() for name, (_, reader) in self._running.items()} | waiting
 
 
 def plan_streams(topology: Topology, node: str) -> dict[str, Planned]:

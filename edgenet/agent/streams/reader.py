@@ -54,10 +54,14 @@ C = TypeVar("C", bound=Consumer)
 
 
 class Reader(Generic[C]):
+    # True for a kind of stream that gives separate pictures, each of which counts, and not a video's frames.
+    gives_stills = False
+
     def __init__(self, name: str, keys: Stream, url: str, loop: C, state_folder: Path) -> None:
         self._name, self._keys, self._url, self._loop = name, keys, url, loop
         self._state_folder = state_folder
-        self._is_live = keys.live is not False
+        self._is_live = not self.gives_stills if keys.live is None else keys.live
+        self.has_stills = self.gives_stills and not self._is_live
         self._stopped = threading.Event()
         self._problem = STARTING
         self._counts: Counter[str] = Counter()
@@ -115,9 +119,9 @@ class Reader(Generic[C]):
         fault: EdgenetError | None = None,
         on_end: Callable[[bool], None] | None = None,
     ) -> None:
-        """`max_fps` goes by `clock_ms`, if the frames have a time of their own. Unless it is live, this blocks.
+        """`max_fps` goes by `clock_ms`, if the frames have a time of their own. For a file or folder, this may block.
 
-        `on_end` hears whether the frame was dealt with, which it was not if the node stopped or stood by.
+        `on_end` hears whether the frame was dealt with, which it was not if the node dropped it, stopped or stood by.
         """
         taken, end = threading.Event(), on_end or (lambda _: None)
 
@@ -133,7 +137,7 @@ class Reader(Generic[C]):
         def on_result(result: Result) -> None:
             if result.reason == Reason.STOPPED:
                 self.stop()
-            end(result.reason != Reason.STOPPED)
+            end(result.status != "dropped")
             taken.set()
 
         self._count("frames")
@@ -146,7 +150,7 @@ class Reader(Generic[C]):
         ticket = Ticket(stream=self._name, frame_time=moment.isoformat(timespec="milliseconds"))
         # Unless the stream is live, only a node that is stopping skips a frame.
         ticket.on_skip = on_skip if self._is_live else on_refusal
-        ticket.camera, ticket.model = camera, model_name(self._keys.model)
+        ticket.camera, ticket.model, ticket.has_deadline = camera, model_name(self._keys.model), self._is_live
         if on_end or not self._is_live:
             ticket.on_accept, ticket.on_result = taken.set, on_result
         if self._loop.stands_by or self._stopped.is_set():
@@ -156,6 +160,8 @@ class Reader(Generic[C]):
             self.scene.attach(ticket, data, clock_ms)
         if self._is_live:
             self._loop.take(name, data, ticket, at_ms, fault, is_live=True)
+        elif self._keys.topic:  # A broker cannot be kept waiting, so the pictures wait in the node.
+            self._loop.take(name, data, ticket, at_ms, fault)
         else:
             self._loop.take(name, data, ticket, None, fault)
             taken.wait()

@@ -29,6 +29,8 @@ def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:
 
 
 class TopicReader(Reader[EventLoop]):
+    gives_stills = True
+
     def read(self) -> None:
         self._cameras: set[str] = set()
         brokers, login = self._loop.topology.brokers, self._loop.network.login

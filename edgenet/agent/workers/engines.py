@@ -14,7 +14,7 @@ from edgenet.engine.stages import Engine
 from edgenet.engine.timings import Timings, recorded_timings
 from edgenet.errors import InputError
 from edgenet.tasks import task_for
-from edgenet.topology.fleet import DEFAULT_DEADLINE_MS, Topology
+from edgenet.topology.fleet import LEAST_DEADLINE_MS, Topology
 from edgenet.topology.schema import CODECS
 
 # One worker on each core does more than one on all cores, but each picture takes longer. A model gets that only if
@@ -60,6 +60,9 @@ class ModelEngines:
         keys, self._held = topology.file.nodes[node], topology.stages(node)
         threads = keys.threads or max(1, cores // (keys.workers or 1))
         self.processor = dataclasses.replace(processor_of(topology, node), threads=threads)
+        if not topology.has_model and any(one.streams for one in topology.file.nodes.values()):
+            # No stream uses the demo, and on a GPU it would take a process with a CUDA context of its own.
+            self.processor = dataclasses.replace(self.processor, providers=["cpu"], precision="auto")
         # A GPU's driver may crash or hang. A load that holds the GIL would silence a node that is online, so
         # such a node tries the model in a process first.
         is_auto, has_gpu = keys.worker_type == "auto" and not keys.python, self.processor.available[0] != "cpu"
@@ -92,14 +95,6 @@ class ModelEngines:
         memory.trim()  # Loading takes several times the memory that the model then keeps.
         self.fall_back = " ".join(self.warnings)
         self.warnings += filter(None, [self.engines[0].topic_warning])
-        later = range(1, bundle.stage_count)
-        is_shared = (
-            topology.policy.share_inputs or topology.policy.scheduler == "local" or any(map(topology.may_leave, later))
-        )
-        if not is_shared and node in topology.sources and topology.receivers(node):
-            self.warnings.append(
-                "Its peers get no work from this model, unless policy.share_inputs lets pictures leave."
-            )
         if model_ms and (real_ms := model_ms / self.slowdown) > model_ms:
             key = "model_ms is" if topology.emulation(node).model_ms else "stage_ms adds up to"
             self.warnings.append(f"emulate.{key} {model_ms:g}, but this machine needs {real_ms:.3g} ms.")
@@ -116,7 +111,7 @@ class ModelEngines:
     def _best_count(self, most: int) -> int:
         """Of workers, from the model's time on all cores."""
         whole_ms = sum(self.engines[0].stage_ms[stage] for stage in self._held)
-        limit_ms = DEADLINE_SHARE * (self.topology.deadline_ms or DEFAULT_DEADLINE_MS)
+        limit_ms = DEADLINE_SHARE * (self.topology.deadline_ms or LEAST_DEADLINE_MS)
         return most if LEAST_MODEL_MS <= whole_ms <= limit_ms / most else 1
 
     def _load_again(self, threads: int | None, is_isolated: bool) -> None:

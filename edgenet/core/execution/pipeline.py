@@ -29,7 +29,7 @@ class Pipeline:
 
     # Coming in
 
-    def first_job(self, arrival: ev.InputArrived, number: int, expires_ms: float) -> Job:
+    def first_job(self, arrival: ev.InputArrived, number: int, now_ms: float) -> Job:
         model = self._models.of(arrival)
         token = Token(
             origin=self._me.node,
@@ -39,17 +39,18 @@ class Pipeline:
             model=model.id,
             stage=0,
             remaining_ms=0.0,
+            grace_ms=model.grace_ms(arrival),
             floor=model.audits.agreement.floor if model.audits else 0.0,
             is_scheduled=arrival.scheduled_ms is not None,
         )
-        return Job(token, expires_ms, arrival.data)
+        return Job(token, model.expiry_ms(arrival, now_ms), arrival.data)
 
     def on_input(self, arrival: ev.InputArrived, now_ms: float) -> None:
         model = self._models.of(arrival)
         request = self._requests.open(arrival, model, now_ms)
-        if model.audits:
-            model.audits.offer(arrival.data)
-        self._place(model, self.first_job(arrival, request.number, request.expires_ms), None, None, now_ms)
+        if model.audits and not request.guard:
+            model.audits.offer(request.number, arrival.data)
+        self._place(model, self.first_job(arrival, request.number, now_ms), None, None, now_ms)
         model.adaptation.input_taken(now_ms)
 
     def on_token(self, read: TokenRead, broker: int, now_ms: float) -> None:
@@ -138,8 +139,10 @@ class Pipeline:
         if model.audits:
             model.audits.worked(ran.unpack_ms + ran.elapsed_ms / ran.batch, dispatcher.is_overloaded)
         request = self._requests.of(job.token)
-        if request and verdict and stage == 0:
-            verdict = request.reviewed(verdict, job.token.is_scheduled)
+        if request and verdict and stage == 0 and (guard := request.guard):
+            verdict = guard.review(verdict, request.number, request.arrived_ms, job.token.is_scheduled)
+            if model.audits:
+                model.audits.offer(request.number, job.data, verdict)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
         token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
         following = Job(token, job.expires_ms, ran.data, codec=model.topology.codec)

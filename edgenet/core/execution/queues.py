@@ -54,6 +54,11 @@ class Job:
         return self.token.stage
 
     @property
+    def due_ms(self) -> float:
+        """Its place in the order of work. A job with no deadline takes its turn as if it had one."""
+        return self.expires_ms - self.token.grace_ms
+
+    @property
     def model(self) -> str:
         return self.token.model
 

@@ -3,82 +3,151 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from edgenet.core import events as ev
 from edgenet.core.models import Models
 from edgenet.core.requests.table import Requests
 from edgenet.wire.results import Reason
 
+# For each stream. The inputs that come from no stream count as one more.
 MAX_WAITING = 256
 # For the inputs that wait, and again for those of open requests.
 MAX_HELD_BYTES = 256 << 20
+# A camera that keeps sending more pictures than the node can answer falls this far behind, and no further.
+MAX_LAG_MS = 5000.0
 LEAST_WORK_MS = 0.1
 
 
+@dataclass(slots=True)
+class _Stream:
+    # Of a live stream, only the newest frame waits.
+    waiting: deque[ev.InputArrived] = field(default_factory=deque)
+    # The work that the stream has had, on the scale of `Intake._turn_ms`.
+    served_ms: float = 0.0
+    # When its last live frame came, and how long after the frame before.
+    frame_ms: float = -math.inf
+    gap_ms: float = math.inf
+
+
 class Intake:
+    """Streams share the node's time evenly, by start-time fair queuing.
+
+    So a quick model's stream is not held to a slow model's pace, and a stream whose frame was skipped keeps its turn.
+    """
+
     def __init__(self, requests: Requests, models: Models, emit: Callable[[ev.Instruction], None]) -> None:
         self._requests, self._models, self._emit = requests, models, emit
-        # The newest frame of each live stream. Streams take turns with each other, and with the inputs below.
-        self.frames: dict[str, ev.InputArrived] = {}
-        self._frame_is_next = True
-        # Start-time fair queuing: the work that each stream has had, and where the last frame's began. So a quick
-        # model's stream is not held to a slow one's pace, and a stream whose frame was skipped keeps its turn.
-        self._served_ms: dict[str, float] = {}
+        self._streams: dict[str, _Stream] = {}
+        # The streams that have an input waiting; and those whose frame grew too old for the deadline while it waited.
+        self._ready: dict[str, _Stream] = {}
+        self._passed_over: dict[str, _Stream] = {}
+        # Where the work of the last input that was taken began.
         self._turn_ms = 0.0
-        # Inputs with no schedule, until the queues have a place for them.
-        self._waiting: deque[ev.InputArrived] = deque()
         self._waiting_bytes = 0
         self.is_closed = False
+        # True while results wait to be delivered. More inputs would only make that queue longer.
+        self.is_paused = False
+
+    def __bool__(self) -> bool:
+        return bool(self._ready)
 
     @property
-    def first(self) -> ev.InputArrived | None:
-        if self.frames and (self._frame_is_next or not self._waiting):
-            return self.frames[min(self.frames, key=self._start_ms)]
-        return self._waiting[0] if self._waiting else None
+    def has_live_frames(self) -> bool:
+        return any(stream.waiting[0].is_live for stream in self._ready.values())
 
-    def _start_ms(self, stream: str) -> float:
-        return max(self._turn_ms, self._served_ms.get(stream, 0.0))
+    # Coming in
 
     def admits(self, arrival: ev.InputArrived, obstacle: Reason | None, now_ms: float) -> bool:
-        """True if it is to start now. Otherwise it waits here, has been skipped, or has had its result."""
-        if self.is_closed and arrival.stream:  # A folder offers it again at the next start.
+        """True if the input is to start now. Otherwise it waits here, has been skipped, or has had its result."""
+        if self.is_closed:
+            self._turn_away(arrival, now_ms)
+        elif arrival.fault:
+            self._end(arrival, now_ms, *arrival.fault)
+        elif arrival.can_wait:
+            self._enqueue(arrival, now_ms)
+        elif obstacle:
+            self._end(arrival, now_ms, obstacle)
+        else:
+            return True
+        return False
+
+    def _enqueue(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        name = arrival.stream
+        stream = self._streams.get(name) or self._streams.setdefault(name, _Stream())
+        if arrival.is_live:
+            stream.frame_ms, stream.gap_ms = now_ms, now_ms - stream.frame_ms
+            self._passed_over.pop(name, None)
+            if stream.waiting and stream.waiting[0].is_live:
+                self._emit(ev.Skip(self._pop(name).ticket))
+        elif stream.waiting and now_ms - (stream.waiting[0].scheduled_ms or math.inf) > MAX_LAG_MS:
+            self._end(self._pop(name), now_ms, Reason.QUEUE_FULL)
+        if not arrival.is_live and (len(stream.waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_HELD_BYTES):
+            self._end(arrival, now_ms, Reason.QUEUE_FULL)
+            return
+        stream.waiting.append(arrival)
+        self._ready[name] = stream
+        if not arrival.is_live:
+            self._waiting_bytes += arrival.size
+
+    def _pop(self, name: str) -> ev.InputArrived:
+        waiting = self._ready[name].waiting
+        arrival = waiting.popleft()
+        if not waiting:
+            del self._ready[name]
+        if not arrival.is_live:
+            self._waiting_bytes -= arrival.size
+        return arrival
+
+    def _end(self, arrival: ev.InputArrived, now_ms: float, reason: Reason, detail: str | None = None) -> None:
+        self._requests.close(self._requests.open(arrival, self._models.of(arrival), now_ms), now_ms, reason, detail)
+
+    def _turn_away(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        """A live frame needs no result, and a folder offers its picture again at the next start."""
+        if arrival.is_live or (arrival.stream and arrival.scheduled_ms is None):
             self._emit(ev.Skip(arrival.ticket))
-            return False
-        if arrival.is_live and not arrival.fault:
-            if older := self.frames.get(arrival.stream):
-                self._emit(ev.Skip(older.ticket))
-            self.frames[arrival.stream] = arrival
-            return False
-        fault: tuple[Reason, str | None] | None = (Reason.STOPPED, None) if self.is_closed else arrival.fault
-        if fault is None and arrival.scheduled_ms is None:
-            if len(self._waiting) < MAX_WAITING and self._waiting_bytes < MAX_HELD_BYTES:
-                self._waiting.append(arrival)
-                self._waiting_bytes += arrival.size
-                return False
-            obstacle = Reason.QUEUE_FULL
-        if fault := fault or ((obstacle, None) if obstacle else None):
-            self._requests.close(self._requests.open(arrival, self._models.of(arrival), now_ms), now_ms, *fault)
-        return fault is None
+        else:
+            self._end(arrival, now_ms, Reason.STOPPED)
 
-    def take(self) -> ev.InputArrived:
-        first = self.first
-        assert first is not None, "nothing waits"
-        self._frame_is_next = not first.is_live
-        if first.is_live:
-            self._turn_ms = self._start_ms(first.stream)
-            self._served_ms[first.stream] = self._turn_ms + max(LEAST_WORK_MS, self._models.of(first).costs.work_ms[0])
-            return self.frames.pop(first.stream)
-        self._waiting_bytes -= first.size
-        return self._waiting.popleft()
+    # Going on
 
-    def skip_frames(self, before_ms: float) -> None:
-        for stream in [name for name, frame in self.frames.items() if (frame.scheduled_ms or 0) < before_ms]:
-            self._emit(ev.Skip(self.frames.pop(stream).ticket))
+    def first(self, now_ms: float) -> ev.InputArrived | None:
+        """The input whose turn it is."""
+        if not self._ready or self.is_paused:
+            return None
+        stream = min(self._ready.values(), key=lambda one: one.served_ms)
+        arrival = stream.waiting[0]
+        if self._passed_over and self._awaits_another(stream, self._models.of(arrival).life_ms, now_ms):
+            return None
+        return arrival
+
+    def _awaits_another(self, stream: _Stream, life_ms: float, now_ms: float) -> bool:
+        """Whether a stream that was passed over is about to have a new frame.
+
+        Without this wait, the camera whose frames happen to come just as the node falls idle would get every turn.
+        """
+        return any(
+            other.served_ms < stream.served_ms
+            and -life_ms < now_ms - (other.frame_ms + other.gap_ms) < min(life_ms, other.gap_ms / 2)
+            for other in self._passed_over.values()
+        )
+
+    def take(self, first: ev.InputArrived) -> None:
+        stream = self._ready[first.stream]
+        self._turn_ms = max(self._turn_ms, stream.served_ms)
+        stream.served_ms = self._turn_ms + max(LEAST_WORK_MS, self._models.of(first).costs.work_ms[0])
+        self._pop(first.stream)
+
+    def skip_old_frames(self, now_ms: float) -> None:
+        for name, stream in list(self._ready.items()):
+            frame = stream.waiting[0]
+            if frame.is_live and now_ms - (frame.scheduled_ms or 0) > self._models.of(frame).longest_wait_ms:
+                self._emit(ev.Skip(self._pop(name).ticket))
+                self._passed_over[name] = stream
 
     def stop(self, now_ms: float) -> None:
         self.is_closed = True
-        self.skip_frames(math.inf)
-        while self._waiting:
-            self._requests.open(first := self.take(), self._models.of(first), now_ms)
         for request in self._requests:
             self._requests.close(request, now_ms, Reason.STOPPED)
+        while self._ready:
+            self._turn_away(self._pop(next(iter(self._ready))), now_ms)

@@ -12,6 +12,7 @@ from edgenet.core.events import Deliver, InputArrived, Instruction, Tell
 from edgenet.core.execution.queues import Job
 from edgenet.core.identity import Identity
 from edgenet.core.models import Model
+from edgenet.tasks.guard import Guard
 from edgenet.wire.messages import Token, Verdict
 from edgenet.wire.results import Reason, Result
 from edgenet.wire.tensors import Tensors
@@ -29,6 +30,7 @@ class Request:
     turn: int
     arrived_ms: float
     expires_ms: float
+    expiry_reason: Reason
     size: int
     attempt: int = 0
     failures: int = 0
@@ -42,11 +44,12 @@ class Request:
     # When a dispatcher would no longer expect an answer.
     overdue_ms: float = math.inf
 
-    def reviewed(self, first: Verdict, is_timed: bool) -> Verdict:
-        """The first exit's verdict, after its stream's guard has had its say."""
+    @property
+    def guard(self) -> Guard | None:
+        """What reviews the first exit's verdicts on this request's stream, if the model needs that."""
         if self.stream not in (guards := self.model.guards):
             guards[self.stream] = self.model.task.guard()
-        return guard.review(first, self.number, self.arrived_ms, is_timed) if (guard := guards[self.stream]) else first
+        return guards[self.stream]
 
     def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
         """A deeper exit is taken to know better."""
@@ -84,9 +87,10 @@ class Requests:
 
     def open(self, arrival: InputArrived, model: Model, now_ms: float) -> Request:
         arrived_ms, stream = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms, arrival.stream
-        number, turn, expires_ms = next(self._numbers), self._turns[stream], arrived_ms + model.life_ms
+        number, turn, expires_ms = next(self._numbers), self._turns[stream], model.expiry_ms(arrival, now_ms)
+        reason = Reason.DEADLINE if model.dispatcher.deadline_ms and arrival.has_deadline else Reason.GAVE_UP
         request = Request(
-            number, arrival.ticket, arrival.name, model, stream, turn, arrived_ms, expires_ms, arrival.size
+            number, arrival.ticket, arrival.name, model, stream, turn, arrived_ms, expires_ms, reason, arrival.size
         )
         self._turns[stream] += 1
         self.held_bytes += request.size
@@ -103,7 +107,7 @@ class Requests:
     def expire(self, now_ms: float) -> None:
         while self._expiries and self._expiries[0][0] <= now_ms and self.next_expiry_ms <= now_ms:
             request = self._open[self._expiries[0][1]]
-            self.close(request, now_ms, request.model.expiry_reason)
+            self.close(request, now_ms, request.expiry_reason)
 
     def answer(
         self, request: Request, verdict: Verdict | None, path: tuple[str, ...], outputs: Tensors | None, now_ms: float
@@ -130,4 +134,6 @@ class Requests:
             model=request.model.id,
             node=self._me.node,
         )
-        self._emit(Deliver(request.ticket, result, request.stream, request.turn))
+        if (audits := request.model.audits) and best and result.status in ("ok", "degraded"):
+            audits.answered(request.number, best)
+        self._emit(Deliver(request.ticket, result, request.stream, request.turn, now_ms))

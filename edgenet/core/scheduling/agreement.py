@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from edgenet.core.scheduling.thresholds import ThresholdTable
+from edgenet.tasks.task import Task
 from edgenet.wire.messages import Verdict
 
 WINDOW, MIN_AUDITS = 400, 40
@@ -16,18 +17,29 @@ DOUBT, LIKELY, CERTAIN = 1.5, 3.5, 9.0
 
 
 class Agreement:
-    def __init__(self, table: ThresholdTable, wanted: float, agree: Callable[[Verdict, Verdict], float]) -> None:
-        self._table, self._wanted, self._agree = table, wanted, agree
+    def __init__(self, table: ThresholdTable, wanted: float, task: Task) -> None:
+        self._table, self._wanted, self._task = table, wanted, task
         # For each audited input, how far each row's answer would have been the last exit's.
         self._audits: deque[list[float]] = deque(maxlen=WINDOW)
         self._row = len(table.rows) - 1
+        # What the audits say of the floor's own row.
         self.measured: float | None = None
+        # For each audited input that got an answer, how far that answer was the last exit's.
+        self._given: deque[float] = deque(maxlen=WINDOW)
         self.is_in_doubt = True
 
     @property
     def floor(self) -> float:
         """The lowest height that keeps the agreement; the top until enough is known."""
         return self._table.heights[self._row]
+
+    @property
+    def given(self) -> float | None:
+        """The agreement of the answers that the source really gave, once enough of them have been audited."""
+        return sum(self._given) / len(self._given) if len(self._given) >= MIN_AUDITS else None
+
+    def add_answer(self, answer: Verdict, last: Verdict) -> None:
+        self._given.append(self._task.agree(answer, last))
 
     @property
     def is_short(self) -> bool:
@@ -44,6 +56,7 @@ class Agreement:
             self._row = max(self._row, self._lowest_row(audits[-since:]))
         if evidence > CERTAIN:
             self._audits = deque(audits[-since:], maxlen=WINDOW)
+            self._given = deque(list(self._given)[-since:], maxlen=WINDOW)
         is_known = len(self._audits) >= MIN_AUDITS
         self.measured = sum(audit[self._row] for audit in self._audits) / len(self._audits) if is_known else None
         self.is_in_doubt = not is_known or evidence > DOUBT
@@ -51,8 +64,8 @@ class Agreement:
 
     def _agrees(self, verdicts: Sequence[Verdict | None], thresholds: Sequence[float]) -> float:
         pairs, last = zip(verdicts, thresholds, strict=False), verdicts[-1]
-        taken = next((one for one, high in pairs if one and one.confidence > high), last)
-        return self._agree(taken, last) if taken and last else 0.0
+        taken = next((one for one, high in pairs if one and self._task.exit_confidence(one) > high), last)
+        return self._task.agree(taken, last) if taken and last else 0.0
 
     def _lowest_row(self, audits: Sequence[list[float]]) -> int:
         count, row = len(audits), len(self._table.rows) - 1

@@ -24,7 +24,7 @@ def holding_ms(work_ms: float, unpack_ms: float, workers: int, decoders: int) ->
 
 class Costs:
     def __init__(self, me: Identity, loaded: LoadedModel, held: Collection[int]) -> None:
-        self._me, self._warm_ms, count = me, loaded.stage_ms, len(loaded.stage_ms)
+        self._me, self.warm_ms, count = me, loaded.stage_ms, len(loaded.stage_ms)
         self.workers = loaded.workers or me.workers
         self.stage_ms = list(loaded.stage_ms)
         self.batches: list[Mapping[int, float]] = [*loaded.batch_costs, *[{}] * count]
@@ -61,8 +61,10 @@ class Costs:
 
     def forget(self, now_ms: float) -> None:
         """One long pause must not make a stage look too slow for good: nothing would ever run it and find out."""
-        for stage, warm_ms in enumerate(self._warm_ms):
-            if now_ms - self._ran_ms[stage] > STALE_MS and self.stage_ms[stage] > warm_ms:
+        for stage, warm_ms in enumerate(self.warm_ms):
+            # A slow stage that runs all the time still ends only now and then.
+            is_unused = now_ms - self._ran_ms[stage] > STALE_MS + 3 * self.stage_ms[stage]
+            if is_unused and self.stage_ms[stage] > warm_ms:
                 self.stage_ms[stage] += 0.1 * (warm_ms - self.stage_ms[stage])
         self.decoding.forget(now_ms - STALE_MS)
         self._refresh()

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 
 from edgenet.core.scheduling.choices import Choice, Step
 from edgenet.core.scheduling.thresholds import ThresholdTable
-from edgenet.topology.fleet import Topology
+from edgenet.topology.fleet import LEAST_DEADLINE_MS, Topology
 
-# What stands in for the deadline if there is none.
-DEFAULT_HORIZON_MS = 500.0
 # The waits, as shares of the deadline, between which the thresholds go from the top of their table to its foot.
 EASY_WAIT, HARD_WAIT = 0.15, 0.6
 EASY_FILL, HARD_FILL = 0.4, 0.9
@@ -21,7 +19,8 @@ class DeadlineScheduler:
     def __init__(self, topology: Topology) -> None:
         self.table = ThresholdTable(topology)
         self._adapts = topology.policy.adapt == "threshold"
-        self._horizon_ms = topology.deadline_ms or DEFAULT_HORIZON_MS
+        # The deadline, or what stands in for it if there is none.
+        self.horizon_ms = topology.deadline_ms or LEAST_DEADLINE_MS
 
     def best(self, choices: Sequence[Choice]) -> Choice:
         """A node whose queue is filling counts as slower, which matters where stages are too quick to take time."""
@@ -29,12 +28,12 @@ class DeadlineScheduler:
             return choices[0]
         return min(
             choices,
-            key=lambda one: one.finish_ms + self._horizon_ms * (LOSS_PRICE.get(one.codec or "", 0.0) + 0.02 * one.fill),
+            key=lambda one: one.finish_ms + self.horizon_ms * (LOSS_PRICE.get(one.codec or "", 0.0) + 0.02 * one.fill),
         )
 
     def pressure(self, wait_ms: float, fill: float) -> float:
         """0 for a node with room to spare, and 1 for one that is about to lose inputs."""
-        by_time = (wait_ms / self._horizon_ms - EASY_WAIT) / (HARD_WAIT - EASY_WAIT)
+        by_time = (wait_ms / self.horizon_ms - EASY_WAIT) / (HARD_WAIT - EASY_WAIT)
         return min(1.0, max(0.0, by_time, (fill - EASY_FILL) / (HARD_FILL - EASY_FILL)))
 
     def thresholds(self, wait_ms: float, fill: float, floor: float) -> Sequence[float]:
@@ -60,7 +59,7 @@ class DeadlineScheduler:
             best = self.best(paying)
         # At a peer, the request queues a second time, in what is left of its deadline.
         wait_ms = best.wait_ms * (
-            max(1.0, USUALLY_LEFT * self._horizon_ms / max(1.0, step.remaining_ms)) if best.codec else 1.0
+            max(1.0, USUALLY_LEFT * self.horizon_ms / max(1.0, step.remaining_ms)) if best.codec else 1.0
         )
         return None if step.confidence > self.thresholds(wait_ms, best.fill, floor)[exit] else best
 

@@ -31,19 +31,25 @@ BUSY_QUEUE = 3
 
 class DeadlineDispatcher(Dispatcher):
     def __init__(self, context: Context, loaded: LoadedModel, topology: Topology, users: UsersScheduler | None) -> None:
-        super().__init__(context, loaded.id, topology, users)
+        super().__init__(context, loaded, topology, users)
         node = context.me.node
         own = [stage for stage in self._held if topology.placed(stage, node) in (None, node)]
         self._first_away = min(set(range(topology.stage_count)).difference(own), default=None)
         self._own, self._users = DeadlineScheduler(topology), users
         self._estimates = Estimates(context, loaded.id, topology, self._own.best)
         if (wanted := topology.policy.min_agreement) and node in topology.sources:
-            self.agreement = Agreement(self._own.table, wanted, loaded.task.agree)
+            self.agreement = Agreement(self._own.table, wanted, loaded.task)
         self._turns = {
             "prepare": Turns(lambda job: context.costs[job.model].unpack_ms(job)),
             "run": Turns(lambda job: context.costs[job.model].stage_ms[job.stage]),
         }
         self._calm_ms = self._busy_ms = self._sent_ms = -math.inf
+        self._follow_times()
+
+    def _follow_times(self) -> None:
+        self.first_answer_ms = self.feasibility.first_answer_ms()
+        if self._topology.measures_deadline:
+            self.deadline_ms = self._own.horizon_ms = self.feasibility.measured_deadline_ms()
 
     # Inputs
 
@@ -59,7 +65,9 @@ class DeadlineDispatcher(Dispatcher):
         estimates lag when thresholds move.
         """
         if not open_requests and not self._inputs.full:
-            return True
+            # The queue may hold peers' work, or a stage whose request has ended. The input would be late behind those.
+            is_free = not self._inputs or self._context.workers.are_stuck(self._model, now_ms)
+            return is_free or bool(self._in_time(job, now_ms))
         most = LIVE_PRESSURE if is_live and not is_behind and self._topology.policy.adapt == "threshold" else 0.0
         away, workers = self._first_away, self._costs.workers
         if away is not None and self._peers.hops(self._model, away):
@@ -67,7 +75,7 @@ class DeadlineDispatcher(Dispatcher):
             # What is queued here is on its way there too.
             if len(self._inputs) >= workers or not self._is_easy(self._likely(later, now_ms), most):
                 return False
-        choices, left_ms = self._likely(job, now_ms), job.expires_ms - now_ms
+        choices, left_ms = self._in_time(job, now_ms), job.due_ms - now_ms
         has_few = len(self._inputs) < workers + self._at_hand(job)
         return (has_few and any(one.finish_ms < left_ms / 2 for one in choices)) or self._is_easy(choices, most)
 
@@ -79,6 +87,12 @@ class DeadlineDispatcher(Dispatcher):
     def _likely(self, job: Job, now_ms: float) -> list[Choice]:
         return self._as_placed(job, [choice for choice, _ in self._estimates.options(job, now_ms)])
 
+    def _in_time(self, job: Job, now_ms: float) -> list[Choice]:
+        if self._is_swamped(job, now_ms):
+            return []
+        options, left_ms = self._estimates.options(job, now_ms), job.expires_ms - now_ms
+        return self._as_placed(job, [choice for choice, end_ms in options if end_ms <= left_ms])
+
     def _is_easy(self, choices: list[Choice], most_pressure: float) -> bool:
         best = self._own.best(choices) if choices else None
         return best is not None and self._own.pressure(1.5 * best.wait_ms, 1.5 * best.fill) <= most_pressure
@@ -89,13 +103,11 @@ class DeadlineDispatcher(Dispatcher):
         stage, floor, left_ms = job.stage, job.token.floor, job.expires_ms - now_ms
         options = self._estimates.options(job, now_ms)
         in_time = self._as_placed(job, [choice for choice, end_ms in options if end_ms <= left_ms])
-        if stage == 0 and self._is_swamped(now_ms):
+        if stage == 0 and self._is_swamped(job, now_ms):
             in_time = []
         if stage == 0 and self.agreement:
             in_time = [one for one in in_time if self._can_finish(one, left_ms)]
-        step = Step(
-            stage=stage, confidence=confidence, remaining_ms=left_ms if self._topology.deadline_ms else math.inf
-        )
+        step = Step(stage=stage, confidence=confidence, remaining_ms=left_ms if self._has_deadline(job) else math.inf)
         if in_time:
             if self._users:
                 choice = self._ask(self._users, step, in_time)
@@ -108,7 +120,10 @@ class DeadlineDispatcher(Dispatcher):
         if not options:
             return Reason.NO_ROUTE if stage else Reason.QUEUE_FULL
         is_content = not self._users and not self._own.choose(step, [choice for choice, _ in options], floor)
-        return None if is_content else Reason.DEADLINE if self._topology.deadline_ms else Reason.GAVE_UP
+        return None if is_content else Reason.DEADLINE if self._has_deadline(job) else Reason.GAVE_UP
+
+    def _has_deadline(self, job: Job) -> bool:
+        return bool(self.deadline_ms) and not job.token.grace_ms
 
     def _as_placed(self, job: Job, choices: list[Choice]) -> list[Choice]:
         """Only those on the node that `policy.placement` names, if any are."""
@@ -120,12 +135,12 @@ class DeadlineDispatcher(Dispatcher):
         first_ms = self._costs.stage_ms[0] + self._costs.decoding.usual_ms
         return self._pressure / max(1e-3, first_ms) if 0 in self._held else 0.0
 
-    def _is_swamped(self, now_ms: float) -> bool:
+    def _is_swamped(self, job: Job, now_ms: float) -> bool:
         """A source that runs every first stage sheds inputs early in a lasting overload, to leave its peers some time.
 
         It answers as many either way. In a short burst, a longer queue loses fewer.
         """
-        if self._topology.policy.share_inputs or self._users or not self._topology.deadline_ms:
+        if self._topology.policy.share_inputs or self._users or not self._has_deadline(job):
             return False
         if (pressure := self._own.pressure(self._context.backlog_ms(self._context.me.node), 0.0)) < CALM_PRESSURE:
             self._calm_ms = now_ms
@@ -154,7 +169,7 @@ class DeadlineDispatcher(Dispatcher):
         if not (is_idle and job.token.is_scheduled and job.stage in self._held and not self._users):
             return False
         needs_ms = 2 * sum(self._costs.stage_ms[job.stage :]) + self._estimates.home_ms(job)
-        return now_ms + needs_ms < job.expires_ms and confidence <= self._own.table.idle[job.stage - 1]
+        return now_ms + needs_ms < job.due_ms and confidence <= self._own.table.idle[job.stage - 1]
 
     def sent(self, job: Job, route: Route, now_ms: float) -> float:
         self._sent_ms, arrival_ms = now_ms, self._peers.book_link(route.peer, job.size, now_ms)
@@ -170,13 +185,13 @@ class DeadlineDispatcher(Dispatcher):
         return self._turns[operation].next_of(jobs)
 
     def is_too_late(self, job: Job, now_ms: float) -> bool:
-        deadline_ms, stage_ms = self._topology.deadline_ms, self._costs.stage_ms
+        stage_ms = self._costs.stage_ms
         needs_ms = stage_ms[job.stage]
         if job.stage == 0 and job.token.floor:
             # Better shed than cut short under the floor. Audits may take every other turn.
-            needs_ms = max(needs_ms, min(2 * sum(stage_ms), deadline_ms / 2))
+            needs_ms = max(needs_ms, min(2 * sum(stage_ms), self.deadline_ms / 2))
         needs_ms += self._costs.unpack_ms(job) + self._estimates.home_ms(job)
-        return bool(deadline_ms) and now_ms + needs_ms > job.expires_ms
+        return self._has_deadline(job) and now_ms + needs_ms > job.expires_ms
 
     def batch(self, job: Job, ready: Iterable[Job], now_ms: float) -> list[Job]:
         """The largest batch that pays, if each of its requests then still has time for all its later stages.
@@ -189,7 +204,7 @@ class DeadlineDispatcher(Dispatcher):
         alike = (
             one for one in ready if one is not job and (one.model, one.stage, one.crashes) == (job.model, stage, 0)
         )
-        jobs = [job, *sorted(alike, key=lambda one: one.expires_ms)]
+        jobs = [job, *sorted(alike, key=lambda one: one.due_ms)]
         for size, multiple in sorted(costs.batches[stage].items(), reverse=True):
             if len(batch := jobs[:size]) == size:
                 work_ms = multiple * costs.stage_ms[stage] + sum(costs.stage_ms[stage + 1 :])
@@ -224,3 +239,4 @@ class DeadlineDispatcher(Dispatcher):
 
     def sweep(self, now_ms: float) -> None:
         self._costs.forget(now_ms)
+        self._follow_times()

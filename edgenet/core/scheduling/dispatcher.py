@@ -10,10 +10,12 @@ from collections.abc import Iterable, Sequence
 from edgenet.core.context import Context
 from edgenet.core.events import Operation
 from edgenet.core.execution.queues import Job
+from edgenet.core.identity import LoadedModel
 from edgenet.core.peers.peer import Route
 from edgenet.core.scheduling.adaptation import Adaptation
 from edgenet.core.scheduling.agreement import Agreement
 from edgenet.core.scheduling.choices import Choice
+from edgenet.core.scheduling.feasibility import Feasibility
 from edgenet.core.scheduling.thesis import make_scheduler
 from edgenet.core.scheduling.users import UsersRules, UsersScheduler
 from edgenet.topology.fleet import Topology
@@ -24,11 +26,14 @@ class Dispatcher(ABC):
     # Set where the topology asks for an accuracy floor, and this dispatcher can keep one.
     agreement: Agreement | None = None
 
-    def __init__(self, context: Context, model: str, topology: Topology, users: UsersScheduler | None) -> None:
+    def __init__(self, context: Context, loaded: LoadedModel, topology: Topology, users: UsersScheduler | None) -> None:
         """`users` is the user's own scheduler, if the topology names one."""
-        self._context, self._model, self._topology = context, model, topology
+        self._context, self._model, self._topology = context, loaded.id, topology
         self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
-        self._held, self._costs = topology.stages(context.me.node), context.costs[model]
+        self._held, self._costs = topology.stages(context.me.node), context.costs[loaded.id]
+        self.feasibility = Feasibility(context, loaded.id, topology, loaded.task.first_exit)
+        # The deadline in force, or 0 for none; and the least time that an input needs for its first answer.
+        self.deadline_ms, self.first_answer_ms = topology.deadline_ms, 0.0
         self._thesis = make_scheduler(topology.policy, context.chance)
         # One that builds on `deadline` is asked only to choose, whatever other methods it has.
         rules = None if topology.schedules_by_time else users

@@ -133,7 +133,7 @@ class Estimates:
         times = [self._costs.stage_ms, *(one.state.stage_ms for one in self._peers.routes(self._model))]
         work_ms = sum(max(_at(stage_ms, stage) for stage_ms in times) for stage in rest)
         backlog_ms = max((one.backlog_ms(now_ms) for one in self._peers), default=0.0)
-        return now_ms + max(OVERDUE_MS + 2 * (backlog_ms + work_ms), (job.expires_ms - now_ms) / 2)
+        return now_ms + max(OVERDUE_MS + 2 * (backlog_ms + work_ms), (job.due_ms - now_ms) / 2)
 
     def _form(self, job: Job) -> CodecCost:
         return self._context.costs[job.model].form(job)

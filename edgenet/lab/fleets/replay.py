@@ -63,8 +63,6 @@ class Replay:
             self._conductor = Conductor(order, self._publish_order, recorder.warn)
         self._topology, self._schedule = recorder.topology, recorder.schedule
         self._topics = Topics(self._topology.name)
-        policy = self._topology.policy
-        self._patience_ms = (self._topology.deadline_ms or policy.give_up_s * 1000) + GRACE_MS
         self._changed = threading.Condition()
         self._open: dict[str, _Sent] = {}
         self._early: dict[str, Result] = {}
@@ -172,8 +170,15 @@ class Replay:
             for key, sent in list(self._open.items()):
                 # An offer's turn has not come while its source is still accepting those before it.
                 since_ms = sent.at_ms if sent.accepted else max(sent.at_ms, self._accepted_ms.get(sent.arrival.node, 0))
-                if self._swept_ms - since_ms > self._patience_ms:
+                if self._swept_ms - since_ms > self._life_ms(sent.arrival) + GRACE_MS:
                     self._drop(key, Reason.NO_RESULT)
+
+    def _life_ms(self, arrival: Arrival) -> float:
+        """How long the source may keep the input open. Only its gossip tells a deadline that follows its times."""
+        policy, state = self._topology.policy, self._recorder.states.get(arrival.node)
+        if policy.deadline_ms is None and state and arrival.time_s is not None:
+            return state.deadline_ms or policy.give_up_s * 1000
+        return policy.deadline_ms or policy.give_up_s * 1000
 
     def _on_message(self, topic: str, payload: bytes, retained: bool) -> None:
         address = self._topics.parse(topic)

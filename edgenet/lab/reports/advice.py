@@ -44,7 +44,7 @@ def advice(topology: Topology, states: Mapping[str, State], tally: Tally) -> Ite
         if is_lossy and topology.policy.min_agreement:
             measured = "was not known yet" if state.agreement is None else f"was {state.agreement:.1%}"
             yield (
-                f"{node} keeps policy.min_agreement by shedding inputs; the agreement at its floor {measured}. "
+                f"{node} keeps policy.min_agreement by shedding inputs; the agreement of its answers {measured}. "
                 "Lower it to answer more of them."
             )
 

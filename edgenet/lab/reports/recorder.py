@@ -118,10 +118,13 @@ class Recorder:
 
     def finish(self) -> Summary:
         topology, feed = self.topology, self.schedule.feed
-        in_effect = msgspec.to_builtins(topology.file)
+        in_effect = msgspec.to_builtins(topology.file) | {"model": topology.file.model or "demo"}
         in_effect["policy"] |= {"threshold": topology.thresholds, "threshold_min": topology.threshold_min}
         in_effect["policy"]["deadline_ms"] = topology.deadline_ms
         with self._lock:
+            if topology.measures_deadline:
+                measured = (state.deadline_ms for node, state in self.states.items() if node in topology.sources)
+                in_effect["policy"]["deadline_ms"] = max([topology.deadline_ms, *measured])
             emulated = any(state.emulated for state in self.states.values())
             figures = self.tally.figures()
             is_simulated = self.mode == "simulated"

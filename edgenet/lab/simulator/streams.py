@@ -80,6 +80,8 @@ class StreamSimulation(RecordedFleet):
         if not streams:
             raise InputError(f"--streams: {topology.title} has no streams.")
         footage = [_footage(topology, *one) for one in streams]
+        for name in (name for node in topology.sources for name in topology.streams_without_model(node)):
+            raise InputError(f"--streams: the stream {name} has no model. Pass --set model=BUNDLE.")
         fitted = {"": Fitted(topology, bundle)} | open_stream_models(topology)
         self._ids = {name: one.bundle.model_id for name, one in fitted.items()}
         # Each frame and crop, by its node, stream and name.

@@ -71,7 +71,11 @@ export function bitRate(bytesPerS) {
 }
 
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
-export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+// With its date, unless that is today.
+export function clock(time) {
+  const moment = new Date(time);
+  return moment.toDateString() === new Date().toDateString() ? moment.toLocaleTimeString("en-GB") : moment.toLocaleString("en-GB");
+}
 export const status = (word, text = word) => html("span", { class: `status ${word}` }, text);
 export const queued = (state) => state.input_queue + state.output_queue;
 export const degrees = (state) => number(state.vitals.temperature_c, " °C");

@@ -75,7 +75,8 @@ function resultRow(one) {
   const outcome = status(one.status, one.reason ? `${one.status}: ${one.reason}` : one.status);
   const labels = one.objects ? [...new Set(one.objects.map(({ label }) => label))].join(", ") || "nothing" : one.label;
   return [
-    clock(one.frame_time ?? one.heard_time), one.stream ?? "–", html("span", { class: "long" }, one.input),
+    one.late && !one.frame_time ? "earlier" : clock(one.frame_time ?? one.heard_time),
+    one.stream ?? "–", html("span", { class: "long" }, one.input),
     html("span", {}, outcome, html("small", { class: "long" }, one.detail ?? "")), labels ?? "–",
     one.confidence === null ? "–" : percent(one.confidence), number(one.exit),
     one.path.filter((node, index) => node !== one.path[index - 1]).join(" → "), number(one.latency_ms, " ms"),

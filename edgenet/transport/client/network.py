@@ -107,9 +107,11 @@ class Network:
     def send_transfer(self, to: str, payload: bytes, broker: int) -> None:
         self.publish(Publish("control", to + FILES, payload, broker))
 
-    def retain(self, topic: str, payload: bytes, broker: int | None = None) -> None:
-        for small, _ in self._pairs if broker is None else [self._pairs[broker]]:
-            small.publish(topic, payload, retain=True)
+    def retain(self, topic: str, payload: bytes, broker: int | None = None) -> bool:
+        """False if a broker could not be told."""
+        pairs = self._pairs if broker is None else [self._pairs[broker]]
+        told = [small.publish(topic, payload, retain=True) for small, _ in pairs]
+        return all(told)
 
     def _send(self, connection: Connection, topic: str, payload: bytes) -> None:
         if not connection.publish(topic, payload) and connection.up:

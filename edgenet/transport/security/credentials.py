@@ -24,6 +24,7 @@ class Credentials:
     # As `broker init` gave it: node, client or operator.
     role: str | None
     folder: Path | None = None
+    has_certificate: bool = False
 
 
 def find_credentials(given: Path | None, brokers: Sequence[BrokerAddress], node: str | None) -> Credentials | None:
@@ -81,7 +82,8 @@ def _read(folder: Path, brokers: Sequence[BrokerAddress]) -> Credentials:
     username = _line(folder / USERNAME)
     if username == "":
         raise InputError(f"{folder / USERNAME}: is empty.")
-    return Credentials(tls, (username, _line(folder / PASSWORD)) if username else None, _line(folder / ROLE))
+    login = (username, _line(folder / PASSWORD)) if username else None
+    return Credentials(tls, login, _line(folder / ROLE), has_certificate=CERTIFICATE in files)
 
 
 def _line(path: Path) -> str | None:

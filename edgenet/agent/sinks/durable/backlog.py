@@ -1,14 +1,17 @@
-"""The books of `outputs.durable`: which messages a broker has, which the disk has, and which go out next. No I/O."""
+"""The books of one lane: which messages a broker has, which the disk has, and which go out next. No I/O."""
 
+import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+
+from edgenet.agent.sinks.durable.lanes import SNAPSHOT_LEVEL, Lane
 
 # Unacknowledged messages on one connection; and those that are kept in memory for it while the disk is well.
 WINDOW, MAX_READY = 64, 1000
 MAX_MEMORY_BYTES = 16 << 20
-# A message that no broker has acknowledged after so long is written to the disk.
-ACK_MS = 50.0
+# A message that goes out so long after it was made is marked as late.
+LATE_MS = 5000.0
 
 
 @dataclass(eq=False, slots=True)
@@ -22,18 +25,26 @@ class Entry:
     # A broker has acknowledged it, or it has been given up.
     is_done: bool = False
 
+    def is_late(self, now_ms: float) -> bool:
+        return now_ms - self.came_ms > LATE_MS
+
 
 class Backlog:
     """Normally a message goes straight to the brokers, and never to the disk. Behind older ones, it goes through it."""
 
-    def __init__(self, counts: Counter[str]) -> None:
-        self._counts = counts
+    def __init__(self, lane: Lane, counts: Counter[str]) -> None:
+        self.lane, self._counts = lane, counts
+        # If false, a new message goes out at once, ahead of the old ones on the disk.
+        self.keeps_order = True
         # The oldest messages that no broker has acknowledged.
         self.ready: dict[Entry, None] = {}
         self._ready_bytes = 0
         # For each broker that is connected, those that it has not been sent yet, and how many it has not acknowledged.
         self._unsent: dict[int, deque[Entry]] = {}
         self._unacked: Counter[int] = Counter()
+        self._acknowledged_ms = -math.inf
+        # By broker, the time before which nothing is sent there.
+        self.held_until_ms: dict[int, float] = {}
         self._unwritten: dict[Entry, None] = {}
         self._held: deque[Entry] = deque()
         # The spool may hold messages after this row that are not ready yet.
@@ -41,12 +52,14 @@ class Backlog:
         # The spool's rows that need no loading, and those among them that are to be removed.
         self._known_rows: set[int] = set()
         self.done_rows: set[int] = set()
+        # The first row and the time of each recent write. Rows before these are late.
+        self._writes: deque[tuple[int, float]] = deque()
         self._is_disk_sick = False
 
     def add(self, entry: Entry) -> None:
         self._held.append(entry)
         self._unwritten[entry] = None
-        if self._is_disk_sick or (not self.has_more and self.room):
+        if self._is_disk_sick or (self.room and not (self.has_more and self.keeps_order)):
             self._make_ready(entry)
         else:
             self.has_more = True
@@ -60,7 +73,7 @@ class Backlog:
             while len(unsent) > most and unsent[0].is_done:  # A slow broker must not hold up a quick one.
                 unsent.popleft()
         while self._is_disk_sick and self._ready_bytes > MAX_MEMORY_BYTES:
-            self.give_up(next(iter(self.ready)))
+            self.give_up(next((one for one in self.ready if SNAPSHOT_LEVEL in one.topic), next(iter(self.ready))))
 
     @property
     def room(self) -> int:
@@ -84,14 +97,26 @@ class Backlog:
         if is_up:
             self._unsent[broker] = deque(self.ready)
 
-    def take_sendable(self) -> Iterable[tuple[int, Entry]]:
+    def take_sendable(self, now_ms: float) -> Iterable[tuple[int, Entry]]:
         for broker, unsent in self._unsent.items():
-            while unsent and self._unacked[broker] < WINDOW:
+            while unsent and self._unacked[broker] < WINDOW and now_ms >= self.held_until_ms.get(broker, now_ms):
                 self._unacked[broker] += 1
-                yield broker, unsent.popleft()
+                if (entry := unsent.popleft()).is_late(now_ms):
+                    self.held_until_ms[broker] = now_ms + self.lane.late_gap_ms
+                yield broker, entry
 
-    def acknowledged(self, broker: int, entry: Entry) -> None:
+    def next_send_ms(self, now_ms: float) -> float:
+        """When a message that is held back may go out."""
+        times = (self.held_until_ms.get(broker, now_ms) for broker, unsent in self._unsent.items() if unsent)
+        return min((at_ms for at_ms in times if at_ms > now_ms), default=math.inf)
+
+    @property
+    def awaits_acknowledgement(self) -> bool:
+        return bool(self.ready) and any(self._unacked.values())
+
+    def acknowledged(self, broker: int, entry: Entry, now_ms: float) -> None:
         self._unacked[broker] -= 1
+        self._acknowledged_ms = now_ms
         self._finish(entry)
 
     def give_up(self, entry: Entry) -> None:
@@ -117,13 +142,26 @@ class Backlog:
         for entry in self.ready:
             if entry.row is not None and entry.row > last_row:
                 entry.row, self._unwritten[entry] = None, None
+        if not last_row:
+            self.has_more = False
+            self._make_all_ready()
+
+    @property
+    def needs_disk(self) -> bool:
+        return bool(self._unwritten or self.done_rows or (self.has_more and self.is_connected))
 
     def to_write(self, now_ms: float) -> list[Entry]:
-        oldest = next(iter(self._unwritten), None)
-        is_due = oldest and (self.has_more or not self.is_connected or now_ms - oldest.came_ms >= ACK_MS)
+        if not (oldest := next(iter(self._unwritten), None)):
+            return []
+        is_unanswered = now_ms - max(oldest.came_ms, self._acknowledged_ms) >= self.lane.patience_ms
+        is_due = is_unanswered or not self.is_connected or any(one not in self.ready for one in self._unwritten)
         return list(self._unwritten) if is_due else []
 
-    def written(self, entries: Iterable[Entry], rows: Iterable[int], removed: set[int]) -> None:
+    def written(self, entries: Sequence[Entry], rows: range, removed: set[int]) -> None:
+        if entries:
+            self._writes.append((rows[0], newest_ms := entries[-1].came_ms))
+            while self._writes and newest_ms - self._writes[0][1] > LATE_MS:
+                self._writes.popleft()
         self.done_rows -= removed
         self._known_rows -= removed
         self._is_disk_sick = False
@@ -140,11 +178,15 @@ class Backlog:
         for self.cursor, topic, payload in rows:
             if self.cursor not in self._known_rows:
                 self._known_rows.add(self.cursor)
-                self._make_ready(Entry(topic, payload, row=self.cursor))
+                came_ms = max((at_ms for row, at_ms in self._writes if row <= self.cursor), default=-math.inf)
+                self._make_ready(Entry(topic, payload, came_ms, row=self.cursor))
         self.has_more = bool(rows) or any(entry not in self.ready for entry in self._unwritten)
 
     def disk_failed(self) -> None:
         """Until it works again, new messages wait in memory, and may overtake those on the disk."""
         self._is_disk_sick = True
+        self._make_all_ready()
+
+    def _make_all_ready(self) -> None:
         for entry in [entry for entry in self._unwritten if entry not in self.ready]:
             self._make_ready(entry)

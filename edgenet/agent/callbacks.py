@@ -1,0 +1,70 @@
+"""Runs a program's callbacks on a thread of their own, so that one which blocks or exits holds up no result."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from edgenet.wire.results import Result
+
+# Callbacks that have been added and have not run yet. Beyond so many, `add_done_callback` waits.
+MAX_PENDING = 10_000
+# How long closing waits for one callback.
+CLOSE_S = 10.0
+
+log = logging.getLogger("edgenet")
+
+
+class Callbacks:
+    """They run one at a time, in the order of their results."""
+
+    def __init__(self) -> None:
+        self._due: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._changed = threading.Condition()
+        self._pending = self._finished = 0
+        self._thread: threading.Thread | None = None
+
+    def reserve(self) -> Callable[[Callable[[], object]], None]:
+        """Returns what must be called with the callback once that is due."""
+        with self._changed:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="callbacks", daemon=True)
+                self._thread.start()
+            if threading.current_thread() is not self._thread:
+                self._changed.wait_for(lambda: self._pending < MAX_PENDING)
+            self._pending += 1
+        return self._due.put
+
+    def _run(self) -> None:
+        while callback := self._due.get():
+            try:
+                callback()
+            except BaseException:
+                log.exception("A callback of a result has failed.")
+            with self._changed:
+                self._pending, self._finished = self._pending - 1, self._finished + 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Returns when those that are due have run, or one of them has blocked."""
+        self._due.put(None)
+        finished = -1
+        while self._thread and self._thread is not threading.current_thread() and finished != self._finished:
+            finished = self._finished
+            self._thread.join(CLOSE_S)
+
+
+class ResultFuture(Future[Result]):
+    def __init__(self, callbacks: Callbacks) -> None:
+        super().__init__()
+        self._callbacks = callbacks
+        self.set_running_or_notify_cancel()
+
+    def add_done_callback(self, fn: Callable[["Future[Result]"], object]) -> None:
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            enqueue = self._callbacks.reserve()
+            super().add_done_callback(lambda future: enqueue(partial(fn, future)))

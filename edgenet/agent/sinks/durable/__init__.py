@@ -1,0 +1,1 @@
+"""`outputs.durable`: results and events wait on disk until a broker has acknowledged them."""

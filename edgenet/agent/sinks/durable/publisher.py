@@ -1,0 +1,225 @@
+"""Publishes each lane's messages at QoS 1, and holds them back after an outage until subscribers have returned."""
+
+import contextlib
+import logging
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from edgenet.agent.sinks.durable.backlog import Backlog, Entry
+from edgenet.agent.sinks.durable.lanes import EVENTS, LANES, LIVE, Lane
+from edgenet.agent.sinks.durable.spool import Message
+from edgenet.agent.sinks.durable.store import LaneStore
+from edgenet.agent.threads import Threads
+from edgenet.clock import Alarms, now_ms
+from edgenet.edge.writer import CHUNK_BYTES
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.transport.client.connection import Connection
+from edgenet.transport.security.credentials import Credentials
+from edgenet.wire.results import marked_late
+
+# While messages come, the disk's thread looks this often for some to write.
+TICK_S = 0.05
+# A disk that takes so long is taken for hung. A stopping node waits as long for its last acknowledgements.
+STALL_MS = 1000.0
+# A broker hangs up on a message that is over its limit. After so many times, that message is given up.
+MAX_HANG_UPS = 5
+
+log = logging.getLogger("edgenet")
+
+
+class DurablePublisher:
+    """It has connections of its own, so that a backlog never holds up gossip."""
+
+    def __init__(
+        self,
+        node: str,
+        folder: Path,
+        brokers: Sequence[BrokerAddress],
+        login: Credentials | None,
+        counts: Counter[str],
+        timer: Alarms,
+    ) -> None:
+        self._node, self._timer = node, timer
+        self._stores = {lane: LaneStore(node, folder, Backlog(lane, counts), counts, self._changing) for lane in LANES}
+        self._connections = [
+            Connection(broker, [], lambda *_: None, partial(self._on_change, index), None, login)
+            for index, broker in enumerate(brokers)
+        ]
+        self._changed = threading.Condition()
+        self._wake, self._closing, self._closed = threading.Event(), threading.Event(), threading.Event()
+        self._is_asleep = self._has_news = False
+        self._busy_since_ms = self._timer_ms = math.inf
+        # Since when each connected broker has been so; and the brokers that have ever been out of reach.
+        self._up_ms: dict[int, float] = {}
+        self._missed: set[int] = set()
+        # The lanes whose spool has been opened.
+        self._opened: set[Lane] = set()
+        self._hang_ups, self._told = 0, ""
+        # Called with each event and snapshot that a broker has just acknowledged.
+        self.on_event_sent: Callable[[str, bytes], None] = lambda *_: None
+        # How long events are held after an outage, unless `release_events` comes first.
+        self.events_hold_ms, self._released_ms = EVENTS.hold_ms, -math.inf
+
+    def start(self, threads: Threads) -> None:
+        threads.spawn("spool", self._keep_spools, is_awaited=False)
+        for connection in self._connections:
+            connection.start()
+
+    def keep_live_order(self, keeps_order: bool) -> None:
+        self._stores[LIVE].backlog.keeps_order = keeps_order
+
+    def publish(
+        self,
+        lane: Lane,
+        topic: str,
+        payload: bytes,
+        on_safe: Callable[[], None] | None = None,
+        will: tuple[str, Message | None] | None = None,
+        is_late: bool = False,
+    ) -> None:
+        """Never blocks. `on_safe` is called, in order, once a broker or the disk has the message. It must not block.
+
+        `will` has a key, and the message that follows this one if the process is killed. None withdraws that key's.
+        """
+        store = self._stores[lane]
+        with self._changed:
+            store.backlog.add(Entry(topic, payload, -math.inf if is_late else now_ms(), on_safe))
+            store.allowance += 1
+            self._has_news = True
+            if will:
+                store.wills[will[0]] = will[1]
+            self._advance(store.backlog)
+            if will or self._is_asleep or (on_safe and lane is not LIVE and not self._up_ms):
+                self._wake.set()
+
+    def release_events(self) -> None:
+        """For when the subscriber that they wait for is known to be back."""
+        with self._changing():
+            self._released_ms = now_ms()
+            self._stores[EVENTS].backlog.held_until_ms.clear()
+
+    def check(self) -> str:
+        """What is wrong, which it also logs if that is new. A disk that hangs is noticed only here."""
+        if now_ms() - self._busy_since_ms > STALL_MS:
+            for store in self._stores.values():
+                store.fail("does not answer")
+            self._wake.set()
+        problem = next((store.problem for store in self._stores.values() if store.problem), "")
+        if problem not in ("", self._told):
+            log.warning("%s: %s", self._node, problem)
+        self._told = problem
+        return problem
+
+    def close(self) -> None:
+        """What is still unacknowledged stays on disk for the next start."""
+        backlogs = [store.backlog for store in self._stores.values()]
+        with self._changed:
+            self._changed.wait_for(lambda: not any(one.awaits_acknowledgement for one in backlogs), STALL_MS / 1000)
+        self._closing.set()
+        self._wake.set()
+        self._closed.wait(2 * STALL_MS / 1000)
+        self.check()
+        with self._changing():
+            for backlog in backlogs:
+                backlog.disk_failed()
+        for connection in self._connections:
+            connection.close()
+
+    # The brokers
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._changed:
+            yield
+            for lane, store in self._stores.items():
+                if store.has_inherited is not None and lane not in self._opened:
+                    self._opened.add(lane)
+                    for broker in self._up_ms if store.has_inherited else ():
+                        self._hold(store, broker)
+                self._advance(store.backlog)
+
+    def _advance(self, backlog: Backlog) -> None:
+        at_ms = now_ms()
+        for broker, entry in backlog.take_sendable(at_ms):
+            payload = marked_late(entry.payload) if entry.is_late(at_ms) else entry.payload
+            on_ack = partial(self._on_ack, backlog, broker, entry)
+            self._connections[broker].publish_acknowledged(entry.topic, payload, on_ack)
+        for on_safe in backlog.take_safe():
+            on_safe()
+        if backlog.held_until_ms and (due_ms := backlog.next_send_ms(at_ms)) < self._timer_ms:
+            self._timer_ms = due_ms
+            self._timer.add(due_ms, self._on_timer, key="durable")
+
+    def _on_timer(self) -> None:
+        with self._changing():
+            self._timer_ms = math.inf
+
+    def _on_ack(self, backlog: Backlog, broker: int, entry: Entry) -> None:
+        with self._changed:
+            self._hang_ups, is_news = 0, not entry.is_done
+            backlog.acknowledged(broker, entry, now_ms())
+            self._advance(backlog)
+            self._changed.notify()
+            if entry.row is not None and (self._is_asleep or backlog.lane is EVENTS):
+                self._wake.set()
+        if is_news and backlog.lane is EVENTS:
+            self.on_event_sent(entry.topic, entry.payload)
+
+    def _on_change(self, broker: int) -> None:
+        with self._changing():
+            is_up = self._connections[broker].up
+            if self._up_ms.pop(broker, None) is not None:
+                self._suspect_large_message()
+            if is_up:
+                self._up_ms[broker] = now_ms()
+            else:
+                self._missed.add(broker)
+            for lane, store in self._stores.items():
+                store.backlog.set_connected(broker, is_up)
+                # An event that happens just after an outage would be missed too, but a new result has someone waiting.
+                has_waited = broker in self._missed and (lane is EVENTS or store.backlog.ready)
+                if is_up and (has_waited or (store.has_inherited and (store.backlog.has_more or store.backlog.ready))):
+                    self._hold(store, broker)
+            self._changed.notify()
+        self._wake.set()
+
+    def _hold(self, store: LaneStore, broker: int) -> None:
+        backlog, up_ms = store.backlog, self._up_ms[broker]
+        if backlog.lane is not EVENTS:
+            backlog.held_until_ms[broker] = up_ms + backlog.lane.hold_ms
+        elif self._released_ms < up_ms:
+            backlog.held_until_ms[broker] = up_ms + self.events_hold_ms
+
+    def _suspect_large_message(self) -> None:
+        """For a connection that has just ended."""
+        for backlog in (store.backlog for store in self._stores.values()):
+            oldest = next(iter(backlog.ready), None)
+            if oldest and len(oldest.payload) > CHUNK_BYTES and backlog.awaits_acknowledgement:
+                self._hang_ups += 1
+                if self._hang_ups >= MAX_HANG_UPS:
+                    size, self._hang_ups = len(oldest.payload), 0
+                    log.warning("%s: the broker takes no message of %d bytes. It is lost.", self._node, size)
+                    backlog.give_up(oldest)
+
+    # The disk
+
+    def _keep_spools(self) -> None:
+        stores, is_last = self._stores.values(), False
+        while not is_last:
+            self._wake.clear()
+            self._busy_since_ms, is_last = now_ms(), self._closing.is_set()
+            for store in stores:
+                store.step(is_last)
+            with self._changed:
+                # It sleeps only after a tick in which nothing came, or a steady flow would wake it for each message.
+                self._is_asleep = not self._has_news and all(one.is_idle for one in stores)
+                self._busy_since_ms, self._has_news = math.inf, False
+            self._wake.wait(0 if is_last else None if self._is_asleep else TICK_S)
+            self._is_asleep = False
+        for store in stores:
+            store.close()
+        self._closed.set()

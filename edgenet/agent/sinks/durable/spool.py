@@ -1,0 +1,150 @@
+"""Messages that wait on disk for a broker, oldest first."""
+
+import contextlib
+import shutil
+import sqlite3
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from edgenet.agent.sinks.durable.lanes import SNAPSHOT_LEVEL
+from edgenet.topology.streams import PROTOCOL_ROOT
+
+MAX_BYTES = 256 << 20
+PAGE_BYTES = 1024
+# When the spool is full, so many of the oldest go at a time.
+DROPPED_AT_ONCE = 16
+
+# A topic and a payload.
+Message = tuple[str, bytes]
+_MESSAGES = "CREATE TABLE IF NOT EXISTS messages (id INTEGER PRIMARY KEY, topic TEXT, payload BLOB)"
+# What is to be published if the process is killed, as an MQTT will is.
+_WILLS = "CREATE TABLE IF NOT EXISTS wills (key TEXT PRIMARY KEY, topic TEXT, payload BLOB)"
+
+
+class Spool:
+    """A change outlives a kill of the process at once, and a power cut after the next `flush`."""
+
+    def __init__(self, path: Path, reserve_bytes: int = 0) -> None:
+        """Opening an existing spool writes nothing, so one on a full disk can still be read."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._reserve_bytes = path, reserve_bytes
+        # Looking for one reads the whole spool.
+        self._may_hold_snapshots = True
+        self._db = db = sqlite3.connect(path, timeout=0)
+        try:
+            db.executescript(f"""
+                PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;
+                PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = {8 << 20};
+            """)
+            self._tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+            if "messages" not in self._tables:
+                db.executescript(f"""
+                    PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; {_MESSAGES};
+                """)
+            self.last: int = db.execute("SELECT coalesce(max(id), 0) FROM messages").fetchone()[0]
+        except sqlite3.Error:
+            db.close()
+            raise
+
+    def wills(self) -> dict[str, Message]:
+        rows = self._db.execute("SELECT * FROM wills ORDER BY rowid") if "wills" in self._tables else ()
+        return {key: (topic, payload) for key, topic, payload in rows}
+
+    def change(
+        self, added: Sequence[Message], removed: Collection[int], wills: Mapping[str, Message | None] | None = None
+    ) -> tuple[range, int]:
+        """Returns the ids of the added messages, and how many of the oldest were dropped to keep within the limit.
+
+        A will that is None is withdrawn.
+        """
+        ids, dropped = range(self.last + 1, self.last + 1 + len(added)), 0
+        self._may_hold_snapshots |= any(SNAPSHOT_LEVEL in topic for topic, _ in added)
+        with self._db as db:
+            if wills:
+                db.execute(_WILLS)
+                db.executemany("DELETE FROM wills WHERE key = ?", [(key,) for key in wills])
+                db.executemany("INSERT INTO wills VALUES (?, ?, ?)", [(key, *one) for key, one in wills.items() if one])
+            db.executemany("DELETE FROM messages WHERE id = ?", [(id,) for id in removed])
+            limit = self._limit() if added else None
+            db.executemany(
+                "INSERT INTO messages VALUES (?, ?, ?)", [(id, *one) for id, one in zip(ids, added, strict=True)]
+            )
+            while limit is not None and self._used_bytes() > limit and (count := self._drop_oldest()):
+                dropped += count
+        self.last += len(added)
+        return ids, dropped
+
+    def _limit(self) -> int:
+        if not self._reserve_bytes:
+            return MAX_BYTES
+        disk = shutil.disk_usage(self._path.parent)
+        return min(MAX_BYTES, self._used_bytes() + disk.free - min(self._reserve_bytes, disk.total // 2))
+
+    def _drop_oldest(self) -> int:
+        """An event is worth more than its snapshot, so snapshots go first."""
+        oldest = f"SELECT id FROM messages WHERE instr(topic, ?) ORDER BY id LIMIT {DROPPED_AT_ONCE}"
+        delete = f"DELETE FROM messages WHERE id IN ({oldest})"
+        count = self._db.execute(delete, (SNAPSHOT_LEVEL,)).rowcount if self._may_hold_snapshots else 0
+        self._may_hold_snapshots = count > 0
+        return count or self._db.execute(delete, ("",)).rowcount
+
+    def _used_bytes(self) -> int:
+        (pages,), (free,) = (self._db.execute(f"PRAGMA {name}").fetchone() for name in ("page_count", "freelist_count"))
+        return int(pages - free) * PAGE_BYTES
+
+    def after(self, id: int, count: int, most_bytes: int) -> list[tuple[int, str, bytes]]:
+        rows = []
+        for row in self._db.execute("SELECT * FROM messages WHERE id > ? ORDER BY id LIMIT ?", (id, count)):
+            rows.append(row)
+            if (most_bytes := most_bytes - len(row[2])) <= 0:
+                break
+        return rows
+
+    def count(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM messages").fetchone()[0])
+
+    def flush(self) -> None:
+        """SQLite flushes its log only for a transaction that writes, so this rewrites a number that is not used."""
+        self._db.executescript("PRAGMA synchronous = FULL; PRAGMA user_version = 1; PRAGMA synchronous = NORMAL;")
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def remove(path: Path) -> None:
+    """With SQLite's log, which goes first: it must never meet another database of the same name."""
+    for one in (Path(f"{path}-wal"), path):
+        one.unlink(missing_ok=True)
+
+
+def repair(path: Path) -> int:
+    """Puts all that can be read of a damaged spool into a new one, under the same ids. Returns how many are lost."""
+    remove(draft := path.with_suffix(".repaired"))
+    with contextlib.closing(Spool(draft)) as fresh, contextlib.closing(sqlite3.connect(path, timeout=0)) as damaged:
+        with fresh._db as db:
+            db.execute(_WILLS)
+            db.executemany("INSERT OR IGNORE INTO wills VALUES (?, ?, ?)", _readable(damaged, "wills", "rowid"))
+            # A scan ends at the damage, so one comes from each end.
+            ends = []
+            for order in ("id", "id DESC"):
+                row = None
+                for row in _readable(damaged, "messages", order):
+                    db.execute("INSERT OR IGNORE INTO messages VALUES (?, ?, ?)", row)
+                ends += [row[0]] if row else []
+        saved = fresh.count()
+    if len(ends) == 2:
+        lost = ends[1] - ends[0] - 1
+    else:  # Each message's topic still stands in the file's bytes.
+        with path.open("rb") as file:
+            lost = sum(part.count(PROTOCOL_ROOT.encode()) for part in iter(lambda: file.read(1 << 20), b"")) - saved
+    Path(f"{path}-wal").unlink(missing_ok=True)
+    draft.replace(path)
+    return max(0, lost)
+
+
+def _readable(db: sqlite3.Connection, table: str, order: str) -> Iterable[tuple[int, str, bytes]]:
+    with contextlib.suppress(sqlite3.DatabaseError):
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        for row in db.execute(f"SELECT * FROM {table} ORDER BY {order}"):
+            if isinstance(row[1], str) and isinstance(row[2], bytes):
+                yield row

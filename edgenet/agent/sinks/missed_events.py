@@ -1,0 +1,57 @@
+"""The events that went out while Home Assistant was away. It keeps no session, so a broker holds nothing for it."""
+
+import math
+import threading
+from collections import deque
+
+# After the node has reached a broker, Home Assistant may take so long to start, as it does after a power cut.
+BOOT_MS = 600_000.0
+MAX_BYTES = 16 << 20
+
+
+class MissedEvents:
+    """Home Assistant says `online` when it has subscribed, and its will says `offline`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._messages: deque[tuple[str, bytes]] = deque()
+        self._bytes = 0
+        # Until then, Home Assistant may not be listening. Infinite if it is known to be away.
+        self._doubted_until_ms = -math.inf
+
+    def sent(self, topic: str, payload: bytes, now_ms: float) -> None:
+        with self._lock:
+            if now_ms > self._doubted_until_ms:
+                self._take()
+                return
+            self._messages.append((topic, payload))
+            self._bytes += len(payload)
+            while self._bytes > MAX_BYTES:  # The oldest of the snapshots, which are no JSON; or else the oldest event.
+                oldest = next((one for one in self._messages if not one[1].startswith(b"{")), self._messages[0])
+                self._messages.remove(oldest)
+                self._bytes -= len(oldest[1])
+
+    def broker_reached(self, now_ms: float) -> None:
+        """If Home Assistant was connected all along, it will say nothing."""
+        self._doubt(now_ms + BOOT_MS)
+
+    def went_offline(self) -> None:
+        self._doubt(math.inf)
+
+    def _doubt(self, until_ms: float) -> None:
+        with self._lock:
+            if self._doubted_until_ms < math.inf:  # It was not known to be away, so it has heard the earlier ones.
+                self._take()
+                self._doubted_until_ms = until_ms
+
+    def came_online(self, now_ms: float) -> list[tuple[str, bytes]]:
+        """What it has missed, oldest first."""
+        with self._lock:
+            was_doubted, self._doubted_until_ms = now_ms <= self._doubted_until_ms, -math.inf
+            missed = self._take()
+            return missed if was_doubted else []
+
+    def _take(self) -> list[tuple[str, bytes]]:
+        messages, self._bytes = list(self._messages), 0
+        self._messages.clear()
+        return messages

@@ -1,0 +1,19 @@
+"""Whether whoever writes to a broker has logged in, or at least runs on this machine."""
+
+import psutil
+
+from edgenet.topology.brokers import BrokerAddress
+from edgenet.topology.listening import is_loopback
+from edgenet.transport.security.credentials import Credentials
+
+
+def is_trusted(broker: BrokerAddress, login: Credentials | None) -> bool:
+    if login and (login.login or (broker.tls and login.has_certificate)):
+        return True
+    return is_loopback(broker.host) and not _is_open_to_the_network(broker.port)
+
+
+def _is_open_to_the_network(port: int) -> bool:
+    """A broker that is reached as 127.0.0.1 may well listen on 0.0.0.0."""
+    listening = (one.laddr for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN)
+    return any(address and address.port == port and not is_loopback(address.ip) for address in listening)
