@@ -27,8 +27,6 @@ from edgenet.topology.stream_models import open_stream_models
 from edgenet.tracking.events import EventMaker
 from edgenet.tracking.pictures import crop_of
 from edgenet.wire.events import Event
-from edgenet.wire.merging import amended, merged, overridden
-from edgenet.wire.orders import DesiredState, Models, Pushed
 
 SOURCE = '[nodes.cam1]\nrole = "source"\n'
 GATE = "events.zones.gate = [[0.5, 0], [1, 0], [1, 1], [0.5, 1]]"
@@ -146,14 +144,6 @@ def test_a_streams_model_whose_tokens_carry_its_input_needs_share_inputs(fleet, 
     fleet.write(f"{SOURCE}streams.a = {{url = 'a.mp4', model = 'colours'}}\n[nodes.b]")
     with pytest.raises(InputError, match="tokens carry its input"):
         open_stream_models(load_topology(fleet.file)[0], "cam1")
-
-
-def test_orders_that_the_first_release_repeats_or_adds_to_keep_a_streams_pushed_model():
-    named = {"finder": Pushed(digest="0" * 64, model="m", size=1)}
-    ours = amended(DesiredState(), DesiredState(models=Models(named=named), previous=Models()), ["model"], "a1", 5)
-    for theirs in ({"revision": 5}, {"revision": 6, "settings": ("policy.threshold=1",)}):
-        joined = merged(ours, DesiredState(previous=Models(), **theirs))
-        assert (joined.models.named, list(overridden(joined))) == (named, [])
 
 
 def test_a_killed_peer_splits_no_event(fleet, models):

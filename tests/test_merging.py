@@ -1,12 +1,13 @@
 """Operators who do not know of each other's changes: nodes that are away, brokers that forget, and stalls."""
 
 import contextlib
+import json
 import random
 from collections import defaultdict
+from pathlib import Path
 
 import msgspec
 import pytest
-from msgspec.structs import replace
 from programs import Fleet, until
 from test_rollout import DEMO, MESH
 from tiny_models import save_colour_bundle
@@ -17,8 +18,9 @@ from edgenet.ops.changes import keys_to_reset, rolled_back, with_model, with_set
 from edgenet.ops.rollout import Refused, Rollout
 from edgenet.topology.load import read_topology
 from edgenet.transport.brokers.local import LocalBroker
-from edgenet.wire.merging import MODEL, amended, includes, merged, overridden, shows
-from edgenet.wire.orders import DesiredState, Models, Pushed
+from edgenet.wire.merging import MODEL, amended, includes, merged, overridden
+from edgenet.wire.orders import DesiredState, Pushed
+from edgenet.wire.stored_orders import converted, unpack_orders
 
 KEYS = ("policy.threshold", "policy.give_up_s", "policy.gossip_ms")
 
@@ -135,37 +137,29 @@ def test_of_two_pushes_that_did_not_know_of_each_other_the_earlier_is_the_roll_b
     assert not list(overridden(merged(both, push(both, 2, "c", 20))))
 
 
-def as_first_release(standing):
-    return replace(standing, changes=(), inherited=0)
+def stored_by(release):
+    return (Path(__file__).parent / "released" / release / "standing.json").read_bytes()
 
 
-def test_orders_of_the_first_release_go_by_their_revision():
-    old = DesiredState(revision=5, settings=("policy.threshold=0.5", "policy.gossip_ms=100"))
-    newer = DesiredState(revision=6, settings=("policy.threshold=0.5",))
-    assert merged(old, newer) == merged(newer, old) == newer
-    ours = push(newer, 1, "a", 7)
-    for heard in (old, newer, as_first_release(ours)):
-        assert merged(heard, ours) == ours
-    reset = merged(ours, replace(as_first_release(ours), revision=8, settings=()))
-    assert (reset.settings, reset.models, len(list(overridden(reset)))) == ((), ours.models, 1)
-    assert merged(reset, ours) == reset
-    unknowing = merged(ours, DesiredState(revision=9))
-    assert (unknowing.models, unknowing.previous, len(list(overridden(unknowing)))) == (Models(), ours.models, 2)
-    assert set(merged(old, setting(DesiredState(), "policy.threshold=1", "b", 9)).settings) == {
-        "policy.threshold=1",
-        "policy.gossip_ms=100",
-    }
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_orders_that_a_release_stored_open_and_can_be_changed(release):
+    store, then = Store(f"stored-{release}", "cam1"), json.loads(stored_by(release))
+    store.folder.mkdir(parents=True)
+    (store.folder / "standing.json").write_bytes(stored_by(release))
+    stored = store.standing()
+    assert (list(stored.settings), stored.models.fleet.digest) == (then["settings"], then["models"]["fleet"]["digest"])
+    assert stored == unpack_orders(stored_by(release)) == unpack_orders(msgspec.json.encode(stored))
+    later = setting(stored, f"{stored.settings[0]}0", "a", stored.revision + 1)
+    assert (merged(stored, later), later.models, later.previous) == (later, stored.models, stored.previous)
 
 
-def test_the_first_release_makes_no_change_vanish_in_silence():
-    away, later = setting(DesiredState(), "policy.threshold=0.5", "a", 10), setting(DesiredState(), "x=1", "b", 20)
-    echo = as_first_release(later)
-    assert (shows(echo, later), shows(later, later)) == (False, True)
-    (warning,) = overridden(merged(merged(away, echo), later))
-    assert "overrides `policy.threshold=0.5`" in warning
-    both = merged(stored := as_first_release(push(DesiredState(), 1, "a", 10)), push(DesiredState(), 2, "b", 20))
-    assert (both.models.fleet, both.previous.fleet, len(list(overridden(both)))) == (pushed(2), pushed(1), 1)
-    assert not list(overridden(merged(stored, push(both, 2, "c", 30))))
+def test_of_two_stored_orders_that_list_no_changes_the_later_holds_whole():
+    old = converted(DesiredState(revision=5, settings=("policy.threshold=0.5", "policy.gossip_ms=100")))
+    newer = converted(DesiredState(revision=6, settings=("policy.threshold=0.6",)))
+    for later in (newer, push(newer, 1, "a", 7), converted(DesiredState(revision=6))):
+        assert merged(old, later) == merged(later, old) == later
+    (conflict,) = overridden(merged(old, setting(DesiredState(), "policy.threshold=1", "b", 9)))
+    assert "overrides `policy.threshold=0.5`" in conflict
 
 
 # With real agents
@@ -249,12 +243,8 @@ def test_an_operator_that_stalls_before_it_commits_undoes_nothing(fleet, monkeyp
 
 
 def test_a_bystander_does_not_spoil_a_push(fleet, tmp_path):
-    """The second one stands for an operator of the first release, who says that it does not have the bundle."""
     colours = save_colour_bundle(tmp_path / "colours", padding_bytes=600_000)
     fleet.write(MESH)
     fleet.start("cam1")
-    with operator_of(fleet), operator_of(fleet) as old:
-        old._operator._on_message = lambda address, payload, broker: (
-            address.rest.endswith("/files") and old._transfers.hear(address.node, payload, broker)
-        )
+    with operator_of(fleet):
         assert fleet.ask("model push", "colours")["confirmed"] == {"cam1": colours.model_id}

@@ -20,6 +20,7 @@ from edgenet.bundle.manifest import Manifest, open_bundle, seal, write_manifest
 from edgenet.errors import EdgenetError
 from edgenet.ops.changes import as_pushed, rolled_back, with_model
 from edgenet.transport.brokers.local import LocalBroker
+from edgenet.wire.merging import amended
 from edgenet.wire.orders import DesiredState, Models, Proposal, Pushed
 
 DEMO = open_bundle("demo").model_id
@@ -159,7 +160,7 @@ def test_a_refused_file_leaves_a_push_that_is_under_way_alone(fleet, node, colou
     monkeypatch.setattr("edgenet.core.models.RETIRE_MS", 0)
     pushed = as_pushed(colours)
     shutil.copytree(colours.folder, Store(fleet.name, "cam1").place_of(pushed.digest))
-    standing = DesiredState(revision=1, models=Models(fleet=pushed))
+    standing = amended(DesiredState(), DesiredState(models=Models(fleet=pushed)), [], "a", 1)
     node.order("proposal", Proposal(id="a", standing=standing, lease_ms=600_000))
     fleet.state("cam1", lambda state: state["models"])
     node.reread("shape = 1\n" + MESH)

@@ -13,8 +13,9 @@ from edgenet.transport.client.connection import Connection, start_all
 from edgenet.transport.security.credentials import find_credentials, refuse_role
 from edgenet.transport.security.trust import is_trusted
 from edgenet.wire.merging import merged
-from edgenet.wire.messages import State, unpack_json, unpack_state
+from edgenet.wire.messages import State, unpack_state
 from edgenet.wire.orders import DesiredState
+from edgenet.wire.stored_orders import unpack_orders
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import OPERATOR, Address, TopicKind, Topics
 
@@ -73,9 +74,7 @@ class Operator:
     def has_orders_of(self, state: State) -> bool:
         """Whether the brokers hold all that the node follows, as far as its gossip tells."""
         ours = self.standing
-        return state.revision < ours.revision or (
-            state.revision == ours.revision and (state.orders in ("", ours.fingerprint) or not ours.changes)
-        )
+        return state.revision < ours.revision or (state.revision, state.orders) == (ours.revision, ours.fingerprint)
 
     def find_nodes(self) -> dict[str, State]:
         """Waits until all have gossiped, or those that have not must be offline."""
@@ -91,7 +90,7 @@ class Operator:
         with self.changed, contextlib.suppress(Malformed):
             if (node, kind) == (OPERATOR, "standing"):
                 if broker not in self._distrusted:
-                    self.standing = merged(self.standing, unpack_json(payload, DesiredState))
+                    self.standing = merged(self.standing, unpack_orders(payload))
             elif is_retained:
                 return
             elif node not in self.topology.file.nodes:

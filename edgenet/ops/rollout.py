@@ -17,9 +17,10 @@ from edgenet.errors import EdgenetError, InputError, names
 from edgenet.ops.operator import Operator
 from edgenet.topology.fleet import Topology
 from edgenet.transport.security.credentials import refuse_role
-from edgenet.wire.merging import amended, merged, overridden, shows
-from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, State, unpack, unpack_json
+from edgenet.wire.merging import amended, includes, merged, overridden
+from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, State, unpack
 from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Proposal, Pushed, unpack_transfer
+from edgenet.wire.stored_orders import unpack_orders
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import FILES, OPERATOR, Address
 
@@ -79,20 +80,18 @@ class Rollout:
             if not self._is_known(state):
                 try:
                     text = b"".join(self._transfers.pieces(node, None, STANDING_FILE, MAX_SMALL_BYTES))
-                    self.standing = merged(self.standing, unpack_json(text, DesiredState))
+                    self.standing = merged(self.standing, unpack_orders(text))
                 except (EdgenetError, Malformed) as error:
                     raise EdgenetError(
                         f"{node} follows other orders than the brokers hold, and gave none: {error}."
                     ) from None
                 self._merged.add((state.revision, state.orders))
-        if not shows(operator.standing, self.standing) or operator.standing.revision < self.standing.revision:
+        if not includes(operator.standing, self.standing) or operator.standing.revision < self.standing.revision:
             operator.publish("standing", "", msgspec.json.encode(self.standing))
 
     def _is_known(self, state: State) -> bool:
         self._merged.add((self.standing.revision, self.standing.fingerprint))
-        return (state.revision, state.orders) in self._merged or (
-            not state.orders and state.revision <= self.standing.revision
-        )
+        return not state.revision or (state.revision, state.orders) in self._merged
 
     def _send(self, to: str, payload: bytes, broker: int) -> None:
         self._operator.publish("control", to + FILES, payload, broker)
@@ -115,19 +114,10 @@ class Rollout:
 
     def outcome(self) -> Outcome:
         online = self._operator.online()
-        confirmed = {node: one.model for node, one in online.items() if self._follows(one)}
+        confirmed = {node: one.model for node, one in online.items() if one.orders == self.standing.fingerprint}
         away = [node for node in self._operator.topology.nodes if node not in confirmed]
         slow = [f"{node}: {text}" for node in confirmed if (text := online[node].troubles.get("too_slow"))]
         return Outcome(self.standing, confirmed, away, [*overridden(self.standing), *slow])
-
-    def _follows(self, state: State) -> bool:
-        """Release 0.1.0 gives no fingerprint."""
-        standing = self.standing
-        return (
-            state.orders == standing.fingerprint
-            if state.orders and standing.changes
-            else state.revision >= standing.revision
-        )
 
     def change(
         self,
@@ -137,16 +127,6 @@ class Rollout:
         progress: Callable[[dict[str, Confirmation]], None] = lambda _: None,
     ) -> Outcome:
         """`keys` are those that the command names, whether or not their values change."""
-        behind = [node for node, state in self.online.items() if state.release == "0.1.0"]
-        if behind and lent and lent[1].manifest.format > 1:
-            raise Refused(
-                f"The bundle has format {lent[1].manifest.format}, which release 0.1.0 cannot read. "
-                f"Upgrade edgenet on {names(behind)}.\nNothing has changed."
-            )
-        if behind and wanted.models.named != self.standing.models.named:
-            raise Refused(
-                f"Release 0.1.0 knows no stream's model. Upgrade edgenet on {names(behind)}.\nNothing has changed."
-            )
         # The clock only decides between two changes to one key that did not know of each other.
         standing = amended(self.standing, wanted, keys, self._id, max(self.standing.revision + 1, int(time.time())))
         proposal, self._lent = Proposal(id=self._id, standing=standing, lends=bool(lent)), lent

@@ -17,40 +17,29 @@ MODEL = "model"
 
 def amended(base: DesiredState, wanted: DesiredState, keys: Iterable[str], id: str, revision: int) -> DesiredState:
     """`base` after a command that makes it `wanted`. The `keys` count as changed even if their values are the same."""
-    before, after = _values(base), _values(wanted)
-    known = _by_key(_changes_of(base))
+    before, after = values_of(base), values_of(wanted)
+    known = _by_key(base.changes)
     for key in {*keys, *(key for key in before | after if before.get(key) != after.get(key))}:
         replaced = [one for change in known[key] for one in (*change.replaces, change.id)]
         value = after.get(key, Change(key=key, id="", revision=0))
         known[key] = [replace(value, id=id, revision=revision, replaces=tuple(dict.fromkeys(replaced))[-MAX_REPLACED:])]
-    return _made_of((change for own in known.values() for change in own), revision, _inherited(base))
+    return _made_of((change for own in known.values() for change in own), revision, base.inherited)
 
 
 def merged(one: DesiredState, other: DesiredState) -> DesiredState:
     """Gives the same whichever comes first. If that is neither of the two, its revision is higher than both."""
     older, newer = sorted((one, other), key=lambda state: (state.revision, state.fingerprint))
-    if not older.changes and (not newer.changes or older.revision <= newer.inherited):
-        return one if one.revision == other.revision and not newer.changes else newer
-    if not newer.changes:
-        return _overruled(older, newer)
-    known = _by_key(newer.changes)
-    added = older.changes or [change for change in _changes_of(older) if _is_news(change, known[change.key])]
-    by_key = _by_key([*newer.changes, *added])
+    if older.is_inherited and older.inherited <= newer.inherited:
+        return newer
+    by_key = _by_key([*newer.changes, *older.changes])
     kept = [one for own in by_key.values() for one in own if not any(one.id in change.replaces for change in own)]
     joined = _made_of(kept, newer.revision, max(older.inherited, newer.inherited))
     return joined if joined.fingerprint == newer.fingerprint else replace(joined, revision=newer.revision + 1)
 
 
 def includes(standing: DesiredState, other: DesiredState) -> bool:
-    """Whether `other` has nothing to add to it. For orders that list no changes, only the revision can tell."""
-    if not standing.changes:
-        return standing.revision >= other.revision
+    """Whether `other` has nothing to add to `standing`."""
     return merged(standing, other).fingerprint == standing.fingerprint
-
-
-def shows(held: DesiredState, standing: DesiredState) -> bool:
-    """Whether a broker's copy need not be replaced. Release 0.1.0 publishes orders without their list of changes."""
-    return includes(held, standing) and bool(held.changes or not standing.changes)
 
 
 def overridden(standing: DesiredState) -> Iterator[str]:
@@ -61,51 +50,16 @@ def overridden(standing: DesiredState) -> Iterator[str]:
                 yield f"Two operators did not know of each other: {_in_words(winner)} overrides {_in_words(loser)}."
 
 
-def _is_same(one: Change, other: Change) -> bool:
-    return (one.setting, one.models) == (other.setting, other.models)
-
-
-def _unnamed(models: Models) -> Models:
-    """As release 0.1.0 repeats them. It knows no stream's model, so it says nothing by leaving those out."""
-    return replace(models, named={})
-
-
-def _is_news(plain: Change, later: Iterable[Change]) -> bool:
-    """Such a change has no id that others could name, so it is known to any that replace something."""
-    return not any(
-        change.replaces or (change.setting, _unnamed(change.models)) == (plain.setting, plain.models)
-        for change in later
-    )
-
-
-def _overruled(known: DesiredState, plain: DesiredState) -> DesiredState:
-    """By later orders that list no changes. They hold whole, but what they do not mention is reported."""
-    if known.previous and _unnamed(known.previous) == plain.previous:
-        plain = replace(plain, previous=known.previous)
-    plain = replace(plain, models=replace(plain.models, named=known.models.named))
-    joined = amended(known, plain, (), f"r{plain.revision}", plain.revision)
-    unknown = _values(known).keys() - _values(plain).keys() - {MODEL}
-    unknown |= {MODEL} if not known.models.digests <= plain.digests else set()
-    changes = [replace(change, replaces=()) if change.key in unknown else change for change in joined.changes]
-    return _made_of([*changes, *(one for one in known.changes if one.key in unknown)], plain.revision, plain.revision)
-
-
-def _inherited(standing: DesiredState) -> int:
-    return standing.inherited if standing.changes else standing.revision
-
-
-def _values(standing: DesiredState) -> dict[str, Change]:
+def values_of(standing: DesiredState) -> dict[str, Change]:
+    """The value in force for each key, as a change that has no id or revision yet."""
     values = {key_of(text): Change(key=key_of(text), id="", revision=0, setting=text) for text in standing.settings}
     if standing.models != Models() or standing.previous:
         values[MODEL] = Change(key=MODEL, id="", revision=0, models=standing.models, previous=standing.previous)
     return values
 
 
-def _changes_of(standing: DesiredState) -> Iterable[Change]:
-    revision = standing.revision
-    return standing.changes or [
-        replace(one, id=f"r{revision}", revision=revision) for one in _values(standing).values()
-    ]
+def _is_same(one: Change, other: Change) -> bool:
+    return (one.setting, one.models) == (other.setting, other.models)
 
 
 def _by_key(changes: Iterable[Change]) -> defaultdict[str, list[Change]]:

@@ -68,15 +68,21 @@ class DesiredState(Struct, frozen=True, kw_only=True):
     # What a roll-back returns to.
     previous: Models | None = None
     # The last change to each key; or several, if they did not know of each other. The three fields above follow from
-    # these. Release 0.1.0 writes none, and `inherited` is the last revision of that kind which these orders include.
+    # these.
     changes: tuple[Change, ...] = ()
+    # The highest revision among the converted orders that these include. See `stored_orders.py`.
     inherited: Count = 0
 
     @property
     def fingerprint(self) -> str:
-        """Equal for orders that hold the same changes, and empty for those of release 0.1.0."""
+        """Equal for orders that hold the same changes, and empty if they hold none."""
         ids = sorted((change.key, change.id) for change in self.changes)
         return hashlib.sha256(repr(ids).encode()).hexdigest()[:12] if ids else ""
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether no operator has changed these orders since they were converted."""
+        return all(change.id == inherited_id(change.revision) for change in self.changes)
 
     @property
     def digests(self) -> set[str]:
@@ -106,6 +112,11 @@ class Piece(Struct, frozen=True, kw_only=True, tag="piece"):
     of: Fetch
     # Empty past the file's end, and None from one who does not have it.
     data: bytes | None
+
+
+def inherited_id(revision: int) -> str:
+    """The id of a change that was converted from orders which listed no changes."""
+    return f"r{revision}"
 
 
 def unpack_transfer(payload: bytes) -> Fetch | Piece:

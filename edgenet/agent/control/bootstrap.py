@@ -25,8 +25,9 @@ from edgenet.topology.stream_models import Fitted, open_stream_models
 from edgenet.transport.client.network import network_of
 from edgenet.wire.envelopes import MessageArrived, NetworkEvent
 from edgenet.wire.merging import merged
-from edgenet.wire.messages import unpack_json, unpack_state
+from edgenet.wire.messages import unpack_state
 from edgenet.wire.orders import DesiredState
+from edgenet.wire.stored_orders import unpack_orders
 from edgenet.wire.tensors import Malformed
 from edgenet.wire.topics import FILES, OPERATOR
 
@@ -100,7 +101,7 @@ def _fetch_pushed_model(
                 if kind == "control" and rest.endswith(FILES):
                     transfers.hear(sender, event.payload, event.broker)
                 elif (sender, kind) == (OPERATOR, "standing"):
-                    news.put(unpack_json(event.payload, DesiredState))
+                    news.put(unpack_orders(event.payload))
                 elif kind == "state" and sender in topology.file.nodes and sender != node:
                     models[sender] = unpack_state(event.payload).model
 

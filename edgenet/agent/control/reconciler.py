@@ -22,9 +22,10 @@ from edgenet.errors import EdgenetError, InputError, refusing
 from edgenet.topology.load import TopologySource
 from edgenet.topology.stream_models import Fitted, open_stream_models
 from edgenet.wire.envelopes import BrokerChanged, NetworkEvent
-from edgenet.wire.merging import includes, merged, overridden, shows
+from edgenet.wire.merging import includes, merged, overridden
 from edgenet.wire.messages import Confirmation, State, unpack_json
 from edgenet.wire.orders import DesiredState, Proposal, Pushed
+from edgenet.wire.stored_orders import unpack_orders
 from edgenet.wire.topics import OPERATOR, Topics
 
 # An order wakes the thread at once. A SIGHUP, a retry and the end of a lease wait for the next tick.
@@ -75,7 +76,7 @@ class Reconciler:
         elif event.address.kind == "proposal":
             self._on_proposal(unpack_json(event.payload, Proposal))
         elif event.address.kind == "standing" and event.payload:
-            self._on_standing(unpack_json(event.payload, DesiredState), event.broker)
+            self._on_standing(unpack_orders(event.payload), event.broker)
 
     def _on_standing(self, heard: DesiredState, broker: int) -> None:
         with self._merging:
@@ -83,7 +84,7 @@ class Reconciler:
                 self._newest, self._retry_ms = newest, 0.0
                 self._wake.set()
         # Another node or the operator may be about to publish the same, so there is no hurry.
-        self._unshown[broker] = math.inf if shows(heard, newest) else now_ms() + RETAINED_MS / 4
+        self._unshown[broker] = math.inf if includes(heard, newest) else now_ms() + RETAINED_MS / 4
 
     def _on_proposal(self, proposal: Proposal) -> None:
         refused = None

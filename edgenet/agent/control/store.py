@@ -12,6 +12,7 @@ import msgspec
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.errors import EdgenetError, InputError
 from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Pushed
+from edgenet.wire.stored_orders import converted
 
 
 @contextlib.contextmanager
@@ -31,7 +32,7 @@ class Store:
 
     def standing(self) -> DesiredState:
         try:
-            return msgspec.json.decode(self._orders.read_bytes(), type=DesiredState)
+            return converted(msgspec.json.decode(self._orders.read_bytes(), type=DesiredState))
         except (FileNotFoundError, NotADirectoryError):
             return DesiredState()
         except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:

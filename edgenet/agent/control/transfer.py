@@ -15,7 +15,6 @@ from edgenet.errors import EdgenetError
 from edgenet.files import replacing
 from edgenet.wire.messages import pack
 from edgenet.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack_transfer
-from edgenet.wire.topics import OPERATOR
 
 MAX_BUNDLE_BYTES = 4 << 30
 # A piece is asked for again after the first of these, and then after ever longer waits, on each broker in turn.
@@ -44,8 +43,6 @@ class Transfers:
         message = unpack_transfer(payload)
         if isinstance(message, Fetch):
             self._send(sender, pack(Piece(of=message, data=self._read(message))), broker)
-        elif sender == OPERATOR and message.data is None:
-            return  # All operators have one name, so this may be a bystander's reply.
         elif (sender, message.of) == self._awaited:
             self._awaited = None
             self._pieces.put(message)

@@ -1,0 +1,21 @@
+"""Reads standing orders from a node's file or a broker's retained message, and converts those of earlier releases."""
+
+from msgspec.structs import replace
+
+from edgenet.wire.merging import values_of
+from edgenet.wire.messages import unpack_json
+from edgenet.wire.orders import DesiredState, inherited_id
+
+
+def unpack_orders(payload: bytes) -> DesiredState:
+    return converted(unpack_json(payload, DesiredState))
+
+
+def converted(stored: DesiredState) -> DesiredState:
+    """Every party converts the same orders to the same changes, so converted copies do not conflict."""
+    if stored.changes:
+        return stored
+    # Release 0.1.0 stored only the values.
+    revision, values = stored.revision, sorted(values_of(stored).items())
+    changes = tuple(replace(value, id=inherited_id(revision), revision=revision) for _, value in values)
+    return replace(stored, changes=changes, inherited=revision)
