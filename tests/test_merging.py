@@ -12,13 +12,16 @@ from programs import Fleet, until
 from test_rollout import DEMO, MESH
 from tiny_models import save_colour_bundle
 
+import edgenet
 from edgenet.agent.control.store import Store
 from edgenet.errors import EdgenetError, InputError
 from edgenet.ops.changes import keys_to_reset, rolled_back, with_model, with_settings, without
 from edgenet.ops.rollout import Refused, Rollout
 from edgenet.topology.load import read_topology
+from edgenet.topology.schema import Policy
 from edgenet.transport.brokers.local import LocalBroker
 from edgenet.wire.merging import MODEL, amended, includes, merged, overridden
+from edgenet.wire.messages import MAX_SMALL_BYTES
 from edgenet.wire.orders import DesiredState, Pushed
 from edgenet.wire.stored_orders import converted, unpack_orders
 
@@ -29,9 +32,18 @@ def pushed(number):
     return Pushed(digest=f"{number:064x}", model=f"m{number}.", size=1)
 
 
-def setting(base, text, id, revision):
+def setting(base, text, id, revision, witness="cam1"):
     key = text.partition("=")[0]
-    return amended(base, with_settings(base, {key: text}), [key], id, revision)
+    return amended(base, with_settings(base, {key: text}), [key], id, revision, witness)
+
+
+def after_many(base, count, witnesses=("cam1",)):
+    """Every version of the orders, as one operator after another sets the threshold."""
+    versions = [base]
+    for number in range(count):
+        revision, witness = versions[-1].revision + 2, witnesses[number % len(witnesses)]
+        versions.append(setting(versions[-1], f"policy.threshold={number}", f"{revision:08x}", revision, witness))
+    return versions
 
 
 def push(base, number, id, revision):
@@ -70,7 +82,7 @@ class World:
         except InputError:
             return
         clock = self.count + chance.choice([0, 0, 0, 50, -50])
-        made = amended(base, wanted, [key], id, max(base.revision + 1, clock))
+        made = amended(base, wanted, [key], id, max(base.revision + 1, clock), min(self.online, default=""))
         assert (set(made.settings), made.models, made.previous) == (
             set(wanted.settings),
             wanted.models,
@@ -137,6 +149,38 @@ def test_of_two_pushes_that_did_not_know_of_each_other_the_earlier_is_the_roll_b
     assert not list(overridden(merged(both, push(both, 2, "c", 20))))
 
 
+@pytest.mark.parametrize("witnesses", [1, 3, 100])
+def test_a_copy_of_any_age_is_no_conflict(witnesses):
+    *copies, last = after_many(DesiredState(), 2000, [f"node{number}" for number in range(witnesses)])
+    last = unpack_orders(msgspec.json.encode(last))
+    assert all(merged(copy, last) == last for copy in copies)
+
+
+@pytest.mark.parametrize("missed", [1, 32, 33, 2000])
+def test_a_change_that_only_an_absent_node_held_is_reported_however_late_it_returns(missed):
+    shared = after_many(DesiredState(), 40, ["cam1", "nano2"])[-1]
+    apart = setting(shared, "policy.threshold=0.5", "apart", shared.revision + 1, "nano2")
+    both = merged(apart, after_many(shared, missed)[-1])
+    (conflict,) = overridden(both)
+    assert "overrides `policy.threshold=0.5`" in conflict
+    settled = after_many(both, 40)[-1]
+    assert merged(apart, settled) == settled
+
+
+def test_a_stalled_operators_change_is_reported_though_its_witness_has_seen_later_ones():
+    shared = after_many(DesiredState(), 40)[-1]
+    stalled = setting(shared, "policy.threshold=0.5", "stalled", shared.revision + 1)
+    assert len(list(overridden(merged(stalled, after_many(shared, 31)[-1])))) == 1
+
+
+def test_orders_fit_their_message_after_any_history():
+    keys, standing = [f"policy.{name}" for name in Policy.__struct_fields__], DesiredState(revision=2_000_000_000)
+    for number in range(100):
+        wanted = with_settings(standing, {key: f"{key}={number}" for key in keys})
+        standing = amended(standing, wanted, keys, f"{number:08x}", standing.revision + 1, f"{number:032}")
+    assert len(msgspec.json.encode(standing)) < 0.75 * MAX_SMALL_BYTES
+
+
 def stored_by(release):
     return (Path(__file__).parent / "released" / release / "standing.json").read_bytes()
 
@@ -149,7 +193,9 @@ def test_orders_that_a_release_stored_open_and_can_be_changed(release):
     stored = store.standing()
     assert (list(stored.settings), stored.models.fleet.digest) == (then["settings"], then["models"]["fleet"]["digest"])
     assert stored == unpack_orders(stored_by(release)) == unpack_orders(msgspec.json.encode(stored))
-    later = setting(stored, f"{stored.settings[0]}0", "a", stored.revision + 1)
+    later = stored
+    for number in range(40):
+        later = setting(later, f"{stored.settings[0]}{number}", f"{number}", later.revision + 1)
     assert (merged(stored, later), later.models, later.previous) == (later, stored.models, stored.previous)
 
 
@@ -204,6 +250,19 @@ def test_a_set_that_did_not_know_of_a_push_does_not_undo_it(programs, tmp_path):
 
 def operator_of(fleet):
     return Rollout(read_topology(str(fleet.file), []).without_model())
+
+
+def test_a_node_that_missed_33_changes_brings_back_no_conflict(fleet, monkeypatch):
+    monkeypatch.setattr("edgenet.ops.rollout.REPEAT_S", 0.05)
+    fleet.write('[policy]\ngossip_ms = 50\n[nodes.cam1]\nrole = "source"\n')
+    versions = []
+    with edgenet.Agent(fleet.file):
+        for number in range(34):
+            with operator_of(fleet) as rollout:
+                wanted = with_settings(rollout.standing, {KEYS[1]: f"{KEYS[1]}={40 + number}"})
+                versions.append(rollout.change(wanted, KEYS[1:2]).standing)
+    assert not list(overridden(merged(versions[0], versions[-1])))
+    assert versions[-1].changes[0].witness == "cam1"
 
 
 def test_a_change_that_was_based_on_older_orders_is_refused_with_the_cause(fleet):

@@ -128,7 +128,8 @@ class Rollout:
     ) -> Outcome:
         """`keys` are those that the command names, whether or not their values change."""
         # The clock only decides between two changes to one key that did not know of each other.
-        standing = amended(self.standing, wanted, keys, self._id, max(self.standing.revision + 1, int(time.time())))
+        revision = max(self.standing.revision + 1, int(time.time()))
+        standing = amended(self.standing, wanted, keys, self._id, revision, witness=min(self.online))
         proposal, self._lent = Proposal(id=self._id, standing=standing, lends=bool(lent)), lent
         if len(payload := msgspec.json.encode(proposal)) > MAX_SMALL_BYTES:
             raise InputError(f"The standing orders would be over the limit of {MAX_SMALL_BYTES >> 10} KiB.")

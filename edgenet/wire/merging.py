@@ -10,19 +10,21 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from edgenet.tomlfile import key_of
-from edgenet.wire.orders import MAX_REPLACED, Change, DesiredState, Models
+from edgenet.wire.ancestry import knew_of, succeeding
+from edgenet.wire.orders import ANY_WITNESS, Change, DesiredState, Models
 
 MODEL = "model"
 
 
-def amended(base: DesiredState, wanted: DesiredState, keys: Iterable[str], id: str, revision: int) -> DesiredState:
+def amended(
+    base: DesiredState, wanted: DesiredState, keys: Iterable[str], id: str, revision: int, witness: str = ANY_WITNESS
+) -> DesiredState:
     """`base` after a command that makes it `wanted`. The `keys` count as changed even if their values are the same."""
     before, after = values_of(base), values_of(wanted)
     known = _by_key(base.changes)
     for key in {*keys, *(key for key in before | after if before.get(key) != after.get(key))}:
-        replaced = [one for change in known[key] for one in (*change.replaces, change.id)]
         value = after.get(key, Change(key=key, id="", revision=0))
-        known[key] = [replace(value, id=id, revision=revision, replaces=tuple(dict.fromkeys(replaced))[-MAX_REPLACED:])]
+        known[key] = [succeeding(known[key], replace(value, id=id, revision=revision, witness=witness))]
     return _made_of((change for own in known.values() for change in own), revision, base.inherited)
 
 
@@ -32,7 +34,7 @@ def merged(one: DesiredState, other: DesiredState) -> DesiredState:
     if older.is_inherited and older.inherited <= newer.inherited:
         return newer
     by_key = _by_key([*newer.changes, *older.changes])
-    kept = [one for own in by_key.values() for one in own if not any(one.id in change.replaces for change in own)]
+    kept = [one for own in by_key.values() for one in own if not any(knew_of(change, one) for change in own)]
     joined = _made_of(kept, newer.revision, max(older.inherited, newer.inherited))
     return joined if joined.fingerprint == newer.fingerprint else replace(joined, revision=newer.revision + 1)
 

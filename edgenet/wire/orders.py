@@ -11,7 +11,9 @@ from edgenet.wire.messages import Count, Name, unpack
 # With its header, under the limit for a control message.
 PIECE_BYTES = 60_000
 STANDING_FILE = "standing.json"
-MAX_REPLACED = 32
+MAX_REPLACED, MAX_WITNESSES = 32, 16
+# Stands for a witness that is not known, and for those that a change has no room to name.
+ANY_WITNESS = ""
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
@@ -49,8 +51,13 @@ class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
     key: Name
     id: Name
     revision: Count
-    # The changes to this key that its operator knew of, oldest first.
+    # One of the nodes that got ready for this change. `ancestry.py` says how this and the next three fields are used.
+    witness: Name = ANY_WITNESS
+    # The ids and revisions of the last changes to this key that its operator knew of, oldest first.
     replaces: Annotated[tuple[Name, ...], Meta(max_length=MAX_REPLACED)] = ()
+    replaced_revisions: Annotated[tuple[Count, ...], Meta(max_length=MAX_REPLACED)] = ()
+    # For each witness, the highest revision among all the changes to this key that its operator knew of.
+    witnessed: Annotated[dict[Name, Count], Meta(max_length=MAX_WITNESSES)] = {}
     # As for `--set`; None gives the key back to the file.
     setting: str | None = None
     models: Models = Models()

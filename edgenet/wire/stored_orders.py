@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from edgenet.wire.merging import values_of
 from edgenet.wire.messages import unpack_json
-from edgenet.wire.orders import DesiredState, inherited_id
+from edgenet.wire.orders import Change, DesiredState, inherited_id
 
 
 def unpack_orders(payload: bytes) -> DesiredState:
@@ -14,8 +14,15 @@ def unpack_orders(payload: bytes) -> DesiredState:
 def converted(stored: DesiredState) -> DesiredState:
     """Every party converts the same orders to the same changes, so converted copies do not conflict."""
     if stored.changes:
-        return stored
+        return replace(stored, changes=tuple(map(_with_revisions, stored.changes)))
     # Release 0.1.0 stored only the values.
     revision, values = stored.revision, sorted(values_of(stored).items())
     changes = tuple(replace(value, id=inherited_id(revision), revision=revision) for _, value in values)
     return replace(stored, changes=changes, inherited=revision)
+
+
+def _with_revisions(change: Change) -> Change:
+    """Release 0.2.0 stored only the ids of replaced changes. Each gets the highest revision that it can have had."""
+    if len(change.replaced_revisions) == len(change.replaces):
+        return change
+    return replace(change, replaced_revisions=(max(0, change.revision - 1),) * len(change.replaces))
