@@ -1,6 +1,7 @@
 """Files as users name and save them, and as edgenet writes them for users."""
 
 import contextlib
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -56,15 +57,42 @@ def write_json(path: Path, value: object) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which takes the place of `path` only when it is whole. A failure removes it."""
+    """Gives a file to write, which takes the place of `path` only when it is whole. A failure removes it.
+
+    A power cut leaves either the old file or the new one. Once the block has ended, it leaves the new one.
+    """
     draft = path.with_name(f".{path.name}.partial")
     try:
         yield draft
+        sync(draft)
         draft.replace(path)
+        sync(path.parent)
     except BaseException:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def make_lasting_folder(folder: Path, mode: int = 0o777) -> None:
+    """Makes the folder and any missing parents, so that they outlive a power cut. The parents get the default mode."""
+    missing = [one for one in (folder, *folder.parents) if not one.exists()]
+    folder.mkdir(mode, parents=True, exist_ok=True)
+    for one in missing:
+        sync(one.parent)
+
+
+def sync(path: Path) -> None:
+    """Returns when a file's content, or the names in a folder, are on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some network mounts cannot sync a folder, and a user may be allowed to write to one but not to read it.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
 
 
 def make_results_folder(out: Path) -> None:

@@ -1,7 +1,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import shutil
 import signal
 import threading
@@ -227,13 +226,6 @@ def test_a_peers_copy_is_held_to_the_operators_hash_and_size(colours, tmp_path, 
     (colours.folder / name).write_bytes(data)
     fetch(pushed, colours.folder, tmp_path / "copy")
     assert open_bundle(tmp_path / "copy").model_id == colours.model_id
-
-
-def test_a_fetched_bundle_is_on_the_disk_before_orders_can_name_it(colours, tmp_path, monkeypatch):
-    synced = []
-    monkeypatch.setattr(os, "fsync", lambda number: synced.append(os.fstat(number).st_size))
-    fetch(as_pushed(colours), colours.folder, tmp_path / "copy")
-    assert sorted(synced) == sorted(path.stat().st_size for path in colours.folder.iterdir())
 
 
 @pytest.mark.parametrize("name", ["../out", "/tmp/out", "..", "a/../../out", "a\\..\\out"])

@@ -17,7 +17,7 @@ from pathlib import Path
 from edgenet.agent import sensors
 from edgenet.bundle.manifest import MANIFEST
 from edgenet.errors import EdgenetError, InputError
-from edgenet.files import expanded, replacing
+from edgenet.files import expanded, make_lasting_folder, replacing
 from edgenet.ops.board import GROUPS, Board
 from edgenet.ops.operator import Operator
 from edgenet.release import AGENT_UNIT
@@ -167,7 +167,7 @@ def _writing(data: bytes, path: Path, is_secret: bool) -> Iterator[Step]:
 def _make_folder(path: Path) -> None:
     """The service may enter it, whatever root's own umask is."""
     for folder in reversed([one for one in (path, *path.parents) if not one.exists()]):
-        folder.mkdir()
+        make_lasting_folder(folder)
         folder.chmod(0o755)
 
 

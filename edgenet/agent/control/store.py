@@ -1,27 +1,17 @@
 """What a node keeps across reboots: the operator's standing orders, and the bundles that they name."""
 
-import contextlib
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.errors import EdgenetError, InputError
+from edgenet.files import make_lasting_folder, replacing
 from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Pushed
 from edgenet.wire.stored_orders import converted
-
-
-@contextlib.contextmanager
-def lasting_file(path: Path) -> Iterator[BinaryIO]:
-    """What is written to it is on the disk when the block ends, and so outlives a power cut."""
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
 
 
 class Store:
@@ -40,12 +30,13 @@ class Store:
 
     def save(self, standing: DesiredState, for_good: bool = True) -> None:
         """A power cut leaves either the old or the new. Unless it is `for_good`, this only shows that it could."""
-        draft = self._orders.with_suffix(".next")
+        path = self._orders if for_good else self._orders.with_suffix(".next")
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with lasting_file(draft) as file:
-                file.write(msgspec.json.encode(standing))
-            draft.replace(self._orders) if for_good else draft.unlink()
+            make_lasting_folder(self.folder)
+            with replacing(path) as draft:
+                draft.write_bytes(msgspec.json.encode(standing))
+            if not for_good:
+                path.unlink()
         except OSError as error:
             raise EdgenetError(f"{self.folder} cannot be written: {error.strerror}. Set XDG_STATE_HOME.") from None
 

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from edgenet.agent.control.store import lasting_file
 from edgenet.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, parse_manifest, sha256_of
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
-from edgenet.files import replacing
+from edgenet.files import make_lasting_folder, replacing
 from edgenet.wire.messages import pack
 from edgenet.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack_transfer
 
@@ -108,7 +107,7 @@ class Transfers:
             manifest = parse_manifest(text.decode("utf-8-sig"), "its manifest")
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise EdgenetError(f"its manifest is refused: {error}.") from None
-        folder.mkdir(parents=True, exist_ok=True)
+        make_lasting_folder(folder)
         done = len(text)
         for name in manifest.files_of_kind(is_float)[:1]:
             try:
@@ -121,7 +120,7 @@ class Transfers:
             path = folder / name
             if not (path.is_file() and sha256_of(path) == digest):
                 # The bundle may be in use, with its other kind of stages.
-                with replacing(path) as draft, lasting_file(draft) as file:
+                with replacing(path) as draft, draft.open("wb") as file:
                     for piece in self.pieces(lender, pushed.digest, name, pushed.size - done):
                         file.write(piece)
                         progress(done + file.tell())
@@ -129,5 +128,5 @@ class Transfers:
                     if sha256_of(draft) != digest:
                         raise Unavailable(f"{lender}'s {name} does not match the operator's hash")
             done += path.stat().st_size
-        with replacing(folder / MANIFEST) as draft, lasting_file(draft) as file:
-            file.write(text)
+        with replacing(folder / MANIFEST) as draft:
+            draft.write_bytes(text)

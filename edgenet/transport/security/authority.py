@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from edgenet.errors import InputError
-from edgenet.files import replacing
+from edgenet.files import make_lasting_folder, replacing
 
 # A board with no clock of its own starts in 1970, and nobody renews certificates on a mast. Revoking ends one.
 VALID_FROM, VALID_UNTIL = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
@@ -31,7 +31,7 @@ Key = ec.EllipticCurvePrivateKey
 
 def write_private(path: Path, data: bytes) -> None:
     """Whole or not at all, and for its owner alone."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_lasting_folder(path.parent, 0o700)
     with replacing(path) as draft, open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(data)
 
