@@ -79,7 +79,7 @@ class InputSet:
         if not self.names:
             raise InputError(f"{path}: holds no inputs. Their names must end in {', '.join(suffixes)}.")
         # The files that are no inputs. Those beside a folder start with `../`.
-        self.others = sorted({name for name in found if not (_is_hidden(name) or name.endswith("/"))} - {*self.names})
+        self.others = sorted({name for name in found if not (is_hidden(name) or name.endswith("/"))} - {*self.names})
         if path.is_dir() and not any("/" in name for name in self.names):
             self.others += _labels_beside(path)
         self._tables: Annotations | None = None
@@ -201,10 +201,10 @@ def _labels_beside(folder: Path) -> list[str]:
 
 
 def is_input(name: str, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
-    return name.lower().endswith(suffixes) and not _is_hidden(name)
+    return name.lower().endswith(suffixes) and not is_hidden(name)
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return any(part.startswith(".") or part in _SYSTEM_FOLDERS for part in name.split("/"))
 
 
@@ -218,7 +218,7 @@ def walk(root: Path, on_error: Callable[[OSError], None] = _fail) -> Iterator[st
         above = {(root / parent).resolve() for parent in (here, *here.parents)}
         # A link back to a folder above would never end.
         subfolders[:] = [
-            name for name in subfolders if not _is_hidden(name) and Path(folder, name).resolve() not in above
+            name for name in subfolders if not is_hidden(name) and Path(folder, name).resolve() not in above
         ]
         prefix = "".join(f"{part}/" for part in here.parts)
         yield from (prefix + name for name in files)

@@ -128,7 +128,7 @@ def _grouped(values: Mapping[str, str]) -> str:
 def _stream_remedy(keys: Stream | None) -> str:
     kind = kind_of(keys, keys.url) if keys and not keys.url.startswith("${") else "network"
     if kind == "path":
-        return "Check that its disk is mounted, and that the agent's user may read the file or folder."
+        return "Check that its disk is mounted, that the agent's user may read it, and that the state disk is not full."
     return f"Check {'that broker' if kind == 'topic' else 'the camera'}, and the stream's url and login."
 
 

@@ -5,26 +5,28 @@ import hashlib
 import logging
 import os
 import queue
-import sqlite3
+import time
 from functools import partial
 from pathlib import Path
 
 from edgenet.agent.loop import EventLoop
-from edgenet.agent.streams.folder_memory import FolderMemory, Stamp, stamp_of
-from edgenet.agent.streams.reader import Reader
+from edgenet.agent.streams.folder_memory import FolderMemory, NotRecorded
+from edgenet.agent.streams.folder_watch import FolderWatch, Look, Stamp, stamp_of
+from edgenet.agent.streams.reader import RETRY_S, Lost, Reader
 from edgenet.bundle.decoding import is_whole
-from edgenet.bundle.inputs import HEIC_SUFFIXES, SUFFIXES, TooLarge, is_input, printable, read_input, walk
+from edgenet.bundle.inputs import TooLarge, printable, read_input
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 
-# A file is looked into when it is the same in two looks. A large folder is looked at less often.
-LOOK_S, IDLE_SHARE = 0.25, 10
+LOOK_S = 0.125
+# A file is read once it has been the same for so long.
+SETTLE_MS = 250.0
 # A file that is no whole picture is taken for an upload that has paused, until it has been the same for so long.
 PAUSE_MS = 10_000.0
 # After a kill, the pictures that were answered since the last save are answered again.
 SAVE_MS = 250.0
-# How long a stream that has been stopped waits for the results that are still to come.
-LAST_RESULTS_MS = 30_000.0
+# How long a stream that has been stopped waits for the results that are still to come; and counts what is left.
+LAST_RESULTS_MS, LAST_SCAN_MS = 30_000.0, 1500.0
 # How long, after its start, a source that lacks some stages keeps its pictures back for want of a peer that has them.
 PEERS_MS = 30_000.0
 
@@ -33,134 +35,199 @@ log = logging.getLogger("edgenet")
 
 class FolderReader(Reader[EventLoop]):
     def read(self) -> None:
-        self._is_live, self._saved_ms, self._started_ms = bool(self._keys.live), now_ms(), now_ms()
+        self._is_live, self._started_ms = bool(self._keys.live), now_ms()
         # The files that the node has now; and as each ends, its stamp, or None if it is to be taken again.
         self._open: set[str] = set()
         self._ended: queue.SimpleQueue[tuple[str, Stamp | None]] = queue.SimpleQueue()
-        # The files that wait, and since when each has had that stamp; and those among them that are not whole.
+        # The files that have no result yet, and since when each has had that stamp.
         self._waiting: dict[str, tuple[Stamp, float]] = {}
-        self._unfinished: set[tuple[str, Stamp]] = set()
+        # The stamps with which waiting files were read, and found not to be whole.
+        self._unfinished: dict[str, Stamp] = {}
         self._told: set[str] = set()
-        # A local name only, so that a forked child never closes the database.
-        with contextlib.closing(self._open_memory()) as memory:
-            is_first = True
-            while not self._stopped.is_set():
-                started_ms, found = now_ms(), self._look()
-                took_s = (now_ms() - started_ms) / 1000
-                if found is not None:
-                    self._take_new(memory, found, is_first)
-                    is_first = False
-                self._stopped.wait(max(LOOK_S, IDLE_SHARE * took_s))
-            self._finish(memory)
+        # Why pictures are held back, if the record cannot be written.
+        self._held_because, self._save_due_ms = "", 0.0
+        # Local names only, so that a forked child never closes the database.
+        with (
+            contextlib.closing(self._open_memory()) as memory,
+            contextlib.closing(FolderWatch(self._url, self._pass_over)) as watch,
+        ):
+            if self._catch_up(watch, memory):
+                self._follow(watch, memory)
+                self._await_last_results(memory)
+                self._count_what_is_left(watch, memory)
 
     def _open_memory(self) -> FolderMemory:
         digest = hashlib.sha256(os.fsencode(os.path.realpath(self._url))).hexdigest()[:8]
         path = self._state_folder / "folders" / f"{self._name}-{digest}.sqlite"
-        try:
-            return FolderMemory(path)
-        except (OSError, sqlite3.Error) as error:
-            self._warn_once(
-                f"cannot use {path} ({error}), so it passes over the pictures that are there now, "
-                "and forgets its pictures when the agent stops"
-            )
-            if type(error) is sqlite3.DatabaseError:  # Its subclasses are for a disk that is full, busy or away.
-                with contextlib.suppress(OSError):
-                    path.replace(path.with_suffix(".damaged"))
-            return FolderMemory(None)
 
-    def _look(self) -> dict[str, Stamp] | None:
-        root, found = Path(self._url), {}
-
-        def pass_over(error: OSError) -> None:
-            if Path(error.filename) == root:
-                raise error
-            if not isinstance(error, FileNotFoundError):
-                self._warn_once(f"passes over {printable(os.path.relpath(error.filename, root))} ({error.strerror})")
+        def on_damage(cause: str) -> None:
+            self._warn_once(f"sets its damaged record {path} aside ({cause}), and may pass over the pictures that wait")
 
         try:
-            for name in walk(root, pass_over):
-                try:
-                    if is_input(name, SUFFIXES + HEIC_SUFFIXES):
-                        found[name] = stamp_of(root / name)
-                except OSError as error:
-                    pass_over(error)
+            return FolderMemory(path, on_damage)
+        except NotRecorded as error:
+            raise Lost(_held_back(path, error)) from None
+
+    def _catch_up(self, watch: FolderWatch, memory: FolderMemory) -> bool:
+        """Makes the first whole scan. Returns False if the stream is stopped before its end."""
+        started_ns = time.time_ns()
+        while not self._stopped.is_set():
+            if not (look := self._look(watch)):
+                self._stopped.wait(LOOK_S)
+                continue
+            if memory.is_new:
+                # What lies there before the very first start is left alone, but not what comes during a long scan.
+                since_start = range(started_ns, time.time_ns())
+                memory.add({name: one for name, one in look.stamps.items() if one and one[0] not in since_start})
+            self._note(look, memory)
+            if look.all_names is not None:
+                if count := len(self._waiting):
+                    log.info("%s: the stream %s has %d pictures to catch up on.", self._loop.node, self._name, count)
+                return True
+        return False
+
+    def _follow(self, watch: FolderWatch, memory: FolderMemory) -> None:
+        while True:
+            self._note_ended(memory)
+            if look := self._look(watch):
+                self._note(look, memory)
+                self._report(self._held_because)
+                self._take_settled(memory)
+            if self._stopped.wait(0 if watch.is_scanning and look else LOOK_S):
+                return
+
+    def _look(self, watch: FolderWatch) -> Look | None:
+        try:
+            return watch.look()
         except OSError as error:
             self._report(f"the folder cannot be read ({error.strerror})")
             return None
-        return found
 
-    def _take_new(self, memory: FolderMemory, found: dict[str, Stamp], is_first: bool) -> None:
-        if memory.is_new and is_first:  # What lies there before the very first start is left alone.
-            memory.add(found)
-        memory.keep_only(found)
-        self._note_ended(memory, must_save=True)
-        self._report("")
-        before, at_ms = self._waiting, now_ms()
-        new = {name: stamp for name, stamp in found.items() if stamp[1] and not memory.has(name, stamp)}
-        self._waiting = {
-            name: before[name] if name in before and before[name][0] == stamp else (stamp, at_ms)
-            for name, stamp in new.items()
-        }
-        self._unfinished &= new.items()
-        if is_first and new:
-            log.info("%s: the stream %s has %d pictures to catch up on.", self._loop.node, self._name, len(new))
-        if at_ms < self._started_ms + PEERS_MS and not self._loop.reaches_every_stage():
+    def _pass_over(self, name: str, error: OSError) -> None:
+        self._warn_once(f"passes over {printable(name)} ({error.strerror})")
+
+    def _note(self, look: Look, memory: FolderMemory) -> None:
+        gone = [name for name, stamp in look.stamps.items() if not stamp]
+        if look.all_names is not None:
+            gone += [name for known in (memory.present, self._waiting) for name in known if name not in look.all_names]
+        memory.mark_gone(gone)
+        for name in gone:
+            self._stop_waiting(name)
+        at_ms = now_ms()
+        for name, stamp in look.stamps.items():
+            if not stamp or memory.has(name, stamp):
+                self._stop_waiting(name)
+            elif name not in self._waiting or self._waiting[name][0] != stamp:
+                self._waiting[name] = stamp, at_ms
+
+    def _stop_waiting(self, name: str) -> None:
+        self._waiting.pop(name, None)
+        self._unfinished.pop(name, None)
+
+    def _take_settled(self, memory: FolderMemory) -> None:
+        if now_ms() < self._started_ms + PEERS_MS and not self._loop.reaches_every_stage():
             return
-        for name in sorted(new.keys() - self._open, key=lambda name: (new[name], name)):
-            if self._stopped.is_set() or self._loop.is_draining or self._loop.stands_by:
+        if not self._may_take():
+            return
+        settled_ms = now_ms() - SETTLE_MS
+        oldest_first = sorted((stamp, name, since_ms) for name, (stamp, since_ms) in self._waiting.items())
+        for stamp, name, since_ms in oldest_first:
+            if not self._may_take():
                 return
-            if self._waiting[name][1] < at_ms:
-                self._take(name, *self._waiting[name])
-                self._note_ended(memory, must_save=False)
+            if since_ms <= settled_ms and name not in self._open and not memory.has(name, stamp):
+                self._take(name, stamp, since_ms)
+                self._note_ended(memory)
+
+    def _may_take(self) -> bool:
+        return not (self._held_because or self._stopped.is_set() or self._loop.is_draining or self._loop.stands_by)
 
     def _take(self, name: str, stamp: Stamp, since_ms: float) -> None:
-        path, is_patient, data, fault = Path(self._url, name), now_ms() - since_ms < PAUSE_MS, None, None
-        if is_patient and (name, stamp) in self._unfinished:
+        is_patient, data, fault = now_ms() - since_ms < PAUSE_MS, None, None
+        if not self._is_unchanged(name, stamp) or (is_patient and self._unfinished.get(name) == stamp):
             return
         try:
-            data = read_input(path)
+            data = read_input(Path(self._url, name))
         except InputError as error:
             fault = error
-        try:
-            if stamp_of(path) != stamp:
-                return
-        except OSError:  # It has gone since the look, perhaps with its disk.
+        if not self._is_unchanged(name, stamp):
             return
         if is_patient and data is None and not isinstance(fault, TooLarge):  # Its rights may yet be set.
             return
         if is_patient and data is not None and not is_whole(data):
-            self._unfinished.add((name, stamp))
+            self._unfinished[name] = stamp
             return
         self._open.add(name)
         self._hand_over(printable(name), data, now_ms(), fault=fault, on_end=partial(self._on_end, name, stamp))
 
+    def _is_unchanged(self, name: str, stamp: Stamp) -> bool:
+        """A file that has changed starts its wait anew. A write to an open file gives no notice."""
+        try:
+            current = stamp_of(Path(self._url, name).stat())
+        except FileNotFoundError:
+            self._stop_waiting(name)
+            return False
+        except OSError:  # Its disk may come back.
+            return False
+        if current != stamp:
+            self._waiting[name] = current, now_ms()
+        return current == stamp
+
     def _on_end(self, name: str, stamp: Stamp, is_dealt_with: bool) -> None:
         self._ended.put((name, stamp if is_dealt_with else None))
 
-    def _note_ended(self, memory: FolderMemory, must_save: bool) -> None:
+    def _note_ended(self, memory: FolderMemory) -> None:
         while not self._ended.empty():
             name, stamp = self._ended.get()
             self._open.discard(name)
             if stamp:
                 memory.add({name: stamp})
-        if must_save or now_ms() - self._saved_ms >= SAVE_MS:
-            self._saved_ms = now_ms()
-            try:
-                memory.save()
-            except sqlite3.Error as error:
-                self._warn_once(f"cannot save which pictures it has answered ({error})")
+                if name in self._waiting and self._waiting[name][0] == stamp:
+                    self._stop_waiting(name)
+        if now_ms() >= self._save_due_ms:
+            self._save(memory)
 
-    def _finish(self, memory: FolderMemory) -> None:
+    def _save(self, memory: FolderMemory) -> None:
+        try:
+            memory.save()
+        except NotRecorded as error:
+            self._save_due_ms = now_ms() + 1000 * RETRY_S
+            if memory.is_new:
+                # With no record, a restart answers nothing twice. It would pass over pictures that were held back.
+                self._held_because = ""
+                self._warn_once(
+                    f"cannot write {memory.path} ({error}). Until it can, it forgets its pictures when the agent stops"
+                )
+            else:
+                self._held_because = _held_back(memory.path, error)
+        else:
+            self._held_because, self._save_due_ms = "", now_ms() + SAVE_MS
+
+    def _await_last_results(self, memory: FolderMemory) -> None:
         give_up_ms = now_ms() + LAST_RESULTS_MS
-        self._note_ended(memory, must_save=True)
-        while self._open and now_ms() < give_up_ms:
+        while True:
+            self._note_ended(memory)
+            if not self._open or now_ms() > give_up_ms:
+                break
             with contextlib.suppress(queue.Empty):
                 self._ended.put(self._ended.get(timeout=LOOK_S))
-            self._note_ended(memory, must_save=True)
-        if left := sum(memory.present.get(name) != stamp for name, (stamp, _) in self._waiting.items()):
-            log.info("%s: %d pictures of the stream %s wait for its next start.", self._loop.node, left, self._name)
+        self._save(memory)
+
+    def _count_what_is_left(self, watch: FolderWatch, memory: FolderMemory) -> None:
+        """The stream does not look while it hands a batch of pictures over, so the count needs a scan of its own."""
+        give_up_ms, is_exact = now_ms() + LAST_SCAN_MS, False
+        watch.rescan()
+        while not is_exact and now_ms() < give_up_ms and (look := self._look(watch)):
+            self._note(look, memory)
+            is_exact = look.all_names is not None
+        if self._waiting:
+            count = f"{len(self._waiting)}" if is_exact else f"at least {len(self._waiting)}"
+            log.info("%s: %s pictures of the stream %s wait for its next start.", self._loop.node, count, self._name)
 
     def _warn_once(self, text: str) -> None:
         if text not in self._told and len(self._told) < 100:
             self._told.add(text)
             log.warning("%s: the stream %s %s.", self._loop.node, self._name, text)
+
+
+def _held_back(record: Path, error: NotRecorded) -> str:
+    return f"its pictures wait, because its record {record} cannot be written ({error})"
