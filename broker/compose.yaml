@@ -22,7 +22,8 @@ services:
   agent:
     <<: *edgenet
     command: [agent, /etc/edgenet/fleet.toml, --node, "${NODE:?this board's node}"]
-    env_file: [{ path: secrets, required: false }]
+    # Without `raw`, which needs Compose 2.30, a $ or a quote in a password would be interpreted.
+    env_file: [{ path: secrets, required: false, format: raw }]
     stop_grace_period: 20s
     volumes:
       - ./fleet.toml:/etc/edgenet/fleet.toml:ro

@@ -1,4 +1,4 @@
-"""Cameras on this machine: Motion JPEG and snapshots over HTTP, and H.264 over RTSP. Each films a colour or a scene."""
+"""Cameras on this machine: Motion JPEG, snapshots and MPEG-TS over HTTP, and H.264 over RTSP."""
 
 import base64
 import contextlib
@@ -39,10 +39,12 @@ def save_video(path, colours, rate=25):
 class Camera(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, fps=25, colour="red", login=None, address=("127.0.0.1", 0)):
+    def __init__(self, fps=25, colour="red", login=None, address=("127.0.0.1", 0), has_sound=False):
         super().__init__(address, _Viewer)
         self.fps, self.colour, self.login, self.port = fps, colour, login, self.server_address[1]
-        # "on"; "off", which closes connections; or "frozen", which leaves them open and silent.
+        self.has_sound, self.wrong_logins = has_sound, 0
+        # "on"; "off", which closes connections; "frozen", which leaves them open and silent; or "stalled", after
+        # which the connections that are open carry only sound.
         self.mode = "on"
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -52,13 +54,15 @@ class Camera(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def ticks(self):
-        start = time.monotonic()
+        """Gives each frame's number, and whether the video still runs."""
+        start, has_video = time.monotonic(), True
         for number in itertools.count():
             time.sleep(max(0, start + number / self.fps - time.monotonic()))
             if self.mode == "off":
                 return
-            if self.mode == "on":
-                yield number
+            has_video = has_video and self.mode != "stalled"
+            if self.mode != "frozen":
+                yield number, has_video
 
 
 class _Viewer(socketserver.StreamRequestHandler):
@@ -73,7 +77,10 @@ class _Viewer(socketserver.StreamRequestHandler):
         return line if (line := self.rfile.readline()).strip() else b""
 
     def _admits(self, head):
-        return not self.server.login or base64.b64encode(self.server.login.encode()).decode() in head
+        is_right = not self.server.login or base64.b64encode(self.server.login.encode()).decode() in head
+        if not is_right and "Authorization:" in head:
+            self.server.wrong_logins += 1
+        return is_right
 
     def _http(self, head):
         send, camera = self.wfile.write, self.server
@@ -82,21 +89,42 @@ class _Viewer(socketserver.StreamRequestHandler):
         elif "snapshot" in head:
             data = jpeg(camera.colour)
             send(b"HTTP/1.0 200 OK\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
+        elif ".ts " in head:
+            send(b"HTTP/1.0 200 OK\r\nContent-Type: video/mp2t\r\n\r\n")
+            self._transport_stream()
         else:
             send(b"HTTP/1.0 200 OK\r\nContent-Type: multipart/x-mixed-replace;boundary=frame\r\n\r\n")
-            for _ in camera.ticks():
-                data = jpeg(camera.colour)
-                part = b"Content-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(data), data)
+            for _, has_video in camera.ticks():
+                kind, data = (b"image/jpeg", jpeg(camera.colour)) if has_video else (b"audio/basic", bytes(80))
+                part = b"Content-Type: %s\r\nContent-Length: %d\r\n\r\n%s\r\n" % (kind, len(data), data)
                 send(part + b"--frame\r\n" if "esp32" in head else b"--frame\r\n" + part)
         raise ConnectionAbortedError
+
+    def _transport_stream(self):
+        camera = self.server
+        with av.open(
+            self.wfile, "w", "mpegts", {"flush_packets": "1", "max_delay": "0", "max_interleave_delta": "1"}
+        ) as out:
+            video = out.add_stream("libx264", camera.fps, {"tune": "zerolatency"}, width=64, height=48)
+            sound = out.add_stream("mp2", 32000, layout="mono")
+            for number, has_video in camera.ticks():
+                samples = av.AudioFrame("s16", "mono", 32000 // camera.fps)
+                samples.sample_rate, samples.pts = 32000, number * samples.samples
+                packets = sound.encode(samples)
+                if has_video:
+                    packets += video.encode(av.VideoFrame.from_image(filmed(camera.colour)))
+                out.mux(packets)
 
     def _rtsp(self, head):
         verb, turn = head.split()[0], re.search(r"CSeq: (\d+)", head)[1]
         # Its name is not UTF-8.
         body = "v=0\r\ns=Tür\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\na=control:0\r\n"
+        if self.server.has_sound:
+            body += "m=audio 0 RTP/AVP 8\r\na=control:1\r\n"
+        channels = found[0] if (found := re.search(r"interleaved=\S+", head)) else "interleaved=0-1"
         body *= verb == "DESCRIBE"
         status = "200 OK" if self._admits(head) else '401 Unauthorized\r\nWWW-Authenticate: Basic realm="c"'
-        fields = f"CSeq: {turn}\r\nSession: 1\r\nTransport: RTP/AVP/TCP;interleaved=0-1\r\nContent-Length: {len(body)}"
+        fields = f"CSeq: {turn}\r\nSession: 1\r\nTransport: RTP/AVP/TCP;{channels}\r\nContent-Length: {len(body)}"
         self.wfile.write(f"RTSP/1.0 {status}\r\n{fields}\r\n\r\n{body}".encode("latin-1"))
         if verb == "PLAY":
             self._film()
@@ -105,7 +133,13 @@ class _Viewer(socketserver.StreamRequestHandler):
         camera, counter, encoder = self.server, itertools.count(), av.CodecContext.create("libx264", "w")
         (encoder.width, encoder.height), encoder.pix_fmt, encoder.gop_size = filmed(camera.colour).size, "yuv420p", 10
         encoder.options = {"tune": "zerolatency", "preset": "ultrafast"}
-        for number in camera.ticks():
+        for number, has_video in camera.ticks():
+            if camera.has_sound:
+                samples = 8000 // camera.fps
+                rtp = struct.pack("!BBHII", 0x80, 8, number % 65536, number * samples, 2) + bytes(samples)
+                self.wfile.write(struct.pack("!cBH", b"$", 2, len(rtp)) + rtp)
+            if not has_video:
+                continue
             for packet in encoder.encode(av.VideoFrame.from_image(filmed(camera.colour))):
                 units = re.split(b"\0{2,3}\1", bytes(packet))[1:]
                 for unit in units:

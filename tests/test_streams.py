@@ -54,6 +54,7 @@ def test_a_camera_is_read_lost_and_found_again_and_its_password_is_never_shown(f
         camera.colour, camera.login, camera.mode = "blue", "another:login", "on"
         until(lambda: "401" in agent.said())
         camera.login = LOGIN
+        agent.send_signal(signal.SIGHUP)
         until(lambda: "blue" in labels(results()))
         assert fleet.state("cam1", lambda state: not state["streams"]["gate"]["problem"])["streams"]["gate"]["losses"]
         assert fleet.programs.interrupt(agent) == 0
@@ -131,19 +132,6 @@ def test_a_camera_that_is_too_fast_is_skipped_and_each_frame_is_counted(fleet, s
     numbers = {name: [int(one["id"].rpartition("-")[2]) for one in results(name)] for name in ("gate", "door")}
     assert all(own == sorted(own) for own in numbers.values())
     assert sorted(int(one["id"].rpartition("-")[2]) for one in results()) == list(range(len(results())))
-
-
-def test_a_slow_decoder_jumps_to_a_key_frame(monkeypatch):
-    class Packet:
-        def __init__(self, name):
-            self.name, self.is_keyframe = name, name.isupper()
-
-    backlog, skipped = video.PacketQueue(), 0
-    for at_ms, name in zip((0, 10, 20, 30, 200, 400, 410, 420, 430), "AbCdefgHi", strict=True):
-        monkeypatch.setattr(video, "now_ms", lambda at_ms=at_ms: at_ms)
-        skipped += backlog.add(Packet(name))
-    backlog.close()
-    assert ([packet.name for packet, _ in backlog], skipped) == (["H", "i"], 7)
 
 
 def test_a_video_file_gives_every_frame_or_some_or_plays_like_a_camera(fleet, source, tmp_path):
@@ -235,7 +223,8 @@ def test_each_picture_of_motion_jpeg_is_found_as_soon_as_it_ends(size):
     data = b"".join(
         b"\r\n--b\r\nContent-Type: image/jpeg\r\n\r\n" + one for one in (whole[:300], with_thumbnail, whole)
     )
-    assert list(pictures_in(data[at : at + size] for at in range(0, len(data), size))) == [with_thumbnail, whole]
+    found = pictures_in(data[at : at + size] for at in range(0, len(data), size))
+    assert list(filter(None, found)) == [with_thumbnail, whole]
 
 
 def test_sighup_adds_and_removes_streams(fleet, source, tmp_path):

@@ -71,6 +71,7 @@ class Streams:
         for name, (one, reader) in self._running.items():
             if planned.get(name) == one:
                 running[name] = one, reader
+                reader.retry_now()
             else:
                 reader.stop()
         for name, one in planned.items():

@@ -14,8 +14,8 @@ _MARKER = re.compile(rb"\xff\xd8(?=\xff)|\xff\xd9")
 _AFTER_HEADER = (b"\r\n\r\n", b"\n\n")
 
 
-def pictures_in(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Each as soon as its last byte has come. One that was cut short is left out."""
+def pictures_in(pieces: Iterable[bytes]) -> Iterator[bytes | None]:
+    """Each as soon as its last byte has come, and None after each piece. A picture that was cut short is left out."""
     held, searched, start, depth = bytearray(), 0, 0, 0
     for piece in pieces:
         held += piece
@@ -28,6 +28,7 @@ def pictures_in(pieces: Iterable[bytes]) -> Iterator[bytes]:
                 yield bytes(held[start:searched])
                 del held[:searched]
                 searched = 0
+        yield None
         searched = max(searched, len(held) - 2)
         if len(held) > (MAX_INPUT_BYTES if depth else MAX_GAP_BYTES):
             return

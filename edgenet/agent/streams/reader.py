@@ -86,6 +86,9 @@ class Reader(Generic[C]):
             self._problem = ENDED
             log.info("%s: the stream %s has ended.", self._loop.node, self._name)
 
+    def retry_now(self) -> None:
+        """The node's file was reloaded. A reader that is holding back its next try makes it now."""
+
     def stop(self) -> None:
         self._stopped.set()
         if self.scene:

@@ -7,28 +7,35 @@ falls behind, it jumps to the next key frame.
 import atexit
 import logging
 import math
+import os
 import ssl
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import av
 from av.codec.hwaccel import HWAccel, hwdevices_available
 from PIL import Image
 
+from edgenet.agent.streams import v4l2
+from edgenet.agent.streams.login import Login
 from edgenet.agent.streams.motion_jpeg import pictures_in
+from edgenet.agent.streams.packet_queue import MAX_LAG_MS, PacketQueue
 from edgenet.agent.streams.reader import C, Lost, Reader
 from edgenet.bundle.decoding import MAX_PIXELS, Size
 from edgenet.bundle.pictures import Frame
 from edgenet.clock import now_ms
 from edgenet.errors import InputError, names
+from edgenet.topology.schema import Stream
 from edgenet.topology.streams import StreamKind, kind_of
 from edgenet.wire.messages import StreamState
 
 OPEN_S, SILENCE_S = 10.0, 5.0
-MAX_LAG_MS = 150.0
+# A stream may start between two key frames, and some cameras send few of them.
+FIRST_FRAME_S = 60.0
+SILENT = "its video has gone silent"
 # For a camera that gives one picture for each request, unless `max_fps` says otherwise.
 SNAPSHOT_FPS = 2.0
 _NETWORK = {
@@ -43,14 +50,22 @@ _NETWORK = {
 # A camera's name or a file's title is often not UTF-8. PyAV 19 takes any, and no longer has this argument.
 _open = partial(av.open, metadata_errors="replace") if int(av.__version__.partition(".")[0]) < 19 else av.open
 
+_REFUSALS = {av.error.HTTPUnauthorizedError: "401 Unauthorized", av.error.HTTPForbiddenError: "403 Forbidden"}
+
+T = TypeVar("T")
+
 log = logging.getLogger("edgenet")
 
 
 class VideoReader(Reader[C]):
-    _number = 0
-    # When the last packet came from a V4L2 camera that is open.
-    _packet_ms = math.inf
-    _has_warned = False
+    def __init__(self, name: str, keys: Stream, url: str, loop: C, state_folder: Path) -> None:
+        super().__init__(name, keys, url, loop, state_folder)
+        self._login = Login(url, self._stopped)
+        self._number, self._has_warned = 0, False
+        # Since when the reader has waited for the next piece of video, if it is waiting.
+        self._waiting_ms = math.inf
+        # The arrival of the first of the packets since the last frame, and how long after it the latest one came.
+        self._undecoded_since_ms, self._undecoded_ms = math.inf, 0.0
 
     def run(self) -> None:
         """PyAV times a wait by calling Python from FFmpeg. Once the interpreter has ended, that is a crash."""
@@ -69,23 +84,35 @@ class VideoReader(Reader[C]):
         finally:
             atexit.unregister(leave_ffmpeg)
 
+    def retry_now(self) -> None:
+        self._login.allow_now()
+
     def state(self) -> StreamState:
-        """FFmpeg waits for such a camera with no timeout, so only another thread can tell that it has stalled."""
-        if now_ms() - self._packet_ms > 1000 * SILENCE_S:
-            self._report("it has gone silent")
+        """Reports a stall that the reader cannot see, as PyAV hides the packets of a track that started late."""
+        if now_ms() - self._waiting_ms > 1000 * SILENCE_S:
+            self._report(SILENT)
         return super().state()
 
     def read(self) -> None:
+        try:
+            self._read_until_lost()
+        finally:
+            self._login.lost()
+
+    def _read_until_lost(self) -> None:
         kind = kind_of(self._keys, self._url)
-        options = (_NETWORK | _trusted_roots() if kind == "network" else {}) | {
-            key: str(one) for key, one in self._keys.options.items()
-        }
+        usual = {"network": _NETWORK | _trusted_roots(), "camera": v4l2.OPTIONS}.get(kind, {})
+        options = usual | {key: str(one) for key, one in self._keys.options.items()}
+        if kind == "camera":  # The user's own flags must not make the camera block.
+            options["fflags"] = f"{self._keys.options.get('fflags', '')}{v4l2.OPTIONS['fflags']}"
         while not self._stopped.is_set():
             started_ms, before = now_ms(), self._number
             try:
                 self._open_and_play(kind, options)
             except (av.FFmpegError, OSError) as error:
                 raise Lost(_in_words(error)) from None
+            finally:
+                self._waiting_ms = math.inf
             if self._number == before:
                 raise Lost("it holds no picture that can be decoded")
             if kind == "path" and not self._keys.loop:
@@ -96,9 +123,11 @@ class VideoReader(Reader[C]):
                 raise Lost("the other end closed it")
 
     def _open_and_play(self, kind: StreamKind, options: dict[str, str]) -> None:
-        opener = partial(_open, self._url, timeout=(OPEN_S, SILENCE_S))
+        opener = partial(self._open_url, timeout=(OPEN_S, SILENCE_S))
+        if kind == "camera":
+            opener = partial(opener, format="v4l2", stream_options=v4l2.STREAM_OPTIONS)
         try:
-            container = self._open_accelerated(partial(opener, format="v4l2" if kind == "camera" else None), options)
+            container = self._open_accelerated(opener, options)
         except av.error.InvalidDataError:
             if not self._url.startswith("http"):
                 raise
@@ -106,10 +135,14 @@ class VideoReader(Reader[C]):
                 self._play_pictures(bytes(packet) for packet in container.demux())
             return
         with container:
+            self._play(container, kind, options.get("codec", ""))
+
+    def _open_url(self, **how: Any) -> Any:
+        with self._login.attempt():
             try:
-                self._play(container, kind, options.get("codec", ""))
-            finally:
-                self._packet_ms = math.inf
+                return _open(self._url, **how)
+            except tuple(_REFUSALS) as error:
+                raise self._login.refused(_REFUSALS[type(error)]) from None
 
     def _open_accelerated(self, opener: Callable[..., Any], options: dict[str, str]) -> Any:
         """As FFmpeg's -hwaccel and -hwaccel_device. Opening makes the device, so a failure may be the camera's too."""
@@ -149,24 +182,26 @@ class VideoReader(Reader[C]):
             )
         self._has_warned = True
 
-    def _copied(self, packets: Iterator[Any]) -> Iterator[Any]:
-        """A V4L2 packet points into the driver's buffer, and so does a raw frame. Closing the camera unmaps that."""
-        self._packet_ms = now_ms()
-        for packet in packets:
-            self._packet_ms, copy = now_ms(), av.Packet(packet.size)
-            copy.update(packet)
-            copy.pts, copy.dts, copy.time_base, copy.is_keyframe = (
-                packet.pts,
-                packet.dts,
-                packet.time_base,
-                packet.is_keyframe,
-            )
-            yield copy
+    def _watched(self, pieces: Iterable[T | None]) -> Iterator[T]:
+        """Passes on the video until the stream is stopped. None stands for anything else that came, such as sound.
 
-    def _play_pictures(self, pieces: Iterator[bytes]) -> None:
-        for picture in pictures_in(pieces):
+        PyAV's own timeout starts again with each packet of any track, so it misses a stall of the video alone.
+        """
+        # A file's video may well end long before its sound.
+        can_stall = not os.path.isfile(self._url)
+        self._waiting_ms = now_ms() if can_stall else math.inf
+        for piece in pieces:
             if self._stopped.is_set():
                 return
+            if piece is not None:
+                self._waiting_ms = math.inf
+                yield piece
+                self._waiting_ms = now_ms() if can_stall else math.inf
+            elif now_ms() - self._waiting_ms > 1000 * SILENCE_S:
+                raise Lost(SILENT)
+
+    def _play_pictures(self, pieces: Iterator[bytes]) -> None:
+        for picture in self._watched(pictures_in(pieces)):
             self._report("")
             self._hand_over(f"{self._name}/{self._number}", picture, now_ms())
             self._number += 1
@@ -176,14 +211,12 @@ class VideoReader(Reader[C]):
             raise Lost("it holds no video that PyAV can decode")
         video = container.streams.video[0]
         self._decoder = self._decoder_for(video, codec)
+        self._undecoded_since_ms, self._undecoded_ms, first = math.inf, 0.0, self._number
         # A recording has a length, and comes as fast as it is read, also over HTTP.
         is_recording = kind == "path" or bool(container.duration)
-        packets: Iterator[Any] = (packet for packet in container.demux(video) if packet.size)
-        packets = self._copied(packets) if kind == "camera" else packets
+        packets = self._watched(v4l2.camera_packets(container) if kind == "camera" else _packets_of(container, video))
         if not self._is_live:
             for packet in packets:
-                if self._stopped.is_set():
-                    return
                 self._decode(video, packet, now_ms())
             self._decode(video, None, now_ms())
             return
@@ -191,8 +224,9 @@ class VideoReader(Reader[C]):
         decoder = self._loop.threads.spawn("video", partial(self._keep_decoding, video, backlog), is_awaited=False)
         try:
             for packet in self._paced(packets, video) if is_recording else packets:
-                if self._stopped.is_set():
-                    return
+                patience_s = FIRST_FRAME_S if self._number == first else SILENCE_S
+                if not is_recording and self._undecoded_ms > 1000 * patience_s:
+                    raise Lost("its video cannot be decoded")
                 skipped = backlog.add(packet)
                 self._count("frames", skipped)
                 self._count("skipped", skipped)
@@ -210,7 +244,7 @@ class VideoReader(Reader[C]):
             self._stopped.wait((due_ms - now_ms()) / 1000)
             yield packet
 
-    def _keep_decoding(self, video: Any, backlog: "PacketQueue") -> None:
+    def _keep_decoding(self, video: Any, backlog: PacketQueue) -> None:
         for packet, at_ms in backlog:
             self._decode(video, packet, at_ms)
         self._decode(video, None, now_ms())
@@ -221,50 +255,14 @@ class VideoReader(Reader[C]):
         except av.FFmpegError:  # A damaged packet, or one from before the first key frame.
             self._count("frames", packet is not None)
             self._count("skipped", packet is not None)
-            return
+            frames = []
+        self._undecoded_since_ms = math.inf if frames else min(self._undecoded_since_ms, at_ms)
+        self._undecoded_ms = max(0.0, at_ms - self._undecoded_since_ms)
         for frame in frames:
             self._report("")
             own_ms = None if self._is_live or frame.pts is None else float(1000 * frame.pts * video.time_base)
             self._hand_over(f"{self._name}/{self._number}", VideoFrame(frame), at_ms, own_ms)
             self._number += 1
-
-
-class PacketQueue:
-    """Packets that wait for the decoder, none much longer than MAX_LAG_MS."""
-
-    def __init__(self) -> None:
-        self._packets: deque[tuple[Any, float]] = deque()
-        self._changed = threading.Condition()
-        self._is_closed = self._needs_key = False
-
-    def add(self, packet: Any) -> int:
-        """Returns how many were thrown away."""
-        with self._changed:
-            count = len(self._packets) + 1
-            if self._packets and now_ms() - self._packets[0][1] > MAX_LAG_MS:
-                self._packets.popleft()
-                while self._packets and not self._packets[0][0].is_keyframe:
-                    self._packets.popleft()
-                self._needs_key = not self._packets
-            self._needs_key = self._needs_key and not packet.is_keyframe
-            if not self._needs_key:
-                self._packets.append((packet, now_ms()))
-                self._changed.notify()
-            return count - len(self._packets)
-
-    def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
-
-    def __iter__(self) -> Iterator[tuple[Any, float]]:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._packets or self._is_closed)
-                if not self._packets:
-                    return
-                first = self._packets.popleft()
-            yield first
 
 
 class VideoFrame(Frame):
@@ -290,6 +288,11 @@ class VideoFrame(Frame):
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
 
+def _packets_of(container: Any, video: Any) -> Iterator[Any | None]:
+    """With None in place of each packet of another track."""
+    return (packet if packet.size and packet.stream.index == video.index else None for packet in container.demux())
+
+
 def _trusted_roots() -> dict[str, str]:
     """PyAV's own TLS library looks for them where Debian and Ubuntu have none."""
     return {"ca_file": roots} if (roots := ssl.get_default_verify_paths().cafile) else {}
@@ -298,5 +301,5 @@ def _trusted_roots() -> dict[str, str]:
 def _in_words(error: Exception) -> str:
     """Not the error's own text, which holds the URL."""
     if isinstance(error, av.error.ExitError):
-        return "it has gone silent"
+        return SILENT
     return str(getattr(error, "strerror", None) or type(error).__name__)
