@@ -251,7 +251,13 @@ def test_a_decoder_is_chosen_by_ffmpegs_options_or_else_software_with_a_warning(
 
 def test_at_most_eight_filters_go_in_one_packet(broker, monkeypatch):
     sizes, real = [], Client.subscribe
-    monkeypatch.setattr(Client, "subscribe", lambda self, filters: sizes.append(len(filters)) or real(self, filters))
+
+    def subscribe(client, filters):
+        if "eight/" in str(filters):  # A client of an earlier test may still be connecting.
+            sizes.append(len(filters))
+        return real(client, filters)
+
+    monkeypatch.setattr(Client, "subscribe", subscribe)
     with Listener(broker, *(f"eight/{number}" for number in range(17))) as listener:
         listener.publish("eight/16", b"last")
         assert (listener.next(), sizes) == (b"last", [8, 8, 1])
