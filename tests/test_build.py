@@ -13,6 +13,7 @@ pytest.importorskip("torch")
 import onnx
 import torch
 import torchvision
+from cameras import save_video
 from PIL import Image
 from programs import results_in, summary_in
 from safetensors.torch import save_file
@@ -450,3 +451,9 @@ def test_a_torchvision_data_set_by_name(tmp_path):
     recipe = load_recipe(None, {"backbone": "x", "images": "torchvision:mnist", "data_dir": str(tmp_path)})
     listing = list_pictures(recipe, Notes())
     assert (len(listing.classes), listing.parts.count(0), len(listing.parts), listing.read(37)[1]) == (10, 30, 40, 7)
+
+
+def test_a_videos_last_frames_are_held_out_because_a_random_frame_has_near_copies(tmp_path):
+    recipe = load_recipe(None, {"backbone": "m.onnx", "images": str(save_video(tmp_path / "a.mp4", ["red"] * 50))})
+    data = load_data(list_pictures(recipe, Notes()), Preprocess(height=8, width=8), [], 0, tmp_path, Notes())
+    assert (data.validation.tolist(), sorted(data.train)) == (list(range(40, 50)), list(range(40)))

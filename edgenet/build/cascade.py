@@ -1,5 +1,6 @@
 """Chains a small model before a large one, and calibrates when the small one's answer will do. It needs no torch."""
 
+import math
 import shutil
 import statistics
 import time
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from edgenet.build.exits.frontier import Exit, default_point, frontier, outcome, undominated
+from edgenet.build.exits.frontier import Exit, default_point, footage_margin, frontier, outcome, undominated
 from edgenet.build.progress import Notes, say_skipped, track
 from edgenet.build.work import WorkFolder
 from edgenet.bundle.inputs import InputSet, printable
@@ -27,8 +28,8 @@ from edgenet.wire.messages import Verdict
 
 FIRST_FILE = "first.onnx"
 MIN_PICTURES, MAX_PICTURES = 10, 2000
-# With no pictures to calibrate on.
-PLAIN_THRESHOLD = 0.9
+# No confidence is above this threshold, so the small model answers only when load lowers it.
+NEVER = 1.0
 # In points of agreement. A detector differs from itself by about so much between two frames of a still scene.
 USUAL_LOSS = {"detector": 4.0, "classifier": 2.0}
 # A first model that leaves more than this share of the large one's time does not pay.
@@ -48,13 +49,19 @@ def make_cascade(small: Bundle, large: Bundle, out: Path, images: Path | None, m
         manifest = replace(large.manifest, name=printable(out.resolve().name), about=about)
         chained = seal(work.staging, chain(first, small.manifest, manifest))
         if frames:
-            chained = calibrated(chained, frames, frames.in_order[-MAX_PICTURES:], max_loss)
+            chained = calibrated(chained, frames, _sample(frames, large.manifest), max_loss)
         else:
             Engine(chained, Processor(["cpu"]))
-            notes.warn(f"With no --images to calibrate on, the small model answers when it is {PLAIN_THRESHOLD} sure.")
+            notes.warn("With no --images to calibrate on, the small model answers only under load.")
         if frames and not pays(chained):
-            notes.warn("On these pictures, the small model saves next to no time. It helps only under load.")
+            notes.warn("Within --max-accuracy-loss, the small model saves next to no time. It helps only under load.")
         return work.install(chained)
+
+
+def _sample(frames: InputSet, large: Manifest) -> Sequence[str]:
+    """A detector's guard needs consecutive frames. A classifier needs all its classes, which may be a folder each."""
+    every = frames.in_order
+    return every[-MAX_PICTURES:] if large.is_detector else every[:: math.ceil(len(every) / MAX_PICTURES)]
 
 
 def _as_first_stage(small: Bundle, large: Bundle) -> Stage:
@@ -80,7 +87,7 @@ def chain(first: Stage, small: Manifest, large: Manifest) -> Manifest:
     first = replace(first, file=FIRST_FILE, passes=(ORIGINAL, FRAME_SIZE) if large.is_detector else (ORIGINAL,))
     stages = first, replace(large.stages[0], preprocess=large.preprocess), *large.stages[1:]
     return replace(
-        large, preprocess=small.preprocess, stages=stages, thresholds=(PLAIN_THRESHOLD, *large.thresholds), frontier=()
+        large, preprocess=small.preprocess, stages=stages, thresholds=(NEVER, *large.thresholds), frontier=()
     )
 
 
@@ -146,7 +153,7 @@ def _for_classifier(task: Task, verdicts: list[list[Verdict]], costs: list[float
         )
         for at in range(len(costs))
     ]
-    default = default_point(exits, costs, points := frontier(exits, costs), loss)
+    default = default_point(exits, costs, points := frontier(exits, costs), loss, is_footage=True)
     shares = np.bincount(outcome(exits, default.thresholds)[0], minlength=len(exits)) / len(verdicts)
     return (
         points,
@@ -159,7 +166,7 @@ def _for_detector(
     task: Task, verdicts: list[list[Verdict]], costs: list[float], fps: float | None, loss: float
 ) -> Calibration:
     """The frames are played under a guard, as an agent would, so its checks count towards time and agreement."""
-    truths, shares = [table_of(own[-1].boxes) for own in verdicts], {}
+    truths, shares, margins = [table_of(own[-1].boxes) for own in verdicts], {}, {}
 
     def point_at(threshold: float) -> OperatingPoint:
         guard, answers = task.guard(), []
@@ -169,7 +176,10 @@ def _for_detector(
             answers.append(first if first.confidence > threshold else last)
             guard.learn(number, answers[-1])
         tables = [table_of(one.boxes) for one in answers]
-        agreement = f1(sum(map(matches, tables, truths)), sum(map(len, (*tables, *truths))))
+        matched = np.array(list(map(matches, tables, truths)))
+        boxes = np.array([len(table) + len(truth) for table, truth in zip(tables, truths, strict=True)])
+        agreement = f1(int(matched.sum()), int(boxes.sum()))
+        margins[threshold] = footage_margin(boxes - 2 * matched, boxes)
         shares[threshold] = early = sum(one.exit == 0 for one in answers) / len(answers)
         compute = early * costs[0] + (1 - early) * costs[-1]
         return OperatingPoint(thresholds=(threshold,), accuracy=round(agreement, 5), compute=round(compute, 5))
@@ -177,11 +187,13 @@ def _for_detector(
     # Above the student's highest confidence, only a frame in which nothing has changed is answered early.
     highest = (1 + MAX_CONFIDENCE) / 2
     tried = list(map(point_at, [2 * WANTED, *np.arange(0.7, 0.995, 0.01).round(2).tolist(), highest]))
+    within = [one for one in tried if one.accuracy - margins[one.thresholds[0]] >= 1 - loss]
+    # Even the highest of those thresholds may lose too much, as a detector's own boxes flicker in a still scene.
+    default = min(within, key=lambda one: one.compute) if within else point_at(NEVER)
     rising = [
         one for at, one in enumerate(tried) if all(one.accuracy > lower.accuracy + MIN_GAIN for lower in tried[:at])
     ]
-    points = undominated(rising)
-    default = next((point for point in points if point.accuracy >= 1 - loss), points[-1])
+    points = undominated([*rising, default])
     # The frames that an agent only wants checked leave at the foot of the table. No replay in turn has any.
     points = [
         replace(points[0], thresholds=(0.0,), compute=round(points[0].compute - 0.01, 5)),

@@ -40,6 +40,8 @@ class Listing:
     name: Callable[[int], str]
     # Changes when the pictures do.
     key: str
+    # Whether the pictures are a video's frames, in order.
+    is_footage: bool = False
 
 
 def list_pictures(recipe: Recipe, notes: Notes) -> Listing:
@@ -76,6 +78,7 @@ def _folder(inputs: InputSet, recipe: Recipe, notes: Notes) -> Listing:
         read=lambda at: (inputs.read(pictures[at]), truth[at]),
         name=pictures.__getitem__,
         key=fingerprint([(ascii(name), inputs.stamp(name), parts[name]) for name in pictures], truth),
+        is_footage=inputs.fps is not None,
     )
 
 

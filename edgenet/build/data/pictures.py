@@ -35,6 +35,8 @@ class DataSet:
     validation: Indices
     test: Indices
     key: str
+    # Whether the pictures are a video's frames. The validation frames are then its last ones, in order.
+    is_footage: bool = False
 
     def batch(self, rows: Sequence[int] | Indices) -> NDArray[np.float32]:
         return self.preprocess.normalise(self.pixels.read(rows))
@@ -63,16 +65,18 @@ def load_data(
     if len(train) < MIN_PICTURES:
         raise InputError(f"There are {len(train)} usable pictures to train on, but a build needs {MIN_PICTURES}.")
     chance = np.random.default_rng(seed)
-    if not len(validation):
-        order = _interleaved(chance.permutation(train), truth)
-        held = min(MAX_VALIDATION, len(train) // 5)
-        train, validation = order[held:], order[:held]
-    validation = chance.permutation(validation)[:MAX_VALIDATION]
+    held, is_footage = min(MAX_VALIDATION, len(train) // 5), listing.is_footage and not len(validation)
+    if is_footage:  # A frame that is picked at random has near copies among the training frames.
+        train, validation = train[:-held], train[-held:]
+    else:
+        if not len(validation):
+            order = _interleaved(chance.permutation(train), truth)
+            train, validation = order[held:], order[:held]
+        validation = chance.permutation(validation)[:MAX_VALIDATION]
     tested = f", {len(test):,} for the test" if len(test) else ""
     say(f"Pictures: {len(train):,} to train on, {len(validation):,} for validation{tested}")
-    return DataSet(
-        pixels, preprocess, truth, chance.permutation(train), validation, test, fingerprint(key, label_of, seed)
-    )
+    key = fingerprint(key, label_of, seed, *validation[:1].tolist())
+    return DataSet(pixels, preprocess, truth, chance.permutation(train), validation, test, key, is_footage)
 
 
 def _interleaved(rows: Indices, truth: Indices) -> Indices:

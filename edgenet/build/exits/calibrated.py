@@ -59,7 +59,7 @@ class Calibrated:
         self.validation = self._exits(columns, truth)
         self.frontier = frontier(self.validation, costs)
         if recipe.threshold is None:
-            self.default = default_point(self.validation, costs, self.frontier, recipe.allowed_loss)
+            self.default = default_point(self.validation, costs, self.frontier, recipe.allowed_loss, data.is_footage)
         else:
             self.default = point_at(self.validation, costs, [recipe.threshold] * (count - 1))
 

@@ -16,6 +16,8 @@ PRICES = tuple(np.geomspace(4, 0.002, 48))
 MAX_GAP = 0.02
 # One-sided 95%.
 MARGIN_ERRORS = 1.645
+# Frames in the order of their taking are judged in so many stretches, with Student's t for one fewer.
+STRETCHES, STRETCH_MARGIN_ERRORS = 10, 1.833
 # Of the pictures that the last exit refuses as unfamiliar, the share that the default thresholds may let out early.
 MAX_SLIPPING = 0.15
 
@@ -117,8 +119,23 @@ def _best_cut(falling: NDArray[np.float64], gain: NDArray[np.float64]) -> float:
     return round(float(falling[leaving - 1] + falling[leaving]) / 2, 6)
 
 
+def footage_margin(lost: NDArray[Any], counts: NDArray[Any]) -> float:
+    """How much more than `lost.sum() / counts.sum()` other footage may lose. Both arrays have an entry for each frame.
+
+    Frames next to each other go wrong together, so the margin comes from how much whole stretches differ. One more
+    mistake is assumed, so that footage with hardly anything in it vouches for nothing.
+    """
+    total = max(1.0, float(counts.sum()))
+    excess = np.array([part.sum() for part in np.array_split(lost - counts * lost.sum() / total, STRETCHES)])
+    return STRETCH_MARGIN_ERRORS * math.sqrt(1 + STRETCHES * excess.var(ddof=1)) / total
+
+
 def default_point(
-    exits: Sequence[Exit], costs: Sequence[float], points: Sequence[OperatingPoint], max_loss: float
+    exits: Sequence[Exit],
+    costs: Sequence[float],
+    points: Sequence[OperatingPoint],
+    max_loss: float,
+    is_footage: bool = False,
 ) -> OperatingPoint:
     """The cheapest that loses at most `max_loss` against the last exit, with room for the luck of the sample."""
     last, refused = exits[-1].right, exits[-1].confidence == 0
@@ -129,7 +146,9 @@ def default_point(
         taken, right = outcome(exits, point.thresholds)
         if np.count_nonzero(taken[refused] < len(exits) - 1) > MAX_SLIPPING * np.count_nonzero(refused):
             continue
-        error = math.sqrt(1 + np.count_nonzero(right != last)) / len(last)
-        if last.mean() - right.mean() + MARGIN_ERRORS * error <= max_loss:
+        margin = MARGIN_ERRORS * math.sqrt(1 + np.count_nonzero(right != last)) / len(last)
+        if is_footage:
+            margin = max(margin, footage_margin(last.astype(float) - right, np.ones(len(last))))
+        if last.mean() - right.mean() + margin <= max_loss:
             return point
     return point_at(exits, costs, [1.0] * (len(exits) - 1))

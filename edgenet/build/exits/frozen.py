@@ -79,7 +79,9 @@ class FrozenBackbone:
         self._trainer = HeadTrainer(files, truth, len(task.labels), teacher)
         # No fewer pictures than this could ever vouch for the allowed loss.
         is_enough = recipe.allowed_loss * len(rows) >= MARGIN_ERRORS
-        self._folds = np.array_split(self._train, FOLDS) if is_enough and len(self._validation) < FEW_PICTURES else []
+        # A fold of a video's frames has near copies in the other folds, which would flatter the heads.
+        wants_folds = is_enough and len(self._validation) < FEW_PICTURES and not data.is_footage
+        self._folds = np.array_split(self._train, FOLDS) if wants_folds else []
 
     def _depths(self, taps: Sequence[Tap]) -> list[float]:
         """The share of the backbone's time before each tap."""

@@ -75,8 +75,8 @@ def add_student(teacher: Bundle, footage: InputSet, recipe: Recipe, work: Path, 
     figures = chained.manifest.about["validation"]
     notes.warn(
         f"The bundle has no student, because it does not pay: it agrees at {figures['exit_accuracy'][0]:.0%}, "
-        f"and would leave {figures['compute']:.0%} of the time. "
-        "A student needs frames of one fixed camera, in the order they were taken."
+        f"and within --max-accuracy-loss it would leave {figures['compute']:.0%} of the time. "
+        "A student needs frames of one fixed camera, in the order they were taken, and steady answers from the model."
     )
     return teacher
 
