@@ -86,7 +86,7 @@ def one_core(
         (f"The detector on one frame in {gap:.1f}, its boxes reused between", theirs),
     ]
     bench.table("Agreement at one cost", ("At the same cost", "F1"), rows)
-    what = f"A detector at {gap:.1f} times its speed: F1 against every frame's boxes"
+    what = f"A detector at {gap:.1f} times its speed, on one video only: F1 against every frame's boxes"
     bench.headline(what, ours, "Skipping frames", theirs)
 
 
