@@ -30,7 +30,7 @@ def cost(bench: Bench) -> None:
 
 def outage(bench: Bench, programs: Programs) -> None:
     broker, log, topic = LastingBroker(programs), programs.folder / "results.jsonl", "edgenet/v1/single/cam1/results"
-    settings = [f"model={bench.bundle}", f"brokers={broker.address}", "outputs.durable=true"]
+    settings = [f"model={bench.bundle}", f"brokers={broker.address}"]
     agent = [*EDGENET, "agent", "single", "--node", "cam1", *as_options([*settings, f"nodes.cam1.results_log={log}"])]
     feed = ["--inputs", bench.pictures, "--rate", RATE]
     with lasting_subscriber(broker.address, topic) as got:

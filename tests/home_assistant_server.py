@@ -40,8 +40,11 @@ async def main(folder, port, identity):
     hass.auth = await auth.auth_manager_from_config(hass, [], [])
 
     async def notify(call):
-        picture = await image.async_get_image(hass, call.data["data"]["image"].rpartition("/")[2])
-        (folder / f"{call.data['message']}.jpg").write_bytes(picture.content)
+        if "data" in call.data:
+            picture = await image.async_get_image(hass, call.data["data"]["image"].rpartition("/")[2])
+            (folder / f"{call.data['message']}.jpg").write_bytes(picture.content)
+        with (folder / "notifications").open("a") as file:
+            print(call.data["message"], file=file)
 
     hass.services.async_register("notify", "notify", notify)
     config = {"http": {"server_host": "127.0.0.1", "server_port": port + 1}}

@@ -13,7 +13,7 @@ from edgenet.cli.commands import app
 from edgenet.transport.brokers.local import find_mosquitto, free_port
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.stem: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")))}
 # These install or need systemd. `.ci/run` itself runs `make` and pip.
 NOT_TYPED = ("make", "pip", "sudo", "sed", "journalctl")
 # Those that stay, and what each says once it is ready.

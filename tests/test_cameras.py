@@ -28,7 +28,7 @@ from edgenet.transport.brokers import local
 from edgenet.transport.client.paho_client import Client
 from edgenet.transport.security.authority import Authority
 
-SOURCE = 'policy.deadline_ms = 0\n[nodes.cam1]\nrole = "source"\nresults_log = "log"\n'
+SOURCE = 'model = "demo"\npolicy.deadline_ms = 0\n[nodes.cam1]\nrole = "source"\nresults_log = "log"\n'
 
 
 def answers(tmp_path):

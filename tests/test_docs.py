@@ -47,7 +47,12 @@ def test_each_page_with_commands_has_a_test_below():
     assert all(f'follow("{page}"' in source for page in PAGES if commands_of(page))
 
 
-def test_readme(reader, tmp_path):
+def test_no_recipe_opens_an_anonymous_broker_to_the_network():
+    assert not [words for page in PAGES for words in commands_of(page) if "--allow-anonymous" in words]
+    assert not [page for page in PAGES for text in blocks(page, "toml") if re.search(r"mqtt://(?!127\.)", text)]
+
+
+def test_readme(reader, tmp_path, mosquitto):
     pytest.importorskip("torch")
     reader.save("yard.toml", YARD)
     save_colours(tmp_path / "photos", 20)
@@ -127,9 +132,11 @@ def test_detection(reader, tmp_path, monkeypatch):
 
 
 def test_operating_and_protocol(reader, tmp_path, clients):
-    reader.save("yard.toml", YARD)
+    reader.save("yard.toml", YARD.replace("mqtts://", "mqtt://"))
     save_colour_bundle(tmp_path / "mine")
-    reader.follow("README", DETECTING, DETECTING + 3)
+    reader.type("edgenet", "broker", "run", "--port", "1883")
+    for node in ("cam1", "nano2"):
+        reader.type("edgenet", "agent", "yard.toml", "--node", node)
     top, doctor, *said = reader.follow("operating")
     assert ("nano2" in top, "2 of 2 nodes are online" in doctor) == (True, True)
     assert "policy.deadline_ms=300, policy.threshold=0.8" in said[1]
@@ -153,7 +160,7 @@ def test_deploying(reader, tmp_path, mosquitto, monkeypatch):
             reader.type("edgenet", "agent", "yard.toml", "--node", node, "--credentials", f"keys/identities/{node}")
         _, doctor, push, _ = reader.follow("deploying", start=2)
         assert ("3 of 3 nodes are online" in doctor, push.count("pushed")) == (True, 3)
-        assert "the stream gate is up" in reader.staying[1].said()
+        until(lambda: "the stream gate is up" in reader.staying[1].said())
 
 
 def test_commands_and_results(reader, tmp_path):
@@ -167,7 +174,7 @@ def test_boards(reader):
 
 
 def test_security(reader, clients):
-    reader.save("yard.toml", YARD.replace("mqtt://", "mqtts://"))
+    reader.save("yard.toml", YARD)
     assert re.search(r"Inputs +6: [1-6] ok", reader.follow("security")[3])
 
 

@@ -151,7 +151,7 @@ def test_a_link_that_is_too_slow_and_a_node_whose_stages_fail(fleet, tmp_path):
 
 
 def test_what_a_node_says_of_its_stream_log_file_and_orders(fleet, tmp_path):
-    text = ALONE + f'results_log = "log/a"\nstreams.gate.url = "http://127.0.0.1:{free_port()}/"\n'
+    text = f'model = "demo"\n{ALONE}results_log = "log/a"\nstreams.gate.url = "http://127.0.0.1:{free_port()}/"\n'
     fleet.write(text)
     (agent,) = fleet.start("cam1")
     (tmp_path / "log").rename(tmp_path / "moved")

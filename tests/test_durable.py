@@ -117,9 +117,8 @@ def test_every_result_that_was_given_reaches_the_broker_in_order(tmp_path, seed)
 def test_a_lasting_subscriber_gets_every_result_through_an_outage_and_a_kill(lasting, tmp_path):
     broker, fleet = lasting
     save_video(tmp_path / "clip.mp4", ["red"] * 25, rate=100)
-    fleet.write(
-        f"model = 'demo'\noutputs.in_order = true\n{SOURCE}results_log = 'log'\nstreams.clip = {{url = 'clip.mp4', loop = true}}"
-    )
+    clip = "streams.clip = {url = 'clip.mp4', loop = true, model = 'demo'}"
+    fleet.write(f"outputs.in_order = true\n{SOURCE}results_log = 'log'\n{clip}")
     (agent,) = fleet.start("cam1")
 
     def await_more():
@@ -235,9 +234,7 @@ def test_new_results_are_stored_and_keep_their_place_while_a_slow_disk_is_caught
 
 def stored(path, count):
     store = spool.Spool(path)
-    store.change(
-        [(f"edgenet/v1/{path.parent.name}/results", b'{"id": %300d}' % at) for at in range(count)], []
-    )
+    store.change([(f"edgenet/v1/{path.parent.name}/results", b'{"id": %300d}' % at) for at in range(count)], [])
     store.close()
     return path
 

@@ -17,7 +17,7 @@ import edgenet
 from edgenet.agent.control.store import Store
 from edgenet.agent.streams import folder
 
-SOURCE = '[policy]\ndeadline_ms = 0\n[nodes.cam1]\nrole = "source"\nresults_log = "log"\nstreams.ftp.url = "drop"\n'
+SOURCE = 'model = "demo"\n[nodes.cam1]\nrole = "source"\nresults_log = "log"\nstreams.ftp.url = "drop"\n'
 
 
 class Drop:

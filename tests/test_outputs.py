@@ -62,7 +62,7 @@ def test_the_log_survives_rotation_and_a_folder_that_goes(fleet, tmp_path, caplo
 def test_metrics_and_json_logs(fleet, tmp_path):
     save_video(tmp_path / "clip.mp4", ["red"] * 6)
     port, stream = free_port(), "streams.clip = {url = 'clip.mp4', live = false}"
-    fleet.write(f"[policy]\ndeadline_ms = 0\n{SOURCE}metrics_listen = {port}\n{stream}")
+    fleet.write(f"model = 'demo'\n[policy]\ndeadline_ms = 0\n{SOURCE}metrics_listen = {port}\n{stream}")
     (agent,) = fleet.start("cam1", words=["--log-format", "json"])
 
     def read():
@@ -88,7 +88,7 @@ def test_metrics_stay_on_loopback_unless_allowed(fleet, address, message):
 
 def test_home_assistant_finds_each_stream_and_forgets_one_that_goes(fleet, tmp_path):
     save_video(tmp_path / "clip.mp4", ["red"] * 6)
-    text = f'[outputs]\nhome_assistant = true\ndiscovery_prefix = "{fleet.name}"\n{SOURCE}'
+    text = f'model = "demo"\n[outputs]\nhome_assistant = true\ndiscovery_prefix = "{fleet.name}"\n{SOURCE}'
     fleet.write(text + """streams."tür" = {url = 'clip.mp4', loop = true}""")
     with Listener(fleet.broker, f"{fleet.name}/sensor/+/t-fc-r/config") as home:
         with Listener(fleet.broker, f"{fleet.root}/cam1/latest/tür") as values:

@@ -302,3 +302,16 @@ def test_a_stream_with_no_model_waits_for_one_and_says_so(fleet, tmp_path):
         fleet.state("cam1", lambda state: "no model" in state["streams"]["gate"]["problem"])
         while not listener.messages.empty():
             assert json.loads(listener.next())["label"] in ("red", None)
+
+
+def test_a_folders_picture_that_was_dropped_is_taken_again(fleet, source, tmp_path, monkeypatch):
+    monkeypatch.setattr("edgenet.agent.streams.folder.FIRST_RETRY_MS", 100, raising=False)
+    (drop := tmp_path / "drop").mkdir()
+    results = source('ftp.url = "drop"')
+    with edgenet.Agent(fleet.file):
+        fleet.state("cam1", lambda state: not state["streams"]["ftp"]["problem"])
+        with monkeypatch.context() as patch:
+            patch.setattr("edgenet.engine.stages.Engine.run", lambda *_, **__: (_ for _ in ()).throw(MemoryError))
+            (drop / "a.jpg").write_bytes(jpeg("red"))
+            assert until(results)[0]["status"] == "dropped"
+        until(lambda: results()[-1]["label"] == "red", 20)

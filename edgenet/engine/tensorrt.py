@@ -6,7 +6,6 @@ that computed wrongly, so that no later start spends minutes on building it agai
 
 import fcntl
 import logging
-import os
 import platform
 import shutil
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from typing import Any
 import psutil
 
 from edgenet.engine.runtimes import Processor, cache_folder
+from edgenet.files import replacing, sync
 
 # By default it may take all of the memory, which a Jetson's GPU shares with everything else.
 MAX_WORKSPACE_BYTES, WORKSPACE_SHARE = 1 << 30, 1 / 8
@@ -94,9 +94,9 @@ class EngineCache:
         """Once the engine has given the right outputs."""
         if not (mark := self._folder / _MARK).exists():
             for path in self._folder.iterdir():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            mark.write_text("profile" if self.has_profile else "plain")
+                sync(path)
+            with replacing(mark) as draft:
+                draft.write_text("profile" if self.has_profile else "plain")
 
     def reject(self, fault: str) -> None:
         """Removes an engine that gave wrong outputs. The fault is remembered only if the engine was newly built."""
@@ -104,4 +104,5 @@ class EngineCache:
         shutil.rmtree(self._folder)
         if not was_cached:
             self._folder.mkdir()
-            (self._folder / _WRONG_MARK).write_text(fault)
+            with replacing(self._folder / _WRONG_MARK) as draft:
+                draft.write_text(fault)

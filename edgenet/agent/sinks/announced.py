@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from edgenet.files import replacing
+from edgenet.files import make_lasting_folder, replacing
 
 FILE = "announced.txt"
 
@@ -35,7 +35,7 @@ class Announced:
             topics = set(self._topics)
         if topics != self._saved:
             with contextlib.suppress(OSError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
+                make_lasting_folder(self._path.parent)
                 with replacing(self._path) as draft:
                     draft.write_text("".join(f"{topic}\n" for topic in sorted(topics)), encoding="utf-8")
                 self._saved = topics

@@ -53,7 +53,7 @@ class Metrics(Collector):
             ("temperature_celsius", "The hottest sensor."): state.vitals.temperature_c,
             ("gpu_ratio", "The GPU's load."): gpu if (gpu := state.vitals.gpu_percent) is None else gpu / 100,
             ("power_watts", "Of the whole board."): state.vitals.power_w,
-            ("agreement_ratio", "With the last exit, at the accuracy floor."): state.agreement,
+            ("agreement_ratio", "Of the answers, with the last exit's."): state.agreement,
         }
         for (name, about), value in gauges.items():
             if value is not None:

@@ -29,13 +29,17 @@ SAVE_MS = 250.0
 LAST_RESULTS_MS, LAST_SCAN_MS = 30_000.0, 1500.0
 # How long, after its start, a source that lacks some stages keeps its pictures back for want of a peer that has them.
 PEERS_MS = 30_000.0
+# A picture that the node has dropped is taken again after the first of these, and then after ever longer pauses.
+FIRST_RETRY_MS, LONGEST_RETRY_MS = 2000.0, 3_600_000.0
 
 log = logging.getLogger("edgenet")
 
 
 class FolderReader(Reader[EventLoop]):
+    gives_stills = True
+
     def read(self) -> None:
-        self._is_live, self._started_ms = bool(self._keys.live), now_ms()
+        self._started_ms = now_ms()
         # The files that the node has now; and as each ends, its stamp, or None if it is to be taken again.
         self._open: set[str] = set()
         self._ended: queue.SimpleQueue[tuple[str, Stamp | None]] = queue.SimpleQueue()
@@ -43,6 +47,8 @@ class FolderReader(Reader[EventLoop]):
         self._waiting: dict[str, tuple[Stamp, float]] = {}
         # The stamps with which waiting files were read, and found not to be whole.
         self._unfinished: dict[str, Stamp] = {}
+        # For each waiting file that was dropped: when to take it again, and the pause before that.
+        self._retries: dict[str, tuple[float, float]] = {}
         self._told: set[str] = set()
         # Why pictures are held back, if the record cannot be written.
         self._held_because, self._save_due_ms = "", 0.0
@@ -123,6 +129,7 @@ class FolderReader(Reader[EventLoop]):
     def _stop_waiting(self, name: str) -> None:
         self._waiting.pop(name, None)
         self._unfinished.pop(name, None)
+        self._retries.pop(name, None)
 
     def _take_settled(self, memory: FolderMemory) -> None:
         if now_ms() < self._started_ms + PEERS_MS and not self._loop.reaches_every_stage():
@@ -134,7 +141,8 @@ class FolderReader(Reader[EventLoop]):
         for stamp, name, since_ms in oldest_first:
             if not self._may_take():
                 return
-            if since_ms <= settled_ms and name not in self._open and not memory.has(name, stamp):
+            is_due = since_ms <= settled_ms and self._retries.get(name, (0.0, 0.0))[0] <= now_ms()
+            if is_due and name not in self._open and not memory.has(name, stamp):
                 self._take(name, stamp, since_ms)
                 self._note_ended(memory)
 
@@ -157,7 +165,8 @@ class FolderReader(Reader[EventLoop]):
             self._unfinished[name] = stamp
             return
         self._open.add(name)
-        self._hand_over(printable(name), data, now_ms(), fault=fault, on_end=partial(self._on_end, name, stamp))
+        # Tracks go by when a picture was written. Otherwise a night's visits would merge while the stream catches up.
+        self._hand_over(printable(name), data, now_ms(), stamp[0] / 1e6, fault, partial(self._on_end, name, stamp))
 
     def _is_unchanged(self, name: str, stamp: Stamp) -> bool:
         """A file that has changed starts its wait anew. A write to an open file gives no notice."""
@@ -183,6 +192,11 @@ class FolderReader(Reader[EventLoop]):
                 memory.add({name: stamp})
                 if name in self._waiting and self._waiting[name][0] == stamp:
                     self._stop_waiting(name)
+            elif name in self._waiting:
+                pause_ms = (
+                    min(LONGEST_RETRY_MS, 2 * self._retries[name][1]) if name in self._retries else FIRST_RETRY_MS
+                )
+                self._retries[name] = now_ms() + pause_ms, pause_ms
         if now_ms() >= self._save_due_ms:
             self._save(memory)
 

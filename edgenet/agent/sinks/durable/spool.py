@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from edgenet.agent.sinks.durable.lanes import SNAPSHOT_LEVEL
+from edgenet.files import make_lasting_folder, sync
 from edgenet.topology.streams import PROTOCOL_ROOT
 
 MAX_BYTES = 256 << 20
@@ -26,7 +27,7 @@ class Spool:
 
     def __init__(self, path: Path, reserve_bytes: int = 0) -> None:
         """Opening an existing spool writes nothing, so one on a full disk can still be read."""
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_lasting_folder(path.parent)
         self._path, self._reserve_bytes = path, reserve_bytes
         # Looking for one reads the whole spool.
         self._may_hold_snapshots = True
@@ -139,6 +140,7 @@ def repair(path: Path) -> int:
             lost = sum(part.count(PROTOCOL_ROOT.encode()) for part in iter(lambda: file.read(1 << 20), b"")) - saved
     Path(f"{path}-wal").unlink(missing_ok=True)
     draft.replace(path)
+    sync(path.parent)
     return max(0, lost)
 
 
