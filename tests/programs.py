@@ -87,7 +87,10 @@ class Programs:
         """The process, with a `said()` for all that it has printed."""
         log = self.folder / f"process{len(self._started)}.log"
         with log.open("w") as file:
-            command, env = [*program, *map(str, words)], os.environ | (env or {})
+            command, env = [*program, *map(str, words)], dict(env or {})
+            if "PYTHONPATH" in env.keys() & os.environ.keys():
+                env["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
+            env = os.environ | env
             process = subprocess.Popen(command, cwd=self.folder, stdout=file, stderr=file, env=env)
         process.said = log.read_text
         self._started.append(process)

@@ -40,9 +40,10 @@ def test_a_pushed_model_that_returns_its_input_needs_the_files_consent(fleet, tm
 
 @pytest.fixture
 def open_broker(fleet, monkeypatch):
-    """To this process, the tests' broker seems to listen on every network."""
-    socket = SimpleNamespace(laddr=SimpleNamespace(ip="0.0.0.0", port=fleet.broker.port), status=psutil.CONN_LISTEN)
-    monkeypatch.setattr(psutil, "net_connections", lambda *_: [socket])
+    """To this process, the tests' broker seems to have a second port, on every network."""
+    addresses = SimpleNamespace(ip="127.0.0.1", port=fleet.broker.port), SimpleNamespace(ip="0.0.0.0", port=9001)
+    sockets = [SimpleNamespace(laddr=one, status=psutil.CONN_LISTEN, pid=77) for one in addresses]
+    monkeypatch.setattr(psutil, "net_connections", lambda *_: sockets)
 
 
 def test_no_order_is_taken_through_a_broker_that_anyone_can_use(fleet, open_broker, tmp_path):

@@ -1,5 +1,6 @@
 """Results through an outage, a kill and a sick disk; and a status that cannot go stale."""
 
+import contextlib
 import json
 import os
 import random
@@ -21,6 +22,7 @@ from edgenet.agent.sinks.durable import spool
 from edgenet.agent.sinks.durable.backlog import Backlog, Entry
 from edgenet.agent.sinks.durable.lanes import ANSWERS, LIVE
 from edgenet.agent.sinks.durable.publisher import DurablePublisher
+from edgenet.agent.sinks.durable.store import LaneStore
 from edgenet.agent.threads import Threads
 from edgenet.clock import Alarms
 from edgenet.transport.brokers.local import LocalBroker
@@ -250,6 +252,20 @@ def test_one_bad_page_costs_only_its_own_results_and_those_are_counted(tmp_path,
     assert saved == sorted(set(saved))
     assert abs(len(saved) + lost - 2000) <= 10
     assert lost <= 10 or share < 0.01  # The first pages hold the header and the tree's root.
+
+
+def test_a_bad_page_among_the_wills_costs_no_message(tmp_path):
+    store = spool.Spool(path := stored(tmp_path / ANSWERS.file, 100))
+    store.change([], [], {"open event": ("events", b"its end")})
+    store.close()
+    data = bytearray(path.read_bytes())
+    page = data.index(b"its end") // 1024 * 1024
+    data[page : page + 1024] = bytes(1024)
+    path.write_bytes(data)
+    lane = LaneStore("cam1", tmp_path, Backlog(ANSWERS, counts := Counter()), counts, contextlib.nullcontext)
+    lane.step(is_last=False)
+    lane.close()
+    assert (spool.Spool(path).count(), counts["results_lost"]) == (100, 0)
 
 
 def test_a_spool_with_a_bad_page_is_sent_but_for_that_page(fleet):

@@ -96,7 +96,7 @@ def test_the_count_at_a_stop_includes_pictures_that_came_while_the_stream_was_bu
     with edgenet.Agent(drop.fleet.file) as agent:
         drop.await_watching()
         drop.put("a.jpg")
-        until(lambda: "wait for its next start" in caplog.text)
+        until(lambda: agent._node.loop.is_draining)
     assert "cam1: 3 pictures of the stream ftp wait" in caplog.text
 
 

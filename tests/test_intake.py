@@ -12,7 +12,8 @@ SURE = (1.0,) * 4
 
 
 def fleet_of(first_ms, **settings):
-    return PaperFleet("single", stage_ms=first_ms, policy__scheduler="deadline", policy__adapt="none", **settings)
+    settings |= {"model": "demo", "policy__scheduler": "deadline", "policy__adapt": "none"}
+    return PaperFleet("single", stage_ms=first_ms, **settings)
 
 
 def film(fleet, cameras, fps, seconds, seed=0):

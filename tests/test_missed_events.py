@@ -8,7 +8,7 @@ def told(*steps):
         if step == "reached":
             missed.broker_reached(now_ms)
         elif step == "offline":
-            missed.went_offline()
+            missed.went_offline(is_retained=False)
         elif step == "online":
             missed.came_online(now_ms)
         elif step == "later":
@@ -23,4 +23,6 @@ def test_only_what_home_assistant_cannot_have_heard_is_repeated():
     assert told("reached", "a", "online", "b") == []
     assert told("reached", "a", "offline", "b", "later", "reached", "c") == ["b", "c"]
     assert told("reached", "a", "reached", "b") == ["b"]
+    assert told("reached", "reached", "a", "reached", "b") == ["a", "b"]
+    assert told("reached", "offline", "reached", "a", "offline", "b") == ["b"]
     assert told("reached", "a", "later") == []

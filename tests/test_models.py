@@ -93,7 +93,7 @@ def test_gossip_that_comes_late_does_not_take_a_peer_s_new_model_away():
     topology = topology_of("mesh3")
     core, peer = core_of(topology, "cam1"), core_of(topology, "nano2")
     early = peer.state(100)
-    for state in (*states(peer.handle(model_of(topology, "nano2", "m2"), 200)), replace(early, sequence=99)):
+    for state in (*states(peer.handle(model_of(topology, "nano2", "m2"), 200)), early):
         core.handle(MessageArrived(Address("nano2", "state", ""), pack_state(state)), 300)
     assert set(core.peers.get("nano2").routes) == {"m1", "m2"}
 

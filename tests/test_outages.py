@@ -44,7 +44,8 @@ def test_a_visit_in_an_outage_reaches_a_subscriber_that_returns_later_than_the_a
         fleet.write(f"{SOURCE}results_log = 'log'\n{gate}\nstreams.busy = {{url = 'busy.mp4', loop = true}}")
         words = "agent", fleet.file, "--node", "cam1"
         agent = programs.start(*words, env={"PYTHONPATH": str(tmp_path)})
-        until(lambda: "oldest messages are lost" in agent.said() and (tmp_path / "log").read_text().count("track") > 9)
+        until(lambda: (log := tmp_path / "log").exists() and log.read_text().count("busy/") > 200)
+        until(lambda: (tmp_path / "log").read_text().count("track") > 9)
         agent.kill()
         agent.wait()
         camera.colour = frame({})
@@ -80,3 +81,18 @@ def test_an_entity_that_was_renamed_between_two_starts_is_withdrawn(fleet):
             until((Store(fleet.name, "cam1").folder / "announced.txt").exists, 20)
         with start("gate"):
             assert home.next(lambda topic, data: "gaet" in topic and not data) == b""
+
+
+def test_a_program_that_ends_soon_sends_what_an_earlier_run_left(programs):
+    local = LocalBroker()
+    fleet = Fleet(programs, local.address)
+    fleet.write(SOURCE)
+
+    def run():
+        with edgenet.Agent(fleet.file) as agent:
+            return agent.infer(jpeg(VISITOR)).id
+
+    given = [run()]
+    with local, Listener(local.address, f"{fleet.root}/cam1/results") as listener:
+        given.append(run())
+        assert [json.loads(listener.messages.get(timeout=20)[1])["id"] for _ in given] == given

@@ -28,6 +28,7 @@ ROOT = "edgenet/v1/yard"
 pytestmark = pytest.mark.skipif(not find_mosquitto(), reason="Mosquitto is not installed")
 
 FLEET = """
+model = "demo"
 policy = {threshold = 1, adapt = "none", deadline_ms = 0}
 outputs.home_assistant = true
 nodes.cam1 = {role = "source", stages = [0], streams.gate.topic = "frigate/+/snapshot"}
@@ -182,6 +183,8 @@ def test_standing_orders_outlive_a_killed_broker_and_come_back_to_one_that_lost_
     with edgenet.Agent(yard.topology):
         wait_for_gossip()
         set_policy(str(yard.topology), ["threshold=0.7"])
+        saved = yard.keys / "broker" / "mosquitto.db"
+        until(lambda: saved.exists() and b"policy.threshold=0.7" in saved.read_bytes())
         restart()
         assert retained() == ["policy.threshold=0.7"]
         restart("mosquitto.db")

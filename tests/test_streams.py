@@ -315,3 +315,26 @@ def test_a_folders_picture_that_was_dropped_is_taken_again(fleet, source, tmp_pa
             (drop / "a.jpg").write_bytes(jpeg("red"))
             assert until(results)[0]["status"] == "dropped"
         until(lambda: results()[-1]["label"] == "red", 20)
+
+
+def test_offers_wait_their_turn_behind_cameras(fleet, source, tmp_path):
+    save_video(tmp_path / "clip.mp4", ["red"] * 5)
+    streams = "\n".join(f"{name} = {{url = 'clip.mp4', loop = true}}" for name in "ab")
+    results = source(streams, "emulate.model_ms = 380\npolicy.threshold = 1\npolicy.adapt = 'none'")
+    with Listener(fleet.broker, "unused") as client, edgenet.Agent(fleet.file):
+        fleet.state("cam1")
+        for number in range(4):
+            client.publish(f"{fleet.root}/cam1/offer/{number}", jpeg("blue"))
+        until(lambda: sum(not one["stream"] for one in results()) == 4)
+    assert [one["status"] for one in results() if not one["stream"]] == ["ok"] * 4
+
+
+def test_a_folders_pictures_wait_for_a_model_too(fleet, tmp_path):
+    save_colour_bundle(tmp_path / "colours")
+    (tmp_path / "drop").mkdir()
+    fleet.write("[nodes.cam1]\nrole = 'source'\nstreams.ftp.url = 'drop'")
+    with Listener(fleet.broker, f"{fleet.root}/cam1/results") as listener, edgenet.Agent(fleet.file):
+        fleet.state("cam1")
+        (tmp_path / "drop" / "a.jpg").write_bytes(jpeg("red"))
+        fleet.ask("model push", "colours")
+        assert json.loads(listener.next())["label"] == "red"

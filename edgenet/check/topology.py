@@ -20,7 +20,8 @@ def explain_topology(topology: Topology, bundle: Bundle, rate: float) -> Explana
     codec = "auto" if topology.chooses_codec else topology.codec
     facts = {
         "Fleet": f"{topology.name}, in the {topology.file.shape} shape",
-        "Model": f"{bundle.manifest.name} ({bundle.model_id}), {_stages(bundle.stage_count)}",
+        "Model": f"{bundle.manifest.name} ({bundle.model_id}), {_stages(bundle.stage_count)}"
+        + ("" if topology.has_model else "; the file names none, so no stream uses this one"),
         "Brokers": names(topology.brokers, SHOWN) or "none named: `edgenet run` starts its own",
         "Policy": f"scheduler {policy.scheduler}, adapt {policy.adapt}, codec {codec}",
         "Deadline": _deadline(topology),

@@ -97,6 +97,7 @@ class Core:
                 self.models.tune(event)
             case ev.ModelSwitched():
                 self.models.switch(event)
+                self._intake.on_switch(now_ms)
             case ev.ModelRetired(model):
                 self.models.retire(model, now_ms)
                 return False

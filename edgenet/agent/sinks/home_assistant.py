@@ -54,7 +54,7 @@ class HomeAssistant:
 
     def _on_status(self, _topic: str, payload: bytes, is_retained: bool) -> None:
         if payload == b"offline":
-            self._missed.went_offline()
+            self._missed.went_offline(is_retained)
         elif payload == b"online":
             self.announce()
             if not is_retained:  # A retained one may have outlasted Home Assistant.
@@ -71,6 +71,7 @@ class HomeAssistant:
         return topic in self._configs or any(self._discovery.is_camera_of(name, topic) for name in self._cameras)
 
     def hand_over(self, successor: "HomeAssistant") -> None:
+        successor._owed = self._owed
         for result, _ in self._newest.copy().values():
             successor(result)
 

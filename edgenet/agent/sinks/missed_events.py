@@ -15,7 +15,7 @@ class MissedEvents:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._messages: deque[tuple[str, bytes]] = deque()
-        self._bytes = 0
+        self._bytes = self._connections = 0
         # Until then, Home Assistant may not be listening. Infinite if it is known to be away.
         self._doubted_until_ms = -math.inf
 
@@ -33,16 +33,18 @@ class MissedEvents:
 
     def broker_reached(self, now_ms: float) -> None:
         """If Home Assistant was connected all along, it will say nothing."""
-        self._doubt(now_ms + BOOT_MS)
-
-    def went_offline(self) -> None:
-        self._doubt(math.inf)
-
-    def _doubt(self, until_ms: float) -> None:
         with self._lock:
-            if self._doubted_until_ms < math.inf:  # It was not known to be away, so it has heard the earlier ones.
+            # What went out after the node's own start, with no outage before it, has most likely been heard.
+            if now_ms > self._doubted_until_ms or (self._connections == 1 and self._doubted_until_ms < math.inf):
                 self._take()
-                self._doubted_until_ms = until_ms
+            self._doubted_until_ms = max(self._doubted_until_ms, now_ms + BOOT_MS)
+            self._connections += 1
+
+    def went_offline(self, is_retained: bool) -> None:
+        with self._lock:
+            if not is_retained:  # It was connected until now, so it has heard the earlier ones.
+                self._take()
+            self._doubted_until_ms = math.inf
 
     def came_online(self, now_ms: float) -> list[tuple[str, bytes]]:
         """What it has missed, oldest first."""

@@ -51,6 +51,8 @@ class Streams:
         with self._changing:
             self._planned = planned
             self._follow()
+            for _, reader in self._running.values():
+                reader.retry_now()
 
     def on_switch(self, topology: Topology, has_switched: bool) -> None:
         """Streams stop before the fleet's model goes, and start after it has come, so no frame meets the demo."""
@@ -62,8 +64,9 @@ class Streams:
     def _follow(self) -> None:
         if self._is_stopped:
             return
-        planned = {name: one for name, one in self._planned.items() if one.keys.model or self._has_model}
-        waiting = [name for name in self._planned if name not in planned]
+        waiting = [name for name, one in self._planned.items() if not (one.keys.model or self._has_model)]
+        # A folder is watched meanwhile, so that the pictures which come are answered later.
+        planned = {name: one for name, one in self._planned.items() if name not in waiting or one.kind is FolderReader}
         for name in waiting:
             if name not in self._waiting:
                 log.warning("%s: the stream %s waits: %s.", self._loop.node, name, NO_MODEL)
@@ -71,7 +74,6 @@ class Streams:
         for name, (one, reader) in self._running.items():
             if planned.get(name) == one:
                 running[name] = one, reader
-                reader.retry_now()
             else:
                 reader.stop()
         for name, one in planned.items():

@@ -30,7 +30,7 @@ LAST_RESULTS_MS, LAST_SCAN_MS = 30_000.0, 1500.0
 # How long, after its start, a source that lacks some stages keeps its pictures back for want of a peer that has them.
 PEERS_MS = 30_000.0
 # A picture that the node has dropped is taken again after the first of these, and then after ever longer pauses.
-FIRST_RETRY_MS, LONGEST_RETRY_MS = 2000.0, 3_600_000.0
+FIRST_RETRY_MS, LONGEST_RETRY_MS = 2000.0, 86_400_000.0
 
 log = logging.getLogger("edgenet")
 
@@ -147,6 +147,8 @@ class FolderReader(Reader[EventLoop]):
                 self._note_ended(memory)
 
     def _may_take(self) -> bool:
+        if not (self._keys.model or self._loop.topology.has_model):
+            return False
         return not (self._held_because or self._stopped.is_set() or self._loop.is_draining or self._loop.stands_by)
 
     def _take(self, name: str, stamp: Stamp, since_ms: float) -> None:

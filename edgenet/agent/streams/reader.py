@@ -133,7 +133,8 @@ class Reader(Generic[C]):
             end(not (self._loop.is_draining or self._loop.stands_by or self._stopped.is_set()))
 
         def on_refusal() -> None:
-            self._stopped.set()  # Or the rest of a file would be dropped, as fast as it can be read.
+            if not on_end:  # Or the rest of a file would be skipped, as fast as it can be read.
+                self._stopped.set()
             on_skip()
             taken.set()
 

@@ -60,7 +60,7 @@ class Intake:
 
     def admits(self, arrival: ev.InputArrived, obstacle: Reason | None, now_ms: float) -> bool:
         """True if the input is to start now. Otherwise it waits here, has been skipped, or has had its result."""
-        if self.is_closed:
+        if self.is_closed or self._lacks_model(arrival):
             self._turn_away(arrival, now_ms)
         elif arrival.fault:
             self._end(arrival, now_ms, *arrival.fault)
@@ -71,6 +71,15 @@ class Intake:
         else:
             return True
         return False
+
+    def _lacks_model(self, arrival: ev.InputArrived) -> bool:
+        return bool(arrival.stream) and not (arrival.model or self._models.current.topology.has_model)
+
+    def on_switch(self, now_ms: float) -> None:
+        """A stream's input must not meet a model that only stands in."""
+        for name, stream in list(self._ready.items()):
+            while stream.waiting and self._lacks_model(stream.waiting[0]):
+                self._turn_away(self._pop(name), now_ms)
 
     def _enqueue(self, arrival: ev.InputArrived, now_ms: float) -> None:
         name = arrival.stream

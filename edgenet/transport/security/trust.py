@@ -14,6 +14,12 @@ def is_trusted(broker: BrokerAddress, login: Credentials | None) -> bool:
 
 
 def _is_open_to_the_network(port: int) -> bool:
-    """A broker that is reached as 127.0.0.1 may well listen on 0.0.0.0."""
-    listening = (one.laddr for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN)
-    return any(address and address.port == port and not is_loopback(address.ip) for address in listening)
+    """A broker that is reached as 127.0.0.1 may well listen on 0.0.0.0 too, on that port or on another.
+
+    Linux says which process has a socket only to that process's user and to root. Others can judge only by the port.
+    """
+    listening = [one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
+    # Under socket activation, the init process holds the sockets of many services.
+    owners = {one.pid for one in listening if one.laddr and one.laddr.port == port} - {None, 1}
+    own = (one.laddr for one in listening if one.laddr and (one.laddr.port == port or one.pid in owners))
+    return any(not is_loopback(address.ip) for address in own)

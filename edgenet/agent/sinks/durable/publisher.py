@@ -56,8 +56,10 @@ class DurablePublisher:
         # Since when each connected broker has been so; and the brokers that have ever been out of reach.
         self._up_ms: dict[int, float] = {}
         self._missed: set[int] = set()
-        # The lanes whose spool has been opened.
-        self._opened: set[Lane] = set()
+        # By lane and broker: the rest of a hold that the connection's end cut short. A link that keeps failing must
+        # not start the hold anew each time, or nothing would ever be sent.
+        self._unserved_ms: dict[tuple[Lane, int], float] = {}
+        self._has_opened = False
         self._hang_ups, self._told = 0, ""
         # Called with each event and snapshot that a broker has just acknowledged.
         self.on_event_sent: Callable[[str, bytes], None] = lambda *_: None
@@ -91,7 +93,7 @@ class DurablePublisher:
             store.allowance += 1
             self._has_news = True
             if will:
-                store.wills[will[0]] = will[1]
+                store.set_will(*will)
             self._advance(store.backlog)
             if will or self._is_asleep or (on_safe and lane is not LIVE and not self._up_ms):
                 self._wake.set()
@@ -117,8 +119,12 @@ class DurablePublisher:
     def close(self) -> None:
         """What is still unacknowledged stays on disk for the next start."""
         backlogs = [store.backlog for store in self._stores.values()]
+        with self._changing():  # A program that never lives as long as a hold would otherwise never send.
+            for backlog in backlogs:
+                for broker in self._up_ms.keys() - self._missed:
+                    backlog.held_until_ms.pop(broker, None)
         with self._changed:
-            self._changed.wait_for(lambda: not any(one.awaits_acknowledgement for one in backlogs), STALL_MS / 1000)
+            self._changed.wait_for(lambda: not any(map(self._is_sending, backlogs)), STALL_MS / 1000)
         self._closing.set()
         self._wake.set()
         self._closed.wait(2 * STALL_MS / 1000)
@@ -129,18 +135,24 @@ class DurablePublisher:
         for connection in self._connections:
             connection.close()
 
+    def _is_sending(self, backlog: Backlog) -> bool:
+        is_due = any(backlog.held_until_ms.get(broker, 0) < now_ms() + STALL_MS for broker in self._up_ms)
+        is_connecting = not (self._up_ms or self._missed)
+        return bool(backlog.ready or backlog.has_more) and (is_due or is_connecting)
+
     # The brokers
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         with self._changed:
             yield
-            for lane, store in self._stores.items():
-                if store.has_inherited is not None and lane not in self._opened:
-                    self._opened.add(lane)
-                    for broker in self._up_ms if store.has_inherited else ():
-                        self._hold(store, broker)
+            if (events := self._stores[EVENTS]).has_inherited and not self._has_opened:
+                self._has_opened = True
+                for broker in self._up_ms:
+                    self._hold(events.backlog, broker)
+            for store in self._stores.values():
                 self._advance(store.backlog)
+            self._changed.notify()
 
     def _advance(self, backlog: Backlog) -> None:
         at_ms = now_ms()
@@ -174,6 +186,8 @@ class DurablePublisher:
             is_up = self._connections[broker].up
             if self._up_ms.pop(broker, None) is not None:
                 self._suspect_large_message()
+                for lane, store in self._stores.items():
+                    self._unserved_ms[lane, broker] = store.backlog.held_until_ms.pop(broker, 0) - now_ms()
             if is_up:
                 self._up_ms[broker] = now_ms()
             else:
@@ -181,18 +195,19 @@ class DurablePublisher:
             for lane, store in self._stores.items():
                 store.backlog.set_connected(broker, is_up)
                 # An event that happens just after an outage would be missed too, but a new result has someone waiting.
-                has_waited = broker in self._missed and (lane is EVENTS or store.backlog.ready)
-                if is_up and (has_waited or (store.has_inherited and (store.backlog.has_more or store.backlog.ready))):
-                    self._hold(store, broker)
-            self._changed.notify()
+                is_behind = broker in self._missed and (lane is EVENTS or bool(store.backlog.ready))
+                # Events that an earlier process left may be from an outage that has only just ended.
+                if is_up and (is_behind or (lane is EVENTS and store.has_inherited)):
+                    self._hold(store.backlog, broker)
         self._wake.set()
 
-    def _hold(self, store: LaneStore, broker: int) -> None:
-        backlog, up_ms = store.backlog, self._up_ms[broker]
-        if backlog.lane is not EVENTS:
-            backlog.held_until_ms[broker] = up_ms + backlog.lane.hold_ms
-        elif self._released_ms < up_ms:
-            backlog.held_until_ms[broker] = up_ms + self.events_hold_ms
+    def _hold(self, backlog: Backlog, broker: int) -> None:
+        lane, up_ms = backlog.lane, self._up_ms[broker]
+        if lane is EVENTS and self._released_ms > up_ms:
+            return
+        hold_ms = self.events_hold_ms if lane is EVENTS else lane.hold_ms
+        unserved_ms = self._unserved_ms.get((lane, broker), 0.0)
+        backlog.held_until_ms[broker] = up_ms + (unserved_ms if unserved_ms > lane.late_gap_ms else hold_ms)
 
     def _suspect_large_message(self) -> None:
         """For a connection that has just ended."""

@@ -122,6 +122,7 @@ def repair(path: Path) -> int:
     """Puts all that can be read of a damaged spool into a new one, under the same ids. Returns how many are lost."""
     remove(draft := path.with_suffix(".repaired"))
     with contextlib.closing(Spool(draft)) as fresh, contextlib.closing(sqlite3.connect(path, timeout=0)) as damaged:
+        damaged.text_factory = lambda data: data.decode(errors="replace")
         with fresh._db as db:
             db.execute(_WILLS)
             db.executemany("INSERT OR IGNORE INTO wills VALUES (?, ?, ?)", _readable(damaged, "wills", "rowid"))
@@ -145,8 +146,13 @@ def repair(path: Path) -> int:
 
 
 def _readable(db: sqlite3.Connection, table: str, order: str) -> Iterable[tuple[int, str, bytes]]:
-    with contextlib.suppress(sqlite3.DatabaseError):
+    """Up to the damage. A disk that is busy or away is no damage, so that error ends the repair."""
+    try:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        for row in db.execute(f"SELECT * FROM {table} ORDER BY {order}"):
-            if isinstance(row[1], str) and isinstance(row[2], bytes):
-                yield row
+        if db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone():
+            rows = db.execute(f"SELECT * FROM {table} ORDER BY {order}")
+            yield from (row for row in rows if isinstance(row[1], str) and isinstance(row[2], bytes))
+    except sqlite3.OperationalError:
+        raise
+    except sqlite3.DatabaseError:
+        return

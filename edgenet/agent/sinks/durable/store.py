@@ -40,6 +40,7 @@ class LaneStore:
         self._spool: spool.Spool | None = None
         # The wills that have changed since the last write, by key. None withdraws one.
         self.wills: dict[str, spool.Message | None] = {}
+        self._written_wills: set[str] = set()
         # None until the spool has been opened. Then, whether an earlier process left messages in it.
         self.has_inherited: bool | None = None
         self._retry_ms, self._unflushed_since_ms = -math.inf, math.inf
@@ -51,6 +52,12 @@ class LaneStore:
     def is_idle(self) -> bool:
         is_due = self.backlog.needs_disk or self.wills or self._unflushed_since_ms < math.inf
         return self._spool is not None and not (is_due or self._is_sick)
+
+    def set_will(self, key: str, will: spool.Message | None) -> None:
+        if will or key in self._written_wills:
+            self.wills[key] = will
+        else:
+            self.wills.pop(key, None)
 
     def step(self, is_last: bool) -> None:
         try:
@@ -70,8 +77,8 @@ class LaneStore:
             store.close()
 
     def _open(self) -> None:
-        store = spool.Spool(self._path, self.backlog.lane.reserve_bytes)
-        self._spool, wills = store, store.wills() if self.has_inherited is None else {}
+        self._spool = store = spool.Spool(self._path, self.backlog.lane.reserve_bytes)
+        wills = store.wills() if self.has_inherited is None else {}
         with self._changing():
             if self.has_inherited is None:
                 self.has_inherited = bool(store.last or wills)
@@ -92,7 +99,7 @@ class LaneStore:
             rows, dropped = store.change([(one.topic, one.payload) for one in entries], removed, wills)
             with self._changing():
                 backlog.written(entries, rows, removed)
-                self.wills = {key: one for key, one in self.wills.items() if key not in wills or wills[key] != one}
+                self._note_written(wills)
             if entries or wills:
                 self._unflushed_since_ms = min(self._unflushed_since_ms, now_ms())
             self._counts["results_spooled"] += len(entries)
@@ -105,6 +112,16 @@ class LaneStore:
         if now_ms() - self._unflushed_since_ms >= FLUSH_MS:
             self._unflushed_since_ms = math.inf
             store.flush()
+
+    def _note_written(self, wills: dict[str, spool.Message | None]) -> None:
+        """A will may have changed again, or been withdrawn, while it was being written."""
+        for key, will in wills.items():
+            if will:
+                self._written_wills.add(key)
+            else:
+                self._written_wills.discard(key)
+            if self.wills.setdefault(key, None) == will:
+                del self.wills[key]
 
     def _load(self, store: spool.Spool) -> None:
         """Two reads at most, of which the second finds the end. New messages wait to be written meanwhile."""
