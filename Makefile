@@ -21,10 +21,10 @@ test: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 # On an emulated Cortex-A57. ARM_TESTS run there whole; then an ARM node and an x86 node share work.
-ARM_TESTS ?= tests/test_engine.py tests/test_wire.py tests/test_edge.py tests/test_api.py
+ARM_TESTS ?= tests/model/test_engine.py tests/fabric/test_wire.py tests/fabric/test_edge.py tests/agent/test_api.py
 test-arm: $(VENV)/.has-$(EXTRAS) .venv-arm/python
 	.venv-arm/python -m pytest -q -p no:cacheprovider --timeout 1800 $(ARM_TESTS)
-	ARM_PYTHON=$(CURDIR)/.venv-arm/python $(BIN)/python -m pytest -q tests/test_arm.py
+	ARM_PYTHON=$(CURDIR)/.venv-arm/python $(BIN)/python -m pytest -q tests/agent/test_arm.py
 
 .venv-arm/python: tests/emulated_arm.sh pyproject.toml | $(VENV)/.has-base
 	rm -rf .venv-arm
@@ -33,7 +33,7 @@ test-arm: $(VENV)/.has-$(EXTRAS) .venv-arm/python
 # JetPack 4.6's and 5's. It needs python3.6 and python3.8, on PATH or from pyenv.
 test-old-pythons: $(VENV)/.has-$(EXTRAS) .venv-jetpack-3.6/bin/python .venv-jetpack-3.8/bin/python
 	OLD_PYTHONS=$(CURDIR)/.venv-jetpack-3.6/bin/python:$(CURDIR)/.venv-jetpack-3.8/bin/python \
-		$(BIN)/python -m pytest -q tests/test_old_runtimes.py
+		$(BIN)/python -m pytest -q tests/model/test_old_runtimes.py
 
 RUNTIME_3.6 := 1.10.0
 RUNTIME_3.8 := 1.16.3

@@ -12,10 +12,10 @@ import numpy as np
 from harness import EDGENET, Bench
 from PIL import Image
 
-from edgenet.cal.files import program_of, read_cal_file, renumbered
-from edgenet.cal.running import run_program
-from edgenet.plan.graphs.cal_explore import CalExploration
-from edgenet.tomlfile import as_settings
+from edgenet.formats.tomlfile import as_settings
+from edgenet.research.cal.files import program_of, read_cal_file, renumbered
+from edgenet.research.cal.running import run_program
+from edgenet.research.plan.graphs.cal_explore import CalExploration
 
 BACKENDS, SIZE, LOOPS, MAPPINGS = ("python", "c"), (512, 384), 20, 10
 FILTER_NATIVES = ("native_source.c", "native_sink.c")

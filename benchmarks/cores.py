@@ -10,13 +10,13 @@ import numpy as np
 from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, json_of, on_core, running, secured_broker
 
 from edgenet.bundle.manifest import open_bundle
-from edgenet.engine.process import RunFailed
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.sessions import Session
-from edgenet.engine.stages import Engine, least_ms
-from edgenet.lab.feeds.schedule import Schedule
-from edgenet.transport.brokers.local import LocalBroker
-from edgenet.wire.experiments import Feed
+from edgenet.fabric.transport.brokers.local import LocalBroker
+from edgenet.fabric.wire.experiments import Feed
+from edgenet.model.engine.process import RunFailed
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.sessions import Session
+from edgenet.model.engine.stages import Engine, least_ms
+from edgenet.research.lab.feeds.schedule import Schedule
 
 COUNT, ROUNDS, BATCH = 300, 5, 4
 BARE, OVERHEAD = "A bare ONNX Runtime loop, pictures a second", "One agent's time over the loop's"

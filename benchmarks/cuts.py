@@ -13,13 +13,13 @@ from harness import Bench
 
 from edgenet.bundle.manifest import open_bundle
 from edgenet.dataflow import run
-from edgenet.dataflow.analysis import Checked
-from edgenet.dataflow.files import read_graph
-from edgenet.plan.graphs.estimate import Crossing, estimate_ms
-from edgenet.plan.graphs.explore import switch_ms
-from edgenet.plan.graphs.weights import weigh
-from edgenet.tomlfile import as_settings
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
+from edgenet.formats.tomlfile import as_settings
+from edgenet.research.dataflow.analysis import Checked
+from edgenet.research.dataflow.files import read_graph
+from edgenet.research.plan.graphs.estimate import Crossing, estimate_ms
+from edgenet.research.plan.graphs.explore import switch_ms
+from edgenet.research.plan.graphs.weights import weigh
 
 ITERATIONS, ROUNDS, LINKS_MBIT = 100, 3, (20, 1000)
 CORES = sorted(os.sched_getaffinity(0))

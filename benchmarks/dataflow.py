@@ -16,13 +16,13 @@ from harness import Bench, spread
 
 from edgenet.build.backbones.export import export
 from edgenet.dataflow import Graph, analyse, load_graph, run
-from edgenet.dataflow.analysis import Checked
-from edgenet.dataflow.interface import Interface
-from edgenet.dataflow.nodes import GraphNode, edge_names
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.sessions import Session
-from edgenet.transport.brokers.local import LocalBroker
-from edgenet.wire.values import Numbered
+from edgenet.fabric.transport.brokers.local import LocalBroker
+from edgenet.fabric.wire.values import Numbered
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.sessions import Session
+from edgenet.research.dataflow.analysis import Checked
+from edgenet.research.dataflow.interface import Interface
+from edgenet.research.dataflow.nodes import GraphNode, edge_names
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "dataflow"
 IMAGES, ROUNDS = 40, 5

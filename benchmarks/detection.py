@@ -21,12 +21,12 @@ from PIL import Image
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
-from edgenet.engine.footage import FootagePlayer
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.stages import Engine
-from edgenet.tasks.boxes import f1, matches
-from edgenet.tasks.guard import COLUMNS, ROWS, has_changed
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
+from edgenet.model.engine.footage import FootagePlayer
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
+from edgenet.model.tasks.boxes import f1, matches
+from edgenet.model.tasks.guard import COLUMNS, ROWS, has_changed
 
 DETECTOR, LABELS, VIDEO, OTHER_VIDEO = "detection/yolox_nano.onnx", "detection/coco.txt", "vtest.avi", "Megamind.avi"
 ZEBRA = "detection/coco128/images/train/000000000034.jpg"

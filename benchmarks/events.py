@@ -11,7 +11,7 @@ from statistics import fmean, median
 from detection import VIDEO, bundle_of
 from harness import EDGENET, Bench, results_in, running
 
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
 
 SETTLE_S, SHARING_S = 25, 40
 EVENTS = """

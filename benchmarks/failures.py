@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import EDGENET, EXITS_OFF, Bench, Row, as_options, need_root, results_in, running
 from shaped import NODES, hosts
 
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
 
 MODEL_MS, SECONDS, FAULT_AT_S, GRACE_S = 40, 20, 3, 2
 Fault = Callable[[Sequence["subprocess.Popen[bytes]"]], object]

@@ -11,10 +11,10 @@ from harness import Bench, output_of
 
 from edgenet.build.backbones.export import export
 from edgenet.build.backbones.survey import survey
-from edgenet.engine.operators import operator_ms
-from edgenet.plan.profile import read_profile
-from edgenet.plan.profiling.forest import Forest
-from edgenet.plan.profiling.layers import Found, layers_of
+from edgenet.model.engine.operators import operator_ms
+from edgenet.research.plan.profile import read_profile
+from edgenet.research.plan.profiling.forest import Forest
+from edgenet.research.plan.profiling.layers import Found, layers_of
 
 NETWORKS = ("alexnet", "resnet18", "resnet50", "mobilenet_v2", "squeezenet1_1", "googlenet", "regnet_x_400mf")
 IMAGE = {"image": np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)}

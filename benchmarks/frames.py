@@ -21,7 +21,7 @@ from harness import (
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
 
 NODES = ("cam1", "nano2", "nano3")
 

@@ -19,20 +19,20 @@ from typing import Any
 from unittest import mock
 
 import edgenet
-from edgenet import plots
-from edgenet.lab.feeds.schedule import schedule_at
-from edgenet.lab.fleets.local import run_locally
-from edgenet.lab.reports.intervals import half_width
-from edgenet.lab.reports.recorder import Recorder
-from edgenet.lab.reports.summary import Summary
-from edgenet.lab.simulator.simulation import Simulation
-from edgenet.topology.brokers import BrokerAddress
-from edgenet.topology.load import load_topology
-from edgenet.transport.brokers.local import find_mosquitto, free_port
-from edgenet.transport.brokers.mosquitto import Members
-from edgenet.transport.security import credentials
-from edgenet.transport.security.setup import Setup
-from edgenet.wire.experiments import Feed
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.topology.load import load_topology
+from edgenet.fabric.transport.brokers.local import find_mosquitto, free_port
+from edgenet.fabric.transport.brokers.mosquitto import Members
+from edgenet.fabric.transport.security import credentials
+from edgenet.fabric.transport.security.setup import Setup
+from edgenet.fabric.wire.experiments import Feed
+from edgenet.formats import plots
+from edgenet.research.lab.feeds.schedule import schedule_at
+from edgenet.research.lab.fleets.local import run_locally
+from edgenet.research.lab.reports.intervals import half_width
+from edgenet.research.lab.reports.recorder import Recorder
+from edgenet.research.lab.reports.summary import Summary
+from edgenet.research.lab.simulator.simulation import Simulation
 
 HERE = Path(__file__).parent
 EDGENET = [sys.executable, "-m", "edgenet"]

@@ -19,7 +19,7 @@ from paho.mqtt import client as mqtt
 import edgenet
 from edgenet.bundle.arrays import TensorSpec
 from edgenet.bundle.manifest import EXAMPLE, Manifest, Stage, seal, write_manifest
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
 
 TENSOR = np.zeros(13 * 256, np.float32)
 IN_FLIGHT, CALLS, ROUNDS = 10, 1500, 5

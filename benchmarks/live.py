@@ -14,7 +14,7 @@ import numpy as np
 from harness import EDGENET, Bench, Row, output_of, results_in, running
 from shaped import NODES, hosts
 
-from edgenet.transport.brokers.local import find_mosquitto
+from edgenet.fabric.transport.brokers.local import find_mosquitto
 
 MODEL_MS, PHASE_S, LOGIN = 100, 8, "viewer:secret"
 FPS = 2 * len(NODES) * 1000 // MODEL_MS

@@ -6,13 +6,13 @@ import statistics
 import numpy as np
 from harness import HERE, Bench
 
-from edgenet.dataflow.analysis import Checked
-from edgenet.dataflow.files import read_graph
-from edgenet.dataflow.graph import Contents
-from edgenet.dataflow.schema import ActorMapping
-from edgenet.plan.graphs.estimate import estimate_ms
-from edgenet.plan.graphs.explore import Exploration, measured_ms, switch_ms
-from edgenet.plan.graphs.weights import Weights, weigh
+from edgenet.research.dataflow.analysis import Checked
+from edgenet.research.dataflow.files import read_graph
+from edgenet.research.dataflow.graph import Contents
+from edgenet.research.dataflow.schema import ActorMapping
+from edgenet.research.plan.graphs.estimate import estimate_ms
+from edgenet.research.plan.graphs.explore import Exploration, measured_ms, switch_ms
+from edgenet.research.plan.graphs.weights import Weights, weigh
 
 GRAPHS = {"adaptive_cnn": "actors.camera.args.batches=100", "predistortion": "actors.signal.args.blocks=100"}
 MAPPINGS, ITERATIONS, ROUNDS = 12, 30, 3

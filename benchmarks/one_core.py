@@ -16,14 +16,14 @@ from camera import camera_for
 from harness import Bench, points, spread
 from onnxruntime import quantization
 
-from edgenet.agent.streams.video import VideoFrame
+from edgenet.agent.readers.video import VideoFrame
 from edgenet.build.backbones.export import export
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, open_bundle
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.sessions import Session
-from edgenet.engine.stages import Engine
-from edgenet.topology.schema import CODECS
+from edgenet.fabric.topology.schema import CODECS
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.sessions import Session
+from edgenet.model.engine.stages import Engine
 
 ONE_CORE = Processor(["cpu"], threads=1)
 ROUND = 100

@@ -10,7 +10,7 @@ from unittest import mock
 from harness import EDGENET, HERE, Bench, as_options, results_in, running, spread
 from scaling import EXITS, rates
 
-from edgenet.transport.brokers.local import LocalBroker, free_port
+from edgenet.fabric.transport.brokers.local import LocalBroker, free_port
 
 sys.path.append(str(HERE.parent / "tests"))
 from programs import LastingBroker, Programs, lasting_subscriber

@@ -12,14 +12,14 @@ import numpy as np
 from harness import Bench, json_of
 from msgspec.structs import replace
 
-from edgenet.engine.operators import operator_ms
-from edgenet.plan.costs import Costs
-from edgenet.plan.profile import Block, Link, Profile, write_profile
-from edgenet.plan.profiling.calibration_layers import specimen_of
-from edgenet.plan.profiling.layers import Layer, LayerKind
-from edgenet.plan.search import ants, genetic
-from edgenet.plan.search.exact import exact
-from edgenet.plan.search.neurosurgeon import rank
+from edgenet.model.engine.operators import operator_ms
+from edgenet.research.plan.costs import Costs
+from edgenet.research.plan.profile import Block, Link, Profile, write_profile
+from edgenet.research.plan.profiling.calibration_layers import specimen_of
+from edgenet.research.plan.profiling.layers import Layer, LayerKind
+from edgenet.research.plan.search import ants, genetic
+from edgenet.research.plan.search.exact import exact
+from edgenet.research.plan.search.neurosurgeon import rank
 
 SEEDS = range(10)
 # Each tier's time over that of one core here.

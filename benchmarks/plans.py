@@ -8,11 +8,11 @@ from pathlib import Path
 
 from harness import EDGENET, HERE, Bench, as_options, json_of, running
 
-from edgenet.plan.costs import Costs
-from edgenet.plan.profile import read_profile
-from edgenet.plan.runnable import Subject
-from edgenet.plan.search.explorer import try_out
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
+from edgenet.research.plan.costs import Costs
+from edgenet.research.plan.profile import read_profile
+from edgenet.research.plan.runnable import Subject
+from edgenet.research.plan.search.explorer import try_out
 
 TIERS, COUNT = HERE.resolve().parent / "examples" / "planning" / "tiers.toml", 5
 

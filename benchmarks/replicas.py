@@ -15,10 +15,10 @@ from harness import LINK_DELAY_MS, ON_TIME_MS, Bench
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
-from edgenet.lab.feeds.schedule import Schedule
-from edgenet.lab.simulator.recording import Recording
-from edgenet.topology.schema import Emulate
-from edgenet.wire.experiments import Feed
+from edgenet.fabric.topology.schema import Emulate
+from edgenet.fabric.wire.experiments import Feed
+from edgenet.research.lab.feeds.schedule import Schedule
+from edgenet.research.lab.simulator.recording import Recording
 
 Thresholds = tuple[float, ...]
 

@@ -15,13 +15,13 @@ import psutil
 from harness import EDGENET, Bench, Row, running
 
 import edgenet
-from edgenet.lab.feeds.schedule import schedule_at
-from edgenet.lab.reports.recorder import Recorder
-from edgenet.lab.simulator.simulation import Simulation
+from edgenet.fabric.topology.load import load_topology
+from edgenet.fabric.transport.brokers.local import LocalBroker
+from edgenet.fabric.wire.experiments import Feed
 from edgenet.release import DEMO_IMAGES
-from edgenet.topology.load import load_topology
-from edgenet.transport.brokers.local import LocalBroker
-from edgenet.wire.experiments import Feed
+from edgenet.research.lab.feeds.schedule import schedule_at
+from edgenet.research.lab.reports.recorder import Recorder
+from edgenet.research.lab.simulator.simulation import Simulation
 
 SERVER_MS, PROCESSES = 20, 4
 RATE = 0.7 * 1000 / SERVER_MS

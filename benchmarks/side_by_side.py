@@ -14,7 +14,7 @@ from harness import BOARDS, HERE, MODEL_MS, REAL_SEEDS, SHARED, Bench, on_ray, r
 from replicas import Replicas
 from workers import REPLICAS, SECONDS, Case, connected, play, schedule_of
 
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
 
 # At lower rates, every contender answers nearly all that the model can.
 RATES = (50, 100)

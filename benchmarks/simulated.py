@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import BOARDS, FLEETS, MODEL_MS, RATES, SHARED, Bench, over_seeds, with_interval
 from replicas import Replicas
 
-from edgenet.lab.feeds.traces import arrival_times, shaped
+from edgenet.research.lab.feeds.traces import arrival_times, shaped
 
 COUNT = 5000
 STEADY_RATES = (10, 20, 50, 75, 100, 150, 200)

@@ -8,7 +8,7 @@ import psutil
 from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, running
 from paho.mqtt import client as mqtt
 
-from edgenet.transport.brokers.local import LocalBroker
+from edgenet.fabric.transport.brokers.local import LocalBroker
 
 NODES, MODEL_MS = ("cam1", "nano2", "nano3"), 100
 SHOWN = (3, 10, 20, 30)

@@ -19,11 +19,11 @@ import thesis_tables as published
 from harness import Bench
 from thesis_tables import MOBILENET, RESNET, THRESHOLDS, Table
 
-from edgenet import plots
 from edgenet.bundle.manifest import open_bundle
-from edgenet.lab.reports.intervals import half_width
-from edgenet.lab.reports.summary import Summary
-from edgenet.tables import csv_text
+from edgenet.formats import plots
+from edgenet.formats.tables import csv_text
+from edgenet.research.lab.reports.intervals import half_width
+from edgenet.research.lab.reports.summary import Summary
 
 COUNT, RUNS = 3000, 2
 # The thesis caps its queues only under Poisson arrivals.

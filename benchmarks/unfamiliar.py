@@ -17,8 +17,8 @@ from harness import EDGENET, Bench
 from sklearn.metrics import roc_auc_score
 
 from edgenet.bundle.manifest import Bundle, open_bundle
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.sessions import Session
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.sessions import Session
 
 TESTED_EACH = 150
 

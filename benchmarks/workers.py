@@ -16,12 +16,12 @@ from paho.mqtt import client as mqtt
 from replicas import plain_share
 
 from edgenet.bundle.manifest import open_bundle
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.stages import Engine
-from edgenet.engine.timings import recorded_timings
-from edgenet.lab.feeds.schedule import Schedule
-from edgenet.topology.schema import Emulate
-from edgenet.wire.experiments import Feed
+from edgenet.fabric.topology.schema import Emulate
+from edgenet.fabric.wire.experiments import Feed
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
+from edgenet.model.engine.timings import recorded_timings
+from edgenet.research.lab.feeds.schedule import Schedule
 
 SECONDS, REPLICAS = 12, 3
 # A rate, a seed, and the thresholds; None for the network with no exits.

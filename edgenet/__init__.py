@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from edgenet.core.scheduling.choices import Choice, Scheduler, Step
-from edgenet.core.scheduling.thesis import Candidate
 from edgenet.errors import EdgenetError, InputError
+from edgenet.fabric.core.scheduling.choices import Choice, Scheduler, Step
+from edgenet.fabric.core.scheduling.thesis import Candidate
 from edgenet.release import VERSION as __version__
 
 if TYPE_CHECKING:
     from edgenet.agent.api import Agent
-    from edgenet.wire.results import Result
+    from edgenet.fabric.wire.results import Result
 
 __all__ = ["Agent", "Candidate", "Choice", "EdgenetError", "InputError", "Result", "Scheduler", "Step", "__version__"]
 
@@ -21,7 +21,7 @@ def __getattr__(name: str) -> object:
 
         return Agent
     if name == "Result":
-        from edgenet.wire.results import Result
+        from edgenet.fabric.wire.results import Result
 
         return Result
     raise AttributeError(f"module 'edgenet' has no attribute {name!r}")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from programs import Fleet, Programs
 
-from edgenet.transport.brokers.local import LocalBroker, find_mosquitto
+from edgenet.fabric.transport.brokers.local import LocalBroker, find_mosquitto
 
 # Torch's threads spin while they wait for each other, which makes a build ten times slower on busy cores.
 os.environ["OMP_NUM_THREADS"] = "1"

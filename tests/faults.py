@@ -14,18 +14,18 @@ from functools import partial
 
 from paper_fleet import model_of
 
-from edgenet.core import events as ev
-from edgenet.core.identity import Identity
-from edgenet.core.state_machine import Core
-from edgenet.lab.simulator import fleet
-from edgenet.topology.findings import mistakes
-from edgenet.topology.fleet import Topology
-from edgenet.topology.schema import Link, Node, Policy, QueueRules, TopologyFile
-from edgenet.wire.envelopes import BrokerChanged, MessageArrived, Publish
-from edgenet.wire.messages import Verdict
-from edgenet.wire.results import Reason
-from edgenet.wire.tensors import WireTensor
-from edgenet.wire.topics import Address
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.core.identity import Identity
+from edgenet.fabric.core.state_machine import Core
+from edgenet.fabric.topology.findings import mistakes
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.topology.schema import Link, Node, Policy, QueueRules, TopologyFile
+from edgenet.fabric.wire.envelopes import BrokerChanged, MessageArrived, Publish
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.fabric.wire.results import Reason
+from edgenet.fabric.wire.tensors import WireTensor
+from edgenet.fabric.wire.topics import Address
+from edgenet.research.lab.simulator import fleet
 
 STAGES, THRESHOLD, STAGE_MS = 4, 0.9, 10.0
 LABELS = tuple(map(str, range(101)))

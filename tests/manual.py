@@ -10,7 +10,7 @@ from programs import until
 from typer.testing import CliRunner
 
 from edgenet.cli.commands import app
-from edgenet.transport.brokers.local import find_mosquitto, free_port
+from edgenet.fabric.transport.brokers.local import find_mosquitto, free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -32,16 +32,16 @@ HURRIED = """
 import sys
 from edgenet.cli import main
 if "profile" in sys.argv:
-    from edgenet.plan.profiling import profiler as profiling
+    from edgenet.research.plan.profiling import profiler as profiling
     profiling.LAYERS = 25
 if "plan" in sys.argv:
-    from edgenet.plan import queues
+    from edgenet.research.plan import queues
     queues.INPUTS = 10
 if "explore" in sys.argv:
-    from edgenet.plan.graphs import runs, weights
+    from edgenet.research.plan.graphs import runs, weights
     runs.LEAST_RUNS = runs.MOST_RUNS = 1
     weights.CROWDING_S = 0.001
-    from edgenet.engine import stages
+    from edgenet.model.engine import stages
     stages.WARM_UP_MS = 0
 main()
 """

@@ -5,16 +5,16 @@ import random
 import struct
 
 from edgenet.bundle.manifest import Stage
-from edgenet.core import events as ev
-from edgenet.core.identity import Identity, LoadedModel
-from edgenet.core.state_machine import Core
-from edgenet.lab.simulator.fleet import Board, SimulatedFleet
-from edgenet.tasks.classification import Classification
-from edgenet.topology.load import load_topology
-from edgenet.wire.envelopes import MessageArrived
-from edgenet.wire.messages import Verdict
-from edgenet.wire.tensors import WireTensor
-from edgenet.wire.topics import Address
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.core.identity import Identity, LoadedModel
+from edgenet.fabric.core.state_machine import Core
+from edgenet.fabric.topology.load import load_topology
+from edgenet.fabric.wire.envelopes import MessageArrived
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.fabric.wire.tensors import WireTensor
+from edgenet.fabric.wire.topics import Address
+from edgenet.model.tasks.classification import Classification
+from edgenet.research.lab.simulator.fleet import Board, SimulatedFleet
 
 HARD = (0.1, 0.2, 0.3, 0.4)
 LABELS = ("exit0", "exit1", "exit2", "exit3")

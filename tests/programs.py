@@ -15,10 +15,10 @@ import zipfile
 
 from paho.mqtt import client as mqtt
 
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.transport.brokers.local import find_mosquitto, free_port
+from edgenet.fabric.transport.client.connection import connect
 from edgenet.release import DEMO_IMAGES
-from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.brokers.local import find_mosquitto, free_port
-from edgenet.transport.client.connection import connect
 
 PATIENCE_S = 90
 

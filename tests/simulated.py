@@ -2,11 +2,11 @@
 
 from programs import sets
 
-from edgenet.lab.feeds.schedule import schedule_at
-from edgenet.lab.reports.recorder import Recorder
-from edgenet.lab.simulator.simulation import Simulation
-from edgenet.topology.load import load_topology
-from edgenet.wire.experiments import Feed
+from edgenet.fabric.topology.load import load_topology
+from edgenet.fabric.wire.experiments import Feed
+from edgenet.research.lab.feeds.schedule import schedule_at
+from edgenet.research.lab.reports.recorder import Recorder
+from edgenet.research.lab.simulator.simulation import Simulation
 
 
 def simulate(name, out=None, feed=None, **settings):

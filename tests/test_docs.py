@@ -15,11 +15,11 @@ from programs import Listener, demo_pictures, summary_in, until
 from shapes import frame, save_finder, walking, with_metadata
 from tiny_models import save_colour_bundle, save_colour_model, save_colours
 
-from edgenet import tomlfile
 from edgenet.cli.commands import app
-from edgenet.topology.brokers import BrokerAddress
-from edgenet.topology.load import load_topology
-from edgenet.transport.security.credentials import find_credentials
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.topology.load import load_topology
+from edgenet.fabric.transport.security.credentials import find_credentials
+from edgenet.formats import tomlfile
 
 YARD = blocks("README", "toml")[0]
 # How many commands the README's first example has.
@@ -262,6 +262,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_layers_are_drawn_as_they_are_held():
-    rows = [line[:45] for line in blocks("architecture", "text")[-1].splitlines() if line.startswith("│")]
+    rows = [line.partition("  ")[0].split(", ") for line in blocks("architecture", "text")[-1].splitlines()]
     held = tomlfile.read_table(ROOT / "pyproject.toml")["tool"]["importlinter"]["contracts"][0]["layers"]
-    assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == held
+    assert [" | ".join(row).replace("/", ".") for row in rows] == held

@@ -9,22 +9,23 @@ import numpy as np
 import pytest
 from programs import results_in, summary_in
 
-from edgenet import dataflow, tomlfile
+from edgenet import dataflow
 from edgenet.agent.control.store import Store
 from edgenet.build.recipe import load_recipe
 from edgenet.bundle.manifest import open_bundle
-from edgenet.dataflow.files import read_file
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.stages import Engine
-from edgenet.lab.feeds.traces import read_trace
-from edgenet.lab.reports.summary import Summary
+from edgenet.fabric.topology.load import load_topology
+from edgenet.fabric.transport.security.setup import REGISTER, Setup
+from edgenet.fabric.wire.results import Result
+from edgenet.formats import tomlfile
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
 from edgenet.ops.changes import as_pushed
-from edgenet.plan.profile import read_profile
-from edgenet.plan.profiling.forest import Forest
-from edgenet.plan.profiling.layers import Layer
-from edgenet.topology.load import load_topology
-from edgenet.transport.security.setup import REGISTER, Setup
-from edgenet.wire.results import Result
+from edgenet.research.dataflow.files import read_file
+from edgenet.research.lab.feeds.traces import read_trace
+from edgenet.research.lab.reports.summary import Summary
+from edgenet.research.plan.profile import read_profile
+from edgenet.research.plan.profiling.forest import Forest
+from edgenet.research.plan.profiling.layers import Layer
 
 RELEASED = Path(__file__).parent / "released"
 FIRST = RELEASED / "0.1.0"

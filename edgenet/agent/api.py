@@ -18,10 +18,10 @@ from edgenet.bundle.arrays import Input
 from edgenet.bundle.inputs import printable, read_input
 from edgenet.bundle.pictures import open_picture
 from edgenet.clock import now_ms
-from edgenet.core.requests.intake import MAX_WAITING
 from edgenet.errors import EdgenetError, InputError
-from edgenet.tomlfile import as_settings
-from edgenet.wire.results import Result
+from edgenet.fabric.core.requests.intake import MAX_WAITING
+from edgenet.fabric.wire.results import Result
+from edgenet.formats.tomlfile import as_settings
 
 
 class Agent:

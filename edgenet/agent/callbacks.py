@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from edgenet.wire.results import Result
+from edgenet.fabric.wire.results import Result
 
 # Callbacks that have been added and have not run yet. Beyond so many, `add_done_callback` waits.
 MAX_PENDING = 10_000

@@ -15,18 +15,18 @@ from edgenet.agent.vitals import read_vitals
 from edgenet.agent.workers.pool import WorkerPool
 from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
 from edgenet.clock import Alarms, now_ms
-from edgenet.core import events as ev
-from edgenet.core.identity import Identity
-from edgenet.core.state_machine import Core
-from edgenet.edge.emulated import Emulation
-from edgenet.engine.process import ProcessGroup
 from edgenet.errors import EdgenetError
-from edgenet.topology.fleet import Topology
-from edgenet.transport.client.network import Network
-from edgenet.wire.envelopes import Publish
-from edgenet.wire.messages import Confirmation, State, pack
-from edgenet.wire.results import Reason
-from edgenet.wire.topics import OPERATOR
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.core.identity import Identity
+from edgenet.fabric.core.state_machine import Core
+from edgenet.fabric.edge.emulated import Emulation
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.transport.client.network import Network
+from edgenet.fabric.wire.envelopes import Publish
+from edgenet.fabric.wire.messages import Confirmation, State, pack
+from edgenet.fabric.wire.results import Reason
+from edgenet.fabric.wire.topics import OPERATOR
+from edgenet.model.engine.process import ProcessGroup
 
 MAX_DRAIN_MS, DRAIN_GRACE_MS = 10_000.0, 300.0
 TRIM_MS = 20_000.0

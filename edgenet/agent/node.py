@@ -22,33 +22,33 @@ from edgenet.agent.control.reconciler import Reconciler, describe
 from edgenet.agent.control.reload import FileReload
 from edgenet.agent.control.store import Store
 from edgenet.agent.loop import EventLoop
+from edgenet.agent.readers import Streams, plan_streams
 from edgenet.agent.sinks.delivery import Ticket
 from edgenet.agent.sinks.outputs import Outputs
 from edgenet.agent.sinks.results_log import open_results_log
-from edgenet.agent.streams import Streams, plan_streams
 from edgenet.agent.workers.engines import ModelEngines, workers_and_decoders
 from edgenet.bundle.inputs import TooLarge
 from edgenet.bundle.manifest import Bundle
 from edgenet.clock import now_ms
-from edgenet.core.events import ModelAdded
-from edgenet.core.identity import Identity, chance_of
-from edgenet.edge.emulated import Emulation
-from edgenet.engine.process import ProcessGroup
-from edgenet.engine.runtimes import clash, default_threads
 from edgenet.errors import EdgenetError
-from edgenet.topology.fleet import Topology
-from edgenet.topology.load import read_topology
-from edgenet.topology.stream_models import Fitted, unshared_work
-from edgenet.transport.client.network import network_of
-from edgenet.transport.client.paho_client import Oversized
-from edgenet.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
-from edgenet.wire.experiments import unpack_experiment
-from edgenet.wire.measuring import Measure, Measured
-from edgenet.wire.merging import overridden
-from edgenet.wire.messages import Confirmation, pack, unpack_json
-from edgenet.wire.orders import Proposal
-from edgenet.wire.tensors import Malformed
-from edgenet.wire.topics import FILES, OPERATOR
+from edgenet.fabric.core.events import ModelAdded
+from edgenet.fabric.core.identity import Identity, chance_of
+from edgenet.fabric.edge.emulated import Emulation
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.topology.load import read_topology
+from edgenet.fabric.topology.stream_models import Fitted, unshared_work
+from edgenet.fabric.transport.client.network import network_of
+from edgenet.fabric.transport.client.paho_client import Oversized
+from edgenet.fabric.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
+from edgenet.fabric.wire.experiments import unpack_experiment
+from edgenet.fabric.wire.measuring import Measure, Measured
+from edgenet.fabric.wire.merging import overridden
+from edgenet.fabric.wire.messages import Confirmation, pack, unpack_json
+from edgenet.fabric.wire.orders import Proposal
+from edgenet.fabric.wire.tensors import Malformed
+from edgenet.fabric.wire.topics import FILES, OPERATOR
+from edgenet.model.engine.process import ProcessGroup
+from edgenet.model.engine.runtimes import clash, default_threads
 
 MAX_TROUBLE_CHARACTERS = 1200
 

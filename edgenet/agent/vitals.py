@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from edgenet.agent import sensors
-from edgenet.wire.messages import Vitals
+from edgenet.fabric.wire.messages import Vitals
 
 THERMAL = Path("/sys/devices/virtual/thermal")
 

@@ -17,14 +17,14 @@ from edgenet.build.work import WorkFolder
 from edgenet.bundle.inputs import InputSet, printable
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import FRAME_SIZE, ORIGINAL, Bundle, Manifest, OperatingPoint, Stage, seal
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.stages import Engine
 from edgenet.errors import InputError, names
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
+from edgenet.model.tasks.boxes import f1, matches, table_of
+from edgenet.model.tasks.guard import FRAME_MS, MAX_CONFIDENCE, WANTED
+from edgenet.model.tasks.task import Task
 from edgenet.release import VERSION
-from edgenet.tasks.boxes import f1, matches, table_of
-from edgenet.tasks.guard import FRAME_MS, MAX_CONFIDENCE, WANTED
-from edgenet.tasks.task import Task
-from edgenet.wire.messages import Verdict
 
 FIRST_FILE = "first.onnx"
 MIN_PICTURES, MAX_PICTURES = 10, 2000

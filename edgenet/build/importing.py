@@ -17,12 +17,12 @@ from edgenet.build.work import WorkFolder
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import FRAME_SIZE, PICTURE_INPUT, Bundle, Manifest, Stage, seal
 from edgenet.bundle.pictures import Preprocess
-from edgenet.cut.parts import Part, split
-from edgenet.cut.points import balanced, find_cuts
-from edgenet.engine.opsets import save_stage
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError, InputError
+from edgenet.model.cut.parts import Part, split
+from edgenet.model.cut.points import balanced, find_cuts
+from edgenet.model.engine.opsets import save_stage
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
 from edgenet.release import VERSION
 
 

@@ -48,7 +48,7 @@ from edgenet.build.work import WorkFolder, fingerprint
 from edgenet.bundle.inputs import InputSet, printable
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, Manifest, seal
 from edgenet.errors import InputError
-from edgenet.files import expanded
+from edgenet.formats.files import expanded
 from edgenet.release import VERSION
 
 # Of `max_accuracy_loss`, and on top of it.

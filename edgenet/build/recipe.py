@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from edgenet import tomlfile
 from edgenet.build.data.labels import read_labels
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.bundle.manifest import Threshold
 from edgenet.errors import InputError
-from edgenet.files import expanded
+from edgenet.formats import tomlfile
+from edgenet.formats.files import expanded
 from edgenet.release import MODELS
 
 DATA_SET = "torchvision:"

@@ -19,7 +19,7 @@ from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import MAX_STAGES
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import InputError, names, suggest
-from edgenet.files import expanded
+from edgenet.formats.files import expanded
 
 
 @dataclass(frozen=True)

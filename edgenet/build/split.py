@@ -21,16 +21,16 @@ from edgenet.bundle.arrays import MAX_ARRAY_BYTES, Arrays, TensorSpec, given_arr
 from edgenet.bundle.inputs import read_input
 from edgenet.bundle.manifest import EXAMPLE, MAX_STAGES, Bundle, Manifest, Stage, seal
 from edgenet.bundle.pictures import Preprocess
-from edgenet.cut.files import input_specs, load_model
-from edgenet.cut.flow import Flow
-from edgenet.cut.parts import split
-from edgenet.cut.points import FUSED, VIEWS, Cut, balanced, find_cuts
-from edgenet.engine.opsets import save_stage
-from edgenet.engine.process import RunFailed
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.sessions import Session
-from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError, InputError, suggest
+from edgenet.model.cut.files import input_specs, load_model
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.parts import split
+from edgenet.model.cut.points import FUSED, VIEWS, Cut, balanced, find_cuts
+from edgenet.model.engine.opsets import save_stage
+from edgenet.model.engine.process import RunFailed
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.sessions import Session
+from edgenet.model.engine.stages import Engine
 
 DEFAULT_SIDE = 224
 DEFAULT_LENGTH = 16

@@ -11,7 +11,7 @@ import msgspec
 
 from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle, write_manifest
 from edgenet.errors import InputError
-from edgenet.files import expanded
+from edgenet.formats.files import expanded
 
 _MARK = ".edgenet-work"
 

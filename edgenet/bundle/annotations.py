@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from edgenet.bundle.labels import fold_label, plain_number
 from edgenet.bundle.splits import part_named
 from edgenet.errors import InputError, names, suggest
-from edgenet.tables import SEPARATORS, read_rows
+from edgenet.formats.tables import SEPARATORS, read_rows
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 MAX_TABLE_BYTES = 64 << 20

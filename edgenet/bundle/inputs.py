@@ -13,7 +13,7 @@ from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.splits import part_named
 from edgenet.bundle.video import VIDEO_SUFFIXES, VideoFrames
 from edgenet.errors import InputError, names
-from edgenet.files import expanded, read_text
+from edgenet.formats.files import expanded, read_text
 
 MAX_INPUT_BYTES = 32 << 20
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")

@@ -13,7 +13,7 @@ from edgenet.bundle.arrays import TensorSpec
 from edgenet.bundle.opsets import RUNTIME_FOR_OPSET
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import InputError
-from edgenet.files import expanded, read_text, require_format, write_json
+from edgenet.formats.files import expanded, read_text, require_format, write_json
 from edgenet.release import DEMO_BUNDLE
 
 MANIFEST = "manifest.json"

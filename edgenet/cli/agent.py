@@ -42,11 +42,11 @@ def agent(
 
     from edgenet.agent.node import Node
     from edgenet.bundle.manifest import Bundle
-    from edgenet.lab.feeds.schedule import schedule_at
-    from edgenet.lab.fleets.serve import open_feed, play_on, serve
-    from edgenet.lab.reports.recorder import Recorder
+    from edgenet.fabric.topology.fleet import Topology
     from edgenet.memory import freeze_imports, share_one_heap
-    from edgenet.topology.fleet import Topology
+    from edgenet.research.lab.feeds.schedule import schedule_at
+    from edgenet.research.lab.fleets.serve import open_feed, play_on, serve
+    from edgenet.research.lab.reports.recorder import Recorder
 
     freeze_imports()
     if log_format is LogFormat.JSON:

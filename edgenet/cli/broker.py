@@ -26,7 +26,7 @@ def run(
     broker: o.Broker = o.BrokerKind.AUTO,
 ) -> None:
     """Run a broker until it is stopped. It is Mosquitto, or amqtt where that is not installed."""
-    from edgenet.transport.brokers.local import LocalBroker
+    from edgenet.fabric.transport.brokers.local import LocalBroker
 
     with contextlib.suppress(KeyboardInterrupt), LocalBroker(broker.value, host, port, allow_anonymous) as local:
         print(f"{local.name} is listening on {local.address}", flush=True)
@@ -61,8 +61,8 @@ def init(
     as_json: o.Json = False,
 ) -> None:
     """Write a Mosquitto set-up with TLS, identities and ACLs. Run it again to add or revoke."""
+    from edgenet.fabric.transport.security.setup import Setup
     from edgenet.ops.parties import parties_of
-    from edgenet.transport.security.setup import Setup
 
     fleet, members = parties_of(topology, settings or [])
     named = {"client": client or [], "operator": operator or []}

@@ -26,10 +26,10 @@ def set_policy(
     as_json: o.Json = False,
 ) -> None:
     """Change the policy of a running fleet. It lasts through reboots, and nodes that are away catch up."""
+    from edgenet.fabric.topology.load import read_topology
+    from edgenet.formats.tomlfile import key_of
     from edgenet.ops.changes import checked_settings, keys_to_reset, with_settings, without
     from edgenet.ops.rollout import Refused, Rollout
-    from edgenet.tomlfile import key_of
-    from edgenet.topology.load import read_topology
 
     fleet, words = read_topology(topology, settings or []).without_model(), changes or []
     if reset and any("=" in word for word in words):
@@ -64,6 +64,9 @@ def push(
     from rich.progress import Progress
 
     from edgenet.bundle.manifest import open_bundle
+    from edgenet.fabric.topology.load import read_topology
+    from edgenet.fabric.wire.merging import MODEL
+    from edgenet.fabric.wire.messages import Confirmation
     from edgenet.ops.changes import (
         as_pushed,
         require_whole_models,
@@ -73,9 +76,6 @@ def push(
         with_model,
     )
     from edgenet.ops.rollout import Rollout
-    from edgenet.topology.load import read_topology
-    from edgenet.wire.merging import MODEL
-    from edgenet.wire.messages import Confirmation
 
     source, nodes = read_topology(topology, settings or []), node or []
     fleet = source.without_model()

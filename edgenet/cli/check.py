@@ -20,7 +20,7 @@ def check(
     include: o.Include = None,
 ) -> None:
     """Validate a topology, a bundle, a graph or a CAL network, and explain it."""
-    from edgenet.check.explain import explain
+    from edgenet.ops.check.explain import explain
 
     try:
         explanation = explain(file, o.with_cal_options(file, settings, include=include), rate, draw)

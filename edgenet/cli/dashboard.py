@@ -21,9 +21,9 @@ def dashboard(
     credentials: o.Credentials = None,
 ) -> None:
     """Serve a web page that follows a running fleet."""
+    from edgenet.fabric.topology.load import read_topology
     from edgenet.ops.dashboard import Dashboard, read_login
     from edgenet.ops.view import FleetView
-    from edgenet.topology.load import read_topology
 
     login = read_login(login_file) if login_file else None
     # Pictures are never for anyone who happens to reach the port.

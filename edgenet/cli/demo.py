@@ -18,8 +18,8 @@ def demo(
 ) -> None:
     """Watch one device and a mesh of three take the same trace."""
     from edgenet.cli.watch import live_view
-    from edgenet.lab import demo as script
-    from edgenet.lab.fleets.local import run_locally
+    from edgenet.research.lab import demo as script
+    from edgenet.research.lab.fleets.local import run_locally
 
     complain(script.INTRODUCTION)
     summaries = {}

@@ -15,8 +15,8 @@ def doctor(
     as_json: o.Json = False,
 ) -> None:
     """Check this machine, the brokers and the fleet. Each finding has a remedy."""
+    from edgenet.fabric.topology.load import read_topology
     from edgenet.ops.doctor import diagnose
-    from edgenet.topology.load import read_topology
 
     source = read_topology(topology, settings or [])
     found = diagnose(source, node)

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from edgenet.cli import options as o
 from edgenet.cli.output import complain, plain, print_facts, print_json
 from edgenet.errors import EdgenetError, InputError
-from edgenet.files import expanded
+from edgenet.formats.files import expanded
 
 app = typer.Typer(no_args_is_help=True, help="Run and tune dataflow graphs.")
 
@@ -39,8 +39,8 @@ def run(
     ] = None,
 ) -> None:
     """Check a graph and run it. It prints what the last actors return."""
-    from edgenet import tomlfile
-    from edgenet.cal.files import is_cal
+    from edgenet.formats import tomlfile
+    from edgenet.research.cal.files import is_cal
 
     settings = o.with_cal_options(graph, settings, include=include, native=native, backend=backend)
     if is_cal(graph):
@@ -50,11 +50,11 @@ def run(
             )
         _run_cal(graph, o.with_cal_options(graph, settings, inputs=inputs), count, out)
         return
-    from edgenet.dataflow.analysis import Checked
-    from edgenet.dataflow.files import read_graph
-    from edgenet.dataflow.nodes import GraphNode, Output
-    from edgenet.lab.fleets.local_graph import GraphLaunch, LocalGraph
-    from edgenet.lab.reports.graph_results import GraphResults
+    from edgenet.research.dataflow.analysis import Checked
+    from edgenet.research.dataflow.files import read_graph
+    from edgenet.research.dataflow.nodes import GraphNode, Output
+    from edgenet.research.lab.fleets.local_graph import GraphLaunch, LocalGraph
+    from edgenet.research.lab.reports.graph_results import GraphResults
 
     if inputs and Path(graph).is_file() and "bundle" not in map(str.lower, tomlfile.read_table(Path(graph))):
         raise InputError(f"--inputs feeds a bundle, and {graph} has none. Give its source's args with --set.")
@@ -95,12 +95,12 @@ def run(
 
 
 def _run_cal(name: str, settings: list[str], count: int | None, out: Path | None) -> None:
-    from edgenet.cal.files import program_of, read_cal_file
+    from edgenet.research.cal.files import program_of, read_cal_file
 
     program = program_of(file := read_cal_file(name, settings))
 
-    from edgenet.cal.running import report_of, run_program
-    from edgenet.lab.reports.graph_results import GraphResults
+    from edgenet.research.cal.running import report_of, run_program
+    from edgenet.research.lab.reports.graph_results import GraphResults
 
     results = GraphResults(program.name, out)
     with contextlib.suppress(KeyboardInterrupt):
@@ -128,8 +128,8 @@ def explore(
     inputs: Annotated[Path | None, Option(metavar="FILE", help="The file that a CAL network reads.")] = None,
 ) -> None:
     """Search for a graph's quickest mapping. Its actors run here, several times over."""
-    from edgenet.cal.files import is_cal
-    from edgenet.plan.graphs.explore import Exploration
+    from edgenet.research.cal.files import is_cal
+    from edgenet.research.plan.graphs.explore import Exploration
 
     if out and (out.is_dir() or out.resolve() == expanded(graph).resolve()):
         raise InputError(f"--out {out}: must be a file, and not the graph's own, whose comments would be lost.")
@@ -149,8 +149,8 @@ def explore(
 
 
 def _explore_cal(name: str, settings: list[str], count: int | None, out: Path | None, as_json: bool) -> None:
-    from edgenet.cal.files import program_of, read_cal_file
-    from edgenet.plan.graphs.cal_explore import CalExploration
+    from edgenet.research.cal.files import program_of, read_cal_file
+    from edgenet.research.plan.graphs.cal_explore import CalExploration
 
     program = program_of(file := read_cal_file(name, settings))
     with tempfile.TemporaryDirectory(prefix="edgenet-cal-") as folder:

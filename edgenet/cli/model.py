@@ -44,7 +44,7 @@ def _onnx_options(
 
 
 def _print_bundle(out: Path, bundle: "Bundle", as_json: bool, facts: dict[str, str]) -> None:
-    from edgenet.check.bundle import build_facts
+    from edgenet.ops.check.bundle import build_facts
 
     if as_json:
         print_json({"model": bundle.model_id, "thresholds": bundle.manifest.thresholds, **bundle.manifest.about})
@@ -79,9 +79,9 @@ def import_model(
     as_json: o.Json = False,
 ) -> None:
     """Make a bundle from an ONNX model as it is: with no training, and so with no early exits."""
-    from edgenet import tomlfile
     from edgenet.build.data.labels import read_labels
     from edgenet.build.data.preprocessing import ImportOptions
+    from edgenet.formats import tomlfile
 
     with needing("plan"):
         from edgenet.build import importing
@@ -215,8 +215,8 @@ def split(
     as_json: o.Json = False,
 ) -> None:
     """Cut an ONNX model into a bundle with no exits. It answers with its output tensors."""
-    from edgenet import tomlfile
     from edgenet.build.data.preprocessing import PictureOptions
+    from edgenet.formats import tomlfile
 
     if [list_cuts, stages is not None, bool(at), bridges].count(True) != 1 or list_cuts == bool(out):
         raise InputError("Give --list; or --stages N, --at CUT or --bridges, with --out BUNDLE.")
@@ -256,9 +256,9 @@ def evaluate(
 ) -> None:
     """Score a bundle in one process. This is the reference for a fleet's answers."""
     from edgenet.cli.watch import watch
-    from edgenet.lab.feeds.schedule import schedule_at
-    from edgenet.lab.fleets import evaluate as reference
-    from edgenet.lab.reports.recorder import Recorder
+    from edgenet.research.lab.feeds.schedule import schedule_at
+    from edgenet.research.lab.fleets import evaluate as reference
+    from edgenet.research.lab.reports.recorder import Recorder
 
     alone, model = reference.one_process(bundle, threshold, codec.value)
     if draw and not model.manifest.is_detector:

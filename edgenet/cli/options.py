@@ -10,7 +10,7 @@ from typer import Argument, Context, Option
 from edgenet.errors import InputError
 
 if TYPE_CHECKING:
-    from edgenet.wire.experiments import Feed
+    from edgenet.fabric.wire.experiments import Feed
 
 
 class ArrivalKind(str, Enum):
@@ -102,8 +102,8 @@ Native = Annotated[
 
 def with_cal_options(name: str, settings: list[str] | None, **options: object) -> list[str]:
     """The settings, and those that the options for a CAL network stand for."""
-    from edgenet.cal.files import is_cal
-    from edgenet.tomlfile import as_settings
+    from edgenet.formats.tomlfile import as_settings
+    from edgenet.research.cal.files import is_cal
 
     given = {key: value for key, value in options.items() if value}
     if given and not is_cal(name):
@@ -120,7 +120,7 @@ def feed_of(
     seed: int,
     annotations: Path | None = None,
 ) -> "Feed":
-    from edgenet.wire.experiments import Feed
+    from edgenet.fabric.wire.experiments import Feed
 
     pictures, times, truth = (str(path) if path else None for path in (inputs, trace, annotations))
     return Feed(

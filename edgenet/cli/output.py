@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from datetime import datetime, timezone
 
-from edgenet.files import json_text
+from edgenet.formats.files import json_text
 
 # A name in a file or a message from the network must not be able to steer the terminal.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 10}

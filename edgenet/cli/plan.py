@@ -46,7 +46,7 @@ def plan(
     ] = None,
 ) -> None:
     """Choose the node for each stage of a model. A profile calls them blocks."""
-    from edgenet.plan.plans import TOPOLOGY, Planning, Wishes
+    from edgenet.research.plan.plans import TOPOLOGY, Planning, Wishes
 
     wishes = Wishes(method.value, objective.value, server, memory or [], share_inputs, seed, count, broker.value, rate)
     planning = Planning(profile, wishes)

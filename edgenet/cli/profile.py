@@ -23,8 +23,8 @@ def profile(
     as_json: o.Json = False,
 ) -> None:
     """Time each stage on each node, and the links. `edgenet plan` reads the result."""
-    from edgenet.plan.profile import write_profile
-    from edgenet.plan.profiling.profiler import Profiling
+    from edgenet.research.plan.profile import write_profile
+    from edgenet.research.plan.profiling.profiler import Profiling
 
     if predict and (calibrate or predict.resolve() == out.resolve()):
         raise InputError("--predict reads a calibration: it takes no --calibrate, and needs another file as --out.")

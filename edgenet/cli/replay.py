@@ -26,7 +26,7 @@ def replay(
 ) -> None:
     """Feed agents that are already running. Policy keys given with --set hold for this run only."""
     from edgenet.cli.runs import play_all
-    from edgenet.lab.fleets.replay import replay
+    from edgenet.research.lab.fleets.replay import replay
 
     feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
     play = partial(replay, node=node, on_node=on_node, afresh=bool(sweep) or repeat > 1)

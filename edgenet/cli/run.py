@@ -20,7 +20,7 @@ def run(
 ) -> None:
     """Run every node as a process on this machine, and play a feed."""
     from edgenet.cli.runs import play_all
-    from edgenet.lab.fleets.local import run_locally
+    from edgenet.research.lab.fleets.local import run_locally
 
     feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
     options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)

@@ -8,13 +8,13 @@ from edgenet.bundle.manifest import Bundle
 from edgenet.cli.output import complain, plain, print_json
 from edgenet.cli.watch import live_view, watch
 from edgenet.errors import EdgenetError
-from edgenet.lab.feeds.schedule import schedule_at
-from edgenet.lab.reports.recorder import REPORT, Recorder
-from edgenet.lab.reports.summary import Summary
-from edgenet.lab.sweep import TABLE, Load, as_csv, cases_of, folder_of, forget_earlier_runs, rows_of
-from edgenet.lab.sweep_report import render_sweep
-from edgenet.topology.load import load_topology
-from edgenet.wire.experiments import Feed
+from edgenet.fabric.topology.load import load_topology
+from edgenet.fabric.wire.experiments import Feed
+from edgenet.research.lab.feeds.schedule import schedule_at
+from edgenet.research.lab.reports.recorder import REPORT, Recorder
+from edgenet.research.lab.reports.summary import Summary
+from edgenet.research.lab.sweep import TABLE, Load, as_csv, cases_of, folder_of, forget_earlier_runs, rows_of
+from edgenet.research.lab.sweep_report import render_sweep
 
 # It also gets the settings of its case.
 Play = Callable[[Bundle, Recorder, list[str]], None]

@@ -20,10 +20,10 @@ def setup(
     credentials: o.Credentials = None,
 ) -> None:
     """Make this board run a node as a service, and check it. A second run changes nothing."""
+    from edgenet.fabric.topology.load import read_topology
+    from edgenet.fabric.transport.security.credentials import find_credentials
     from edgenet.ops.board import this_board
     from edgenet.ops.installation import Installation
-    from edgenet.topology.load import read_topology
-    from edgenet.transport.security.credentials import find_credentials
 
     fleet, board = read_topology(topology, settings or []).without_model(), this_board()
     fleet.require_node(node)
@@ -31,7 +31,7 @@ def setup(
     installation = Installation(fleet, node, settings or [], find_credentials(None, fleet.brokers, node), board)
     python, runtime = installation.python or sys.executable, None
     try:
-        from edgenet.engine.runtimes import runtime_of
+        from edgenet.model.engine.runtimes import runtime_of
 
         runtime = runtime_of(installation.python)
         has = f"{runtime.version}, with {', '.join(runtime.providers)}"

@@ -41,8 +41,8 @@ def simulate(
     from msgspec import structs
 
     from edgenet.cli.runs import play_all
-    from edgenet.lab.simulator.earlier_run import EarlierRun
-    from edgenet.lab.simulator.simulation import Simulation
+    from edgenet.research.lab.simulator.earlier_run import EarlierRun
+    from edgenet.research.lab.simulator.simulation import Simulation
 
     feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
     how = (sweep or [], repeat, out, as_json)
@@ -69,9 +69,9 @@ def simulate(
 def _play_streams(
     name: str, settings: list[str], count: int | None, seed: int, out: Path | None, as_json: bool
 ) -> None:
-    from edgenet.files import make_results_folder, write_json
-    from edgenet.lab.simulator.streams import StreamSimulation
-    from edgenet.topology.load import load_topology
+    from edgenet.fabric.topology.load import load_topology
+    from edgenet.formats.files import make_results_folder, write_json
+    from edgenet.research.lab.simulator.streams import StreamSimulation
 
     if out:
         make_results_folder(out)

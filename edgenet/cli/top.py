@@ -28,8 +28,8 @@ def top(
     from rich.console import Console
     from rich.live import Live
 
+    from edgenet.fabric.topology.load import read_topology
     from edgenet.ops.view import FleetView
-    from edgenet.topology.load import read_topology
 
     view, console = FleetView(read_topology(topology, settings or []).without_model()), Console()
     with contextlib.suppress(KeyboardInterrupt), view:

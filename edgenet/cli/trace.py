@@ -23,7 +23,7 @@ def trace(
     out: Annotated[Path | None, Option(metavar="FILE", help="The CSV file. Default: standard output.")] = None,
 ) -> None:
     """Write an arrival trace."""
-    from edgenet.lab.feeds.traces import arrival_times, shaped, write_trace
+    from edgenet.research.lab.feeds.traces import arrival_times, shaped, write_trace
 
     times = itertools.islice(shaped(arrival_times(rate, arrivals.value, seed), rate, step or [], burst), count)
     if out is None:

@@ -12,8 +12,8 @@ from rich.text import Text
 
 from edgenet.cli.output import plain, print_facts, print_json
 from edgenet.errors import EdgenetError
-from edgenet.lab.reports.recorder import Recorder
-from edgenet.lab.reports.summary import Summary, headline, percent
+from edgenet.research.lab.reports.recorder import Recorder
+from edgenet.research.lab.reports.summary import Summary, headline, percent
 
 MAX_ROWS = 16
 

@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator
 
 from edgenet.clock import now_ms
-from edgenet.edge.writer import CHUNK_BYTES
+from edgenet.fabric.edge.writer import CHUNK_BYTES
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.transport.client.connection import CONNECT_S, Connection, login_remedy, try_all
+from edgenet.fabric.transport.security.credentials import Credentials
+from edgenet.fabric.wire.topics import Topics
 from edgenet.ops.finding import Finding
-from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.client.connection import CONNECT_S, Connection, login_remedy, try_all
-from edgenet.transport.security.credentials import Credentials
-from edgenet.wire.topics import Topics
 
 # Just over the default limit of Mosquitto 2.1; and a chunk with its header.
 PICTURE_BYTES, TOKEN_BYTES = 2_100_000, CHUNK_BYTES + 500

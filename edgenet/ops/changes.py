@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from edgenet.bundle.manifest import MANIFEST, Bundle, sha256_of
 from edgenet.errors import InputError, names, suggest
-from edgenet.tomlfile import key_of
-from edgenet.topology.fleet import Topology
-from edgenet.topology.schema import Policy, TopologyFile, model_name
-from edgenet.wire.merging import MODEL
-from edgenet.wire.messages import State
-from edgenet.wire.orders import DesiredState, Models, Pushed
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.topology.schema import Policy, TopologyFile, model_name
+from edgenet.fabric.wire.merging import MODEL
+from edgenet.fabric.wire.messages import State
+from edgenet.fabric.wire.orders import DesiredState, Models, Pushed
+from edgenet.formats.tomlfile import key_of
 
 
 def _key(text: str) -> str:

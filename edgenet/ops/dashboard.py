@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from edgenet.errors import EdgenetError, InputError
-from edgenet.files import read_text
+from edgenet.fabric.topology.listening import is_loopback
+from edgenet.formats.files import read_text
 from edgenet.ops.view import FleetView
-from edgenet.topology.listening import is_loopback
 
 WRONG_LOGIN_S = 0.5
 _PAGE = Path(__file__).with_name("page")

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from edgenet.errors import EdgenetError, InputError, names
+from edgenet.fabric.topology.fleet import LEAST_DEADLINE_MS, Topology
+from edgenet.fabric.topology.load import TopologySource
+from edgenet.fabric.topology.schema import Stream
+from edgenet.fabric.topology.stream_models import open_stream_models
+from edgenet.fabric.topology.streams import kind_of
+from edgenet.fabric.transport.client.connection import try_all
+from edgenet.fabric.wire.messages import ENDED, NO_MODEL, State
+from edgenet.fabric.wire.topics import OPERATOR
 from edgenet.ops.broker_checks import check_broker
 from edgenet.ops.finding import Finding
 from edgenet.ops.machine_checks import CLASH, HERE, check_heat, check_machine
 from edgenet.ops.operator import Operator
 from edgenet.release import VERSION
-from edgenet.topology.fleet import LEAST_DEADLINE_MS, Topology
-from edgenet.topology.load import TopologySource
-from edgenet.topology.schema import Stream
-from edgenet.topology.stream_models import open_stream_models
-from edgenet.topology.streams import kind_of
-from edgenet.transport.client.connection import try_all
-from edgenet.wire.messages import ENDED, NO_MODEL, State
-from edgenet.wire.topics import OPERATOR
 
 # A hop that takes so many times the work that it moves adds next to nothing, unless it is short anyway.
 SLOW_TIMES, SHORT_HOP_MS = 5, 50.0

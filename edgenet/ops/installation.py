@@ -17,13 +17,13 @@ from pathlib import Path
 from edgenet.agent import sensors
 from edgenet.bundle.manifest import MANIFEST
 from edgenet.errors import EdgenetError, InputError
-from edgenet.files import expanded, make_lasting_folder, replacing
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.transport.security.credentials import Credentials
+from edgenet.formats.files import expanded, make_lasting_folder, replacing
+from edgenet.formats.tomlfile import key_of
 from edgenet.ops.board import GROUPS, Board
 from edgenet.ops.operator import Operator
 from edgenet.release import AGENT_UNIT
-from edgenet.tomlfile import key_of
-from edgenet.topology.fleet import Topology
-from edgenet.transport.security.credentials import Credentials
 
 USER = "edgenet"
 HOME, UNITS = Path("/etc/edgenet"), Path("/etc/systemd/system")

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from edgenet.agent.vitals import read_vitals
 from edgenet.errors import EdgenetError, names
+from edgenet.fabric.topology.fleet import Topology
 from edgenet.ops import board
 from edgenet.ops.finding import Finding
-from edgenet.topology.fleet import Topology
 
 HERE = "this machine"
 # A Pi slows down from here on.
@@ -24,7 +24,9 @@ def check_machine(topology: Topology, node: str | None) -> Iterator[Finding]:
     if (here := board.this_board()).jetpack:
         yield from _check_jetson()
     # Apart, because a build for another processor ends the process that loads it.
-    status = subprocess.run([sys.executable, "-c", "import edgenet.engine.runtimes"], capture_output=True).returncode
+    status = subprocess.run(
+        [sys.executable, "-c", "import edgenet.model.engine.runtimes"], capture_output=True
+    ).returncode
     if status < 0:
         problem = f"ONNX Runtime crashes as it loads: {signal.strsignal(-status)}."
         yield Finding("runtime_missing", HERE, problem, "Install another version, or the build for this board.")
@@ -40,9 +42,9 @@ def _check_runtime(topology: Topology, node: str | None, here: board.Board) -> I
     """A build lists the providers that it was compiled with. Only a real session shows that one starts."""
     from edgenet.agent.workers.engines import processor_of
     from edgenet.bundle.manifest import open_bundle
-    from edgenet.engine.process import ProcessGroup
-    from edgenet.engine.runtimes import Processor, clash
-    from edgenet.engine.stages import Engine
+    from edgenet.model.engine.process import ProcessGroup
+    from edgenet.model.engine.runtimes import Processor, clash
+    from edgenet.model.engine.stages import Engine
 
     if both := clash():
         yield Finding("runtime_clash", HERE, both, CLASH)

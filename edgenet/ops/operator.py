@@ -7,17 +7,17 @@ from collections.abc import Callable
 from functools import partial
 
 from edgenet.clock import now_ms
-from edgenet.core.peers.table import silence_ms
-from edgenet.topology.fleet import Topology
-from edgenet.transport.client.connection import Connection, start_all
-from edgenet.transport.security.credentials import find_credentials, refuse_role
-from edgenet.transport.security.trust import is_trusted
-from edgenet.wire.merging import merged
-from edgenet.wire.messages import State, unpack_state
-from edgenet.wire.orders import DesiredState
-from edgenet.wire.stored_orders import unpack_orders
-from edgenet.wire.tensors import Malformed
-from edgenet.wire.topics import OPERATOR, Address, TopicKind, Topics
+from edgenet.fabric.core.peers.table import silence_ms
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.transport.client.connection import Connection, start_all
+from edgenet.fabric.transport.security.credentials import find_credentials, refuse_role
+from edgenet.fabric.transport.security.trust import is_trusted
+from edgenet.fabric.wire.merging import merged
+from edgenet.fabric.wire.messages import State, unpack_state
+from edgenet.fabric.wire.orders import DesiredState
+from edgenet.fabric.wire.stored_orders import unpack_orders
+from edgenet.fabric.wire.tensors import Malformed
+from edgenet.fabric.wire.topics import OPERATOR, Address, TopicKind, Topics
 
 MAX_STRANGERS = 64
 

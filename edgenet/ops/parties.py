@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from edgenet.dataflow.analysis import Checked
-from edgenet.dataflow.files import is_graph_file, read_graph
 from edgenet.errors import InputError
-from edgenet.files import expanded
-from edgenet.topology.brokers import BrokerAddress
-from edgenet.topology.load import load_topology
-from edgenet.transport.brokers.mosquitto import Members
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.topology.load import load_topology
+from edgenet.fabric.transport.brokers.mosquitto import Members
+from edgenet.formats.files import expanded
+from edgenet.research.dataflow.analysis import Checked
+from edgenet.research.dataflow.files import is_graph_file, read_graph
 
 
 def parties_of(file: str, settings: Sequence[str]) -> tuple[str, Members]:

@@ -14,15 +14,15 @@ from edgenet.agent.control.transfer import Transfers
 from edgenet.bundle.manifest import MANIFEST, Bundle
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError, names
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.transport.security.credentials import refuse_role
+from edgenet.fabric.wire.merging import amended, includes, merged, overridden
+from edgenet.fabric.wire.messages import MAX_SMALL_BYTES, Confirmation, State, unpack
+from edgenet.fabric.wire.orders import STANDING_FILE, DesiredState, Fetch, Proposal, Pushed, unpack_transfer
+from edgenet.fabric.wire.stored_orders import unpack_orders
+from edgenet.fabric.wire.tensors import Malformed
+from edgenet.fabric.wire.topics import FILES, OPERATOR, Address
 from edgenet.ops.operator import Operator
-from edgenet.topology.fleet import Topology
-from edgenet.transport.security.credentials import refuse_role
-from edgenet.wire.merging import amended, includes, merged, overridden
-from edgenet.wire.messages import MAX_SMALL_BYTES, Confirmation, State, unpack
-from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Proposal, Pushed, unpack_transfer
-from edgenet.wire.stored_orders import unpack_orders
-from edgenet.wire.tensors import Malformed
-from edgenet.wire.topics import FILES, OPERATOR, Address
 
 REPEAT_S = 0.5
 # Loading a model can stop a node's gossip for a while, as when TensorRT builds an engine.

@@ -14,12 +14,12 @@ from msgspec import Struct
 from PIL import Image
 
 from edgenet.clock import now_ms
+from edgenet.fabric.transport.client.connection import Connection
+from edgenet.fabric.wire.events import Caption, Counts, Event
+from edgenet.fabric.wire.messages import State
+from edgenet.fabric.wire.results import ANSWERED, Result
+from edgenet.fabric.wire.topics import TopicKind
 from edgenet.ops.operator import Operator
-from edgenet.transport.client.connection import Connection
-from edgenet.wire.events import Caption, Counts, Event
-from edgenet.wire.messages import State
-from edgenet.wire.results import ANSWERED, Result
-from edgenet.wire.topics import TopicKind
 
 MAX_EVENTS, MAX_EVENT_BYTES, MAX_OBJECTS = 100, 64 << 10, 300
 # A page may ask for a preview just as it is replaced.

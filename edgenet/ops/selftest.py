@@ -11,17 +11,17 @@ from msgspec import Struct
 
 from edgenet.agent import sensors
 from edgenet.bundle.manifest import Bundle
-from edgenet.engine.batches import batch_costs
-from edgenet.engine.comparison import difference
-from edgenet.engine.operator_search import may_reorder
-from edgenet.engine.process import ProcessGroup, on_host
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.engine.batches import batch_costs
+from edgenet.model.engine.comparison import difference
+from edgenet.model.engine.operator_search import may_reorder
+from edgenet.model.engine.process import ProcessGroup, on_host
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
 from edgenet.ops.board import quicker_power_mode, this_board
 from edgenet.release import VERSION
-from edgenet.wire.messages import Verdict
-from edgenet.wire.tensors import Tensors
 
 # float16 and int8 change a few answers that were close. A broken provider changes far more.
 LEAST_AGREEMENT = 0.9

@@ -17,14 +17,14 @@ from msgspec.structs import asdict
 
 from edgenet.bundle.manifest import MAX_STAGES
 from edgenet.clock import now_ms
-from edgenet.core.peers.table import silence_ms
+from edgenet.fabric.core.peers.table import silence_ms
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.transport.client.connection import Connection
+from edgenet.fabric.wire.messages import ENDED, State, StreamState
+from edgenet.fabric.wire.results import ANSWERED, Reason, Result
+from edgenet.fabric.wire.topics import Address
 from edgenet.ops.operator import Operator
 from edgenet.ops.scenes import EventView, SceneMonitor, SceneView
-from edgenet.topology.fleet import Topology
-from edgenet.transport.client.connection import Connection
-from edgenet.wire.messages import ENDED, State, StreamState
-from edgenet.wire.results import ANSWERED, Reason, Result
-from edgenet.wire.topics import Address
 
 WINDOW_S = 60
 RATE_MS, STRANGER_MS = 3000.0, 10_000.0

@@ -19,17 +19,17 @@ from edgenet.agent.workers.engines import processor_of
 from edgenet.bundle.manifest import MANIFEST, Bundle, open_bundle
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
-from edgenet.topology.fleet import Topology
-from edgenet.topology.load import TopologySource
-from edgenet.topology.stream_models import Fitted, open_stream_models
-from edgenet.transport.client.network import network_of
-from edgenet.wire.envelopes import MessageArrived, NetworkEvent
-from edgenet.wire.merging import merged
-from edgenet.wire.messages import unpack_state
-from edgenet.wire.orders import DesiredState
-from edgenet.wire.stored_orders import unpack_orders
-from edgenet.wire.tensors import Malformed
-from edgenet.wire.topics import FILES, OPERATOR
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.topology.load import TopologySource
+from edgenet.fabric.topology.stream_models import Fitted, open_stream_models
+from edgenet.fabric.transport.client.network import network_of
+from edgenet.fabric.wire.envelopes import MessageArrived, NetworkEvent
+from edgenet.fabric.wire.merging import merged
+from edgenet.fabric.wire.messages import unpack_state
+from edgenet.fabric.wire.orders import DesiredState
+from edgenet.fabric.wire.stored_orders import unpack_orders
+from edgenet.fabric.wire.tensors import Malformed
+from edgenet.fabric.wire.topics import FILES, OPERATOR
 
 ORDERS_MS = 3000.0
 MAX_LENDERS = 16

@@ -4,9 +4,9 @@ import logging
 
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import InputError
-from edgenet.topology.fleet import Topology
-from edgenet.transport.security.credentials import Credentials
-from edgenet.transport.security.trust import is_trusted
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.transport.security.credentials import Credentials
+from edgenet.fabric.transport.security.trust import is_trusted
 
 log = logging.getLogger("edgenet")
 

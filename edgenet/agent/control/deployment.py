@@ -9,11 +9,11 @@ from edgenet.agent.control.own_scheduler import own_scheduler
 from edgenet.agent.loop import EventLoop
 from edgenet.agent.workers.engines import ModelEngines, processor_of
 from edgenet.bundle.manifest import Bundle
-from edgenet.core import events as ev
 from edgenet.errors import EdgenetError
-from edgenet.topology.fleet import Topology
-from edgenet.topology.load import with_policy
-from edgenet.topology.stream_models import Fitted
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.topology.load import with_policy
+from edgenet.fabric.topology.stream_models import Fitted
 
 log = logging.getLogger("edgenet")
 

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
-from edgenet.wire.experiments import Experiment, OwnFeed
-from edgenet.wire.messages import Confirmation
+from edgenet.fabric.wire.experiments import Experiment, OwnFeed
+from edgenet.fabric.wire.messages import Confirmation
 
 MAX_ORDERS = 64
 

@@ -15,15 +15,15 @@ from PIL import Image
 
 from edgenet.agent.workers.engines import ModelEngines
 from edgenet.clock import now_ms
-from edgenet.edge.writer import CHUNK_BYTES
-from edgenet.engine.stages import Engine, least_ms
-from edgenet.engine.timings import Timings, recorded_timings
 from edgenet.errors import EdgenetError, refusing
-from edgenet.transport.client.network import Network
-from edgenet.wire.envelopes import Publish
-from edgenet.wire.measuring import Conditions, Measure, Measured
-from edgenet.wire.messages import pack, unpack_json
-from edgenet.wire.topics import OPERATOR
+from edgenet.fabric.edge.writer import CHUNK_BYTES
+from edgenet.fabric.transport.client.network import Network
+from edgenet.fabric.wire.envelopes import Publish
+from edgenet.fabric.wire.measuring import Conditions, Measure, Measured
+from edgenet.fabric.wire.messages import pack, unpack_json
+from edgenet.fabric.wire.topics import OPERATOR
+from edgenet.model.engine.stages import Engine, least_ms
+from edgenet.model.engine.timings import Timings, recorded_timings
 
 # The level after a node's own name under `edge`, for what it sends itself through the broker.
 ECHO = "/echo"
@@ -111,7 +111,7 @@ class Measuring:
         model = self._model()
         if model.processor.python:
             raise EdgenetError("single layers cannot be timed on a node that has a `python` of its own.")
-        from edgenet.engine.operators import operator_ms
+        from edgenet.model.engine.operators import operator_ms
 
         engine, threads = model.engines[0], model.processor.threads
         if engine.provider != "cpu":

@@ -8,9 +8,9 @@ import sys
 
 import numpy as np
 
-from edgenet.core.scheduling.users import UsersScheduler
 from edgenet.errors import InputError
-from edgenet.topology.fleet import Topology
+from edgenet.fabric.core.scheduling.users import UsersScheduler
+from edgenet.fabric.topology.fleet import Topology
 
 _THESIS_RULES = ("offloads", "pick", "adapt")
 

@@ -17,16 +17,16 @@ from edgenet.agent.control.transfer import Transfers, Unavailable
 from edgenet.agent.loop import EventLoop
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
-from edgenet.core.peers.table import silence_ms
 from edgenet.errors import EdgenetError, InputError, refusing
-from edgenet.topology.load import TopologySource
-from edgenet.topology.stream_models import Fitted, open_stream_models
-from edgenet.wire.envelopes import BrokerChanged, NetworkEvent
-from edgenet.wire.merging import includes, merged, overridden
-from edgenet.wire.messages import Confirmation, State, unpack_json
-from edgenet.wire.orders import DesiredState, Proposal, Pushed
-from edgenet.wire.stored_orders import unpack_orders
-from edgenet.wire.topics import OPERATOR, Topics
+from edgenet.fabric.core.peers.table import silence_ms
+from edgenet.fabric.topology.load import TopologySource
+from edgenet.fabric.topology.stream_models import Fitted, open_stream_models
+from edgenet.fabric.wire.envelopes import BrokerChanged, NetworkEvent
+from edgenet.fabric.wire.merging import includes, merged, overridden
+from edgenet.fabric.wire.messages import Confirmation, State, unpack_json
+from edgenet.fabric.wire.orders import DesiredState, Proposal, Pushed
+from edgenet.fabric.wire.stored_orders import unpack_orders
+from edgenet.fabric.wire.topics import OPERATOR, Topics
 
 # An order wakes the thread at once. A SIGHUP, a retry and the end of a lease wait for the next tick.
 TICK_S = 0.5

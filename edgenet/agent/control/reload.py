@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from edgenet.agent.control.deployment import Deployment
 from edgenet.agent.control.reconciler import Reconciler
 from edgenet.agent.loop import EventLoop
+from edgenet.agent.readers import Streams, plan_streams
 from edgenet.agent.sinks.outputs import Outputs
 from edgenet.agent.sinks.results_log import open_results_log
-from edgenet.agent.streams import Streams, plan_streams
 from edgenet.errors import EdgenetError, InputError, refusing
-from edgenet.topology.fleet import Topology
-from edgenet.topology.load import TopologySource
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.topology.load import TopologySource
 
 log = logging.getLogger("edgenet")
 

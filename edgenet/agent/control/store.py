@@ -9,9 +9,9 @@ import msgspec
 
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.errors import EdgenetError, InputError
-from edgenet.files import make_lasting_folder, replacing
-from edgenet.wire.orders import STANDING_FILE, DesiredState, Fetch, Pushed
-from edgenet.wire.stored_orders import converted
+from edgenet.fabric.wire.orders import STANDING_FILE, DesiredState, Fetch, Pushed
+from edgenet.fabric.wire.stored_orders import converted
+from edgenet.formats.files import make_lasting_folder, replacing
 
 
 class Store:

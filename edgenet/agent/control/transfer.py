@@ -11,9 +11,9 @@ import msgspec
 from edgenet.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, parse_manifest, sha256_of
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
-from edgenet.files import make_lasting_folder, replacing
-from edgenet.wire.messages import pack
-from edgenet.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack_transfer
+from edgenet.fabric.wire.messages import pack
+from edgenet.fabric.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack_transfer
+from edgenet.formats.files import make_lasting_folder, replacing
 
 MAX_BUNDLE_BYTES = 4 << 30
 # A piece is asked for again after the first of these, and then after ever longer waits, on each broker in turn.

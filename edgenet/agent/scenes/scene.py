@@ -18,14 +18,14 @@ from edgenet.agent.sinks.delivery import Ticket
 from edgenet.bundle.pictures import Picture
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
-from edgenet.files import output_path
-from edgenet.topology.schema import Events, Stream, model_name
-from edgenet.tracking import pictures
-from edgenet.tracking.counts import counts_of
-from edgenet.tracking.events import EventMaker, News
-from edgenet.wire.envelopes import Publish
-from edgenet.wire.events import CROPS, Event
-from edgenet.wire.results import ANSWERED, Result, to_json
+from edgenet.fabric.topology.schema import Events, Stream, model_name
+from edgenet.fabric.wire.envelopes import Publish
+from edgenet.fabric.wire.events import CROPS, Event
+from edgenet.fabric.wire.results import ANSWERED, Result, to_json
+from edgenet.formats.files import output_path
+from edgenet.streams.tracking import pictures
+from edgenet.streams.tracking.counts import counts_of
+from edgenet.streams.tracking.events import EventMaker, News
 
 PREVIEW_MS, COUNTS_MS = 1000.0, 10_000.0
 # Events end when their stream is down and its last results are in; or when it has given none for so long.

@@ -6,8 +6,8 @@ import re
 import threading
 from pathlib import Path
 
-from edgenet.files import replacing
-from edgenet.wire.events import Event
+from edgenet.fabric.wire.events import Event
+from edgenet.formats.files import replacing
 
 MAX_WAITING = 32
 # An event waits so long for its file, so that a subscriber finds it there.

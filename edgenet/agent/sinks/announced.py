@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from edgenet.files import make_lasting_folder, replacing
+from edgenet.formats.files import make_lasting_folder, replacing
 
 FILE = "announced.txt"
 

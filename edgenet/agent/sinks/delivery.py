@@ -14,11 +14,11 @@ from edgenet.agent.sinks.durable.lanes import ANSWERS, EVENTS, LIVE
 from edgenet.agent.sinks.durable.publisher import DurablePublisher
 from edgenet.agent.sinks.results_log import ResultsLog
 from edgenet.clock import now_ms
-from edgenet.core import events as ev
-from edgenet.transport.client.network import Network
-from edgenet.wire.envelopes import Publish
-from edgenet.wire.events import Event
-from edgenet.wire.results import Result, for_topic, to_json
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.transport.client.network import Network
+from edgenet.fabric.wire.envelopes import Publish
+from edgenet.fabric.wire.events import Event
+from edgenet.fabric.wire.results import Result, for_topic, to_json
 
 # A program may read the log as soon as it has its result, so a result waits this long for its line to be written.
 LOG_WAIT_S = 0.05

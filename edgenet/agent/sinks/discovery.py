@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from edgenet.fabric.topology.schema import Events, Stream
+from edgenet.fabric.wire.topics import Topics, discovery_id
 from edgenet.release import VERSION
-from edgenet.topology.schema import Events, Stream
-from edgenet.wire.topics import Topics, discovery_id
 
 # Values are repeated, so an entity that hears nothing for so long belongs to a node that has gone.
 EXPIRE_S = 30

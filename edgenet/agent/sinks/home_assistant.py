@@ -5,18 +5,18 @@ import threading
 import zlib
 
 from edgenet.agent.loop import EventLoop
+from edgenet.agent.readers import Streams
 from edgenet.agent.sinks.announced import Announced
 from edgenet.agent.sinks.discovery import OTHERS, Discovery
 from edgenet.agent.sinks.durable.lanes import EVENTS
 from edgenet.agent.sinks.missed_events import MissedEvents
-from edgenet.agent.streams import Streams
 from edgenet.clock import now_ms
-from edgenet.topology.fleet import Topology
-from edgenet.topology.streams import MAX_CAMERAS, has_wildcard
-from edgenet.transport.client.connection import Connection
-from edgenet.wire.envelopes import Publish
-from edgenet.wire.messages import ENDED
-from edgenet.wire.results import ANSWERED, Reason, Result, to_json
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.topology.streams import MAX_CAMERAS, has_wildcard
+from edgenet.fabric.transport.client.connection import Connection
+from edgenet.fabric.wire.envelopes import Publish
+from edgenet.fabric.wire.messages import ENDED
+from edgenet.fabric.wire.results import ANSWERED, Reason, Result, to_json
 
 # Home Assistant stores every change. A new label is told this soon after the last, and the same one this late.
 CHANGED_MS, SAME_MS = 500.0, 10_000.0

@@ -7,8 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from edgenet.errors import EdgenetError
-from edgenet.wire.messages import State
-from edgenet.wire.results import ANSWERED, Result
+from edgenet.fabric.wire.messages import State
+from edgenet.fabric.wire.results import ANSWERED, Result
 
 LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from edgenet.errors import names
-from edgenet.wire.messages import StreamState
-from edgenet.wire.results import ANSWERED, Reason, Result
+from edgenet.fabric.wire.messages import StreamState
+from edgenet.fabric.wire.results import ANSWERED, Reason, Result
 
 WINDOW_MS, SAMPLE_MS = 60_000.0, 1000.0
 # So many inputs with no answer, and this share of all, are more than a bad moment.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from edgenet.agent.loop import EventLoop
+from edgenet.agent.readers import Streams
 from edgenet.agent.sinks.announced import Announced
 from edgenet.agent.sinks.durable.lanes import EVENTS
 from edgenet.agent.sinks.durable.publisher import DurablePublisher
@@ -14,12 +15,11 @@ from edgenet.agent.sinks.home_assistant import HomeAssistant
 from edgenet.agent.sinks.missed_events import MissedEvents
 from edgenet.agent.sinks.outcomes import OutcomeWatch
 from edgenet.agent.sinks.results_log import ResultsLog
-from edgenet.agent.streams import Streams
 from edgenet.clock import now_ms
-from edgenet.topology.fleet import Topology
-from edgenet.topology.listening import metrics_address
-from edgenet.wire.messages import State
-from edgenet.wire.results import Result
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.topology.listening import metrics_address
+from edgenet.fabric.wire.messages import State
+from edgenet.fabric.wire.results import Result
 
 if TYPE_CHECKING:
     from edgenet.agent.sinks.metrics import Metrics

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
-from edgenet.files import output_path
-from edgenet.topology.fleet import Topology
-from edgenet.wire.results import Result, to_json
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.wire.results import Result, to_json
+from edgenet.formats.files import output_path
 
 MAX_WAITING_BYTES = 16 << 20
 # A write that takes so long is reported. It is also the longest that starting and stopping wait for the disk.

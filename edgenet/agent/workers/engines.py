@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from edgenet import memory
 from edgenet.bundle.manifest import Bundle, open_bundle
-from edgenet.core.identity import LoadedModel
-from edgenet.engine.batches import batch_costs
-from edgenet.engine.process import ProcessEnded, ProcessGroup, WorkerProcess
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.stages import Engine
-from edgenet.engine.timings import Timings, recorded_timings
 from edgenet.errors import InputError
-from edgenet.tasks import task_for
-from edgenet.topology.fleet import LEAST_DEADLINE_MS, Topology
-from edgenet.topology.schema import CODECS
+from edgenet.fabric.core.identity import LoadedModel
+from edgenet.fabric.topology.fleet import LEAST_DEADLINE_MS, Topology
+from edgenet.fabric.topology.schema import CODECS
+from edgenet.model.engine.batches import batch_costs
+from edgenet.model.engine.process import ProcessEnded, ProcessGroup, WorkerProcess
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
+from edgenet.model.engine.timings import Timings, recorded_timings
+from edgenet.model.tasks import task_for
 
 # One worker on each core does more than one on all cores, but each picture takes longer. A model gets that only if
 # it would still take at most this share of the deadline, and is slow enough that the workers do not wait for the GIL.

@@ -10,14 +10,14 @@ from edgenet.agent.workers.engines import ModelEngines
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.manifest import ORIGINAL
 from edgenet.clock import now_ms
-from edgenet.core import events as ev
-from edgenet.edge.emulated import Emulation
-from edgenet.engine.process import RunFailed
-from edgenet.engine.stages import Engine
 from edgenet.errors import InputError
-from edgenet.wire.messages import Verdict
-from edgenet.wire.results import Reason
-from edgenet.wire.tensors import Malformed, Tensors, encode
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.edge.emulated import Emulation
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.fabric.wire.results import Reason
+from edgenet.fabric.wire.tensors import Malformed, Tensors, encode
+from edgenet.model.engine.process import RunFailed
+from edgenet.model.engine.stages import Engine
 
 MAX_CATCH_UP_MS = 10.0
 # Copying so many bytes takes less time than a `pack` would need to get here and back.

@@ -9,11 +9,11 @@ from functools import partial
 from edgenet.agent.threads import Threads
 from edgenet.agent.workers.engines import ModelEngines
 from edgenet.agent.workers.operations import Operations
-from edgenet.core import events as ev
-from edgenet.core.identity import Identity
-from edgenet.edge.emulated import Emulation
-from edgenet.engine.process import ProcessEnded, ProcessGroup
 from edgenet.errors import EdgenetError, refusing
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.core.identity import Identity
+from edgenet.fabric.edge.emulated import Emulation
+from edgenet.model.engine.process import ProcessEnded, ProcessGroup
 
 FIRST_RETRY_S, LONGEST_RETRY_S = 1.0, 60.0
 

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from onnx import ModelProto, helper, numpy_helper
 
 from edgenet.build.backbones.survey import session_of, with_outputs
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX
-from edgenet.engine.process import RunFailed
 from edgenet.errors import InputError
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import PREFIX
+from edgenet.model.engine.process import RunFailed
 
 # Operators whose last input is the shape of their output; and those that may join a weight for each picture to it.
 _SHAPED = {"Reshape": 2, "Expand": 2, "Resize": 4}

@@ -18,7 +18,7 @@ from edgenet.build.data.labels import Labels
 from edgenet.build.data.preprocessing import IMAGENET
 from edgenet.build.recipe import Recipe
 from edgenet.errors import EdgenetError, InputError, names, suggest
-from edgenet.files import expanded
+from edgenet.formats.files import expanded
 
 
 @dataclass

@@ -12,8 +12,8 @@ from edgenet.build.backbones.survey import session_of
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.progress import track
 from edgenet.bundle.manifest import PICTURE_INPUT
-from edgenet.engine.runtimes import Processor, usable_cores
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.engine.runtimes import Processor, usable_cores
 
 BLOCK = 64
 

@@ -14,10 +14,10 @@ from edgenet.build.progress import say
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import Detector, Layout
 from edgenet.bundle.pictures import Preprocess
-from edgenet.cut.parts import pruned
 from edgenet.errors import InputError, names, suggest
-from edgenet.tasks.layouts import cell_count
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.parts import pruned
+from edgenet.model.tasks.layouts import cell_count
 
 MIN_SCORE = 0.3
 # Where a model gives its classes as numbers, and nothing says how many there are.

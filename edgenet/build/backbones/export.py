@@ -9,8 +9,8 @@ import torch
 from onnx import GraphProto, ModelProto
 from torch import Tensor, nn
 
-from edgenet.cut.flow import subgraphs
 from edgenet.errors import InputError
+from edgenet.model.cut.flow import subgraphs
 
 OPSET = 18
 IR_VERSION = 8

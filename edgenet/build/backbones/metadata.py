@@ -17,10 +17,10 @@ from edgenet.build.data.labels import MAX_FILE_BYTES, Labels, labels_in, read_la
 from edgenet.build.data.preprocessing import PictureOptions
 from edgenet.build.progress import Notes
 from edgenet.bundle.pictures import Side
-from edgenet.cut.flow import Flow
-from edgenet.cut.points import VIEWS
 from edgenet.errors import InputError
-from edgenet.files import read_text
+from edgenet.formats.files import read_text
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.points import VIEWS
 
 OWN, OPERATORS = "the model's metadata", "the model's first operators"
 LABEL_FILES = ("labels.txt", "classes.txt", "class_names.txt", "synset.txt", "labels.json")

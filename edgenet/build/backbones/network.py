@@ -16,10 +16,10 @@ from edgenet.build.compression.layers import Activation
 from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.exits.taps import Tap
 from edgenet.bundle.manifest import PICTURE_INPUT, Scale
-from edgenet.cut.flow import Flow
-from edgenet.cut.parts import Part, split, with_channels_last
 from edgenet.errors import EdgenetError
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.parts import Part, split, with_channels_last
 
 CHECKED_PICTURES = 16
 OWN_HEAD = "the backbone's head"

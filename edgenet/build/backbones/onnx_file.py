@@ -18,12 +18,12 @@ from edgenet.build.data.preprocessing import IMAGENET, ImportOptions
 from edgenet.build.progress import Notes, say
 from edgenet.bundle.manifest import PICTURE_INPUT
 from edgenet.bundle.pictures import Preprocess
-from edgenet.cut.files import input_specs, load_model
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX
-from edgenet.cut.precision import widen
 from edgenet.errors import InputError, names
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.files import input_specs, load_model
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import PREFIX
+from edgenet.model.cut.precision import widen
 
 # The first with a scale for each channel, which int8 needs.
 MIN_OPSET = 13

@@ -14,8 +14,8 @@ from edgenet.build.data.pictures import DataSet, Indices
 from edgenet.build.progress import Notes, say
 from edgenet.build.settings import LearningTask
 from edgenet.bundle.manifest import PICTURE_INPUT
-from edgenet.cut.graft import PREFIX, Graft
 from edgenet.errors import InputError
+from edgenet.model.cut.graft import PREFIX, Graft
 
 MAX_JUDGED = 1000
 # How far from chance towards a perfect score a model must be: Cohen's kappa.

@@ -13,11 +13,11 @@ from edgenet.build.data.preprocessing import IMAGENET, PictureOptions, resolve
 from edgenet.bundle.arrays import TensorSpec
 from edgenet.bundle.opsets import opset_of
 from edgenet.bundle.pictures import Preprocess
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX, rename
-from edgenet.cut.points import VIEWS
-from edgenet.engine.process import RunFailed
 from edgenet.errors import InputError
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import PREFIX, rename
+from edgenet.model.cut.points import VIEWS
+from edgenet.model.engine.process import RunFailed
 
 MAX_BATCH = 256
 # The tensors that hold the picture on its way to the model's own input start with this.

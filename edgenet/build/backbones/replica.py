@@ -11,7 +11,7 @@ from onnx import ModelProto, helper, numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgenet.cut.flow import Flow, attributes
+from edgenet.model.cut.flow import Flow, attributes
 
 Attributes = dict[str, Any]
 

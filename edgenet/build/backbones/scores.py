@@ -11,13 +11,13 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from edgenet.build.backbones.survey import session_of
 from edgenet.build.progress import Notes, say
-from edgenet.cut.files import CARRIED
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX, Graft
-from edgenet.cut.parts import pruned
-from edgenet.cut.points import VIEWS
 from edgenet.errors import InputError, names, suggest
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.files import CARRIED
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import PREFIX, Graft
+from edgenet.model.cut.parts import pruned
+from edgenet.model.cut.points import VIEWS
 
 SCORES = f"{PREFIX}scores"
 

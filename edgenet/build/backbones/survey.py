@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 from onnx import ModelProto, ValueInfoProto, helper
 
-from edgenet.cut.files import CARRIED
-from edgenet.cut.flow import Flow
-from edgenet.cut.points import Compute, Seen
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.sessions import Session
 from edgenet.errors import InputError
-from edgenet.wire.tensors import DTYPES, Tensors
+from edgenet.fabric.wire.tensors import DTYPES, Tensors
+from edgenet.model.cut.files import CARRIED
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.points import Compute, Seen
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.sessions import Session
 
 CPU = Processor(["cpu"])
 

@@ -10,8 +10,8 @@ import msgspec
 from onnx import ModelProto
 
 from edgenet.build.backbones.chain import step_of
-from edgenet.files import replacing
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.formats.files import replacing
 
 MIN_ROUNDS, MAX_ROUNDS = 5, 200
 MEASURING_S = 1.5

@@ -25,10 +25,10 @@ from edgenet.build.exits.training import Hyperparameters, best_device, train
 from edgenet.build.progress import track
 from edgenet.build.recipe import Recipe
 from edgenet.bundle.manifest import PICTURE_INPUT
-from edgenet.cut.flow import Flow
-from edgenet.engine.stages import TENSOR
 from edgenet.errors import InputError
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.flow import Flow
+from edgenet.model.engine.stages import TENSOR
 
 # The thesis's token is 13.3 KB at 224 px. Some of that goes to the token's other fields.
 BYTES_PER_PIXEL = 13_300 / 224**2

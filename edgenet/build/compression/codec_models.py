@@ -10,8 +10,8 @@ from torch import Tensor
 from edgenet.build.compression.autoencoder import Autoencoder
 from edgenet.build.compression.layers import WHOLE_NUMBERS, Activation, add_conv, as_float, as_levels, rounded
 from edgenet.bundle.manifest import Scale
-from edgenet.cut.graft import TO_NCHW, TO_NHWC, Graft
-from edgenet.engine.stages import CODE, TENSOR
+from edgenet.model.cut.graft import TO_NCHW, TO_NHWC, Graft
+from edgenet.model.engine.stages import CODE, TENSOR
 
 OPSET, IR_VERSION = 13, 7
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from edgenet.build.compression.ranges import measure_ranges
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX, Graft
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import PREFIX, Graft
 
 # Scaling a channel of their input by a positive factor scales that channel of their output alike.
 _POOLS = ("AveragePool", "GlobalAveragePool")

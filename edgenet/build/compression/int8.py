@@ -23,12 +23,12 @@ from edgenet.build.exits.taps import Tap, add_features
 from edgenet.build.progress import Notes, say, track
 from edgenet.build.recipe import Heads
 from edgenet.bundle.manifest import PICTURE_INPUT, Scale
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import PREFIX, Graft
-from edgenet.engine.process import RunFailed
-from edgenet.engine.quantise import quantise
 from edgenet.errors import InputError
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import PREFIX, Graft
+from edgenet.model.engine.process import RunFailed
+from edgenet.model.engine.quantise import quantise
 
 CALIBRATION_PICTURES = 128
 # For telling which section int8 harms most, and for a linear probe.

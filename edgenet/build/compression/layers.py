@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgenet.bundle.manifest import Scale
-from edgenet.cut.graft import Graft
-from edgenet.engine.quantise import WEIGHT_LEVELS
+from edgenet.model.cut.graft import Graft
+from edgenet.model.engine.quantise import WEIGHT_LEVELS
 
 # For a tensor whose levels are its values.
 WHOLE_NUMBERS = Scale(scale=1.0, zero_point=0)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from edgenet.build.backbones.survey import showing_all
-from edgenet.cut.flow import Flow
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.flow import Flow
 
 # Clipping harms far more than coarser steps do, so a range leaves out only the wildest of the pictures.
 COVERED = 0.99

@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from edgenet.build.backbones.survey import session_of, with_outputs
 from edgenet.build.compression.equalisation import Convolutions
-from edgenet.cut.flow import attributes
-from edgenet.engine.quantise import WEIGHT_LEVELS
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.flow import attributes
+from edgenet.model.engine.quantise import WEIGHT_LEVELS
 
 # Wider filters are rounded plainly. They lie deep, where errors matter least, and their covariance takes long to learn.
 MAX_FILTER_VALUES = 1200

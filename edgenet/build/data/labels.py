@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from edgenet.build.progress import Notes
 from edgenet.bundle.labels import plain_number
 from edgenet.errors import InputError
-from edgenet.files import expanded, read_text
-from edgenet.tables import read_rows
+from edgenet.formats.files import expanded, read_text
+from edgenet.formats.tables import read_rows
 
 MAX_FILE_BYTES = 8 << 20
 MAX_TITLE_LINES = 3

@@ -20,7 +20,7 @@ from edgenet.bundle.labels import fold_label, plain_number
 from edgenet.bundle.pictures import Picture
 from edgenet.bundle.splits import TEST, TRAIN, read_layout
 from edgenet.errors import EdgenetError, InputError, names, suggest
-from edgenet.files import expanded
+from edgenet.formats.files import expanded
 
 NO_CLASS = -1
 

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from edgenet import plots
 from edgenet.build.backbones.chain import Columns, run_all
 from edgenet.build.backbones.network import CHECKED_PICTURES, Stages
 from edgenet.build.compression.bottleneck import TrainedBottleneck
@@ -17,10 +16,11 @@ from edgenet.build.exits.frontier import Exit, default_point, fit_temperature, f
 from edgenet.build.exits.mixed_precision import MixedPrecision
 from edgenet.build.recipe import Recipe
 from edgenet.bundle.manifest import PICTURE_INPUT, Bottleneck, Bundle, OperatingPoint, Stage
-from edgenet.engine.opsets import save_stage
-from edgenet.engine.runtimes import Processor
-from edgenet.engine.stages import Engine
 from edgenet.errors import EdgenetError
+from edgenet.formats import plots
+from edgenet.model.engine.opsets import save_stage
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
 
 PLOT = "frontier.svg"
 MIXED_PICTURES = 2000

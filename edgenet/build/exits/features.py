@@ -17,8 +17,8 @@ from edgenet.build.data.rows import Rows, resume
 from edgenet.build.exits.training import best_device
 from edgenet.build.progress import say, track
 from edgenet.bundle.manifest import PICTURE_INPUT, Scale
-from edgenet.cut.flow import Flow
 from edgenet.errors import InputError
+from edgenet.model.cut.flow import Flow
 
 _TITLE = "Computing features"
 

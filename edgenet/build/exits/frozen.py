@@ -32,7 +32,7 @@ from edgenet.build.recipe import Recipe
 from edgenet.build.settings import LearningTask
 from edgenet.build.work import fingerprint
 from edgenet.bundle.manifest import PICTURE_INPUT, Scale
-from edgenet.cut.graft import PREFIX, Graft
+from edgenet.model.cut.graft import PREFIX, Graft
 
 EPOCHS, LEARNING_RATE = 6, 0.008
 TRIAL_EPOCHS, FOLD_TRIAL_EPOCHS, TRIAL_ROWS = 2, 15, 16_000

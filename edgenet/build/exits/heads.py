@@ -15,7 +15,7 @@ from edgenet.build.data.pictures import Indices
 from edgenet.build.exits.features import Features
 from edgenet.build.exits.training import Hyperparameters, best_device, train
 from edgenet.build.recipe import Heads, Recipe
-from edgenet.cut.graft import Graft
+from edgenet.model.cut.graft import Graft
 
 DROPOUT = 0.15
 SMOOTHING = 0.05

@@ -24,10 +24,10 @@ from edgenet.build.recipe import Heads, Recipe, Training
 from edgenet.build.settings import LearningTask
 from edgenet.build.work import fingerprint
 from edgenet.bundle.manifest import PICTURE_INPUT
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import Graft
-from edgenet.cut.parts import split
 from edgenet.errors import InputError
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import Graft
+from edgenet.model.cut.parts import split
 
 EPOCHS = 20
 FROM_SCRATCH_RATE, FINE_TUNING_RATE = 0.004, 0.0005

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from edgenet.build.backbones.chain import Step
 from edgenet.build.backbones.network import Network, Stages
 from edgenet.bundle.manifest import Stage
-from edgenet.engine.float_stages import from_float, to_float
+from edgenet.model.engine.float_stages import from_float, to_float
 
 
 @dataclass(frozen=True)

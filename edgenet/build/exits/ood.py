@@ -19,9 +19,9 @@ from edgenet.build.data.pictures import DataSet
 from edgenet.build.exits.frontier import MARGIN_ERRORS
 from edgenet.build.exits.taps import Tap, add_features, find_taps
 from edgenet.build.recipe import Heads
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import Graft
-from edgenet.wire.tensors import Tensors
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import Graft
 
 MAX_PICTURES = 8000
 # The principal components that keep their own variance. All others share one.

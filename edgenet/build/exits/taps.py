@@ -11,10 +11,10 @@ from torch import Tensor
 from edgenet.build.compression.layers import Activation, add_conv, as_float
 from edgenet.build.recipe import Heads
 from edgenet.bundle.manifest import Scale
-from edgenet.cut.flow import Flow
-from edgenet.cut.graft import TO_NCHW, Graft
-from edgenet.cut.points import Compute, Cut, find_cuts
 from edgenet.errors import InputError, suggest
+from edgenet.model.cut.flow import Flow
+from edgenet.model.cut.graft import TO_NCHW, Graft
+from edgenet.model.cut.points import Compute, Cut, find_cuts
 
 # The shares of the backbone's time near which exits are tried. They crowd at the start, which every picture pays for.
 CANDIDATE_DEPTHS = (0.06, 0.14, 0.24, 0.35, 0.47, 0.59, 0.72, 0.86)

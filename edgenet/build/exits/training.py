@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from edgenet.build.progress import track
 from edgenet.build.recipe import Training
 from edgenet.errors import EdgenetError
-from edgenet.files import replacing
+from edgenet.formats.files import replacing
 
 MIN_STEPS = 200
 MAX_DEFAULT_EPOCHS = 60

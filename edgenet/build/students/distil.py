@@ -31,15 +31,15 @@ from edgenet.build.work import fingerprint
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, Detector, Manifest, Stage, seal
 from edgenet.bundle.pictures import Preprocess
-from edgenet.engine.opsets import save_stage
-from edgenet.engine.runtimes import Processor, usable_cores
-from edgenet.engine.stages import Engine
 from edgenet.errors import InputError, names
-from edgenet.tasks import task_for
-from edgenet.tasks.boxes import table_of
-from edgenet.tasks.detection import DOUBTFUL_SHARE
-from edgenet.topology.schema import OutputKeys
-from edgenet.wire.messages import Verdict
+from edgenet.fabric.topology.schema import OutputKeys
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.model.engine.opsets import save_stage
+from edgenet.model.engine.runtimes import Processor, usable_cores
+from edgenet.model.engine.stages import Engine
+from edgenet.model.tasks import task_for
+from edgenet.model.tasks.boxes import table_of
+from edgenet.model.tasks.detection import DOUBTFUL_SHARE
 
 MIN_FRAMES, MAX_TRAINING_FRAMES, HELD_OUT_SHARE = 50, 4000, 0.2
 STEPS, BATCH, LEARNING_RATE = 2400, 12, 0.006

@@ -15,11 +15,11 @@ from edgenet.agent.sinks.durable.spool import Message
 from edgenet.agent.sinks.durable.store import LaneStore
 from edgenet.agent.threads import Threads
 from edgenet.clock import Alarms, now_ms
-from edgenet.edge.writer import CHUNK_BYTES
-from edgenet.topology.brokers import BrokerAddress
-from edgenet.transport.client.connection import Connection
-from edgenet.transport.security.credentials import Credentials
-from edgenet.wire.results import marked_late
+from edgenet.fabric.edge.writer import CHUNK_BYTES
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.transport.client.connection import Connection
+from edgenet.fabric.transport.security.credentials import Credentials
+from edgenet.fabric.wire.results import marked_late
 
 # While messages come, the disk's thread looks this often for some to write.
 TICK_S = 0.05

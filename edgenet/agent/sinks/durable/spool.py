@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from edgenet.agent.sinks.durable.lanes import SNAPSHOT_LEVEL
-from edgenet.files import make_lasting_folder, sync
-from edgenet.topology.streams import PROTOCOL_ROOT
+from edgenet.fabric.topology.streams import PROTOCOL_ROOT
+from edgenet.formats.files import make_lasting_folder, sync
 
 MAX_BYTES = 256 << 20
 PAGE_BYTES = 1024

@@ -1,0 +1,74 @@
+"""Pictures that something else publishes over MQTT, on the fleet's brokers or on another."""
+
+import ssl
+from urllib.parse import unquote
+
+from edgenet.agent.loop import EventLoop
+from edgenet.agent.readers.payloads import picture_in
+from edgenet.agent.readers.reader import Reader
+from edgenet.bundle.inputs import TooLarge
+from edgenet.clock import now_ms
+from edgenet.errors import InputError
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.topology.streams import MAX_CAMERAS, PROTOCOL_ROOT, has_wildcard
+from edgenet.fabric.transport.client.connection import Connection
+from edgenet.fabric.transport.client.network import MAX_BULK_PACKET
+from edgenet.fabric.transport.client.paho_client import Oversized
+from edgenet.fabric.transport.security.credentials import Credentials
+
+
+def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:
+    scheme, _, rest = url.partition("://")
+    login, _, host = rest.rpartition("@")
+    user, _, password = map(unquote, login.partition(":"))
+    try:
+        address = BrokerAddress.parse(f"{scheme}://{host}")
+    except ValueError:
+        raise InputError(f"The stream {name} needs a url like mqtt://HOST:1883, with the topic apart.") from None
+    return address, Credentials(ssl.create_default_context(), (user, password or None) if user else None, None)
+
+
+class TopicReader(Reader[EventLoop]):
+    gives_stills = True
+
+    def read(self) -> None:
+        self._cameras: set[str] = set()
+        brokers, login = self._loop.topology.brokers, self._loop.network.login
+        if self._url:
+            address, login = other_broker(self._name, self._url)
+            brokers = [address]
+        self._connections = [
+            Connection(broker, [self._keys.topic], self._on_message, self._on_change, None, login, MAX_BULK_PACKET)
+            for broker in brokers
+        ]
+        for connection in self._connections:
+            connection.start()
+        self._stopped.wait()
+        for connection in self._connections:
+            connection.close()
+
+    def _camera_of(self, name: str) -> str:
+        """Each topic that the filter matches, or one camera's picture would displace another's."""
+        if len(self._cameras) < MAX_CAMERAS:
+            self._cameras.add(name)
+        return f"{self._name} ({name})" if name in self._cameras and has_wildcard(self._keys.topic) else self._name
+
+    def _on_change(self) -> None:
+        if any(one.up for one in self._connections):
+            self._report("")
+        elif all(one.problem for one in self._connections):
+            self._report(f"its broker cannot be reached ({self._connections[0].problem})")
+
+    def _on_message(self, topic: str, payload: bytes, is_retained: bool) -> None:
+        """A retained picture is of any age, and an empty message only clears one."""
+        # A filter such as `#` also matches the fleet's own messages.
+        if is_retained or topic.startswith(PROTOCOL_ROOT) or not (payload or isinstance(payload, Oversized)):
+            return
+        at_ms, fault = now_ms(), None
+        try:
+            if isinstance(payload, Oversized):
+                raise TooLarge(payload.size)
+            payload = picture_in(payload, self._keys.field)
+        except InputError as error:
+            fault = error
+        self._hand_over(topic, payload, at_ms, fault=fault)

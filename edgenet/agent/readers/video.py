@@ -1,0 +1,305 @@
+"""RTSP, HTTP, V4L2 and video files, through PyAV.
+
+One thread reads packets as they come, so that nothing piles up in the socket, and another decodes them. If decoding
+falls behind, it jumps to the next key frame.
+"""
+
+import atexit
+import logging
+import math
+import os
+import ssl
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import av
+from av.codec.hwaccel import HWAccel, hwdevices_available
+from PIL import Image
+
+from edgenet.agent.readers import v4l2
+from edgenet.agent.readers.login import Login
+from edgenet.agent.readers.motion_jpeg import pictures_in
+from edgenet.agent.readers.packet_queue import MAX_LAG_MS, PacketQueue
+from edgenet.agent.readers.reader import C, Lost, Reader
+from edgenet.bundle.decoding import MAX_PIXELS, Size
+from edgenet.bundle.pictures import Frame
+from edgenet.clock import now_ms
+from edgenet.errors import InputError, names
+from edgenet.fabric.topology.schema import Stream
+from edgenet.fabric.topology.streams import StreamKind, kind_of
+from edgenet.fabric.wire.messages import StreamState
+
+OPEN_S, SILENCE_S = 10.0, 5.0
+# A stream may start between two key frames, and some cameras send few of them.
+FIRST_FRAME_S = 60.0
+SILENT = "its video has gone silent"
+# For a camera that gives one picture for each request, unless `max_fps` says otherwise.
+SNAPSHOT_FPS = 2.0
+_NETWORK = {
+    "rtsp_transport": "tcp",
+    "tls_verify": "1",
+    # By default, FFmpeg listens for 5 s before it gives the first frame, and the rest of them are then late.
+    "analyzeduration": "200000",
+    "fpsprobesize": "0",
+    # Or a playlist could name files on this board.
+    "protocol_whitelist": "rtsp,rtsps,rtp,udp,tcp,tls,http,https,httpproxy,crypto",
+}
+# A camera's name or a file's title is often not UTF-8. PyAV 19 takes any, and no longer has this argument.
+_open = partial(av.open, metadata_errors="replace") if int(av.__version__.partition(".")[0]) < 19 else av.open
+
+_REFUSALS = {av.error.HTTPUnauthorizedError: "401 Unauthorized", av.error.HTTPForbiddenError: "403 Forbidden"}
+
+T = TypeVar("T")
+
+log = logging.getLogger("edgenet")
+
+
+class VideoReader(Reader[C]):
+    def __init__(self, name: str, keys: Stream, url: str, loop: C, state_folder: Path) -> None:
+        super().__init__(name, keys, url, loop, state_folder)
+        self._login = Login(url, self._stopped)
+        self._number, self._has_warned = 0, False
+        # Since when the reader has waited for the next piece of video, if it is waiting.
+        self._waiting_ms = math.inf
+        # The arrival of the first of the packets since the last frame, and how long after it the latest one came.
+        self._undecoded_since_ms, self._undecoded_ms = math.inf, 0.0
+
+    def run(self) -> None:
+        """PyAV times a wait by calling Python from FFmpeg. Once the interpreter has ended, that is a crash."""
+        thread = threading.current_thread()
+
+        def leave_ffmpeg() -> None:
+            self._stopped.set()
+            thread.join(1)
+            if thread.is_alive():
+                log.info("%s: waits up to %.0f s for the stream %s to close.", self._loop.node, OPEN_S, self._name)
+                thread.join(OPEN_S)
+
+        atexit.register(leave_ffmpeg)
+        try:
+            super().run()
+        finally:
+            atexit.unregister(leave_ffmpeg)
+
+    def retry_now(self) -> None:
+        self._login.allow_now()
+
+    def state(self) -> StreamState:
+        """Reports a stall that the reader cannot see, as PyAV hides the packets of a track that started late."""
+        if now_ms() - self._waiting_ms > 1000 * SILENCE_S:
+            self._report(SILENT)
+        return super().state()
+
+    def read(self) -> None:
+        try:
+            self._read_until_lost()
+        finally:
+            self._login.lost()
+
+    def _read_until_lost(self) -> None:
+        kind = kind_of(self._keys, self._url)
+        usual = {"network": _NETWORK | _trusted_roots(), "camera": v4l2.OPTIONS}.get(kind, {})
+        options = usual | {key: str(one) for key, one in self._keys.options.items()}
+        if kind == "camera":  # The user's own flags must not make the camera block.
+            options["fflags"] = f"{self._keys.options.get('fflags', '')}{v4l2.OPTIONS['fflags']}"
+        while not self._stopped.is_set():
+            started_ms, before = now_ms(), self._number
+            try:
+                self._open_and_play(kind, options)
+            except (av.FFmpegError, OSError) as error:
+                raise Lost(_in_words(error)) from None
+            finally:
+                self._waiting_ms = math.inf
+            if self._number == before:
+                raise Lost("it holds no picture that can be decoded")
+            if kind == "path" and not self._keys.loop:
+                return
+            if self._number - before == 1:
+                self._stopped.wait(1 / (self._keys.max_fps or SNAPSHOT_FPS) - (now_ms() - started_ms) / 1000)
+            elif kind != "path":
+                raise Lost("the other end closed it")
+
+    def _open_and_play(self, kind: StreamKind, options: dict[str, str]) -> None:
+        opener = partial(self._open_url, timeout=(OPEN_S, SILENCE_S))
+        if kind == "camera":
+            opener = partial(opener, format="v4l2", stream_options=v4l2.STREAM_OPTIONS)
+        try:
+            container = self._open_accelerated(opener, options)
+        except av.error.InvalidDataError:
+            if not self._url.startswith("http"):
+                raise
+            with opener(format="data", options=options | {"probesize": "32"}) as container:
+                self._play_pictures(bytes(packet) for packet in container.demux())
+            return
+        with container:
+            self._play(container, kind, options.get("codec", ""))
+
+    def _open_url(self, **how: Any) -> Any:
+        with self._login.attempt():
+            try:
+                return _open(self._url, **how)
+            except tuple(_REFUSALS) as error:
+                raise self._login.refused(_REFUSALS[type(error)]) from None
+
+    def _open_accelerated(self, opener: Callable[..., Any], options: dict[str, str]) -> Any:
+        """As FFmpeg's -hwaccel and -hwaccel_device. Opening makes the device, so a failure may be the camera's too."""
+        if not (kind := options.get("hwaccel")):
+            return opener(options=options)
+        try:
+            return opener(options=options, hwaccel=HWAccel(kind, options.get("hwaccel_device")))
+        except (av.FFmpegError, OSError, ValueError, RuntimeError, NotImplementedError) as error:
+            container = opener(options=options)
+            self._warn_of_software(
+                f"hwaccel {kind}", f"{_in_words(error)}. This PyAV has {names(hwdevices_available())}"
+            )
+            return container
+
+    def _decoder_for(self, video: Any, codec: str) -> Any:
+        """As FFmpeg's -codec, for a decoder such as h264_v4l2m2m."""
+        own = video.codec_context
+        own.options = {"max_pixels": str(MAX_PIXELS)}
+        if not codec:
+            return own
+        try:
+            decoder: Any = av.CodecContext.create(codec, "r")
+            if decoder.codec.id != own.codec.id:
+                raise ValueError(f"the stream is {own.name}")
+            decoder.extradata, decoder.width, decoder.height = own.extradata, own.width, own.height
+            decoder.options = dict(own.options)
+            decoder.open()
+        except (av.FFmpegError, ValueError) as error:
+            self._warn_of_software(f"codec {codec}", str(getattr(error, "strerror", error)))
+            return own
+        return decoder
+
+    def _warn_of_software(self, what: str, why: str) -> None:
+        if not self._has_warned:
+            log.warning(
+                "%s: the stream %s is decoded in software, without %s: %s.", self._loop.node, self._name, what, why
+            )
+        self._has_warned = True
+
+    def _watched(self, pieces: Iterable[T | None]) -> Iterator[T]:
+        """Passes on the video until the stream is stopped. None stands for anything else that came, such as sound.
+
+        PyAV's own timeout starts again with each packet of any track, so it misses a stall of the video alone.
+        """
+        # A file's video may well end long before its sound.
+        can_stall = not os.path.isfile(self._url)
+        self._waiting_ms = now_ms() if can_stall else math.inf
+        for piece in pieces:
+            if self._stopped.is_set():
+                return
+            if piece is not None:
+                self._waiting_ms = math.inf
+                yield piece
+                self._waiting_ms = now_ms() if can_stall else math.inf
+            elif now_ms() - self._waiting_ms > 1000 * SILENCE_S:
+                raise Lost(SILENT)
+
+    def _play_pictures(self, pieces: Iterator[bytes]) -> None:
+        for picture in self._watched(pictures_in(pieces)):
+            self._report("")
+            self._hand_over(f"{self._name}/{self._number}", picture, now_ms())
+            self._number += 1
+
+    def _play(self, container: Any, kind: StreamKind, codec: str) -> None:
+        if not container.streams.video or not container.streams.video[0].codec_context:
+            raise Lost("it holds no video that PyAV can decode")
+        video = container.streams.video[0]
+        self._decoder = self._decoder_for(video, codec)
+        self._undecoded_since_ms, self._undecoded_ms, first = math.inf, 0.0, self._number
+        # A recording has a length, and comes as fast as it is read, also over HTTP.
+        is_recording = kind == "path" or bool(container.duration)
+        packets = self._watched(v4l2.camera_packets(container) if kind == "camera" else _packets_of(container, video))
+        if not self._is_live:
+            for packet in packets:
+                self._decode(video, packet, now_ms())
+            self._decode(video, None, now_ms())
+            return
+        backlog = PacketQueue()
+        decoder = self._loop.threads.spawn("video", partial(self._keep_decoding, video, backlog), is_awaited=False)
+        try:
+            for packet in self._paced(packets, video) if is_recording else packets:
+                patience_s = FIRST_FRAME_S if self._number == first else SILENCE_S
+                if not is_recording and self._undecoded_ms > 1000 * patience_s:
+                    raise Lost("its video cannot be decoded")
+                skipped = backlog.add(packet)
+                self._count("frames", skipped)
+                self._count("skipped", skipped)
+        finally:
+            backlog.close()
+            decoder.join()
+
+    def _paced(self, packets: Iterator[Any], video: Any) -> Iterator[Any]:
+        """At the pace of a camera. It starts again after a jump in the times, or after a stall."""
+        due_ms, last_s, usual_s = now_ms(), None, 1 / float(video.guessed_rate or 25)
+        for packet in packets:
+            at_s = None if packet.dts is None else float(packet.dts * packet.time_base)
+            gap_s = at_s - last_s if at_s is not None and last_s is not None and 0 <= at_s - last_s < 60 else usual_s
+            due_ms, last_s = max(due_ms + 1000 * gap_s, now_ms() - MAX_LAG_MS), at_s
+            self._stopped.wait((due_ms - now_ms()) / 1000)
+            yield packet
+
+    def _keep_decoding(self, video: Any, backlog: PacketQueue) -> None:
+        for packet, at_ms in backlog:
+            self._decode(video, packet, at_ms)
+        self._decode(video, None, now_ms())
+
+    def _decode(self, video: Any, packet: Any, at_ms: float) -> None:
+        try:
+            frames = self._decoder.decode(packet)
+        except av.FFmpegError:  # A damaged packet, or one from before the first key frame.
+            self._count("frames", packet is not None)
+            self._count("skipped", packet is not None)
+            frames = []
+        self._undecoded_since_ms = math.inf if frames else min(self._undecoded_since_ms, at_ms)
+        self._undecoded_ms = max(0.0, at_ms - self._undecoded_since_ms)
+        for frame in frames:
+            self._report("")
+            own_ms = None if self._is_live or frame.pts is None else float(1000 * frame.pts * video.time_base)
+            self._hand_over(f"{self._name}/{self._number}", VideoFrame(frame), at_ms, own_ms)
+            self._number += 1
+
+
+class VideoFrame(Frame):
+    def __init__(self, frame: Any) -> None:
+        # An audit may convert it while a decoder does, and FFmpeg's scaler is not made for that.
+        self._frame, self._converting = frame, threading.Lock()
+        self.nbytes = sum(plane.buffer_size for plane in frame.planes)
+        self.size = (frame.height, frame.width) if frame.rotation % 180 else (frame.width, frame.height)
+
+    def picture(self, least: Size | None) -> Image.Image:
+        """Scaling and converting the colour are one step, so only the pixels that remain are converted."""
+        frame = self._frame
+        width, height = least or (math.inf, math.inf)
+        width, height = (height, width) if frame.rotation % 180 else (width, height)
+        share = min(1.0, max(width / frame.width, height / frame.height))
+        try:
+            with self._converting:
+                scaled = frame.reformat(*(max(1, round(share * side)) for side in (frame.width, frame.height)), "rgb24")
+            image = Image.fromarray(scaled.to_ndarray())
+        except (av.FFmpegError, ValueError) as error:
+            raise InputError(f"unreadable frame: {error}") from None
+        # As a player shows a phone's video.
+        return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+
+
+def _packets_of(container: Any, video: Any) -> Iterator[Any | None]:
+    """With None in place of each packet of another track."""
+    return (packet if packet.size and packet.stream.index == video.index else None for packet in container.demux())
+
+
+def _trusted_roots() -> dict[str, str]:
+    """PyAV's own TLS library looks for them where Debian and Ubuntu have none."""
+    return {"ca_file": roots} if (roots := ssl.get_default_verify_paths().cafile) else {}
+
+
+def _in_words(error: Exception) -> str:
+    """Not the error's own text, which holds the URL."""
+    if isinstance(error, av.error.ExitError):
+        return SILENT
+    return str(getattr(error, "strerror", None) or type(error).__name__)

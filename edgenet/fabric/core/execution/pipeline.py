@@ -1,0 +1,215 @@
+"""The life of a token on this node: into a queue, through a stage and its exit, and on to the next place or home."""
+
+from msgspec.structs import replace
+
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.core.context import Context
+from edgenet.fabric.core.execution.queues import Job
+from edgenet.fabric.core.execution.workers import Work
+from edgenet.fabric.core.models import Model, Models
+from edgenet.fabric.core.peers.exchange import Exchange, TokenRead
+from edgenet.fabric.core.requests.answer_parts import MAX_OUTPUT_BYTES
+from edgenet.fabric.core.requests.attempts import Attempts
+from edgenet.fabric.core.requests.table import Requests
+from edgenet.fabric.wire.messages import Token
+from edgenet.fabric.wire.results import Reason
+from edgenet.fabric.wire.tensors import WireTensor, as_file, decode, packed_bytes
+
+# A token that has been with so many worker processes when they ended is taken for the cause.
+MAX_CRASHES = 3
+
+
+class Pipeline:
+    def __init__(
+        self, context: Context, models: Models, exchange: Exchange, requests: Requests, attempts: Attempts
+    ) -> None:
+        self._me, self._counts, self._emit = context.me, context.counts, context.emit
+        self._inputs, self._outputs = context.inputs, context.outputs
+        self._models, self._exchange, self._requests, self._attempts = models, exchange, requests, attempts
+
+    # Coming in
+
+    def first_job(self, arrival: ev.InputArrived, number: int, now_ms: float) -> Job:
+        model = self._models.of(arrival)
+        token = Token(
+            origin=self._me.node,
+            boot=self._me.boot,
+            request=number,
+            attempt=0,
+            model=model.id,
+            stage=0,
+            remaining_ms=0.0,
+            grace_ms=model.grace_ms(arrival),
+            floor=model.audits.agreement.floor if model.audits else 0.0,
+            is_scheduled=arrival.scheduled_ms is not None,
+        )
+        return Job(token, model.expiry_ms(arrival, now_ms), arrival.data)
+
+    def on_input(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        model = self._models.of(arrival)
+        request = self._requests.open(arrival, model, now_ms)
+        if model.audits and not request.guard:
+            model.audits.offer(request.number, arrival.data)
+        self._place(model, self.first_job(arrival, request.number, now_ms), None, None, now_ms)
+        model.adaptation.input_taken(now_ms)
+
+    def on_token(self, read: TokenRead, broker: int, now_ms: float) -> None:
+        token = read.token
+        job = Job(token, now_ms + token.remaining_ms, sender=read.sender, lane=read.lane, held_bytes=read.size)
+        refusal, request = self._refusal(token), self._requests.of(token)
+        if refusal or not self._requests.wants(job, now_ms):
+            self._exchange.readers.release(read.sender, read.size, read.lane)
+            self._counts[f"refused_{refusal}" if refusal else "stale_token"] += 1
+            if refusal and request:
+                self._attempts.on_refusal(request, token.attempt, refusal, now_ms)
+            elif refusal and token.origin != self._me.node:
+                self._exchange.send_answer(token, refusal)
+        else:
+            self._counts["tokens_in"] += 1
+            self._models[token.model].adaptation.work_came(now_ms)
+            self._inputs.add(job)
+            if request:
+                request.saw(token.best, token.path)
+                self._attempts.on_return(request, now_ms)
+                request.checkpoint = None
+        self._exchange.grant(read.sender, read.lane, broker)
+
+    def _refusal(self, token: Token) -> str | None:
+        if not (model := self._models.get(token.model)):
+            return "other_model"
+        if token.stage not in model.stages or not model.topology.may_leave(token.stage):
+            return Reason.NO_ROUTE.value
+        return None if self._inputs.has_room_for(token.model, token.stage) else Reason.QUEUE_FULL.value
+
+    def requeue(self, now_ms: float) -> None:
+        """The jobs that the origin tries again, as far as the queues have room."""
+        for job in list(self._attempts.returned):
+            if not self._requests.wants(job, now_ms):  # Its model may have gone too.
+                self._attempts.returned.remove(job)
+            elif not (queue := self._inputs if job.stage in self._models[job.model].stages else self._outputs).full:
+                self._attempts.returned.remove(job)
+                queue.add(job)
+
+    # Back from a worker
+
+    def on_done(self, work: Work, outcomes: tuple[ev.Outcome, ...], now_ms: float) -> None:
+        model = self._models[work.order.model]
+        model.busy_ms = now_ms
+        for job, outcome in zip(work.jobs, outcomes, strict=True):
+            match outcome:
+                case ev.Ran():
+                    self._on_ran(model, job, outcome, now_ms)
+                case ev.Prepared(data, elapsed_ms):
+                    model.costs.decoding.took(job, elapsed_ms, now_ms)
+                    job.prepared = data
+                case ev.Packed(tensors, decode_ms):
+                    if job.stage == 0:
+                        model.costs.decoding.took(job, decode_ms, now_ms)
+                    job.hold_packed(tensors)
+                    model.costs.packed(job)
+                case ev.Failed():
+                    self._on_failed(model, job, outcome, now_ms)
+
+    def on_crash(self, work: Work, detail: str, now_ms: float) -> None:
+        """The jobs are still in their queues, and so are tried again."""
+        for job in work.jobs:
+            job.crashes += 1
+            if job.crashes >= MAX_CRASHES:
+                text = f"{MAX_CRASHES} worker processes ended on this input; the last {detail}"
+                self._on_failed(self._models[job.model], job, ev.Failed(Reason.STAGE_FAILED, text), now_ms)
+
+    def _on_failed(self, model: Model, job: Job, failure: ev.Failed, now_ms: float) -> None:
+        if failure.is_malformed:
+            self._counts["malformed"] += 1
+        elif failure.reason is Reason.STAGE_FAILED:
+            if not self._counts["failed_here"]:
+                self._emit(ev.Tell(f"Stage {job.stage} failed: {failure.detail}", warning=True))
+            self._counts["failed_here"] += 1
+            model.breaker.failed(now_ms)
+        self.give_up(job, failure.reason, now_ms, failure.detail)
+
+    def _on_ran(self, model: Model, job: Job, ran: ev.Ran, now_ms: float) -> None:
+        self._dequeue(job)
+        stage, verdict, dispatcher = job.stage, ran.verdict, model.dispatcher
+        model.costs.ran(job, ran, now_ms)
+        model.breaker.worked()
+        self._counts["stages_run"] += 1
+        if ran.batch > 1:
+            self._counts["batched"] += 1
+        if model.audits:
+            model.audits.worked(ran.unpack_ms + ran.elapsed_ms / ran.batch, dispatcher.is_overloaded)
+        request = self._requests.of(job.token)
+        if request and verdict and stage == 0 and (guard := request.guard):
+            verdict = guard.review(verdict, request.number, request.arrived_ms, job.token.is_scheduled)
+            if model.audits:
+                model.audits.offer(request.number, job.data, verdict)
+        best, path = verdict or job.token.best, (*job.token.path, self._me.node)
+        token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
+        following = Job(token, job.expires_ms, ran.data, codec=model.topology.codec)
+        if request:
+            request.saw(best, path)
+        confidence = model.task.exit_confidence(verdict) if verdict else None
+        if token.stage == model.stage_count:
+            self._answer(token, ran.outputs, now_ms)
+        elif confidence is None or not model.adaptation.is_confident(stage, confidence):
+            self._place(model, following, ran, confidence, now_ms)
+        elif dispatcher.has_time_for(following, confidence, now_ms):
+            self._inputs.add(following)
+        else:
+            self._answer(token, ran.outputs, now_ms)
+        model.costs.went_on(stage, following in self._inputs)
+        dispatcher.ran(now_ms)
+
+    # Going on
+
+    def _place(self, model: Model, job: Job, ran: ev.Ran | None, confidence: float | None, now_ms: float) -> None:
+        """Does with the job as the dispatcher decides. `ran` is the stage before it, and `confidence` its exit's."""
+        place = model.dispatcher.place(job, confidence, now_ms)
+        if place is None:
+            self._answer(job.token, ran.outputs if ran else None, now_ms)
+        elif isinstance(place, Reason):
+            self.abandon(job.token, place, now_ms)
+        elif place.codec is None:
+            self._inputs.add(job)
+        else:
+            job.target, job.codec = place.node, place.codec
+            if job.codec == "raw" and ran and ran.packed:
+                job.hold_packed(ran.packed)
+                model.costs.packed(job)
+            elif job.codec == "raw" and not ran and isinstance(job.data, bytes):
+                job.hold_packed((as_file(job.data),))
+            self._outputs.add(job)
+
+    # Ending
+
+    def _answer(self, token: Token, outputs: tuple[WireTensor, ...] | None, now_ms: float) -> None:
+        if outputs and packed_bytes(outputs) > MAX_OUTPUT_BYTES:
+            self.abandon(token, Reason.STAGE_FAILED, now_ms, f"outputs over {MAX_OUTPUT_BYTES >> 20} MiB")
+        elif request := self._requests.of(token):
+            self._requests.answer(request, token.best, token.path, None if outputs is None else decode(outputs), now_ms)
+        elif token.origin != self._me.node:
+            self._exchange.send_answer(token, outputs=outputs)
+
+    def abandon(self, token: Token, reason: Reason, now_ms: float, detail: str | None = None) -> None:
+        """This node can take the token no further."""
+        if token.origin != self._me.node:
+            self._exchange.send_answer(token, reason.value)
+        elif (request := self._requests.of(token)) and request.attempt == token.attempt:
+            self._requests.close(request, now_ms, reason, detail)
+
+    def give_up(self, job: Job, reason: Reason, now_ms: float, detail: str | None = None) -> None:
+        self._dequeue(job)
+        self.abandon(job.token, reason, now_ms, detail)
+
+    def discard_if_stale(self, job: Job, now_ms: float) -> bool:
+        """A job is stale when its request has ended, or has been tried again."""
+        if is_stale := not self._requests.wants(job, now_ms):
+            self._dequeue(job)
+            self._counts["stale_token"] += 1
+        return is_stale
+
+    def _dequeue(self, job: Job) -> None:
+        (self._inputs if job in self._inputs else self._outputs).remove(job)
+        if job.held_bytes:
+            self._exchange.readers.release(job.sender, job.held_bytes, job.lane)
+            self._exchange.grant(job.sender, job.lane)

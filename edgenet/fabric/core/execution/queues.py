@@ -1,0 +1,113 @@
+"""A node's two bounded queues of tokens, which all of its models share."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from edgenet.bundle.arrays import held_bytes, is_picture
+from edgenet.fabric.core.events import Handle
+from edgenet.fabric.wire import messages
+from edgenet.fabric.wire.messages import Token
+from edgenet.fabric.wire.tensors import FILE, WireTensor, packed_bytes
+
+# A smaller picture is decoded in less time than it takes to hand it to another thread and back.
+LARGE_PICTURE_BYTES = 32 << 10
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A token while it is on this node."""
+
+    token: Token
+    expires_ms: float
+    # The picture or the exact tensors. None for a token that came over a link and has only its packed ones.
+    data: object = None
+    # An upper bound on the token's size on the wire, once its tensors are packed.
+    size: int = 0
+    # The peer and the lane whose credit it holds, and how much of that.
+    sender: str = ""
+    lane: str = ""
+    held_bytes: int = 0
+    # How it is to leave and, if a dispatcher has chosen that already, for which peer.
+    codec: str = "raw"
+    target: str = ""
+    # Whether a worker has it now, and how many worker processes have ended while they had it.
+    is_busy: bool = False
+    crashes: int = 0
+    # Of stage 0: the input's size, whether it is work for a decoder, and the tensors that a decoder made of it.
+    input_bytes: int = 0
+    is_large_picture: bool = False
+    prepared: object = None
+
+    def __post_init__(self) -> None:
+        if self.token.stage == 0:
+            data, tensors = self.data, self.token.tensors
+            self.input_bytes = packed_bytes(tensors) if data is None else held_bytes(data)
+            if data is None and tensors and (tensors[0].name, tensors[0].codec) == (FILE, "raw"):
+                data = tensors[0].data
+            self.is_large_picture = self.input_bytes >= LARGE_PICTURE_BYTES and is_picture(data)
+
+    @property
+    def stage(self) -> int:
+        return self.token.stage
+
+    @property
+    def due_ms(self) -> float:
+        """Its place in the order of work. A job with no deadline takes its turn as if it had one."""
+        return self.expires_ms - self.token.grace_ms
+
+    @property
+    def model(self) -> str:
+        return self.token.model
+
+    @property
+    def handle(self) -> Handle:
+        if self.prepared is not None:
+            return Handle(self.prepared, is_prepared=True)
+        return Handle(None, self.token.tensors) if self.data is None else Handle(self.data)
+
+    def hold_packed(self, tensors: tuple[WireTensor, ...]) -> None:
+        self.token = replace(self.token, tensors=tensors)
+        self.size = messages.size_bound(self.token)
+
+
+class JobQueue:
+    """First in, first out. A job stays in its queue while it runs, so going round again never needs a new place."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._jobs: dict[Job, None] = {}
+        self._counts: Counter[tuple[str, int]] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._jobs)
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._jobs
+
+    @property
+    def full(self) -> bool:
+        return len(self._jobs) >= self.size
+
+    def count(self, model: str, stage: int) -> int:
+        return self._counts.get((model, stage), 0)
+
+    def by_stage(self, model: str, stage_count: int) -> tuple[int, ...]:
+        return tuple(self.count(model, stage) for stage in range(stage_count))
+
+    def has_room_for(self, model: str, stage: int) -> bool:
+        """A full queue still takes one job of each stage it lacks, so that deeper work can always drain."""
+        return not self.full or not self.count(model, stage)
+
+    def add(self, job: Job) -> None:
+        self._jobs[job] = None
+        self._counts[job.token.model, job.token.stage] += 1
+
+    def remove(self, job: Job) -> None:
+        del self._jobs[job]
+        self._counts[job.token.model, job.token.stage] -= 1

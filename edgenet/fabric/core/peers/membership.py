@@ -1,0 +1,106 @@
+"""Keeps the peer table true: takes in gossip, probes and times each link, and notices a peer that has gone."""
+
+from collections.abc import Callable
+
+from edgenet.fabric.core.context import Context
+from edgenet.fabric.core.events import Follow, Tell
+from edgenet.fabric.core.models import Models
+from edgenet.fabric.core.peers.peer import Peer, Route
+from edgenet.fabric.wire import messages
+from edgenet.fabric.wire.envelopes import Publish
+from edgenet.fabric.wire.messages import Ping, State
+
+# A peer that many nodes send to is pinged less often by each.
+PING_GAP_MS, PING_GAP_PER_SENDER_MS = 1000.0, 100.0
+# On a thin link, tokens would wait behind them. So they take this share of its time, down to the longest gap.
+PING_LINK_SHARE, THIN_PING_GAP_MS = 0.005, 10_000.0
+PING_PADDING = bytes(50 * 50 * 4)  # The thesis times a link with a 50 x 50 matrix.
+
+
+class Membership:
+    def __init__(self, context: Context, models: Models, on_lost: Callable[[str, str | None], None]) -> None:
+        """`on_lost` takes a peer's name and the model that it no longer runs, or None if the peer has gone."""
+        self._peers, self._counts, self._emit = context.peers, context.counts, context.emit
+        self._models, self._on_lost = models, on_lost
+        if models.current.topology.is_large:
+            self._emit(Follow(tuple(self._peers.following.names)))
+
+    def hear(self, sender: str, state: State, broker: int, now_ms: float) -> None:
+        peer = self._peers.get(sender) or self._peers.add(sender, state)
+        if peer.state.boot != state.boot:
+            # A twin's, or a straggler. If the peer has restarted, its will or its silence ends this entry first.
+            self._counts["other_boot"] += 1
+            return
+        peer.heard_ms[broker] = now_ms
+        if state.sequence >= peer.sequence:
+            peer.sequence = state.sequence
+            for model in self._peers.update_routes(peer, state):
+                self._on_lost(sender, model)
+            if not state.spare:
+                peer.state = state
+                self._tell_if_compatible(peer)
+        if (route := peer.routes.get(state.model)) and state.sequence >= route.state.sequence:
+            route.state, route.queued = state, state.queued
+            peer.reported(max(one.state.backlog_ms for one in peer.routes.values()), now_ms)
+            if self._peers.uses(route):
+                self._judge(route, now_ms)
+
+    def _tell_if_compatible(self, peer: Peer) -> None:
+        ours, before = self._models.current.id, peer.is_compatible
+        peer.is_compatible = peer.state.runs(ours)
+        if peer.is_compatible and not before:
+            self._emit(Tell(f"{peer.name} is online."))
+        elif peer.is_compatible != before:
+            text = f"{peer.name} is not used: it runs model {peer.state.model}, this node runs {ours}."
+            self._emit(Tell(f"{text} `edgenet model push` gives both the same.", warning=True))
+
+    def _judge(self, route: Route, now_ms: float) -> None:
+        name = route.peer.name
+        if self._peers.judge(route, now_ms) and route.state.model == self._models.current.id:
+            if route.fault:
+                self._emit(Tell(f"{name} {route.fault}. Working around it.", warning=not route.state.draining))
+            elif not route.peer.breaker.is_tripped:
+                self._emit(Tell(f"{name} takes work again."))
+
+    def broker_lost(self, broker: int) -> None:
+        for peer in self._peers:
+            self.unheard(peer, broker)
+
+    def unheard(self, peer: Peer, broker: int) -> None:
+        peer.heard_ms.pop(broker, None)
+        if not peer.heard_ms:
+            self._lose(peer, "is offline")
+
+    def _lose(self, peer: Peer, why: str) -> None:
+        self._peers.remove(peer)
+        self._emit(Tell(f"{peer.name} {why}."))
+        self._on_lost(peer.name, None)
+
+    def sweep(self, now_ms: float) -> None:
+        for peer in self._peers.silent(now_ms):
+            self._lose(peer, "has gone silent")
+        if self._peers.review(now_ms):
+            self._emit(Follow(tuple(self._peers.following.names)))
+        self._peers.free_links(now_ms)
+        for peer in self._peers:
+            routes = list(filter(self._peers.uses, peer.routes.values()))
+            for route in routes:
+                self._judge(route, now_ms)
+                self.probe(route, now_ms)
+            if routes:
+                self._ping(peer, now_ms)
+
+    def probe(self, route: Route, now_ms: float) -> None:
+        if chunk := route.writer.probe(now_ms):
+            self._emit(Publish("work", route.peer.name, messages.pack(chunk), route.peer.broker))
+
+    def _ping(self, peer: Peer, now_ms: float) -> None:
+        by_time, gap_ms = self._models.current.topology.schedules_by_time, PING_GAP_MS
+        if peer.is_well_timed:
+            thin_ms = len(PING_PADDING) * peer.ms_per_byte / PING_LINK_SHARE if by_time else 0.0
+            gap_ms = max(gap_ms, peer.state.senders * PING_GAP_PER_SENDER_MS, min(thin_ms, THIN_PING_GAP_MS))
+        if now_ms - peer.pinged_ms >= gap_ms:
+            peer.pinged_ms = now_ms
+            for padding in (b"", PING_PADDING) if by_time else (PING_PADDING,):
+                ping = Ping(sent_ms=now_ms, padding=padding)
+                self._emit(Publish("control", peer.name, messages.pack(ping), peer.broker))

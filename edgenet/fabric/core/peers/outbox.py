@@ -1,0 +1,92 @@
+"""Takes tokens from the output queue to peers, as soon as they are packed and an edge has room."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from edgenet.fabric.core.context import Context
+from edgenet.fabric.core.execution.queues import Job
+from edgenet.fabric.core.models import Models
+from edgenet.fabric.core.peers.exchange import Exchange
+from edgenet.fabric.core.peers.peer import Route
+from edgenet.fabric.core.requests.table import Requests
+from edgenet.fabric.wire.messages import Token
+from edgenet.fabric.wire.results import Reason
+
+
+class Outbox:
+    def __init__(
+        self,
+        context: Context,
+        models: Models,
+        exchange: Exchange,
+        requests: Requests,
+        abandon: Callable[[Token, Reason, float], None],
+    ) -> None:
+        self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
+        self._models, self._exchange, self._requests = models, exchange, requests
+        self._counts, self._abandon = context.counts, abandon
+
+    def send(self, now_ms: float) -> None:
+        if not self._outputs:
+            return
+        # The stages whose first job in the queue cannot leave, and so keeps the others behind it.
+        blocked: set[tuple[str, int]] = set()
+        for job in list(self._outputs):
+            model, stage = job.model, job.stage
+            if job.is_busy or (model, stage) in blocked:
+                continue
+            is_held = stage in self._models[model].stages
+            routes = [route for route in self._peers.hops(model, stage) if job.size <= route.state.max_token_bytes]
+            if not routes and not is_held:
+                self._outputs.remove(job)
+                self._abandon(job.token, Reason.NO_ROUTE, now_ms)
+            elif job.target:
+                self._send_to_target(job, routes, is_held, now_ms)
+            elif not routes and not self._inputs.full:
+                self.take_back(job)
+            elif not (job.size and self._send_to_any(job, routes, now_ms)):
+                blocked.add((model, stage))
+
+    def take_back(self, job: Job) -> None:
+        self._outputs.remove(job)
+        self._inputs.add(job)
+
+    def _send_to_target(self, job: Job, routes: list[Route], is_held: bool, now_ms: float) -> None:
+        route = next((route for route in routes if route.peer.name == job.target), None)
+        if route is None and is_held:
+            self.take_back(job)
+        elif route is None:
+            job.target = ""
+        elif job.size and self._has_room(route, job, now_ms):
+            self._hand_over(job, route, now_ms)
+
+    def _send_to_any(self, job: Job, routes: list[Route], now_ms: float) -> bool:
+        with_room = [route for route in routes if self._has_room(route, job, now_ms)]
+        if route := self._models[job.model].dispatcher.pick(job, with_room):
+            self._hand_over(job, route, now_ms)
+        return route is not None
+
+    def _has_room(self, route: Route, job: Job, now_ms: float) -> bool:
+        """If not, this asks the peer for credit."""
+        if not (has_room := route.writer.has_room(job.size)):
+            self._exchange.membership.probe(route, now_ms)
+        return has_room
+
+    def _hand_over(self, job: Job, route: Route, now_ms: float) -> None:
+        self._outputs.remove(job)
+        if not self._requests.wants(job, now_ms):
+            self._counts["stale_token"] += 1
+            return
+        dispatcher, peer = self._models[job.model].dispatcher, route.peer
+        remaining_ms = max(0.0, float(job.expires_ms - dispatcher.sent(job, route, now_ms)))
+        self._exchange.send_token(route, replace(job.token, remaining_ms=remaining_ms))
+        self._counts["tokens_out"] += 1
+        self._counts[f"sent_{job.codec}"] += 1
+        if request := self._requests.of(job.token):
+            request.checkpoint = Job(replace(job.token, tensors=()), job.expires_ms, job.data, codec=job.codec)
+            request.sent_to, request.sent_ms = peer.name, now_ms
+            request.overdue_ms = dispatcher.overdue_ms(job, route, now_ms)
+            peer.breaker.tried(now_ms)
+            if peer.breaker.is_tripped:
+                self._peers.judge(route, now_ms)

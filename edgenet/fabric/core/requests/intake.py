@@ -1,0 +1,162 @@
+"""A source's door: takes an input, keeps it waiting, or turns it away with the reason."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.core.models import Models
+from edgenet.fabric.core.requests.table import Requests
+from edgenet.fabric.wire.results import Reason
+
+# For each stream. The inputs that come from no stream count as one more.
+MAX_WAITING = 256
+# For the inputs that wait, and again for those of open requests.
+MAX_HELD_BYTES = 256 << 20
+# A camera that keeps sending more pictures than the node can answer falls this far behind, and no further.
+MAX_LAG_MS = 5000.0
+LEAST_WORK_MS = 0.1
+
+
+@dataclass(slots=True)
+class _Stream:
+    # Of a live stream, only the newest frame waits.
+    waiting: deque[ev.InputArrived] = field(default_factory=deque)
+    # The work that the stream has had, on the scale of `Intake._turn_ms`.
+    served_ms: float = 0.0
+    # When its last live frame came, and how long after the frame before.
+    frame_ms: float = -math.inf
+    gap_ms: float = math.inf
+
+
+class Intake:
+    """Streams share the node's time evenly, by start-time fair queuing.
+
+    So a quick model's stream is not held to a slow model's pace, and a stream whose frame was skipped keeps its turn.
+    """
+
+    def __init__(self, requests: Requests, models: Models, emit: Callable[[ev.Instruction], None]) -> None:
+        self._requests, self._models, self._emit = requests, models, emit
+        self._streams: dict[str, _Stream] = {}
+        # The streams that have an input waiting; and those whose frame grew too old for the deadline while it waited.
+        self._ready: dict[str, _Stream] = {}
+        self._passed_over: dict[str, _Stream] = {}
+        # Where the work of the last input that was taken began.
+        self._turn_ms = 0.0
+        self._waiting_bytes = 0
+        self.is_closed = False
+        # True while results wait to be delivered. More inputs would only make that queue longer.
+        self.is_paused = False
+
+    def __bool__(self) -> bool:
+        return bool(self._ready)
+
+    @property
+    def has_live_frames(self) -> bool:
+        return any(stream.waiting[0].is_live for stream in self._ready.values())
+
+    # Coming in
+
+    def admits(self, arrival: ev.InputArrived, obstacle: Reason | None, now_ms: float) -> bool:
+        """True if the input is to start now. Otherwise it waits here, has been skipped, or has had its result."""
+        if self.is_closed or self._lacks_model(arrival):
+            self._turn_away(arrival, now_ms)
+        elif arrival.fault:
+            self._end(arrival, now_ms, *arrival.fault)
+        elif arrival.can_wait:
+            self._enqueue(arrival, now_ms)
+        elif obstacle:
+            self._end(arrival, now_ms, obstacle)
+        else:
+            return True
+        return False
+
+    def _lacks_model(self, arrival: ev.InputArrived) -> bool:
+        return bool(arrival.stream) and not (arrival.model or self._models.current.topology.has_model)
+
+    def on_switch(self, now_ms: float) -> None:
+        """A stream's input must not meet a model that only stands in."""
+        for name, stream in list(self._ready.items()):
+            while stream.waiting and self._lacks_model(stream.waiting[0]):
+                self._turn_away(self._pop(name), now_ms)
+
+    def _enqueue(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        name = arrival.stream
+        stream = self._streams.get(name) or self._streams.setdefault(name, _Stream())
+        if arrival.is_live:
+            stream.frame_ms, stream.gap_ms = now_ms, now_ms - stream.frame_ms
+            self._passed_over.pop(name, None)
+            if stream.waiting and stream.waiting[0].is_live:
+                self._emit(ev.Skip(self._pop(name).ticket))
+        elif stream.waiting and now_ms - (stream.waiting[0].scheduled_ms or math.inf) > MAX_LAG_MS:
+            self._end(self._pop(name), now_ms, Reason.QUEUE_FULL)
+        if not arrival.is_live and (len(stream.waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_HELD_BYTES):
+            self._end(arrival, now_ms, Reason.QUEUE_FULL)
+            return
+        stream.waiting.append(arrival)
+        self._ready[name] = stream
+        if not arrival.is_live:
+            self._waiting_bytes += arrival.size
+
+    def _pop(self, name: str) -> ev.InputArrived:
+        waiting = self._ready[name].waiting
+        arrival = waiting.popleft()
+        if not waiting:
+            del self._ready[name]
+        if not arrival.is_live:
+            self._waiting_bytes -= arrival.size
+        return arrival
+
+    def _end(self, arrival: ev.InputArrived, now_ms: float, reason: Reason, detail: str | None = None) -> None:
+        self._requests.close(self._requests.open(arrival, self._models.of(arrival), now_ms), now_ms, reason, detail)
+
+    def _turn_away(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        """A live frame needs no result, and a folder offers its picture again at the next start."""
+        if arrival.is_live or (arrival.stream and arrival.scheduled_ms is None):
+            self._emit(ev.Skip(arrival.ticket))
+        else:
+            self._end(arrival, now_ms, Reason.STOPPED)
+
+    # Going on
+
+    def first(self, now_ms: float) -> ev.InputArrived | None:
+        """The input whose turn it is."""
+        if not self._ready or self.is_paused:
+            return None
+        stream = min(self._ready.values(), key=lambda one: one.served_ms)
+        arrival = stream.waiting[0]
+        if self._passed_over and self._awaits_another(stream, self._models.of(arrival).life_ms, now_ms):
+            return None
+        return arrival
+
+    def _awaits_another(self, stream: _Stream, life_ms: float, now_ms: float) -> bool:
+        """Whether a stream that was passed over is about to have a new frame.
+
+        Without this wait, the camera whose frames happen to come just as the node falls idle would get every turn.
+        """
+        return any(
+            other.served_ms < stream.served_ms
+            and -life_ms < now_ms - (other.frame_ms + other.gap_ms) < min(life_ms, other.gap_ms / 2)
+            for other in self._passed_over.values()
+        )
+
+    def take(self, first: ev.InputArrived) -> None:
+        stream = self._ready[first.stream]
+        self._turn_ms = max(self._turn_ms, stream.served_ms)
+        stream.served_ms = self._turn_ms + max(LEAST_WORK_MS, self._models.of(first).costs.work_ms[0])
+        self._pop(first.stream)
+
+    def skip_old_frames(self, now_ms: float) -> None:
+        for name, stream in list(self._ready.items()):
+            frame = stream.waiting[0]
+            if frame.is_live and now_ms - (frame.scheduled_ms or 0) > self._models.of(frame).longest_wait_ms:
+                self._emit(ev.Skip(self._pop(name).ticket))
+                self._passed_over[name] = stream
+
+    def stop(self, now_ms: float) -> None:
+        self.is_closed = True
+        for request in self._requests:
+            self._requests.close(request, now_ms, Reason.STOPPED)
+        while self._ready:
+            self._turn_away(self._pop(next(iter(self._ready))), now_ms)

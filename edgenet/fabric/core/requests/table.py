@@ -1,0 +1,139 @@
+"""The origin's books: each input it took, the best answer seen for it, and the one outcome it gets."""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from edgenet.fabric.core.events import Deliver, InputArrived, Instruction, Tell
+from edgenet.fabric.core.execution.queues import Job
+from edgenet.fabric.core.identity import Identity
+from edgenet.fabric.core.models import Model
+from edgenet.fabric.wire.messages import Token, Verdict
+from edgenet.fabric.wire.results import Reason, Result
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.tasks.guard import Guard
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    number: int
+    ticket: object
+    name: str
+    # It keeps this model to its end.
+    model: Model
+    # Its stream, and its place among that stream's requests.
+    stream: str
+    turn: int
+    arrived_ms: float
+    expires_ms: float
+    expiry_reason: Reason
+    size: int
+    attempt: int = 0
+    failures: int = 0
+    best: Verdict | None = None
+    path: tuple[str, ...] = ()
+    outputs: Tensors | None = None
+    # While its token is away: the job as it left, to try again from, and where and when it went.
+    checkpoint: Job | None = None
+    sent_to: str = ""
+    sent_ms: float = 0.0
+    # When a dispatcher would no longer expect an answer.
+    overdue_ms: float = math.inf
+
+    @property
+    def guard(self) -> Guard | None:
+        """What reviews the first exit's verdicts on this request's stream, if the model needs that."""
+        if self.stream not in (guards := self.model.guards):
+            guards[self.stream] = self.model.task.guard()
+        return guards[self.stream]
+
+    def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
+        """A deeper exit is taken to know better."""
+        if verdict and (self.best is None or verdict.exit > self.best.exit):
+            self.best, self.path = verdict, path
+
+
+class Requests:
+    def __init__(self, me: Identity, counts: Counter[str], emit: Callable[[Instruction], None]) -> None:
+        self._me, self._counts, self._emit = me, counts, emit
+        self._open: dict[int, Request] = {}
+        self._expiries: list[tuple[float, int]] = []
+        self._numbers = itertools.count()
+        self._turns: Counter[str] = Counter()
+        self.held_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(list(self._open.values()))
+
+    def get(self, boot: str, number: int) -> Request | None:
+        return self._open.get(number) if boot == self._me.boot else None
+
+    def of(self, token: Token) -> Request | None:
+        request = self.get(token.boot, token.request) if token.origin == self._me.node else None
+        return request if request and request.model.id == token.model else None
+
+    def wants(self, job: Job, now_ms: float) -> bool:
+        if job.token.origin != self._me.node:
+            return now_ms < job.expires_ms
+        request = self.of(job.token)
+        return request is not None and request.attempt == job.token.attempt
+
+    def open(self, arrival: InputArrived, model: Model, now_ms: float) -> Request:
+        arrived_ms, stream = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms, arrival.stream
+        number, turn, expires_ms = next(self._numbers), self._turns[stream], model.expiry_ms(arrival, now_ms)
+        reason = Reason.DEADLINE if model.dispatcher.deadline_ms and arrival.has_deadline else Reason.GAVE_UP
+        request = Request(
+            number, arrival.ticket, arrival.name, model, stream, turn, arrived_ms, expires_ms, reason, arrival.size
+        )
+        self._turns[stream] += 1
+        self.held_bytes += request.size
+        self._open[request.number] = request
+        heapq.heappush(self._expiries, (request.expires_ms, request.number))
+        return request
+
+    @property
+    def next_expiry_ms(self) -> float:
+        while self._expiries and self._expiries[0][1] not in self._open:
+            heapq.heappop(self._expiries)
+        return self._expiries[0][0] if self._expiries else math.inf
+
+    def expire(self, now_ms: float) -> None:
+        while self._expiries and self._expiries[0][0] <= now_ms and self.next_expiry_ms <= now_ms:
+            request = self._open[self._expiries[0][1]]
+            self.close(request, now_ms, request.expiry_reason)
+
+    def answer(
+        self, request: Request, verdict: Verdict | None, path: tuple[str, ...], outputs: Tensors | None, now_ms: float
+    ) -> None:
+        request.best, request.path, request.outputs = verdict, path, outputs
+        self.close(request, now_ms)
+
+    def close(self, request: Request, now_ms: float, reason: Reason | None = None, detail: str | None = None) -> None:
+        """The only way out of the table, so no request can end twice."""
+        del self._open[request.number]
+        self.held_bytes -= request.size
+        best = request.best
+        if (guard := request.model.guards.get(request.stream)) and (news := guard.learn(request.number, best)):
+            self._emit(Tell(f"The scene{f' of {request.stream}' * bool(request.stream)} {news[0]}", warning=news[1]))
+        self._counts[reason.value if reason else "ok"] += 1
+        status = "ok" if reason is None else "degraded" if best else reason.status
+        outcome: dict[str, Any] = {"status": status, "reason": reason and reason.value, "detail": detail}
+        result = Result(
+            id=f"{self._me.node}-{self._me.boot}-{request.number}",
+            input=request.name,
+            **outcome | request.model.task.fields(best, request.outputs),
+            path=request.path,
+            latency_ms=round(now_ms - request.arrived_ms, 3),
+            model=request.model.id,
+            node=self._me.node,
+        )
+        if (audits := request.model.audits) and best and result.status in ("ok", "degraded"):
+            audits.answered(request.number, best)
+        self._emit(Deliver(request.ticket, result, request.stream, request.turn, now_ms))

@@ -1,0 +1,93 @@
+"""The accuracy floor: how often early answers agree with the last exit's, learnt with no labels from a few inputs."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from edgenet.fabric.core.scheduling.thresholds import ThresholdTable
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.model.tasks.task import Task
+
+WINDOW, MIN_AUDITS = 400, 40
+# A change of scene is looked for as a rise, by this factor, in the odds that an answer disagrees.
+CHANGE = 2.5
+# As the log of a likelihood ratio: the evidence for one at which more is audited, the floor follows the newest audits,
+# and the older ones are dropped.
+DOUBT, LIKELY, CERTAIN = 1.5, 3.5, 9.0
+
+
+class Agreement:
+    def __init__(self, table: ThresholdTable, wanted: float, task: Task) -> None:
+        self._table, self._wanted, self._task = table, wanted, task
+        # For each audited input, how far each row's answer would have been the last exit's.
+        self._audits: deque[list[float]] = deque(maxlen=WINDOW)
+        self._row = len(table.rows) - 1
+        # What the audits say of the floor's own row.
+        self.measured: float | None = None
+        # For each audited input that got an answer, how far that answer was the last exit's.
+        self._given: deque[float] = deque(maxlen=WINDOW)
+        self.is_in_doubt = True
+
+    @property
+    def floor(self) -> float:
+        """The lowest height that keeps the agreement; the top until enough is known."""
+        return self._table.heights[self._row]
+
+    @property
+    def given(self) -> float | None:
+        """The agreement of the answers that the source really gave, once enough of them have been audited."""
+        return sum(self._given) / len(self._given) if len(self._given) >= MIN_AUDITS else None
+
+    def add_answer(self, answer: Verdict, last: Verdict) -> None:
+        self._given.append(self._task.agree(answer, last))
+
+    @property
+    def is_short(self) -> bool:
+        """Even the topology's own thresholds agree too seldom, beyond doubt."""
+        return self.measured is not None and self.measured + 2 * _error(self.measured, len(self._audits)) < self._wanted
+
+    def add(self, verdicts: Sequence[Verdict | None]) -> bool:
+        """Takes what every exit said of one input. True if the scene has changed, and the older audits are dropped."""
+        self._audits.append([self._agrees(verdicts, thresholds) for thresholds in self._table.rows])
+        audits = list(self._audits)
+        self._row = self._lowest_row(audits)
+        evidence, since = _change([audit[self._row] for audit in audits])
+        if evidence > LIKELY:
+            self._row = max(self._row, self._lowest_row(audits[-since:]))
+        if evidence > CERTAIN:
+            self._audits = deque(audits[-since:], maxlen=WINDOW)
+            self._given = deque(list(self._given)[-since:], maxlen=WINDOW)
+        is_known = len(self._audits) >= MIN_AUDITS
+        self.measured = sum(audit[self._row] for audit in self._audits) / len(self._audits) if is_known else None
+        self.is_in_doubt = not is_known or evidence > DOUBT
+        return evidence > CERTAIN
+
+    def _agrees(self, verdicts: Sequence[Verdict | None], thresholds: Sequence[float]) -> float:
+        pairs, last = zip(verdicts, thresholds, strict=False), verdicts[-1]
+        taken = next((one for one, high in pairs if one and self._task.exit_confidence(one) > high), last)
+        return self._task.agree(taken, last) if taken and last else 0.0
+
+    def _lowest_row(self, audits: Sequence[list[float]]) -> int:
+        count, row = len(audits), len(self._table.rows) - 1
+        if count >= MIN_AUDITS:
+            shares = [sum(column) / count for column in zip(*audits, strict=True)]
+            while row and shares[row - 1] - 2 * _error(shares[row - 1], count) >= self._wanted:
+                row -= 1
+        return row
+
+
+def _change(agreed: Sequence[float]) -> tuple[float, int]:
+    """Page's cumulative sum, each run of newest audits against those before it: the most evidence, and that run."""
+    best, wrong, all_wrong = (0.0, 0), 0.0, len(agreed) - sum(agreed)
+    for since in range(1, len(agreed) - MIN_AUDITS + 1):
+        wrong += 1 - agreed[-since]
+        older = len(agreed) - since
+        usual = (all_wrong - wrong + 1) / (older + 2)
+        # A standard error higher, or a lucky start would make all that follows look like a change.
+        usual += _error(usual, older)
+        best = max(best, (wrong * math.log(CHANGE) - since * math.log(1 + (CHANGE - 1) * usual), since))
+    return best
+
+
+def _error(share: float, count: int) -> float:
+    return math.sqrt((share * (1 - share) + 1 / count) / count)

@@ -1,0 +1,70 @@
+"""The `deadline` scheduler: go where the answer comes soonest, and ask less of an exit as even that place backs up."""
+
+from collections.abc import Callable, Sequence
+
+from edgenet.fabric.core.scheduling.choices import Choice, Step
+from edgenet.fabric.core.scheduling.thresholds import ThresholdTable
+from edgenet.fabric.topology.fleet import LEAST_DEADLINE_MS, Topology
+
+# The waits, as shares of the deadline, between which the thresholds go from the top of their table to its foot.
+EASY_WAIT, HARD_WAIT = 0.15, 0.6
+EASY_FILL, HARD_FILL = 0.4, 0.9
+# With less than this share of its deadline left, a request minds a wait more.
+USUALLY_LEFT = 0.8
+# A lossy codec must save this share of the deadline to be worth its errors.
+LOSS_PRICE = {"uint8": 0.002, "resized_jpeg": 0.01, "bottleneck": 0.02, "bottleneck_small": 0.06}
+
+
+class DeadlineScheduler:
+    def __init__(self, topology: Topology) -> None:
+        self.table = ThresholdTable(topology)
+        self._adapts = topology.policy.adapt == "threshold"
+        # The deadline, or what stands in for it if there is none.
+        self.horizon_ms = topology.deadline_ms or LEAST_DEADLINE_MS
+
+    def best(self, choices: Sequence[Choice]) -> Choice:
+        """A node whose queue is filling counts as slower, which matters where stages are too quick to take time."""
+        if len(choices) == 1:
+            return choices[0]
+        return min(
+            choices,
+            key=lambda one: one.finish_ms + self.horizon_ms * (LOSS_PRICE.get(one.codec or "", 0.0) + 0.02 * one.fill),
+        )
+
+    def pressure(self, wait_ms: float, fill: float) -> float:
+        """0 for a node with room to spare, and 1 for one that is about to lose inputs."""
+        by_time = (wait_ms / self.horizon_ms - EASY_WAIT) / (HARD_WAIT - EASY_WAIT)
+        return min(1.0, max(0.0, by_time, (fill - EASY_FILL) / (HARD_FILL - EASY_FILL)))
+
+    def thresholds(self, wait_ms: float, fill: float, floor: float) -> Sequence[float]:
+        return self.table.at(max(floor, 1 - self.pressure(wait_ms, fill)) if self._adapts else 1.0)
+
+    def choose(
+        self, step: Step, choices: Sequence[Choice], floor: float, inputs_per_ms: Callable[[], float] = lambda: 0.0
+    ) -> Choice | None:
+        """`floor` is the lowest height in the table of thresholds that the request allows.
+
+        `inputs_per_ms` gives the inputs that this node loses for each millisecond that it spends on something else.
+        """
+        best = self.best(choices)
+        if step.confidence is None:
+            return best
+        exit = step.stage - 1
+        if best.codec and self._adapts and step.confidence > self.table.at(floor)[exit]:
+            # Going on here would take still more of this node's time, so only a cheaper encoding is left.
+            rate = inputs_per_ms()
+            paying = [one for one in choices if one.codec and self._pays(step.confidence, one.encode_ms * rate)]
+            if not paying:
+                return None
+            best = self.best(paying)
+        # At a peer, the request queues a second time, in what is left of its deadline.
+        wait_ms = best.wait_ms * (
+            max(1.0, USUALLY_LEFT * self.horizon_ms / max(1.0, step.remaining_ms)) if best.codec else 1.0
+        )
+        return None if step.confidence > self.thresholds(wait_ms, best.fill, floor)[exit] else best
+
+    def _pays(self, confidence: float, inputs_lost: float) -> bool:
+        """Whether the later stages add more right answers than the time for encoding would give on other inputs."""
+        first, last = self.table.accuracies
+        mended = (1 - confidence) * (last - first) / max(1e-6, 1 - first)
+        return mended >= first * inputs_lost

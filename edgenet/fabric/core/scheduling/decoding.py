@@ -1,0 +1,62 @@
+"""What an input costs before its first stage: the time to decode it here, and each form in which it could go to a peer.
+
+A camera's picture may take longer to decode than to classify, and longer still to send.
+"""
+
+from collections.abc import Mapping
+
+from edgenet.bundle.arrays import is_picture
+from edgenet.fabric.core.execution.queues import Job
+from edgenet.fabric.wire.tensors import CodecCost
+
+# The weight of the newest time in a moving average.
+SMOOTHING = 0.1
+FREE = CodecCost(0, 0, 0)
+
+
+class Decoding:
+    def __init__(self, costs: Mapping[str, CodecCost], is_loss_allowed: bool) -> None:
+        """`costs` are those of the model's input as tensors (`raw`), and of copying a picture that has its size."""
+        self._costs = costs
+        self._copies = [name for name in costs if name != "raw" and (is_loss_allowed or name != "resized_jpeg")]
+        # For the inputs within each doubling of size: the time that they take, and when one last did.
+        self._times: dict[int, tuple[float, float]] = {}
+        self.usual_ms = 0.0
+
+    def took(self, job: Job, ms: float, now_ms: float) -> None:
+        self.usual_ms += SMOOTHING * (ms - self.usual_ms)
+        if not self._as_copy(job):
+            size = job.input_bytes.bit_length()
+            before_ms, _ = self._times.get(size, (ms, now_ms))
+            # A first decode is slow, and so is one that meets a pause. A quicker one is believed sooner.
+            self._times[size] = before_ms + (SMOOTHING if ms > before_ms else 0.5) * (ms - before_ms), now_ms
+
+    def forget(self, before_ms: float) -> None:
+        """Or after one long pause, no such input would ever be decoded here again."""
+        self._times = {
+            size: (ms if at_ms >= before_ms else 0.9 * ms, at_ms) for size, (ms, at_ms) in self._times.items()
+        }
+
+    def ms(self, job: Job) -> float:
+        """The time to decode it here."""
+        if copy := self._as_copy(job):
+            return copy.unpack_ms
+        size = job.input_bytes.bit_length()
+        if size in self._times or not self._times:
+            return self._times.get(size, (0.0,))[0]
+        nearest = min(self._times, key=lambda known: abs(known - size))
+        return self._times[nearest][0] * min(2.0, 2.0 ** (size - nearest))
+
+    def forms(self, job: Job) -> dict[str, CodecCost]:
+        """By codec. `raw` is the file as it came, which the peer must decode; a copy is decoded here."""
+        decode_ms, copies = self.ms(job), self._copies if is_picture(job.data) else []
+        forms = {"raw": CodecCost(len(job.data), 0.0, decode_ms)} if isinstance(job.data, bytes) else {}
+        for name in copies:
+            copy = self._costs[name]
+            forms[name] = CodecCost(copy.size, decode_ms + copy.pack_ms, copy.unpack_ms)
+        return forms or {"raw": self._costs.get("raw", FREE)}
+
+    def _as_copy(self, job: Job) -> CodecCost | None:
+        """Its cost, if it came from a peer as a copy."""
+        codec = job.token.tensors[0].codec if job.data is None and job.token.tensors else "raw"
+        return None if codec == "raw" else self._costs.get(codec)

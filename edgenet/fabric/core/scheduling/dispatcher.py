@@ -1,0 +1,114 @@
+"""The one interface through which the core places a model's work. The topology's `scheduler` picks what is behind it.
+
+The defaults here are those of a dispatcher that knows nothing of time.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from edgenet.fabric.core.context import Context
+from edgenet.fabric.core.events import Operation
+from edgenet.fabric.core.execution.queues import Job
+from edgenet.fabric.core.identity import LoadedModel
+from edgenet.fabric.core.peers.peer import Route
+from edgenet.fabric.core.scheduling.adaptation import Adaptation
+from edgenet.fabric.core.scheduling.agreement import Agreement
+from edgenet.fabric.core.scheduling.choices import Choice
+from edgenet.fabric.core.scheduling.feasibility import Feasibility
+from edgenet.fabric.core.scheduling.thesis import make_scheduler
+from edgenet.fabric.core.scheduling.users import UsersRules, UsersScheduler
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.wire.results import Reason
+
+
+class Dispatcher(ABC):
+    # Set where the topology asks for an accuracy floor, and this dispatcher can keep one.
+    agreement: Agreement | None = None
+
+    def __init__(self, context: Context, loaded: LoadedModel, topology: Topology, users: UsersScheduler | None) -> None:
+        """`users` is the user's own scheduler, if the topology names one."""
+        self._context, self._model, self._topology = context, loaded.id, topology
+        self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
+        self._held, self._costs = topology.stages(context.me.node), context.costs[loaded.id]
+        self.feasibility = Feasibility(context, loaded.id, topology, loaded.task.first_exit)
+        # The deadline in force, or 0 for none; and the least time that an input needs for its first answer.
+        self.deadline_ms, self.first_answer_ms = topology.deadline_ms, 0.0
+        self._thesis = make_scheduler(topology.policy, context.chance)
+        # One that builds on `deadline` is asked only to choose, whatever other methods it has.
+        rules = None if topology.schedules_by_time else users
+        if rules:
+            self._thesis = UsersRules(rules, self._thesis)
+        self.adaptation = Adaptation(topology, rules.adapt if rules and rules.has("adapt") else None)
+        # A place in the output queue, to wait for whichever peer `pick` then chooses.
+        self._any_peer = Choice(node="", codec=topology.codec, wait_ms=math.inf, finish_ms=math.inf, fill=1.0)
+
+    # Inputs
+
+    @property
+    @abstractmethod
+    def is_full(self) -> bool:
+        """Whether a new input is turned away without asking `place`."""
+
+    @abstractmethod
+    def has_room(self, job: Job, open_requests: int, is_live: bool, is_behind: bool, now_ms: float) -> bool:
+        """For an input that can wait. The node `is_behind` if an open request is running late."""
+
+    # Where a job runs
+
+    @abstractmethod
+    def place(self, job: Job, confidence: float | None, now_ms: float) -> Choice | Reason | None:
+        """Where the job's stage is to run, or why nowhere. None to answer with the exit that gave `confidence`."""
+
+    def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
+        """Whether to go on here with a request that the thresholds would let leave."""
+        return False
+
+    def pick(self, job: Job, routes: Sequence[Route]) -> Route | None:
+        """For a job that was placed with no peer in particular. All of the routes have room for it."""
+        must_leave = job.stage not in self._held
+        name = self._thesis.pick([route.candidate(job.stage, must_leave) for route in routes], len(self._outputs))
+        return next((route for route in routes if route.peer.name == name), None)
+
+    def sent(self, job: Job, route: Route, now_ms: float) -> float:
+        """Returns when the token should arrive."""
+        return now_ms
+
+    def overdue_ms(self, job: Job, route: Route, now_ms: float) -> float:
+        """When a token that was just sent is better taken for lost."""
+        return math.inf
+
+    # When a job runs
+
+    def next_of(self, jobs: Iterable[Job], operation: Operation) -> Job | None:
+        """The jobs may be of any model."""
+        return next(iter(jobs), None)
+
+    def is_too_late(self, job: Job, now_ms: float) -> bool:
+        return False
+
+    def batch(self, job: Job, ready: Iterable[Job], now_ms: float) -> list[Job]:
+        """The job, and any of the `ready` ones that are to run with it."""
+        return [job]
+
+    # Load
+
+    @property
+    @abstractmethod
+    def load(self) -> int:
+        """What the thesis's adaptation takes for the length of the queues."""
+
+    @property
+    def is_overloaded(self) -> bool:
+        return self.is_full
+
+    @property
+    def thresholds(self) -> Sequence[float]:
+        """For each early exit, what this node would apply to work that stays here."""
+        return [min(self.adaptation.threshold, one) for one in self._topology.thresholds]
+
+    def ran(self, now_ms: float) -> None:  # noqa: B027
+        """A stage has ended, and its job has been placed."""
+
+    def sweep(self, now_ms: float) -> None:  # noqa: B027
+        """Called several times a second."""

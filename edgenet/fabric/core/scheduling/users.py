@@ -1,0 +1,61 @@
+"""A user's own scheduler as the core calls it: whatever it raises or wrongly returns becomes an error in words."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from edgenet.errors import InputError
+from edgenet.fabric.core.scheduling.choices import Choice, Step
+from edgenet.fabric.core.scheduling.thesis import Candidate, ThesisScheduler
+
+
+class UsersScheduler:
+    def __init__(self, name: str, instance: object) -> None:
+        self._name, self._instance = name, instance
+
+    def has(self, method: str) -> bool:
+        return callable(getattr(self._instance, method, None))
+
+    def call(self, method: str, *arguments: object) -> Any:
+        try:
+            return getattr(self._instance, method)(*arguments)
+        except (Exception, SystemExit) as error:
+            raise InputError(f"The scheduler {self._name} failed: {type(error).__name__}: {error}.") from error
+
+    def wrong(self, wanted: str, returned: object) -> InputError:
+        return InputError(f"The scheduler {self._name} must return {wanted}, not {returned!r:.80}.")
+
+    def choose(self, step: Step, choices: Sequence[Choice]) -> int | None:
+        """The place of its choice."""
+        choice = self.call("choose", step, list(choices))
+        place = next((place for place, one in enumerate(choices) if one is choice), None)
+        if choice is not None and place is None:
+            raise self.wrong("one of its choices or None", choice)
+        return place
+
+    def adapt(self, value: float, queued: int) -> float:
+        adapted = self.call("adapt", value, queued)
+        if not isinstance(adapted, numbers.Real) or math.isnan(adapted):
+            raise self.wrong("a number from adapt", adapted)
+        return float(adapted)
+
+
+class UsersRules:
+    """The thesis's offloading rules, but for those that the user's scheduler has its own of."""
+
+    def __init__(self, users: UsersScheduler, thesis: ThesisScheduler) -> None:
+        self._users, self._thesis = users, thesis
+
+    def offloads(self, input_queue: int, output_queue: int) -> bool:
+        if not self._users.has("offloads"):
+            return self._thesis.offloads(input_queue, output_queue)
+        return bool(self._users.call("offloads", input_queue, output_queue))
+
+    def pick(self, candidates: Sequence[Candidate], output_queue: int) -> str | None:
+        if not (candidates and self._users.has("pick")):
+            return self._thesis.pick(candidates, output_queue)
+        picked = self._users.call("pick", list(candidates), output_queue)
+        if picked is not None and not any(picked is one for one in candidates):
+            raise self._users.wrong("one of its candidates or None from pick", picked)
+        return picked.name if picked else None

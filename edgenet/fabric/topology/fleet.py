@@ -1,0 +1,237 @@
+"""A topology with its defaults filled in: what each node holds, and who may pass work to whom."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import json, structs
+
+from edgenet.bundle.manifest import Manifest, OperatingPoint
+from edgenet.errors import InputError, suggest
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.topology.schema import CODECS, Emulate, Policy, TopologyFile
+from edgenet.formats.files import expanded
+from edgenet.formats.tomlfile import given_keys
+
+THESIS_THRESHOLD_MIN = 0.5
+# An unset deadline follows the model's measured time, from this upwards.
+LEAST_DEADLINE_MS = 500.0
+# Up to so many nodes, each hears the gossip of all.
+SMALL_FLEET = 16
+
+
+@dataclass(frozen=True)
+class Topology:
+    file: TopologyFile
+    # The path or built-in name that the user gave, for messages.
+    title: str
+    # The bundle's defaults: one for each stage but the last.
+    model_thresholds: tuple[float, ...]
+    frontier: tuple[OperatingPoint, ...] = ()
+    # Another model's outputs may not bear rounded tokens, so only its user can choose a lossy codec.
+    has_labels: bool = True
+    # The later stages whose token is the picture itself.
+    picture_stages: frozenset[int] = frozenset()
+    # False if the demo only stands in, because the file names no model and none has been pushed.
+    has_model: bool = True
+
+    @classmethod
+    def for_model(cls, file: TopologyFile, title: str, model: Manifest, has_model: bool = True) -> "Topology":
+        return cls(file, title, model.thresholds, model.frontier, bool(model.labels), model.picture_stages, has_model)
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def policy(self) -> Policy:
+        return self.file.policy
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where the file's relative paths start."""
+        return expanded(self.title).absolute().parent
+
+    @property
+    def layout(self) -> object:
+        """Who may pass which work to whom."""
+        nodes = [(name, node.role, sorted(node.stages)) for name, node in self.file.nodes.items()]
+        return self.file.shape, self.file.links, nodes
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for two files that agree in all that concerns every node. A later release's defaults add nothing."""
+        return hashlib.sha256(json.encode([self.layout, given_keys([self.policy, self.file.outputs])])).hexdigest()[:8]
+
+    @property
+    def stage_count(self) -> int:
+        return len(self.model_thresholds) + 1
+
+    @cached_property
+    def nodes(self) -> list[str]:
+        return list(self.file.nodes)
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.file.nodes) > SMALL_FLEET
+
+    @cached_property
+    def sources(self) -> list[str]:
+        return [name for name, node in self.file.nodes.items() if node.role == "source"]
+
+    @cached_property
+    def servers(self) -> list[str]:
+        return [name for name, node in self.file.nodes.items() if node.role == "server"]
+
+    @cached_property
+    def brokers(self) -> list[BrokerAddress]:
+        return list(dict.fromkeys(BrokerAddress.parse(text) for text in self.file.brokers))
+
+    @cached_property
+    def thresholds(self) -> tuple[float, ...]:
+        """For each early exit, its threshold, which adaptation may lower but never raise."""
+        given = self.policy.threshold
+        if given is None:
+            return self.model_thresholds
+        if isinstance(given, list):
+            return tuple(given[: self.stage_count - 1])
+        return (given,) * (self.stage_count - 1)
+
+    @property
+    def threshold_max(self) -> float:
+        return max(self.thresholds, default=1.0)
+
+    @property
+    def threshold_min(self) -> float:
+        given, start = self.policy.threshold_min, self.policy.threshold_start
+        if self.schedules_by_time:
+            return given or 0.0
+        return min(THESIS_THRESHOLD_MIN, self.threshold_max, 1 if start is None else start) if given is None else given
+
+    @cached_property
+    def schedules_by_time(self) -> bool:
+        """True for `deadline`; false for the thesis's. A user's own scheduler is of the kind that it builds on."""
+        policy = self.policy
+        return (policy.scheduler_base if ":" in policy.scheduler else policy.scheduler) == "deadline"
+
+    @property
+    def deadline_ms(self) -> float:
+        """0 for none. A deadline that is measured may be longer."""
+        given = self.policy.deadline_ms
+        return (LEAST_DEADLINE_MS if self.schedules_by_time else 0.0) if given is None else given
+
+    @cached_property
+    def measures_deadline(self) -> bool:
+        return self.policy.deadline_ms is None and self.schedules_by_time
+
+    @property
+    def chooses_codec(self) -> bool:
+        """Whether the scheduler may pick any codec, lossy ones included."""
+        return self.schedules_by_time and self.policy.codec == "auto" and self.has_labels
+
+    @property
+    def codecs(self) -> list[str]:
+        """Those that a token may be sent in."""
+        return list(CODECS) if self.chooses_codec else [self.codec]
+
+    @property
+    def codec(self) -> str:
+        return "raw" if self.policy.codec == "auto" else self.policy.codec
+
+    @cached_property
+    def emulated(self) -> bool:
+        return any(any(structs.astuple(self.emulation(node))) for node in self.nodes)
+
+    def require_node(self, name: str) -> None:
+        if name not in self.file.nodes:
+            raise InputError(f"{self.title}: has no node {name}. {suggest(name, self.nodes)}")
+
+    def require_source(self, name: str) -> None:
+        self.require_node(name)
+        if name not in self.sources:
+            role = self.file.nodes[name].role
+            raise InputError(f"{self.title}: {name} is a {role} and takes no inputs. {suggest('', self.sources)}")
+
+    def require_broker(self) -> None:
+        if not self.brokers:
+            raise InputError(f"{self.title}: names no broker. Add one, or pass --set brokers=mqtt://HOST:PORT.")
+
+    def only_source(self) -> str:
+        if len(self.sources) > 1:
+            raise InputError(f"{self.title}: has several sources, so name the node. {suggest('', self.sources)}")
+        return self.sources[0]
+
+    def stages(self, node: str) -> frozenset[int]:
+        return frozenset(self.file.nodes[node].stages or range(self.stage_count))
+
+    def stream_models(self, node: str | None = None) -> list[str]:
+        """The names of the bundles that the streams of that node, or of any, have in place of the fleet's."""
+        nodes = [self.file.nodes[node]] if node else self.file.nodes.values()
+        return list(dict.fromkeys(name for keys in nodes for one in keys.streams.values() for name in one.models))
+
+    def streams_without_model(self, node: str) -> list[str]:
+        """These wait for one. The demo knows only clothes, and would announce a bag on any camera."""
+        return [] if self.has_model else [name for name, one in self.file.nodes[node].streams.items() if not one.model]
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether any of this model's work may leave its source."""
+        # The first model of a cascade, and a student, always run at home.
+        return any(map(self.may_leave, range(bool(self.picture_stages), self.stage_count)))
+
+    def may_leave(self, stage: int) -> bool:
+        """Whether a token for this stage may cross a link."""
+        return self.policy.share_inputs or not (stage == 0 or stage in self.picture_stages)
+
+    def placed(self, stage: int, origin: str) -> str | None:
+        """The node that `policy.placement` gives the stage. Any source there stands for the request's own."""
+        if not self.policy.placement:
+            return None
+        node = self.policy.placement[stage]
+        return origin if self.file.nodes[node].role == "source" else node
+
+    def python(self, node: str) -> str:
+        """The interpreter for its stages, as a path or a name on PATH. Empty for the agent's own."""
+        given = self.file.nodes[node].python
+        return str(self.folder / expanded(given)) if "/" in given else given
+
+    def emulation(self, node: str) -> Emulate:
+        """The fleet's keys, overridden by the node's. The changes of both apply, in order of time."""
+        shared, own = self.file.emulate, self.file.nodes[node].emulate
+        given = {key: value for key, value in structs.asdict(own).items() if value not in (None, [], {})}
+        if own.stage_ms:
+            given["model_ms"] = own.model_ms
+        given |= {"pack_ms": shared.pack_ms | own.pack_ms, "unpack_ms": shared.unpack_ms | own.unpack_ms}
+        given["changes"] = sorted([*shared.changes, *own.changes], key=lambda change: change.at_s)
+        return structs.replace(shared, **given)
+
+    def receivers(self, node: str) -> list[str]:
+        """Every node that `node` could ever pass work to, nearest successor first."""
+        if self.file.shape == "custom":
+            return list(dict.fromkeys(link.receiver for link in self.file.links if link.sender == node))
+        if self.file.shape == "server":
+            return [] if self.file.nodes[node].role == "server" else self.servers
+        place = self.nodes.index(node)
+        return self.nodes[place + 1 :] + self.nodes[:place]
+
+    def senders(self, node: str) -> list[str]:
+        """Every node that could ever pass work to `node`."""
+        if self.file.shape == "custom":
+            return list(dict.fromkeys(link.sender for link in self.file.links if link.receiver == node))
+        if self.file.shape == "server":
+            devices = [name for name, other in self.file.nodes.items() if other.role != "server"]
+            return devices if node in self.servers else []
+        return self.receivers(node)
+
+    def next_hops(self, node: str, able: Callable[[str], bool], among: Iterable[str] | None = None) -> Iterator[str]:
+        """Where a token may go now, given which nodes are `able` to run its stage. A ring allows only the first."""
+        for receiver in filter(able, self.receivers(node) if among is None else among):
+            yield receiver
+            if self.file.shape == "ring":
+                return
+
+    def hops_for(self, node: str, stage: int) -> Iterator[str]:
+        """`next_hops` while every node is alive."""
+        return self.next_hops(node, lambda other: stage in self.stages(other))

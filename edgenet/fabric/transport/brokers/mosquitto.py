@@ -1,0 +1,115 @@
+"""The text of Mosquitto's files, in options that 2.0 and 2.1 both know."""
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import PurePath
+
+import msgspec
+
+from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.topology.listening import is_loopback
+from edgenet.fabric.topology.streams import acl_topic
+from edgenet.fabric.wire.topics import COMPONENTS, OPERATOR, TopicKind, Topics
+
+_COMMON = [
+    "set_tcp_nodelay true",
+    "max_packet_size 40000000",  # 2.1 would stop at 2 MB, which is less than a camera's picture.
+    "log_dest stderr",
+    "log_type error",
+]
+# Results wait here for a subscriber that is away. Saving all of them after each new one would take too long.
+_DURABLE = ["max_queued_messages 100000", "autosave_interval 5"]
+_TO_ALL: tuple[TopicKind, ...] = ("state", "status", "results", "accepted", "events")
+_PICTURES: tuple[TopicKind, ...] = ("snapshots", "preview")
+_TO_ONE: tuple[TopicKind, ...] = ("work", "answer", "control", "edge")
+_INPUTS: tuple[TopicKind, ...] = ("input", "offer")
+
+
+def open_config(host: str, port: int) -> str:
+    return "\n".join([f"listener {port} {host}", "allow_anonymous true", "persistence false", *_COMMON]) + "\n"
+
+
+def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str | None, is_durable: bool) -> str:
+    """A certificate is the only way in, and its name is the identity that the ACL goes by."""
+    files = {"cafile": "ca.crt", "crlfile": "revoked.crl", "certfile": f"{stem}.crt", "keyfile": f"{stem}.key"}
+    lines = [
+        f"# For {broker}. `edgenet broker init` writes this file anew each time.",
+        *([f"user {user}"] if user else []),
+        f"listener {broker.port} {broker.host if is_loopback(broker.host) else ''}".strip(),
+        *(["protocol websockets"] if broker.path else []),
+        *(f"{option} {folder / name}" for option, name in files.items()),
+        "require_certificate true",
+        "use_identity_as_username true",
+        "allow_anonymous false",
+        f"acl_file {folder / 'acl'}",
+        # Only an operator may publish the standing orders, so the broker must keep them for nodes that are away.
+        "persistence true",
+        f"persistence_location {folder}/",
+        f"persistence_file {stem}.db",
+        *(_DURABLE if is_durable else ["autosave_interval 1", "autosave_on_changes true"]),
+        *_COMMON,
+        "log_type warning",
+        "log_type notice",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+class Members(msgspec.Struct):
+    """One fleet, as its brokers must know it."""
+
+    nodes: list[str] = []
+    brokers: list[str] = []
+    # For each source, the topics of its streams.
+    streams: dict[str, list[str]] = {}
+    discovery_prefix: str | None = None
+    durable: bool = False
+
+
+def acl(
+    fleets: Mapping[str, Members], roles: Mapping[str, str], viewers: Collection[str], granted: Mapping[str, list[str]]
+) -> str:
+    """Clients and operators serve every fleet. Only `viewers` get pictures. Whatever it does not list is denied."""
+    lines = ["# `edgenet broker init` writes this file anew each time."]
+    for name, role in roles.items():
+        own = {Topics(fleet): one for fleet, one in fleets.items() if role != "node" or name in one.nodes}
+        rights = [right for topics in own for right in _rights(topics, name, role)]
+        rights += [right for topics, one in own.items() for right in _rights_outside(topics, one, name, role)]
+        rights += [f"read {topics.of('+', kind, '#')}" for topics in own for kind in _PICTURES if name in viewers]
+        rights += [f"readwrite {topic}" for topic in granted[name]]
+        lines += ["", f"user {name}", *(f"topic {right}" for right in rights)]
+    return "\n".join(lines) + "\n"
+
+
+def _rights(topics: Topics, name: str, role: str) -> Iterator[str]:
+    orders = f"{topics.of(OPERATOR, 'experiment').rpartition('/')[0]}/#"
+    if role == "node":
+        yield from (f"write {topics.of(name, kind)}" for kind in _TO_ALL)
+        yield from (f"write {topics.of(name, kind, '#')}" for kind in (*_TO_ONE, *_PICTURES, "counts"))
+        yield from (f"read {topics.of('+', kind)}" for kind in _TO_ALL[:2])
+        yield from (f"read {topics.of('+', kind, f'{name}/#')}" for kind in _TO_ONE)
+        yield from (f"read {topics.of(name, kind, '#')}" for kind in _INPUTS)
+        yield f"read {orders}"
+        return
+    # `+` stands for the operator's level too, so a client's rights would reach there without these.
+    yield from (f"deny {topics.of(OPERATOR, kind, '#')}" for kind in _INPUTS)
+    yield from (f"write {topics.of('+', kind, '#')}" for kind in _INPUTS)
+    yield from (f"read {topics.of('+', kind)}" for kind in (_TO_ALL if role == "operator" else _TO_ALL[2:]))
+    yield f"read {topics.of('+', 'counts', '+')}"
+    if role == "operator":
+        yield from (f"readwrite {orders}", f"read {topics.of('+', 'control', f'{OPERATOR}/#')}")
+
+
+def _rights_outside(topics: Topics, fleet: Members, name: str, role: str) -> Iterator[str]:
+    """For cameras that publish on topics of their own, and for Home Assistant."""
+    prefix = fleet.discovery_prefix
+    if role == "node":
+        yield from (f"read {acl_topic(topic)}" for topic in fleet.streams.get(name, []))
+        if prefix:
+            yield from (f"write {topics.discovery(prefix, name, component)}/+/config" for component in COMPONENTS)
+            yield from (f"write {topics.of(name, 'latest', '+')}", f"read {prefix}/status")
+        return
+    yield from (f"write {acl_topic(topic)}" for own in fleet.streams.values() for topic in own)
+    if prefix:
+        yield f"write {prefix}/status"
+        yield from (
+            f"read {topic}" for topic in (f"{prefix}/#", topics.of("+", "latest", "+"), topics.of("+", "status"))
+        )

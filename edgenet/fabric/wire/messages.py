@@ -1,0 +1,270 @@
+"""The messages between agents. Decoders ignore fields they do not know, so a later release may add some."""
+
+from typing import Annotated, TypeVar, cast
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from edgenet.fabric.wire.tensors import Malformed, WireTensor
+
+MAX_SMALL_BYTES = 64 << 10
+MAX_BOXES = 300
+# What a stream gives as its problem when its file is over, and when it cannot start.
+ENDED = "it has been played to its end"
+NO_MODEL = "it has no model. Set `model` in the file, or run `edgenet model push`"
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Ms = Annotated[float, Meta(ge=0, le=1e12)]
+Name = Annotated[str, Meta(max_length=256)]
+Path = Annotated[tuple[Name, ...], Meta(max_length=64)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Box(Struct, frozen=True, array_like=True):
+    """Its edges are shares of the upright frame's width and height."""
+
+    label: Count
+    score: Share
+    left: Share
+    top: Share
+    right: Share
+    bottom: Share
+
+
+class Verdict(Struct, frozen=True, omit_defaults=True):
+    """What one exit said."""
+
+    exit: Count
+    label: Count
+    confidence: Share
+    # The labels that came next, each with its confidence.
+    others: Annotated[tuple[tuple[Count, Share], ...], Meta(max_length=100)] = ()
+    # The exit's out-of-distribution check found the picture unlike the training set.
+    unfamiliar: bool = False
+    # From a detector, whose `confidence` is that of the whole frame. They may be an earlier frame's, `reused`.
+    boxes: Annotated[tuple[Box, ...], Meta(max_length=MAX_BOXES)] = ()
+    frame_size: tuple[Count, Count] | None = None
+    reused: bool = False
+    # From a student, until its stream's guard has seen it.
+    thumbnail: bytes = b""
+
+
+class Token(Struct, frozen=True, kw_only=True):
+    """All that a node needs to carry on with a request that it has never seen."""
+
+    origin: Name
+    boot: Name
+    request: Count
+    attempt: Count
+    model: Name
+    stage: Count
+    best: Verdict | None = None
+    path: Path = ()
+    remaining_ms: Ms
+    # For a request with no deadline: the part of `remaining_ms` that lies beyond the deadline of other requests.
+    grace_ms: Ms = 0.0
+    # How far down its table of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
+    floor: Share = 0.0
+    # Its input came at a time of its own, so answering it sooner would not bring the next one sooner.
+    is_scheduled: bool = False
+    tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] = ()
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    """Goes straight to the origin: the end of a request, or with `refused`, the end of one attempt."""
+
+    boot: Name
+    request: Count
+    attempt: Count
+    best: Verdict | None = None
+    path: Path = ()
+    refused: Name | None = None
+    backlog_ms: Ms | None = None
+    # The output tensors of a model that is no classifier, packed, and spread over this many answers in a row.
+    parts: Count = 0
+    part: Count = 0
+    data: bytes = b""
+
+
+class OutputTensors(Struct, frozen=True):
+    tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)]
+
+
+class Chunk(Struct, frozen=True, kw_only=True):
+    """A piece of one message on an interface edge. With no data it is a probe, which only states the offset."""
+
+    stream: Name
+    # The sender's byte count before this chunk, and before the message that it belongs to.
+    offset: Count
+    start: Count
+    # The whole message's length; in a probe, the length of the one that waits for credit.
+    size: Count
+    data: bytes = b""
+
+
+class Credit(Struct, frozen=True, kw_only=True, tag="credit"):
+    edge: Name = "work"
+    stream: Name
+    seen: Count
+    limit: Count
+    # The receiver's input queue by stage, as it stood with everything up to `seen` counted.
+    queued: tuple[Count, ...] = ()
+    backlog_ms: Ms | None = None
+
+
+class Ping(Struct, frozen=True, kw_only=True, tag="ping"):
+    sent_ms: Ms
+    padding: bytes = b""
+
+
+class Pong(Struct, frozen=True, kw_only=True, tag="pong"):
+    sent_ms: Ms
+    # The length of the ping's padding.
+    size: Count = 0
+
+
+class Confirmation(Struct, frozen=True, kw_only=True, tag="confirmation"):
+    """A node's reply to an operator's order."""
+
+    id: Name
+    phase: Name = ""
+    refused: str | None = None
+    fetched_bytes: Count = 0
+
+
+class StreamState(Struct, frozen=True, kw_only=True):
+    # Why no frames come; empty while they do.
+    problem: str = ""
+    frames: Count = 0
+    # Frames that never became inputs: for want of room, and because of `max_fps`.
+    skipped: Count = 0
+    thinned: Count = 0
+    losses: Count = 0
+
+
+class Vitals(Struct, frozen=True, kw_only=True):
+    cpu_percent: float | None = None
+    memory_percent: float | None = None
+    process_mb: float | None = None
+    temperature_c: float | None = None
+    gpu_percent: float | None = None
+    # Of the whole board, and since the agent started. Nodes on one board have one `board`.
+    power_w: float | None = None
+    energy_j: float | None = None
+    board: Name | None = None
+
+
+class State(Struct, frozen=True, kw_only=True):
+    """Gossip. It travels as JSON so that any MQTT client can read it."""
+
+    boot: Name
+    sequence: Count
+    release: Name = ""
+    onnxruntime: Name = ""
+    model: Name
+    # A node with several models sends a state for each. All but the fleet's current one are `spare`.
+    models: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
+    spare: bool = False
+    # Of the operator's standing orders that it follows; and a hash of what in its topology file concerns every node.
+    revision: Count = 0
+    topology: Name = ""
+    # The fingerprint of those orders.
+    orders: Name = ""
+    provider: Name = ""
+    precision: Name = ""
+    emulated: bool = False
+    gossip_ms: Ms = 250
+    uptime_ms: Ms = 0
+    # It is about to stop; or its stages keep failing, or one has hung.
+    draining: bool = False
+    ailing: bool = False
+    has_twin: bool = False
+    # What is wrong with its set-up, by kind.
+    troubles: dict[Name, str] = {}
+    streams: dict[Name, StreamState] = {}
+    # How many nodes have an edge open to it.
+    senders: Count = 0
+    max_token_bytes: Count = 32 << 20
+    # How many of its threads or processes run stages, and how many threads decode large pictures beside them.
+    workers: Annotated[int, Meta(ge=1, le=2**16)] = 1
+    decoders: Count = 0
+    stages: tuple[Count, ...]
+    queued: tuple[Count, ...] = ()
+    input_queue: Count = 0
+    output_queue: Count = 0
+    backlog_ms: Ms = 0
+    stage_ms: tuple[Ms, ...] = ()
+    work_ms: tuple[Ms, ...] = ()
+    decode_ms: Ms = 0
+    link_ms: dict[Name, Ms] = {}
+    hops_ms: dict[Name, Ms] = {}
+    # For each peer, the tokens and bytes sent there since it came online.
+    sent: dict[Name, tuple[Count, Count]] = {}
+    # Since it started: the time that its workers have worked, and the payloads that it has sent to peers and heard.
+    busy_ms: Count = 0
+    sent_bytes: Count = 0
+    heard_bytes: Count = 0
+    # The highest of those below, which are for each early exit.
+    threshold: float = 1
+    thresholds: Annotated[tuple[float, ...], Meta(max_length=64)] = ()
+    interval_ms: Ms | None = None
+    # The deadline in force, or 0 for none.
+    deadline_ms: Ms = 0
+    agreement: float | None = None
+    vitals: Vitals = Vitals()
+    counts: dict[Name, Count] = {}
+
+    def runs(self, model: str) -> bool:
+        return model == self.model or model in self.models
+
+
+class _Typed(Struct):
+    type: str
+
+
+Control = Credit | Ping | Pong
+M = TypeVar("M", bound=Struct)
+
+_CONTROL: dict[str, type[Struct]] = {"credit": Credit, "ping": Ping, "pong": Pong}
+_BROKEN = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+pack = msgspec.msgpack.encode
+pack_state = msgspec.json.encode
+
+
+def size_bound(token: Token) -> int:
+    """No less than the packed token's length. All is packed but the tensors' bytes, which are the costly part."""
+    bare = replace(token, remaining_ms=0.0, tensors=tuple(replace(one, data=b"") for one in token.tensors))
+    # MessagePack needs up to three more bytes to give the length of long data.
+    return len(pack(bare)) + sum(len(one.data) + 3 for one in token.tensors)
+
+
+def unpack(payload: bytes, kind: type[M]) -> M:
+    try:
+        return msgspec.msgpack.decode(payload, type=kind)
+    except _BROKEN as error:
+        raise Malformed(str(error)) from None
+
+
+def unpack_control(payload: bytes) -> Control | None:
+    """None for a type that only a later release knows."""
+    kind = _CONTROL.get(unpack(_small(payload), _Typed).type)
+    return cast(Control, unpack(payload, kind)) if kind else None
+
+
+def unpack_json(payload: bytes, kind: type[M]) -> M:
+    try:
+        return msgspec.json.decode(_small(payload), type=kind)
+    except _BROKEN as error:
+        raise Malformed(str(error)) from None
+
+
+def unpack_state(payload: bytes) -> State:
+    return unpack_json(payload, State)
+
+
+def _small(payload: bytes) -> bytes:
+    if len(payload) > MAX_SMALL_BYTES:
+        raise Malformed(f"{len(payload)} bytes is over the limit of {MAX_SMALL_BYTES}")
+    return payload

@@ -1,0 +1,130 @@
+"""An operator's lasting orders, which travel and are stored as JSON; and the messages that carry a bundle's files."""
+
+import hashlib
+from typing import Annotated, cast
+
+from msgspec import Meta, Struct
+
+from edgenet.bundle.manifest import FileName
+from edgenet.fabric.wire.messages import Count, Name, unpack
+
+# With its header, under the limit for a control message.
+PIECE_BYTES = 60_000
+STANDING_FILE = "standing.json"
+MAX_REPLACED, MAX_WITNESSES = 32, 16
+# Stands for a witness that is not known, and for those that a change has no room to name.
+ANY_WITNESS = ""
+
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+
+class Pushed(Struct, frozen=True, kw_only=True):
+    """A bundle, by the SHA-256 of its manifest, which in turn holds that of each file."""
+
+    digest: Digest
+    model: Name
+    size: Count
+
+
+class Models(Struct, frozen=True, kw_only=True):
+    # None leaves the model to each node's topology file.
+    fleet: Pushed | None = None
+    nodes: dict[Name, Pushed] = {}
+    # In place of the bundles that streams name so.
+    named: dict[Name, Pushed] = {}
+
+    def of(self, node: str) -> Pushed | None:
+        return self.nodes.get(node, self.fleet)
+
+    @property
+    def pushed(self) -> list[Pushed]:
+        return [one for one in (self.fleet, *self.nodes.values(), *self.named.values()) if one]
+
+    @property
+    def digests(self) -> set[str]:
+        return {one.digest for one in self.pushed}
+
+
+class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one command did to one key: a policy key, or `model`."""
+
+    key: Name
+    id: Name
+    revision: Count
+    # One of the nodes that got ready for this change. `ancestry.py` says how this and the next three fields are used.
+    witness: Name = ANY_WITNESS
+    # The ids and revisions of the last changes to this key that its operator knew of, oldest first.
+    replaces: Annotated[tuple[Name, ...], Meta(max_length=MAX_REPLACED)] = ()
+    replaced_revisions: Annotated[tuple[Count, ...], Meta(max_length=MAX_REPLACED)] = ()
+    # For each witness, the highest revision among all the changes to this key that its operator knew of.
+    witnessed: Annotated[dict[Name, Count], Meta(max_length=MAX_WITNESSES)] = {}
+    # As for `--set`; None gives the key back to the file.
+    setting: str | None = None
+    models: Models = Models()
+    previous: Models | None = None
+
+
+class DesiredState(Struct, frozen=True, kw_only=True):
+    """All that operators have changed. `merging.py` says what becomes of two of these."""
+
+    format: int = 1
+    revision: Count = 0
+    # As for `--set`.
+    settings: tuple[str, ...] = ()
+    models: Models = Models()
+    # What a roll-back returns to.
+    previous: Models | None = None
+    # The last change to each key; or several, if they did not know of each other. The three fields above follow from
+    # these.
+    changes: tuple[Change, ...] = ()
+    # The highest revision among the converted orders that these include. See `stored_orders.py`.
+    inherited: Count = 0
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for orders that hold the same changes, and empty if they hold none."""
+        ids = sorted((change.key, change.id) for change in self.changes)
+        return hashlib.sha256(repr(ids).encode()).hexdigest()[:12] if ids else ""
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether no operator has changed these orders since they were converted."""
+        return all(change.id == inherited_id(change.revision) for change in self.changes)
+
+    @property
+    def digests(self) -> set[str]:
+        """Of the bundles that a node must keep."""
+        each = [self.models, self.previous, *(models for one in self.changes for models in (one.models, one.previous))]
+        return {digest for models in each if models for digest in models.digests}
+
+
+class Proposal(Struct, frozen=True, kw_only=True):
+    """Asks each node to get ready for these orders. It is repeated; `lease_ms` after the last, a node lets go."""
+
+    id: Name
+    standing: DesiredState
+    lease_ms: Annotated[float, Meta(ge=0, le=600_000)] = 5000
+    # Whether the operator has a bundle to be fetched.
+    lends: bool = True
+
+
+class Fetch(Struct, frozen=True, kw_only=True, tag="fetch"):
+    # None asks for the standing orders.
+    bundle: Digest | None
+    file: FileName
+    offset: Count
+
+
+class Piece(Struct, frozen=True, kw_only=True, tag="piece"):
+    of: Fetch
+    # Empty past the file's end, and None from one who does not have it.
+    data: bytes | None
+
+
+def inherited_id(revision: int) -> str:
+    """The id of a change that was converted from orders which listed no changes."""
+    return f"r{revision}"
+
+
+def unpack_transfer(payload: bytes) -> Fetch | Piece:
+    return unpack(payload, cast("type[Fetch | Piece]", Fetch | Piece))

@@ -1,0 +1,1 @@
+"""Files that users write and read: text, TOML, tables and charts."""

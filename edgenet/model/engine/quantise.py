@@ -1,0 +1,61 @@
+"""Static int8 through ONNX Runtime's own quantiser. Only a build imports this: it needs the onnx package."""
+
+import logging
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import ModelProto
+from onnxruntime import quantization as q
+
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.engine.process import RunFailed
+
+# Those with an integer kernel, and those that only move data between two of them.
+OPERATORS = ["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool", "Concat", "GlobalAveragePool"]
+WEIGHT_LEVELS = 64
+
+
+class _Examples(q.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, examples: Iterable[Tensors]) -> None:
+        self._examples = iter(examples)
+
+    def get_next(self) -> Tensors | None:
+        return next(self._examples, None)
+
+
+def quantise(
+    model: ModelProto,
+    example: Tensors,
+    ranges: Mapping[str, tuple[float, float]],
+    per_channel: bool,
+    skipped: Sequence[str],
+) -> ModelProto:
+    """Activations become uint8 over their `ranges`. One that has none gets its range in the example.
+
+    Weights get 7 bits, so that an x86 CPU without VNNI cannot saturate and gives the answers that were measured.
+    """
+    overrides = {name: [{"rmin": np.float32(low), "rmax": np.float32(high)}] for name, (low, high) in ranges.items()}
+    logging.disable(logging.WARNING)  # It gives advice through the root logger.
+    try:
+        with tempfile.TemporaryDirectory(prefix="edgenet-") as folder:
+            source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+            onnx.save(model, source)
+            q.quantize_static(
+                source,
+                result,
+                _Examples([example]),
+                op_types_to_quantize=OPERATORS,
+                per_channel=per_channel,
+                reduce_range=True,
+                activation_type=q.QuantType.QUInt8,
+                nodes_to_exclude=list(skipped),
+                extra_options={"TensorQuantOverrides": overrides},
+            )
+            return onnx.load(result)
+    except Exception as error:  # It has no error class of its own.
+        raise RunFailed(" ".join(str(error).split())[:200]) from None
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,127 @@
+"""Which ONNX Runtime a Python has, and which of its providers a node wants."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata, util
+from pathlib import Path
+
+import psutil
+
+from edgenet.errors import EdgenetError
+
+PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+MAX_DEFAULT_THREADS = 4
+BUILDS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-rocm", "onnxruntime-training")
+# For another Python to load NumPy and ONNX Runtime from an SD card.
+DESCRIBE_S = 60.0
+
+
+def _unloadable(why: object, python: str = "") -> EdgenetError:
+    return EdgenetError(
+        f"ONNX Runtime cannot be loaded{f' by {python}' * bool(python)}: {why}. On a Jetson, `edgenet setup --dry-run` "
+        "says which build to get; elsewhere, pip install onnxruntime."
+    )
+
+
+try:
+    from edgenet.model.engine import host
+    from edgenet.model.engine.process import ProcessEnded, WorkerProcess
+
+    if util.find_spec("onnxruntime"):
+        host.runtime()
+except ImportError as error:
+    raise _unloadable(error) from None
+
+
+@dataclass(frozen=True)
+class Runtime:
+    version: str
+    # Those that it was compiled with. One may still fail to start.
+    providers: tuple[str, ...]
+    python: str
+
+    def is_at_least(self, minor: int) -> bool:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2])) >= (1, minor)
+
+
+@functools.cache
+def runtime_of(python: str = "") -> Runtime:
+    """That interpreter's, or this process's."""
+    try:
+        facts = _ask(python) if python else host.describe()
+    except ImportError as error:
+        raise _unloadable(error) from None
+    providers = tuple(name for name, long_name in PROVIDERS.items() if long_name in facts["providers"])
+    return Runtime(facts["version"], providers, facts["python"])
+
+
+def _ask(python: str) -> host.Header:
+    with contextlib.closing(WorkerProcess(python)) as process:
+        timer = threading.Timer(DESCRIBE_S, process.kill, ["did not answer"])
+        timer.start()
+        try:
+            return process.call({"do": "describe"})[0]
+        except (ProcessEnded, RuntimeError) as error:
+            said = process.take_said().strip().splitlines()[-1:]
+            why = "; ".join([f"it {error.how}", *said]) if isinstance(error, ProcessEnded) else error
+            raise _unloadable(why, python) from None
+        finally:
+            timer.cancel()
+
+
+@dataclass(frozen=True)
+class Processor:
+    """What to run on. With no providers, the best that this build of ONNX Runtime has."""
+
+    providers: Sequence[str] = ()
+    precision: str = "auto"
+    threads: int | None = None
+    # Another interpreter, whose ONNX Runtime is meant.
+    python: str = ""
+
+    @property
+    def runtime(self) -> Runtime:
+        return runtime_of(self.python)
+
+    @property
+    def wanted(self) -> list[str]:
+        if self.providers:
+            return list(self.providers)
+        # A Jetson's owner expects the GPU, so there a CPU-only build counts as a fall-back.
+        has_gpu = "tegra" in platform.release()
+        return [name for name in PROVIDERS if name in self.runtime.providers or (name == "cuda" and has_gpu)]
+
+    @property
+    def available(self) -> list[str]:
+        return [name for name in self.wanted if name in self.runtime.providers] or ["cpu"]
+
+    @property
+    def wants_float(self) -> bool:
+        """Of a bundle that has both kinds of stage. A GPU is slower in int8, if it runs that at all."""
+        return self.available[0] != "cpu" if self.precision == "auto" else self.precision != "int8"
+
+
+def clash() -> str:
+    """ONNX Runtime's builds share one folder, so that the last to be installed overwrites the others."""
+    found = {name for name in BUILDS if any(True for _ in metadata.distributions(name=name))}
+    return f"{' and '.join(sorted(found))} are installed over each other." if len(found) > 1 else ""
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def default_threads(nodes: int = 1) -> int:
+    """For each of so many nodes on this machine."""
+    return max(1, min(MAX_DEFAULT_THREADS, usable_cores() // nodes))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgenet"

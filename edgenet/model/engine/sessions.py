@@ -1,0 +1,128 @@
+"""One ONNX file on one provider, tuned for a device that shares its cores; and the search for a provider that works."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from edgenet.errors import EdgenetError, InputError
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.engine import host
+from edgenet.model.engine.old_runtimes import for_old_runtime
+from edgenet.model.engine.process import ProcessEnded, RemoteSession, RunFailed, WorkerProcess, on_host
+from edgenet.model.engine.runtimes import PROVIDERS, Processor, default_threads
+
+# Where a provider's tensors can stay between two models.
+DEVICES = {"tensorrt": "cuda", "cuda": "cuda"}
+_CUDA = (PROVIDERS["cuda"], {"cudnn_conv_algo_search": "HEURISTIC"})
+
+T = TypeVar("T")
+
+
+def on_first_provider(processor: Processor, attempt: Callable[[Processor], T]) -> tuple[T, list[str]]:
+    """Tries each provider alone, in the user's order. Also returns the warnings, which keep each failure's reason.
+
+    Left to itself, ONNX Runtime skips from TensorRT to the CPU, and says nothing of why.
+    """
+    reasons, wanted = [], processor.wanted
+    for name in wanted:
+        if name not in processor.runtime.providers:
+            reasons.append(f"{name} is not in this build of ONNX Runtime")
+            continue
+        try:
+            made = attempt(dataclasses.replace(processor, providers=[name]))
+        except (EdgenetError, OSError) as error:  # The second from TensorRT's cache.
+            if name == "cpu":
+                raise
+            reasons.append(f"{name} could not start: {str(error).rstrip('.')}")
+            continue
+        warnings = [f"Falling back to {name}: {'; '.join(reasons)}."] if reasons else []
+        if processor.precision == "fp16" and name != "tensorrt":
+            warnings.append(f"Running in fp32: fp16 needs tensorrt, and the provider is {name}.")
+        return made, warnings
+    raise EdgenetError(f'{"; ".join(reasons)}. Run `edgenet doctor`, or add "cpu" to the node\'s providers.')
+
+
+class Session:
+    def __init__(
+        self,
+        path: Path,
+        processor: Processor,
+        process: WorkerProcess | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """On the processor's first provider, in `process` or here. `options` are TensorRT's."""
+        self.provider, runtime, self.warnings = processor.available[0], processor.runtime, list[str]()
+        providers = [(PROVIDERS[self.provider], dict(options or {}))] if self.provider != "cuda" else [_CUDA]
+        # For the operators that TensorRT lacks.
+        providers += [_CUDA] * (self.provider == "tensorrt" and "cuda" in runtime.providers)
+        opener, threads = process.open_session if process else host.open_session, processor.threads or default_threads()
+        try:
+            try:
+                opened: tuple[Any, dict[str, Any]] = opener(str(path), providers, threads)
+            except Exception as error:
+                if not re.search("official support for domain|Unsupported model IR version", str(error)):
+                    raise
+                opened = opener(str(for_old_runtime(path, runtime)), providers, threads)
+        except InputError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            why = f"its process {error.how}{last_words(process)}" if isinstance(error, ProcessEnded) else gist(error)
+            raise InputError(f"{path}: ONNX Runtime {runtime.version} cannot load it: {why}") from None
+        self._session, facts = opened
+        if facts["provider"] != PROVIDERS[self.provider]:
+            raise EdgenetError(f"ONNX Runtime passed it over{last_words(process)}")
+        self.precision = "fp16" if self.provider == "tensorrt" and processor.precision != "fp32" else "fp32"
+        self.inputs: list[str] = list(facts["inputs"])
+        self.outputs: list[str] = facts["outputs"]
+        # An axis that is free has a name or None in place of its length.
+        self.shapes: dict[str, list[object]] = facts["inputs"]
+        self.types: dict[str, str] = facts["types"]
+        self.ranks: dict[str, int] = {name: len(shape) for name, shape in facts["inputs"].items()}
+        self.batches: dict[str, object] = {name: shape[0] for name, shape in facts["inputs"].items() if shape}
+        self.device = DEVICES.get(self.provider)
+
+    def run_resident(self, tensors: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
+        """As `run`, but the `kept` outputs stay on the device, and inputs may be such outputs."""
+        session, device, names = self._session, self.device or "cpu", [one for one in self.outputs if one in kept]
+        try:
+            feeds = {name: tensors[name] for name in self.inputs}
+            if isinstance(session, RemoteSession):
+                return dict(session.run_bound(feeds, names, device))
+            return dict(host.run_bound(session, feeds, self.outputs, names, device))
+        except Exception as error:
+            raise _failure(error) from None
+
+    def run(self, tensors: Tensors) -> dict[str, NDArray[Any]]:
+        """Takes the tensors that it needs and ignores the rest."""
+        try:
+            values = self._session.run(self.outputs, {name: on_host(tensors[name]) for name in self.inputs})
+        except Exception as error:
+            raise _failure(error) from None
+        return dict(zip(self.outputs, values, strict=True))
+
+    def close(self) -> None:
+        """In this process, letting go of the object is enough."""
+        if isinstance(self._session, RemoteSession):
+            self._session.close()
+
+
+def _failure(error: Exception) -> EdgenetError:
+    if isinstance(error, EdgenetError):
+        return error
+    return RunFailed(f"the tensor {error} is missing" if isinstance(error, KeyError) else gist(error))
+
+
+def gist(error: Exception) -> str:
+    return " ".join(str(error).split(" : ", 3)[-1].split())[:400]
+
+
+def last_words(process: WorkerProcess | None) -> str:
+    """Its first error if it has logged one, for the later lines are general advice."""
+    lines = re.sub(r"\x1b\[[\d;]*m", "", process.take_said() if process else "").split("\n")
+    lines = [line.strip() for line in lines if line.strip() and "***" not in line]
+    line = next((line for line in lines if re.search(r"\[E:|Error", line)), lines[-1] if lines else "")
+    return f" ({' '.join(line.split())[-300:]})" if line else ""

@@ -1,0 +1,61 @@
+"""The geometry of boxes. An array has a row for each: left, top, right and bottom."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgenet.fabric.wire.messages import MAX_BOXES, Box
+
+# Two boxes of one class are the same object if their intersection over union is at least this.
+SAME_IOU = 0.5
+
+Array = NDArray[Any]
+
+
+def table_of(boxes: Sequence[Box]) -> Array:
+    """A row for each: its label, its score and its edges."""
+    return np.array([(one.label, one.score, one.left, one.top, one.right, one.bottom) for one in boxes]).reshape(-1, 6)
+
+
+def overlaps(some: Array, others: Array) -> Array:
+    """The intersection over union of each pair."""
+    sides = np.minimum(some[:, None, 2:], others[None, :, 2:]) - np.maximum(some[:, None, :2], others[None, :, :2])
+    shared = np.maximum(sides[..., 0], 0) * np.maximum(sides[..., 1], 0)
+    areas = [(one[:, 2] - one[:, 0]) * (one[:, 3] - one[:, 1]) for one in (some, others)]
+    ratios: Array = shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12)
+    return ratios
+
+
+def class_overlaps(some: Array, others: Array) -> Array:
+    """For tables. It is 0 between boxes of different labels."""
+    ratios: Array = overlaps(some[:, 2:], others[:, 2:]) * (some[:, :1] == others[:, 0])
+    return ratios
+
+
+def suppressed(edges: Array, classes: Array, iou: float) -> list[int]:
+    """The places that non-maximum suppression keeps, of boxes that are sorted by falling score."""
+    is_over = (overlaps(edges, edges) > iou) & (classes[:, None] == classes)
+    is_gone, kept = np.zeros(len(edges), bool), list[int]()
+    for place in range(len(edges)):
+        if not is_gone[place] and len(kept) < MAX_BOXES:
+            kept.append(place)
+            is_gone |= is_over[place]
+    return kept
+
+
+def matches(found: Array, truth: Array) -> int:
+    """How many of the table `found` are objects of the table `truth`. The surest choose first, as in COCO's rules."""
+    if not (len(found) and len(truth)):
+        return 0
+    ratios, count = class_overlaps(found[np.argsort(-found[:, 1], kind="stable")], truth), 0
+    for row in ratios:
+        if row[best := row.argmax()] >= SAME_IOU:
+            ratios[:, best], count = 0, count + 1
+    return count
+
+
+def f1(matched: float, boxes: float) -> float:
+    """`boxes` counts those found and those that are true. With none, nothing is wrong."""
+    return 2 * matched / boxes if boxes else 1.0

@@ -1,0 +1,113 @@
+"""Each way in which detectors lay out their outputs, read as boxes in the pixels of the model's input."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from edgenet.bundle.decoding import Size
+from edgenet.model.tasks.boxes import Array
+
+# The boxes' edges, scores and classes. Most of those under the least score are left out already.
+Found = tuple[Array, Array, Array]
+STRIDES = (8, 16, 32, 64)
+
+
+def _edges_of(centred: Array) -> Array:
+    return np.concatenate([centred[:, :2] - centred[:, 2:4] / 2, centred[:, :2] + centred[:, 2:4] / 2], axis=1)
+
+
+def _best(centred: Array, scores: Array, least: float) -> Found:
+    """Each box with its likeliest class."""
+    kept = np.flatnonzero(scores.max(axis=1) >= least)
+    scores = scores[kept]
+    return _edges_of(centred[kept]), scores.max(axis=1), scores.argmax(axis=1)
+
+
+def _rows(output: Array) -> Array:
+    return output.reshape(-1, output.shape[-1])
+
+
+def cell_count(size: Size, levels: int) -> int:
+    return sum(-(-size[0] // stride) * -(-size[1] // stride) for stride in STRIDES[:levels])
+
+
+@functools.lru_cache(8)
+def _cells(size: Size) -> Array:
+    """Each cell's column, row and stride, from the finest grid to the coarsest."""
+    return np.array(
+        [(x, y, step) for step in STRIDES for y in range(-(-size[1] // step)) for x in range(-(-size[0] // step))]
+    )
+
+
+def yolov5(size: Size, least: float, output: Array) -> Found:
+    """A row for each box: its centre and size, how sure it is of an object, and each class's share of that."""
+    rows = (rows := _rows(output))[rows[:, 4] >= least]
+    return _best(rows, rows[:, 5:] * rows[:, 4:5], least)
+
+
+def yolox(size: Size, least: float, output: Array) -> Found:
+    """The same, but a centre is an offset from its cell, and a size is a logarithm. Both count in strides."""
+    kept = np.flatnonzero((rows := _rows(output))[:, 4] >= least)
+    rows, cells = rows[kept], _cells(size)[kept]
+    centred = np.concatenate([rows[:, :2] + cells[:, :2], np.exp(rows[:, 2:4].clip(None, 20))], axis=1) * cells[:, 2:]
+    return _best(centred, rows[:, 5:] * rows[:, 4:5], least)
+
+
+def yolov8(size: Size, least: float, output: Array) -> Found:
+    """A column for each box: its centre and size, and a score for each class."""
+    rows = _rows(output).T
+    return _best(rows, rows[:, 4:], least)
+
+
+def corners(size: Size, least: float, output: Array) -> Found:
+    """A row for each object: its edges, its score and its class."""
+    rows = _rows(output)
+    return rows[:, :4], rows[:, 4], rows[:, 5]
+
+
+def yolov7(size: Size, least: float, output: Array) -> Found:
+    """A row for each object: its picture's number, its edges, its class and its score."""
+    rows = _rows(output)
+    return rows[:, 1:5], rows[:, 6], rows[:, 5]
+
+
+def detr(size: Size, least: float, logits: Array, boxes: Array) -> Found:
+    """For each query, logits whose last stands for no object; and its centre and size as shares."""
+    odds = np.exp((rows := _rows(logits)) - rows.max(axis=1, keepdims=True))
+    return _best(_rows(boxes) * (size * 2), odds[:, :-1] / odds.sum(axis=1, keepdims=True), least)
+
+
+def rtdetr(size: Size, least: float, logits: Array, boxes: Array) -> Found:
+    """The same with a sigmoid for each class. A query may give an object for several classes."""
+    scores = 1 / (1 + np.exp(-_rows(logits).clip(-50)))
+    queries, classes = np.nonzero(scores >= least)
+    return _edges_of(_rows(boxes)[queries] * (size * 2)), scores[queries, classes], classes
+
+
+def rtdetr_scores(size: Size, least: float, output: Array) -> Found:
+    """A row for each query: its centre and size as shares, and a score for each class."""
+    rows = _rows(output)
+    return _best(rows[:, :4] * (size * 2), rows[:, 4:], least)
+
+
+def rtdetr_best(size: Size, least: float, output: Array) -> Found:
+    """The same with only the best score, and its class."""
+    rows = _rows(output)
+    return _edges_of(rows[:, :4] * (size * 2)), rows[:, 4], rows[:, 5]
+
+
+def lists(size: Size, least: float, boxes: Array, scores: Array, classes: Array) -> Found:
+    return boxes.reshape(-1, 4), scores.ravel(), classes.ravel()
+
+
+def ssd(size: Size, least: float, boxes: Array, scores: Array, classes: Array, count: Array) -> Found:
+    """Edges are top, left, bottom and right, as shares. Only the first `count` rows hold anything."""
+    used = slice(max(0, int(count.item())))
+    return boxes.reshape(-1, 4)[used, [1, 0, 3, 2]] * (size * 2), scores.ravel()[used], classes.ravel()[used]
+
+
+LAYOUTS: dict[str, Callable[..., Found]] = {
+    reader.__name__: reader
+    for reader in (yolov5, yolox, yolov8, corners, yolov7, detr, rtdetr, rtdetr_scores, rtdetr_best, lists, ssd)
+}

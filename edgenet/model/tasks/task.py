@@ -1,0 +1,41 @@
+"""The protocol that each kind of model implements."""
+
+from typing import Any, Protocol
+
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.fabric.wire.results import Result
+from edgenet.fabric.wire.tensors import Tensors
+from edgenet.model.tasks.guard import Guard
+
+
+class Task(Protocol):
+    @property
+    def first_exit(self) -> int:
+        """The first stage after which there is an answer."""
+
+    def verdict(self, stage: int, tensors: Tensors) -> Verdict | None:
+        """Decodes the stage's exit, if it has one. Raises ValueError if the tensors hold no answer."""
+
+    def guard(self) -> Guard | None:
+        """A new one for a stream, if the first exit needs watching."""
+
+    def exit_confidence(self, verdict: Verdict) -> float:
+        """What a threshold is held against. It is 0 for a verdict that would be no answer, so a later exit is asked."""
+
+    def outputs(self, stage: int, passed: Tensors) -> Tensors | None:
+        """The tensors that go home as the answer if a request ends after this stage."""
+
+    def check(self, verdict: Verdict) -> None:
+        """Raises Malformed for a peer's verdict that this model cannot have given."""
+
+    def is_answer(self, verdict: Verdict | None, outputs: Tensors | None) -> bool:
+        """Whether a peer has sent all that a result needs."""
+
+    def agree(self, one: Verdict, other: Verdict) -> float:
+        """How far two exits gave the same answer, from 0 to 1."""
+
+    def fields(self, verdict: Verdict | None, outputs: Tensors | None) -> dict[str, Any]:
+        """The fields of a `Result` that hold the answer, or that say why the model gives none."""
+
+    def is_right(self, result: Result) -> bool:
+        """For a result whose truth is known."""

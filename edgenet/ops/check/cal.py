@@ -1,0 +1,27 @@
+"""What `edgenet check` says of a CAL network."""
+
+from collections.abc import Sequence
+
+from edgenet.errors import names
+from edgenet.ops.check.explanation import SHOWN, Explanation
+from edgenet.ops.check.graph import MAX_SHOWN
+from edgenet.research.cal.files import partitioning_of, program_of, read_cal_file
+
+
+def explain_cal(name: str, settings: Sequence[str]) -> Explanation:
+    file = read_cal_file(name, settings)
+    partitioning = partitioning_of(file, program := program_of(file))
+    natives = sorted({routine.name for routine in program.natives})
+    facts = {
+        "Actors": f"{len(program.actors)} in CAL, on {len(set(partitioning.threads))} of the C back end's threads",
+        "Deadlock": "not proved: CAL actors choose their own rates, so a run reports one if it comes",
+        "Memory": f"{len(program.connections)} FIFOs of {sum(partitioning.capacities):,} tokens in all",
+        "Natives": names(natives, SHOWN) or "none",
+        **({"Warnings": " ".join(program.warnings[:SHOWN])} if program.warnings else {}),
+    }
+    for actor in program.actors[:MAX_SHOWN]:
+        readers = [fifo.name for own in actor.writes for fifo in own]
+        facts[f"Actor {actor.name}"] = actor.class_name + f" -> {names(readers)}" * bool(readers)
+    data = {"kind": "network", "name": program.name, "proved": False, "max_tokens": sum(partitioning.capacities)}
+    actors = {actor.name: actor.class_name for actor in program.actors}
+    return Explanation(facts, data | {"actors": actors, "natives": natives, "warnings": program.warnings})

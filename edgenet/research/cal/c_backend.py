@@ -1,0 +1,64 @@
+"""Builds a program's C, and runs it under any mapping."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from edgenet.errors import EdgenetError, InputError
+from edgenet.formats.files import expanded
+from edgenet.research.cal.c_source import c_source
+from edgenet.research.cal.checked import Program
+from edgenet.research.cal.files import CalKeys, Partitioning
+from edgenet.research.cal.natives import Natives, compile_c
+from edgenet.research.cal.outcome import Outcome
+
+
+class Executable:
+    def __init__(
+        self, program: Program, keys: CalKeys, natives: Natives, folder: Path, is_profiled: bool = False
+    ) -> None:
+        """One that `is_profiled` can trace its firings or sample them, and must run on one thread."""
+        assert natives.path, "the C back end always has a library"
+        self._program, self._keys, self._folder = program, keys, folder
+        (source := folder / "network.c").write_text(c_source(program), encoding="ascii")
+        name, options = ("profiled", ["-DPROFILED"]) if is_profiled else ("network", [])
+        self._path = compile_c([source, natives.path], folder / name, *options)
+        # From the last run that was traced: each actor's actions in turn, as 16-bit places in its own list.
+        self.trace = b""
+
+    def run(
+        self, partitioning: Partitioning, count: int | None, most_traced: int = 0, is_quiet: bool = False
+    ) -> Outcome:
+        keys, plan, outcome = self._keys, self._folder / "plan", self._folder / "outcome"
+        limits = (actor.most_firings(count) for actor in self._program.actors)
+        actors = [number for pair in zip(partitioning.threads, limits, strict=True) for number in pair]
+        plan.write_text(" ".join(map(str, [keys.loops, most_traced, *actors, *partitioning.capacities])))
+        outcome.unlink(missing_ok=True)
+        files = [str(expanded(path)) if path else "" for path in (keys.inputs, keys.output)]
+        sys.stdout.flush()
+        with subprocess.Popen(
+            [self._path, plan, outcome, *files], stdout=subprocess.DEVNULL if is_quiet else None
+        ) as process:
+            try:
+                process.wait()
+            except KeyboardInterrupt:
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(2)
+                process.kill()
+                raise
+        if process.returncode == -signal.SIGPIPE:
+            raise BrokenPipeError
+        if process.returncode or not outcome.exists():
+            status, kind = (
+                process.returncode,
+                InputError if process.returncode == InputError.exit_status else EdgenetError,
+            )
+            how = f"status {status}" if status >= 0 else f"{signal.Signals(-status).name}, most likely in a native"
+            raise kind(f"{self._program.name} ended with {how}.")
+        text, _, self.trace = outcome.read_bytes().partition(b"\n")
+        return msgspec.json.decode(text, type=Outcome)

@@ -1,0 +1,69 @@
+"""Builds C with the system's compiler, and finds a program's natives in the user's files."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from edgenet.errors import EdgenetError, InputError, names
+from edgenet.formats.files import expanded
+from edgenet.research.cal.checked import Program
+from edgenet.research.cal.files import CalKeys
+from edgenet.research.dataflow.behaviours import module_at
+
+RUNTIME = Path(__file__).with_name("runtime")
+# Floats must round after each operation, as they do in Python.
+FLAGS = ("-O2", "-std=gnu11", "-w", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-fcommon", "-pthread")
+
+
+def compile_c(sources: Sequence[Path], out: Path, *options: str) -> Path:
+    """CC, CFLAGS and LDFLAGS apply, as they do in make."""
+    compiler, before, after = (shlex.split(os.environ.get(name, "")) for name in ("CC", "CFLAGS", "LDFLAGS"))
+    if not shutil.which((compiler := compiler or ["cc"])[0]):
+        raise EdgenetError(f"This needs a C compiler, and {compiler[0]} is not installed. Install gcc, or set CC.")
+    files = [str(path.absolute()) for path in sources]
+    command = [*compiler, *FLAGS, f"-I{RUNTIME}", *before, *options, "-o", str(out), *files, "-lm", *after]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise InputError(f"The C compiler failed:\n{done.stderr[:4000].rstrip()}")
+    return out
+
+
+class Natives:
+    def __init__(self, program: Program, keys: CalKeys, folder: Path) -> None:
+        """A Python file goes before the C files, and those before edgenet's own natives and the C library."""
+        files = list(map(expanded, keys.native))
+        for path in files:
+            if not path.is_file() or path.suffix not in (".c", ".py"):
+                raise InputError(f"--native {path}: is not a .c or .py file.")
+            if path.suffix == ".py" and keys.backend == "c":
+                raise InputError(f"--native {path}: only the Python back end can call Python.")
+        if keys.inputs and not expanded(keys.inputs).is_file():
+            raise InputError(f"--inputs {keys.inputs}: is not a file.")
+        wanted = {routine.name: routine for routine in sorted(program.natives, key=lambda one: one.place)}
+        self.in_python: dict[str, Callable[..., Any]] = {}
+        for path in (path for path in reversed(files) if path.suffix == ".py"):
+            try:
+                module = module_at(path.resolve())
+            except Exception as error:
+                raise InputError(f"--native {path}: {type(error).__name__}: {error}") from None
+            self.in_python |= {name: getattr(module, name) for name in wanted if hasattr(module, name)}
+        self.path: Path | None = None
+        self.library: ctypes.CDLL | None = None
+        if wanted.keys() <= self.in_python.keys() and keys.backend == "python":
+            return
+        sources = [*(path for path in files if path.suffix == ".c"), RUNTIME / "natives.c"]
+        self.path = compile_c(sources, folder / "libnatives.so", "-shared", "-fPIC", "-Wl,-Bsymbolic,--no-as-needed")
+        try:
+            self.library = ctypes.CDLL(str(self.path))
+        except OSError as error:
+            raise InputError(f"--native: {str(error).rpartition('.so: ')[2]}. Add the file that defines it.") from None
+        if missing := [
+            one for name, one in wanted.items() if name not in self.in_python and not hasattr(self.library, name)
+        ]:
+            others = f" The same holds for {names(one.name for one in missing[1:])}." * (len(missing) > 1)
+            raise InputError(f"{missing[0].place}: no --native file defines {missing[0].name}.{others}")

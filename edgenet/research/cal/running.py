@@ -1,0 +1,37 @@
+"""`edgenet graph run` for a CAL network, on either back end."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from edgenet.research.cal.c_backend import Executable
+from edgenet.research.cal.checked import Program
+from edgenet.research.cal.files import CalFile, partitioning_of
+from edgenet.research.cal.natives import Natives
+from edgenet.research.cal.outcome import Outcome, require_no_deadlock
+from edgenet.research.cal.python_backend import PythonRun
+from edgenet.research.dataflow.nodes import Report
+
+log = logging.getLogger("edgenet")
+
+
+def run_program(file: CalFile, program: Program, count: int | None = None) -> Outcome:
+    """`count` limits the firings of each actor that has no inputs."""
+    keys, partitioning = file.cal, partitioning_of(file, program)
+    for text in program.warnings:
+        log.warning("%s", text)
+    with tempfile.TemporaryDirectory(prefix="edgenet-cal-") as name:
+        natives = Natives(program, keys, Path(name))
+        executable = Executable(program, keys, natives, Path(name)) if keys.backend == "c" else None
+        outcome = executable.run(partitioning, count) if executable else None
+    # Outside, because a native in C may end this process.
+    outcome = outcome or PythonRun(program, keys, natives, partitioning, count).run()
+    if text := require_no_deadlock(program, partitioning, outcome):
+        log.warning("%s", text)
+    return outcome
+
+
+def report_of(program: Program, outcome: Outcome) -> Report:
+    """The firing that starts an actor does not count."""
+    firings = {one.name: sum(outcome.firings[action.number] for action in one.actions) - 1 for one in program.actors}
+    return Report(duration_s=round(outcome.seconds, 6), firings=firings, busy_s={}, counts={})

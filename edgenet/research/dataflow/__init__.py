@@ -1,0 +1,1 @@
+"""VR-PRUNE-E dataflow: graphs, their analysis, the runtime and interface ports. Users import `edgenet.dataflow`."""

@@ -1,0 +1,178 @@
+"""An application graph as its author wrote it. `analyse` says whether it is sound."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from edgenet.errors import InputError, needing
+from edgenet.fabric.topology.schema import NAME_PATTERN, NAME_RULE
+from edgenet.formats import tomlfile
+from edgenet.research.dataflow import schema
+from edgenet.research.dataflow.behaviours import Behaviour, FleetBehaviour, OnnxBehaviour, PythonBehaviour
+from edgenet.research.dataflow.vision import CameraBehaviour, DetectorBehaviour
+
+S = TypeVar("S", bound=Struct)
+
+_UNMAPPED = schema.ActorMapping()
+
+
+@dataclass(frozen=True)
+class Actor:
+    behaviour: Behaviour
+    stateless: bool = False
+    # The name under which it was added, if it is one of the parts of an ONNX model.
+    whole: str | None = None
+    per_device: bool = False
+
+
+class Graph:
+    """A port is written `actor.port`, and exists by being named in an edge. Keywords are those of a graph file."""
+
+    def __init__(self, name: str = "graph") -> None:
+        self.name = _checked(name)
+        self._actors: dict[str, Actor] = {}
+        self._edges: list[schema.Edge] = []
+        self._controls: list[schema.Control] = []
+        self._mapping: dict[str, schema.ActorMapping] = {}
+        self._network: schema.NetworkKeys | None = None
+        # For each port of a model in parts, the ports of the parts that stand for it.
+        self._aliases: dict[str, list[str]] = {}
+        # By such a model's first input, the edges between its parts.
+        self._inner: dict[str, list[schema.Edge]] = {}
+
+    def actor(
+        self,
+        name: str,
+        code: object,
+        *,
+        args: Mapping[str, Any] | None = None,
+        stateless: bool = False,
+        per_device: bool = False,
+    ) -> None:
+        """`code` is a function, a generator function, or a class or object with `fire`."""
+        self._add(name, Actor(PythonBehaviour(code, dict(args or {})), stateless, per_device=per_device))
+
+    def camera(self, name: str, url: str | os.PathLike[str], **keys: Any) -> None:
+        """A source of frames. Takes `max_fps`, `live`, `loop`, `options` and `encoding`."""
+        self._add(name, Actor(CameraBehaviour(os.fspath(url), _keys(schema.CameraKeys, f"actor {name}", keys))))
+
+    def detector(self, name: str, model: str | os.PathLike[str], *, per_device: bool = False) -> None:
+        """Runs a bundle on each frame or picture, and gives its answer as a dict."""
+        self._add(name, Actor(DetectorBehaviour(os.fspath(model)), per_device=per_device))
+
+    def onnx(
+        self, name: str, path: str | os.PathLike[str], *, parts: int | str = 1, merge: Sequence[Sequence[int]] = ()
+    ) -> None:
+        """Its ports are the model's tensors. In several parts, its actors are NAME-0, NAME-1 and so on."""
+        keys = _keys(schema.ActorKeys, f"actor {name}", {"parts": parts, "merge": [list(pair) for pair in merge]})
+        if keys.parts == 1 and not keys.merge:
+            self._add(name, Actor(OnnxBehaviour(Path(path)), stateless=True))
+            return
+        with needing("plan", f"The actor {name}, in parts,"):
+            from edgenet.research.dataflow.operators import take_apart
+        pieces = take_apart(name, Path(path), keys)
+        for part, behaviour in pieces.actors.items():
+            self._add(part, Actor(behaviour, stateless=True, whole=name))
+        self._inner[next(iter(pieces.aliases))] = pieces.edges
+        self._aliases |= pieces.aliases
+
+    def fleet(
+        self,
+        name: str,
+        topology: str | os.PathLike[str],
+        node: str | None = None,
+        *,
+        settings: Mapping[str, object] | None = None,
+    ) -> None:
+        """A source's agent as an actor: it takes pictures, and gives each one's result as a dict."""
+        self._add(name, Actor(FleetBehaviour(os.fspath(topology), node, dict(settings or {})), stateless=True))
+
+    def edge(self, source: str, sink: str, **keys: Any) -> None:
+        """Takes `rate`, `capacity`, `delay`, `initial` and `token_bytes`."""
+        self._edges.append(_keys(schema.Edge, f"edge from {source}", {"from": source, "to": sink, **keys}))
+
+    def control(self, source: str, ports: Sequence[str], **keys: Any) -> None:
+        """Each token from `source` sets these ports' rate. Takes `rates`, `delay`, `initial` and `capacity`."""
+        self._controls.append(_keys(schema.Control, f"control {source}", {"from": source, "ports": ports, **keys}))
+
+    def map(self, actor: str, **keys: Any) -> None:
+        """Takes `side`, `group`, `parallel`, `batch`, `buffer_firings`, `providers`, `precision` and `threads`."""
+        self._mapping[actor] = _keys(schema.ActorMapping, f"mapping of {actor}", keys)
+
+    def distribute(self, **keys: Any) -> None:
+        """Takes `cut`, `devices`, `servers`, `tiers`, `send`, `brokers`, `buffer_mb` and `emulate`."""
+        self._network = _keys(schema.NetworkKeys, "network", keys)
+
+    def _add(self, name: str, actor: Actor) -> None:
+        if _checked(name) in self._actors:
+            raise InputError(f"There is an actor named {name} already.")
+        if len(self._actors) >= schema.MAX_ACTORS:
+            raise InputError(f"A graph has at most {schema.MAX_ACTORS:,} actors.")
+        self._actors[name] = actor
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What the rest of this package reads of a graph, with each model's parts wired in."""
+
+    name: str
+    actors: dict[str, Actor]
+    edges: list[schema.Edge]
+    controls: list[schema.Control]
+    mapping: dict[str, schema.ActorMapping]
+    network: schema.NetworkKeys | None
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Contents":
+        aliases = graph._aliases
+        edges = [
+            replace(edge, source=aliases.get(edge.source, [edge.source])[0], sink=sink)
+            for edge in graph._edges
+            for sink in aliases.get(edge.sink, [edge.sink])
+        ]
+        inner_ports: dict[str, list[str]] = {}
+        for entrance, inner in graph._inner.items():
+            # Between its parts, tokens move as they do into the model.
+            rate = next((edge.rate for edge in graph._edges if edge.sink == entrance), None)
+            edges += [replace(edge, rate=rate) for edge in inner]
+            inner_ports[entrance] = [port for edge in inner for port in (edge.source, edge.sink)]
+
+        def spread(name: str) -> list[str]:
+            return aliases.get(name, [name]) + inner_ports.get(name, [])
+
+        controls = [
+            replace(control, ports=list(dict.fromkeys(port for name in control.ports for port in spread(name))))
+            for control in graph._controls
+        ]
+        network = graph._network
+        if network and network.cut:
+            cuts = [network.cut] if isinstance(network.cut, str) else network.cut
+            ends = ([end.strip() for end in cut.split("->")] for cut in cuts)
+            network = replace(network, cut=[" -> ".join(aliases.get(end, [end])[0] for end in own) for own in ends])
+        return cls(graph.name, dict(graph._actors), edges, controls, dict(graph._mapping), network)
+
+    def mapping_of(self, actor: str) -> schema.ActorMapping:
+        """A part of a model takes the model's keys, but for those that it sets itself."""
+        own, whole = (self.mapping.get(name or "", _UNMAPPED) for name in (actor, self.actors[actor].whole))
+        if whole is _UNMAPPED:
+            return own
+        return replace(whole, **{key: value for key, value in asdict(own).items() if value != getattr(_UNMAPPED, key)})
+
+
+def _checked(name: str) -> str:
+    if not isinstance(name, str) or not re.match(NAME_PATTERN, name):
+        raise InputError(f"The name {name!r} must be {NAME_RULE}.")
+    return name
+
+
+def _keys(kind: type[S], title: str, given: Mapping[str, Any]) -> S:
+    listed = {
+        key: list(value) if isinstance(value, tuple) and key != "initial" else value for key, value in given.items()
+    }
+    return tomlfile.convert(listed, kind, title)

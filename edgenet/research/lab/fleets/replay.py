@@ -1,0 +1,220 @@
+"""Feeds agents that are already running, as any MQTT client could, and times their results on this machine's clock."""
+
+import contextlib
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from edgenet.bundle.inputs import TooLarge, printable
+from edgenet.bundle.manifest import Bundle
+from edgenet.clock import now_ms
+from edgenet.errors import EdgenetError, InputError
+from edgenet.fabric.transport.client.connection import Connection, connect
+from edgenet.fabric.transport.security.credentials import find_credentials, refuse_role
+from edgenet.fabric.wire.experiments import Experiment, OwnFeed
+from edgenet.fabric.wire.messages import Confirmation, unpack, unpack_state
+from edgenet.fabric.wire.results import Reason, Result
+from edgenet.fabric.wire.tensors import Malformed
+from edgenet.fabric.wire.topics import OPERATOR, TopicKind, Topics
+from edgenet.research.lab.feeds.schedule import Arrival
+from edgenet.research.lab.fleets.experiment import Conductor, own_feed, split_settings
+from edgenet.research.lab.reports.recorder import Recorder
+
+FIND_MS = 10_000.0
+# How long after the origin must have given up its result may still be on the way.
+GRACE_MS = 2000.0
+# Offers that one source has not yet accepted. More than one, so that it never waits for the next.
+WINDOW = 8
+# With --on-node: inputs whose results are awaited, and results that came before that.
+MAX_EXPECTED = 50_000
+
+
+@dataclass
+class _Sent:
+    arrival: Arrival
+    # When it was due or, for an offer, when it was accepted.
+    at_ms: float
+    accepted: bool
+
+
+def replay(
+    bundle: Bundle, recorder: Recorder, settings: Sequence[str], node: str | None, on_node: bool, afresh: bool
+) -> None:
+    sent, warnings = split_settings(settings)
+    for text in warnings:
+        recorder.warn(text)
+    recorder.warn_of_changes()
+    feed = own_feed(recorder.schedule, node) if on_node else None
+    Replay(bundle, recorder, sent if sent or afresh else None, feed).run()
+
+
+class Replay:
+    def __init__(self, bundle: Bundle, recorder: Recorder, settings: list[str] | None, feed: OwnFeed | None) -> None:
+        """With `settings`, even none, the nodes start afresh under them. With a `feed`, the sources play it."""
+        self._bundle, self._recorder, self._on_node = bundle, recorder, feed is not None
+        self._run, self._conductor = secrets.token_hex(4), None
+        if settings is not None or feed:
+            order = Experiment(id=self._run, phase="prepare", settings=settings or [], feed=feed)
+            self._conductor = Conductor(order, self._publish_order, recorder.warn)
+        self._topology, self._schedule = recorder.topology, recorder.schedule
+        self._topics = Topics(self._topology.name)
+        self._changed = threading.Condition()
+        self._open: dict[str, _Sent] = {}
+        self._early: dict[str, Result] = {}
+        self._offers: Counter[str] = Counter()
+        self._accepted_ms: dict[str, float] = {}
+        self._start_ms = float("inf")
+        self._swept_ms = 0.0
+        self._was_answered = False
+        self._connections: list[Connection] = []
+
+    def run(self) -> None:
+        topics, sources = self._topics, self._schedule.sources
+        self._topology.require_broker()
+        kinds: tuple[TopicKind, ...] = ("results", "accepted")
+        filters = [topics.of("+", "state"), *(topics.of(node, kind) for node in sources for kind in kinds)]
+        filters += [topics.of("+", "control", OPERATOR)] if self._conductor else []
+        login = find_credentials(None, self._topology.brokers, None)
+        role = login and login.role
+        refuse_role(login, "node")
+        if self._conductor:
+            refuse_role(login, "client")
+        self._connections = connect(self._topology.brokers, filters, self._on_message, login)
+        try:
+            if role != "client":  # It may not read gossip.
+                with self._changed:
+                    self._find_sources()
+            with self._conductor.in_force(list(self._recorder.states)) if self._conductor else contextlib.nullcontext():
+                self._start_ms = now_ms()
+                for number, arrival in enumerate(self._schedule):
+                    (self._expect if self._on_node else self._send)(f"{self._run}-{number}", arrival)
+                with self._changed:
+                    while self._open:
+                        self._wait(100)
+            if not self._was_answered:
+                self._recorder.warn("No result came: the source is offline, or the broker's ACL denies this login.")
+        finally:
+            with self._changed:
+                for key in list(self._open):
+                    self._drop(key, Reason.STOPPED)
+            for connection in self._connections:
+                connection.close()
+
+    def _find_sources(self) -> None:
+        states, sources = self._recorder.states, self._schedule.sources
+        timeout_s = (FIND_MS + 2 * self._topology.policy.gossip_ms) / 1000
+        if not self._changed.wait_for(lambda: all(node in states for node in sources), timeout_s):
+            node = next(node for node in sources if node not in states)
+            command = f"edgenet agent {self._topology.title} --node {node}"
+            hint = "" if states else " If it is running, the broker's ACL denies this login its gossip."
+            raise EdgenetError(
+                f"{node} of the fleet {self._topology.name} is not online. Start it with `{command}`.{hint}"
+            )
+        for node in sources:
+            if states[node].model != self._bundle.model_id:
+                text = f"{node} runs model {states[node].model}, but the topology names {self._bundle.model_id}."
+                self._recorder.warn(f"{text} To score the one that it runs, pass --set model=BUNDLE.")
+        if self._conductor:
+            nodes, wait_s = self._topology.nodes, 3 * max(state.gossip_ms for state in states.values()) / 1000
+            self._changed.wait_for(lambda: len(states) == len(nodes), wait_s)
+
+    def _publish_order(self, payload: bytes) -> None:
+        for connection in self._connections:
+            connection.publish(self._topics.of(OPERATOR, "experiment"), payload)
+
+    def _expect(self, key: str, arrival: Arrival) -> None:
+        """Keeps a little ahead of the source that plays it."""
+        with self._changed:
+            due_ms = now_ms() if arrival.time_s is None else self._start_ms + arrival.time_s * 1000
+            while due_ms - now_ms() > GRACE_MS or (arrival.time_s is None and len(self._open) >= MAX_EXPECTED):
+                self._wait(100)
+            self._offers[arrival.node] += arrival.time_s is None
+            self._open[key] = _Sent(arrival, due_ms, accepted=arrival.time_s is not None)
+            if early := self._early.pop(key, None):
+                self._record(key, early)
+
+    def _send(self, key: str, arrival: Arrival) -> None:
+        data, fault = b"", None
+        try:
+            data = self._schedule.inputs.read(arrival.name)
+        except InputError as error:
+            fault = error
+        with self._changed:
+            if arrival.time_s is None:
+                while self._offers[arrival.node] >= WINDOW:
+                    self._wait(100)
+                self._offers[arrival.node] += 1
+                self._open[key] = _Sent(arrival, now_ms(), accepted=False)
+            else:
+                due_ms = self._start_ms + arrival.time_s * 1000
+                while (wait_ms := due_ms - now_ms()) > 0:
+                    self._wait(min(100, wait_ms))
+                self._open[key] = _Sent(arrival, due_ms, accepted=True)
+            if fault:
+                self._drop(key, Reason.TOO_LARGE if isinstance(fault, TooLarge) else Reason.BAD_INPUT, str(fault))
+                return
+        topic = self._topics.of(arrival.node, "offer" if arrival.time_s is None else "input", key)
+        for connection in self._connections:
+            if connection.publish(topic, data):
+                return
+
+    def _wait(self, ms: float) -> None:
+        self._changed.wait(ms / 1000)
+        if now_ms() - self._swept_ms >= 100:
+            self._swept_ms = now_ms()
+            for key, sent in list(self._open.items()):
+                # An offer's turn has not come while its source is still accepting those before it.
+                since_ms = sent.at_ms if sent.accepted else max(sent.at_ms, self._accepted_ms.get(sent.arrival.node, 0))
+                if self._swept_ms - since_ms > self._life_ms(sent.arrival) + GRACE_MS:
+                    self._drop(key, Reason.NO_RESULT)
+
+    def _life_ms(self, arrival: Arrival) -> float:
+        """How long the source may keep the input open. Only its gossip tells a deadline that follows its times."""
+        policy, state = self._topology.policy, self._recorder.states.get(arrival.node)
+        if policy.deadline_ms is None and state and arrival.time_s is not None:
+            return state.deadline_ms or policy.give_up_s * 1000
+        return policy.deadline_ms or policy.give_up_s * 1000
+
+    def _on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        address = self._topics.parse(topic)
+        if address is None or retained or address.node not in self._topology.file.nodes:
+            return
+        with self._changed, contextlib.suppress(Malformed, msgspec.DecodeError, UnicodeDecodeError):
+            self._changed.notify()
+            if address.kind == "state":
+                if not (state := unpack_state(payload)).spare:
+                    self._recorder.add_state(address.node, state, (now_ms() - self._start_ms) / 1000)
+            elif address.kind == "accepted" and (sent := self._open.get(payload.decode())) and not sent.accepted:
+                self._offers[sent.arrival.node] -= 1
+                sent.accepted = True
+                sent.at_ms = self._accepted_ms[sent.arrival.node] = now_ms()
+            elif address.kind == "results":
+                result = msgspec.json.decode(payload, type=Result)
+                self._was_answered = True
+                if result.input in self._open:
+                    self._record(result.input, result)
+                elif self._on_node and result.input.startswith(self._run) and len(self._early) < MAX_EXPECTED:
+                    self._early[result.input] = result
+                if self._on_node:
+                    self._accepted_ms[address.node] = now_ms()
+            elif address.kind == "control" and self._conductor:
+                self._conductor.hear(address.node, unpack(payload, Confirmation))
+
+    def _drop(self, key: str, reason: Reason, detail: str | None = None) -> None:
+        node = self._open[key].arrival.node
+        result = Result(id=f"{node}-{key}", input=key, status=reason.status, reason=reason.value, detail=detail)
+        self._record(key, replace(result, model=self._bundle.model_id, node=node))
+
+    def _record(self, key: str, result: Result) -> None:
+        sent = self._open.pop(key)
+        self._offers[sent.arrival.node] -= not sent.accepted
+        if result.arrival_s is None:  # A source that plays a feed times it too.
+            arrival_s = round((sent.at_ms - self._start_ms) / 1000, 6)
+            result = replace(result, latency_ms=round(now_ms() - sent.at_ms, 3), arrival_s=arrival_s)
+        name = sent.arrival.name
+        self._recorder.add_result(replace(result, input=printable(name), truth=self._schedule.inputs.truth(name)))

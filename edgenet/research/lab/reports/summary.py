@@ -1,0 +1,240 @@
+"""The figures of a run: `summary.json`, and the tally of results that they come from."""
+
+import platform
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from importlib.metadata import version
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from edgenet.errors import names
+from edgenet.fabric.wire.results import Reason, Result
+from edgenet.model.engine.runtimes import runtime_of
+from edgenet.model.tasks.task import Task
+from edgenet.release import VERSION
+from edgenet.research.lab.reports.box_scores import BoxScores, Scores
+from edgenet.research.lab.reports.intervals import wilson
+from edgenet.research.lab.reports.provenance import Provenance
+
+NO_EXIT = -1
+STATUSES = ("ok", "degraded", "dropped", "error")
+_NOT_TAKEN = (Reason.PACED.value, Reason.QUEUE_FULL.value)
+
+Mode = Literal["real", "emulated", "simulated"]
+
+
+class Mark(IntEnum):
+    """What an answer was worth. The last two are right."""
+
+    NONE = 0
+    WRONG = 1
+    LATE = 2
+    ON_TIME = 3
+
+
+class Latency(Struct, frozen=True):
+    p50: float | None = None
+    p99: float | None = None
+    mean: float | None = None
+    max: float | None = None
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """docs/results.md defines each field."""
+
+    format: int = 1
+    name: str
+    mode: Mode
+    inputs: int
+    ok: int
+    degraded: int
+    dropped: int
+    error: int
+    unknown: int = 0
+    reasons: dict[str, int]
+    labelled: int
+    accuracy: float | None
+    on_time_accuracy: float | None
+    # For a detector whose inputs have true boxes. The two accuracies are then its F1.
+    detection: Scores | None = None
+    on_time_detection: Scores | None = None
+    on_time_ms: float
+    throughput_per_s: float
+    interval_ms: float | None
+    duration_s: float
+    latency_ms: Latency
+    exits: list[int]
+    stages_run: dict[str, int]
+    complete: bool
+    warnings: list[str]
+    advice: list[str]
+    model: str
+    seed: int
+    feed: dict[str, Any]
+    settings: dict[str, Any]
+    providers: dict[str, str]
+    versions: dict[str, str]
+    # By node: its ONNX Runtime; and the mean power of its board, where that is stated or has a sensor.
+    runtimes: dict[str, str] = {}
+    power_w: dict[str, float] = {}
+    joules_per_answer: float | None = None
+    accuracy_ci: tuple[float, float] | None = None
+    on_time_accuracy_ci: tuple[float, float] | None = None
+    # By node.
+    busy_s: dict[str, float] = {}
+    sent_bytes: dict[str, int] = {}
+    provenance: Provenance | None = None
+
+
+def versions(runtimes: Iterable[str]) -> dict[str, str]:
+    """`runtimes` are the versions of ONNX Runtime that ran the stages. With none, it was this process's."""
+    runtime = ", ".join(sorted({*runtimes})) or runtime_of().version
+    libraries = {name: version(name) for name in ("numpy", "paho-mqtt", "pillow")}
+    return {"edgenet": VERSION, "python": platform.python_version(), "onnxruntime": runtime, **libraries}
+
+
+class Tally:
+    """Keeps 18 bytes of each result, which is what percentiles and plots need."""
+
+    def __init__(
+        self,
+        task: Task,
+        exit_count: int,
+        on_time_ms: float,
+        thresholds: Sequence[float],
+        boxes: BoxScores | None = None,
+    ) -> None:
+        self._task, self._boxes = task, boxes
+        self.exit_count, self.on_time_ms, self._thresholds = exit_count, on_time_ms, thresholds
+        self.arrival_s, self.latency_ms, self.exit = array("d"), array("d"), array("b")
+        self.marks = array("b")
+        self.statuses: Counter[str] = Counter()
+        # By node and stage.
+        self.ran: Counter[tuple[str, int]] = Counter()
+        # By source: all inputs; those not `ok`, or late; and those that left under the topology's thresholds.
+        self.offered: Counter[str] = Counter()
+        self.lost: Counter[str] = Counter()
+        self.hurried: Counter[str] = Counter()
+        self.labelled = self.right = 0
+        self._right_on_time = 0
+        self._reasons: Counter[str] = Counter()
+        # For each source, how many inputs it took, and when the first and the last arrived.
+        self._taken: dict[str, tuple[int, float, float]] = {}
+
+    def __len__(self) -> int:
+        return len(self.exit)
+
+    def stages_run(self) -> Counter[str]:
+        by_node: Counter[str] = Counter()
+        for (node, _), count in sorted(self.ran.items()):
+            by_node[node] += count
+        return by_node
+
+    def add(self, result: Result) -> None:
+        at_s = result.arrival_s or 0.0
+        self.arrival_s.append(at_s)
+        self.latency_ms.append(result.latency_ms)
+        no_exit = self.exit_count - 1 if result.status == "ok" else NO_EXIT  # Output tensors count as the last exit.
+        self.exit.append(no_exit if result.exit is None else result.exit)
+        self.statuses[result.status] += 1
+        self.offered[result.node] += 1
+        self.lost[result.node] += result.status not in ("ok", "unknown") or result.latency_ms > self.on_time_ms
+        if (
+            result.objects is None
+            and result.confidence is not None
+            and result.exit is not None
+            and result.exit < len(self._thresholds)
+        ):
+            self.hurried[result.node] += result.confidence <= self._thresholds[result.exit]
+        self.ran.update((node, stage) for stage, node in enumerate(result.path))
+        if result.reason:
+            self._reasons[result.reason] += 1
+        mark = Mark.NONE
+        if self._boxes:
+            self._boxes.add(result)
+        elif result.truth is not None:
+            self.labelled += 1
+            is_right = self._task.is_right(result)
+            self.right += is_right
+            mark = Mark.WRONG if not is_right else Mark.LATE if result.latency_ms > self.on_time_ms else Mark.ON_TIME
+            self._right_on_time += mark is Mark.ON_TIME
+        self.marks.append(mark)
+        if result.reason not in _NOT_TAKEN:
+            count, first_s, last_s = self._taken.get(result.node, (0, at_s, at_s))
+            self._taken[result.node] = (count + 1, min(first_s, at_s), max(last_s, at_s))
+
+    @property
+    def end_s(self) -> float:
+        """When the last input arrived or was answered."""
+        waits_s = np.where(np.array(self.exit) == NO_EXIT, 0, np.array(self.latency_ms) / 1000)
+        return float((np.array(self.arrival_s) + waits_s).max(initial=0))
+
+    def figures(self) -> dict[str, Any]:
+        """The fields of `Summary` that follow from the results alone."""
+        arrival_s, latency_ms, exits = np.array(self.arrival_s), np.array(self.latency_ms), np.array(self.exit)
+        answered = exits != NO_EXIT
+        waits = latency_ms[answered]
+        latency, duration_s = Latency(), 0.0
+        if len(waits):
+            figures = (*np.percentile(waits, (50, 99)), waits.mean(), waits.max())
+            latency = Latency(*(round(float(ms), 3) for ms in figures))
+            duration_s = float(max(arrival_s.max(), (arrival_s[answered] + waits / 1000).max()) - arrival_s.min())
+        gaps_ms = [(last - first) * 1000 / (count - 1) for count, first, last in self._taken.values() if count > 1]
+        return {
+            "inputs": len(self),
+            **{status: self.statuses[status] for status in (*STATUSES, "unknown")},
+            "reasons": dict(self._reasons.most_common()),
+            "labelled": self.labelled,
+            "accuracy": round(self.right / self.labelled, 6) if self.labelled else None,
+            "on_time_accuracy": round(self._right_on_time / self.labelled, 6) if self.labelled else None,
+            "accuracy_ci": wilson(self.right, self.labelled),
+            "on_time_accuracy_ci": wilson(self._right_on_time, self.labelled),
+            "on_time_ms": self.on_time_ms,
+            "throughput_per_s": round(len(waits) / duration_s, 3) if duration_s else 0.0,
+            "interval_ms": round(sum(gaps_ms) / len(gaps_ms), 3) if gaps_ms else None,
+            "duration_s": round(duration_s, 3),
+            "latency_ms": latency,
+            "exits": np.bincount(exits[answered], minlength=self.exit_count).tolist(),
+            "stages_run": dict(self.stages_run()),
+        } | self._box_figures()
+
+    def _box_figures(self) -> dict[str, Any]:
+        if not (self._boxes and self._boxes.frames):
+            return {}
+        whole, on_time = self._boxes.scores()
+        figures = {"labelled": self._boxes.frames, "accuracy": whole.f1, "on_time_accuracy": on_time.f1}
+        return figures | {"detection": whole, "on_time_detection": on_time}
+
+
+def percent(fraction: float | None) -> str:
+    return "not scored" if fraction is None else f"{fraction:.1%}"
+
+
+def headline(summary: Summary) -> dict[str, str]:
+    """What the terminal and the report both show first."""
+    latency = summary.latency_ms
+    others = [f"{getattr(summary, status)} {status}" for status in STATUSES[1:]]
+    others += [f"{summary.unknown} unknown"] if summary.unknown else []
+    reasons = ", ".join(f"{reason} {count}" for reason, count in summary.reasons.items())
+    within = f"within {summary.on_time_ms:g} ms"
+    scores = {"Accuracy": percent(summary.accuracy), f"Right {within}": percent(summary.on_time_accuracy)}
+    if summary.detection and summary.on_time_detection:
+        scores = {"Boxes": str(summary.detection), f"Boxes {within}": str(summary.on_time_detection)}
+    busiest = list(summary.stages_run.items())
+    if len(busiest) > 12:
+        busiest.sort(key=lambda pair: -pair[1])
+    energy = f"{summary.joules_per_answer or 0:.3g} J for each answer, on the boards of {names(summary.power_w, 12)}"
+    return {
+        "Inputs": f"{summary.inputs}: {summary.ok} ok, {', '.join(others)}" + (f" ({reasons})" if reasons else ""),
+        **scores,
+        "Answers a second": f"{summary.throughput_per_s:.1f}",
+        "Latency": "no answers" if latency.p50 is None else f"p50 {latency.p50:.1f} ms, p99 {latency.p99:.1f} ms",
+        "Answers by exit": ", ".join(map(str, summary.exits)),
+        "Stages by node": names((f"{node} {count}" for node, count in busiest), 12),
+        **({"Energy": energy} if summary.joules_per_answer else {}),
+        **({"Advice": " ".join(summary.advice[:4])} if summary.advice else {}),
+    }

@@ -1,0 +1,71 @@
+"""What each node used during a run: its workers' time, bytes on its link, and energy."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from edgenet.fabric.edge.emulated import airtime_ms
+from edgenet.fabric.topology.schema import Emulate
+from edgenet.fabric.wire.messages import State
+
+
+@dataclass
+class _Sensor:
+    total_w: float = 0.0
+    count: int = 0
+
+
+class Usage:
+    """One node's. It adds up the steps between the totals in its gossip, which start from 0 when the node does."""
+
+    def __init__(self, keys: Emulate) -> None:
+        self._keys, self._changes, self._now = keys, deque(keys.changes), keys
+        self._last: State | None = None
+        self._sensor = _Sensor()
+        self.busy_s, self.sent_bytes = 0.0, 0
+        self._all_busy_s = self._radio_s = 0.0
+
+    def add(self, state: State, at_s: float) -> None:
+        last = self._last
+        if last and last.boot == state.boot and state.uptime_ms < last.uptime_ms:
+            return
+        self._last = state
+        if at_s < 0:
+            return
+        if state.vitals.power_w is not None:
+            self._sensor.total_w += state.vitals.power_w
+            self._sensor.count += 1
+        if last and last.boot == state.boot:
+            before = last.busy_ms, last.sent_bytes, last.heard_bytes
+        elif state.uptime_ms <= 1000 * at_s:
+            before = 0, 0, 0
+        else:  # It was at work before the run, and this is the first that is heard of it.
+            return
+        busy_s, sent = (state.busy_ms - before[0]) / 1000, state.sent_bytes - before[1]
+        self.busy_s, self.sent_bytes = self.busy_s + busy_s, self.sent_bytes + sent
+        self._all_busy_s += busy_s / state.workers
+        self._radio_s += airtime_ms(self._now, sent + state.heard_bytes - before[2]) / 1000
+        while self._changes and self._changes[0].at_s <= at_s:
+            self._now = self._now.after(self._changes.popleft())
+
+    @property
+    def is_stated(self) -> bool:
+        return self._keys.has_power
+
+    def power_w(self, end_s: float) -> float | None:
+        """The mean over a run of that length: from the stated powers if there are any, or else from a sensor."""
+        keys = self._keys
+        if not (keys.has_power and end_s):
+            return self._sensor.total_w / self._sensor.count if self._sensor.count else None
+        idle_w = keys.idle_w or 0.0
+        more_w = 0.0 if keys.work_w is None else keys.work_w - idle_w
+        return (
+            idle_w * self._online_s(end_s) + more_w * self._all_busy_s + (keys.radio_w or 0) * self._radio_s
+        ) / end_s
+
+    def _online_s(self, end_s: float) -> float:
+        total_s, since_s, is_online = 0.0, 0.0, True
+        for change in self._keys.changes:
+            if change.online is not None and change.at_s < end_s:
+                total_s += is_online * (change.at_s - since_s)
+                since_s, is_online = change.at_s, change.online
+        return total_s + is_online * (end_s - since_s)

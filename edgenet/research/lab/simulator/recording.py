@@ -1,0 +1,127 @@
+"""What the real model says of each input, and how long it takes here: measured once, for the simulator."""
+
+import fcntl
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+import msgspec
+from msgspec import Struct
+
+from edgenet.build.progress import track
+from edgenet.bundle.arrays import is_picture
+from edgenet.bundle.manifest import Bundle
+from edgenet.bundle.pictures import COPY_FORMATS
+from edgenet.errors import InputError
+from edgenet.fabric.wire.messages import Verdict
+from edgenet.fabric.wire.tensors import Tensors, packed_bytes
+from edgenet.formats.files import replacing
+from edgenet.model.engine.process import RunFailed
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
+from edgenet.model.engine.timings import Timings, recorded_timings, recording_folder
+
+
+class Record(Struct, frozen=True, array_like=True):
+    digest: str
+    size: int
+    # What each exit says: under "raw", and after each lossy codec that was needed. uint8 is taken as exact.
+    verdicts: dict[str, list[Verdict | None]] = {}
+    # Of each token in uint8, which depends on the picture.
+    uint8_bytes: list[int] = []
+    # Of each copy at the model's size; and the time to make the model's input from the file.
+    copy_bytes: dict[str, int] = {}
+    decode_ms: float = 0.0
+    error: str | None = None
+
+
+class Recording:
+    def __init__(self, bundle: Bundle, read: Callable[[str], bytes]) -> None:
+        """`read` gives an input by its name."""
+        self.bundle, self._read, self._path = bundle, read, recording_folder(bundle) / "records.json"
+        self._known, self._has_news = {one.digest: one for one in self._stored()}, False
+        self._adopted: dict[str, Record] = {}
+        self._has_decoded = False
+
+    def _stored(self) -> list[Record]:
+        return msgspec.json.decode(self._path.read_bytes(), type=list[Record]) if self._path.exists() else []
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self.bundle, Processor(["cpu"], threads=1))
+
+    @cached_property
+    def timings(self) -> Timings:
+        return recorded_timings(self.bundle)
+
+    def adopt(self, records: Iterable[Record]) -> None:
+        """An earlier run's, perhaps from another machine. They go before this machine's, and stay out of its cache."""
+        self._adopted = {one.digest: one for one in records}
+
+    def records(self, names: Iterable[str]) -> dict[str, Record]:
+        try:
+            return {
+                name: self.record(name) for name in track(list(dict.fromkeys(names)), "Recording the model's answers")
+            }
+        finally:
+            self.save()
+
+    def record(self, name: str) -> Record:
+        try:
+            digest = hashlib.sha256(data := self._read(name)).hexdigest()[:24]
+            if digest in self._adopted:
+                return self._adopted[digest]
+            self._known[digest] = self._known.get(digest) or self._record(digest, data)
+        except (InputError, RunFailed) as error:
+            return Record("", 0, error=str(error))
+        return self._known[digest]
+
+    def verdicts(self, name: str, record: Record, codec: str) -> list[Verdict | None]:
+        """What each exit says after the picture, or its first token, has gone through a codec."""
+        if codec not in record.verdicts:
+            engine, data = self._engine, self._read(name)
+            is_copy = codec in COPY_FORMATS
+            tensors = engine.unpack(0, engine.pack_input(data, codec)) if is_copy else engine.prepare(data)
+            record.verdicts[codec] = [verdict for _, verdict in self._stages(tensors, "raw" if is_copy else codec)]
+            self._has_news = True
+        return record.verdicts[codec]
+
+    def save(self) -> None:
+        """Keeps what other simulations have recorded meanwhile."""
+        if not self._has_news:
+            return
+        with self._path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            merged = {one.digest: one for one in self._stored()}
+            for digest, record in self._known.items():
+                merged.setdefault(digest, record).verdicts.update(record.verdicts)
+            with replacing(self._path) as draft:
+                draft.write_bytes(msgspec.json.encode(list(merged.values())))
+        self._has_news = False
+
+    def _record(self, digest: str, data: bytes) -> Record:
+        engine, preprocess = self._engine, self.bundle.manifest.preprocess
+        if not self._has_decoded:
+            # The first picture also pays for loading the decoder.
+            engine.prepare(data)
+            self._has_decoded = True
+        # The thread's own time, which other processes do not add to.
+        started_s = time.thread_time()
+        tensors = engine.prepare(data)
+        decode_ms = round(1000 * (time.thread_time() - started_s), 2)
+        tokens, verdicts = zip(*self._stages(tensors, "raw"), strict=True)
+        packed = [engine.pack(stage, token, "uint8") for stage, token in enumerate(tokens[:-1], 1)]
+        sizes = [0, *(packed_bytes(one) for one in packed)]
+        copies = {
+            one: len(engine.pack_input(data, one)[0].data) for one in COPY_FORMATS if preprocess and is_picture(data)
+        }
+        self._has_news = True
+        return Record(digest, len(data), {"raw": list(verdicts)}, sizes, copies, decode_ms)
+
+    def _stages(self, tensors: Tensors, first_codec: str) -> Iterator[tuple[Tensors, Verdict | None]]:
+        for stage in range(self.bundle.stage_count):
+            if stage == 1 and first_codec != "raw":
+                tensors = self._engine.unpack(1, self._engine.pack(1, tensors, first_codec))
+            tensors, verdict = self._engine.run(stage, tensors)
+            yield tensors, verdict

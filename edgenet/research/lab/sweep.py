@@ -1,0 +1,161 @@
+"""Several runs, each on a fleet of its own: every combination of the swept values, repeated with successive seeds."""
+
+import contextlib
+import itertools
+import math
+import operator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from edgenet.bundle.manifest import Bundle
+from edgenet.errors import InputError
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.wire.experiments import Feed
+from edgenet.formats.tables import csv_text
+from edgenet.research.lab.reports.intervals import half_width
+from edgenet.research.lab.reports.recorder import FILES
+from edgenet.research.lab.reports.summary import STATUSES, Summary
+
+MAX_RUNS = 10_000
+TOPOLOGY = "topology"
+TABLE = "sweep.csv"
+FIGURES = (
+    "accuracy",
+    "on_time_accuracy",
+    "throughput_per_s",
+    "interval_ms",
+    "p50_ms",
+    "p99_ms",
+    *STATUSES,
+    "sent_bytes",
+    "busy_s",
+    "joules_per_answer",
+)
+_READERS: dict[str, Callable[[Summary], float | None]] = {
+    "p50_ms": lambda one: one.latency_ms.p50,
+    "p99_ms": lambda one: one.latency_ms.p99,
+    "sent_bytes": lambda one: sum(one.sent_bytes.values()) if one.sent_bytes else None,
+    "busy_s": lambda one: sum(one.busy_s.values()) if one.busy_s else None,
+}
+# Gives a topology and its bundle, from a name and settings.
+Load = Callable[[str, Sequence[str]], tuple[Topology, Bundle]]
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(f"count is {text}, but must be 1 or more")
+    return int(text)
+
+
+def _arrivals(text: str) -> str:
+    if text.lower() not in ("poisson", "fixed"):
+        raise ValueError(f"arrivals is {text}, but must be poisson or fixed")
+    return text.lower()
+
+
+# The keys that belong to the feed. Any other is one of the topology's.
+_FEED_KEYS: dict[str, Callable[[str], Any]] = {
+    "rate": float,
+    "count": _count,
+    "trace": str,
+    "inputs": str,
+    "arrivals": _arrivals,
+}
+
+
+@dataclass
+class Case:
+    values: dict[str, str]
+    summaries: list[Summary] = field(default_factory=list)
+
+    @property
+    def settings(self) -> list[str]:
+        return [f"{key}={value}" for key, value in self.values.items() if key not in (*_FEED_KEYS, TOPOLOGY)]
+
+    def load(self, load: Load, topology: str, settings: Sequence[str]) -> tuple[Topology, Bundle]:
+        return load(self.values.get(TOPOLOGY, topology), [*settings, *self.settings])
+
+    def feed(self, base: Feed, repeat: int) -> Feed:
+        try:
+            own = {key: _FEED_KEYS[key](value) for key, value in self.values.items() if key in _FEED_KEYS}
+        except ValueError as error:
+            raise InputError(f"--sweep: {error}.") from None
+        return replace(base, seed=base.seed + repeat, **own)
+
+    @property
+    def title(self) -> str:
+        return " ".join(map("=".join, self.values.items()))
+
+    def each(self, figure: str) -> list[float]:
+        """Its value in each run that has one."""
+        read = _READERS.get(figure) or operator.attrgetter(figure)
+        return [value for value in map(read, self.summaries) if value is not None]
+
+    def figures(self) -> dict[str, float | None]:
+        """Spreadsheets read these columns by position, so a new column goes at the end."""
+        row: dict[str, float | None] = {}
+        values = {name: self.each(name) for name in FIGURES}
+        for name, known in values.items():
+            row[name] = statistics.fmean(known) if known else None
+            row[f"{name}_sd"] = statistics.stdev(known) if len(known) > 1 else None
+        row |= {f"{name}_ci": half_width(known) for name, known in values.items()}
+        return {name: value and round(value, 6) for name, value in row.items()}
+
+
+def cases_of(sweeps: Sequence[str], repeat: int) -> list[Case]:
+    axes: dict[str, list[str]] = {}
+    for text in sweeps:
+        key, _, given = (part.strip() for part in text.partition("="))
+        values = [value.strip() for value in _split(given)]
+        if not key or not all(values) or key in axes:
+            raise InputError(f"--sweep {text}: expected KEY=A,B, as in rate=20,50, and each key once.")
+        axes[key] = values
+    if (runs := repeat * math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"That is {runs:,} runs, but the limit is {MAX_RUNS:,}.")
+    return [Case(dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
+
+
+def _split(text: str) -> Iterator[str]:
+    """A comma inside brackets or braces belongs to a list or a table."""
+    start = depth = 0
+    for place, character in enumerate(text):
+        depth += (character in "[{") - (character in "]}")
+        if character == "," and depth <= 0:
+            yield text[start:place]
+            start = place + 1
+    yield text[start:]
+
+
+def rows_of(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
+    for number, case in enumerate(cases, start=1):
+        if case.summaries:
+            yield {
+                "case": number,
+                **case.values,
+                "mode": case.summaries[0].mode,
+                "runs": len(case.summaries),
+                **case.figures(),
+            }
+
+
+def folder_of(case: int, run: int) -> str:
+    return f"case{case}-run{run}"
+
+
+def forget_earlier_runs(out: Path, kept: Path) -> None:
+    """Or they would pass for this sweep's. Any other file in their folders stays."""
+    for folder in {out, *out.glob("case[0-9]*-run[0-9]*")} - {kept}:
+        with contextlib.suppress(OSError):
+            for name in FILES:
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def as_csv(cases: Sequence[Case]) -> str:
+    rows = list(rows_of(cases))
+    return csv_text([rows[0], *(row.values() for row in rows)] if rows else [])

@@ -1,0 +1,87 @@
+"""What a bundle's blocks are like on any node: how much each sends on and holds, and how often it is reached."""
+
+import random
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgenet.bundle.inputs import InputSet
+from edgenet.bundle.manifest import EXAMPLE, ORIGINAL, Bundle
+from edgenet.bundle.pictures import open_picture
+from edgenet.errors import InputError
+from edgenet.fabric.topology.fleet import Topology
+from edgenet.fabric.wire.tensors import Tensors, packed_bytes
+from edgenet.model.engine.footage import FootagePlayer
+from edgenet.model.engine.runtimes import Processor
+from edgenet.model.engine.stages import Engine
+from edgenet.release import DEMO_IMAGES
+from edgenet.research.plan.profile import Block
+
+# Inputs that are run to count exits; and of those, how many go through every stage to weigh its token.
+SAMPLE, WEIGHED = 300, 5
+# What a token or an answer takes besides its tensors, with its topic.
+HEADER_BYTES = 200
+
+
+@dataclass(frozen=True)
+class Sample:
+    # Without times.
+    blocks: list[Block]
+    input_bytes: float
+    # A usual input's width and height, if it is a picture.
+    picture: tuple[int, int] | None
+    examples: list[Tensors]
+
+
+def default_inputs(bundle: Bundle) -> Path | None:
+    """None stands for the demo's pictures, which every node has in a place of its own."""
+    return None if bundle.manifest.labels else bundle.folder / EXAMPLE
+
+
+def sample(topology: Topology, bundle: Bundle, inputs: Path | None) -> Sample:
+    manifest, engine = bundle.manifest, Engine(bundle, Processor(["cpu"]))
+    given = InputSet(inputs or default_inputs(bundle) or DEMO_IMAGES, tensors=not manifest.labels)
+    names = random.Random(0).sample(given.names, min(len(given.names), SAMPLE if manifest.labels else WEIGHED))
+    if manifest.is_detector:  # A student is judged on frames that follow each other.
+        names = given.in_order[-SAMPLE:]
+    player = FootagePlayer(engine, topology.thresholds, given.fps)
+    exits, sizes, files = [], list[list[int]](), []
+    for name in names:
+        try:
+            tensors = engine.prepare(data := given.read(name))
+        except InputError as error:
+            raise InputError(f"{given.path}: {name}: {error}.") from None
+        files.append((len(data), name))
+        verdict = player.infer(tensors)[1]
+        exits.append(verdict.exit if verdict else bundle.stage_count - 1)
+        sizes += [_sent_bytes(engine, tensors, topology.codec, bool(manifest.labels))] if len(sizes) < WEIGHED else []
+    blocks = [
+        Block(
+            name=f"stage{number}",
+            output_bytes=HEADER_BYTES + round(statistics.mean(one[number] for one in sizes)),
+            ms={},
+            reach=round(sum(exit >= number for exit in exits) / len(exits), 4) if manifest.labels else None,
+            memory_mb=round(
+                ((bundle.folder / stage.file).stat().st_size + 2 * _bytes(engine.examples[number])) / 2**20, 3
+            ),
+            carries_input=number + 1 < bundle.stage_count
+            and not {*stage.passes}.isdisjoint([*manifest.input_names, ORIGINAL]),
+        )
+        for number, stage in enumerate(manifest.stages)
+    ]
+    usual = statistics.median_low(files)[1]
+    picture = None if usual.lower().endswith((".npz", ".npy")) else open_picture(given.read(usual)).size
+    input_bytes = HEADER_BYTES + round(statistics.mean(size for size, _ in files))
+    return Sample(blocks, input_bytes, picture and (min(8192, picture[0]), min(8192, picture[1])), engine.examples)
+
+
+def _sent_bytes(engine: Engine, tensors: Tensors, codec: str, is_classifier: bool) -> list[int]:
+    sizes = []
+    for stage in range(1, len(engine.stage_ms)):
+        tensors = engine.run(stage - 1, tensors)[0]
+        sizes.append(packed_bytes(engine.pack(stage, tensors, codec)))
+    return [*sizes, 0 if is_classifier else _bytes(engine.run(len(sizes), tensors)[0])]
+
+
+def _bytes(tensors: Tensors) -> int:
+    return sum(array.nbytes for array in tensors.values())

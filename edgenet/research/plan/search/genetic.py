@@ -1,0 +1,71 @@
+"""The ordered elitist genetic algorithm of Li et al. (2023): where to cut a model along a path of tiers.
+
+A chromosome holds one cut between each two tiers, in any order. Equal cuts skip a tier.
+"""
+
+import functools
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgenet.errors import InputError
+from edgenet.research.plan.costs import Costs, Objective, Placement
+from edgenet.research.plan.routes import Floats
+from edgenet.research.plan.search.ants import colony_path
+
+POPULATION, GENERATIONS = 100, 200
+CROSSING, MUTATION = 0.8, 0.1
+# The paper's alpha: the share of the fitness that comes from delay, and not from order.
+DELAY_WEIGHT = 0.8
+
+
+def oega(costs: Costs, server: int, objective: Objective, seed: int) -> tuple[Placement, list[int]]:
+    """With the path that the ants chose."""
+    path = colony_path(costs.routes, costs.source, server, random.Random(seed))
+    placement = evolve(costs, path, objective, seed)
+    if math.isinf(costs.score(placement, objective)):
+        way = ", ".join(costs.names[node] for node in path)
+        raise InputError(f"No cuts were found along {way} that keep the constraints. Try --method exact.")
+    return placement, path
+
+
+def along(tiers: Sequence[int], cuts: Sequence[int], blocks: int) -> Placement:
+    placement: list[int] = np.repeat(tiers, np.diff([0, *sorted(cuts), blocks])).tolist()
+    return placement
+
+
+def evolve(
+    costs: Costs, path: Sequence[int], objective: Objective, seed: int, elitist: bool = True, ordered: bool = True
+) -> Placement:
+    """The best of the last generation. Without `ordered` this is the paper's EGA; without either, its SGA."""
+    hosts, blocks = set(costs.hosts), len(costs.sizes)
+    tiers, chance = [node for node in path if node in hosts], np.random.default_rng(seed)
+
+    @functools.cache
+    def delay_of(cuts: tuple[int, ...]) -> float:
+        return costs.score(along(tiers, cuts, blocks), objective)
+
+    people = chance.integers(0, blocks + 1, (POPULATION, len(tiers) - 1))
+    elite, elite_ms = people[0], math.inf
+    for _ in range(GENERATIONS):
+        delays = np.array([delay_of(tuple(cuts)) for cuts in np.sort(people).tolist()])
+        if elitist and elite_ms < delays.min():
+            place = chance.integers(POPULATION)
+            people[place], delays[place] = elite, elite_ms
+        elite, elite_ms = people[delays.argmin()].copy(), delays.min()
+        # Delays count as multiples of the best, or the function would be flat at any real time.
+        fitness = _sigma(delays / max(elite_ms, 1e-9)) if elite_ms < math.inf else np.ones(POPULATION)
+        if ordered:
+            inversions = np.triu(people[:, :, None] > people[:, None, :]).sum(axis=(1, 2))
+            fitness = DELAY_WEIGHT * fitness + (1 - DELAY_WEIGHT) * _sigma(inversions)
+        mothers, fathers = people[chance.choice(POPULATION, (2, POPULATION), p=fitness / fitness.sum())]
+        points = np.where(chance.random(POPULATION) < CROSSING, chance.integers(0, len(tiers), POPULATION), 0)
+        people = np.where(np.arange(len(tiers) - 1) < points[:, None], fathers, mothers)
+        people = np.where(chance.random(people.shape) < MUTATION, chance.integers(0, blocks + 1, people.shape), people)
+    return along(tiers, elite.tolist(), blocks)
+
+
+def _sigma(values: Floats) -> Floats:
+    return np.asarray(2 / (1 + np.exp(np.minimum(values, 100))))

@@ -1,0 +1,185 @@
+"""Turns one camera's results, in the order of their frames, into events."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from edgenet.bundle.labels import is_among
+from edgenet.fabric.topology.schema import Events
+from edgenet.fabric.wire.events import EndReason, Event
+from edgenet.fabric.wire.results import Result
+from edgenet.streams.tracking.boxes import BoxTracker
+from edgenet.streams.tracking.labels import LabelTracker
+from edgenet.streams.tracking.tracks import Sighting, Track, Tracker
+from edgenet.streams.tracking.zones import Whereabouts
+
+# The default of `min_stay_s`.
+OBJECT_STAY_S, LABEL_STAY_S = 0.25, 1.0
+# Frames that have no time of their own, or whose time goes back as a file loops, are taken to be so far apart.
+FRAME_S = 0.1
+# Separate pictures that are further apart than this, and than `max_gap_s`, show different visits.
+VISIT_GAP_S = 10.0
+# A frame replaces an event's snapshot if it is so much better; and not sooner than this, unless the event has news.
+BETTER, SNAPSHOT_GAP_S = 1.15, 2.0
+# The time between an object's first two crops. It then grows, so that a parked car costs next to nothing.
+CROP_GAP_S, CROP_GAP_GROWTH = 0.3, 1.5
+# Another label takes an event over when it leads by so much.
+LEAD = 1.2
+
+
+@dataclass
+class News:
+    """What a frame has led to."""
+
+    # With a `track` for each object.
+    result: Result
+    events: list[Event] = field(default_factory=list)
+    # The events whose best frame this now is, as they stand in it.
+    snapshots: list[Event] = field(default_factory=list)
+    # The one whose object the second model should see.
+    crop: Event | None = None
+
+
+@dataclass
+class _Stay:
+    """A track. It has an `event` from the moment that it is one that the user asked for."""
+
+    whereabouts: Whereabouts
+    start_time: str
+    # The last message, with the newest box and time.
+    event: Event | None = None
+    quality: float = 0.0
+    snapshot_s: float = -math.inf
+    crop_due_s: float = -math.inf
+    crops: int = 0
+    # By the second model's label: the sum of its confidences.
+    names: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+
+class EventMaker:
+    def __init__(self, keys: Events, prefix: str, numbers: Iterator[int], has_stills: bool = False) -> None:
+        """An event's id is `prefix` and one of the `numbers`. Stills are separate pictures, not a video's frames."""
+        self._keys, self._prefix, self._numbers, self._has_stills = keys, prefix, numbers, has_stills
+        self._tracker: Tracker | None = None
+        self._has_boxes = False
+        self._stays: dict[int, _Stay] = {}
+        self._now_s, self._last_ms = 0.0, math.inf
+
+    def observe(self, result: Result, clock_ms: float) -> News:
+        """For a result that has an answer."""
+        news, keys, has_boxes = News(result), self._keys, result.objects is not None
+        gap_s = (clock_ms - self._last_ms) / 1000 if clock_ms > self._last_ms else FRAME_S
+        self._now_s, self._last_ms = self._now_s + gap_s, clock_ms
+        if self._has_stills and gap_s > max(VISIT_GAP_S, keys.max_gap_s):
+            news.events += self.end_all("left")
+        if self._tracker is None or has_boxes != self._has_boxes:  # A model of the other kind has been pushed.
+            news.events += self.end_all("stopped")
+            self._has_boxes = has_boxes
+            kind = BoxTracker if has_boxes else LabelTracker
+            self._tracker = kind(self._numbers, keys.min_score, self._min_stay_s, keys.max_gap_s)
+        sightings = [Sighting(one["label"], one["confidence"], one["box"]) for one in result.objects or ()]
+        if not has_boxes and result.label is not None:
+            sightings = [Sighting(result.label, result.confidence or 0.0)]
+        tracks, ended = self._tracker.update(sightings, self._now_s)
+        for track in ended:
+            news.events += self._end(track.number, "left")
+        seen = [track for track in dict.fromkeys(tracks) if track]
+        for track in seen:
+            self._follow(track, result, news)
+        news.crop = self._next_crop([self._stays[track.number] for track in seen])
+        if result.objects:
+            pairs = zip(result.objects, tracks, strict=True)
+            news.result = replace(
+                result, objects=tuple(one | {"track": own.number} if own else one for one, own in pairs)
+            )
+        return news
+
+    @property
+    def _min_stay_s(self) -> float:
+        if self._keys.min_stay_s is not None:
+            return self._keys.min_stay_s
+        if self._has_stills:  # A doorbell sends one picture, so no second can confirm it.
+            return 0.0
+        return OBJECT_STAY_S if self._has_boxes else LABEL_STAY_S
+
+    def _follow(self, track: Track, result: Result, news: News) -> None:
+        keys, time = self._keys, result.frame_time or ""
+        if not (stay := self._stays.get(track.number)):
+            stay = self._stays[track.number] = _Stay(Whereabouts(keys.zones), time)
+        if result.frame_size:
+            stay.whereabouts.see(track.last, result.frame_size, self._now_s)
+        zones, before, label = stay.whereabouts.zones, stay.event, track.label
+        is_wanted = is_among(label, keys.labels)
+        if before and not (is_wanted and track.votes[label] > LEAD * track.votes[before.label]):
+            label = before.label
+        now: dict[str, Any] = {"label": label, "confidence": round(track.best[label], 4), "zones": zones, "time": time}
+        now |= {"input": result.input, "frame_size": result.frame_size, "box": result.frame_size and track.last.box}
+        if before is None:
+            is_there = not keys.required_zones or not set(zones).isdisjoint(keys.required_zones)
+            if not (is_wanted and is_there and track.is_confirmed and track.has_stayed(self._min_stay_s)):
+                return
+            whose: dict[str, Any] = {"node": result.node, "stream": result.stream, "track": track.number}
+            whose |= {"id": f"{self._prefix}-{track.number}", "start_time": stay.start_time}
+            stay.event = Event(kind="start", new_zones=zones, visited_zones=zones, **whose, **now)
+        elif (label, zones) != (before.label, before.zones):
+            new = tuple(zone for zone in zones if zone not in before.zones)
+            visited = tuple(dict.fromkeys((*before.visited_zones, *zones)))
+            stay.event = before.followed(kind="update", new_zones=new, visited_zones=visited, **now)
+        else:
+            stay.event = replace(before, **now)
+        is_news = before is None or stay.event.sequence > before.sequence
+        news.events += [stay.event] * is_news
+        quality = _quality(track.last, stay.event)
+        if quality > BETTER * stay.quality and (is_news or self._now_s - stay.snapshot_s >= SNAPSHOT_GAP_S):
+            stay.quality, stay.snapshot_s = quality, self._now_s
+            news.snapshots.append(stay.event)
+
+    def retake(self, snapshots: list[Event]) -> None:
+        """These could not be made, so a later frame will do."""
+        for event in snapshots:
+            self._stays[event.track].quality = 0.0
+
+    def _next_crop(self, seen: list[_Stay]) -> Event | None:
+        """One for each frame, so that a crowd cannot swamp the node."""
+        if not ((keys := self._keys.crops) and self._has_boxes):
+            return None
+        due = [one for one in seen if one.event and is_among(one.event.label, keys.labels)]
+        if not (stay := min(due, key=lambda one: one.crop_due_s, default=None)) or stay.crop_due_s > self._now_s:
+            return None
+        stay.crop_due_s = self._now_s + CROP_GAP_S * CROP_GAP_GROWTH**stay.crops
+        return stay.event
+
+    def recognise(self, track: int, result: Result) -> list[Event]:
+        """Takes the second model's answer for a crop. The label with the most confidence over all crops wins."""
+        if not ((stay := self._stays.get(track)) and (before := stay.event) and (keys := self._keys.crops)):
+            return []
+        stay.crops += 1
+        if result.label is None:
+            return []
+        stay.names[result.label] += result.confidence or 0.0
+        best, total = max(stay.names.items(), key=lambda one: one[1])
+        if before.sub_label and total <= LEAD * stay.names[before.sub_label]:
+            best, total = before.sub_label, stay.names[before.sub_label]
+        if before.sub_label is None and total / stay.crops < keys.min_score:
+            return []
+        now = {"sub_label": best, "sub_label_confidence": round(total / stay.crops, 4)}
+        stay.event = replace(before, **now) if best == before.sub_label else before.followed(kind="update", **now)
+        return [stay.event] * (best != before.sub_label)
+
+    def end_all(self, reason: EndReason) -> list[Event]:
+        self._tracker = None
+        return [event for track in list(self._stays) for event in self._end(track, reason)]
+
+    def _end(self, track: int, reason: EndReason) -> list[Event]:
+        stay = self._stays.pop(track, None)
+        return [stay.event.followed(kind="end", reason=reason)] if stay and stay.event else []
+
+
+def _quality(sighting: Sighting, event: Event) -> float:
+    """A sure and large object that is all in view. One in a zone is what the user wants to see."""
+    is_cut_off = event.frame_size and min(*sighting.box[:2], *map(int.__sub__, event.frame_size, sighting.box[2:])) < 2
+    return sighting.score * sighting.size * (0.5 if is_cut_off else 1) * (4 if event.zones else 1)

@@ -1,0 +1,70 @@
+"""One object as it has been seen so far, and the interface of what follows such objects."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from edgenet.fabric.wire.results import PixelBox
+
+# The velocity follows the measured one within about this time.
+SMOOTHING_S = 0.3
+# An object has moved once it is so many of its own sizes from where it rested.
+MOVED = 0.25
+
+
+class Sighting(NamedTuple):
+    label: str
+    score: float
+    # A classifier gives none.
+    box: PixelBox = (0, 0, 0, 0)
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        return (self.box[0] + self.box[2]) / 2, (self.box[1] + self.box[3]) / 2
+
+    @property
+    def size(self) -> float:
+        """The side of a square of its area."""
+        return math.sqrt(max(1, self.box[2] - self.box[0]) * max(1, self.box[3] - self.box[1]))
+
+
+class Track:
+    def __init__(self, number: int, first: Sighting, at_s: float) -> None:
+        self.number, self.last = number, first
+        self.first_s = self.seen_s = self.moved_s = at_s
+        self._rest = first.centre
+        # In pixels a second.
+        self.velocity = np.zeros(2)
+        # The frames that had it; those in which it had the least score; and those since the last that had it.
+        self.hits = self.sure_hits = self.misses = 0
+        self.is_confirmed = False
+        # By label: the sum of its scores, and the best.
+        self.votes: defaultdict[str, float] = defaultdict(float)
+        self.best: defaultdict[str, float] = defaultdict(float)
+
+    def see(self, sighting: Sighting, at_s: float, is_sure: bool) -> None:
+        if (gap_s := at_s - self.seen_s) > 0:
+            measured = np.subtract(sighting.centre, self.last.centre) / gap_s
+            self.velocity += (measured - self.velocity) * (1 if self.hits == 1 else 1 - math.exp(-gap_s / SMOOTHING_S))
+        if math.dist(sighting.centre, self._rest) > MOVED * sighting.size:
+            self._rest, self.moved_s = sighting.centre, at_s
+        self.last, self.seen_s = sighting, at_s
+        self.hits, self.sure_hits, self.misses = self.hits + 1, self.sure_hits + is_sure, 0
+        self.votes[sighting.label] += sighting.score
+        self.best[sighting.label] = max(self.best[sighting.label], sighting.score)
+
+    def has_stayed(self, least_s: float) -> bool:
+        """One frame may be false, so it takes two, unless no stay is asked for."""
+        return self.sure_hits > (least_s > 0) and self.seen_s - self.first_s >= least_s
+
+    @property
+    def label(self) -> str:
+        return max(self.votes, key=self.votes.__getitem__)
+
+
+class Tracker(Protocol):
+    def update(self, sightings: Sequence[Sighting], at_s: float) -> tuple[Sequence[Track | None], list[Track]]:
+        """Takes a frame's sightings, the surest first. Returns the track of each, and the tracks that have ended."""

@@ -1,0 +1,106 @@
+"""The manual's page, against the real Home Assistant. HASS_PYTHON names a Python that has `homeassistant` and paho."""
+
+import json
+import os
+import re
+import time
+
+import pytest
+from cameras import Camera
+from manual import ROOT, Reader, blocks
+from PIL import Image
+from programs import until
+from shapes import frame, save_finder, with_metadata
+
+pytestmark = pytest.mark.skipif("HASS_PYTHON" not in os.environ, reason="HASS_PYTHON is not set")
+
+
+def test_a_person_entered_the_gate_zone(programs, monkeypatch, mosquitto, tmp_path):
+    reader, home = Reader(programs, monkeypatch), tmp_path / "home"
+    with_metadata(save_finder(tmp_path / "yolo11n.onnx"), ("person", "car", "dog"))
+    home.mkdir()
+    (home / "configuration.yaml").touch()
+    (home / "automation.yaml").write_text(blocks("home-assistant", "yaml")[0])
+
+    def start():
+        (home / "states.json").write_text("{}")
+        words = (ROOT / "tests" / "home_assistant_server.py", home, reader.port, "keys/identities/home")
+        return programs.start(*words, program=[os.environ["HASS_PYTHON"]])
+
+    def shows(**wanted):
+        def is_so():
+            assert server.poll() is None, server.said()
+            states = json.loads((home / "states.json").read_text())
+            own = {name.partition("yard_cam1_drive")[2][1:] or "label": state for name, state in states.items()}
+            return all(own.get(name, "").startswith(state) for name, state in wanted.items())
+
+        until(is_so)
+
+    with Camera(5, frame({})) as camera:
+        reader.save("yard.toml", blocks("home-assistant", "toml")[0].replace("/main", f":{camera.port}/main"))
+        reader.follow("home-assistant")
+        server = start()
+        shows(label="nothing", gate_person_occupancy="off", count="0")
+        camera.colour = frame({"red": (150, 60, 200, 150)})
+        shows(label="person", gate_person_occupancy="on", gate_person_count="1", event="20", snapshot="20")
+        until((picture := home / "A person entered the gate zone.jpg").exists)
+        assert Image.open(picture).getpixel((175, 100))[0] > 200
+        assert not any(word in server.said() for word in ("Error", "Invalid")), server.said()
+        until((home / ".storage" / "core.config_entries").exists)
+        server.kill()
+        server.wait()
+        server = start()
+        shows(label="person", gate_person_occupancy="on", snapshot="20")
+        camera.mode = "off"
+        shows(label="unknown", gate_person_occupancy="unavailable")
+        shows(label="unavailable")
+
+
+# For a fleet with no key but its camera, its model and `events`, and so with no entities.
+ON_THE_TOPIC = """
+triggers: [{trigger: mqtt, topic: edgenet/v1/yard/cam1/events}]
+conditions: ["{{ trigger.payload_json.kind == 'start' }}"]
+actions:
+  - action: notify.notify
+    data: {message: "A {{ trigger.payload_json.label }}, late: {{ trigger.payload_json.late }}"}
+mode: queued
+"""
+
+
+@pytest.mark.parametrize("has_entities", [True, False])
+def test_a_visit_in_an_outage_with_a_kill_is_notified_once_and_as_old(
+    programs, monkeypatch, mosquitto, tmp_path, has_entities
+):
+    """OUTAGE_S sets the outage's length."""
+    reader, home = Reader(programs, monkeypatch), tmp_path / "home"
+    half_s = float(os.environ.get("OUTAGE_S", "12")) / 2
+    with_metadata(save_finder(tmp_path / "yolo11n.onnx"), ("person", "car", "dog"))
+    home.mkdir()
+    (home / "configuration.yaml").touch()
+    (home / "automation.yaml").write_text(blocks("home-assistant", "yaml")[0] if has_entities else ON_THE_TOPIC)
+    (home / "states.json").write_text("{}")
+    with Camera(5, frame({})) as camera:
+        text = blocks("home-assistant", "toml")[0].replace("/main", f":{camera.port}/main")
+        if not has_entities:
+            text = re.sub(r"(?m)^(outputs|events)\..*", "", text) + "events = true"
+        reader.save("yard.toml", text)
+        reader.follow("home-assistant")
+        broker, agent = reader.staying
+        words = (ROOT / "tests" / "home_assistant_server.py", home, reader.port, "keys/identities/home")
+        programs.start(*words, program=[os.environ["HASS_PYTHON"]])
+        until((home / ".storage" / "core.config_entries").exists)
+        time.sleep(8)  # Home Assistant subscribes, and then says that it is online.
+        broker.terminate()
+        broker.wait()
+        camera.colour = frame({"red": (150, 60, 200, 150)})
+        time.sleep(half_s)
+        agent.kill()
+        camera.colour = frame({})
+        programs.start("agent", "yard.toml", "--node", "cam1", "--credentials", "keys/identities/cam1")
+        time.sleep(half_s)
+        reader.follow("home-assistant", 2, 3)
+        until((home / "notifications").exists)
+        time.sleep(half_s)
+    (said,) = (home / "notifications").read_text().splitlines()
+    assert said.startswith("A person entered the gate zone on " if has_entities else "A person, late: True")
+    assert not has_entities or Image.open(home / f"{said}.jpg").getpixel((175, 100))[0] > 200

@@ -1,0 +1,39 @@
+"""A detector's outputs that are not numbers, in each layout."""
+
+import numpy as np
+import pytest
+
+from edgenet.bundle.manifest import FRAME_SIZE, Detector, Manifest, Stage
+from edgenet.bundle.pictures import Preprocess
+from edgenet.model.tasks import task_for
+from edgenet.model.tasks.layouts import LAYOUTS
+
+SHAPES = {
+    "yolov5": [(1, 5, 7)],
+    "yolox": [(1, 5, 7)],
+    "yolov8": [(1, 6, 5)],
+    "corners": [(1, 5, 6)],
+    "yolov7": [(5, 7)],
+    "detr": [(1, 5, 3), (1, 5, 4)],
+    "rtdetr": [(1, 5, 2), (1, 5, 4)],
+    "rtdetr_scores": [(1, 5, 6)],
+    "rtdetr_best": [(1, 5, 6)],
+    "lists": [(1, 5, 4), (1, 5), (1, 5)],
+    "ssd": [(1, 5, 4), (1, 5), (1, 5), (1,)],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_output_that_is_not_finite_is_a_failure_and_no_empty_scene(layout):
+    outputs = {f"y{place}": np.zeros(shape, np.float32) for place, shape in enumerate(SHAPES[layout])}
+    stage = Stage(file="m.onnx", detector=Detector(layout=layout, outputs=tuple(outputs), min_score=0.6))
+    shape = Preprocess(height=64, width=64)
+    task = task_for(Manifest(name="m", labels=("a", "b"), preprocess=shape, stages=(stage,), thresholds=()))
+    tensors = outputs | {FRAME_SIZE: np.array([64, 64])}
+    assert task.verdict(0, tensors).boxes == ()
+    for name, output in outputs.items():
+        for value in (np.nan, np.inf, -np.inf):
+            for place in range(output.size):
+                (spoiled := output.copy()).flat[place] = value
+                with pytest.raises(ValueError, match="not finite"):
+                    task.verdict(0, tensors | {name: spoiled})
