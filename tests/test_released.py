@@ -1,13 +1,17 @@
 """What a release stored must open in every later one. A failure here is never mended in `released/`."""
 
+import contextlib
+import hashlib
 import json
+import os
 import shutil
+import sqlite3
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
-from programs import results_in, summary_in
+from programs import Listener, results_in, summary_in
 
 from edgenet import dataflow
 from edgenet.agent.control.store import Store
@@ -29,6 +33,7 @@ from edgenet.research.plan.profiling.layers import Layer
 
 RELEASED = Path(__file__).parent / "released"
 FIRST = RELEASED / "0.1.0"
+SECOND = RELEASED / "0.2.0"
 
 
 def holds(read, stored):
@@ -124,3 +129,81 @@ def test_a_register_of_identities(tmp_path):
 def test_the_fields_of_check(programs, name, fields):
     said = json.loads(programs.run("check", FIRST / name, "--json").stdout)
     assert said.keys() >= {"valid", "errors", "warnings", "kind", "name", *fields.split()}
+
+
+# Release 0.2.0. Its classifier has int8 and float stages, a bottleneck and a check for unknown pictures.
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "model"),
+    [
+        ("classifier", "pictures", "e401ca648da4"),
+        ("student", "frames", "50a2aa65274a"),
+        ("cascade", "frames", "4ff0348b1dfd"),
+    ],
+)
+def test_a_bundle_of_format_2_keeps_its_hash_its_exits_and_its_answers(programs, tmp_path, name, inputs, model):
+    manifest = json.loads((SECOND / name / "manifest.json").read_text())
+    assert manifest["format"] == 2
+    assert holds(open_bundle(SECOND / name).manifest, manifest)
+
+    programs.run("model", "eval", SECOND / name, "--inputs", SECOND / inputs, "--out", "out")
+    results = results_in(tmp_path / "out")
+    assert {(result["model"], result["exit"]) for result in results} == {(model, 0), (model, 1)}
+    for now, then in zip(results, results_in(SECOND / "runs" / name), strict=True):
+        assert holds(now, {key: then[key] for key in ("input", "status", "label", "exit", "model", "frame_size")})
+        # Each kind of processor rounds int8 arithmetic in its own way.
+        assert now["confidence"] == pytest.approx(then["confidence"], abs=0.01)
+        for found, stored in zip(now["objects"] or [], then["objects"] or [], strict=True):
+            assert found["label"] == stored["label"]
+            assert found["box"] == pytest.approx(stored["box"], abs=1)
+
+
+def restore_node(folder):
+    """Lays out a node that was stopped while its broker was down. Returns the node's state folder.
+
+    An operator had pushed the cascade and set a key. The node had answered the three pictures in `inbox`.
+    """
+    shutil.copy(SECOND / "yard.toml", folder)
+    shutil.copytree(SECOND / "classifier", folder / "classifier")
+    inbox = shutil.copytree(SECOND / "inbox", folder / "inbox")
+    state = shutil.copytree(SECOND / "state", folder / "home" / "edgenet" / "yard" / "cam1")
+    # The folder's record knows a picture by its size and its time, and git keeps no times.
+    for picture in inbox.iterdir():
+        changed_s = 1_800_000_000 + int(picture.stem)
+        os.utime(picture, (changed_s, changed_s))
+    # Release 0.2.0 named the record after the watched folder's full path.
+    digest = hashlib.sha256(os.fsencode(inbox.resolve())).hexdigest()[:8]
+    (state / "folders" / "door.sqlite").rename(state / "folders" / f"door-{digest}.sqlite")
+    return state
+
+
+def test_a_node_goes_on_from_its_state_folder(programs, broker, tmp_path):
+    state = restore_node(tmp_path)
+    with contextlib.closing(sqlite3.connect(state / "spool.sqlite")) as spool:
+        spooled = spool.execute("SELECT topic, payload FROM messages ORDER BY id").fetchall()
+    results_topic, events_topic = "edgenet/v1/yard/cam1/results", "edgenet/v1/yard/cam1/events"
+    assert [topic for topic, _ in spooled] == [results_topic, events_topic, results_topic, results_topic, events_topic]
+    # This picture arrives while the node is off. A node with no record of the folder would leave it alone.
+    shutil.copy(SECOND / "frames" / "8.jpg", tmp_path / "inbox")
+
+    undelivered = [[topic, json.loads(payload)] for topic, payload in spooled]
+    spooled_ids = {message["id"] for _, message in undelivered}
+    new_results = []
+
+    def is_last(topic, payload):
+        message = json.loads(payload)
+        undelivered[:] = [stored for stored in undelivered if not holds([topic, message], stored)]
+        if topic == results_topic and message["id"] not in spooled_ids:
+            new_results.append(message)
+        return not undelivered and any(result["input"] == "8.jpg" for result in new_results)
+
+    with Listener(broker, results_topic, events_topic) as listener:
+        words = "agent", "yard.toml", "--node", "cam1", "--set", f"brokers={broker}"
+        agent = programs.start(*words, env={"XDG_STATE_HOME": str(tmp_path / "home")})
+        listener.next(is_last)
+    assert programs.interrupt(agent) == 0
+
+    # The standing orders still hold: the pushed cascade answers in place of the topology's classifier.
+    assert {(result["input"], result["model"]) for result in new_results} == {("8.jpg", "4ff0348b1dfd")}
+    assert "policy.give_up_s=45" in agent.said()
