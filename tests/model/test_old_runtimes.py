@@ -12,8 +12,11 @@ from tiny_models import save_colour_model, save_colours
 from edgenet.build.backbones.survey import session_of
 from edgenet.bundle.manifest import open_bundle
 from edgenet.bundle.opsets import opset_of
-from edgenet.model.engine.old_runtimes import FOLDER
+from edgenet.errors import InputError
+from edgenet.model.engine.file_versions import versions_in
+from edgenet.model.engine.old_runtimes import FOLDER, loadable_file
 from edgenet.model.engine.opsets import lowered
+from edgenet.model.engine.runtimes import Runtime
 from edgenet.release import MODELS
 
 on_old_pythons = pytest.mark.parametrize("python", list(filter(None, os.environ.get("OLD_PYTHONS", "").split(":"))))
@@ -66,6 +69,27 @@ def test_what_an_old_opset_cannot_say_stays_as_it_is(body, obstacle):
 def test_a_type_that_the_old_operator_lacks_is_an_obstacle_too():
     body = "a = Greater(x, x) b = ReduceMax(a, axes) y = Cast<to=1>(b)"
     assert lowered(model_of(body, 20))[1] == ["a tensor's type"]
+
+
+@pytest.mark.parametrize(
+    ("body", "runtime", "versions"),
+    [
+        ("y = Relu(x)", "1.16.3", {"format": 9, "ai.onnx": 18, "ai.onnx.ml": 3}),
+        ("y = Relu(x)", "1.10.0", {"format": 8, "ai.onnx": 15}),
+        ("y = Mish(x)", "1.14.1", {"format": 8, "ai.onnx": 18, "ai.onnx.ml": 3}),
+    ],
+)
+def test_a_file_is_converted_only_if_it_is_too_new_for_the_runtime(tmp_path, body, runtime, versions):
+    onnx.save(model_of(body), path := tmp_path / "m.onnx")
+    loadable = loadable_file(path, Runtime(runtime, ("cpu",), "3.8"))
+    assert versions_in(loadable) == versions
+    assert (loadable == path) == (runtime == "1.16.3")
+
+
+def test_a_file_that_cannot_be_converted_is_refused_with_its_operator(tmp_path):
+    onnx.save(model_of("y = Mish(x) z = Mish(y)"), path := tmp_path / "m.onnx")
+    with pytest.raises(InputError, match=r"too new for ONNX Runtime 1\.10\.0\. It needs opset 18 for Mish"):
+        loadable_file(path, Runtime("1.10.0", ("cpu",), "3.6"))
 
 
 def test_the_demos_shipped_copies_are_its_stages():

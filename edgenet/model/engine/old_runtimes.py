@@ -6,31 +6,46 @@ from edgenet.bundle.manifest import sha256_of
 from edgenet.bundle.opsets import OLDEST_OPSET, RUNTIME_FOR_OPSET, opset_of
 from edgenet.errors import InputError, needing
 from edgenet.formats.files import replacing
+from edgenet.model.engine.file_versions import versions_in
 from edgenet.model.engine.runtimes import Runtime, cache_folder
 from edgenet.release import MODELS
 
 FOLDER = "opset15"
+# The first minor release of ONNX Runtime that loads each version of the file format, and of each set of operators.
+_FIRST_RELEASES = {
+    "format": {9: 16, 10: 18, 11: 23},
+    "ai.onnx": {opset: int(release.partition(".")[2]) for opset, release in RUNTIME_FOR_OPSET.items()},
+    "ai.onnx.ml": {3: 11, 4: 17, 5: 18},
+}
 
 
-def for_old_runtime(path: Path, runtime: Runtime) -> Path:
-    """The demo's copies are shipped, so that they need no onnx package."""
-    version = runtime.version
+def loadable_file(path: Path, runtime: Runtime) -> Path:
+    """Returns `path`, or a converted copy if the file is too new for the runtime."""
+    if all(_supports(runtime, kind, version) for kind, version in versions_in(path).items()):
+        return path
     name = f"{sha256_of(path)[:16]}.onnx"
-    for folder in (MODELS / FOLDER, cache_folder() / FOLDER):
-        if (folder / name).exists():
-            return folder / name
-    with needing("plan", f"{path} is too new for ONNX Runtime {version}. Converting it"):
+    # The demo's copies are shipped, so that the demo needs no onnx package.
+    if (shipped := MODELS / FOLDER / name).exists():
+        return shipped
+    if not (cached := cache_folder() / FOLDER / name).exists():
+        _convert(path, cached, runtime)
+    return cached
+
+
+def _supports(runtime: Runtime, kind: str, version: int) -> bool:
+    releases = _FIRST_RELEASES.get(kind, {})
+    return all(runtime.is_at_least(minor) for listed, minor in releases.items() if listed <= version)
+
+
+def _convert(path: Path, copy: Path, runtime: Runtime) -> None:
+    with needing("plan", f"{path} is too new for ONNX Runtime {runtime.version}. Converting it"):
         import onnx
 
         from edgenet.model.engine.opsets import lowered
     model, obstacles = lowered(onnx.load(path))
-    needed = RUNTIME_FOR_OPSET.get(opset_of(model))
-    if obstacles and not (needed and runtime.is_at_least(int(needed.partition(".")[2]))):
-        why = (
-            f"It needs opset {opset_of(model)} for {', '.join(obstacles)}. Export the model with opset {OLDEST_OPSET}."
-        )
-        raise InputError(f"{path}: is too new for ONNX Runtime {version}. {why}")
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / name) as draft:
+    if not _supports(runtime, "ai.onnx", opset := opset_of(model)):
+        why = f"It needs opset {opset} for {', '.join(obstacles)}. Export the model with opset {OLDEST_OPSET}."
+        raise InputError(f"{path}: is too new for ONNX Runtime {runtime.version}. {why}")
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(copy) as draft:
         draft.write_bytes(model.SerializeToString())
-    return folder / name

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.wire.tensors import Tensors
 from edgenet.model.engine import host
-from edgenet.model.engine.old_runtimes import for_old_runtime
+from edgenet.model.engine.old_runtimes import loadable_file
 from edgenet.model.engine.process import ProcessEnded, RemoteSession, RunFailed, WorkerProcess, on_host
 from edgenet.model.engine.runtimes import PROVIDERS, Processor, default_threads
 
@@ -34,7 +34,7 @@ def on_first_provider(processor: Processor, attempt: Callable[[Processor], T]) -
             continue
         try:
             made = attempt(dataclasses.replace(processor, providers=[name]))
-        except (EdgenetError, OSError) as error:  # The second from TensorRT's cache.
+        except (EdgenetError, OSError) as error:  # TensorRT's cache may raise an OSError.
             if name == "cpu":
                 raise
             reasons.append(f"{name} could not start: {str(error).rstrip('.')}")
@@ -54,19 +54,15 @@ class Session:
         process: WorkerProcess | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        """On the processor's first provider, in `process` or here. `options` are TensorRT's."""
+        """Opens the file on the processor's first provider, in `process` or here. `options` are TensorRT's."""
         self.provider, runtime, self.warnings = processor.available[0], processor.runtime, list[str]()
         providers = [(PROVIDERS[self.provider], dict(options or {}))] if self.provider != "cuda" else [_CUDA]
-        # For the operators that TensorRT lacks.
-        providers += [_CUDA] * (self.provider == "tensorrt" and "cuda" in runtime.providers)
+        if self.provider == "tensorrt" and "cuda" in runtime.providers:
+            # CUDA runs the operators that TensorRT lacks.
+            providers.append(_CUDA)
         opener, threads = process.open_session if process else host.open_session, processor.threads or default_threads()
         try:
-            try:
-                opened: tuple[Any, dict[str, Any]] = opener(str(path), providers, threads)
-            except Exception as error:
-                if not re.search("official support for domain|Unsupported model IR version", str(error)):
-                    raise
-                opened = opener(str(for_old_runtime(path, runtime)), providers, threads)
+            opened: tuple[Any, dict[str, Any]] = opener(str(loadable_file(path, runtime)), providers, threads)
         except InputError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.
@@ -105,7 +101,7 @@ class Session:
         return dict(zip(self.outputs, values, strict=True))
 
     def close(self) -> None:
-        """In this process, letting go of the object is enough."""
+        """A session in this process is freed with this object, so only a remote session needs closing."""
         if isinstance(self._session, RemoteSession):
             self._session.close()
 
@@ -121,7 +117,7 @@ def gist(error: Exception) -> str:
 
 
 def last_words(process: WorkerProcess | None) -> str:
-    """Its first error if it has logged one, for the later lines are general advice."""
+    """Returns the first error that the process has logged, or else its last line. Later lines are general advice."""
     lines = re.sub(r"\x1b\[[\d;]*m", "", process.take_said() if process else "").split("\n")
     lines = [line.strip() for line in lines if line.strip() and "***" not in line]
     line = next((line for line in lines if re.search(r"\[E:|Error", line)), lines[-1] if lines else "")
