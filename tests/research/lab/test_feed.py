@@ -56,10 +56,11 @@ def test_by_default_each_picture_goes_once_with_no_schedule():
     [
         "time_s,node\n0,a\n0.5,b\n1200.25,a\n",
         "\ufeffTIME_S , Node\r\n0, a\r\n\r\n0.5, b\r\n,\r\n1200.25, a",
-        "sep=;\nArrivals at the gate;\n;\nnode;Time (s)\na;0\nb;0,5\na;1.200,25\n",
-        'time_s\tnode\tnote\r0\ta\tx\r0.5\tb\t\r"1,200.25"\ta\t\r',
+        "sep=;\nArrivals at the gate;\n;\nnode;Time (s)\na;0\nb;0,5\na;1200,25\n",
+        'time_s\tnode\tnote\r0\ta\tx\r0.5\tb\t\r"1200.25"\ta\t\r',
         "# made by hand\ntime_s  node\n0 a\n.5   b\n1.20025e3 a\n",
         "time_s,node\n2026-03-01T09:59:59Z,a\n2026-03-01 10:59:59.5+01:00,b\n2026-03-01T10:19:59.25Z,a\n",
+        "Each time_s is in seconds\ntime_s node note\n0 a x\n0,5 b\n1200,25 a\n",
         "time_s,node\n1772359199,a\n1772359199.5,b\n1772360399.25,a\n",
     ],
 )
@@ -81,6 +82,7 @@ def test_one_column_with_decimal_commas(trace):
         ("time_s\nnan\n", "must be seconds"),
         ("time_s\n0\n#DIV/0!\n", "line 3 .* must be seconds"),
         ("time_s\n03/01/2026 10:00\n", "ISO 8601"),
+        ("time_s;node\n1.200,25;cam1\n", "line 2 .* no thousands separator"),
         ("time_s\n0.5\n1,200\n", "Use one mark"),
         ("time_s,node\n0,5,cam1\n", "more cells than the header"),
         ("time_s,nodes\n0,cam1\n", "Did you mean node"),

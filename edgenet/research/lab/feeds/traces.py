@@ -14,12 +14,14 @@ from typing import NamedTuple, TextIO
 import msgspec
 
 from edgenet.errors import InputError
+from edgenet.formats.tables import Cells, numbered_rows
 
 COLUMNS = ("time_s", "input", "node")
-SEPARATORS = ",;\t| "
-MAX_TITLE_LINES = 50
+# A table of one column is read with the first separator, so its commas are decimal marks.
+SEPARATORS = ";\t|, "
+MAX_TITLE_ROWS = 50
 MAX_LINE_CHARS = 1 << 16
-# Not a spreadsheet's #N/A or #REF!, which stands where a value was.
+# A spreadsheet's #N/A or #REF! stands where a value was, so it is not a comment.
 _COMMENT = re.compile(r"#(?![A-Z][A-Z/0]*[!?]?\Z)")
 # No trace waits three years for its first input: a larger time is Unix time, and counts from the first row.
 UNIX_TIME_FROM_S = 1e8
@@ -33,13 +35,13 @@ class Row(NamedTuple):
 
 
 def arrival_times(rate: float, arrivals: str, seed: int, source: int = 0) -> Iterator[float]:
-    """Endless. Each source of one seed has times of its own."""
+    """Yields times without end. With one seed, each source gets different times."""
     if not 1e-6 <= rate <= 1e6:
         raise InputError(f"--rate is {rate:g}, but must be between 0.000001 and 1000000 arrivals a second.")
-    chance = random.Random(f"{seed}/{source}")
+    rng = random.Random(f"{seed}/{source}")
     if arrivals == "fixed":
         return (round(index / rate, 6) for index in itertools.count())
-    gaps = (-math.log(1 - chance.random()) / rate for _ in itertools.count())
+    gaps = (-math.log(1 - rng.random()) / rate for _ in itertools.count())
     return (round(time_s, 6) for time_s in itertools.accumulate(gaps))
 
 
@@ -61,7 +63,8 @@ def shaped(times: Iterable[float], rate: float, steps: Sequence[str], burst: str
                 if now_s >= bursts * every_s + length_s:
                     bursts += 1
                 is_burst = now_s >= bursts * every_s
-                until_s = min(changes[0][0] if changes else math.inf, bursts * every_s + length_s * is_burst)
+                burst_edge_s = bursts * every_s + (length_s if is_burst else 0.0)
+                until_s = min(changes[0][0] if changes else math.inf, burst_edge_s)
                 speed = pace * (factor if is_burst else 1.0)
                 if speed and now_s + (time_s - done_s) / speed <= until_s:
                     break
@@ -103,37 +106,33 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _fold(heading: str) -> str:
-    """`Time (s)` is `time_s`."""
-    return "_".join(re.findall(r"[^\W_]+", heading.lower()))
+def _as_columns(cells: Cells) -> list[str]:
+    """Spells each heading as a column's name: `Time (s)` becomes `time_s`."""
+    return ["_".join(re.findall(r"[^\W_]+", cell.lower())) for cell in cells]
 
 
-def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, list[str], str]:
-    """Its line number, its columns and its separator."""
-    for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES), start=1):
-        for separator in SEPARATORS:
-            cells = [_fold(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-            # A title may mention time_s among its words; a header set apart by spaces holds nothing else.
-            if "time_s" in cells and (separator != " " or set(cells) <= {*COLUMNS, ""}):
-                if len(cells) == 1:  # With one column, a comma can only be a decimal mark.
-                    return number, cells, ";"
-                return number, cells, separator
-    raise InputError(f"{path}: has no time_s column. A trace starts with a header such as time_s,input,node.")
+def _header_fit(cells: Cells) -> float:
+    """Returns the share of cells that name a known column, or 0 if no cell names time_s."""
+    columns = [column for column in _as_columns(cells) if column]
+    return len(set(columns) & set(COLUMNS)) / len(columns) if "time_s" in columns else 0.0
 
 
 def _rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
-    header_line, columns, separator = _find_header(path, lines)
+    rows = numbered_rows(lines, SEPARATORS, fit=lambda sample: any(map(_header_fit, sample)))
+    first_rows = list(itertools.islice(rows, MAX_TITLE_ROWS))
+    # A title may have time_s among its words, but the header fits better.
+    header_line, header = max(first_rows, key=lambda row: _header_fit(row[1]), default=(0, []))
+    if "time_s" not in (columns := _as_columns(header)):
+        raise InputError(f"{path}: has no time_s column. A trace starts with a header such as time_s,input,node.")
+    others = [column for column in columns if column not in COLUMNS]
     for name in COLUMNS:
-        others = [column for column in columns if column not in COLUMNS]
         if columns.count(name) > 1:
             raise InputError(f"{path}: has two {name} columns. Keep one.")
         if name not in columns and (close := difflib.get_close_matches(name, others, n=1, cutoff=0.8)):
             raise InputError(f"{path}: the column {close[0]} is not known. Did you mean {name}?")
     clock, count = _Clock(), 0
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    for raw_cells in reader:
-        cells, line = [cell.strip() for cell in raw_cells], header_line + reader.line_num
-        if not any(cells) or _COMMENT.match(cells[0]) or not "".join(cells).strip(SEPARATORS):
+    for line, cells in itertools.chain(first_rows, rows):
+        if line <= header_line or _COMMENT.match(cells[0]) or not "".join(cells).strip(SEPARATORS):
             continue
         row = dict(zip(columns, cells, strict=False))
         try:
@@ -176,13 +175,11 @@ class _Clock:
         return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
 
     def _number(self, text: str) -> float:
-        plain = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))", "", text)
-        if grouped := re.fullmatch(r"\d{1,3}([.,])\d{3}(\1\d{3})*(?!\1)[.,]\d+", plain):
-            plain = plain.replace(grouped[1], "")
-        mark = next((mark for mark in ".," if mark in plain), self._decimal_mark)
+        if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?", text):
+            expected = "seconds, with no thousands separator, or an ISO 8601 date and time"
+            raise ValueError(f'has "{text[:40]}" for time_s, but that must be {expected}')
+        mark = next((mark for mark in ".," if mark in text), self._decimal_mark)
         if self._decimal_mark not in ("", mark):
             raise ValueError(f'has "{text}", but earlier times use "{self._decimal_mark}" for decimals. Use one mark')
         self._decimal_mark = mark
-        if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?", plain):
-            raise ValueError(f'has "{text[:40]}" for time_s, but that must be seconds or an ISO 8601 date and time')
-        return float(plain.replace(",", "."))
+        return float(text.replace(",", "."))
