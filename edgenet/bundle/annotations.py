@@ -31,18 +31,18 @@ class Annotations:
     def __init__(self, pictures: Sequence[str], suffixes: tuple[str, ...], column: str = "") -> None:
         """`column` is the heading, or the number from 1, of the column with the labels, if the user has said."""
         self._suffixes, self._column = suffixes, column
-        # By picture: its label, and its part of the data set where a table tells that.
+        # Each picture's label, and its part of the data set if a table gives that.
         self.labels: dict[str, str] = {}
         self.parts: dict[str, int] = {}
         # The pictures that have several labels.
         self.disputed: set[str] = set()
-        # In the order of one-hot columns, if there were any.
+        # The classes in the order of the one-hot columns, if a table has such columns.
         self.order: list[str] = []
-        # The tables that gave labels, each with where in it; and why others that name pictures gave none.
+        # For each table that gave labels, the columns that held them. `problems` says why other tables gave none.
         self.sources: dict[str, str] = {}
         self.problems: list[str] = []
         self._by_ending: defaultdict[str, list[str]] = defaultdict(list)
-        # The parts that have folders. A table for any other, such as val.csv, names pictures in those.
+        # The parts that have folders. A table for another part, such as val.csv, names pictures in these folders.
         self._held = {part for picture in pictures for part in _parts_of(picture)}
         self._is_guess = True
         for picture in pictures:
@@ -56,7 +56,7 @@ class Annotations:
         return [*folders, plain_number(name)]
 
     def _named(self, cell: str, table: str) -> list[str]:
-        """The pictures that a cell may mean. It may have other folders before its name, or none, and no suffix."""
+        """Returns the pictures that a cell may mean. The cell may have other folders or none, and may lack a suffix."""
         steps, folder = self._steps(cell)[-20:], posixpath.dirname(table)
         steps = [*(self._steps(f"{folder}/")[:-1] if folder else ()), *steps]
         found = next(filter(None, (self._by_ending.get("/".join(steps[at:])) for at in range(len(steps)))), [])
@@ -96,7 +96,7 @@ class Annotations:
         first = next(at for at, row in enumerate(rows) if row[files] and self._named(row[files], table))
         # What stands above the header is a title, and what stands below it names pictures that are missing.
         above = [row for row in rows[:first] if sum(map(bool, row)) > 1 and not self._is_file_name(row[files])]
-        above = [row for row in above if any(map(str.isalpha, row[files]))] or above  # Not a row of units.
+        above = [row for row in above if any(map(str.isalpha, row[files]))] or above  # Skip a row of units.
         header = above[-1] if above else [str(number + 1) for number in range(len(sample))]
         rows = [row for row in rows[first:] if row[files] and self._named(row[files], table)]
         columns = {at: cells for at, cells in enumerate(zip(*rows, strict=True)) if at != files and any(cells)}
@@ -129,7 +129,7 @@ class Annotations:
         return cell.casefold().endswith(self._suffixes) or any(map(str.isdigit, cell))
 
     def _labels_in(self, header: Column, columns: Mapping[int, Column]) -> tuple[list[list[str]], str, bool]:
-        """Each row's labels, where they stand, and whether that is a guess."""
+        """Returns each row's labels, the columns that held them, and True if no heading marked those columns."""
         flags = {at: list(map(_flag, cells)) for at, cells in columns.items()}
         flags = {at: cells for at, cells in flags.items() if sum(cell in (0, 1) for cell in cells) >= 0.8 * len(cells)}
         is_headed = any(_LABEL.fullmatch(fold_label(header[at])) for at in columns)
@@ -154,12 +154,12 @@ class Annotations:
                 return named[0]
             raise InputError(f"has no column {self._column}. {suggest(self._column, [header[at] for at in columns])}")
         headed = [at for at in columns if _LABEL.fullmatch(fold_label(header[at]))]
-        chosen = headed or [at for at, cells in columns.items() if len(set(cells)) < len(cells)] or list(columns)
+        chosen = headed or list(columns)
         # Two columns may say the same, as a number and as a name.
         pairs = len(set(zip(*(columns[at] for at in chosen), strict=True)))
-        if all(len(set(columns[at])) == pairs for at in chosen) and (
-            headed or 2 * pairs <= len(columns[chosen[0]]) + 2
-        ):
+        say_the_same = all(len(set(columns[at])) == pairs for at in chosen)
+        # Without a heading such as `label`, a column holds labels only if its values repeat.
+        if say_the_same and (headed or 2 * pairs <= len(columns[chosen[0]]) + 2):
             return min(chosen, key=lambda at: plain_number(columns[at][0]).isdecimal())
         choices = names(header[at] for at in columns)
         raise InputError(f"it is not clear which column holds the labels. Give --label-column, one of: {choices}")
@@ -178,8 +178,9 @@ def _flag(cell: str) -> float | None:
 
 def _rows(table: str, text: str) -> list[list[str]]:
     if not table.lower().endswith(".jsonl"):
-        rows = read_rows(text, SEPARATORS + " " * (is_text := table.lower().endswith(".txt")))
-        # As in `1.jpg red fox`.
+        is_text = table.lower().endswith(".txt")
+        rows = read_rows(text, f"{SEPARATORS} " if is_text else SEPARATORS)
+        # A label may hold spaces, as in `1.jpg red fox`.
         is_ragged = is_text and len(set(map(len, rows))) > 1 and not set(SEPARATORS) & set(text)
         return [[row[0], " ".join(row[1:])] for row in rows] if is_ragged else rows
     try:

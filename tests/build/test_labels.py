@@ -24,7 +24,6 @@ from edgenet.errors import InputError
         ("l.txt", "great dane\t1\ncat\t0"),
         ("l.txt", "0 - cat\n1 - great dane"),
         ("l.txt", "['cat', 'great dane']"),
-        ("l.csv", "ClassId,SignName\n0,cat\n1,great dane"),
         ("l.tsv", "cat\ngreat dane\n"),
         ("l.json", '["cat", "great dane"]'),
         ("l.JSON", '{"great dane": 1, "cat": 0}'),
@@ -34,6 +33,12 @@ from edgenet.errors import InputError
 def test_labels_as_people_keep_them(tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="utf-8")
     assert read_labels(str(tmp_path / name)).names == ["cat", "great dane"]
+
+
+def test_a_header_that_marks_no_column_as_the_names_is_refused(tmp_path):
+    (tmp_path / "l.csv").write_text("ClassId,SignName\n0,cat\n1,great dane")
+    with pytest.raises(InputError, match="Put the header `name` above it"):
+        read_labels(str(tmp_path / "l.csv"))
 
 
 def test_a_gap_in_numbered_labels_is_refused(tmp_path):
@@ -166,7 +171,7 @@ def table_of(header, row):
         ("labels.csv", ",image,target\n0,gone.jpg,1", "{n},{file},{dog}"),
         ("Labels.CSV", "Pets;;\n;;\nLabel;Path;Width", "{label};C:\\data\\images\\{file};1,5"),
         ("train.csv", "Image ID,class_id,Class Name,age", "{id}.0,{dog},{label},{n}"),
-        ("train.tsv", "picture\tanimal\tsize", "images/{file}\t{label}\t{id}00"),
+        ("train.tsv", "picture\tanimal\twidth", "images/{file}\t{label}\t{id}00"),
         ("train.txt", "", "images/{file} {dog}"),
         ("images/metadata.jsonl", "", '{{"file_name": "{file}", "label": "{label}"}}'),
     ],
@@ -230,9 +235,12 @@ def test_a_build_tells_of_labels_that_it_could_not_read(tmp_path, name, text):
     assert f"Learning without labels, because none could be read from {name}" in listed(tmp_path)[2]
 
 
-def test_numbered_folders_are_no_classes_where_a_table_has_the_labels(tmp_path):
+def test_folders_win_over_a_table_that_disagrees_until_the_user_names_the_table(tmp_path):
     data_set(tmp_path, "metadata.csv", table_of("image_id,dx", "{id},{label}"))
     (tmp_path / "images").rename(tmp_path / "images_part_1")
     (tmp_path / "images_part_2").mkdir()
     (tmp_path / "images_part_1" / "9.jpg").rename(tmp_path / "images_part_2" / "9.jpg")
-    assert listed(tmp_path)[0]["images_part_2/9.jpg"] == "cat"
+    classes, _, warnings = listed(tmp_path)
+    assert classes["images_part_2/9.jpg"] == "images_part_2"
+    assert "metadata.csv has others. To use those, give --annotations" in warnings
+    assert listed(tmp_path, annotations=str(tmp_path / "metadata.csv"))[0]["images_part_2/9.jpg"] == "cat"

@@ -53,7 +53,7 @@ def read_labels(text: str) -> Labels:
 
 
 def require_count(labels: Labels, classes: int) -> None:
-    """For a model that has a score for each class."""
+    """Refuses labels that do not match a model with one score for each class."""
     names, ids = labels
     if ids and _are_numbers(ids) and not _count_up(ids) and int(max(ids, key=len)) <= 2 * len(ids) + 10:
         raise InputError(f"--labels: {_MUST_COUNT}.")
@@ -75,7 +75,7 @@ def _from_json(content: str) -> Labels:
 
 
 def labels_in(value: Any) -> Labels:
-    """From a list or a table as JSON holds them. Raises ValueError."""
+    """Reads labels from a decoded JSON list or object. Raises ValueError."""
     if isinstance(value, dict):
         value = next((value[key] for key in _LISTS if isinstance(value.get(key), list | dict)), value)
     if isinstance(value, dict) and all(isinstance(number, int) for number in value.values()):
@@ -98,13 +98,9 @@ def labels_in(value: Any) -> Labels:
 
 
 def _from_table(content: str) -> Labels:
-    """A column of names, and perhaps one of numbers and one of ids, under any title."""
-    rows = [row for row in read_rows(content) if not row[0].startswith(("#", "```"))]
+    """Reads a column of names, and perhaps a column of numbers and one of ids. A title may stand above the header."""
+    rows = [row for row in read_rows(content) if not row[0].startswith("#")]
     header = next((at for at, row in enumerate(rows[: MAX_TITLE_LINES + 9]) if _name_column(row) is not None), -1)
-    if header < 0 and len(rows) > 2:  # Any words above a column of numbers.
-        header = (
-            0 if any(_are_numbers(cells[1:]) and not _are_numbers(cells) for cells in zip(*rows, strict=False)) else -1
-        )
     column, rows = _name_column(rows[header]) if header >= 0 else None, rows[header + 1 :]
     if len(rows) == 1 and column is None:
         return Labels(rows[0], [])
@@ -157,7 +153,7 @@ def _from_lines(content: str) -> Labels:
 
 
 def _differ(names: Column) -> bool:
-    """As class names do. Otherwise, what was taken off them, as from `30 km/h` and `50 km/h`, belongs to them."""
+    """Whether the names still differ without their numbers. In `30 km/h` and `50 km/h`, the number is the name."""
     return len(set(names)) > 0.9 * len(names) and not _are_numbers(names)
 
 
@@ -167,13 +163,13 @@ def _count_up(numbers: Column) -> bool:
 
 
 def _take_numbers(lines: Column) -> tuple[Column, Column]:
-    """The number that starts each line, and the rest of each."""
+    """Returns the number that starts each line, and the rest of each line."""
     found = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
     return ([one[1] for one in found], [one[2] for one in found]) if len(found) == len(lines) else ((), lines)
 
 
 def _take_ids(lines: Column) -> tuple[Column, Column]:
-    """The same for ids. Before a mere space, `Zone1` and `A4` are part of a name, but `c1` and `SKU001` are not."""
+    """Splits an id off each line. Before a space, `c1` and `SKU001` are ids, but `Zone1` and `A4` start a name."""
     found = [match for line in lines if (match := _WITH_ID.fullmatch(line))]
     is_apart = all(one[2] != " " or re.search(r"^[a-z]\d|\d{3}|^/", one[1]) for one in found)
     if len(found) == len(lines) and is_apart and _are_ids(ids := [one[1] for one in found]):
@@ -186,7 +182,7 @@ def _are_numbers(cells: Column) -> bool:
 
 
 def _are_ids(cells: Column) -> bool:
-    """Codes that differ only in their digits, as `n01440764` does, or paths, as Open Images' `/m/01yrx`."""
+    """Ids are codes that differ only in their digits, such as `n01440764`, or paths such as `/m/01yrx`."""
     is_code = len({re.sub(r"\d+", "0", cell) for cell in cells}) == 1 and " " not in cells[0]
     return len(set(cells)) == len(cells) > 1 and (is_code or all(cell.startswith("/") for cell in cells))
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +26,6 @@ NO_CLASS = -1
 # Files of these kinds among the pictures may hold labels.
 _DATA = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".xml", ".xls", ".xlsx", ".ods", ".mat", ".parquet")
 _NOT_LABELS = re.compile(r"(?i)readme|licen[cs]e|notes|submission")
-_BATCHES = r"(?i)image|img|part|batch|fold|shard|chunk"
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def _folder(inputs: InputSet, recipe: Recipe, notes: Notes) -> Listing:
     tables = inputs.annotations(expanded(recipe.annotations) if recipe.annotations else None, recipe.label_column)
     labels, parts = layout.folders, layout.parts
     classes = _classes(labels, parts)
-    if _goes_by_tables(tables, classes, recipe, notes):
+    if _goes_by_tables(tables, labels, classes, recipe, notes):
         say(printable(f"Labels: from {names(f'{table} ({where})' for table, where in tables.sources.items())}"))
         if disputed := sorted(tables.disputed):
             notes.warn(printable(f"Skipped {len(disputed)} pictures with several labels: {names(disputed, 3)}."))
@@ -90,7 +88,7 @@ def _key(label: str) -> str:
 def _classes(
     labels: Mapping[str, str], parts: Mapping[str, int], order: Sequence[str] = (), numbers_count: bool = False
 ) -> list[str]:
-    """Those of the training pictures, sorted as torchvision's ImageFolder does, and so as most trained heads are."""
+    """Returns the training pictures' classes, in the order of torchvision's ImageFolder and of most trained heads."""
     spelling = {_key(label): label for name, label in labels.items() if label and parts.get(name) == TRAIN}
     classes = [label for label in order if _key(label) in spelling] or sorted(spelling.values())
     if numbers_count and not order and all(map(str.isdecimal, classes)):
@@ -98,33 +96,32 @@ def _classes(
     return classes if len(classes) > 1 else []
 
 
-def _goes_by_tables(tables: Annotations, folders: list[str], recipe: Recipe, notes: Notes) -> bool:
-    """Class folders win, unless the user names a table or the folders are only numbered, as `images_001` is."""
+def _goes_by_tables(
+    tables: Annotations, folder_of: Mapping[str, str], folders: list[str], recipe: Recipe, notes: Notes
+) -> bool:
+    """Class folders win over a table, unless the user names the table or its column."""
     is_asked, has_labels = bool(recipe.annotations or recipe.label_column), len(set(tables.labels.values())) > 1
     if not has_labels and (is_asked or (tables.problems and not folders and recipe.method != "distill")):
-        table = recipe.annotations or f"No table in {recipe.images}"
-        problem = f"{table} gives {'no ' * bool(recipe.annotations)}labels to these pictures."
+        subject = f"{recipe.annotations} gives no" if recipe.annotations else f"No table in {recipe.images} gives"
+        problem = next(iter(tables.problems), f"{subject} labels to these pictures.")
         otherwise = "" if is_asked else " To learn without labels, give --method distill."
-        raise InputError(printable(next(iter(tables.problems), problem)) + otherwise)
-    stems = {re.sub(r"\d+", "", folder) for folder in folders}
-    is_used = has_labels and (is_asked or not folders or (len(stems) == 1 and bool(re.search(_BATCHES, min(stems)))))
-    for problem in tables.problems if is_used else ():
-        notes.warn(printable(f"Not read: {problem}"))
-    if has_labels and not is_used and len(set(map(_key, tables.labels.values()))) != len(folders):
+        raise InputError(printable(problem) + otherwise)
+    if has_labels and (is_asked or not folders):
+        for problem in tables.problems:
+            notes.warn(printable(f"Not read: {problem}"))
+        return True
+    # A table agrees with the folders if each folder has one label, and each label has one folder.
+    pairs = {(_key(folder_of[name]), _key(label)) for name, label in tables.labels.items() if folder_of.get(name)}
+    if has_labels and any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         table = printable(next(iter(tables.sources)))
         notes.warn(f"The classes are taken from the folders, but {table} has others. To use those, give --annotations.")
-    return is_used
+    return False
 
 
 def _warn_of_unread_labels(inputs: InputSet, notes: Notes) -> None:
     remedy = "Labels are read from class folders, or from a CSV file with a picture's name and its label in each row."
-    unread = [name for name in inputs.others if name.lower().endswith(_DATA) and not _NOT_LABELS.search(name)]
-    starts = Counter(re.split(r"[\W_]*\d", name.rpartition("/")[2])[0] for name in inputs.names)
-    if unread:
+    if unread := [name for name in inputs.others if name.lower().endswith(_DATA) and not _NOT_LABELS.search(name)]:
         notes.warn(printable(f"Learning without labels, because none could be read from {names(unread, 3)}. {remedy}"))
-    elif 1 < len(starts) <= len(inputs.names) / 5 and all(len(start) > 2 for start in starts):
-        found = f"though the pictures' names start with {names(starts, 3)}"
-        notes.warn(printable(f"Learning without labels, {found}. {remedy}"))
 
 
 def _data_set(name: str, recipe: Recipe) -> Listing:
