@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from edgenet.cli import options as o
 from edgenet.cli.output import complain, plain, print_facts, print_json
-from edgenet.errors import EdgenetError, InputError
+from edgenet.errors import EdgenetError, InputError, needing
 from edgenet.formats.files import expanded
 
 app = typer.Typer(no_args_is_help=True, help="Run and tune dataflow graphs.")
@@ -50,11 +50,12 @@ def run(
             )
         _run_cal(graph, o.with_cal_options(graph, settings, inputs=inputs), count, out)
         return
-    from edgenet.research.dataflow.analysis import Checked
-    from edgenet.research.dataflow.files import read_graph
-    from edgenet.research.dataflow.nodes import GraphNode, Output
-    from edgenet.research.lab.fleets.local_graph import GraphLaunch, LocalGraph
-    from edgenet.research.lab.reports.graph_results import GraphResults
+    with needing("dataflow", "A graph"):
+        from edgenet.research.dataflow.analysis import Checked
+        from edgenet.research.dataflow.files import read_graph
+        from edgenet.research.dataflow.nodes import GraphNode, Output
+        from edgenet.research.lab.fleets.local_graph import GraphLaunch, LocalGraph
+        from edgenet.research.lab.reports.graph_results import GraphResults
 
     if inputs and Path(graph).is_file() and "bundle" not in map(str.lower, tomlfile.read_table(Path(graph))):
         raise InputError(f"--inputs feeds a bundle, and {graph} has none. Give its source's args with --set.")
@@ -129,7 +130,6 @@ def explore(
 ) -> None:
     """Search for a graph's quickest mapping. Its actors run here, several times over."""
     from edgenet.research.cal.files import is_cal
-    from edgenet.research.plan.graphs.explore import Exploration
 
     if out and (out.is_dir() or out.resolve() == expanded(graph).resolve()):
         raise InputError(f"--out {out}: must be a file, and not the graph's own, whose comments would be lost.")
@@ -139,6 +139,8 @@ def explore(
             raise InputError("--profile weighs cuts, and a CAL network runs on one machine.")
         _explore_cal(graph, settings, count if o.is_typed(context, "count") else None, out, as_json)
     else:
+        with needing("dataflow", "A graph"):
+            from edgenet.research.plan.graphs.explore import Exploration
         with contextlib.redirect_stdout(sys.stderr):
             exploration = Exploration(graph, settings, count, profile, share_inputs)
         if out:
@@ -150,9 +152,11 @@ def explore(
 
 def _explore_cal(name: str, settings: list[str], count: int | None, out: Path | None, as_json: bool) -> None:
     from edgenet.research.cal.files import program_of, read_cal_file
-    from edgenet.research.plan.graphs.cal_explore import CalExploration
 
     program = program_of(file := read_cal_file(name, settings))
+
+    from edgenet.research.plan.graphs.cal_explore import CalExploration
+
     with tempfile.TemporaryDirectory(prefix="edgenet-cal-") as folder:
         outcome = (exploration := CalExploration(file, program, count, Path(folder))).search()
     if out:

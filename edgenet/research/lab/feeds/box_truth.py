@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-import yaml
-
 from edgenet.build.data.labels import labels_in
 from edgenet.bundle.inputs import InputSet, printable, walk
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import Manifest
-from edgenet.errors import InputError, names
+from edgenet.errors import InputError, names, needing
 from edgenet.formats.files import read_text
 
 MAX_FILE_BYTES = 512 << 20
@@ -25,7 +23,7 @@ _NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
 
 class TrueBox(NamedTuple):
     label: str
-    # Shares of the frame.
+    # The edges are shares of the frame.
     left: float
     top: float
     right: float
@@ -36,10 +34,10 @@ class TrueBox(NamedTuple):
 
 class BoxTruth:
     def __init__(self, inputs: InputSet, manifest: Manifest, given: Path | None) -> None:
-        """With nothing `given`, it looks where data sets keep their boxes."""
+        """If no file or folder is `given`, the boxes are read from where data sets usually keep them."""
         self._inputs, self._labels = inputs, manifest.labels
         self._kept = set(manifest.kept_labels)
-        # By a result's `input`. A picture with no entry has no known truth.
+        # The key is a result's `input`. A picture with no entry has no known truth.
         self.boxes: dict[str, list[TrueBox]] = {}
         self.cautions: list[str] = []
         found = self._given(given) if given else self._found()
@@ -79,7 +77,7 @@ class BoxTruth:
         return self._yolo({name: name for name in inputs.others}, root)
 
     def _finder(self) -> Callable[[str], str | None]:
-        """From a file's name in the annotations to its picture's. A video's frames go by the number in that name."""
+        """Returns a function that finds the picture for a name in the annotations. Frames go by the name's number."""
         inputs, by_ending = self._inputs, defaultdict(list)
         for name in inputs.names:
             steps = _steps(name)
@@ -138,17 +136,23 @@ class BoxTruth:
         return found if own else {}
 
     def _class_names(self, folder: Path) -> list[str]:
-        """The data set's own, or else the model's. YOLO's numbers count no gaps."""
+        """Returns the data set's class names, or else the model's. YOLO's class numbers skip COCO's gaps."""
         for path in (one / name for one in (folder, *list(folder.parents)[:2]) for name in _NAME_FILES):
             if path.is_file() and path.suffix != ".yaml":
                 return [line.strip() for line in read_text(path, 1 << 20).splitlines() if line.strip()]
             if path.is_file():
-                try:
-                    return labels_in(yaml.safe_load(read_text(path, 1 << 20))["names"]).names
-                except (yaml.YAMLError, ValueError, LookupError, TypeError):
-                    raise InputError(f"{path}: needs `names`, a list of the classes.") from None
+                return _names_in_yaml(path)
         is_coco = len(self._labels) == COCO_IDS and self._labels[1] == "person"
         return [label for at, label in enumerate(self._labels) if not (is_coco and at in COCO_GAPS)]
+
+
+def _names_in_yaml(path: Path) -> list[str]:
+    with needing("plan", f"Reading {path}"):
+        import yaml
+    try:
+        return labels_in(yaml.safe_load(read_text(path, 1 << 20))["names"]).names
+    except (yaml.YAMLError, ValueError, LookupError, TypeError):
+        raise InputError(f"{path}: needs `names`, a list of the classes.") from None
 
 
 def _steps(path: str) -> tuple[str, ...]:
@@ -162,22 +166,14 @@ def _yolo_boxes(source: object, text: str, labels: list[str]) -> Iterator[TrueBo
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         try:
-            words = (
-                line.replace(",", ".").split()
-                if len(re.split(r"\s+", line.strip())) > 4 and ", " not in line
-                else re.split(r"[\s,;]+", line.strip())
-            )
-            kind, *values = map(float, words)
-            if not (
-                0 <= kind < len(labels)
-                and kind % 1 == 0
-                and len(values) >= 4
-                and all(-0.5 <= one <= 1.5 for one in values)
-            ):
+            kind, *values = map(float, line.split())
+            is_class = kind.is_integer() and 0 <= kind < len(labels)
+            if not (is_class and len(values) >= 4 and all(-0.5 <= one <= 1.5 for one in values)):
                 raise ValueError
         except ValueError:
             expected = f"a class from 0 to {len(labels) - 1}, and a centre and a size from 0 to 1"
-            raise InputError(f"{source}: line {number} must hold {expected}.") from None
+            example = "with spaces and decimal points, as in `0 0.5 0.5 0.2 0.1`"
+            raise InputError(f"{source}: line {number} must hold {expected}, {example}.") from None
         if len(values) > 5:
             yield TrueBox(labels[int(kind)], min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
         else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec import Struct
 
+from edgenet.errors import needing
 from edgenet.fabric.wire.messages import MAX_BOXES
 from edgenet.fabric.wire.results import Result
 from edgenet.model.tasks.boxes import f1
@@ -32,10 +33,14 @@ class Scores(Struct, frozen=True, kw_only=True):
 
 class BoxScores:
     def __init__(self, truth: Mapping[str, Sequence["TrueBox"]], on_time_ms: float) -> None:
+        if truth:
+            # A missing package must stop the run at its start, and not after the last frame.
+            with needing("plan", "Scoring boxes"):
+                import pycocotools  # noqa: F401
         self._truth, self._on_time_ms = truth, on_time_ms
         self.frames = 0
         self._classes: dict[str, int] = {}
-        # In COCO's format, but in shares of each frame.
+        # The boxes are in COCO's format, but in shares of each frame.
         self._true: list[dict[str, Any]] = []
         self._found: list[dict[str, Any]] = []
 
@@ -57,7 +62,7 @@ class BoxScores:
         return {"image_id": self.frames, "category_id": kind, "bbox": box, "area": box[2] * box[3]}
 
     def scores(self) -> tuple[Scores, Scores]:
-        """Of all answers, and of those that were on time."""
+        """Returns the scores of all answers, and the scores of the answers that were on time."""
         whole, on_time = self._scored(self._found), [one for one in self._found if one["is_on_time"]]
         return whole, whole if len(on_time) == len(self._found) else self._scored(on_time)
 
