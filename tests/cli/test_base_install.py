@@ -29,6 +29,8 @@ def test_an_agent_answers_and_the_doctor_finds_it_well(fleet, tmp_path):
     assert "All is well" in fleet.programs.run("doctor", fleet.file, "--node", "cam1").stdout
 
 
+# These commands start a broker. Without Mosquitto they start amqtt, which installs and imports pyyaml for itself.
+@pytest.mark.usefixtures("mosquitto")
 def test_run_plays_a_detector_whose_frames_have_no_true_boxes(programs, tmp_path):
     finder_bundle(tmp_path / "finder")
     save_frames(tmp_path / "frames", map(walking, range(3)))
@@ -36,6 +38,7 @@ def test_run_plays_a_detector_whose_frames_have_no_true_boxes(programs, tmp_path
     assert [result["label"] for result in results_in(tmp_path / "out")] == ["red"] * 3
 
 
+@pytest.mark.usefixtures("mosquitto")
 def test_the_demo_runs(programs):
     assert json.loads(programs.run("demo", "--json").stdout).keys() == {"single", "mesh3"}
 

@@ -23,18 +23,10 @@ from edgenet.model.cut.flow import Flow
 from edgenet.model.cut.points import VIEWS
 
 OWN, OPERATORS = "the model's metadata", "the model's first operators"
-LABEL_FILES = ("labels.txt", "classes.txt", "class_names.txt", "synset.txt", "labels.json")
+LABEL_FILES = ("labels.txt", "classes.txt")
 
-_LABEL_KEYS = (
-    "names",
-    "labels",
-    "classes",
-    "class_names",
-    "class_labels",
-    "id2label",
-    "categories",
-    "model_info labels",
-)
+# The last key is Intel Geti's.
+_LABEL_KEYS = ("names", "labels", "classes", "model_info labels")
 # ONNX's own `Image.NominalPixelRange`: the values of black and of white.
 _RANGES = {
     "nominalrange_0_255": (0, 255),
@@ -60,30 +52,31 @@ Fields = dict[str, Any]
 
 
 class Metadata:
-    """Of two sources that speak of one thing, the earlier wins."""
+    """If two sources give the same setting, the earlier source wins."""
 
     def __init__(self, model: ModelProto, path: Path, notes: Notes) -> None:
         self._notes = notes
         self.fields: Fields = {}
-        # Where each field is from.
+        # The source of each field.
         self.sources: dict[str, str] = {}
         self.labels: list[tuple[Labels, str]] = []
         own = {entry.key.lower(): entry.value for entry in model.metadata_props}
         self.task = own.get("task", "")
-        # As Transformers names the architecture.
+        # `model_type` is the name that Transformers gives the architecture.
         self.model_type, self.own = "", own
         self._take_labels(OWN, partial(_graph_labels, model))
         for key in (key for key in _LABEL_KEYS if own.get(key, "").strip()):
             self._take_labels(OWN, partial(_key_labels, key, own[key].strip()))
         for reader in (_ultralytics, _custom_vision, _openvino):
             self._take(OWN, reader, own)
-        # The Hugging Face hub keeps ONNX files in a folder under their configuration.
-        for folder in [path.parent, path.parent.parent][: 1 + (path.parent.name == "onnx")]:
-            self._read_beside(folder, path.stem)
+        self._read_beside(path.parent)
+        if path.parent.name == "onnx":
+            # The Hugging Face hub keeps ONNX files in a folder under their configuration.
+            self._read_beside(path.parent.parent)
         self._take(OPERATORS, _first_operators, Flow(model))
         self._take(OWN, _plain_keys, own)
 
-    def _read_beside(self, folder: Path, stem: str) -> None:
+    def _read_beside(self, folder: Path) -> None:
         readers = {
             "preprocessor_config.json": _transformers,
             "config.json": _hub_config,
@@ -96,14 +89,14 @@ class Metadata:
             self._take_labels(config.name, lambda: _hub_labels(_table_in(config)))
             with contextlib.suppress(*_MISREAD):
                 self.model_type = self.model_type or str(_table_in(config).get("model_type", ""))
-        for name in (f"{stem}.labels", f"{stem}_labels.txt", *LABEL_FILES):
+        for name in LABEL_FILES:
             if (file := folder / name).is_file():
                 self._take_labels(name, lambda file=file: iter([read_labels(str(file))]))  # type: ignore[misc]
 
     def _take(self, source: str, reader: Callable[[Any], Fields], given: object) -> None:
         try:
             fields = reader(given)
-            # Held to the same ranges as a user's options.
+            # The fields must be within the same ranges as a user's options.
             msgspec.convert(fields, PictureOptions)
             msgspec.convert([fields.get(side, 1) for side in ("height", "width")], list[Side])
         except _MISREAD as error:
@@ -128,7 +121,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _scaling(black: float, white: float, mean: Any = 0, std: Any = 1) -> Fields:
-    """For pixels from `black` to `white`, which then have `mean` taken off and are divided by `std`."""
+    """Returns the fields for pixels that range from `black` to `white`, and are normalised by `mean` and `std`."""
     mean, std = (np.atleast_1d(np.asarray(one, float)) for one in (mean, std))
     return {"mean": ((mean - black) / (white - black)).tolist(), "std": (std / (white - black)).tolist()}
 
@@ -142,7 +135,7 @@ def _size(sides: Any) -> Fields:
 
 
 def _graph_labels(model: ModelProto) -> Iterator[Labels]:
-    """A ZipMap's, or the list in which a label as text is looked up."""
+    """Yields the labels of a ZipMap, or of a list of strings in which the model looks up its answer."""
     for node in model.graph.node:
         for attribute in node.attribute if node.op_type == "ZipMap" else ():
             yield Labels([name.decode() for name in attribute.strings] or list(map(str, attribute.ints)), [])
@@ -177,7 +170,7 @@ def _ultralytics(own: Mapping[str, str]) -> Fields:
 
 
 def _custom_vision(own: Mapping[str, str]) -> Fields:
-    """Its `Image` keys are ONNX's standard ones, which other makers write too."""
+    """Reads Custom Vision's keys. The `Image` keys are ONNX's standard ones, which other exporters write too."""
     fields: Fields = {}
     if pixels := own.get("image.bitmappixelformat", "").lower():
         fields["channels"] = pixels.rstrip("8a") if pixels != "gray8" else "gray"
@@ -195,7 +188,7 @@ def _custom_vision(own: Mapping[str, str]) -> Fields:
 
 
 def _openvino(own: Mapping[str, str]) -> Fields:
-    """As Intel's Geti and its Model API write them. Whether that starts from RGB or BGR depends on its caller."""
+    """Reads the keys of Intel Geti and its Model API. The keys do not tell the channel order."""
     info = {key.removeprefix("model_info "): value for key, value in own.items() if key.startswith("model_info ")}
     if not (info.get("mean_values") and info.get("scale_values")):
         return {}
@@ -205,12 +198,11 @@ def _openvino(own: Mapping[str, str]) -> Fields:
 
 
 def _plain_keys(own: Mapping[str, str]) -> Fields:
-    """As people write them in their own export scripts."""
+    """Reads the keys that users write in their own export scripts."""
     fields: Fields = {}
-    for prefix in ("", "image_", "input_", "norm_", "normalize_"):
-        if f"{prefix}mean" in own and f"{prefix}std" in own:
-            mean, std = _numbers(own[f"{prefix}mean"]), _numbers(own[f"{prefix}std"])
-            fields |= _scaling(0, 255 if max(mean + std) > 2 else 1, mean, std)
+    if "mean" in own and "std" in own:
+        mean, std = _numbers(own["mean"]), _numbers(own["std"])
+        fields |= _scaling(0, 255 if max(mean + std) > 2 else 1, mean, std)
     for key in own.keys() & {"imgsz", "image_size", "img_size"}:
         fields |= _size(_numbers(own[key]))
     for key in own.keys() & {"channel_order", "color_format", "color_space"}:
@@ -241,7 +233,7 @@ def _hub_config(config: Mapping[str, Any]) -> Fields:
 
 
 def _transformers(config: Mapping[str, Any]) -> Fields:
-    """As the image processors of Hugging Face's Transformers read their configuration."""
+    """Reads a configuration as the image processors of Hugging Face's Transformers do."""
     white = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
     mean, std = np.array(0.0), np.array(1.0)
     if config.get("do_normalize", True) and config.get("image_mean") and not config.get("do_flip_channel_order"):
@@ -277,17 +269,10 @@ def _sides(size: Any) -> list[int]:
 def _first_operators(flow: Flow) -> Fields:
     """A model that scales its own pixels, as Keras's do with `Rescaling`, shows what range it takes."""
     readers, name = flow.readers(), flow.inputs[0]
-    while len(readers[name]) == 1 and (node := readers[name][0]).op_type in {
-        *VIEWS,
-        "Transpose",
-        "Cast",
-        "Resize",
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-    }:
-        if node.op_type in ("Add", "Sub", "Mul", "Div"):
+    arithmetic = ("Add", "Sub", "Mul", "Div")
+    allowed = {*VIEWS, "Transpose", "Cast", "Resize", *arithmetic}
+    while len(readers[name]) == 1 and (node := readers[name][0]).op_type in allowed:
+        if node.op_type in arithmetic:
             if (value := flow.constant(node.input[node.input[0] == name])) is None or value.size > 3:
                 break
             size = float(np.abs(value).mean())
