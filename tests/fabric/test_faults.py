@@ -15,7 +15,7 @@ from edgenet.fabric.core.peers import following
 from edgenet.fabric.core.peers.table import PeerTable
 from edgenet.fabric.core.requests.table import Requests
 from edgenet.fabric.core.scheduling.estimates import Estimates
-from edgenet.fabric.edge.reader import EdgeReaders
+from edgenet.fabric.edge.driver import EdgeReaders
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.load import load_topology
 from edgenet.fabric.topology.schema import Node, Policy, QueueRules, TopologyFile
@@ -49,9 +49,9 @@ def blind_to_models(pipeline, on_token, read, *more):
     on_token(pipeline, replace(read, token=replace(read.token, model=pipeline._models.current.id)), *more)
 
 
-def granting_twice(readers, credit, *arguments, **named):
+def granting_twice(readers, grant, *arguments, **named):
     readers._share = readers.max_message_bytes * 3
-    return credit(readers, *arguments, **named)
+    return grant(readers, *arguments, **named)
 
 
 def not_counting(requests, close, *arguments):
@@ -67,7 +67,7 @@ BUGS = {
     "any exit will do": (3, [("edgenet.fabric.core.scheduling.adaptation.Adaptation.is_confident", lambda *_: True)]),
     "models mix": (4, after(Pipeline, "on_token", blind_to_models)),
     "no full queue": (5, [(JobQueue, "full", False)]),
-    "too much credit": (5, after(EdgeReaders, "credit", granting_twice)),
+    "too much credit": (5, after(EdgeReaders, "grant", granting_twice)),
     "an outcome uncounted": (5, after(Requests, "close", not_counting)),
     "models pile up": (5, [(Models, "sweep", lambda *_: False)]),
     "pictures leave": (6, after(Estimates, "options", sharing_anyway)),

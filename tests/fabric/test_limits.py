@@ -6,7 +6,6 @@ import json
 import struct
 import tracemalloc
 import zlib
-from collections import Counter
 
 import msgspec
 import numpy as np
@@ -25,8 +24,6 @@ from edgenet.agent.control.store import Store
 from edgenet.bundle.manifest import open_bundle
 from edgenet.errors import InputError
 from edgenet.fabric.core import events as ev
-from edgenet.fabric.core.requests.answer_parts import AnswerParts
-from edgenet.fabric.edge.reader import EdgeReaders
 from edgenet.fabric.topology.brokers import BrokerAddress
 from edgenet.fabric.transport.brokers.local import find_mosquitto, free_port
 from edgenet.fabric.wire import messages, tensors, values
@@ -162,20 +159,12 @@ def test_a_small_file_cannot_unpack_to_a_large_picture():
         DEMO.preprocess.tensor(bomb)
 
 
-def test_half_received_messages_are_bounded():
-    counts = Counter()
-    parts, readers = AnswerParts(counts), EdgeReaders(["a"], 64 << 20, counts)
-    for sender in range(100):
-        parts.add(str(sender), 0, replace(ANSWER, parts=290, data=b"x"))
-    assert counts["unfinished_answer"] == 96
-    readers.read("a", Chunk(stream="s", offset=0, start=0, size=0))
-    readers.credit("a")
-    for offset in range(30_000):
-        readers.read("a", Chunk(stream="s", offset=offset, start=0, size=1 << 20, data=b"x"))
-    assert counts["lost_on_edge"] == 1
-    readers.close_idle()
-    readers.close_idle()
-    assert (len(readers), readers.claimed_bytes) == (0, 0)
+def test_half_received_answers_are_bounded():
+    core = core_of(topology_of("mesh3"), "cam1")
+    for broker, size in enumerate([32 << 20] * 100 + [35 << 20]):
+        chunk = Chunk(stream="s", offset=0, start=0, size=size, data=b"x")
+        core.handle(MessageArrived(Address("nano2", "answer", "cam1"), messages.pack(chunk), broker), 0)
+    assert (core.counts["unfinished_answer"], core.counts["malformed"]) == (96, 1)
 
 
 @pytest.mark.parametrize("scheduled_ms", [0, None])

@@ -1,6 +1,5 @@
 """Several models in one core: adding, switching and retiring them, on a fake clock."""
 
-import itertools
 from collections import Counter
 
 import pytest
@@ -11,10 +10,8 @@ from test_faults import load, world_of
 
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.models import RETIRE_MS
-from edgenet.fabric.edge.reader import EdgeReaders
-from edgenet.fabric.edge.writer import EdgeWriter
 from edgenet.fabric.wire.envelopes import MessageArrived, Publish
-from edgenet.fabric.wire.messages import Chunk, Verdict, pack, pack_state, unpack_control, unpack_state
+from edgenet.fabric.wire.messages import Verdict, pack_state, unpack_state
 from edgenet.fabric.wire.topics import Address
 
 
@@ -98,36 +95,11 @@ def test_gossip_that_comes_late_does_not_take_a_peer_s_new_model_away():
     assert set(core.peers.get("nano2").routes) == {"m1", "m2"}
 
 
-def test_a_sender_s_models_share_its_credit():
-    readers, writers = EdgeReaders(["a", "b"], 4000, Counter()), {}
-    for sender, lane in [(sender, str(lane)) for lane in range(8) for sender in "ab"]:
-        writers[sender, lane] = writer = EdgeWriter(lane)
-        readers.read(sender, writer.probe(0), lane)
-        writer.on_credit(readers.credit(sender, lane=lane))
-        assert readers.claimed_bytes <= 4000
-    assert writers["a", "0"].has_room(1000)
-    assert writers["b", "1"].has_room(100)
-
-
-def test_a_second_model_leaves_most_of_the_buffer_to_lend():
-    readers = EdgeReaders("abcd", 64 << 20, Counter())
-    for lane, sender in itertools.product("12", "abcd"):
-        readers.read(sender, Chunk(stream=lane, offset=0, start=0, size=0), lane)
-        readers.credit(sender, lane=lane)
-    readers.read("a", Chunk(stream="2", offset=0, start=0, size=28 << 20), "2")
-    assert readers.credit("a", lane="2").limit == 28 << 20
-
-
-def test_a_first_release_agent_that_returns_to_a_model_may_use_its_stream_s_name_again():
+def test_an_agent_of_another_protocol_is_not_used_and_the_log_says_why():
     topology = topology_of("mesh3")
-    core, state = core_of(topology, "nano2"), core_of(topology, "cam1").state(0)
-
-    def hear(kind, payload):
-        return core.handle(MessageArrived(Address("cam1", kind, ""), payload), 0)
-
-    for model in ("m1", "m2", "m1"):
-        hear("state", pack_state(replace(state, model=model)))
-        writer = EdgeWriter(f"b1.1.{model}")
-        (credit,) = only(Publish, hear("work", pack(writer.probe(0))))
-        assert writer.on_credit(unpack_control(credit.payload))
-        hear("work", pack(*writer.write(b"some token")))
+    core, state = core_of(topology, "cam1"), replace(core_of(topology, "nano2").state(0), protocol=1)
+    gossip = MessageArrived(Address("nano2", "state", ""), pack_state(state))
+    instructions = [one for event in (gossip, gossip, ev.TimerFired()) for one in core.handle(event, 0)]
+    (told,) = only(ev.Tell, instructions)
+    assert told.text.startswith("nano2 is not used: it speaks protocol 1, this node speaks 2.")
+    assert (only(Publish, instructions), core.peers.hops("m1", 1), core.peers.missing("m1")) == ([], [], ["nano3"])

@@ -23,7 +23,7 @@ class Context:
         self.sent_bytes = self.heard_bytes = 0
         self.inputs, self.outputs = JobQueue(), JobQueue()
         self.workers = Workers(me, self.emit)
-        self.peers = PeerTable(topology, me.node, me.boot, chance, now_ms)
+        self.peers = PeerTable(topology, me.node, me.boot, chance, self.emit, now_ms)
         # By model.
         self.costs: dict[str, Costs] = {}
 

@@ -56,6 +56,7 @@ class Gossip:
         state = State(
             boot=me.boot,
             sequence=self._sequence,
+            protocol=messages.PROTOCOL,
             release=VERSION,
             onnxruntime=loaded.onnxruntime,
             model=model.id,

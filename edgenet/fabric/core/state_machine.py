@@ -40,7 +40,7 @@ class Core:
         self._attempts = Attempts(self.requests, context.peers, context.counts)
         self.exchange = Exchange(context, models, self._attempts.on_peer_lost, now_ms)
         self._pipeline = Pipeline(context, models, self.exchange, self.requests, self._attempts)
-        self._outbox = Outbox(context, models, self.exchange, self.requests, self._pipeline.abandon)
+        self._outbox = Outbox(context, models, self.requests, self._pipeline.abandon)
         self._assignment = Assignment(context, models, self._pipeline, self._outbox)
         self._gossip = Gossip(context, models, self.exchange, self._intake)
         self._sweep_ms, self._timer_ms = now_ms, math.inf

@@ -1,4 +1,4 @@
-"""The messages between agents. Decoders ignore fields they do not know, so a later release may add some."""
+"""The messages between agents, and their bytes. Decoders ignore unknown fields, so a later release may add some."""
 
 from typing import Annotated, TypeVar, cast
 
@@ -8,9 +8,17 @@ from msgspec.structs import replace
 
 from edgenet.fabric.wire.tensors import Malformed, WireTensor
 
+# Agents exchange work only if they have the same protocol. The `v1` in topics is for clients, and is another matter.
+PROTOCOL = 2
+# With its header, a chunk stays under the smallest packet limit of a common broker (128 KB).
+CHUNK_BYTES = 120_000
+# Each chunk costs memory beyond its bytes, so one message may have only this many.
+MAX_CHUNKS = 20_000
+# The largest outputs that one answer may carry.
+MAX_OUTPUT_BYTES = 32 << 20
 MAX_SMALL_BYTES = 64 << 10
 MAX_BOXES = 300
-# What a stream gives as its problem when its file is over, and when it cannot start.
+# A stream reports these problems when its file is over, and when the stream cannot start.
 ENDED = "it has been played to its end"
 NO_MODEL = "it has no model. Set `model` in the file, or run `edgenet model push`"
 
@@ -22,7 +30,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Box(Struct, frozen=True, array_like=True):
-    """Its edges are shares of the upright frame's width and height."""
+    """The box's edges are shares of the upright frame's width and height."""
 
     label: Count
     score: Share
@@ -66,13 +74,13 @@ class Token(Struct, frozen=True, kw_only=True):
     grace_ms: Ms = 0.0
     # How far down its table of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
     floor: Share = 0.0
-    # Its input came at a time of its own, so answering it sooner would not bring the next one sooner.
+    # The input came at a time of its own, so an earlier answer would not bring the next input sooner.
     is_scheduled: bool = False
     tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] = ()
 
 
-class Answer(Struct, frozen=True, kw_only=True):
-    """Goes straight to the origin: the end of a request, or with `refused`, the end of one attempt."""
+class Answer(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An answer goes straight to the origin and ends the request. With `refused`, only one attempt has ended."""
 
     boot: Name
     request: Count
@@ -80,37 +88,74 @@ class Answer(Struct, frozen=True, kw_only=True):
     best: Verdict | None = None
     path: Path = ()
     refused: Name | None = None
-    backlog_ms: Ms | None = None
-    # The output tensors of a model that is no classifier, packed, and spread over this many answers in a row.
-    parts: Count = 0
-    part: Count = 0
-    data: bytes = b""
+    backlog_ms: Ms = 0.0
+    # The output tensors of a model that answers with raw tensors.
+    outputs: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] | None = None
 
 
-class OutputTensors(Struct, frozen=True):
-    tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)]
-
-
-class Chunk(Struct, frozen=True, kw_only=True):
-    """A piece of one message on an interface edge. With no data it is a probe, which only states the offset."""
+class Chunk(Struct, frozen=True, kw_only=True, array_like=True):
+    """A piece of a token or of an answer. A chunk with no data is a probe, which only states the offset."""
 
     stream: Name
-    # The sender's byte count before this chunk, and before the message that it belongs to.
+    # The bytes sent on the stream before this chunk, and before the chunk's message.
     offset: Count
     start: Count
-    # The whole message's length; in a probe, the length of the one that waits for credit.
+    # The length of the whole message. In a probe, the length of the message that waits for credit.
     size: Count
     data: bytes = b""
 
 
+def split(message: bytes, stream: str, start: int) -> list[Chunk]:
+    """Cuts a message into chunks that any broker takes. `start` counts the bytes sent on the stream before."""
+    size = len(message)
+    return [
+        Chunk(stream=stream, offset=start + at, start=start, size=size, data=message[at : at + CHUNK_BYTES])
+        for at in range(0, size, CHUNK_BYTES)
+    ]
+
+
+class Joiner:
+    """Joins the chunks of one message at a time. A message that misses a chunk gives way to the next message."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._parts: list[bytes] = []
+        self._stream, self._start = "", 0
+        # The length of the unfinished message, and how much of the message has arrived.
+        self.size = self.held_bytes = 0
+
+    def add(self, chunk: Chunk) -> bytes | None:
+        """Returns the message that this chunk completes. A chunk that is repeated or out of order is ignored."""
+        if len(chunk.data) == chunk.size:
+            return chunk.data
+        if (chunk.stream, chunk.start, chunk.size) != (self._stream, self._start, self.size):
+            if chunk.offset != chunk.start:
+                return None
+            self.clear()
+            self._stream, self._start, self.size = chunk.stream, chunk.start, chunk.size
+        if chunk.offset != self._start + self.held_bytes:
+            return None
+        if len(self._parts) >= MAX_CHUNKS or self.held_bytes + len(chunk.data) > self.size:
+            self.clear()
+            raise Malformed("a message has too many chunks, or more bytes than its size")
+        self._parts.append(chunk.data)
+        self.held_bytes += len(chunk.data)
+        if self.held_bytes < self.size:
+            return None
+        message = b"".join(self._parts)
+        self.clear()
+        return message
+
+
 class Credit(Struct, frozen=True, kw_only=True, tag="credit"):
-    edge: Name = "work"
     stream: Name
     seen: Count
     limit: Count
-    # The receiver's input queue by stage, as it stood with everything up to `seen` counted.
+    # The receiver's input queue by stage. The counts include every token up to `seen`.
     queued: tuple[Count, ...] = ()
-    backlog_ms: Ms | None = None
+    backlog_ms: Ms = 0.0
 
 
 class Ping(Struct, frozen=True, kw_only=True, tag="ping"):
@@ -156,17 +201,19 @@ class Vitals(Struct, frozen=True, kw_only=True):
 
 
 class State(Struct, frozen=True, kw_only=True):
-    """Gossip. It travels as JSON so that any MQTT client can read it."""
+    """A node's gossip. Gossip travels as JSON, so that any MQTT client can read it."""
 
     boot: Name
     sequence: Count
+    # Every protocol keeps this field and the required fields, so that any two agents can tell each other apart.
+    protocol: Count = 1
     release: Name = ""
     onnxruntime: Name = ""
     model: Name
     # A node with several models sends a state for each. All but the fleet's current one are `spare`.
     models: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
     spare: bool = False
-    # Of the operator's standing orders that it follows; and a hash of what in its topology file concerns every node.
+    # The revision of the node's standing orders, and a hash of the topology's keys that concern every node.
     revision: Count = 0
     topology: Name = ""
     # The fingerprint of those orders.
@@ -176,17 +223,17 @@ class State(Struct, frozen=True, kw_only=True):
     emulated: bool = False
     gossip_ms: Ms = 250
     uptime_ms: Ms = 0
-    # It is about to stop; or its stages keep failing, or one has hung.
+    # A draining node is about to stop. On an ailing node, stages keep failing or a stage has hung.
     draining: bool = False
     ailing: bool = False
     has_twin: bool = False
-    # What is wrong with its set-up, by kind.
+    # What is wrong with the node's set-up, by kind.
     troubles: dict[Name, str] = {}
     streams: dict[Name, StreamState] = {}
-    # How many nodes have an edge open to it.
+    # How many nodes have an edge open to this node.
     senders: Count = 0
     max_token_bytes: Count = 32 << 20
-    # How many of its threads or processes run stages, and how many threads decode large pictures beside them.
+    # How many threads or processes run stages, and how many further threads decode large pictures.
     workers: Annotated[int, Meta(ge=1, le=2**16)] = 1
     decoders: Count = 0
     stages: tuple[Count, ...]
@@ -199,13 +246,13 @@ class State(Struct, frozen=True, kw_only=True):
     decode_ms: Ms = 0
     link_ms: dict[Name, Ms] = {}
     hops_ms: dict[Name, Ms] = {}
-    # For each peer, the tokens and bytes sent there since it came online.
+    # For each peer, the tokens and bytes sent there since the peer came online.
     sent: dict[Name, tuple[Count, Count]] = {}
-    # Since it started: the time that its workers have worked, and the payloads that it has sent to peers and heard.
+    # Totals since the node started: the workers' time at work, and the bytes sent to peers and heard from peers.
     busy_ms: Count = 0
     sent_bytes: Count = 0
     heard_bytes: Count = 0
-    # The highest of those below, which are for each early exit.
+    # The highest threshold, and the threshold of each early exit.
     threshold: float = 1
     thresholds: Annotated[tuple[float, ...], Meta(max_length=64)] = ()
     interval_ms: Ms | None = None
@@ -234,7 +281,7 @@ pack_state = msgspec.json.encode
 
 
 def size_bound(token: Token) -> int:
-    """No less than the packed token's length. All is packed but the tensors' bytes, which are the costly part."""
+    """Returns at least the packed token's length, without the cost of packing the tensors' bytes."""
     bare = replace(token, remaining_ms=0.0, tensors=tuple(replace(one, data=b"") for one in token.tensors))
     # MessagePack needs up to three more bytes to give the length of long data.
     return len(pack(bare)) + sum(len(one.data) + 3 for one in token.tensors)
@@ -248,7 +295,7 @@ def unpack(payload: bytes, kind: type[M]) -> M:
 
 
 def unpack_control(payload: bytes) -> Control | None:
-    """None for a type that only a later release knows."""
+    """Returns None for a type that only a later release knows."""
     kind = _CONTROL.get(unpack(_small(payload), _Typed).type)
     return cast(Control, unpack(payload, kind)) if kind else None
 

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from edgenet.errors import InputError, suggest
+from edgenet.fabric.wire.messages import PROTOCOL
 from edgenet.fabric.wire.values import Numbered
 from edgenet.research.dataflow import schema
 from edgenet.research.dataflow.analysis import Checked, most_held
@@ -166,7 +167,7 @@ class GraphNode:
             return
         network = _require_node(checked, node)
         self._interface = interface = Interface(checked.contents.name, network, node, edge_names(checked))
-        boot = secrets.token_hex(4) * (len(network.cuts) > 1)
+        boot = secrets.token_hex(4) if len(network.cuts) > 1 else ""
         own = (segment for segment in network.segments if segment.tier == network.nodes[node])
         self._segments = [
             _SegmentRun(checked.contents, segment, interface, boot, None if place else count, show)
@@ -252,9 +253,9 @@ class GraphNode:
 
 
 def edge_names(checked: Checked) -> dict[Channel, str]:
-    """The same on two nodes only if they have the same actors, edges and cuts."""
+    """Two nodes get the same names only if they have the same protocol, actors, edges and cuts."""
     graph, segments = checked.contents, checked.network.segments if checked.network else ()
-    shape: list[object] = [sorted(graph.actors), sorted((edge.source, edge.sink) for edge in graph.edges)]
+    shape: list[object] = [PROTOCOL, sorted(graph.actors), sorted((edge.source, edge.sink) for edge in graph.edges)]
     if len(segments) > 2:
         shape.append(sorted((str(one.entrance), one.tier) for one in segments))
     cuts = (segment.entrance for segment in segments if segment.entrance)

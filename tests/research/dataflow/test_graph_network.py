@@ -130,7 +130,7 @@ def test_failover_uses_one_server_at_a_time_and_returns_to_the_first(network, pr
     first, second = ({one["index"] for one in outputs_in(programs.folder / server)} for server in SERVERS)
     assert first.isdisjoint(second)
     network.start("device2", "network.cut=select1.token")
-    until(lambda: "device2 is not used: its graph or its cut differs" in network.processes["server1"].said())
+    until(lambda: "device2 is not used: its graph, its cut or its protocol" in network.processes["server1"].said())
 
 
 def test_the_classifier_example_answers_as_one_process_does(programs, tmp_path):

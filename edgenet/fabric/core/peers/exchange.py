@@ -1,27 +1,27 @@
-"""Messages to and from peers: reads each one that arrives, and writes tokens, answers and credit."""
+"""Messages to and from peers: reads each message that arrives, and writes answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from edgenet.fabric.core.context import Context
 from edgenet.fabric.core.models import Models
 from edgenet.fabric.core.peers.duplicate_name import DuplicateName
 from edgenet.fabric.core.peers.membership import Membership
-from edgenet.fabric.core.peers.peer import Route
-from edgenet.fabric.core.requests.answer_parts import AnswerParts, in_parts
-from edgenet.fabric.edge.reader import EdgeReaders
+from edgenet.fabric.edge.driver import EdgeReaders
 from edgenet.fabric.wire import messages
 from edgenet.fabric.wire.envelopes import MessageArrived, Publish
-from edgenet.fabric.wire.messages import Answer, Chunk, Credit, OutputTensors, Ping, Pong, Token
+from edgenet.fabric.wire.messages import Answer, Chunk, Credit, Joiner, Ping, Pong, Token
 from edgenet.fabric.wire.tensors import Malformed, Tensors, WireTensor, decode
 
-IDLE_EDGE_MS = 5000.0
+# The margin is for the names and shapes of the output tensors.
+MAX_ANSWER_BYTES = messages.MAX_OUTPUT_BYTES + (2 << 20)
+# Answers need no credit, so this limit bounds all half-received answers together.
+MAX_UNFINISHED_BYTES = 4 * MAX_ANSWER_BYTES
 
 
 class TokenRead(Struct, frozen=True):
-    """Its bytes count against the sender's credit on that lane until they are released."""
+    """The token's bytes count against the sender's credit on that lane until the bytes are released."""
 
     token: Token
     sender: str
@@ -38,7 +38,7 @@ class Exchange:
     def __init__(
         self, context: Context, models: Models, on_lost: Callable[[str, str | None], None], now_ms: float
     ) -> None:
-        """`on_lost` is as for `Membership`."""
+        """`on_lost` takes a peer's name and the model that the peer no longer runs, or None if the peer has gone."""
         self._context, self._models, self._on_lost = context, models, on_lost
         self._node, self._peers, self._counts, self._emit = context.me.node, context.peers, context.counts, context.emit
         topology = models.current.topology
@@ -46,9 +46,17 @@ class Exchange:
         self.membership = Membership(context, models, self._lose)
         self.duplicate_name = DuplicateName(topology, context.me.boot, context.counts, context.emit, now_ms)
         buffer_bytes = int(topology.file.nodes[self._node].buffer_mb * 2**20)
-        self.readers = EdgeReaders(topology.senders(self._node), buffer_bytes, context.counts)
-        self._answer_parts = AnswerParts(context.counts)
-        self._tidied_ms = now_ms
+        # Each model has a lane of its own.
+        senders = topology.senders(self._node)
+        self.readers = EdgeReaders(senders, buffer_bytes, context.counts, context.emit, models.get, self._load_of)
+        self.grant = self.readers.grant
+        # A node sends an answer's chunks in a row, so each sender and broker has at most one unfinished answer.
+        self._unfinished: dict[tuple[str, int], Joiner] = {}
+        self._answered_bytes = 0
+
+    def _load_of(self, lane: str) -> tuple[tuple[int, ...], float]:
+        model = self._models.get(lane) or self._models.current
+        return self._context.inputs.by_stage(model.id, model.stage_count), round(self._context.backlog_ms(), 3)
 
     def _lose(self, name: str, model: str | None) -> None:
         self.readers.close(name, model)
@@ -57,11 +65,7 @@ class Exchange:
     def sweep(self, now_ms: float) -> None:
         self.membership.sweep(now_ms)
         self.duplicate_name.sweep(now_ms)
-        if now_ms - self._tidied_ms >= IDLE_EDGE_MS:
-            self._tidied_ms = now_ms
-            self.readers.close_idle()
-
-    # Reading
+        self.readers.close_idle(now_ms)
 
     def receive(self, message: MessageArrived, now_ms: float) -> TokenRead | AnswerRead | None:
         """Handles what concerns only the peers, and returns what concerns a request."""
@@ -76,9 +80,9 @@ class Exchange:
             return None
         try:
             if kind == "work":
-                return self._on_chunk(sender, messages.unpack(message.payload, Chunk), broker)
+                return self._on_work(message)
             if kind == "answer":
-                return self._on_answer(sender, messages.unpack(message.payload, Answer), broker, now_ms)
+                return self._on_answer(sender, messages.unpack(message.payload, Chunk), broker, now_ms)
             if is_own:
                 self.duplicate_name.hear(messages.unpack_state(message.payload), broker, now_ms)
             elif kind == "state" and self._peers.listens_to(sender):
@@ -91,26 +95,28 @@ class Exchange:
             self._counts["malformed"] += 1
         return None
 
-    def _on_answer(self, sender: str, answer: Answer, broker: int, now_ms: float) -> AnswerRead | None:
+    def _on_answer(self, sender: str, chunk: Chunk, broker: int, now_ms: float) -> AnswerRead | None:
+        """An answer that misses a chunk is never completed, and the origin then tries the token again."""
+        if chunk.size > MAX_ANSWER_BYTES:
+            raise Malformed("an answer is too large")
+        joiner = self._unfinished.pop((sender, broker), None) or Joiner()
+        message = joiner.add(chunk)
+        if joiner.size:
+            self._unfinished[sender, broker] = joiner
+            while sum(one.size for one in self._unfinished.values()) > MAX_UNFINISHED_BYTES:
+                del self._unfinished[next(iter(self._unfinished))]  # This answer has been silent the longest.
+                self._counts["unfinished_answer"] += 1
+        if message is None:
+            return None
+        answer = messages.unpack(message, Answer)
         if peer := self._peers.get(sender):
             peer.reported(answer.backlog_ms, now_ms)
-        if not answer.parts or answer.refused is not None:
-            return AnswerRead(answer)
-        whole = self._answer_parts.add(sender, broker, answer)
-        return None if whole is None else AnswerRead(answer, decode(messages.unpack(whole, OutputTensors).tensors))
+        return AnswerRead(answer, None if answer.outputs is None else decode(answer.outputs))
 
-    def _on_chunk(self, sender: str, chunk: Chunk, broker: int) -> TokenRead | None:
-        if sender not in self.readers:
-            self._counts["not_a_sender"] += 1
+    def _on_work(self, arrived: MessageArrived) -> TokenRead | None:
+        if not (read := self.readers.read(arrived)):
             return None
-        # A stream's name ends in its model. Those for other models share one lane, so that a sender can open few.
-        lane = chunk.stream.rpartition(".")[2]
-        if not (self._models.get(lane) or self.readers.is_open(sender, lane)):
-            lane = ""
-        message = self.readers.read(sender, chunk, lane)
-        if message is None:
-            self.grant(sender, lane, broker)
-            return None
+        sender, (message, lane) = arrived.address.node, read
         try:
             token = messages.unpack(message, Token)
             if token.origin not in self._names:
@@ -129,31 +135,14 @@ class Exchange:
             self._emit(Publish("control", sender, messages.pack(pong), broker))
         elif peer and isinstance(control, Pong) and control.sent_ms <= now_ms:
             peer.timed_link(now_ms - control.sent_ms, control.size, now_ms)
-        elif peer and isinstance(control, Credit) and control.edge == "work":
+        elif peer and isinstance(control, Credit):
             for route in peer.routes.values():
                 if route.writer.on_credit(control):
                     route.queued = control.queued
                     peer.reported(control.backlog_ms, now_ms)
 
-    # Writing
-
-    def grant(self, sender: str, lane: str, broker: int | None = None) -> None:
-        if not self.readers.credit_is_due(sender, lane):
-            return
-        model = self._models.get(lane) or self._models.current
-        if credit := self.readers.credit(sender, self._context.inputs.by_stage(model.id, model.stage_count), lane=lane):
-            payload = messages.pack(replace(credit, backlog_ms=round(self._context.backlog_ms(), 3)))
-            self._emit(Publish("control", sender, payload, self._broker_of(sender) if broker is None else broker))
-
-    def send_token(self, route: Route, token: Token) -> None:
-        peer = route.peer
-        peer.sent_tokens += 1
-        for chunk in route.writer.write(messages.pack(token), tag=token.stage):
-            peer.sent_bytes += len(chunk.data)
-            self._emit(Publish("work", peer.name, messages.pack(chunk), peer.broker))
-
     def send_answer(
-        self, token: Token, refused: str | None = None, outputs: Sequence[WireTensor] | None = None
+        self, token: Token, refused: str | None = None, outputs: tuple[WireTensor, ...] | None = None
     ) -> None:
         answer = Answer(
             boot=token.boot,
@@ -163,11 +152,11 @@ class Exchange:
             path=token.path,
             refused=refused,
             backlog_ms=round(self._context.backlog_ms(), 3),
+            outputs=outputs,
         )
-        for part in [answer] if outputs is None else in_parts(answer, messages.pack(OutputTensors(tuple(outputs)))):
-            self._emit(Publish("answer", token.origin, messages.pack(part), self._broker_of(token.origin)))
-
-    def _broker_of(self, name: str) -> int | None:
-        """A node that is not followed may be on any broker."""
-        peer = self._peers.get(name)
-        return peer.broker if peer else None
+        message, peer = messages.pack(answer), self._peers.get(token.origin)
+        # An origin that this node does not follow may be on any broker.
+        broker = peer.broker if peer else None
+        for chunk in messages.split(message, self._context.me.boot, self._answered_bytes):
+            self._emit(Publish("answer", token.origin, messages.pack(chunk), broker))
+        self._answered_bytes += len(message)

@@ -1,4 +1,4 @@
-"""Keeps the peer table true: takes in gossip, probes and times each link, and notices a peer that has gone."""
+"""Keeps the peer table up to date: takes in gossip, probes and times each link, and notices a peer that has gone."""
 
 from collections.abc import Callable
 
@@ -8,18 +8,18 @@ from edgenet.fabric.core.models import Models
 from edgenet.fabric.core.peers.peer import Peer, Route
 from edgenet.fabric.wire import messages
 from edgenet.fabric.wire.envelopes import Publish
-from edgenet.fabric.wire.messages import Ping, State
+from edgenet.fabric.wire.messages import PROTOCOL, Ping, State
 
-# A peer that many nodes send to is pinged less often by each.
+# The more senders a peer has, the less often each sender pings the peer.
 PING_GAP_MS, PING_GAP_PER_SENDER_MS = 1000.0, 100.0
-# On a thin link, tokens would wait behind them. So they take this share of its time, down to the longest gap.
+# On a thin link, tokens would wait behind pings. So pings take only this share of the link's time, up to this gap.
 PING_LINK_SHARE, THIN_PING_GAP_MS = 0.005, 10_000.0
 PING_PADDING = bytes(50 * 50 * 4)  # The thesis times a link with a 50 x 50 matrix.
 
 
 class Membership:
     def __init__(self, context: Context, models: Models, on_lost: Callable[[str, str | None], None]) -> None:
-        """`on_lost` takes a peer's name and the model that it no longer runs, or None if the peer has gone."""
+        """`on_lost` takes a peer's name and the model that the peer no longer runs, or None if the peer has gone."""
         self._peers, self._counts, self._emit = context.peers, context.counts, context.emit
         self._models, self._on_lost = models, on_lost
         if models.current.topology.is_large:
@@ -28,7 +28,7 @@ class Membership:
     def hear(self, sender: str, state: State, broker: int, now_ms: float) -> None:
         peer = self._peers.get(sender) or self._peers.add(sender, state)
         if peer.state.boot != state.boot:
-            # A twin's, or a straggler. If the peer has restarted, its will or its silence ends this entry first.
+            # The gossip is late, or a twin's. If the peer has restarted, its will or its silence ends this entry first.
             self._counts["other_boot"] += 1
             return
         peer.heard_ms[broker] = now_ms
@@ -46,12 +46,17 @@ class Membership:
                 self._judge(route, now_ms)
 
     def _tell_if_compatible(self, peer: Peer) -> None:
-        ours, before = self._models.current.id, peer.is_compatible
-        peer.is_compatible = peer.state.runs(ours)
-        if peer.is_compatible and not before:
+        ours, state, before = self._models.current.id, peer.state, peer.is_compatible
+        peer.is_compatible = state.protocol == PROTOCOL and state.runs(ours)
+        if peer.is_compatible == before:
+            return
+        if peer.is_compatible:
             self._emit(Tell(f"{peer.name} is online."))
-        elif peer.is_compatible != before:
-            text = f"{peer.name} is not used: it runs model {peer.state.model}, this node runs {ours}."
+        elif state.protocol != PROTOCOL:
+            text = f"{peer.name} is not used: it speaks protocol {state.protocol}, this node speaks {PROTOCOL}."
+            self._emit(Tell(f"{text} Upgrade every board to one release.", warning=True))
+        else:
+            text = f"{peer.name} is not used: it runs model {state.model}, this node runs {ours}."
             self._emit(Tell(f"{text} `edgenet model push` gives both the same.", warning=True))
 
     def _judge(self, route: Route, now_ms: float) -> None:
@@ -86,13 +91,9 @@ class Membership:
             routes = list(filter(self._peers.uses, peer.routes.values()))
             for route in routes:
                 self._judge(route, now_ms)
-                self.probe(route, now_ms)
+                route.writer.probe(now_ms, peer.broker)
             if routes:
                 self._ping(peer, now_ms)
-
-    def probe(self, route: Route, now_ms: float) -> None:
-        if chunk := route.writer.probe(now_ms):
-            self._emit(Publish("work", route.peer.name, messages.pack(chunk), route.peer.broker))
 
     def _ping(self, peer: Peer, now_ms: float) -> None:
         by_time, gap_ms = self._models.current.topology.schedules_by_time, PING_GAP_MS

@@ -1,4 +1,4 @@
-"""Takes tokens from the output queue to peers, as soon as they are packed and an edge has room."""
+"""Sends each token of the output queue to a peer, as soon as the token is packed and an edge has room."""
 
 from collections.abc import Callable
 
@@ -7,30 +7,24 @@ from msgspec.structs import replace
 from edgenet.fabric.core.context import Context
 from edgenet.fabric.core.execution.queues import Job
 from edgenet.fabric.core.models import Models
-from edgenet.fabric.core.peers.exchange import Exchange
 from edgenet.fabric.core.peers.peer import Route
 from edgenet.fabric.core.requests.table import Requests
-from edgenet.fabric.wire.messages import Token
+from edgenet.fabric.wire.messages import Token, pack
 from edgenet.fabric.wire.results import Reason
 
 
 class Outbox:
     def __init__(
-        self,
-        context: Context,
-        models: Models,
-        exchange: Exchange,
-        requests: Requests,
-        abandon: Callable[[Token, Reason, float], None],
+        self, context: Context, models: Models, requests: Requests, abandon: Callable[[Token, Reason, float], None]
     ) -> None:
         self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
-        self._models, self._exchange, self._requests = models, exchange, requests
+        self._models, self._requests = models, requests
         self._counts, self._abandon = context.counts, abandon
 
     def send(self, now_ms: float) -> None:
         if not self._outputs:
             return
-        # The stages whose first job in the queue cannot leave, and so keeps the others behind it.
+        # When the first job of a stage cannot leave, the later jobs of that stage wait too.
         blocked: set[tuple[str, int]] = set()
         for job in list(self._outputs):
             model, stage = job.model, job.stage
@@ -68,9 +62,9 @@ class Outbox:
         return route is not None
 
     def _has_room(self, route: Route, job: Job, now_ms: float) -> bool:
-        """If not, this asks the peer for credit."""
+        """Asks the peer for credit if the edge has no room."""
         if not (has_room := route.writer.has_room(job.size)):
-            self._exchange.membership.probe(route, now_ms)
+            route.writer.probe(now_ms, route.peer.broker)
         return has_room
 
     def _hand_over(self, job: Job, route: Route, now_ms: float) -> None:
@@ -80,7 +74,10 @@ class Outbox:
             return
         dispatcher, peer = self._models[job.model].dispatcher, route.peer
         remaining_ms = max(0.0, float(job.expires_ms - dispatcher.sent(job, route, now_ms)))
-        self._exchange.send_token(route, replace(job.token, remaining_ms=remaining_ms))
+        message = pack(replace(job.token, remaining_ms=remaining_ms))
+        route.writer.write(message, peer.broker, tag=job.stage)
+        peer.sent_tokens += 1
+        peer.sent_bytes += len(message)
         self._counts["tokens_out"] += 1
         self._counts[f"sent_{job.codec}"] += 1
         if request := self._requests.of(job.token):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from edgenet.fabric.core.peers.circuit_breaker import CircuitBreaker
 from edgenet.fabric.core.scheduling.thesis import Candidate
-from edgenet.fabric.edge.writer import EdgeWriter
+from edgenet.fabric.edge.driver import EdgeWriter
 from edgenet.fabric.wire.messages import State
 
 LINK_WINDOW_MS = 5000.0  # The thesis's moving average.
-# Where pings are rare, one that met a pause must not stand alone.
+# Where pings are rare, a single delayed ping must not decide the link's time.
 LEAST_TRIPS = 3
 MIN_SILENCE_MS = 1000.0
 REFILL_MS = 100.0
@@ -17,14 +17,14 @@ REFILL_MS = 100.0
 
 @dataclass(eq=False)
 class Route:
-    """The way to one model on one peer. Each has its own edge, so that one model's tokens never block another's."""
+    """The way to one model on one peer. Each route has its own edge, so that models never block each other."""
 
     peer: "Peer"
     # The peer's gossip for this model.
     state: State
     writer: EdgeWriter
     queued: tuple[int, ...] = ()
-    # Why it gets no work that could go elsewhere, as the rest of a sentence.
+    # Why the route gets no work that could go elsewhere. The text continues a sentence after the peer's name.
     fault: str = ""
 
     def fault_at(self, now_ms: float) -> str:
@@ -49,43 +49,43 @@ class Route:
 @dataclass(eq=False)
 class Peer:
     name: str
-    # Its gossip for the model that takes its own inputs.
+    # The peer's gossip for the model that takes the peer's own inputs.
     state: State
     routes: dict[str, Route] = field(default_factory=dict)
-    # Of its newest gossip for any model.
+    # The number of the peer's newest gossip, for any model.
     sequence: int = 0
-    # Whether it runs this node's current model, as the log last said.
+    # Whether the peer has this node's protocol and current model, as the log last said.
     is_compatible: bool | None = None
     heard_ms: dict[int, float] = field(default_factory=dict)
     round_trips: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))
-    # Their mean.
+    # The mean of the round trips.
     link_ms: float = 0.0
-    # Of pings with no padding, which are sent only under a scheduler that goes by time.
+    # The round trips of pings with no padding. Only a scheduler that goes by time sends such pings.
     bare_trips: deque[float] = field(default_factory=lambda: deque(maxlen=8))
     pinged_ms: float = float("-inf")
-    # Its link looks too slow to be used, and so is worth timing again soon.
+    # The link looks too slow to be used, and so is worth timing again soon.
     is_doubted: bool = False
-    # One way, for a small message and for each further byte.
+    # The one-way time of a small message, and of each further byte.
     latency_ms: float = 0.0
     ms_per_byte: float = 0.0
-    # When it will have worked off what it has, and when its link will be free.
+    # When the peer will have worked off its queue, and when the peer's link will be free.
     busy_until_ms: float = float("-inf")
     link_free_ms: float = float("-inf")
-    # By how much its reports have lately exceeded that: the work that others keep giving it.
+    # The work that other nodes keep giving the peer: how far the peer's reports have lately exceeded that estimate.
     foreign_ms: float = 0.0
     reported_ms: float = float("-inf")
     breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
     sent_tokens: int = 0
     sent_bytes: int = 0
-    # How many brokers have been given up on, because nothing sent through them was answered; and when the last.
+    # How often this node has changed brokers because probes went unanswered, and the time of the last change.
     detours: int = 0
     detoured_ms: float = float("-inf")
-    # When each token that was sent there arrives, and the work that it brings.
+    # The arrival time and the work of each token that is on its way to the peer.
     _on_the_way: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=256))
 
     @property
     def broker(self) -> int:
-        """The first in file order on which it was lately heard. Keeping to one keeps an edge in order."""
+        """The first broker in the file on which the peer was lately heard. One broker keeps an edge in order."""
         return sorted(self.heard_ms)[self.detours % len(self.heard_ms)] if self.detours else min(self.heard_ms)
 
     @property
@@ -107,7 +107,7 @@ class Peer:
         while len(self.round_trips) > LEAST_TRIPS and self.round_trips[0][0] < now_ms - LINK_WINDOW_MS:
             self.round_trips.popleft()
         self.link_ms = sum(ms for _, ms in self.round_trips) / len(self.round_trips)
-        # The quickest of each kind, because waiting only ever adds to a round trip.
+        # Use the quickest ping of each kind, because waiting only ever adds to a round trip.
         self.ms_per_byte = max(0.0, min(ms for _, ms in self.round_trips) - 2 * self.latency_ms) / size
 
     def expect(self, arrival_ms: float, work_ms: float) -> None:
@@ -120,15 +120,13 @@ class Peer:
             self._on_the_way.pop()
 
     def backlog_ms(self, now_ms: float) -> float:
-        """What it had is being worked off, while others fill it again as they have lately."""
+        """The peer works off its queue, while other nodes fill the queue again at their recent rate."""
         return max(0.0, self.busy_until_ms - now_ms) + max(0.0, self.foreign_ms) * min(
             1.0, (now_ms - self.reported_ms) / REFILL_MS
         )
 
-    def reported(self, backlog_ms: float | None, now_ms: float) -> None:
-        """Its report cannot count the tokens that had not reached it when it was made."""
-        if backlog_ms is None:
-            return
+    def reported(self, backlog_ms: float, now_ms: float) -> None:
+        """Takes the peer's report of its backlog, and adds the tokens that were still on their way to the peer."""
         made_ms = now_ms - self.latency_ms
         while self._on_the_way and self._on_the_way[0][0] <= made_ms:
             self._on_the_way.popleft()

@@ -3,40 +3,49 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from edgenet.fabric.core.peers.following import Following
 from edgenet.fabric.core.peers.peer import MIN_SILENCE_MS, Peer, Route
-from edgenet.fabric.edge.writer import EdgeWriter
+from edgenet.fabric.edge.driver import EdgeWriter
 from edgenet.fabric.topology.fleet import Topology
-from edgenet.fabric.wire.messages import State
+from edgenet.fabric.wire.envelopes import Publish
+from edgenet.fabric.wire.messages import PROTOCOL, State
 
 SILENT_PERIODS = 3.5
-# How often a node in a large fleet looks at whom it follows, in silences; and the backlog at which it tries another.
+# A node in a large fleet reviews its peers once in this many silences, and replaces a peer with a backlog this long.
 REVIEW_SILENCES = 2
 BUSY_MS = 100.0
 
 
 def silence_ms(gossip_ms: float) -> float:
-    """After which a node is taken for gone."""
+    """A node that has been silent for this long counts as gone."""
     return max(MIN_SILENCE_MS, SILENT_PERIODS * gossip_ms)
 
 
 class PeerTable:
-    """Holds live peers only: a reading that expires takes its peer with it."""
+    """The table holds only live peers. A peer is removed when its gossip expires."""
 
-    def __init__(self, topology: Topology, node: str, boot: str, chance: random.Random, now_ms: float) -> None:
-        self._node, self._boot, self._is_large = node, boot, topology.is_large
+    def __init__(
+        self,
+        topology: Topology,
+        node: str,
+        boot: str,
+        rng: random.Random,
+        emit: Callable[[Publish], None],
+        now_ms: float,
+    ) -> None:
+        self._node, self._boot, self._emit, self._is_large = node, boot, emit, topology.is_large
         self._live: dict[str, Peer] = {}
         self.get = self._live.get
-        # For each of this node's models, its topology and the nodes that it may pass work to.
+        # For each of this node's models: the model's topology, and the nodes that may get the model's work.
         self._topologies: dict[str, Topology] = {}
         self._receivers: dict[str, frozenset[str]] = {}
         self._preferred = ""
         self._hops: dict[tuple[str, int], list[Route]] = {}
         self._streams = itertools.count(1)
         self._reviewed_ms, self._uplink_free_ms = now_ms, -math.inf
-        self.following = Following(topology, node, chance, now_ms)
+        self.following = Following(topology, node, rng, now_ms)
 
     def __iter__(self) -> Iterator[Peer]:
         return iter(list(self._live.values()))
@@ -57,7 +66,7 @@ class PeerTable:
         self._hops.clear()
         # The peers will close these edges as idle, so the credit must not outlast the model.
         for route in self.routes(model):
-            route.writer, route.fault = self._writer(model), ""
+            route.writer, route.fault = self._writer(route.peer, model), ""
 
     # Peers and their routes
 
@@ -73,18 +82,20 @@ class PeerTable:
         self._hops.clear()
 
     def update_routes(self, peer: Peer, state: State) -> list[str]:
-        """From gossip that is no older than any heard before. Returns the models that the peer no longer runs."""
+        """Takes the peer's newest gossip. Returns the models that the peer no longer runs."""
+        if state.protocol != PROTOCOL:
+            return []
         gone = [model for model in peer.routes if model != state.model and model not in state.models]
         if gone or state.model not in peer.routes:
             self._hops.clear()
         for model in gone:
             del peer.routes[model]
         if state.model not in peer.routes:
-            peer.routes[state.model] = Route(peer, state, self._writer(state.model))
+            peer.routes[state.model] = Route(peer, state, self._writer(peer, state.model))
         return gone
 
-    def _writer(self, model: str) -> EdgeWriter:
-        return EdgeWriter(f"{self._boot}.{next(self._streams)}.{model}")
+    def _writer(self, peer: Peer, model: str) -> EdgeWriter:
+        return EdgeWriter(f"{self._boot}.{next(self._streams)}.{model}", "work", peer.name, self._emit)
 
     def route(self, name: str, model: str) -> Route | None:
         peer = self._live.get(name)
@@ -122,7 +133,7 @@ class PeerTable:
         return [peer for peer in self._live.values() if not peer.heard_ms]
 
     def judge(self, route: Route, now_ms: float) -> bool:
-        """True if its fault has changed."""
+        """Returns True if the route's fault has changed."""
         peer = route.peer
         if now_ms - max(route.writer.asked_ms, peer.detoured_ms) > MIN_SILENCE_MS / 2:
             peer.detours, peer.detoured_ms = peer.detours + 1, now_ms
@@ -132,7 +143,7 @@ class PeerTable:
         return route.fault != before
 
     def review(self, now_ms: float) -> bool:
-        """In a large fleet, swaps the silent and the busiest for others. True if those that it follows have changed."""
+        """In a large fleet, replaces the silent peers and the busiest peer. Returns True if any peer was replaced."""
         period_ms = silence_ms(self.following.topology.policy.gossip_ms)
         if not self._is_large or now_ms - self._reviewed_ms < REVIEW_SILENCES * period_ms:
             return False
@@ -149,11 +160,11 @@ class PeerTable:
         return True
 
     def missing(self, model: str) -> list[str]:
-        """The nodes that this one may pass work to, and cannot yet. A node that runs another model never will."""
+        """The receivers that cannot take work yet. A node with another model or protocol is not waited for."""
         return sorted(self._receivers[model].difference(self._live).union(self.unlinked(model)))
 
     def unlinked(self, model: str) -> list[str]:
-        """Those of them that are known to run the model."""
+        """The receivers that are known to run the model, but whose edge is not open yet."""
         names = []
         for peer in self._live.values():
             route = peer.routes.get(model)
@@ -167,16 +178,16 @@ class PeerTable:
     # Links
 
     def _uplink_ms_per_byte(self) -> float:
-        """A hop crosses this node's link and the peer's, so its own takes at most half of the quickest hop's time."""
+        """A hop crosses this node's link and the peer's, so this node's link takes at most half of the quickest hop."""
         return min((peer.ms_per_byte for peer in self._live.values() if peer.round_trips), default=0.0) / 2
 
     def uplink_wait_ms(self, waiting_bytes: float, now_ms: float) -> float:
-        """Until this node's own link has carried what was sent, and so many bytes more."""
+        """The time until this node's own link has carried all that was sent, and `waiting_bytes` more."""
         waiting_ms = waiting_bytes and waiting_bytes * self._uplink_ms_per_byte()
         return max(0.0, self._uplink_free_ms - now_ms) + waiting_ms
 
     def book_link(self, peer: Peer, size: int, now_ms: float) -> float:
-        """For a token that leaves now. Returns when it should arrive."""
+        """Books the links for a token that leaves now. Returns when the token should arrive."""
         self._uplink_free_ms = max(now_ms, self._uplink_free_ms) + size * self._uplink_ms_per_byte()
         peer.link_free_ms = max(now_ms, peer.link_free_ms) + size * peer.ms_per_byte / 2
         return max(peer.link_free_ms, self._uplink_free_ms, now_ms + size * peer.ms_per_byte) + peer.latency_ms
@@ -198,6 +209,6 @@ class PeerTable:
         return max(waits, default=0.0)
 
     def hops_ms(self, model: str, size: float) -> dict[str, float]:
-        """How long a token would take to each peer, with nothing ahead of it."""
+        """How long a token would take to each peer, on a link that is free."""
         timed = [route.peer for route in self.routes(model) if self.uses(route) and route.peer.round_trips][:64]
         return {peer.name: round(peer.latency_ms + size * peer.ms_per_byte, 3) for peer in timed}
