@@ -17,6 +17,8 @@ from edgenet.research.dataflow.schedule import Schedule
 from edgenet.research.dataflow.wiring import Wiring
 
 SIGNAL_S = 0.1
+# An actor's error names the first line of the traceback that lies outside these files.
+_OWN_FILES = re.compile(r"edgenet/(research/dataflow|fabric/wire)/|importlib")
 
 OnOutput = Callable[[str, int, Any], None]
 
@@ -26,7 +28,7 @@ class ActorError(EdgenetError):
 
     def __init__(self, actor: str, when: str, error: BaseException) -> None:
         stack = traceback.extract_tb(error.__traceback__)
-        frames = [one for one in stack if not re.search(r"edgenet/(dataflow|wire)/|importlib", one.filename)]
+        frames = [one for one in stack if not _OWN_FILES.search(one.filename)]
         is_worded = isinstance(error, EdgenetError) or (isinstance(error, ValueError) and not frames)
         place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames and not is_worded else ""
         text = str(error) if is_worded else f"{type(error).__name__}: {error}"
