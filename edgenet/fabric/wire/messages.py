@@ -282,9 +282,10 @@ pack_state = msgspec.json.encode
 
 def size_bound(token: Token) -> int:
     """Returns at least the packed token's length, without the cost of packing the tensors' bytes."""
-    bare = replace(token, remaining_ms=0.0, tensors=tuple(replace(one, data=b"") for one in token.tensors))
-    # MessagePack needs up to three more bytes to give the length of long data.
-    return len(pack(bare)) + sum(len(one.data) + 3 for one in token.tensors)
+    size = len(pack(replace(token, remaining_ms=0.0, tensors=[replace(one, data=b"") for one in token.tensors])))
+    for tensor in token.tensors:
+        size += len(tensor.data) + 3  # MessagePack needs up to three more bytes to give the length of long data.
+    return size
 
 
 def unpack(payload: bytes, kind: type[M]) -> M:

@@ -95,7 +95,7 @@ class Exchange:
             self._counts["malformed"] += 1
         return None
 
-    def _on_answer(self, sender: str, chunk: Chunk, broker: int, now_ms: float) -> AnswerRead | None:
+    def _join_answer(self, sender: str, chunk: Chunk, broker: int) -> bytes | None:
         """An answer that misses a chunk is never completed, and the origin then tries the token again."""
         if chunk.size > MAX_ANSWER_BYTES:
             raise Malformed("an answer is too large")
@@ -106,6 +106,10 @@ class Exchange:
             while sum(one.size for one in self._unfinished.values()) > MAX_UNFINISHED_BYTES:
                 del self._unfinished[next(iter(self._unfinished))]  # This answer has been silent the longest.
                 self._counts["unfinished_answer"] += 1
+        return message
+
+    def _on_answer(self, sender: str, chunk: Chunk, broker: int, now_ms: float) -> AnswerRead | None:
+        message = chunk.data if len(chunk.data) == chunk.size else self._join_answer(sender, chunk, broker)
         if message is None:
             return None
         answer = messages.unpack(message, Answer)
