@@ -14,7 +14,7 @@ from edgenet.agent.threads import Threads
 from edgenet.agent.vitals import read_vitals
 from edgenet.agent.workers.pool import WorkerPool
 from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
-from edgenet.clock import Alarms, now_ms
+from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.identity import Identity
@@ -26,6 +26,7 @@ from edgenet.fabric.wire.envelopes import Publish
 from edgenet.fabric.wire.messages import Confirmation, State, pack
 from edgenet.fabric.wire.results import Reason
 from edgenet.fabric.wire.topics import OPERATOR
+from edgenet.io_loop import Timers
 from edgenet.model.engine.process import ProcessGroup
 
 MAX_DRAIN_MS, DRAIN_GRACE_MS = 10_000.0, 300.0
@@ -56,7 +57,7 @@ class EventLoop:
         self.workers = WorkerPool(me, self.threads, processes, emulation, self.handle)
         self.delivery = Delivery(network, first.topology.file.outputs.in_order, self.threads.fail)
         self._is_lagging = False
-        self.timer = Alarms()
+        self.timer = Timers(self.threads.fail)
         self.is_draining, self.stopping = False, threading.Event()
 
     def handle(self, event: ev.Event) -> None:
@@ -192,7 +193,7 @@ class EventLoop:
         self.workers.start()
         self._keep_gossiping()
         self._keep_trimming()
-        self.threads.spawn("timer", self.timer.run)
+        self.timer.start()
         self.network.start()
 
     def drain(self) -> None:

@@ -16,7 +16,7 @@ class Threads:
         self.failure: EdgenetError | None = None
 
     def spawn(self, name: str, job: Callable[[], None], is_awaited: bool = True) -> threading.Thread:
-        """`join` waits for it, unless it may be stuck outside the node."""
+        """`join` waits for the thread if it `is_awaited`. A thread that may be stuck outside the node is not."""
         thread = threading.Thread(target=self._watch, args=(job,), name=name, daemon=True)
         thread.start()
         if is_awaited:
@@ -25,7 +25,7 @@ class Threads:
         return thread
 
     def join(self, name: str | None = None) -> None:
-        """Waits for those with that name, or for all."""
+        """Waits for the threads with that name, or for all."""
         for thread in self._awaited - {threading.current_thread()}:
             if name in (None, thread.name):
                 thread.join()
@@ -37,10 +37,10 @@ class Threads:
             self.fail(error)
 
     def fail(self, error: BaseException) -> None:
-        """Stops the node for an error on the calling thread, which need not be one of these."""
+        """Stops the node for an error on the calling thread, which may be any thread."""
         if self.failure is not None:
             return
-        if isinstance(error, EdgenetError):  # It has its own words, as for a user's scheduler that fails.
+        if isinstance(error, EdgenetError):  # Such an error explains itself, as when a user's scheduler fails.
             self.failure = error
             log.error("%s stops: %s", self._node, error)
         else:

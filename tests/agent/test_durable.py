@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -23,9 +24,10 @@ from edgenet.agent.sinks.durable.backlog import Backlog, Entry
 from edgenet.agent.sinks.durable.lanes import ANSWERS, LIVE
 from edgenet.agent.sinks.durable.publisher import DurablePublisher
 from edgenet.agent.sinks.durable.store import LaneStore
-from edgenet.agent.threads import Threads
-from edgenet.clock import Alarms
+from edgenet.agent.sinks.results_log import ResultsLog
 from edgenet.fabric.transport.brokers.local import LocalBroker
+from edgenet.fabric.wire.results import Result
+from edgenet.io_loop import log_error
 
 SOURCE = '[nodes.cam1]\nrole = "source"\n'
 
@@ -39,8 +41,7 @@ def firsts(results):
 
 
 def publisher_of(folder, broker, counts):
-    threading.Thread(target=(timer := Alarms()).run, daemon=True).start()
-    return DurablePublisher("cam1", folder, [broker], None, counts, timer)
+    return DurablePublisher("cam1", folder, [broker], None, counts, log_error)
 
 
 @pytest.fixture
@@ -211,7 +212,7 @@ def test_a_result_that_the_broker_hangs_up_on_does_not_stop_the_rest(programs, m
     broker, counts = LastingBroker(programs, "max_packet_size 130000"), Counter()
     publisher = publisher_of(tmp_path, broker.address, counts)
     with Listener(broker.address, "results") as listener:
-        publisher.start(Threads("cam1", int))
+        publisher.start()
         for payload in (bytes(500_000), b"small"):
             publisher.publish(ANSWERS, "results", payload)
         assert listener.next() == b"small"
@@ -226,7 +227,7 @@ def test_new_results_are_stored_and_keep_their_place_while_a_slow_disk_is_caught
     monkeypatch.setattr(spool.Spool, "after", lambda *given, real=spool.Spool.after: time.sleep(0.003) or real(*given))
     publisher = publisher_of(tmp_path, broker, Counter())
     with Listener(broker, "slow") as listener:
-        publisher.start(Threads("cam1", int))
+        publisher.start()
         heard = [listener.next()]
         publisher.publish(ANSWERS, "slow", b"1200")
         heard += [listener.next() for _ in range(1200)]
@@ -311,7 +312,68 @@ def test_live_results_leave_room_on_the_disk(tmp_path, monkeypatch):
     assert 850 < dropped < 1000
 
 
+FORKS = """
+import os, sys, pathlib
+from edgenet.agent.sinks.durable.spool import Spool
+store = Spool(pathlib.Path(sys.argv[1]))
+store.change([("results", b"before")], [])
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+store.change([("results", b"after")], [])
+os._exit(0)
+"""
+
+
+def test_a_forked_child_leaves_the_spool_to_its_parent(programs, tmp_path):
+    assert programs.start("-c", FORKS, tmp_path / "spool", program=[sys.executable]).wait() == 0
+    assert [payload for _, _, payload in spool.Spool(tmp_path / "spool").after(0, 9, 999)] == [b"before", b"after"]
+
+
+def test_results_that_a_broker_acknowledges_need_no_thread(broker, tmp_path, monkeypatch):
+    monkeypatch.setattr("edgenet.agent.disk_writer.LINGER_S", 0.05)
+    publisher, safe = publisher_of(folder := tmp_path / "acknowledged", broker, Counter()), threading.Semaphore(0)
+
+    def has_thread_after_a_result():
+        publisher.publish(LIVE, "quick", b"{}", safe.release)
+        assert safe.acquire(timeout=30)
+        return any(thread.name == f"disk {folder.name}" for thread in threading.enumerate())
+
+    publisher.start()
+    until(lambda: not any(has_thread_after_a_result() for _ in range(200)))
+    publisher.close()
+
+
 # The log
+
+
+def test_a_result_is_called_back_once_its_line_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("edgenet.agent.sinks.results_log.LINE_WAIT_MS", 600_000)
+    log, seen = ResultsLog("cam1", tmp_path / "log", Counter()), []
+
+    def look(id):
+        seen.append((id, id in firsts(lines_of(tmp_path / "log"))))
+
+    for id in (ids := [str(number) for number in range(100)]):
+        log.write(Result(id=id, input="", node="cam1", status="ok"), partial(look, id))
+    until(lambda: len(seen) == len(ids))
+    log.close()
+    assert seen == [(id, True) for id in ids]
+
+
+def test_a_hung_log_calls_back_in_order_and_holds_up_no_other_log(tmp_path):
+    os.mkfifo(tmp_path / "hung")
+    hung, well, seen = *(ResultsLog("cam1", tmp_path / name, Counter()) for name in ("hung", "well")), []
+    for number in range(20):
+        hung.write(result := Result(id=str(number), input="", node="cam1", status="ok"), partial(seen.append, number))
+        well.write(result)
+    until(lambda: len(seen) == len(lines_of(tmp_path / "well")) == 20)
+    assert seen == list(range(20))
+    assert "does not answer" in until(hung.problem)
+    with open(os.open(tmp_path / "hung", os.O_RDWR), "rb"):
+        until(lambda: not hung.problem())
+        hung.close()
+    well.close()
 
 
 def test_a_log_that_hangs_holds_up_nothing_and_is_reported(fleet, tmp_path):

@@ -3,12 +3,16 @@
 import contextlib
 import hashlib
 import logging
+import math
 import os
 import queue
 import time
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from edgenet.agent.disk_writer import DiskHealth
 from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers.folder_memory import FolderMemory, NotRecorded
 from edgenet.agent.readers.folder_watch import FolderWatch, Look, Stamp, stamp_of
@@ -17,6 +21,7 @@ from edgenet.bundle.decoding import is_whole
 from edgenet.bundle.inputs import TooLarge, printable, read_input
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
+from edgenet.fabric.wire.messages import StreamState
 
 LOOK_S = 0.125
 # A file is read once it has been the same for so long.
@@ -25,6 +30,8 @@ SETTLE_MS = 250.0
 PAUSE_MS = 10_000.0
 # After a kill, the pictures that were answered since the last save are answered again.
 SAVE_MS = 250.0
+# A save that takes so long counts as hung. The first save of a large folder takes seconds on an SD card.
+HUNG_SAVE_S = 10.0
 # How long a stream that has been stopped waits for the results that are still to come; and counts what is left.
 LAST_RESULTS_MS, LAST_SCAN_MS = 30_000.0, 1500.0
 # How long, after its start, a source that lacks some stages keeps its pictures back for want of a peer that has them.
@@ -36,7 +43,16 @@ log = logging.getLogger("edgenet")
 
 
 class FolderReader(Reader[EventLoop]):
+    """It writes its record on its own thread, because it may take no further picture until the record is written."""
+
     gives_stills = True
+    _disk: DiskHealth | None = None
+
+    def state(self) -> StreamState:
+        state = super().state()
+        if self._disk and self._disk.is_hung:
+            return replace(state, problem="its pictures wait, because the disk of its record does not answer")
+        return state
 
     def read(self) -> None:
         self._started_ms = now_ms()
@@ -203,6 +219,8 @@ class FolderReader(Reader[EventLoop]):
             self._save(memory)
 
     def _save(self, memory: FolderMemory) -> None:
+        disk = self._disk = self._disk or DiskHealth(self._loop.node, memory.path, HUNG_SAVE_S)
+        disk.busy_since_ms = now_ms()
         try:
             memory.save()
         except NotRecorded as error:
@@ -217,6 +235,8 @@ class FolderReader(Reader[EventLoop]):
                 self._held_because = _held_back(memory.path, error)
         else:
             self._held_because, self._save_due_ms = "", now_ms() + SAVE_MS
+        finally:
+            disk.busy_since_ms = math.inf
 
     def _await_last_results(self, memory: FolderMemory) -> None:
         give_up_ms = now_ms() + LAST_RESULTS_MS

@@ -1,11 +1,9 @@
-"""A stream's snapshots on disk, within a limit. A thread of its own writes them, because a disk may hang."""
+"""A stream's snapshots on disk, within a limit."""
 
-import logging
-import queue
 import re
-import threading
 from pathlib import Path
 
+from edgenet.agent.disk_writer import DiskWriter
 from edgenet.fabric.wire.events import Event
 from edgenet.formats.files import replacing
 
@@ -15,43 +13,39 @@ WRITE_WAIT_S = 0.05
 # No other file is ever removed.
 _OWN = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}-\d+\.jpg")
 
-log = logging.getLogger("edgenet")
-
 
 class SnapshotFolder:
     def __init__(self, node: str, path: Path, max_bytes: float) -> None:
-        self._node, self._path, self._max_bytes = node, path, max_bytes
-        self._waiting: queue.SimpleQueue[tuple[Path, bytes, threading.Event] | None] = queue.SimpleQueue()
-        # The oldest first. None until the folder has been read.
+        self._path, self._max_bytes = path, max_bytes
+        self._disk = DiskWriter(node, path, self._write_all, MAX_WAITING)
+        # The files' sizes by name, oldest first. None until the folder has been read.
         self._sizes: dict[str, int] | None = None
         self._bytes = 0
-        self.problem = ""
-        threading.Thread(target=self._keep_writing, name="snapshots", daemon=True).start()
+
+    @property
+    def problem(self) -> str:
+        return self._disk.problem()
 
     def path_of(self, event: Event) -> Path:
         return self._path / f"{re.sub('[-:]', '', event.start_time[:19])}Z-{event.id}.jpg"
 
     def save(self, event: Event, data: bytes) -> bool:
-        """In place of the event's earlier one. False if it is lost."""
-        if (waiting := self._waiting.qsize()) >= MAX_WAITING:
-            self._report("its disk does not answer")
-            return False
-        self._waiting.put((self.path_of(event), data, written := threading.Event()))
-        written.wait(0 if waiting else WRITE_WAIT_S)
-        return True
+        """Replaces the event's earlier snapshot, and waits briefly for the file. Returns False if the data is lost."""
+        is_taken = self._disk.put((self.path_of(event), data))
+        self._disk.wait(WRITE_WAIT_S)
+        return is_taken
 
     def close(self) -> None:
-        self._waiting.put(None)
+        self._disk.wait(WRITE_WAIT_S)
+        self._disk.problem()
 
-    def _keep_writing(self) -> None:
-        while job := self._waiting.get():
-            try:
-                self._write(*job[:2])
-                self.problem = ""
-            except OSError as error:
-                self._sizes = None
-                self._report(str(error.strerror))
-            job[2].set()
+    def _write_all(self, files: list[tuple[Path, bytes]]) -> None:
+        try:
+            for path, data in files:
+                self._write(path, data)
+        except OSError:
+            self._sizes = None
+            raise
 
     def _write(self, path: Path, data: bytes) -> None:
         if (sizes := self._sizes) is None:
@@ -66,8 +60,3 @@ class SnapshotFolder:
         with replacing(path) as draft:
             draft.write_bytes(data)
         sizes[path.name] = len(data)
-
-    def _report(self, why: str) -> None:
-        before, self.problem = self.problem, f"{self._path} cannot be written: {why}."
-        if self.problem != before:
-            log.warning("%s: %s Snapshots are missing from it until it can.", self._node, self.problem)

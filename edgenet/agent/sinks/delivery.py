@@ -12,23 +12,22 @@ from msgspec.structs import replace
 
 from edgenet.agent.sinks.durable.lanes import ANSWERS, EVENTS, LIVE
 from edgenet.agent.sinks.durable.publisher import DurablePublisher
-from edgenet.agent.sinks.results_log import ResultsLog
+from edgenet.agent.sinks.results_log import LINE_WAIT_MS, ResultsLog
 from edgenet.clock import now_ms
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.transport.client.network import Network
 from edgenet.fabric.wire.envelopes import Publish
 from edgenet.fabric.wire.events import Event
 from edgenet.fabric.wire.results import Result, for_topic, to_json
+from edgenet.io_loop import guarded
 
-# A program may read the log as soon as it has its result, so a result waits this long for its line to be written.
-LOG_WAIT_S = 0.05
 # While a result has waited longer than this to be delivered, the node takes no inputs that can wait.
 MAX_LAG_MS = 100.0
 
 
 @dataclass(slots=True)
 class Ticket:
-    """Who waits for an input. `on_result` runs on the delivery thread, the other two under the event loop's lock."""
+    """Who waits for an input. No callback may block. `on_accept` and `on_skip` run under the event loop's lock."""
 
     on_result: Callable[[Result], None] | None = None
     on_accept: Callable[[], None] | None = None
@@ -49,7 +48,7 @@ class Ticket:
 
 
 class Delivery:
-    """No sink may block: one that uses a disk has a thread of its own."""
+    """No sink may block: one that uses a disk does so through a `DiskWriter`."""
 
     def __init__(self, network: Network, in_order: bool, on_error: Callable[[BaseException], None]) -> None:
         self._network, self.in_order, self._on_error = network, in_order, on_error
@@ -90,7 +89,7 @@ class Delivery:
         def change() -> None:
             before, self.log = self.log, log
             if before:
-                before.close(timeout_s=LOG_WAIT_S)
+                before.close(timeout_s=LINE_WAIT_MS / 1000)
 
         self._orders.put(change)
 
@@ -158,17 +157,14 @@ class Delivery:
 
     def _give(self, ticket: Ticket, result: Result) -> None:
         """After an error the node stops, but this thread goes on, so that each open input still gets its result."""
+        on_result = ticket.on_result and partial(guarded, partial(ticket.on_result, result), self._on_error)
         try:
             for sink in self.sinks:
                 sink(result)
             if log := self.log:
-                log(result)
-                if ticket.on_result and self._orders.empty():
-                    log.wait(LOG_WAIT_S)
+                log.write(result, on_result)
+                return
         except Exception as error:
             self._on_error(error)
-        try:
-            if ticket.on_result:
-                ticket.on_result(result)
-        except Exception as error:
-            self._on_error(error)
+        if on_result:
+            on_result()

@@ -1,7 +1,6 @@
 """Announces a source's streams to Home Assistant, and keeps their labels fresh without flooding it."""
 
 import math
-import threading
 import zlib
 
 from edgenet.agent.loop import EventLoop
@@ -17,10 +16,11 @@ from edgenet.fabric.transport.client.connection import Connection
 from edgenet.fabric.wire.envelopes import Publish
 from edgenet.fabric.wire.messages import ENDED
 from edgenet.fabric.wire.results import ANSWERED, Reason, Result, to_json
+from edgenet.io_loop import Timers
 
 # Home Assistant stores every change. A new label is told this soon after the last, and the same one this late.
 CHANGED_MS, SAME_MS = 500.0, 10_000.0
-LOOK_S = 0.1
+LOOK_MS = 100.0
 # After it is told of an entity, Home Assistant takes a while to subscribe to that entity's topics.
 SUBSCRIBE_MS = 2000.0
 
@@ -45,8 +45,8 @@ class HomeAssistant:
         # By the last level of a `latest` topic: the label that was told and when; and the newest answer, and when.
         self._told: dict[str, tuple[str | None, float]] = {}
         self._newest: dict[str, tuple[Result, float]] = {}
-        self._repeat_ms, self._stopped = math.inf, threading.Event()
-        # Apart from the node's own, so that a broker which refuses this topic refuses nothing else.
+        self._repeat_ms, self._timers = math.inf, Timers(loop.threads.fail)
+        # Separate connections, so that a broker which refuses this topic refuses nothing else.
         self._connections = [
             Connection(broker, [f"{prefix}/status"], self._on_status, lambda: None, None, self._network.login)
             for broker in topology.brokers
@@ -98,18 +98,20 @@ class HomeAssistant:
             self._announced.add([topic])
         return [level]
 
-    def run(self) -> None:
+    def start(self) -> None:
         for connection in self._connections:
             connection.start()
-        while not self._stopped.wait(LOOK_S):
-            if now_ms() >= self._repeat_ms:
-                self._repeat_ms, self._told = math.inf, {}
-                for scene in self._streams.scenes:
-                    scene.repeat()
-                self._send_owed()
-            self._flush()
-        for connection in self._connections:
-            connection.close()
+        self._timers.add(now_ms() + LOOK_MS, self._look)
+        self._timers.start()
+
+    def _look(self) -> None:
+        self._timers.add(now_ms() + LOOK_MS, self._look)
+        if now_ms() >= self._repeat_ms:
+            self._repeat_ms, self._told = math.inf, {}
+            for scene in self._streams.scenes:
+                scene.repeat()
+            self._send_owed()
+        self._flush()
 
     def _send_owed(self) -> None:
         owed, self._owed = self._owed, None
@@ -119,7 +121,9 @@ class HomeAssistant:
             durable.release_events()
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._timers.stop()
+        for connection in self._connections:
+            connection.close()
 
     def _flush(self) -> None:
         problems = {name: one.problem for name, one in self._streams.states().items() if one.problem not in ("", ENDED)}

@@ -43,7 +43,7 @@ class Outputs:
         self._durable: DurablePublisher | None = None
         if own.file.outputs.durable and own.brokers and loop.node in own.sources:
             self._durable = DurablePublisher(
-                loop.node, folder, own.brokers, loop.network.login, loop.counts, loop.timer
+                loop.node, folder, own.brokers, loop.network.login, loop.counts, loop.threads.fail
             )
             self._durable.on_event_sent = self._on_event_sent
 
@@ -57,23 +57,23 @@ class Outputs:
     def start(self) -> None:
         if self._durable:
             self._loop.delivery.durable = self._durable
-            self._durable.start(self._loop.threads)
+            self._durable.start()
 
     def troubles(self) -> dict[str, str]:
         results_log, durable = self._loop.delivery.log, self._durable
         return {
-            "results_log": results_log.check() if results_log else "",
+            "results_log": results_log.problem() if results_log else "",
             "results_store": durable.check() if durable else "",
             **self._outcomes.troubles(self._streams.states(), self._loop.longest_deadline_ms(), now_ms()),
         }
 
     def connect(self, own: Topology, results_log: ResultsLog | None) -> None:
-        """In place of those of the topology before."""
+        """Replaces the sinks of the previous topology."""
         loop, keys, before, home = self._loop, own.file.outputs, self._home, None
         if keys.home_assistant and loop.node in own.sources:
             home = HomeAssistant(loop, own, self._streams, self._announced, self._missed)
             home.announce()
-            loop.threads.spawn("home assistant", home.run, is_awaited=False)
+            home.start()
         if before:
             before.stop()
         if before and home:
@@ -88,7 +88,7 @@ class Outputs:
         loop.delivery.replace_log(results_log)
 
     def announce(self) -> None:
-        """To a broker that has just been reached."""
+        """Announces the entities to a broker that has just been reached."""
         self._missed.broker_reached(now_ms())
         if self._home:
             self._home.announce()
@@ -101,7 +101,7 @@ class Outputs:
         )
 
     def save(self) -> None:
-        """On a thread that may wait for the disk."""
+        """Call it on a thread that may wait for the disk."""
         self._announced.save()
 
     def close(self) -> None:

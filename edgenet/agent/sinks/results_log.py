@@ -1,105 +1,96 @@
-"""A node's `results_log`: a line of JSON for each result, appended to a file by a thread that nobody waits for long."""
+"""A node's `results_log`: a file with a line of JSON for each result."""
 
 import errno
-import logging
 import math
 import os
 import threading
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
+from edgenet.agent.disk_writer import STALL_S, DiskWriter
+from edgenet.agent.serial_calls import SerialCalls
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.results import Result, to_json
 from edgenet.formats.files import output_path
+from edgenet.io_loop import Call, Timers
 
 MAX_WAITING_BYTES = 16 << 20
-# A write that takes so long is reported. It is also the longest that starting and stopping wait for the disk.
-STALL_S = 1.0
-
-log = logging.getLogger("edgenet")
+# A program may read the log as soon as it has its result, so a result waits this long for its line to be written.
+LINE_WAIT_MS = 50.0
 
 
 class ResultsLog:
     def __init__(self, node: str, path: Path, counts: Counter[str]) -> None:
         """Refuses a path that can never work. A disk that is full, read-only or hung must not keep the node down."""
-        self._node, self._path, self._counts = node, path, counts
-        self._lines: list[bytes] = []
-        self._waiting_bytes, self._is_closed = 0, False
-        self._changed = threading.Condition()
-        self._busy_since_ms = now_ms()
-        self._error: OSError | None = None
-        self._told = ""
+        self._path, self._counts = path, counts
+        self._disk = DiskWriter(node, path, self._write_lines, MAX_WAITING_BYTES)
+        self.problem = self._disk.problem
+        self._lock, self._timers, self._callbacks = threading.Lock(), Timers(), SerialCalls()
+        # Each callback that waits, with the number of its line and the time at which it stops waiting.
+        self._waiting: deque[tuple[int, float, Call]] = deque()
+        self._lines_taken = self._lines_done = 0
+        self._has_folder = self._is_closed = False
         # The file's size after the last write, which ended in a whole line.
         self._size = 0
-        threading.Thread(target=self._keep_writing, name="results log", daemon=True).start()
-        self.wait(STALL_S)
-        if self._error and self._error.errno in (errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG):
-            self.close()
-            raise InputError(f"results_log: {path} cannot be written: {self._error.strerror}.")
+        self._disk.put(b"", 0)
+        self._disk.wait()
+        error = self._disk.error
+        if error and error.errno in (errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG):
+            raise InputError(f"results_log: {path} cannot be written: {error.strerror}.")
+        self._timers.start()
 
-    def __call__(self, result: Result) -> None:
+    def write(self, result: Result, on_written: Call | None = None) -> None:
+        """Never blocks. Calls `on_written` once the line is written or lost, or after `LINE_WAIT_MS` at the latest.
+
+        The callbacks keep their order, and run on any thread, one at a time. They must not block.
+        """
         line = to_json(result) + b"\n"
-        with self._changed:
-            if self._waiting_bytes >= MAX_WAITING_BYTES or self._is_closed:
-                self._counts["log_lines_lost"] += 1
+        with self._lock:
+            if not self._is_closed and self._disk.put(line, len(line)):
+                self._lines_taken += 1
             else:
-                self._lines.append(line)
-                self._waiting_bytes += len(line)
-                self._changed.notify_all()
-
-    def wait(self, timeout_s: float) -> None:
-        """Until every line is written; but not for a write that has already taken that long."""
-        with self._changed:
-            left_s = timeout_s - max(0.0, now_ms() - self._busy_since_ms) / 1000
-            self._changed.wait_for(lambda: not self._lines and self._busy_since_ms == math.inf, left_s)
+                self._counts["log_lines_lost"] += 1
+            if on_written:  # Once a write has outlasted the wait, no result waits for that write.
+                due_ms = min(now_ms(), self._disk.busy_since_ms) + LINE_WAIT_MS
+                self._waiting.append((self._lines_taken, due_ms, on_written))
+        self._call_back()
 
     def close(self, timeout_s: float = STALL_S) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
-        self.wait(timeout_s)
+        """Waits for the last lines, and makes the remaining callbacks."""
+        self._disk.wait(timeout_s)
+        self._is_closed = True
+        self._timers.stop()
+        self._call_back()
+        self._callbacks.run(timeout_s)
+        self.problem()
 
-    def check(self) -> str:
-        """What is wrong, which it also logs if that is new."""
-        error, problem = self._error, ""
-        if now_ms() - self._busy_since_ms > 1000 * STALL_S:
-            problem = f"{self._path} cannot be written: its disk does not answer."
-        elif error:
-            problem = f"{self._path} cannot be written: {error.strerror}."
-        if problem not in ("", self._told):
-            log.warning("%s: %s Results may be missing from it until it can.", self._node, problem)
-        self._told = problem
-        return problem
+    def _call_back(self) -> None:
+        with self._lock:
+            waiting, at_ms = self._waiting, math.inf if self._is_closed else now_ms()
+            while waiting and (waiting[0][0] <= self._lines_done or waiting[0][1] <= at_ms):
+                self._callbacks.put(waiting.popleft()[2])
+            if waiting:
+                self._timers.add(waiting[0][1], self._call_back, key="oldest")
+        self._callbacks.run()
 
-    def _keep_writing(self) -> None:
-        lines: list[bytes] = []
-        # The folder is made only at the start. Later it may be the mount point of a disk that is away.
-        has_folder = False
-        while True:
-            try:
-                if not has_folder:
-                    self._path.parent.mkdir(parents=True, exist_ok=True)
-                    has_folder = True
-                self._append(b"".join(lines))
-                self._error = None
-            except OSError as error:
-                self._error = error
-                self._counts["log_lines_lost"] += len(lines)
-            with self._changed:
-                self._waiting_bytes -= sum(map(len, lines))
-                self._busy_since_ms = math.inf
-                if lines:
-                    self.check()
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._lines or self._is_closed)
-                if not self._lines:
-                    return
-                lines, self._lines, self._busy_since_ms = self._lines, [], now_ms()
+    def _write_lines(self, lines: list[bytes]) -> None:
+        count = len(lines) - lines.count(b"")
+        try:
+            self._append(b"".join(lines))
+        except OSError:
+            self._counts["log_lines_lost"] += count
+            raise
+        finally:
+            self._lines_done += count
+            self._call_back()
 
     def _append(self, text: bytes) -> None:
-        """Opened each time, so that the file can be rotated or removed at any moment."""
+        """The file is opened each time, so that it can be rotated or removed at any moment."""
+        if not self._has_folder:  # The folder is made only once. Later it may be the mount point of an absent disk.
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._has_folder = True
         with self._path.open("ab") as file:
             size = os.fstat(file.fileno()).st_size
             if size not in (0, self._size):  # A power cut or a full disk may have left half a line.

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 import sqlite3
+import threading
 from collections import Counter
 
 import inotify_simple
@@ -16,6 +17,7 @@ from test_durable import lines_of
 import edgenet
 from edgenet.agent.control.store import Store
 from edgenet.agent.readers import folder
+from edgenet.agent.readers.folder_memory import FolderMemory
 
 SOURCE = 'model = "demo"\n[nodes.cam1]\nrole = "source"\nresults_log = "log"\nstreams.ftp.url = "drop"\n'
 
@@ -253,6 +255,19 @@ def test_pictures_wait_while_their_record_cannot_be_written(drop, monkeypatch, c
     assert drop.results() == []
     with edgenet.Agent(drop.fleet.file):
         assert drop.settle() == [("a.jpg", None)]
+
+
+def test_a_record_whose_disk_hangs_is_reported_and_loses_no_picture(drop, monkeypatch):
+    monkeypatch.setattr("edgenet.agent.readers.folder.HUNG_SAVE_S", 0.1)
+    released, real = threading.Event(), FolderMemory.save
+    with edgenet.Agent(drop.fleet.file) as agent:
+        drop.await_watching()
+        monkeypatch.setattr(FolderMemory, "save", lambda memory: released.wait() and real(memory))
+        until(lambda: "does not answer" in agent._node._streams.states()["ftp"].problem)
+        drop.put("a.jpg")
+        released.set()
+        assert drop.settle() == [("a.jpg", None)]
+        until(lambda: not agent._node._streams.states()["ftp"].problem)
 
 
 def test_a_damaged_record_is_replaced_at_once(drop, caplog):

@@ -9,22 +9,22 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from edgenet.agent.disk_writer import STALL_S, DiskWriter
+from edgenet.agent.serial_calls import SerialCalls
 from edgenet.agent.sinks.durable.backlog import Backlog, Entry
 from edgenet.agent.sinks.durable.lanes import EVENTS, LANES, LIVE, Lane
 from edgenet.agent.sinks.durable.spool import Message
 from edgenet.agent.sinks.durable.store import LaneStore
-from edgenet.agent.threads import Threads
-from edgenet.clock import Alarms, now_ms
+from edgenet.clock import now_ms
 from edgenet.fabric.edge.writer import CHUNK_BYTES
 from edgenet.fabric.topology.brokers import BrokerAddress
 from edgenet.fabric.transport.client.connection import Connection
 from edgenet.fabric.transport.security.credentials import Credentials
 from edgenet.fabric.wire.results import marked_late
+from edgenet.io_loop import OnError, Timers
 
-# While messages come, the disk's thread looks this often for some to write.
-TICK_S = 0.05
-# A disk that takes so long is taken for hung. A stopping node waits as long for its last acknowledgements.
-STALL_MS = 1000.0
+# While messages come, a timer looks this often for work for the disk.
+TICK_MS = 50.0
 # A broker hangs up on a message that is over its limit. After so many times, that message is given up.
 MAX_HANG_UPS = 5
 
@@ -32,7 +32,7 @@ log = logging.getLogger("edgenet")
 
 
 class DurablePublisher:
-    """It has connections of its own, so that a backlog never holds up gossip."""
+    """The publisher has connections of its own, so that a backlog never holds up gossip."""
 
     def __init__(
         self,
@@ -41,18 +41,19 @@ class DurablePublisher:
         brokers: Sequence[BrokerAddress],
         login: Credentials | None,
         counts: Counter[str],
-        timer: Alarms,
+        on_error: OnError,
     ) -> None:
-        self._node, self._timer = node, timer
+        self._node, self._timers, self._on_safe = node, Timers(on_error), SerialCalls(on_error)
+        # The stores know their own work, so an item only asks for a step, and one waiting item is enough.
+        self._disk = DiskWriter[None](node, folder, self._step_stores, 1, on_error)
         self._stores = {lane: LaneStore(node, folder, Backlog(lane, counts), counts, self._changing) for lane in LANES}
         self._connections = [
             Connection(broker, [], lambda *_: None, partial(self._on_change, index), None, login)
             for index, broker in enumerate(brokers)
         ]
         self._changed = threading.Condition()
-        self._wake, self._closing, self._closed = threading.Event(), threading.Event(), threading.Event()
-        self._is_asleep = self._has_news = False
-        self._busy_since_ms = self._timer_ms = math.inf
+        self._is_ticking = self._has_news = self._is_closing = False
+        self._closed, self._timer_ms = threading.Event(), math.inf
         # Since when each connected broker has been so; and the brokers that have ever been out of reach.
         self._up_ms: dict[int, float] = {}
         self._missed: set[int] = set()
@@ -66,8 +67,9 @@ class DurablePublisher:
         # How long events are held after an outage, unless `release_events` comes first.
         self.events_hold_ms, self._released_ms = EVENTS.hold_ms, -math.inf
 
-    def start(self, threads: Threads) -> None:
-        threads.spawn("spool", self._keep_spools, is_awaited=False)
+    def start(self) -> None:
+        self._timers.start()
+        self._disk.put(None)
         for connection in self._connections:
             connection.start()
 
@@ -85,6 +87,7 @@ class DurablePublisher:
     ) -> None:
         """Never blocks. `on_safe` is called, in order, once a broker or the disk has the message. It must not block.
 
+        `on_safe` may run on any thread, this one included, but never under the publisher's lock.
         `will` has a key, and the message that follows this one if the process is killed. None withdraws that key's.
         """
         store = self._stores[lane]
@@ -95,21 +98,23 @@ class DurablePublisher:
             if will:
                 store.set_will(*will)
             self._advance(store.backlog)
-            if will or self._is_asleep or (on_safe and lane is not LIVE and not self._up_ms):
-                self._wake.set()
+            self._keep_ticking()
+            if will or (on_safe and lane is not LIVE and not self._up_ms):
+                self._disk.put(None)
+        self._on_safe.run()
 
     def release_events(self) -> None:
-        """For when the subscriber that they wait for is known to be back."""
+        """Ends the events' hold, because the subscriber that they wait for is known to be back."""
         with self._changing():
             self._released_ms = now_ms()
             self._stores[EVENTS].backlog.held_until_ms.clear()
 
     def check(self) -> str:
-        """What is wrong, which it also logs if that is new. A disk that hangs is noticed only here."""
-        if now_ms() - self._busy_since_ms > STALL_MS:
+        """Returns what is wrong, and logs it if it is new. A disk that hangs is noticed only here."""
+        if self._disk.is_hung:
             for store in self._stores.values():
                 store.fail("does not answer")
-            self._wake.set()
+            self._disk.put(None)
         problem = next((store.problem for store in self._stores.values() if store.problem), "")
         if problem not in ("", self._told):
             log.warning("%s: %s", self._node, problem)
@@ -124,19 +129,21 @@ class DurablePublisher:
                 for broker in self._up_ms.keys() - self._missed:
                     backlog.held_until_ms.pop(broker, None)
         with self._changed:
-            self._changed.wait_for(lambda: not any(map(self._is_sending, backlogs)), STALL_MS / 1000)
-        self._closing.set()
-        self._wake.set()
-        self._closed.wait(2 * STALL_MS / 1000)
+            self._changed.wait_for(lambda: not any(map(self._is_sending, backlogs)), STALL_S)
+        self._is_closing = True
+        self._disk.put(None)
+        self._closed.wait(2 * STALL_S)
+        self._timers.stop()
         self.check()
         with self._changing():
             for backlog in backlogs:
                 backlog.disk_failed()
+        self._on_safe.run(STALL_S)
         for connection in self._connections:
             connection.close()
 
     def _is_sending(self, backlog: Backlog) -> bool:
-        is_due = any(backlog.held_until_ms.get(broker, 0) < now_ms() + STALL_MS for broker in self._up_ms)
+        is_due = any(backlog.held_until_ms.get(broker, 0) < now_ms() + 1000 * STALL_S for broker in self._up_ms)
         is_connecting = not (self._up_ms or self._missed)
         return bool(backlog.ready or backlog.has_more) and (is_due or is_connecting)
 
@@ -153,6 +160,7 @@ class DurablePublisher:
             for store in self._stores.values():
                 self._advance(store.backlog)
             self._changed.notify()
+        self._on_safe.run()
 
     def _advance(self, backlog: Backlog) -> None:
         at_ms = now_ms()
@@ -161,10 +169,10 @@ class DurablePublisher:
             on_ack = partial(self._on_ack, backlog, broker, entry)
             self._connections[broker].publish_acknowledged(entry.topic, payload, on_ack)
         for on_safe in backlog.take_safe():
-            on_safe()
+            self._on_safe.put(on_safe)
         if backlog.held_until_ms and (due_ms := backlog.next_send_ms(at_ms)) < self._timer_ms:
             self._timer_ms = due_ms
-            self._timer.add(due_ms, self._on_timer, key="durable")
+            self._timers.add(due_ms, self._on_timer, key="hold")
 
     def _on_timer(self) -> None:
         with self._changing():
@@ -176,8 +184,11 @@ class DurablePublisher:
             backlog.acknowledged(broker, entry, now_ms())
             self._advance(backlog)
             self._changed.notify()
-            if entry.row is not None and (self._is_asleep or backlog.lane is EVENTS):
-                self._wake.set()
+            if entry.row is not None:
+                self._keep_ticking()
+                if backlog.lane is EVENTS:
+                    self._disk.put(None)
+        self._on_safe.run()
         if is_news and backlog.lane is EVENTS:
             self.on_event_sent(entry.topic, entry.payload)
 
@@ -199,7 +210,7 @@ class DurablePublisher:
                 # Events that an earlier process left may be from an outage that has only just ended.
                 if is_up and (is_behind or (lane is EVENTS and store.has_inherited)):
                     self._hold(store.backlog, broker)
-        self._wake.set()
+        self._disk.put(None)
 
     def _hold(self, backlog: Backlog, broker: int) -> None:
         lane, up_ms = backlog.lane, self._up_ms[broker]
@@ -222,19 +233,30 @@ class DurablePublisher:
 
     # The disk
 
-    def _keep_spools(self) -> None:
-        stores, is_last = self._stores.values(), False
-        while not is_last:
-            self._wake.clear()
-            self._busy_since_ms, is_last = now_ms(), self._closing.is_set()
-            for store in stores:
-                store.step(is_last)
-            with self._changed:
-                # It sleeps only after a tick in which nothing came, or a steady flow would wake it for each message.
-                self._is_asleep = not self._has_news and all(one.is_idle for one in stores)
-                self._busy_since_ms, self._has_news = math.inf, False
-            self._wake.wait(0 if is_last else None if self._is_asleep else TICK_S)
-            self._is_asleep = False
-        for store in stores:
-            store.close()
-        self._closed.set()
+    def _keep_ticking(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._timers.add(now_ms() + TICK_MS, self._tick)
+
+    def _tick(self) -> None:
+        """While the brokers acknowledge in time, this finds no work, and so the disk needs no thread."""
+        with self._changed:
+            if any(store.has_work for store in self._stores.values()):
+                self._disk.put(None)
+            # Ticking stops only after a tick without news, or a steady flow would wake the I/O thread for each message.
+            has_news, self._has_news, self._is_ticking = self._has_news, False, False
+            if has_news or not all(store.is_idle for store in self._stores.values()):
+                self._keep_ticking()
+
+    def _step_stores(self, _requests: list[None]) -> None:
+        if self._closed.is_set():
+            return
+        is_last = self._is_closing
+        for store in self._stores.values():
+            store.step(is_last)
+        with self._changed:
+            self._keep_ticking()
+        if is_last:
+            for store in self._stores.values():
+                store.close()
+            self._closed.set()

@@ -1,8 +1,11 @@
 """Messages that wait on disk for a broker, oldest first."""
 
 import contextlib
+import ctypes
+import os
 import shutil
 import sqlite3
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -29,9 +32,10 @@ class Spool:
         """Opening an existing spool writes nothing, so one on a full disk can still be read."""
         make_lasting_folder(path.parent)
         self._path, self._reserve_bytes = path, reserve_bytes
-        # Looking for one reads the whole spool.
+        # Looking for a snapshot reads the whole spool.
         self._may_hold_snapshots = True
-        self._db = db = sqlite3.connect(path, timeout=0)
+        self._db = db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        _spools.add(self)
         try:
             db.executescript(f"""
                 PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;
@@ -110,6 +114,16 @@ class Spool:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _leave_to_parent() -> None:
+    """A forked child that closed a spool at its exit would delete the parent's log, so the child never frees one."""
+    for one in _spools:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(one))
+
+
+_spools = weakref.WeakSet[Spool]()
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def remove(path: Path) -> None:

@@ -24,7 +24,7 @@ log = logging.getLogger("edgenet")
 
 
 class LaneStore:
-    """`step` and `close` run on the disk's thread. No other holds the database, so no forked child closes it."""
+    """`step` and `close` run on the disk writer's thread."""
 
     def __init__(
         self,
@@ -52,6 +52,14 @@ class LaneStore:
     def is_idle(self) -> bool:
         is_due = self.backlog.needs_disk or self.wills or self._unflushed_since_ms < math.inf
         return self._spool is not None and not (is_due or self._is_sick)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a `step` would use the disk now."""
+        backlog, at_ms = self.backlog, now_ms()
+        is_due = backlog.to_write(at_ms) or backlog.done_rows or at_ms - self._unflushed_since_ms >= FLUSH_MS
+        can_load = backlog.has_more and backlog.is_connected
+        return bool(is_due or can_load or self.wills or self._is_sick or self._spool is None)
 
     def set_will(self, key: str, will: spool.Message | None) -> None:
         if will or key in self._written_wills:

@@ -4,20 +4,18 @@ import contextlib
 import logging
 import math
 import secrets
-import selectors
 import socket
 import ssl
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from paho.mqtt import client as mqtt
-from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
+from edgenet import io_loop
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
 from edgenet.fabric.topology.brokers import BrokerAddress
@@ -30,16 +28,16 @@ CONNECT_S = 6
 # From the socket's opening until the subscriptions stand. A port that accepts and says nothing is given up on.
 HANDSHAKE_S = 4
 CLOSE_S = 1
-POLL_S = 0.5
 # The most packets that are read before the first of them is passed on.
 MAX_NEWS = 32
 # paho queues QoS 0 without limit, however slow the link is.
 MAX_UNSENT_BYTES = 48 << 20
-_BYTES_PER_ENTRY = 2048
 MAX_SMALL_PACKET = 1 << 20
 # AWS IoT takes no more in one packet.
 FILTERS_AT_ONCE = 8
 _BAD_LOGIN = (134, 135)
+# The length of MQTT 5's properties, and the id of Message Expiry Interval. Four bytes of seconds follow.
+_EXPIRY_PROPERTY = b"\x05\x02"
 
 log = logging.getLogger("edgenet")
 
@@ -48,10 +46,10 @@ OnChange = Callable[[], None]
 
 
 class Connection:
-    """Callbacks run on the connection's own thread. `on_message` gets the topic, the payload and the retain flag.
+    """Callbacks run on the I/O thread, and must not block. `on_message` gets the topic, payload and retain flag.
 
-    It drives paho by hand, under one lock, so that whoever publishes also writes to the socket. Waking paho's thread
-    for each message would take as long as the message's way through the broker.
+    paho is driven by hand, under one lock, so that the thread that publishes also writes to the socket. Waking the
+    I/O thread for each message would take as long as the message's way through the broker.
     """
 
     def __init__(
@@ -73,21 +71,21 @@ class Connection:
         # What it would mean if the connection ended now.
         self._reason = Failure()
         self._filters, self._on_message, self._on_change, self._will = list(filters), on_message, on_change, will
-        self._unsent: deque[tuple[mqtt.MQTTMessageInfo, int]] = deque()
-        self._unsent_bytes = 0
         self._lock = threading.Lock()
         # What paho has reported under the lock, to be passed on outside it.
         self._news: deque[Callable[[], None]] = deque()
-        self._closing = threading.Event()
-        # When paho last saw to the keep-alive.
-        self._tended = -math.inf
+        self._timers, self._finished = io_loop.Timers(), threading.Event()
+        # While `_dial` runs, no other thread touches paho's client.
+        self._is_closing = self._is_dialling = False
+        # A connection that is not up at this time is ended.
+        self._give_up_ms = 0.0
+        # Whether the socket is watched for writing too. None if it is not watched.
+        self._is_writing: bool | None = None
         # When the last `probe` was sent that the broker has answered; and the one that it has not yet.
         self.alive_ms = -math.inf
         self._probed_ms: float | None = None
         # How many SUBSCRIBE packets await their answer, and whether an earlier one was refused.
         self._subscribing, self._is_refused = 0, False
-        self._bell: socket.socket | None = None
-        self._thread = threading.Thread(target=self._keep_connected, name="network", daemon=True)
         # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
         self._client = client = Client(
             f"edgenet{secrets.token_hex(8)}",
@@ -95,21 +93,20 @@ class Connection:
             mqtt.MQTTv5 if expiry_s else mqtt.MQTTv311,
             str(broker) if broker.path else "",
         )
-        self._properties = Properties(PacketTypes.PUBLISH) if expiry_s else None  # type: ignore[no-untyped-call]
-        if self._properties:
-            self._properties.MessageExpiryInterval = expiry_s
+        self._properties = _EXPIRY_PROPERTY + expiry_s.to_bytes(4, "big") if expiry_s else b""
+        self._needs_tls = broker.tls
         # By message id, whom to tell when the broker acknowledges it.
         self._awaited: dict[int, Callable[[], None]] = {}
         client.on_socket_open = self._on_socket_open
+        client.on_socket_close = self._on_socket_close
+        client.on_ack = self._on_ack
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
         client.on_unsubscribe = self._on_unsubscribe
-        client.on_disconnect = self._on_disconnect
+        client.on_disconnect = lambda *_: self._changed(self._reason)
         client.on_message = self._on_publish
         if will:
             client.will_set(*will, retain=True)
-        if broker.tls:
-            client.tls_set_context(credentials.tls if credentials else ssl.create_default_context())
         if credentials and credentials.login:
             client.username_pw_set(*credentials.login)
 
@@ -118,42 +115,35 @@ class Connection:
         return self.failure.words
 
     def start(self) -> None:
-        self._thread.start()
+        self._timers.start()
+        self._start_dialling()
 
     def publish(self, topic: str, payload: bytes, retain: bool = False) -> bool:
         """Never blocks. False if the message was dropped here."""
         with self._lock:
-            while self._unsent and _has_left(self._unsent[0][0]):
-                self._unsent_bytes -= self._unsent.popleft()[1]
-            size = len(payload) + _BYTES_PER_ENTRY
-            if not self.up or self._unsent_bytes + size > MAX_UNSENT_BYTES:
+            if not self.up or self._client.backlog_bytes + len(payload) > MAX_UNSENT_BYTES:
                 return False
-            info = self._client.publish(topic, payload, retain=retain, properties=self._properties)
-            if self._client.want_write():
-                self._unsent.append((info, size))
-                self._unsent_bytes += size
-            if self._unsent or not self.up:
-                self._ring()
-            return not info.rc
+            is_sent = self._client.send(topic, payload, 0, retain, self._properties) != 0
+            self._watch()
+            return is_sent
 
     def publish_acknowledged(self, topic: str, payload: bytes, on_ack: Callable[[], None]) -> None:
         """At QoS 1. The caller bounds how many wait, and sends them again if the connection ends first."""
         with self._lock:
             if self.up:
-                self._client.on_publish = self._on_ack
-                self._awaited[self._client.publish(topic, payload, qos=1).mid] = on_ack
-                if self._client.want_write() or not self.up:
-                    self._ring()
+                if mid := self._client.send(topic, payload, 1, False, self._properties):
+                    self._awaited[mid] = on_ack
+                self._watch()
 
     def listen(self, filters: Sequence[str]) -> None:
-        """To these from now on, in place of the earlier ones."""
+        """Replaces the filters."""
         with self._lock:
             before, self._filters = set(self._filters), list(filters)
-            if self._client.is_connected():
+            if self._is_writing is not None and self._client.is_connected():
                 self._subscribe([topic for topic in filters if topic not in before])
                 if dropped := list(before.difference(filters)):
                     self._client.unsubscribe(dropped)
-                self._ring()
+                self._watch()
 
     def probe(self) -> None:
         """A hung broker keeps its connections. Ending a subscription that was never made is answered under any ACL."""
@@ -161,91 +151,104 @@ class Connection:
             if self.up and self._probed_ms is None:
                 self._probed_ms = now_ms()
                 self._client.unsubscribe("edgenet/probe")
-                self._ring()
+                self._watch()
 
     def close(self, sign_off: bool = True) -> None:
         """Sends what is queued and then the will, which a broker omits after a goodbye. Waits a second at most."""
         if self._will and sign_off:
             self.publish(*self._will, retain=True)
         with self._lock:
-            self._closing.set()
-            was_up, self.up = self.up, False
+            was_up, self.up, self._is_closing = self.up, False, True
             if was_up:
+                self._give_up_ms = now_ms() + 1000 * CLOSE_S
                 self._client.disconnect()
-            self._ring()
-        if was_up and threading.current_thread() is not self._thread:
-            self._thread.join(CLOSE_S)
+            self._timers.add(0, self._tend, key="next")
+        if was_up and not io_loop.is_io_thread():
+            self._finished.wait(CLOSE_S)
 
-    def _ring(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            if self._bell:
-                self._bell.send(b".")
+    def _start_dialling(self) -> None:
+        with self._lock:
+            if not self._is_closing:
+                # `_tend` tries again if the system has no thread to spare.
+                self._timers.add(now_ms() + 1000 * RECONNECT_S, self._tend, key="next")
+                threading.Thread(target=self._dial, name="connecting", daemon=True).start()
+                self._is_dialling = True
 
-    def _keep_connected(self) -> None:
-        while not self._closing.is_set():
-            # TLS 1.3 judges a client after the handshake, and the reset often overtakes the alert that says why.
-            self._reason = UNKNOWN_CERTIFICATE if self.broker.tls else WRONG_SCHEME
-            try:
-                self._client.connect(self.broker.host, self.broker.port, KEEPALIVE_S)
-                self._serve()
-            except OSError as error:
-                with self._lock:
-                    self._changed(failure_of(error))
-            self._pass_on()
-            self._closing.wait(RECONNECT_S)
+    def _dial(self) -> None:
+        """Takes the steps that block: the name's look-up, and the handshakes of TCP, TLS and WebSocket."""
+        # TLS 1.3 judges a client after the handshake, and the reset often overtakes the alert that says why.
+        self._reason = UNKNOWN_CERTIFICATE if self.broker.tls else WRONG_SCHEME
+        try:
+            if self._needs_tls:  # Loading the system's certificates blocks too.
+                self._client.tls_set_context(self.credentials.tls if self.credentials else ssl.create_default_context())
+                self._needs_tls = False
+            self._client.connect(self.broker.host, self.broker.port, KEEPALIVE_S)
+        except OSError as error:
+            self._reason = failure_of(error)
+        finally:
+            with self._lock:
+                self._is_dialling, self._give_up_ms = False, now_ms() + 1000 * HANDSHAKE_S
+                self._timers.add(0, self._tend, key="next")
 
-    def _serve(self) -> None:
-        """Until the connection ends."""
-        client, give_up, up_by = self._client, math.inf, time.monotonic() + HANDSHAKE_S
-        if (sock := cast(socket.socket | None, client.socket())) is None:
-            return
-        bell, ear = socket.socketpair()
-        bell.setblocking(False)
-        with bell, ear, contextlib.closing(sock), selectors.DefaultSelector() as selector:
-            selector.register(ear, selectors.EVENT_READ)
-            key, self._bell = selector.register(sock, selectors.EVENT_READ), bell
-            try:
-                while time.monotonic() < give_up:
-                    with self._lock:
-                        if client.socket() is None:
-                            return
-                        if self._closing.is_set():
-                            give_up = min(give_up, time.monotonic() + CLOSE_S * client.want_write())
-                        elif not self.up and time.monotonic() > up_by:
-                            self._reason = self.failure if self.problem else Failure("it does not answer")
-                            return
-                        wanted = selectors.EVENT_READ | selectors.EVENT_WRITE * client.want_write()
-                        key = key if wanted == key.events else selector.modify(sock, wanted)
-                        is_buffered = client.has_unread or (isinstance(sock, ssl.SSLSocket) and sock.pending())
-                        # Once it is up, only the keep-alive needs the clock.
-                        wait_s = 0 if is_buffered else KEEPALIVE_S / 10 if self.up else POLL_S
-                    if any(ready.fileobj is ear for ready, _ in selector.select(wait_s)):
-                        ear.recv(4096)
-                    self._exchange()
-            finally:
-                with self._lock:
-                    self._bell = None
-                    self._ended()
+    def _tend(self) -> None:
+        """Keeps the connection alive, ends it if it does not come up, and plans the next attempt after its end."""
+        with self._lock:
+            client = self._client
+            if self._is_dialling:
+                return
+            client.loop_misc()
+            is_overdue = now_ms() >= self._give_up_ms or (self._is_closing and not client.want_write())
+            if client.socket() and not self.up and is_overdue:
+                self._reason = self.failure if self.problem else Failure("it does not answer")
+                client.hang_up()
+            if client.socket():
+                self._watch()
+                # All connections are tended at the same moments, so an idle process wakes once for them all.
+                period_ms = 100 * KEEPALIVE_S
+                due_ms = (now_ms() // period_ms + 1) * period_ms
+                self._timers.add(due_ms if self.up else min(due_ms, self._give_up_ms), self._tend, key="next")
+            elif self._is_closing:
+                self._timers.stop()
+                self._finished.set()
+            else:
+                client.hang_up()
+                self._changed(self._reason)
+                self._timers.add(now_ms() + 1000 * RECONNECT_S, self._start_dialling, key="next")
+        self._pass_on()
+
+    def _watch(self) -> None:
+        """Leaves to the I/O thread what the socket has not taken. Call it under the lock, after each use of paho."""
+        if (is_writing := self._client.want_write()) != self._is_writing and (sock := self._client.socket()):
+            self._is_writing = is_writing
+            io_loop.watch(sock.fileno(), self._exchange, is_writing)
 
     def _exchange(self) -> None:
         with self._lock:
             client = self._client
-            while not client.loop_read() and client.has_unread and len(self._news) < MAX_NEWS:
-                pass
-            if client.want_write():
-                client.loop_write()
-            if (now := time.monotonic()) > self._tended + POLL_S / 2:
-                self._tended = now
-                client.loop_misc()
+            if self._is_writing is None:  # Another thread has just closed the socket.
+                return
+            try:
+                while not client.loop_read() and client.has_unread and len(self._news) < MAX_NEWS:
+                    pass
+                if client.want_write():
+                    client.loop_write()
+            except Exception:  # paho would fail on the same packet for ever.
+                log.exception("Failed to read from %s.", self.broker)
+                client.hang_up()
+            self._watch()
+            if client.has_unread:
+                self._timers.add(0, self._exchange, key="unread")
         self._pass_on()
 
     def _pass_on(self) -> None:
-        """An exception would end this thread and leave a connection that looks alive and hears nothing."""
-        while self._news and not self._closing.is_set():
-            try:
-                self._news.popleft()()
-            except Exception:
-                log.exception("Failed to handle an event from %s.", self.broker)
+        while self._news and not self._is_closing:
+            io_loop.guarded(self._news.popleft())
+
+    def _on_socket_close(self, _client: mqtt.Client, _data: object, sock: Any) -> None:
+        if self._is_writing is not None:
+            self._is_writing = None
+            io_loop.watch(sock.fileno(), None)
+            self._timers.add(0, self._tend, key="next")
 
     def _on_socket_open(self, _client: mqtt.Client, _data: object, sock: Any) -> None:
         with contextlib.suppress(OSError):
@@ -279,25 +282,17 @@ class Connection:
     def _on_unsubscribe(self, *_: object) -> None:
         self.alive_ms, self._probed_ms = self._probed_ms or self.alive_ms, None
 
-    def _on_ack(self, _client: mqtt.Client, _data: object, mid: int, *_: object) -> None:
+    def _on_ack(self, mid: int) -> None:
         if on_ack := self._awaited.pop(mid, None):
             self._news.append(on_ack)
 
-    def _on_disconnect(self, *_: object) -> None:
-        self._ended()
-
-    def _ended(self) -> None:
-        self._changed(self._reason)
-
     def _changed(self, failure: Failure | None) -> None:
-        """None says that it is up."""
+        """None says that the connection is up."""
         if failure:
             self._awaited.clear()
             self._probed_ms = None
-            self._unsent.clear()
-            self._unsent_bytes = 0
         now = failure is None, failure or Failure()
-        if now != (self.up, self.failure) and not self._closing.is_set():
+        if now != (self.up, self.failure) and not self._is_closing:
             self.up, self.failure = now
             self._news.append(self._on_change)
 
@@ -307,13 +302,6 @@ class Connection:
 
     def complaint(self) -> str:
         return f"Cannot reach the broker {self.broker}: {self.problem or 'no answer'}."
-
-
-def _has_left(info: mqtt.MQTTMessageInfo) -> bool:
-    try:
-        return info.is_published()
-    except (RuntimeError, ValueError):  # paho has given up on it.
-        return True
 
 
 def login_remedy(login: Credentials | None, failure: Failure) -> str:
@@ -341,7 +329,7 @@ def connect(
 
 
 def try_all(connections: Sequence[Connection]) -> None:
-    """Starts them, and waits until each has answered or failed once."""
+    """Starts the connections, and waits until each has answered or failed once."""
     for connection in connections:
         connection.start()
     give_up = time.monotonic() + CONNECT_S

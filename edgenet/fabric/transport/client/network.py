@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from edgenet.bundle.inputs import MAX_INPUT_BYTES
-from edgenet.clock import Alarms, now_ms
+from edgenet.clock import now_ms
 from edgenet.fabric.edge.emulated import EmulatedLink, Emulation
 from edgenet.fabric.topology.brokers import BrokerAddress
 from edgenet.fabric.topology.fleet import Topology
@@ -19,6 +19,7 @@ from edgenet.fabric.transport.client.paho_client import Oversized
 from edgenet.fabric.transport.security.credentials import find_credentials
 from edgenet.fabric.wire.envelopes import BULK, BrokerChanged, MessageArrived, NetworkEvent, Publish
 from edgenet.fabric.wire.topics import FILES, OPERATOR, TopicKind, Topics
+from edgenet.io_loop import Timers
 
 _GOSSIP: tuple[TopicKind, ...] = ("state", "status")
 _ORDERS: tuple[TopicKind, ...] = ("experiment", "proposal", "standing", "measure")
@@ -40,7 +41,7 @@ class Network:
         credentials: Path | None = None,
         emulation: Emulation | None = None,
     ) -> None:
-        """Unless it `hears_all`, it gets the gossip of the nodes that it is told to `follow`."""
+        """`report` runs on the I/O thread. Without `hears_all`, gossip comes only from the nodes given to `follow`."""
         self._node, self._report = node, report
         self._topics = topics = Topics(fleet)
         self._status = topics.of(node, "status")
@@ -65,7 +66,7 @@ class Network:
         links = (EmulatedLink(emulation) if emulation and emulation.has_link else None for _ in range(2))
         self._outward, self._inward = links
         self._linking = threading.Lock()
-        self._delays = Alarms()
+        self._delays = Timers()
 
     @property
     def connected(self) -> bool:
@@ -74,7 +75,7 @@ class Network:
     def start(self) -> None:
         if self._pairs:
             self._repeat_status()
-            threading.Thread(target=self._delays.run, name="link", daemon=True).start()
+            self._delays.start()
         for pair in self._pairs:
             for connection in pair:
                 connection.start()
@@ -164,9 +165,9 @@ class Network:
     def close(self, sign_off: bool = True) -> None:
         with self._changing:
             self._is_closed = True
-            for one in self._statuses:
-                one.close()
-        # First, so that the results of a stopping agent are not lost on its emulated link.
+        for one in self._statuses:
+            one.close()
+        # The connections close after this, so that a stopping agent's results are not lost on its emulated link.
         self._delays.stop(flush=True)
         for small, bulk in self._pairs:
             bulk.close()

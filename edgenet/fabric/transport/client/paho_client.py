@@ -1,10 +1,11 @@
-"""paho's client, with a buffer and a limit for what it takes in, and its failures in words.
+"""paho's client, with a buffer and a limit for what it takes in, a lean way to publish, and its failures in words.
 
-paho has no option for either, so this leans on some of its private names. tests/fabric/test_limits.py holds them.
+paho has no option for these, so this leans on some of its private names. tests/fabric/test_limits.py holds them.
 """
 
 import contextlib
 import ssl
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paho.mqtt import client as mqtt
@@ -13,6 +14,8 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode, MQTTProtocolVersi
 # What is kept of a packet that is too large: enough for the longest topic.
 _HEAD_BYTES = 1 << 17
 _BUFFER_BYTES = 1 << 16
+# About the memory that a queued packet takes besides its bytes.
+_BYTES_PER_PACKET = 2048
 
 
 class Failure(NamedTuple):
@@ -39,20 +42,50 @@ class Client(mqtt.Client):
         self, client_id: str, max_bytes: int, version: MQTTProtocolVersion = mqtt.MQTTv311, websocket_url: str = ""
     ) -> None:
         super().__init__(CallbackAPIVersion.VERSION2, client_id, protocol=version)
-        self.max_inflight_messages_set(0)
         self._max_bytes, self._websocket_url = max_bytes, websocket_url
-        self._buffer, self._read = b"", 0
+        self._buffer, self._read, self._unsent_bytes = b"", 0, 0
+        # Gets the id of each message that the broker has acknowledged.
+        self.on_ack: Callable[[int], None] = lambda _: None
 
     @property
     def has_unread(self) -> bool:
         """Bytes that have left the socket, so that `select` does not show them."""
         return self._read < len(self._buffer)
 
-    def reconnect(self) -> MQTTErrorCode:
-        """paho would send its unacknowledged messages again, for ever if the broker hangs up on one of them."""
-        self._buffer, self._read = b"", 0
-        self._out_messages.clear()
-        return super().reconnect()
+    @property
+    def backlog_bytes(self) -> int:
+        """The memory of the packets that the socket has not taken yet."""
+        return self._unsent_bytes + _BYTES_PER_PACKET * len(self._out_packet)
+
+    def hang_up(self) -> None:
+        """Closes the socket without a goodbye, and forgets what was on its way in either direction."""
+        self._sock_close()
+        self._out_packet.clear()
+        self._buffer, self._read, self._unsent_bytes = b"", 0, 0
+
+    def send(self, topic: str, payload: bytes, qos: int = 0, retain: bool = False, properties: bytes = b"") -> int:
+        """Returns the message's id, or 0 if the connection has failed.
+
+        `publish` takes several times as long, mostly to make locks and reason codes. It would also send an
+        unacknowledged message again after each reconnection, for ever if the broker hangs up on that message.
+        """
+        name, mid = topic.encode(), self._mid_generate()
+        self._raise_for_invalid_topic(name)
+        head = len(name).to_bytes(2, "big") + name + (mid.to_bytes(2, "big") if qos else b"") + properties
+        start = self._pack_remaining_length(bytearray([mqtt.PUBLISH | qos << 1 | retain]), len(head) + len(payload))
+        packet = b"".join((start, head, payload))
+        self._unsent_bytes += len(packet)
+        # paho keeps no books on a queued packet that is marked as QoS 1.
+        return 0 if self._packet_queue(mqtt.PUBLISH, packet, mid, 1) else mid
+
+    def _sock_send(self, buf: bytes | bytearray) -> int:
+        count = super()._sock_send(buf)
+        self._unsent_bytes = max(0, self._unsent_bytes - count)
+        return count
+
+    def _handle_pubackcomp(self, cmd: str) -> MQTTErrorCode:
+        self.on_ack(int.from_bytes(self._in_packet["packet"][:2], "big"))
+        return MQTTErrorCode.MQTT_ERR_SUCCESS
 
     def _create_socket(self) -> Any:
         sock: Any = super()._create_socket()
