@@ -95,3 +95,4 @@ class DiskWriter(DiskHealth, Generic[T]):
             self.error = None
         except OSError as error:
             self.error = error
+            self.problem()

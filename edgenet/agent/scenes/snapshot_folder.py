@@ -37,7 +37,6 @@ class SnapshotFolder:
 
     def close(self) -> None:
         self._disk.wait(WRITE_WAIT_S)
-        self._disk.problem()
 
     def _write_all(self, files: list[tuple[Path, bytes]]) -> None:
         try:

@@ -19,6 +19,7 @@ from edgenet.io_loop import Call, Timers
 MAX_WAITING_BYTES = 16 << 20
 # A program may read the log as soon as it has its result, so a result waits this long for its line to be written.
 LINE_WAIT_MS = 50.0
+_BAD_PATH = (errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 class ResultsLog:
@@ -34,11 +35,12 @@ class ResultsLog:
         self._has_folder = self._is_closed = False
         # The file's size after the last write, which ended in a whole line.
         self._size = 0
+        # An empty line tries the path out, and leaves the reason here if the path can never work.
+        self._refusal: str | None = None
         self._disk.put(b"", 0)
         self._disk.wait()
-        error = self._disk.error
-        if error and error.errno in (errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG):
-            raise InputError(f"results_log: {path} cannot be written: {error.strerror}.")
+        if self._refusal:
+            raise InputError(f"results_log: {path} cannot be written: {self._refusal}.")
         self._timers.start()
 
     def write(self, result: Result, on_written: Call | None = None) -> None:
@@ -79,9 +81,11 @@ class ResultsLog:
         count = len(lines) - lines.count(b"")
         try:
             self._append(b"".join(lines))
-        except OSError:
-            self._counts["log_lines_lost"] += count
-            raise
+        except OSError as error:
+            if count or error.errno not in _BAD_PATH:
+                self._counts["log_lines_lost"] += count
+                raise
+            self._refusal = error.strerror
         finally:
             self._lines_done += count
             self._call_back()
