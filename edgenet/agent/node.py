@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import logging
 import secrets
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
 from msgspec.structs import replace
 
@@ -20,7 +20,9 @@ from edgenet.agent.control.measuring import ECHO, Measuring
 from edgenet.agent.control.own_scheduler import own_scheduler
 from edgenet.agent.control.reconciler import Reconciler, describe
 from edgenet.agent.control.reload import FileReload
+from edgenet.agent.control.router import OrderRouter
 from edgenet.agent.control.store import Store
+from edgenet.agent.control.thread import ControlThread
 from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers import Streams, plan_streams
 from edgenet.agent.sinks.delivery import Ticket
@@ -40,17 +42,15 @@ from edgenet.fabric.topology.stream_models import Fitted, unshared_work
 from edgenet.fabric.transport.client.network import network_of
 from edgenet.fabric.transport.client.paho_client import Oversized
 from edgenet.fabric.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
-from edgenet.fabric.wire.experiments import unpack_experiment
-from edgenet.fabric.wire.measuring import Measure, Measured
+from edgenet.fabric.wire.experiments import Experiment
+from edgenet.fabric.wire.measuring import Measure
 from edgenet.fabric.wire.merging import overridden
-from edgenet.fabric.wire.messages import Confirmation, pack, unpack_json
 from edgenet.fabric.wire.orders import Proposal
-from edgenet.fabric.wire.tensors import Malformed
-from edgenet.fabric.wire.topics import FILES, OPERATOR
 from edgenet.model.engine.process import ProcessGroup
 from edgenet.model.engine.runtimes import clash, default_threads
 
 MAX_TROUBLE_CHARACTERS = 1200
+CHORES_MS = 500.0
 
 log = logging.getLogger("edgenet")
 
@@ -71,9 +71,9 @@ class Node:
         self.name, self._clash, cores = name, clash(), cores or default_threads()
         counts, processes, self._store = Counter[str](), ProcessGroup(), Store(topology.name, name)
         with contextlib.ExitStack() as on_failure:
-            # These can be refused at once, and loading may take minutes.
-            chance, for_emulation, for_user = (chance_of(seed, name, use) for use in range(3))
-            self._planned, scheduler = plan_streams(topology, name), own_scheduler(topology, for_user)
+            # The checks that can fail at once come before the model, whose loading may take minutes.
+            rng, emulation_rng, user_rng = (chance_of(seed, name, use) for use in range(3))
+            self._planned, scheduler = plan_streams(topology, name), own_scheduler(topology, user_rng)
             if results_log := open_results_log(topology, name, counts):
                 on_failure.callback(results_log.close)
             on_failure.callback(processes.close)
@@ -82,12 +82,12 @@ class Node:
             self.warnings = [f"{name}: {text}" for text in (*model.warnings, unshared) if text]
             for text in self.warnings:
                 log.warning("%s", text)
-            self.emulation = emulation = Emulation(topology.emulation(name), for_emulation)
+            self.emulation = emulation = Emulation(topology.emulation(name), emulation_rng)
             network = network_of(topology, name, self._from_network, credentials, emulation)
             me = Identity(name, secrets.token_hex(4), *workers_and_decoders(topology, name, cores))
             first = ModelAdded(model.loaded, topology, scheduler)
-            self.loop = loop = EventLoop(me, first, network, processes, emulation, counts, chance, self._gossip_fields)
-            self._deployment = deployment = Deployment(loop, model, cores)
+            self.loop = loop = EventLoop(me, first, network, processes, emulation, counts, rng, self._gossip_fields)
+            self._deployment = deployment = Deployment(loop, loop.workers.models, loop.delivery, model, cores)
             if lineup.named:
                 deployment.prepare(lineup, is_online=False)
                 deployment.adopt(lineup)
@@ -96,12 +96,15 @@ class Node:
             self._outputs = Outputs(loop, self._store.folder, self._streams)
             self._outputs.connect(topology, results_log)
             on_failure.pop_all()
-        self._gate = OrderGate(topology, name, network.login)
-        self.experiments = Experiments(name, name in topology.sources, deployment.retune, loop.confirm)
+        self._control = ControlThread(loop.threads, loop.timer)
+        self.experiments = Experiments(name, name in topology.sources, deployment.retune)
         self._measuring = Measuring(name, network, lambda: deployment.current)
-        # Only a node that has a file follows an operator's lasting orders, and reloads.
-        self._reconciler: Reconciler | None = None
+        self._orders = OrderRouter(name, OrderGate(topology, name, network.login), network, self._control)
+        self._orders.add(Experiment, self.experiments)
+        self._orders.add(Measure, self._measuring)
+        # Only a node that has a topology file can reload.
         self._reload: FileReload | None = None
+        self._hangups: SimpleQueue[None] | None = None
 
     @classmethod
     def from_file(
@@ -111,13 +114,13 @@ class Node:
         name: str | None,
         credentials: Path | None = None,
         vet: Callable[[Topology, Bundle], None] = lambda *_: None,
-        reload: threading.Event | None = None,
+        hangups: SimpleQueue[None] | None = None,
     ) -> "Node":
-        """`vet` may refuse the start before the model is loaded. Setting `reload` has the file read again."""
+        """`vet` may refuse the start before the model is loaded. An item in `hangups` has the file read again."""
         read = partial(read_topology, topology, settings)
         source = read()
         fleet = source.without_model()
-        if name is None and not fleet.sources:  # That is a mistake, which this reports with any others.
+        if name is None and not fleet.sources:  # The check below reports that mistake along with any others.
             source.fitted(source.open_model().manifest)
         name = name or fleet.only_source()
         fleet.require_node(name)
@@ -128,14 +131,16 @@ class Node:
             log.info("%s: follows the standing orders: %s.", name, describe(bundle, standing))
         vet(own, bundle)
         node = cls(lineup, name, credentials=credentials)
-        node._reconciler = Reconciler(node.loop, node._deployment, store, source, standing)
-        parts = node.loop, node._deployment, node._reconciler, node._streams, node._outputs
-        node._reload = FileReload(read, reload or threading.Event(), *parts)
+        loop, deployment = node.loop, node._deployment
+        reconciler = Reconciler(loop, loop.network, node._control, deployment, store, source, standing)
+        node._orders.reconciler, node._hangups = reconciler, hangups
+        node._orders.add(Proposal, reconciler)
+        node._reload = FileReload(read, loop, loop.counts, deployment, reconciler, node._streams, node._outputs)
         return node
 
     @classmethod
     def stand_in(cls, topology: Topology, bundle: Bundle, name: str, cores: int, seed: int | None = None) -> "Node":
-        """For an experiment on this machine, which must leave the real board's cameras, log and sensors alone."""
+        """Makes a node for a local experiment, which leaves the real board's cameras, log and sensors alone."""
         file = topology.file
         keys = replace(file.nodes[name], streams={}, results_log=None, metrics_listen=None)
         file = replace(
@@ -153,27 +158,30 @@ class Node:
 
     @property
     def failure(self) -> EdgenetError | None:
-        """Set if one of its threads has died, after which the node takes no more work."""
+        """Set if one of the node's threads has died, after which the node takes no more work."""
         return self.loop.threads.failure
 
     def start(self) -> None:
         self._outputs.start()
         self._streams.follow(self._planned)
-        self.loop.threads.spawn("experiments", self.experiments.run)
         self.loop.start()
-        if self._reconciler and self._reload:
-            orders = partial(self._reconciler.run, partial(self._do_chores, self._reload))
-            self.loop.threads.spawn("orders", orders, is_awaited=False)
+        if self._orders.reconciler:
+            self._orders.reconciler.catch_up_soon()
+            self._look_for_chores()
 
-    def _do_chores(self, reload: FileReload) -> None:
-        reload.reload_if_asked()
-        self._outputs.save()
+    def _look_for_chores(self) -> None:
+        """The timer looks for a SIGHUP, because a signal handler must not take the lock that adding a job needs."""
+        self.loop.timer.add(now_ms() + CHORES_MS, self._look_for_chores)
+        while self._reload and self._hangups and not self._hangups.empty():
+            self._hangups.get()
+            self._control.run_soon(self._reload.run)
+            self._control.run_soon(self._outputs.save)
+        if self.loop.topology.file.outputs.home_assistant:
+            self._control.run_soon(self._outputs.save)
 
     def close(self) -> None:
-        if self._reconciler:
-            self._reconciler.stop()
+        self._control.stop()
         self._streams.stop()
-        self.experiments.stop()
         self._outputs.close()
         self.loop.close()
         self._streams.join()
@@ -188,50 +196,23 @@ class Node:
 
     def _route(self, event: NetworkEvent) -> None:
         if isinstance(event, BrokerChanged):
-            self._gate.forget(event.broker)
+            self._orders.on_broker(event)
             self.loop.handle(event)
-            if self._reconciler:
-                self._reconciler.hear(event)
             if event.connected:
                 self._outputs.announce()
+            if event.connected and self._reload:
+                self._control.run_soon(self._outputs.save)
             return
         sender, kind, rest = event.address
-        is_order = sender == OPERATOR or (kind == "control" and rest.endswith(FILES))
         if kind == "edge" and (sender, rest) == (self.name, self.name + ECHO):
             self._measuring.echoed(event.payload)
-        elif not is_order and kind not in ("input", "offer"):
+        elif self._orders.takes(event):
+            if not self.loop.stands_by:
+                self._orders.hear(event)
+        elif kind not in ("input", "offer"):
             self.loop.handle(event)
-        elif self.loop.stands_by:
-            return
-        elif is_order:
-            self._on_order(event)
-        elif sender == self.name:
+        elif sender == self.name and not self.loop.stands_by:
             self._on_input(event)
-
-    def _on_order(self, message: MessageArrived) -> None:
-        try:
-            if not self._gate.admits(message.broker):
-                self._refuse(message)
-            elif message.address.kind == "experiment":
-                self.experiments.hear(unpack_experiment(message.payload))
-            elif message.address.kind == "measure":
-                self._measuring.hear(message.payload, message.broker)
-            elif self._reconciler:
-                self._reconciler.hear(message)
-        except Malformed:
-            self.loop.network.counts["malformed_order"] += 1
-
-    def _refuse(self, order: MessageArrived) -> None:
-        kind = order.address.kind
-        if not (order.payload and (why := self._gate.refusal(order.broker))):
-            return
-        if kind == "experiment":
-            experiment = unpack_experiment(order.payload)
-            self.loop.confirm(Confirmation(id=experiment.id, phase=experiment.phase, refused=why))
-        elif kind == "proposal":
-            self.loop.confirm(Confirmation(id=unpack_json(order.payload, Proposal).id, phase="ready", refused=why))
-        elif kind == "measure" and (measure := unpack_json(order.payload, Measure)).node == self.name:
-            self.loop.network.publish(Publish("control", OPERATOR, pack(Measured(id=measure.id, refused=why))))
 
     def _on_input(self, message: MessageArrived) -> None:
         loop, (_, kind, name), data = self.loop, message.address, message.payload
@@ -245,7 +226,7 @@ class Node:
             ticket = Ticket(on_accept=accepted, has_deadline=loop.topology.policy.deadline_ms is not None)
             loop.take(name, data, ticket, None, fault)
 
-    # What it says of itself
+    # What the node says of itself
 
     def _gossip_fields(self) -> dict[str, object]:
         fields: dict[str, object] = {"streams": self._streams.states()}
@@ -256,11 +237,11 @@ class Node:
             **self._outputs.troubles(),
         }
         troubles["peers_unused"] = self._unused_peers(is_overloaded=bool(troubles["inputs_unanswered"]))
-        if self._reconciler and self._reload:
-            standing = self._reconciler.standing
-            fields |= {"revision": standing.revision, "orders": standing.fingerprint, "topology": self._reload.digest}
+        if (reconciler := self._orders.reconciler) and self._reload:
+            standing, digest = reconciler.standing, self._reload.fleet.digest
+            fields |= {"revision": standing.revision, "orders": standing.fingerprint, "topology": digest}
             troubles["change_overridden"] = " ".join(overridden(standing))
-            troubles |= {"orders_not_followed": self._reconciler.problem, "file_refused": self._reload.problem}
+            troubles |= {"orders_not_followed": reconciler.problem, "file_refused": self._reload.problem}
         return fields | {"troubles": {kind: text[:MAX_TROUBLE_CHARACTERS] for kind, text in troubles.items() if text}}
 
     def _unused_peers(self, is_overloaded: bool) -> str:

@@ -1,9 +1,9 @@
 import contextlib
 import logging
 import signal
-import threading
 from enum import Enum
 from functools import partial
+from queue import SimpleQueue
 from typing import Annotated
 
 from typer import Option
@@ -36,9 +36,10 @@ def agent(
     as_json: o.Json = False,
 ) -> None:
     """Run one device's agent until it is stopped. A feed option makes it play a feed first. SIGHUP reloads the file."""
-    # Before the imports, which take a small board seconds. Until then, SIGHUP ends the process.
-    reload = threading.Event()
-    signal.signal(signal.SIGHUP, lambda *_: reload.set())
+    # SIGHUP ends the process until it has a handler, so the handler comes before the slow imports.
+    # Unlike an Event, a SimpleQueue is safe in a handler that interrupts another call of itself.
+    hangups: SimpleQueue[None] = SimpleQueue()
+    signal.signal(signal.SIGHUP, lambda *_: hangups.put(None))
 
     from edgenet.agent.node import Node
     from edgenet.bundle.manifest import Bundle
@@ -65,7 +66,7 @@ def agent(
 
     with (
         contextlib.suppress(KeyboardInterrupt),
-        contextlib.closing(Node.from_file(topology, settings or [], node, vet=vet, reload=reload)) as running,
+        contextlib.closing(Node.from_file(topology, settings or [], node, vet=vet, hangups=hangups)) as running,
     ):
         state, log = running.loop.state(), logging.getLogger("edgenet")
         log.info("%s: model %s is loaded on %s, stages %s.", node, state.model, state.provider, list(state.stages))

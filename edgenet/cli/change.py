@@ -66,7 +66,7 @@ def push(
     from edgenet.bundle.manifest import open_bundle
     from edgenet.fabric.topology.load import read_topology
     from edgenet.fabric.wire.merging import MODEL
-    from edgenet.fabric.wire.messages import Confirmation
+    from edgenet.fabric.wire.order_envelope import Reply
     from edgenet.ops.changes import (
         as_pushed,
         require_whole_models,
@@ -100,11 +100,12 @@ def push(
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
             tasks = {name: bars.add_task(name, total=pushed.size) for name in nodes or rollout.online}
 
-            def progress(replies: dict[str, Confirmation]) -> None:
+            def progress(replies: dict[str, Reply]) -> None:
                 for name in tasks.keys() & replies.keys():
-                    done = pushed.size if replies[name].phase else replies[name].fetched_bytes
-                    is_loading = done >= pushed.size and not replies[name].phase
-                    bars.update(tasks[name], completed=done, description=f"{name}{', warming up' * is_loading}")
+                    reply = replies[name]
+                    done = reply.fetched_bytes if reply.phase == "working" else pushed.size
+                    label = f"{name}, warming up" if reply.phase == "loading" else name
+                    bars.update(tasks[name], completed=done, description=label)
 
             outcome = rollout.change(
                 with_model(rollout.standing, pushed, nodes, named), [MODEL], (pushed, opened), progress

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from edgenet.agent.control.operator import Operator
 from edgenet.errors import EdgenetError, InputError, names
 from edgenet.fabric.topology.fleet import LEAST_DEADLINE_MS, Topology
 from edgenet.fabric.topology.load import TopologySource
@@ -19,7 +20,6 @@ from edgenet.fabric.wire.topics import OPERATOR
 from edgenet.ops.broker_checks import check_broker
 from edgenet.ops.finding import Finding
 from edgenet.ops.machine_checks import CLASH, HERE, check_heat, check_machine
-from edgenet.ops.operator import Operator
 from edgenet.release import VERSION
 
 # A hop that takes so many times the work that it moves adds next to nothing, unless it is short anyway.

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from edgenet.agent import sensors
+from edgenet.agent.control.operator import Operator
 from edgenet.bundle.manifest import MANIFEST
 from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.topology.fleet import Topology
@@ -22,7 +23,6 @@ from edgenet.fabric.transport.security.credentials import Credentials
 from edgenet.formats.files import expanded, make_lasting_folder, replacing
 from edgenet.formats.tomlfile import key_of
 from edgenet.ops.board import GROUPS, Board
-from edgenet.ops.operator import Operator
 from edgenet.release import AGENT_UNIT
 
 USER = "edgenet"

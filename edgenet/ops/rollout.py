@@ -3,34 +3,33 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
+from edgenet.agent.control.sender import OrderSender
 from edgenet.agent.control.transfer import Transfers
 from edgenet.bundle.manifest import MANIFEST, Bundle
-from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError, names
 from edgenet.fabric.topology.fleet import Topology
-from edgenet.fabric.transport.security.credentials import refuse_role
 from edgenet.fabric.wire.merging import amended, includes, merged, overridden
-from edgenet.fabric.wire.messages import MAX_SMALL_BYTES, Confirmation, State, unpack
+from edgenet.fabric.wire.messages import MAX_SMALL_BYTES, State
+from edgenet.fabric.wire.order_envelope import Order, Reply
 from edgenet.fabric.wire.orders import STANDING_FILE, DesiredState, Fetch, Proposal, Pushed, unpack_transfer
 from edgenet.fabric.wire.stored_orders import unpack_orders
 from edgenet.fabric.wire.tensors import Malformed
-from edgenet.fabric.wire.topics import FILES, OPERATOR, Address
-from edgenet.ops.operator import Operator
+from edgenet.fabric.wire.topics import FILES
 
-REPEAT_S = 0.5
-# Loading a model can stop a node's gossip for a while, as when TensorRT builds an engine.
-ACKNOWLEDGE_MS, LOADING_MS, FOLLOW_MS = 8000.0, 900_000.0, 20_000.0
+FOLLOW_MS = 20_000.0
 
 
 class Refused(EdgenetError):
     """A node cannot follow the change, and so none does."""
+
+    def __init__(self, node: str, reason: str) -> None:
+        super().__init__(f"{node} refuses: {reason}\nNothing has changed.")
 
 
 class Outcome(Struct):
@@ -38,19 +37,17 @@ class Outcome(Struct):
     # The model that each node has confirmed it runs; and the nodes that will follow when they are back.
     confirmed: dict[str, str]
     away: list[str]
-    # Of a change that another has overridden unknowingly, and of a node that is too slow for the deadline.
+    # These name a change that another has overridden unknowingly, or a node that is too slow for the deadline.
     warnings: list[str]
 
 
 class Rollout:
     def __init__(self, topology: Topology) -> None:
-        self._operator = Operator(topology, [("control", OPERATOR), ("control", OPERATOR + FILES)], self._hear)
-        refuse_role(self._operator.login, "node")
+        self._operator = OrderSender(topology, self._on_files)
         self._id = secrets.token_hex(4)
         self.standing = DesiredState()
-        # The revision and fingerprint of each set of orders that those include.
+        # The revision and fingerprint of each set of orders that `standing` includes.
         self._merged: set[tuple[int, str]] = set()
-        self._replies: dict[str, Confirmation] = {}
         self._has_published = False
         self._lent: tuple[Pushed, Bundle] | None = None
         self._transfers = Transfers(self._send, len(topology.brokers), self._locate)
@@ -102,15 +99,10 @@ class Rollout:
             return bundle.folder / wanted.file if wanted.file in (MANIFEST, *bundle.manifest.files) else None
         return None
 
-    def _hear(self, address: Address, payload: bytes, broker: int) -> None:
-        if address.rest.endswith(FILES):
-            # Every operator hears each request, and only the one who has the bundle may reply.
-            if not isinstance(message := unpack_transfer(payload), Fetch) or self._locate(message):
-                self._transfers.hear(address.node, payload, broker)
-        elif address.kind == "control" and (reply := unpack(payload, Confirmation)).id == self._id:
-            before = self._replies.get(address.node)
-            if not before or (reply.phase, reply.fetched_bytes) > (before.phase, before.fetched_bytes):
-                self._replies[address.node] = reply
+    def _on_files(self, sender: str, payload: bytes, broker: int) -> None:
+        # Every operator hears each request, and only the one who has the bundle may reply.
+        if not isinstance(message := unpack_transfer(payload), Fetch) or self._locate(message):
+            self._transfers.hear(sender, payload, broker)
 
     def outcome(self) -> Outcome:
         online = self._operator.online()
@@ -124,28 +116,18 @@ class Rollout:
         wanted: DesiredState,
         keys: Iterable[str],
         lent: tuple[Pushed, Bundle] | None = None,
-        progress: Callable[[dict[str, Confirmation]], None] = lambda _: None,
+        progress: Callable[[dict[str, Reply]], None] = lambda _: None,
     ) -> Outcome:
         """`keys` are those that the command names, whether or not their values change."""
         # The clock only decides between two changes to one key that did not know of each other.
         revision = max(self.standing.revision + 1, int(time.time()))
         standing = amended(self.standing, wanted, keys, self._id, revision, witness=min(self.online))
-        proposal, self._lent = Proposal(id=self._id, standing=standing, lends=bool(lent)), lent
-        if len(payload := msgspec.json.encode(proposal)) > MAX_SMALL_BYTES:
+        order, self._lent = Order(id=self._id, body=Proposal(standing=standing, lends=bool(lent))), lent
+        if len(msgspec.json.encode(order)) > MAX_SMALL_BYTES:
             raise InputError(f"The standing orders would be over the limit of {MAX_SMALL_BYTES >> 10} KiB.")
-        try:
-            for waited_ms in self._repeating(lambda: self._operator.publish("proposal", "", payload)):
-                progress(self._replies.copy())
-                if self._are_ready(waited_ms):
-                    break
-        except BaseException:
-            # If this is lost, as one just before a goodbye may be, nodes refuse changes until the lease ends.
-            for _ in range(2):
-                self._operator.publish("proposal", "", msgspec.json.encode(replace(proposal, lease_ms=0)))
-                time.sleep(0.1)
-            raise
+        self._operator.ask(order, self.online, Refused, progress=progress)
         self.standing = standing
-        for waited_ms in self._repeating(self._publish):
+        for waited_ms in self._operator.repeating(self._publish):
             late = self.online.keys() & self.outcome().away
             if not late:
                 break
@@ -164,35 +146,3 @@ class Rollout:
             with contextlib.suppress(EdgenetError):
                 self._gather()
         self._has_published = True
-
-    def _repeating(self, publish: Callable[[], None]) -> Iterator[float]:
-        """Yields the time so far, often."""
-        start_ms = due_ms = now_ms()
-        while True:
-            if now_ms() >= due_ms:
-                publish()
-                due_ms = now_ms() + 1000 * REPEAT_S
-            time.sleep(0.02)
-            yield now_ms() - start_ms
-
-    def _are_ready(self, waited_ms: float) -> bool:
-        with self._operator.changed:
-            replies, heard_ms, states = (
-                self._replies.copy(),
-                self._operator.heard_ms.copy(),
-                self._operator.states.copy(),
-            )
-        for node, before in self.online.items():
-            reply = replies.get(node)
-            if reply and reply.refused:
-                raise Refused(f"{node} refuses: {reply.refused}\nNothing has changed.")
-            is_loading = reply and not reply.phase and reply.fetched_bytes >= (self._lent[0].size if self._lent else 0)
-            is_gone = node not in heard_ms or now_ms() - heard_ms[node] > (LOADING_MS if is_loading else FOLLOW_MS)
-            if is_gone or states[node].boot != before.boot:
-                raise EdgenetError(f"{node} went offline while it was getting ready. Nothing has changed.")
-            if not reply and waited_ms > ACKNOWLEDGE_MS:
-                raise EdgenetError(
-                    f"{node} does not answer. It may belong to `edgenet run`, which takes no orders, or the broker's "
-                    "ACL may deny this login. Nothing has changed."
-                )
-        return all(node in replies and replies[node].phase for node in self.online)

@@ -13,13 +13,13 @@ import msgspec
 from msgspec import Struct
 from PIL import Image
 
+from edgenet.agent.control.operator import Operator
 from edgenet.clock import now_ms
 from edgenet.fabric.transport.client.connection import Connection
 from edgenet.fabric.wire.events import Caption, Counts, Event
 from edgenet.fabric.wire.messages import State
 from edgenet.fabric.wire.results import ANSWERED, Result
 from edgenet.fabric.wire.topics import TopicKind
-from edgenet.ops.operator import Operator
 
 MAX_EVENTS, MAX_EVENT_BYTES, MAX_OBJECTS = 100, 64 << 10, 300
 # A page may ask for a preview just as it is replaced.

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from edgenet.agent.control.operator import Operator
 from edgenet.bundle.manifest import MAX_STAGES
 from edgenet.clock import now_ms
 from edgenet.fabric.core.peers.table import silence_ms
@@ -23,7 +24,6 @@ from edgenet.fabric.transport.client.connection import Connection
 from edgenet.fabric.wire.messages import ENDED, State, StreamState
 from edgenet.fabric.wire.results import ANSWERED, Reason, Result
 from edgenet.fabric.wire.topics import Address
-from edgenet.ops.operator import Operator
 from edgenet.ops.scenes import EventView, SceneMonitor, SceneView
 
 WINDOW_S = 60

@@ -9,7 +9,6 @@ from programs import Listener, demo_pictures, until
 from prometheus_client.parser import text_string_to_metric_families
 
 import edgenet
-from edgenet.agent.control.reconciler import Reconciler
 from edgenet.agent.sinks.delivery import Delivery, Ticket
 from edgenet.fabric.core.events import Deliver
 from edgenet.fabric.transport.brokers.local import free_port
@@ -103,11 +102,11 @@ def test_home_assistant_finds_each_stream_and_forgets_one_that_goes(fleet, tmp_p
         assert home.next(lambda _, payload: not payload) == b""
 
 
-def test_home_assistant_is_told_while_a_change_is_being_prepared(fleet, monkeypatch):
+def test_home_assistant_is_told_while_a_change_is_being_prepared(fleet):
     told = threading.Event()
-    monkeypatch.setattr(Reconciler, "run", lambda *_: told.wait())
     fleet.write(f'[outputs]\nhome_assistant = true\ndiscovery_prefix = "{fleet.name}"\n{SOURCE}')
     with Listener(fleet.broker, f"{fleet.root}/cam1/latest/+") as values, edgenet.Agent(fleet.file) as agent:
+        agent._node._control.run_soon(told.wait)
         fleet.state("cam1")
         label = until(lambda: agent.infer(jpeg("red")).label)
         assert json.loads(values.next())["label"] == label

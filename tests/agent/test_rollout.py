@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import json
+import queue
 import shutil
 import signal
 import threading
@@ -19,8 +20,12 @@ from edgenet.bundle.manifest import Manifest, open_bundle, seal, write_manifest
 from edgenet.errors import EdgenetError
 from edgenet.fabric.transport.brokers.local import LocalBroker
 from edgenet.fabric.wire.merging import amended
+from edgenet.fabric.wire.messages import unpack
+from edgenet.fabric.wire.order_envelope import Order, Reply
 from edgenet.fabric.wire.orders import DesiredState, Models, Proposal, Pushed
+from edgenet.fabric.wire.topics import ORDER
 from edgenet.ops.changes import as_pushed, rolled_back, with_model
+from edgenet.ops.rollout import Rollout
 
 DEMO = open_bundle("demo").model_id
 MESH = '[policy]\nthreshold = 0.9\n[nodes.cam1]\nrole = "source"\n[nodes.nano2]\n'
@@ -134,10 +139,10 @@ def test_sighup_reloads_the_file_under_the_operators_settings(fleet, colours):
 def node(fleet):
     """cam1 in this process, with `reread(text)` for a SIGHUP, and `order(kind, message)` for an operator."""
     fleet.write(MESH)
-    reload = threading.Event()
-    one = Node.from_file(str(fleet.file), [], "cam1", reload=reload)
+    hangups = queue.SimpleQueue()
+    one = Node.from_file(str(fleet.file), [], "cam1", hangups=hangups)
     with contextlib.closing(one), Listener(fleet.broker) as boss:
-        one.reread = lambda text: fleet.write(text) or reload.set()
+        one.reread = lambda text: fleet.write(text) or hangups.put(None)
         one.order = lambda kind, message: boss.publish(f"{fleet.root}/_control/{kind}", msgspec.json.encode(message))
         one.start()
         fleet.state("cam1")
@@ -155,12 +160,29 @@ def test_a_change_that_fails_in_an_unforeseen_way_is_refused(fleet, node):
     )
 
 
+def test_an_order_of_another_release_is_refused_with_the_nodes_release(fleet, node):
+    with Listener(fleet.broker, f"{fleet.root}/cam1/control/_control") as replies:
+        node.order(ORDER, {"id": "other", "node": "nano2", "body": {"type": "reboot"}})
+        node.order(ORDER, {"id": "a", "body": {"type": "reboot"}})
+        reply = unpack(replies.next(), Reply)
+    assert (reply.id, reply.phase) == ("a", "done")
+    assert f"it runs edgenet {edgenet.__version__}" in reply.refused
+
+
+def test_an_operator_names_the_release_of_a_node_that_does_not_answer(fleet, node, monkeypatch):
+    monkeypatch.setattr(node._orders, "hear", lambda _: None)
+    for name, value in (("VERSION", "9.0"), ("ACKNOWLEDGE_MS", 0), ("END_MS", 0)):
+        monkeypatch.setattr(f"edgenet.agent.control.sender.{name}", value)
+    with Rollout(node.loop.topology) as rollout, pytest.raises(EdgenetError, match=r"runs edgenet .*this is 9\.0"):
+        rollout.change(rollout.standing, ["policy.threshold"])
+
+
 def test_a_refused_file_leaves_a_push_that_is_under_way_alone(fleet, node, colours, monkeypatch):
     monkeypatch.setattr("edgenet.fabric.core.models.RETIRE_MS", 0)
     pushed = as_pushed(colours)
     shutil.copytree(colours.folder, Store(fleet.name, "cam1").place_of(pushed.digest))
     standing = amended(DesiredState(), DesiredState(models=Models(fleet=pushed)), [], "a", 1)
-    node.order("proposal", Proposal(id="a", standing=standing, lease_ms=600_000))
+    node.order(ORDER, Order(id="a", body=Proposal(standing=standing), lease_ms=600_000))
     fleet.state("cam1", lambda state: state["models"])
     node.reread("shape = 1\n" + MESH)
     fleet.state("cam1", lambda state: state["troubles"])

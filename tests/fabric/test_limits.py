@@ -28,8 +28,9 @@ from edgenet.fabric.topology.brokers import BrokerAddress
 from edgenet.fabric.transport.brokers.local import find_mosquitto, free_port
 from edgenet.fabric.wire import messages, tensors, values
 from edgenet.fabric.wire.envelopes import MessageArrived
-from edgenet.fabric.wire.experiments import Experiment, unpack_experiment
+from edgenet.fabric.wire.experiments import Experiment
 from edgenet.fabric.wire.messages import Answer, Chunk, Credit, Ping, State, Token, Verdict
+from edgenet.fabric.wire.order_envelope import Order
 from edgenet.fabric.wire.orders import DesiredState, Fetch, Models, Piece, Proposal, Pushed, unpack_transfer
 from edgenet.fabric.wire.tensors import Malformed, WireTensor
 from edgenet.fabric.wire.topics import Address
@@ -74,11 +75,14 @@ DECODERS = {
     "credit": (messages.unpack_control, messages.pack(Credit(stream="s", seen=1, limit=2, queued=(1, 2)))),
     "ping": (messages.unpack_control, messages.pack(Ping(sent_ms=1.0, padding=b"xx"))),
     "state": (messages.unpack_state, STATE),
-    "order": (unpack_experiment, msgspec.json.encode(Experiment(id="a", phase="play", settings=["policy.a=1"]))),
+    "order": (
+        lambda data: messages.unpack_json(data, Order),
+        msgspec.json.encode(Order(id="a", body=Experiment(settings=["policy.a=1"]))),
+    ),
     "standing": (lambda data: messages.unpack_json(data, DesiredState), msgspec.json.encode(STANDING)),
     "proposal": (
-        lambda data: messages.unpack_json(data, Proposal),
-        msgspec.json.encode(Proposal(id="a", standing=STANDING)),
+        lambda data: messages.unpack_json(data, Order),
+        msgspec.json.encode(Order(id="a", body=Proposal(standing=STANDING))),
     ),
     "fetch": (unpack_transfer, messages.pack(FETCH)),
     "piece": (unpack_transfer, messages.pack(Piece(of=FETCH, data=b"onnx"))),

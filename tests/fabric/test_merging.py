@@ -253,7 +253,7 @@ def operator_of(fleet):
 
 
 def test_a_node_that_missed_33_changes_brings_back_no_conflict(fleet, monkeypatch):
-    monkeypatch.setattr("edgenet.ops.rollout.REPEAT_S", 0.05)
+    monkeypatch.setattr("edgenet.agent.control.sender.REPEAT_MS", 50)
     fleet.write('[policy]\ngossip_ms = 50\n[nodes.cam1]\nrole = "source"\n')
     versions = []
     with edgenet.Agent(fleet.file):

@@ -102,7 +102,7 @@ RIGHTS = {
     "nano2/answer/cam1": ({"nano2"}, {"cam1"}),
     "nano2/control/cam1": ({"nano2"}, {"cam1"}),
     "nano2/control/_control": ({"nano2"}, {"operator"}),
-    "_control/experiment": ({"operator"}, {"cam1", "nano2", "nano3", "operator"}),
+    "_control/proposal": ({"operator"}, {"cam1", "nano2", "nano3", "operator"}),
     "_control/standing": ({"operator"}, {"cam1", "nano2", "nano3", "operator"}),
     "nano2/control/cam1/files": ({"nano2"}, {"cam1"}),
     "_control/input/1": (set(), set()),

@@ -1,1 +1,1 @@
-"""What changes a running node: an operator's orders, experiments and measurements, and its own file."""
+"""What changes a running node: both ends of an operator's orders, and the node's own file."""

@@ -3,10 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from edgenet.agent.control.own_scheduler import own_scheduler
-from edgenet.agent.loop import EventLoop
+from edgenet.agent.sinks.delivery import Delivery
 from edgenet.agent.workers.engines import ModelEngines, processor_of
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError
@@ -14,13 +16,14 @@ from edgenet.fabric.core import events as ev
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.load import with_policy
 from edgenet.fabric.topology.stream_models import Fitted
+from edgenet.fabric.wire.messages import State
 
 log = logging.getLogger("edgenet")
 
 
 @dataclass(frozen=True)
 class Lineup:
-    """All that a node runs: the fleet's model, and by name those of streams."""
+    """All that a node runs: the fleet's model, and the streams' models by name."""
 
     fleet: Fitted
     named: Mapping[str, Fitted] = field(default_factory=dict)
@@ -31,63 +34,78 @@ class Lineup:
         return {one.bundle.model_id: one for one in (*self.named.values(), self.fleet)}
 
 
+class CoreAccess(Protocol):
+    """What control needs of the node's core. While `lock` is held, the core unloads no model."""
+
+    node: str
+    stopping: threading.Event
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]: ...
+    def handle(self, event: ev.Event) -> None: ...
+    def gossip(self) -> None: ...
+    def peer_states(self) -> dict[str, State]: ...
+    def is_linked(self, model: str) -> bool: ...
+
+
 class Deployment:
-    def __init__(self, loop: EventLoop, first: ModelEngines, cores: int) -> None:
-        self._loop, self._models, self._cores = loop, loop.workers.models, cores
+    """Once the node has started, only the control thread may change a deployment."""
+
+    def __init__(
+        self, core: CoreAccess, models: dict[str, ModelEngines], delivery: Delivery, first: ModelEngines, cores: int
+    ) -> None:
+        self._core, self._models, self._delivery, self._cores = core, models, delivery, cores
         self.current = self._models[first.bundle.model_id] = first
         self.lineup = Lineup(Fitted(first.topology, first.bundle))
-        self.wants_float = processor_of(first.topology, loop.node).wants_float
+        self.wants_float = processor_of(first.topology, core.node).wants_float
         self._run_settings: Sequence[str] = ()
-        # An operator's run and an operator's orders come on different threads.
-        self._tuning = threading.Lock()
-        # Called with the new topology before and after each switch of models, and told which of the two it is.
+        # Called with the new topology before each switch of models with False, and after the switch with True.
         self.on_switch: Callable[[Topology, bool], None] = lambda *_: None
 
     def prepare(self, lineup: Lineup, is_online: bool = True) -> None:
-        """Has its models serve peers as spares, until they are adopted or dismissed. Raises if one cannot be run."""
+        """Loads the models as spares, which serve peers until they are adopted or dismissed. Raises if one fails."""
         before = set(self._models)
         try:
             for one in lineup.by_id.values():
                 self._prepare(one.topology, one.bundle, is_online)
         except EdgenetError:
             for id in set(self._models) - before:
-                self._loop.handle(ev.ModelRetired(id))
+                self._core.handle(ev.ModelRetired(id))
             raise
 
     def _prepare(self, own: Topology, bundle: Bundle, is_online: bool) -> None:
-        loop, scheduler = self._loop, own_scheduler(own)
-        with loop.lock:
+        core, scheduler = self._core, own_scheduler(own)
+        with core.lock:
             if held := self._models.get(bundle.model_id):
-                loop.handle(ev.ModelAdded(held.loaded, held.topology))
+                core.handle(ev.ModelAdded(held.loaded, held.topology))
         if held:
             held.time_codecs(own)
             return
-        fresh = ModelEngines(own, bundle, loop.node, self._cores, self.current.group, is_online)
+        fresh = ModelEngines(own, bundle, core.node, self._cores, self.current.group, is_online)
         for text in fresh.warnings:
-            log.warning("%s: %s: %s", loop.node, bundle.manifest.name, text)
-        with loop.lock:
-            if not loop.stopping.is_set():
+            log.warning("%s: %s: %s", core.node, bundle.manifest.name, text)
+        with core.lock:
+            if not core.stopping.is_set():
                 self._models[bundle.model_id] = fresh
-                loop.handle(ev.ModelAdded(fresh.loaded, own, scheduler))
+                core.handle(ev.ModelAdded(fresh.loaded, own, scheduler))
                 return
         raise EdgenetError("it is stopping.")
 
     def adopt(self, lineup: Lineup) -> None:
-        """From now on, inputs go to these prepared models. Those under way finish on the one that they started on."""
+        """From now on, inputs go to these prepared models. Inputs under way finish on their own model."""
         self.on_switch(lineup.fleet.topology, False)
-        with self._tuning:
-            for id, one in lineup.by_id.items():
-                model, settings = self._models[id], self._run_settings if one is lineup.fleet else ()
-                model.topology, model.bundle = one.topology, one.bundle
-                try:
-                    self._tune(
-                        model, with_policy(one.topology, one.bundle.manifest, settings) if settings else one.topology
-                    )
-                except EdgenetError:  # The run's settings do not suit this model.
-                    self._tune(model, one.topology)
-            self.current, self.lineup = self._models[lineup.fleet.bundle.model_id], lineup
-            named = {name: one.bundle.model_id for name, one in lineup.named.items()}
-            self._loop.handle(ev.ModelSwitched(self.current.bundle.model_id, named))
+        for id, one in lineup.by_id.items():
+            model, settings = self._models[id], self._run_settings if one is lineup.fleet else ()
+            model.topology, model.bundle = one.topology, one.bundle
+            try:
+                self._tune(
+                    model, with_policy(one.topology, one.bundle.manifest, settings) if settings else one.topology
+                )
+            except EdgenetError:  # The run's settings do not suit this model.
+                self._tune(model, one.topology)
+        self.current, self.lineup = self._models[lineup.fleet.bundle.model_id], lineup
+        named = {name: one.bundle.model_id for name, one in lineup.named.items()}
+        self._core.handle(ev.ModelSwitched(self.current.bundle.model_id, named))
         self.on_switch(lineup.fleet.topology, True)
         self.dismiss_spares()
 
@@ -99,17 +117,16 @@ class Deployment:
 
     def dismiss_spares(self) -> None:
         for id in list(self._models):
-            self._loop.handle(ev.ModelRetired(id))
+            self._core.handle(ev.ModelRetired(id))
 
     def retune(self, settings: Sequence[str]) -> None:
-        """With the settings of an operator's run, on top of the node's own."""
-        with self._tuning:
-            model = self.current
-            self._tune(model, with_policy(model.topology, model.bundle.manifest, settings))
-            self._run_settings = settings
+        """Applies the settings of an operator's run on top of the node's own."""
+        model = self.current
+        self._tune(model, with_policy(model.topology, model.bundle.manifest, settings))
+        self._run_settings = settings
 
     def _tune(self, model: ModelEngines, topology: Topology) -> None:
         scheduler = own_scheduler(topology)
         model.tune(topology)
-        self._loop.delivery.in_order = topology.file.outputs.in_order
-        self._loop.handle(ev.PolicyChanged(model.loaded, topology, scheduler))
+        self._delivery.in_order = topology.file.outputs.in_order
+        self._core.handle(ev.PolicyChanged(model.loaded, topology, scheduler))

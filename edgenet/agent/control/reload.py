@@ -2,14 +2,13 @@
 
 import contextlib
 import logging
-import threading
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from edgenet.agent.control.deployment import Deployment
+from edgenet.agent.control.deployment import CoreAccess, Deployment
 from edgenet.agent.control.reconciler import Reconciler
-from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers import Streams, plan_streams
 from edgenet.agent.sinks.outputs import Outputs
 from edgenet.agent.sinks.results_log import open_results_log
@@ -24,54 +23,48 @@ class FileReload:
     def __init__(
         self,
         read: Callable[[], TopologySource],
-        asked: threading.Event,
-        loop: EventLoop,
+        core: CoreAccess,
+        counts: Counter[str],
         deployment: Deployment,
         reconciler: Reconciler,
         streams: Streams,
         outputs: Outputs,
     ) -> None:
-        self._read, self._asked, self._loop, self._deployment = read, asked, loop, deployment
+        self._read, self._core, self._counts, self._deployment = read, core, counts, deployment
         self._reconciler, self._streams, self._outputs = reconciler, streams, outputs
-        self._fleet = reconciler.source.without_model()
+        self.fleet = reconciler.source.without_model()
         # Why the file was last refused.
         self.problem = ""
 
-    @property
-    def digest(self) -> str:
-        return self._fleet.digest
-
-    def reload_if_asked(self) -> None:
-        if self._asked.is_set():
-            self._asked.clear()
-            try:
-                self._reload()
-                self.problem = ""
-                log.info("%s: reloaded %s.", self._loop.node, self._fleet.title)
-            except EdgenetError as error:
-                self.problem = str(error)
-                log.warning("%s: goes on as it was, because its file is refused:\n%s", self._loop.node, error)
-            self._loop.gossip()
+    def run(self) -> None:
+        try:
+            self._reload()
+            self.problem = ""
+            log.info("%s: reloaded %s.", self._core.node, self.fleet.title)
+        except EdgenetError as error:
+            self.problem = str(error)
+            log.warning("%s: goes on as it was, because its file is refused:\n%s", self._core.node, error)
+        self._core.gossip()
 
     def _reload(self) -> None:
         """The standing orders stay on top of the new file."""
-        node, reconciler = self._loop.node, self._reconciler
+        node, reconciler = self._core.node, self._reconciler
         with refusing():
             source = self._read()
             fleet = source.without_model()
             fleet.require_node(node)
-            before, after = _fixed(self._fleet, node), _fixed(fleet, node)
+            before, after = _fixed(self.fleet, node), _fixed(fleet, node)
             if changed := [what for what in before if before[what] != after[what]]:
                 raise InputError(f"{fleet.title}: a change of {' and '.join(changed)} needs a restart.")
             ready = reconciler.fit(source, reconciler.standing)
             planned = plan_streams(fleet, node)
             with contextlib.ExitStack() as on_failure:
-                if results_log := open_results_log(fleet, node, self._loop.counts):
+                if results_log := open_results_log(fleet, node, self._counts):
                     on_failure.callback(results_log.close)
                 self._deployment.prepare(ready.lineup)
                 on_failure.pop_all()
         reconciler.reload(source, ready)
-        self._fleet = fleet
+        self.fleet = fleet
         self._outputs.connect(ready.lineup.fleet.topology, results_log)
         self._streams.follow(planned)
 

@@ -1,10 +1,10 @@
-"""What an operator sends to `_control/experiment`, as JSON: settings that hold for one run, and perhaps its feed."""
+"""The body of an order from `edgenet replay`: settings that hold for one run, and perhaps its feed."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from edgenet.fabric.wire.messages import Count, Name, unpack_json
+from edgenet.fabric.wire.messages import Count, Name
 
 
 class Feed(Struct, frozen=True, kw_only=True):
@@ -25,19 +25,12 @@ class OwnFeed(Struct, frozen=True, kw_only=True):
     spellings: Annotated[list[Feed], Meta(min_length=1, max_length=4)]
     # The one source that plays it, or None for all.
     node: Name | None = None
-    # Of the pictures' names and the number of inputs, so that the operator's truth is the source's.
+    # A hash of the pictures' names and the number of inputs. It shows that the operator scores the same feed.
     digest: Name
 
 
-class Experiment(Struct, frozen=True, kw_only=True):
-    """It is repeated while the run lasts. A node that hears none for `lease_ms` goes back to its own settings."""
-
-    id: Name
-    phase: Literal["prepare", "play", "end"]
-    lease_ms: Annotated[float, Meta(ge=0, le=600_000)] = 5000
+class Experiment(Struct, frozen=True, kw_only=True, tag="experiment"):
     settings: list[str] = []
     feed: OwnFeed | None = None
-
-
-def unpack_experiment(payload: bytes) -> Experiment:
-    return unpack_json(payload, Experiment)
+    # The operator sets this once every node has taken the settings. The sources then start the feed.
+    is_playing: bool = False

@@ -1,10 +1,10 @@
-"""What `edgenet profile` asks of a node on `_control/measure`, as JSON; and the node's reply."""
+"""The body of an order from `edgenet profile`, and the measurements in a node's reply."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from edgenet.fabric.wire.messages import Ms, Name
+from edgenet.fabric.wire.messages import Ms
 
 Side = Annotated[int, Meta(ge=1, le=8192)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
@@ -17,11 +17,9 @@ class Specimen(Struct, frozen=True):
     shape: Annotated[tuple[Annotated[int, Meta(ge=1, le=1 << 24)], ...], Meta(max_length=8)]
 
 
-class Measure(Struct, frozen=True, kw_only=True):
-    """It is repeated until `node` replies. With specimens it times those, and otherwise its model and its link."""
+class Measure(Struct, frozen=True, kw_only=True, tag="measure"):
+    """With specimens, the node times those. Otherwise the node times its model and its link."""
 
-    id: Name
-    node: Name
     codec: Literal["raw", "uint8", "bottleneck", "bottleneck_small"] = "raw"
     # The width and height of a usual input, whose decoding counts as part of stage 0.
     picture: tuple[Side, Side] | None = None
@@ -35,15 +33,13 @@ class Conditions(Struct, frozen=True, kw_only=True):
     load: Amount = 0
 
 
-class Measured(Struct, frozen=True, kw_only=True, tag="measured"):
-    id: Name
-    refused: str | None = None
+class Measured(Struct, frozen=True, kw_only=True):
     conditions: Conditions = Conditions()
-    # For each stage, or for each specimen.
+    # The time of each stage, or of each specimen.
     ms: tuple[Ms, ...] = ()
-    # To encode and to decode each stage's input.
+    # The times to encode and to decode each stage's input.
     pack_ms: tuple[Ms, ...] = ()
     unpack_ms: tuple[Ms, ...] = ()
-    # Of its link to the broker, one way.
+    # The rate and the one-way delay of the node's link to the broker.
     mbit: Amount = 0
     delay_ms: Ms = 0

@@ -98,12 +98,10 @@ class DesiredState(Struct, frozen=True, kw_only=True):
         return {digest for models in each if models for digest in models.digests}
 
 
-class Proposal(Struct, frozen=True, kw_only=True):
-    """Asks each node to get ready for these orders. It is repeated; `lease_ms` after the last, a node lets go."""
+class Proposal(Struct, frozen=True, kw_only=True, tag="proposal"):
+    """The body of an order that asks each node to get ready for these standing orders."""
 
-    id: Name
     standing: DesiredState
-    lease_ms: Annotated[float, Meta(ge=0, le=600_000)] = 5000
     # Whether the operator has a bundle to be fetched.
     lends: bool = True
 

@@ -11,6 +11,8 @@ SceneKind = Literal["events", "counts", "snapshots", "preview"]
 TopicKind = NodeKind | SceneKind | Literal["experiment", "proposal", "standing", "measure"]
 # Stands where a node's name would, for an operator.
 OPERATOR = "_control"
+# The topic under `_control` that carries every order but the retained standing orders.
+ORDER: TopicKind = "proposal"
 # The level after the receiver's name under `control`, for a bundle's files.
 FILES = "/files"
 # The kinds of entity that a source announces to Home Assistant.

@@ -80,7 +80,7 @@ def acl(
 
 
 def _rights(topics: Topics, name: str, role: str) -> Iterator[str]:
-    orders = f"{topics.of(OPERATOR, 'experiment').rpartition('/')[0]}/#"
+    orders = f"{topics.root}/{OPERATOR}/#"
     if role == "node":
         yield from (f"write {topics.of(name, kind)}" for kind in _TO_ALL)
         yield from (f"write {topics.of(name, kind, '#')}" for kind in (*_TO_ONE, *_PICTURES, "counts"))

@@ -16,13 +16,13 @@ from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.transport.client.connection import Connection, connect
 from edgenet.fabric.transport.security.credentials import find_credentials, refuse_role
-from edgenet.fabric.wire.experiments import Experiment, OwnFeed
-from edgenet.fabric.wire.messages import Confirmation, unpack, unpack_state
+from edgenet.fabric.wire.experiments import Experiment
+from edgenet.fabric.wire.messages import unpack_state
 from edgenet.fabric.wire.results import Reason, Result
 from edgenet.fabric.wire.tensors import Malformed
-from edgenet.fabric.wire.topics import OPERATOR, TopicKind, Topics
+from edgenet.fabric.wire.topics import TopicKind, Topics
 from edgenet.research.lab.feeds.schedule import Arrival
-from edgenet.research.lab.fleets.experiment import Conductor, own_feed, split_settings
+from edgenet.research.lab.fleets.experiment import in_force, own_feed, split_settings
 from edgenet.research.lab.reports.recorder import Recorder
 
 FIND_MS = 10_000.0
@@ -37,7 +37,7 @@ MAX_EXPECTED = 50_000
 @dataclass
 class _Sent:
     arrival: Arrival
-    # When it was due or, for an offer, when it was accepted.
+    # When the input was due or, for an offer, when the source accepted it.
     at_ms: float
     accepted: bool
 
@@ -50,17 +50,15 @@ def replay(
         recorder.warn(text)
     recorder.warn_of_changes()
     feed = own_feed(recorder.schedule, node) if on_node else None
-    Replay(bundle, recorder, sent if sent or afresh else None, feed).run()
+    experiment = Experiment(settings=sent, feed=feed) if sent or afresh or feed else None
+    Replay(bundle, recorder, experiment).run()
 
 
 class Replay:
-    def __init__(self, bundle: Bundle, recorder: Recorder, settings: list[str] | None, feed: OwnFeed | None) -> None:
-        """With `settings`, even none, the nodes start afresh under them. With a `feed`, the sources play it."""
-        self._bundle, self._recorder, self._on_node = bundle, recorder, feed is not None
-        self._run, self._conductor = secrets.token_hex(4), None
-        if settings is not None or feed:
-            order = Experiment(id=self._run, phase="prepare", settings=settings or [], feed=feed)
-            self._conductor = Conductor(order, self._publish_order, recorder.warn)
+    def __init__(self, bundle: Bundle, recorder: Recorder, experiment: Experiment | None) -> None:
+        """With an `experiment`, the nodes start afresh under its settings, and the sources play its feed."""
+        self._bundle, self._recorder, self._experiment = bundle, recorder, experiment
+        self._run, self._on_node = secrets.token_hex(4), bool(experiment and experiment.feed)
         self._topology, self._schedule = recorder.topology, recorder.schedule
         self._topics = Topics(self._topology.name)
         self._changed = threading.Condition()
@@ -78,18 +76,16 @@ class Replay:
         self._topology.require_broker()
         kinds: tuple[TopicKind, ...] = ("results", "accepted")
         filters = [topics.of("+", "state"), *(topics.of(node, kind) for node in sources for kind in kinds)]
-        filters += [topics.of("+", "control", OPERATOR)] if self._conductor else []
         login = find_credentials(None, self._topology.brokers, None)
-        role = login and login.role
         refuse_role(login, "node")
-        if self._conductor:
-            refuse_role(login, "client")
         self._connections = connect(self._topology.brokers, filters, self._on_message, login)
         try:
-            if role != "client":  # It may not read gossip.
+            if not (login and login.role == "client"):  # A client may not read gossip.
                 with self._changed:
                     self._find_sources()
-            with self._conductor.in_force(list(self._recorder.states)) if self._conductor else contextlib.nullcontext():
+            with contextlib.ExitStack() as run:
+                if self._experiment:
+                    run.enter_context(in_force(self._topology, self._run, self._experiment, self._recorder.warn))
                 self._start_ms = now_ms()
                 for number, arrival in enumerate(self._schedule):
                     (self._expect if self._on_node else self._send)(f"{self._run}-{number}", arrival)
@@ -119,16 +115,9 @@ class Replay:
             if states[node].model != self._bundle.model_id:
                 text = f"{node} runs model {states[node].model}, but the topology names {self._bundle.model_id}."
                 self._recorder.warn(f"{text} To score the one that it runs, pass --set model=BUNDLE.")
-        if self._conductor:
-            nodes, wait_s = self._topology.nodes, 3 * max(state.gossip_ms for state in states.values()) / 1000
-            self._changed.wait_for(lambda: len(states) == len(nodes), wait_s)
-
-    def _publish_order(self, payload: bytes) -> None:
-        for connection in self._connections:
-            connection.publish(self._topics.of(OPERATOR, "experiment"), payload)
 
     def _expect(self, key: str, arrival: Arrival) -> None:
-        """Keeps a little ahead of the source that plays it."""
+        """Awaits the result of an input that a source plays itself, from shortly before the input is due."""
         with self._changed:
             due_ms = now_ms() if arrival.time_s is None else self._start_ms + arrival.time_s * 1000
             while due_ms - now_ms() > GRACE_MS or (arrival.time_s is None and len(self._open) >= MAX_EXPECTED):
@@ -202,8 +191,6 @@ class Replay:
                     self._early[result.input] = result
                 if self._on_node:
                     self._accepted_ms[address.node] = now_ms()
-            elif address.kind == "control" and self._conductor:
-                self._conductor.hear(address.node, unpack(payload, Confirmation))
 
     def _drop(self, key: str, reason: Reason, detail: str | None = None) -> None:
         node = self._open[key].arrival.node

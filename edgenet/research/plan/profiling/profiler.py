@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import json
 from msgspec.structs import astuple, replace
 
+from edgenet.agent.control.sender import OrderSender
 from edgenet.agent.node import Node
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError, InputError, names, needing
@@ -20,18 +20,16 @@ from edgenet.fabric.edge.writer import CHUNK_BYTES
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.load import load_topology
 from edgenet.fabric.wire.measuring import Measure, Measured
-from edgenet.fabric.wire.messages import unpack
-from edgenet.fabric.wire.topics import OPERATOR, Address
+from edgenet.fabric.wire.order_envelope import Order
 from edgenet.formats.files import expanded
 from edgenet.formats.tomlfile import key_of
 from edgenet.model.engine.runtimes import default_threads
-from edgenet.ops.operator import Operator
 from edgenet.release import DEMO_BUNDLE
 from edgenet.research.lab.fleets.local import with_broker
 from edgenet.research.plan.profile import BROKER, Calibration, Link, MadeFrom, Profile, read_profile
 from edgenet.research.plan.profiling.blocks import Sample, sample
 
-PATIENCE_S = 1800
+PATIENCE_MS = 1_800_000.0
 CALIBRATION_S, LAYERS, LAYERS_AT_ONCE = 60, 2000, 25
 
 log = logging.getLogger("edgenet")
@@ -50,19 +48,19 @@ class Profiling:
         topology, bundle, source, blocks = self._open()
         hosts = [node for node in topology.nodes if node == source or node not in topology.sources]
         replies, calibration = {}, {}
-        with with_broker(topology, broker) as fleet, _Asker(fleet) as asker:
-            online = asker.operator.find_nodes() if topology.brokers else {}
+        with with_broker(topology, broker) as fleet, OrderSender(fleet) as sender:
+            online = sender.find_nodes() if topology.brokers else {}
             if topology.brokers and (absent := [node for node in hosts if node not in online]):
                 here = "To measure on this machine instead, pass --set brokers=[]"
                 raise EdgenetError(f"No agent is running for {names(absent)}. Start each one. {here}.")
             for node in hosts:  # One after the other, because they may share cores or a radio.
                 with contextlib.nullcontext() if topology.brokers else _running(fleet, bundle, node):
                     log.info("Measuring %s.", node)
-                    asker.require_model(node, bundle.model_id)
-                    replies[node] = asker.ask(Measure(id="", node=node, codec=topology.codec, picture=blocks.picture))  # type: ignore[arg-type]
-                    if calibrates and (calibrated := asker.calibrate(node)):
+                    _require_model(sender, node, bundle.model_id)
+                    replies[node] = _measure(sender, node, Measure(codec=topology.codec, picture=blocks.picture))  # type: ignore[arg-type]
+                    if calibrates and (calibrated := _calibrate(sender, node)):
                         calibration[node] = calibrated
-            is_emulated = any(state.emulated for state in asker.operator.states.values())
+            is_emulated = any(state.emulated for state in sender.states.values())
 
         def each(key: str, stage: int) -> dict[str, float]:
             return {node: round(getattr(reply, key)[stage], 4) for node, reply in replies.items()}
@@ -136,58 +134,33 @@ def _running(topology: Topology, bundle: Bundle, node: str) -> Iterator[None]:
         yield
 
 
-class _Asker(contextlib.AbstractContextManager["_Asker"]):
-    def __init__(self, topology: Topology) -> None:
-        self.operator = Operator(topology, [("control", OPERATOR)], self._hear).__enter__()
-        self._replies: dict[str, Measured] = {}
+def _require_model(sender: OrderSender, node: str, model: str) -> None:
+    with sender.changed:
+        if not sender.changed.wait_for(lambda: node in sender.states, 30):
+            raise EdgenetError(f"{node} did not come online.")
+    if (theirs := sender.states[node].model) != model:
+        raise EdgenetError(f"{node} runs model {theirs}, not {model}. Run `edgenet model push` first.")
 
-    def __exit__(self, *_: object) -> None:
-        self.operator.__exit__()
 
-    def _hear(self, address: Address, payload: bytes, _broker: int) -> None:
-        if address.kind == "control":
-            self._replies[address.node] = unpack(payload, Measured)
+def _measure(sender: OrderSender, node: str, measure: Measure) -> Measured:
+    order = Order(id=secrets.token_hex(4), node=node, body=measure)
+    reply = sender.ask(order, [node], lambda _, why: EdgenetError(f"{node} could not be measured: {why}"), PATIENCE_MS)
+    sender.end(order, [node])
+    return reply[node].measured or Measured()
 
-    def require_model(self, node: str, model: str) -> None:
-        with self.operator.changed:
-            if not self.operator.changed.wait_for(lambda: node in self.operator.states, 30):
-                raise EdgenetError(f"{node} did not come online.")
-            if (theirs := self.operator.states[node].model) != model:
-                raise EdgenetError(f"{node} runs model {theirs}, not {model}. Run `edgenet model push` first.")
 
-    def ask(self, order: Measure) -> Measured:
-        order, node, give_up = replace(order, id=secrets.token_hex(4)), order.node, time.monotonic() + PATIENCE_S
-        heard = time.monotonic()
-
-        def is_answered() -> bool:
-            return node in self._replies and self._replies[node].id == order.id
-
-        with self.operator.changed:
-            while not is_answered():
-                heard = time.monotonic() if node in self.operator.online() else heard
-                if time.monotonic() > min(give_up, heard + 30):
-                    raise EdgenetError(f"{node} went offline, or did not answer. `edgenet doctor` may say why.")
-                self.operator.publish("measure", "", json.encode(order))
-                self.operator.changed.wait_for(is_answered, 2)
-            reply = self._replies[node]
-        if reply.refused is not None:
-            raise EdgenetError(f"{node} could not be measured: {reply.refused}")
-        return reply
-
-    def calibrate(self, node: str) -> Calibration | None:
-        with needing("plan"):
-            from edgenet.research.plan.profiling.calibration_layers import made_up_layers, specimen_of
-        if (provider := self.operator.states[node].provider) != "cpu":
-            log.warning("%s runs on %s, where single layers cannot be timed. It is not calibrated.", node, provider)
-            return None
-        log.info("Calibrating %s, for at most %d s.", node, CALIBRATION_S)
-        layers, rows, stop = made_up_layers(LAYERS), [], time.monotonic() + CALIBRATION_S
-        for first in range(0, len(layers), LAYERS_AT_ONCE):
-            some = layers[first : first + LAYERS_AT_ONCE]
-            reply = self.ask(Measure(id="", node=node, specimens=tuple(map(specimen_of, some))))
-            rows += [
-                [*layer, *astuple(reply.conditions), round(ms, 4)] for layer, ms in zip(some, reply.ms, strict=True)
-            ]
-            if time.monotonic() > stop:
-                break
-        return Calibration(rows=rows, now=reply.conditions)
+def _calibrate(sender: OrderSender, node: str) -> Calibration | None:
+    with needing("plan"):
+        from edgenet.research.plan.profiling.calibration_layers import made_up_layers, specimen_of
+    if (provider := sender.states[node].provider) != "cpu":
+        log.warning("%s runs on %s, where single layers cannot be timed. It is not calibrated.", node, provider)
+        return None
+    log.info("Calibrating %s, for at most %d s.", node, CALIBRATION_S)
+    layers, rows, stop = made_up_layers(LAYERS), [], time.monotonic() + CALIBRATION_S
+    for first in range(0, len(layers), LAYERS_AT_ONCE):
+        some = layers[first : first + LAYERS_AT_ONCE]
+        reply = _measure(sender, node, Measure(specimens=tuple(map(specimen_of, some))))
+        rows += [[*layer, *astuple(reply.conditions), round(ms, 4)] for layer, ms in zip(some, reply.ms, strict=True)]
+        if time.monotonic() > stop:
+            break
+    return Calibration(rows=rows, now=reply.conditions)

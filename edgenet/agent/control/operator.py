@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from edgenet.clock import now_ms
 from edgenet.fabric.core.peers.table import silence_ms
@@ -20,6 +21,8 @@ from edgenet.fabric.wire.tensors import Malformed
 from edgenet.fabric.wire.topics import OPERATOR, Address, TopicKind, Topics
 
 MAX_STRANGERS = 64
+
+_Self = TypeVar("_Self", bound="Operator")
 
 
 class Operator:
@@ -54,7 +57,7 @@ class Operator:
             for index, broker in enumerate(topology.brokers)
         ]
 
-    def __enter__(self) -> "Operator":
+    def __enter__(self: _Self) -> _Self:
         start_all(self.connections)
         return self
 
