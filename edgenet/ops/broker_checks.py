@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 
 from edgenet.clock import now_ms
-from edgenet.fabric.edge.writer import CHUNK_BYTES
 from edgenet.fabric.topology.brokers import BrokerAddress
 from edgenet.fabric.transport.client.connection import CONNECT_S, Connection, login_remedy, try_all
 from edgenet.fabric.transport.security.credentials import Credentials
+from edgenet.fabric.wire.messages import CHUNK_BYTES
 from edgenet.fabric.wire.topics import Topics
 from edgenet.ops.finding import Finding
 

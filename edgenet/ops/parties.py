@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from edgenet.errors import InputError
+from edgenet.errors import InputError, needing
 from edgenet.fabric.topology.brokers import BrokerAddress
 from edgenet.fabric.topology.load import load_topology
 from edgenet.fabric.transport.brokers.mosquitto import Members
 from edgenet.formats.files import expanded
-from edgenet.research.dataflow.analysis import Checked
 from edgenet.research.dataflow.files import is_graph_file, read_graph
 
 
@@ -25,6 +24,8 @@ def parties_of(file: str, settings: Sequence[str]) -> tuple[str, Members]:
         return topology.name, Members(
             topology.nodes, list(map(str, topology.brokers)), streams, prefix, outputs.durable
         )
+    with needing("dataflow", "A graph"):
+        from edgenet.research.dataflow.analysis import Checked
     graph = read_graph(file, settings)
     checked = Checked(graph)
     checked.require_sound()

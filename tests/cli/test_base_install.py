@@ -57,3 +57,9 @@ def test_scoring_boxes_names_its_extra(programs, tmp_path, names_file, package):
 @pytest.mark.parametrize("verb", ["run", "explore"])
 def test_a_graph_names_its_extra(programs, verb):
     assert '".[dataflow]"' in programs.run("graph", verb, "demo", status=1).stderr
+
+
+def test_check_explains_a_topology_and_a_bundle(programs):
+    assert "valid topology" in programs.run("check", "mesh3").stdout
+    assert "valid bundle" in programs.run("check", "demo").stdout
+    assert '".[dataflow]"' in programs.run("check", "demo", "--draw", "demo.svg", status=1).stderr

@@ -16,10 +16,10 @@ from edgenet.agent.control.leases import Lease, OrderHandler
 from edgenet.agent.workers.engines import ModelEngines
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
-from edgenet.fabric.edge.writer import CHUNK_BYTES
 from edgenet.fabric.transport.client.network import Network
 from edgenet.fabric.wire.envelopes import Publish
 from edgenet.fabric.wire.measuring import Conditions, Measure, Measured
+from edgenet.fabric.wire.messages import CHUNK_BYTES
 from edgenet.model.engine.stages import Engine, least_ms
 from edgenet.model.engine.timings import Timings, recorded_timings
 

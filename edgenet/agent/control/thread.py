@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from edgenet.agent.threads import Threads
-from edgenet.clock import Alarms, now_ms
+from edgenet.clock import now_ms
+from edgenet.io_loop import Timers
 
 SPAWN_RETRY_MS = 1000.0
 # A stopping node waits no longer for a job, which may be loading a model or be stuck on a disk.
@@ -13,7 +14,7 @@ LAST_JOB_S = 1.0
 
 
 class ControlThread:
-    def __init__(self, threads: Threads, timer: Alarms) -> None:
+    def __init__(self, threads: Threads, timer: Timers) -> None:
         self._threads, self.timer, self._lock = threads, timer, threading.Lock()
         self._jobs: list[Callable[[], None]] = []
         self._thread: threading.Thread | None = None

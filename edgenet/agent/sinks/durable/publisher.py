@@ -16,10 +16,10 @@ from edgenet.agent.sinks.durable.lanes import EVENTS, LANES, LIVE, Lane
 from edgenet.agent.sinks.durable.spool import Message
 from edgenet.agent.sinks.durable.store import LaneStore
 from edgenet.clock import now_ms
-from edgenet.fabric.edge.writer import CHUNK_BYTES
 from edgenet.fabric.topology.brokers import BrokerAddress
 from edgenet.fabric.transport.client.connection import Connection
 from edgenet.fabric.transport.security.credentials import Credentials
+from edgenet.fabric.wire.messages import CHUNK_BYTES
 from edgenet.fabric.wire.results import marked_late
 from edgenet.io_loop import OnError, Timers
 

@@ -8,10 +8,9 @@ from edgenet.fabric.core.execution.queues import Job
 from edgenet.fabric.core.execution.workers import Work
 from edgenet.fabric.core.models import Model, Models
 from edgenet.fabric.core.peers.exchange import Exchange, TokenRead
-from edgenet.fabric.core.requests.answer_parts import MAX_OUTPUT_BYTES
 from edgenet.fabric.core.requests.attempts import Attempts
 from edgenet.fabric.core.requests.table import Requests
-from edgenet.fabric.wire.messages import Token
+from edgenet.fabric.wire.messages import MAX_OUTPUT_BYTES, Token
 from edgenet.fabric.wire.results import Reason
 from edgenet.fabric.wire.tensors import WireTensor, as_file, decode, packed_bytes
 

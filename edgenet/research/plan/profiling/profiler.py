@@ -16,10 +16,10 @@ from edgenet.agent.control.sender import OrderSender
 from edgenet.agent.node import Node
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError, InputError, names, needing
-from edgenet.fabric.edge.writer import CHUNK_BYTES
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.load import load_topology
 from edgenet.fabric.wire.measuring import Measure, Measured
+from edgenet.fabric.wire.messages import CHUNK_BYTES
 from edgenet.fabric.wire.order_envelope import Order
 from edgenet.formats.files import expanded
 from edgenet.formats.tomlfile import key_of
