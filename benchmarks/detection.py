@@ -15,18 +15,20 @@ from statistics import mean
 from typing import Any
 
 import av
+import msgspec
 import numpy as np
 from harness import EDGENET, Bench, json_of, on_core, output_of, results_in, running
 from PIL import Image
 
+from edgenet.agent.inline import InlineStream
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
 from edgenet.fabric.transport.brokers.local import LocalBroker
-from edgenet.model.engine.footage import FootagePlayer
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.model.tasks.boxes import f1, matches
-from edgenet.model.tasks.guard import COLUMNS, ROWS, has_changed
+from edgenet.model.tasks.detection import COLUMNS, ROWS
+from edgenet.streams.guard import has_changed
 
 DETECTOR, LABELS, VIDEO, OTHER_VIDEO = "detection/yolox_nano.onnx", "detection/coco.txt", "vtest.avi", "Megamind.avi"
 ZEBRA = "detection/coco128/images/train/000000000034.jpg"
@@ -45,8 +47,8 @@ def bundle_of(bench: Bench, name: str) -> Path:
 
 def answers(bundle: Path, frames: Sequence[bytes]) -> list[dict[str, Any]]:
     engine = Engine(opened := open_bundle(bundle), Processor(["cpu"]))
-    player = FootagePlayer(engine, opened.manifest.thresholds, FPS)
-    return [engine.task.fields(player.infer(engine.prepare(frame))[1], None) for frame in frames]
+    stream = InlineStream(engine, opened.manifest.thresholds, FPS)
+    return [msgspec.structs.asdict(stream.infer(frame)) for frame in frames]
 
 
 def agreement(found: Sequence[Objects], truth: Sequence[Objects]) -> float:

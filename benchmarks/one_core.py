@@ -16,10 +16,10 @@ from camera import camera_for
 from harness import Bench, points, spread
 from onnxruntime import quantization
 
-from edgenet.agent.readers.video import VideoFrame
 from edgenet.build.backbones.export import export
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, open_bundle
+from edgenet.bundle.video_decoder import VideoFrame
 from edgenet.fabric.topology.schema import CODECS
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.sessions import Session

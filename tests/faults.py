@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from paper_fleet import model_of
+from stream_faults import StreamStorm
 
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.identity import Identity
@@ -26,6 +27,8 @@ from edgenet.fabric.wire.results import Reason
 from edgenet.fabric.wire.tensors import WireTensor
 from edgenet.fabric.wire.topics import Address
 from edgenet.research.lab.simulator import fleet
+from edgenet.streams.actions import Answered, Frame, Taken
+from edgenet.streams.program import StreamProgram
 
 STAGES, THRESHOLD, STAGE_MS = 4, 0.9, 10.0
 LABELS = tuple(map(str, range(101)))
@@ -86,7 +89,10 @@ def any_topology(chance):
         brokers = [f"mqtt://broker{number}" for number in range(chance.randint(1, 2))]
         links = [Link(sender=sender, receiver=receiver) for sender, receiver in pairs]
         file = TopologyFile(name="storm", shape=shape, nodes=nodes, policy=policy, brokers=brokers, links=links)
-        if not mistakes(topology := Topology(file, "storm", (THRESHOLD,) * (STAGES - 1))):
+        holds_both = all(node.stages != [0] for node in nodes.values())
+        is_cascade = chance.random() < 0.3 and (policy.share_inputs or holds_both)
+        topology = Topology(file, "storm", (THRESHOLD,) * (STAGES - 1), model_starts=frozenset([1] * is_cascade))
+        if not mistakes(topology):
             return topology
 
 
@@ -101,6 +107,8 @@ class Board(fleet.Board):
     busy: dict = field(default_factory=dict)
     ended: set = field(default_factory=set)
     outcomes: Counter = field(default_factory=Counter)
+    program: StreamProgram = field(default_factory=StreamProgram)
+    last_answered: int = -1
 
     @property
     def model(self):
@@ -119,7 +127,7 @@ class World(fleet.SimulatedFleet):
     def __init__(self, topology, seed=0, token_bytes=100, picture_bytes=0, batches=None):
         super().__init__(topology)
         self.chance, self.token_bytes, self.picture_bytes = random.Random(seed), token_bytes, picture_bytes
-        self.batches, self.restart_ms = batches or {}, RESTART_MS
+        self.batches, self.restart_ms, self.in_order = batches or {}, RESTART_MS, False
         self.loss, self.repeats, self.jitter_ms = 0.0, 0.0, 0.0
         self.inputs, self.told = [], []
         # Brokers that are down; and (node, broker, "out" or "in") for each direction of a link that is cut.
@@ -167,7 +175,8 @@ class World(fleet.SimulatedFleet):
             self.inputs.append(Input(board, self.now_ms))
             at_ms = self.now_ms if is_scheduled else None
             picture = DATA.pack(PICTURE, number, 0).ljust(self.picture_bytes)
-            self.handle(board, ev.InputArrived(number, str(number), picture, at_ms))
+            board.program.in_order = self.in_order
+            self.drive(board, board.program.take(Frame(str(number), picture, at_ms, number)))
 
     def handle(self, board, event):
         if self.now_ms >= board.paused_until_ms:
@@ -183,8 +192,8 @@ class World(fleet.SimulatedFleet):
     def _note(self, board, event):
         """Keeps the workers' own books, against which the core's instructions are checked."""
         match event:
-            case ev.InputArrived(number):
-                self.inputs[number].model = board.model
+            case ev.InputArrived(opened, follows=None):
+                self.inputs[opened.frame.ticket].model = board.model
             case ev.ModelAdded(loaded):
                 board.loaded.add(loaded.id)
             case ev.WorkerReady(worker, model):
@@ -215,7 +224,9 @@ class World(fleet.SimulatedFleet):
         if work.operation == "pack":
             return ev.Packed((WireTensor(name="x", dtype="uint8", shape=(), data=data.ljust(self.token_bytes)),))
         (_, number, made_by), model = DATA.unpack_from(data), int(work.model)
-        hold(4, work.stage == 0 or made_by == model, "two models ran stages of one input")
+        hold(
+            4, work.stage in (0, *self.topology.model_starts) or made_by == model, "two models ran stages of one input"
+        )
         ran = ev.Ran(
             DATA.pack(b"features", number, model), verdict_of(number, model, work.stage), ms, batch=len(work.handles)
         )
@@ -223,9 +234,9 @@ class World(fleet.SimulatedFleet):
 
     def observe(self, board, instruction):
         match instruction:
-            case ev.Accept(number):
+            case Taken(Frame(ticket=number)):
                 self.inputs[number].arrived_ms, self.inputs[number].model = self.now_ms, board.model
-            case ev.Deliver(number, result):
+            case Answered(Frame(ticket=number), result):
                 self._check_result(board, number, result)
             case ev.KillWorker(work, worker):
                 self.after(1, self.handle, board, ev.WorkerLost(work, "hung and was ended"))
@@ -242,7 +253,8 @@ class World(fleet.SimulatedFleet):
         hold(1, taken.result is None, f"input {number} ended twice")
         is_in_time = self.now_ms <= max(taken.arrived_ms + self._life_ms, board.paused_until_ms) + 50
         hold(1, is_in_time, f"input {number} ended late")
-        taken.result = result
+        hold(1, not self.in_order or number > board.last_answered, f"input {number} ended out of order")
+        taken.result, board.last_answered = result, number
         board.outcomes[result.reason or "ok"] += 1
         if result.label is not None:
             is_own = result.label == LABELS[verdict_of(number, taken.model, result.exit).label]
@@ -266,6 +278,7 @@ class World(fleet.SimulatedFleet):
         for number, taken in enumerate(self.inputs):
             hold(1, taken.result or not taken.board.is_alive, f"input {number} never ended")
         for board in self.boards.values():
+            hold(5, not (board.is_alive and board.program.open_frames + len(board.core.requests)), "a frame stays open")
             counted = {reason: board.core.counts[reason] for reason in board.outcomes}
             hold(5, counted == board.outcomes, "an outcome was not counted under its reason")
 
@@ -277,6 +290,7 @@ class Storm(World):
         chance = random.Random(seed)
         sizes = chance.choice([100, 100, 100, 250_000]), chance.choice([0, 40_000])
         super().__init__(any_topology(chance), seed, *sizes, chance.choice([{}, {2: 1.2, 4: 1.8}]))
+        self.in_order = chance.random() < 0.5
 
     def play(self):
         self.run_for(400)
@@ -384,6 +398,7 @@ class Storm(World):
 def trouble_with(seed):
     try:
         Storm(seed).play()
+        StreamStorm(seed).play()
     except Exception as error:
         return f"Seed {seed}: {error!r}"
     return None

@@ -3,7 +3,6 @@
 import atexit
 import itertools
 import os
-import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -13,15 +12,15 @@ from PIL import Image
 
 from edgenet.agent.callbacks import Callbacks, ResultFuture
 from edgenet.agent.node import Node
-from edgenet.agent.sinks.delivery import Ticket
+from edgenet.agent.runner import Ticket, fault_of
 from edgenet.bundle.arrays import Input
 from edgenet.bundle.inputs import printable, read_input
 from edgenet.bundle.pictures import open_picture
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
-from edgenet.fabric.core.requests.intake import MAX_WAITING
 from edgenet.fabric.wire.results import Result
 from edgenet.formats.tomlfile import as_settings
+from edgenet.streams.actions import Frame
 
 
 class Agent:
@@ -44,7 +43,6 @@ class Agent:
         self._node = Node.from_file(os.fspath(topology), as_settings(settings or {}), node, login)
         self._pid, self._numbers = os.getpid(), itertools.count()
         self._callbacks = Callbacks()
-        self._places = threading.Semaphore(MAX_WAITING // 2)
         # A worker that is still inside ONNX Runtime when the interpreter ends would abort the process.
         atexit.register(self.close)
         self._node.start()
@@ -93,18 +91,11 @@ class Agent:
             data = _snapshot(image)
         except InputError as error:
             fault = error
-        if not wait or fault:
-            loop.take(printable(name), data, Ticket(future.set_result), now_ms(), fault)
-            return future
-        taken = threading.Event()
-
-        def on_result(result: Result) -> None:
-            future.set_result(result)
-            taken.set()
-
-        with self._places:
-            loop.take(printable(name), data, Ticket(on_result, taken.set), None)
-            taken.wait()
+        waits = wait and not fault
+        frame = Frame(
+            printable(name), data, None if waits else now_ms(), Ticket(future.set_result), fault_of(data, fault)
+        )
+        (self._node.inputs.take_in_turn if waits else self._node.inputs.take)(frame)
         return future
 
 

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 
 from msgspec.structs import replace
 
+from edgenet import memory
 from edgenet.agent.control.bootstrap import starting_point
 from edgenet.agent.control.consent import OrderGate
 from edgenet.agent.control.deployment import Deployment, Lineup
@@ -25,16 +26,21 @@ from edgenet.agent.control.store import Store
 from edgenet.agent.control.thread import ControlThread
 from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers import Streams, plan_streams
-from edgenet.agent.sinks.delivery import Ticket
+from edgenet.agent.runner import Runner, Runners, Ticket, fault_of
+from edgenet.agent.self_report import SelfReport
+from edgenet.agent.sinks.delivery import Delivery
 from edgenet.agent.sinks.outputs import Outputs
 from edgenet.agent.sinks.results_log import open_results_log
+from edgenet.agent.threads import SerialThread, Threads
 from edgenet.agent.workers.engines import ModelEngines, workers_and_decoders
+from edgenet.agent.workers.pool import WorkerPool
 from edgenet.bundle.inputs import TooLarge
 from edgenet.bundle.manifest import Bundle
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError
-from edgenet.fabric.core.events import ModelAdded
+from edgenet.fabric.core.events import ModelAdded, Stopping
 from edgenet.fabric.core.identity import Identity, chance_of
+from edgenet.fabric.core.state_machine import Core
 from edgenet.fabric.edge.emulated import Emulation
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.load import read_topology
@@ -44,13 +50,14 @@ from edgenet.fabric.transport.client.paho_client import Oversized
 from edgenet.fabric.wire.envelopes import BrokerChanged, MessageArrived, NetworkEvent, Publish
 from edgenet.fabric.wire.experiments import Experiment
 from edgenet.fabric.wire.measuring import Measure
-from edgenet.fabric.wire.merging import overridden
 from edgenet.fabric.wire.orders import Proposal
+from edgenet.io_loop import Timers
 from edgenet.model.engine.process import ProcessGroup
-from edgenet.model.engine.runtimes import clash, default_threads
+from edgenet.model.engine.runtimes import default_threads
+from edgenet.streams.actions import Frame
+from edgenet.streams.program import StreamProgram
 
-MAX_TROUBLE_CHARACTERS = 1200
-CHORES_MS = 500.0
+CHORES_MS, TRIM_MS = 500.0, 20_000.0
 
 log = logging.getLogger("edgenet")
 
@@ -68,8 +75,10 @@ class Node:
         """Loads and warms the stages, on so many `cores` or all. Nothing touches the broker until `start`."""
         topology, bundle = lineup.fleet.topology, lineup.fleet.bundle
         topology.require_node(name)
-        self.name, self._clash, cores = name, clash(), cores or default_threads()
+        self.name, cores = name, cores or default_threads()
         counts, processes, self._store = Counter[str](), ProcessGroup(), Store(topology.name, name)
+        # What the node's threads count, for its gossip.
+        self.counts = counts
         with contextlib.ExitStack() as on_failure:
             # The checks that can fail at once come before the model, whose loading may take minutes.
             rng, emulation_rng, user_rng = (chance_of(seed, name, use) for use in range(3))
@@ -83,23 +92,32 @@ class Node:
             for text in self.warnings:
                 log.warning("%s", text)
             self.emulation = emulation = Emulation(topology.emulation(name), emulation_rng)
-            network = network_of(topology, name, self._from_network, credentials, emulation)
+            self.network = network = network_of(topology, name, self._from_network, credentials, emulation)
             me = Identity(name, secrets.token_hex(4), *workers_and_decoders(topology, name, cores))
-            first = ModelAdded(model.loaded, topology, scheduler)
-            self.loop = loop = EventLoop(me, first, network, processes, emulation, counts, rng, self._gossip_fields)
-            self._deployment = deployment = Deployment(loop, loop.workers.models, loop.delivery, model, cores)
+            core = Core(me, ModelAdded(model.loaded, topology, scheduler), rng, now_ms())
+            self._threads = threads = Threads(name, lambda: loop.handle(Stopping()))
+            self.workers = WorkerPool(me, threads, processes, emulation, lambda event: loop.handle(event))
+            self._timer, self._delivery = Timers(threads.fail), Delivery(network, threads.fail)
+            self.loop = loop = EventLoop(name, core, network, self.workers, self._timer, threads)
+            self._runners = runners = Runners(name, loop.handle, self._delivery, threads)
+            runners.in_order = topology.file.outputs.in_order
+            # For the inputs that come from no stream: a program's, a feed's and clients'.
+            self.inputs = Runner(StreamProgram(), runners)
+            self._deployment = deployment = Deployment(loop, self.workers.models, runners, model, cores)
             if lineup.named:
                 deployment.prepare(lineup, is_online=False)
                 deployment.adopt(lineup)
-            self._streams = Streams(loop, self._store.folder)
+            self._streams = Streams(loop, runners, network, threads, counts, self._store.folder)
             deployment.on_switch = self._streams.on_switch
-            self._outputs = Outputs(loop, self._store.folder, self._streams)
+            self._outputs = Outputs(loop, network, self._delivery, self._streams, counts, self._store.folder)
             self._outputs.connect(topology, results_log)
             on_failure.pop_all()
-        self._control = ControlThread(loop.threads, loop.timer)
+        self._report = SelfReport(name, self.workers, deployment, self._streams, self._outputs)
+        self._control = ControlThread(threads, self._timer)
         self.experiments = Experiments(name, name in topology.sources, deployment.retune)
         self._measuring = Measuring(name, network, lambda: deployment.current)
-        self._orders = OrderRouter(name, OrderGate(topology, name, network.login), network, self._control)
+        gate = OrderGate(topology, name, network.login)
+        self._orders = OrderRouter(name, gate, network, self._control, SerialThread("lending", threads))
         self._orders.add(Experiment, self.experiments)
         self._orders.add(Measure, self._measuring)
         # Only a node that has a topology file can reload.
@@ -132,10 +150,12 @@ class Node:
         vet(own, bundle)
         node = cls(lineup, name, credentials=credentials)
         loop, deployment = node.loop, node._deployment
-        reconciler = Reconciler(loop, loop.network, node._control, deployment, store, source, standing)
+        reconciler = Reconciler(loop, node.gossip, node.network, node._control, deployment, store, source, standing)
         node._orders.reconciler, node._hangups = reconciler, hangups
         node._orders.add(Proposal, reconciler)
-        node._reload = FileReload(read, loop, loop.counts, deployment, reconciler, node._streams, node._outputs)
+        node._reload = FileReload(
+            read, name, node.gossip, node.counts, deployment, reconciler, node._streams, node._outputs
+        )
         return node
 
     @classmethod
@@ -159,31 +179,55 @@ class Node:
     @property
     def failure(self) -> EdgenetError | None:
         """Set if one of the node's threads has died, after which the node takes no more work."""
-        return self.loop.threads.failure
+        return self._threads.failure
 
     def start(self) -> None:
         self._outputs.start()
         self._streams.follow(self._planned)
-        self.loop.start()
+        self._keep_gossiping()
+        self._keep_trimming()
+        self._timer.start()
+        self.network.start()
         if self._orders.reconciler:
             self._orders.reconciler.catch_up_soon()
             self._look_for_chores()
 
+    def gossip(self) -> None:
+        self.loop.handle(self._report.gossip(dict(self.network.counts) | dict(self.counts), self._reload))
+
+    def _keep_gossiping(self) -> None:
+        self._timer.add(now_ms() + self.loop.topology.policy.gossip_ms, self._keep_gossiping)
+        self.gossip()
+
+    def _keep_trimming(self) -> None:
+        """Frames are made and freed on many threads, and each thread's heap would keep more of them for ever."""
+        self._timer.add(now_ms() + TRIM_MS, self._keep_trimming)
+        memory.trim()
+
     def _look_for_chores(self) -> None:
         """The timer looks for a SIGHUP, because a signal handler must not take the lock that adding a job needs."""
-        self.loop.timer.add(now_ms() + CHORES_MS, self._look_for_chores)
+        self._timer.add(now_ms() + CHORES_MS, self._look_for_chores)
         while self._reload and self._hangups and not self._hangups.empty():
             self._hangups.get()
             self._control.run_soon(self._reload.run)
-            self._control.run_soon(self._outputs.save)
-        if self.loop.topology.file.outputs.home_assistant:
-            self._control.run_soon(self._outputs.save)
+        if self._outputs.announced.has_unsaved:
+            self._control.run_soon(self._outputs.announced.save)
 
     def close(self) -> None:
+        """Ends each open request as `stopped`, signs off, and waits for the threads."""
         self._control.stop()
         self._streams.stop()
         self._outputs.close()
-        self.loop.close()
+        if self.loop.stop():
+            self._timer.stop()
+            self.workers.stop()
+            # The last results go out before the connections close.
+            self._runners.finish()
+            self._delivery.close()
+            # The name of a node that stands by is its twin's, and must not be marked offline.
+            self.network.close(sign_off=not self.loop.stands_by)
+            self._threads.join()
+            self.workers.free()
         self._streams.join()
 
     # What comes from the brokers
@@ -192,7 +236,7 @@ class Node:
         try:
             self._route(event)
         except Exception as error:  # A node that goes on after this would look well, and hear only a part.
-            self.loop.threads.fail(error)
+            self._threads.fail(error)
 
     def _route(self, event: NetworkEvent) -> None:
         if isinstance(event, BrokerChanged):
@@ -200,8 +244,6 @@ class Node:
             self.loop.handle(event)
             if event.connected:
                 self._outputs.announce()
-            if event.connected and self._reload:
-                self._control.run_soon(self._outputs.save)
             return
         sender, kind, rest = event.address
         if kind == "edge" and (sender, rest) == (self.name, self.name + ECHO):
@@ -220,34 +262,9 @@ class Node:
         if isinstance(data, Oversized):
             fault = TooLarge(data.size)
         if kind == "input":
-            loop.take(name, data, Ticket(), now_ms(), fault)
+            self.inputs.take(Frame(name, data, now_ms(), Ticket(), fault_of(data, fault)))
         else:
-            accepted = partial(loop.network.publish, Publish("accepted", "", name.encode(), message.broker))
-            ticket = Ticket(on_accept=accepted, has_deadline=loop.topology.policy.deadline_ms is not None)
-            loop.take(name, data, ticket, None, fault)
-
-    # What the node says of itself
-
-    def _gossip_fields(self) -> dict[str, object]:
-        fields: dict[str, object] = {"streams": self._streams.states()}
-        troubles = {
-            "runtime_clash": self._clash,
-            "cpu_fall_back": self._deployment.fall_back,
-            "snapshot_folder": self._streams.snapshot_problem(),
-            **self._outputs.troubles(),
-        }
-        troubles["peers_unused"] = self._unused_peers(is_overloaded=bool(troubles["inputs_unanswered"]))
-        if (reconciler := self._orders.reconciler) and self._reload:
-            standing, digest = reconciler.standing, self._reload.fleet.digest
-            fields |= {"revision": standing.revision, "orders": standing.fingerprint, "topology": digest}
-            troubles["change_overridden"] = " ".join(overridden(standing))
-            troubles |= {"orders_not_followed": reconciler.problem, "file_refused": self._reload.problem}
-        return fields | {"troubles": {kind: text[:MAX_TROUBLE_CHARACTERS] for kind, text in troubles.items() if text}}
-
-    def _unused_peers(self, is_overloaded: bool) -> str:
-        """Peers that are sources have work of their own, so not helping is a fault only while help is needed."""
-        lineup = self._deployment.lineup
-        topology = lineup.fleet.topology
-        if self.name not in topology.sources or not (is_overloaded or len(topology.sources) < len(topology.nodes)):
-            return ""
-        return unshared_work(topology, lineup.named, self.name)
+            accepted = Publish("accepted", "", name.encode(), message.broker)
+            ticket = Ticket(on_accept=lambda _: self.network.publish(accepted))
+            has_deadline = loop.topology.policy.deadline_ms is not None
+            self.inputs.take(Frame(name, data, None, ticket, fault_of(data, fault), has_deadline=has_deadline))

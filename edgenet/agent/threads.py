@@ -2,9 +2,14 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from edgenet.errors import EdgenetError
+from edgenet.io_loop import guarded
+
+# A `SerialThread` ends when it has had no job for so long.
+LINGER_S = 1.0
 
 log = logging.getLogger("edgenet")
 
@@ -24,11 +29,9 @@ class Threads:
             self._awaited.add(thread)
         return thread
 
-    def join(self, name: str | None = None) -> None:
-        """Waits for the threads with that name, or for all."""
+    def join(self) -> None:
         for thread in self._awaited - {threading.current_thread()}:
-            if name in (None, thread.name):
-                thread.join()
+            thread.join()
 
     def _watch(self, job: Callable[[], None]) -> None:
         try:
@@ -48,3 +51,48 @@ class Threads:
             self.failure = EdgenetError(f"{self._node} stopped: its {name} thread failed with {error!r}.")
             log.error("%s: the %s thread failed.", self._node, name, exc_info=error)
         self._on_failure()
+
+
+class SerialThread:
+    """Runs jobs one after the other, on a thread that exists only while there are jobs."""
+
+    def __init__(self, name: str, threads: Threads) -> None:
+        self._name, self._threads, self._changed = name, threads, threading.Condition()
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._has_thread = self._is_busy = False
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def put(self, job: Callable[[], None], is_once: bool = False) -> None:
+        """Never blocks. With `is_once`, a job that is already waiting is not added again."""
+        with self._changed:
+            if not (is_once and job in self._jobs):
+                self._jobs.append(job)
+            self._changed.notify_all()
+            if not self._has_thread:
+                self._threads.spawn(self._name, self._run, is_awaited=False)
+                self._has_thread = True
+
+    def cancel(self) -> None:
+        """Drops the jobs that have not started."""
+        with self._changed:
+            self._jobs.clear()
+
+    def wait(self, timeout_s: float) -> None:
+        """Returns when no job is left."""
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._jobs or self._is_busy), timeout_s)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._jobs, LINGER_S):
+                    self._has_thread = False
+                    return
+                job, self._is_busy = self._jobs.popleft(), True
+            guarded(job, self._threads.fail)
+            del job  # It may hold a frame.
+            with self._changed:
+                self._is_busy = False
+                self._changed.notify_all()

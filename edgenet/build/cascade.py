@@ -22,9 +22,10 @@ from edgenet.fabric.wire.messages import Verdict
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.model.tasks.boxes import f1, matches, table_of
-from edgenet.model.tasks.guard import FRAME_MS, MAX_CONFIDENCE, WANTED
-from edgenet.model.tasks.task import Task
+from edgenet.model.tasks.detection import MAX_CONFIDENCE
+from edgenet.model.tasks.task import Task, leaves_at
 from edgenet.release import VERSION
+from edgenet.streams.guard import FRAME_MS, WANTED, guard_for
 
 FIRST_FILE = "first.onnx"
 MIN_PICTURES, MAX_PICTURES = 10, 2000
@@ -67,7 +68,7 @@ def _sample(frames: InputSet, large: Manifest) -> Sequence[str]:
 def _as_first_stage(small: Bundle, large: Bundle) -> Stage:
     own, other = small.manifest, large.manifest
     for bundle in (small, large):
-        if not bundle.manifest.labels or bundle.manifest.picture_stages:
+        if not bundle.manifest.labels or bundle.manifest.model_starts:
             raise InputError(f"{bundle.folder}: must be a classifier or a detector, and no cascade itself.")
     if own.is_detector != other.is_detector:
         raise InputError("A cascade needs two classifiers or two detectors.")
@@ -126,9 +127,7 @@ def record(engine: Engine, frames: InputSet, pictures: Sequence[str]) -> tuple[l
     for name in track(pictures, "Measuring both models"):
         try:
             data, own, ends = frames.read(name), [], [time.perf_counter()]
-            tensors = engine.prepare(data)
-            for stage in range(len(engine.stage_ms)):
-                tensors, verdict = engine.run(stage, tensors)
+            for _, verdict in engine.walk(data):
                 ends.append(time.perf_counter())
                 own += [verdict] if verdict else []
         except InputError as error:
@@ -169,11 +168,11 @@ def _for_detector(
     truths, shares, margins = [table_of(own[-1].boxes) for own in verdicts], {}, {}
 
     def point_at(threshold: float) -> OperatingPoint:
-        guard, answers = task.guard(), []
+        guard, answers = guard_for(task), []
         assert guard
         for number, (first, last) in enumerate(verdicts):
             first = guard.review(first, number, number * (1000 / fps if fps else FRAME_MS), is_timed=True)
-            answers.append(first if first.confidence > threshold else last)
+            answers.append(first if leaves_at(task, first, threshold) else last)
             guard.learn(number, answers[-1])
         tables = [table_of(one.boxes) for one in answers]
         matched = np.array(list(map(matches, tables, truths)))

@@ -21,8 +21,8 @@ EXAMPLE = "example.npz"
 # Stands for the bundle that comes with edgenet.
 DEMO = "demo"
 PICTURE_INPUT = "image"
-# What a token may hold beside a model's tensors: the picture itself, for a later stage that starts from it; its upright
-# width and height; and a small copy, in which movement shows.
+# In a stage's `passes`, the first says that the next stage takes the picture itself. The others are tensors beside the
+# model's own: the picture's upright width and height, and a small copy in which movement shows.
 ORIGINAL, FRAME_SIZE, THUMBNAIL = "edgenet/original", "edgenet/frame_size", "edgenet/thumbnail"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64
@@ -171,7 +171,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_plain_classifier(self) -> bool:
         """Only such a model's tokens always have one shape, with the batch as its first axis."""
-        return not (self.inputs or self.is_detector or self.picture_stages)
+        return not (self.inputs or self.is_detector or self.model_starts)
 
     @property
     def has_one_shape(self) -> bool:
@@ -186,8 +186,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return {*self.stages[-1].passes, *boxes, *(name for one in self.stages for name in (one.logits, one.ood_score))}
 
     @property
-    def picture_stages(self) -> frozenset[int]:
-        """The later stages whose token is the picture."""
+    def model_starts(self) -> frozenset[int]:
+        """The later stages at which a cascade's next model starts again from the input."""
         return frozenset(index for index, stage in enumerate(self.stages) if index and stage.preprocess)
 
     def preprocess_of(self, stage: int) -> Preprocess:

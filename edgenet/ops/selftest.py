@@ -6,10 +6,12 @@ import platform
 import re
 from collections.abc import Sequence
 from statistics import fmean
+from typing import cast
 
 from msgspec import Struct
 
 from edgenet.agent import sensors
+from edgenet.bundle.arrays import Input
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError
 from edgenet.fabric.wire.messages import Verdict
@@ -84,9 +86,7 @@ def selftest(bundle: Bundle, inputs: Sequence[bytes], python: str) -> Report:
                 engine = Engine(
                     bundle, dataclasses.replace(processor, providers=[provider], precision=precision), group=group
                 )
-                answers = [_answer(engine, one) for one in map(engine.prepare, inputs)] or [
-                    _answer(engine, engine.examples[0])
-                ]
+                answers = [_answer(engine, one) for one in inputs] or [_answer(engine, engine.example_input)]
                 batches = [sorted(one) for one in batch_costs(engine, range(bundle.stage_count))]
         except EdgenetError as error:
             if not reference:
@@ -116,12 +116,10 @@ def _anonymous(text: str, bundle: Bundle) -> str:
     return re.sub(r"/home/[^/\s]+", "~", text.replace(str(bundle.folder), bundle.manifest.name))
 
 
-def _answer(engine: Engine, tensors: Tensors) -> Answer:
+def _answer(engine: Engine, data: Input) -> Answer:
     """As an agent runs it, with the tensors on the device."""
-    verdict = None
-    for stage in range(len(engine.stage_ms)):
-        tensors, verdict = engine.run(stage, tensors, may_stay=True)
-    return {name: on_host(one) for name, one in tensors.items()}, verdict
+    *_, (tensors, verdict) = engine.walk(data, may_stay=True)
+    return {name: on_host(one) for name, one in cast(Tensors, tensors).items()}, verdict
 
 
 def _agreement(engine: Engine, one: Answer, other: Answer, in_any_order: bool) -> float | None:

@@ -178,7 +178,7 @@ def test_a_full_spool_loses_the_oldest_and_says_so(programs, monkeypatch, caplog
     fleet.write(SOURCE)
     with edgenet.Agent(fleet.file) as agent:
         given = [agent.infer(jpeg("red")).id for _ in range(200)]
-    lost = agent._node.loop.counts["results_lost"]
+    lost = agent._node.counts["results_lost"]
     store = spool.Spool(Store(fleet.name, "cam1").folder / "spool.sqlite")
     assert [json.loads(payload)["id"] for _, _, payload in store.after(0, 999, 1 << 20)] == given[lost:]
     assert 100 < lost < 180
@@ -395,7 +395,7 @@ def test_lines_for_a_hung_log_are_bounded_and_counted(fleet, tmp_path, monkeypat
     fleet.write('[nodes.cam1]\nrole = "source"\nresults_log = "log"')
     with edgenet.Agent(fleet.file) as agent:
         given = [agent.infer(jpeg("red")).id for _ in range(30)]
-        lost = agent._node.loop.counts["log_lines_lost"]
+        lost = agent._node.counts["log_lines_lost"]
         with open(os.open(tmp_path / "log", os.O_RDWR), "rb") as reader:
             assert [json.loads(reader.readline())["id"] for _ in given[lost:]] == given[:-lost]
     assert lost > 20

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import time
-from types import SimpleNamespace
 
 import pytest
 from cameras import Camera, jpeg, save_video
@@ -17,11 +16,9 @@ from tiny_models import save_colour_bundle
 
 import edgenet
 from edgenet.agent.control.store import Store
-from edgenet.agent.scenes.snapshot_folder import SnapshotFolder
-from edgenet.agent.sinks.delivery import Delivery, Ticket
+from edgenet.agent.sinks.snapshot_folder import SnapshotFolder
 from edgenet.bundle.manifest import seal, write_manifest
 from edgenet.errors import InputError
-from edgenet.fabric.core.events import Deliver
 from edgenet.fabric.topology.load import load_topology
 from edgenet.fabric.topology.stream_models import open_stream_models
 from edgenet.fabric.wire.events import Event
@@ -122,19 +119,13 @@ def test_events_outlast_the_broker(programs, mosquitto, models, tmp_path):
     assert [one["kind"] for one in got] == ["start", "end"]
 
 
-def test_results_that_come_after_a_files_end_split_no_event_and_hold_no_frame(fleet, models, tmp_path):
+def test_results_that_come_after_a_files_end_split_no_event(fleet, models, tmp_path):
     save_video(tmp_path / "still.mp4", [STILL] * 3, 10)
     stream = "streams.yard = {url = 'still.mp4', live = false, events.min_stay_s = 0}"
     fleet.write(f"model = 'finder'\nemulate.model_ms = 1000\n{PATIENT}{SOURCE}{stream}")
     with Listener(fleet.broker, f"{fleet.root}/cam1/#") as listener, edgenet.Agent(fleet.file):
         messages = heard(listener, lambda event: event["kind"] == "end")
     assert (len(of_kind(messages, "results")), len(of_kind(messages, "events"))) == (3, 2)
-    ticket, delivery = (
-        Ticket(review=lambda result: result),
-        Delivery(SimpleNamespace(connected=False, topic_of=str), False, pytest.fail),
-    )
-    delivery.deliver(Deliver(ticket, edgenet.Result(id="", input="", status="ok"), "", 0, 0))
-    assert ticket.review is None
 
 
 def test_a_streams_model_whose_tokens_carry_its_input_needs_share_inputs(fleet, models, tmp_path):

@@ -9,8 +9,6 @@ from programs import Listener, demo_pictures, until
 from prometheus_client.parser import text_string_to_metric_families
 
 import edgenet
-from edgenet.agent.sinks.delivery import Delivery, Ticket
-from edgenet.fabric.core.events import Deliver
 from edgenet.fabric.transport.brokers.local import free_port
 
 SOURCE = '[nodes.cam1]\nrole = "source"\n'
@@ -27,20 +25,6 @@ def test_top_labels_come_home_from_a_peer_best_first(fleet, top_k, count):
     assert (result.path[-1], result.top[0]) == ("b", {"label": result.label, "confidence": result.confidence})
     assert (len({one["label"] for one in result.top}), confidences) == (count, sorted(confidences, reverse=True))
     assert count < 10 or sum(confidences) == pytest.approx(1, abs=1e-4)
-
-
-@pytest.mark.parametrize(("in_order", "expected"), [(False, "a2 b1 b0 a0 a1 a3"), (True, "b0 b1 a0 a1 a2 a3")])
-def test_in_order_holds_a_result_for_those_before_it_in_its_own_stream(in_order, expected):
-    class Offline:
-        connected, topic_of = False, str
-
-    delivery, seen = Delivery(Offline(), in_order, pytest.fail), []
-    for name in ("a2", "b1", "b0", "a0", "a1", "a3"):
-        result = edgenet.Result(id=name, input="", status="ok")
-        delivery.put(Deliver(Ticket(seen.append), result, name[0], int(name[1]), 0))
-    delivery.stop()
-    delivery.run()
-    assert [one.id for one in seen] == expected.split()
 
 
 def test_the_log_survives_rotation_and_a_folder_that_goes(fleet, tmp_path, caplog):

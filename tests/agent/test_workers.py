@@ -44,7 +44,10 @@ def deadline_core(deadline_ms=500, **how):
 
 
 def offer(core, *inputs, now_ms=0):
-    events = (ev.InputArrived(number, str(number), data, now_ms) for number, data in enumerate(inputs))
+    events = (
+        ev.InputArrived(number, str(number), data, now_ms, size=len(data), is_encoded=True)
+        for number, data in enumerate(inputs)
+    )
     return only(ev.Execute, [order for event in events for order in core.handle(event, now_ms)])
 
 
@@ -240,7 +243,7 @@ def test_workers_and_decoders_of_every_kind_give_the_same_answers(fleet):
         fleet.write(SOURCE.replace("deadline_ms = 0", 'deadline_ms = 0\nadapt = "none"') + keys)
         with edgenet.Agent(fleet.file) as agent:
             results = [future.result() for future in [agent.submit(picture) for picture in pictures]]
-            pids = agent._node.loop.workers.pids
+            pids = agent._node.workers.pids
         answers.append([(one.status, one.label, one.exit, one.confidence) for one in results])
     assert answers[0] == answers[1] == answers[2]
     assert [psutil.pid_exists(pid) for pid in pids] == [False, False]
@@ -251,9 +254,9 @@ def test_a_process_that_crashes_or_hangs_is_replaced_and_no_input_is_lost(fleet,
     monkeypatch.setattr("edgenet.fabric.core.execution.workers.KILL_MS", 1500)
     fleet.write(f'{SOURCE}workers = 1\nworker_type = "process"')
     with edgenet.Agent(fleet.file) as agent, Load(agent) as running:
-        (pid,) = agent._node.loop.workers.pids
+        (pid,) = agent._node.workers.pids
         os.kill(pid, harm)
-        until(lambda: agent._node.loop.workers.pids != (pid,))
+        until(lambda: agent._node.workers.pids != (pid,))
         running.wait_for(agent._node.bundle.model_id)
     assert {result.status for result in running.results} == {"ok"}
     assert words in caplog.text
@@ -263,7 +266,7 @@ def test_a_process_that_crashes_or_hangs_is_replaced_and_no_input_is_lost(fleet,
 def test_an_input_is_not_blamed_for_processes_that_ended_while_idle(fleet):
     fleet.write(f'{SOURCE}workers = 3\nworker_type = "process"')
     with edgenet.Agent(fleet.file) as agent:
-        for process in map(psutil.Process, agent._node.loop.workers.pids):
+        for process in map(psutil.Process, agent._node.workers.pids):
             process.kill()
             until(lambda one=process: one.status() == psutil.STATUS_ZOMBIE and one.num_threads() == 1)
         assert agent.infer(jpeg("red")).status == "ok"
@@ -274,7 +277,7 @@ def test_a_worker_whose_bundle_has_gone_keeps_trying(fleet, tmp_path, caplog):
     fleet.write(f'model = "colours"\n{SOURCE}workers = 1\nworker_type = "process"')
     with edgenet.Agent(fleet.file) as agent:
         (tmp_path / "colours").rename(tmp_path / "away")
-        os.kill(*agent._node.loop.workers.pids, signal.SIGKILL)
+        os.kill(*agent._node.workers.pids, signal.SIGKILL)
         future = agent.submit(jpeg("red"))
         until(lambda: "worker 0 cannot start" in caplog.text)
         assert fleet.state("cam1")["ailing"]

@@ -8,7 +8,7 @@ from edgenet.build import cascade
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.build.importing import import_model
 from edgenet.fabric.wire.messages import Box, Verdict
-from edgenet.model.tasks.guard import COLUMNS, ROWS
+from edgenet.model.tasks.detection import COLUMNS, ROWS
 
 FRAMES = 200
 

@@ -62,7 +62,7 @@ def test_a_student_learns_a_cameras_frames_and_the_last_ones_are_held_out(build,
     scenes = [walking(number) | ({"green": (200, 140, 240, 184)} if number >= 160 else {}) for number in range(200)]
     bundle = build(backbone=detector, images=str(save_frames(tmp_path / "footage", scenes)))
     student, figures = bundle.manifest.stages[0], bundle.manifest.about["validation"]
-    assert (student.classes, figures["pictures"], bundle.manifest.picture_stages) == ((0,), 40, {1})
+    assert (student.classes, figures["pictures"], bundle.manifest.model_starts) == ((0,), 40, {1})
     assert figures["exit_accuracy"][0] < 0.8 < 0.95 < figures["accuracy"]
     later = save_frames(tmp_path / "later", map(walking, range(300, 340)))
     for number in range(40):

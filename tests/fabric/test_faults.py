@@ -64,7 +64,7 @@ BUGS = {
     "no timeout": (1, [(Requests, "expire", lambda *_: None), (Requests, "next_expiry_ms", float("inf"))]),
     "the silent stay": (2, [(PeerTable, "silent", lambda *_: [])]),
     "nobody rejoins": (2, after(EdgeReaders, "close", lambda readers, *_: setattr(readers, "_senders", ()))),
-    "any exit will do": (3, [("edgenet.fabric.core.scheduling.adaptation.Adaptation.is_confident", lambda *_: True)]),
+    "any exit will do": (3, [("edgenet.fabric.core.execution.pipeline.is_confident", lambda *_: True)]),
     "models mix": (4, after(Pipeline, "on_token", blind_to_models)),
     "no full queue": (5, [(JobQueue, "full", False)]),
     "too much credit": (5, after(EdgeReaders, "grant", granting_twice)),

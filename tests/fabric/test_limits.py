@@ -174,7 +174,9 @@ def test_half_received_answers_are_bounded():
 @pytest.mark.parametrize("scheduled_ms", [0, None])
 def test_the_files_that_a_source_holds_are_bounded(scheduled_ms):
     core, file = core_of(topology_of("single"), "cam1"), bytes(32 << 20)
-    orders = [order for _ in range(20) for order in core.handle(ev.InputArrived(0, "", file, scheduled_ms), 0)]
+    orders = [
+        order for _ in range(20) for order in core.handle(ev.InputArrived(0, "", file, scheduled_ms, size=len(file)), 0)
+    ]
     refused = [order.result.reason for order in orders if isinstance(order, ev.Deliver)]
     assert refused == ["queue_full"] * (4 if scheduled_ms is None else 12)
 

@@ -11,6 +11,7 @@ from paper_fleet import HARD, PaperFleet, topology_of
 from edgenet.fabric.core.scheduling.adaptation import Adaptation
 from edgenet.fabric.core.scheduling.thesis import Candidate, QueueScheduler
 from edgenet.fabric.topology.schema import QueueRules
+from edgenet.model.tasks.task import is_confident
 
 
 def adaptation(**settings):
@@ -63,9 +64,9 @@ def test_coefficients_come_from_the_file():
 
 
 def test_an_exit_needs_more_than_the_threshold():
-    assert not adaptation().is_confident(0, 0.5)
-    assert adaptation().is_confident(0, 0.5001)
-    assert not adaptation(policy__adapt="none").is_confident(0, 1.0)
+    assert not is_confident(0.5, adaptation().threshold_of(0))
+    assert is_confident(0.5001, adaptation().threshold_of(0))
+    assert not is_confident(1.0, adaptation(policy__adapt="none").threshold_of(0))
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "leaves"), [(0, 0, False), (1, 0, True), (1, 49, True), (9, 50, False)])

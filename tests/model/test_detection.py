@@ -12,13 +12,13 @@ from shapes import NAMES, as_jpeg, finder_bundle, frame, save_frames, walking
 from tiny_models import COLOURS, save_colour_model, save_colours, save_model
 
 import edgenet
+from edgenet.agent.inline import InlineStream
 from edgenet.build.cascade import make_cascade
 from edgenet.build.data.labels import Labels
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.build.importing import import_model
 from edgenet.errors import InputError
 from edgenet.fabric.wire.experiments import Feed
-from edgenet.model.engine.footage import FootagePlayer
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.research.lab.feeds.schedule import schedule_at
@@ -335,9 +335,9 @@ def test_raw_outputs_that_the_results_topic_would_leave_out_are_warned_of(fleet,
 
 
 def test_an_object_that_is_as_bright_as_its_background_is_a_change(cascade):
-    player = FootagePlayer(engine := Engine(cascade, Processor(["cpu"])), cascade.manifest.thresholds, 10)
-    answers = [player.infer(engine.prepare(frame(boxes)))[1] for boxes in ({}, {}, {"red": (20, 20, 60, 64)})]
-    assert [(one.reused, len(one.boxes)) for one in answers] == [(False, 0), (True, 0), (False, 1)]
+    player = InlineStream(Engine(cascade, Processor(["cpu"])), cascade.manifest.thresholds, 10)
+    answers = [player.infer(frame(boxes)) for boxes in ({}, {}, {"red": (20, 20, 60, 64)})]
+    assert [(one.reused, len(one.objects)) for one in answers] == [(False, 0), (True, 0), (False, 1)]
 
 
 def test_an_idle_node_does_not_spend_its_time_on_the_large_model(fleet, cascade, tmp_path):

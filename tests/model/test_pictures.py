@@ -14,14 +14,16 @@ from paper_fleet import core_of, topology_of
 from PIL import Image, ImageOps
 from programs import Listener
 
-from edgenet.agent.readers.video import VideoFrame
 from edgenet.bundle.arrays import held_bytes
 from edgenet.bundle.decoding import decoded
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.pictures import Preprocess, open_picture
+from edgenet.bundle.video_decoder import VideoFrame
 from edgenet.errors import InputError
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.requests.intake import MAX_HELD_BYTES
+from edgenet.streams.actions import Frame
+from edgenet.streams.program import StreamProgram
 
 FULL_HD = (1920, 1080)
 STRETCH, CROP = Preprocess(height=128, width=128), Preprocess(height=96, width=64, resize="crop", crop_fraction=0.8)
@@ -106,7 +108,8 @@ def test_a_jpeg_copy_is_a_fraction_of_the_exact_one_and_nearly_the_same():
 def test_every_kind_of_input_counts_against_the_limit_on_held_bytes(make, size):
     core, data = core_of(topology_of("single"), "cam1"), make()
     assert held_bytes(data) == size
-    orders = [order for number in range(50) for order in core.handle(ev.InputArrived(number, "", data, 0.0), 0.0)]
+    runs = [run for _ in range(50) for run in StreamProgram().take(Frame("", data, 0.0))]
+    orders = [order for run in runs for order in core.handle(run, 0.0)]
     refused = [order.result.reason for order in orders if isinstance(order, ev.Deliver)]
     assert refused == ["queue_full"] * (50 - (MAX_HELD_BYTES // size + 1))
 

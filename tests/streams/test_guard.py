@@ -3,7 +3,8 @@
 import numpy as np
 
 from edgenet.fabric.wire.messages import Box, Verdict
-from edgenet.model.tasks.guard import COLUMNS, LASTING_CHECKS, ROWS, WANTED, Guard
+from edgenet.model.tasks.detection import COLUMNS, ROWS
+from edgenet.streams.guard import LASTING_CHECKS, WANTED, Guard
 
 PERSON, DOG = 0, 1
 

@@ -1,14 +1,12 @@
 """Changes a running node's models and policy: loads models beside its current ones, switches, and retires the rest."""
 
 import logging
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 from edgenet.agent.control.own_scheduler import own_scheduler
-from edgenet.agent.sinks.delivery import Delivery
+from edgenet.agent.loop import EventLoop
+from edgenet.agent.runner import Runners
 from edgenet.agent.workers.engines import ModelEngines, processor_of
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import EdgenetError
@@ -16,7 +14,6 @@ from edgenet.fabric.core import events as ev
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.load import with_policy
 from edgenet.fabric.topology.stream_models import Fitted
-from edgenet.fabric.wire.messages import State
 
 log = logging.getLogger("edgenet")
 
@@ -34,27 +31,13 @@ class Lineup:
         return {one.bundle.model_id: one for one in (*self.named.values(), self.fleet)}
 
 
-class CoreAccess(Protocol):
-    """What control needs of the node's core. While `lock` is held, the core unloads no model."""
-
-    node: str
-    stopping: threading.Event
-
-    @property
-    def lock(self) -> AbstractContextManager[Any]: ...
-    def handle(self, event: ev.Event) -> None: ...
-    def gossip(self) -> None: ...
-    def peer_states(self) -> dict[str, State]: ...
-    def is_linked(self, model: str) -> bool: ...
-
-
 class Deployment:
     """Once the node has started, only the control thread may change a deployment."""
 
     def __init__(
-        self, core: CoreAccess, models: dict[str, ModelEngines], delivery: Delivery, first: ModelEngines, cores: int
+        self, core: EventLoop, models: dict[str, ModelEngines], runners: Runners, first: ModelEngines, cores: int
     ) -> None:
-        self._core, self._models, self._delivery, self._cores = core, models, delivery, cores
+        self._core, self._models, self._runners, self._cores = core, models, runners, cores
         self.current = self._models[first.bundle.model_id] = first
         self.lineup = Lineup(Fitted(first.topology, first.bundle))
         self.wants_float = processor_of(first.topology, core.node).wants_float
@@ -75,7 +58,7 @@ class Deployment:
 
     def _prepare(self, own: Topology, bundle: Bundle, is_online: bool) -> None:
         core, scheduler = self._core, own_scheduler(own)
-        with core.lock:
+        with core.lock:  # The core unloads no model meanwhile.
             if held := self._models.get(bundle.model_id):
                 core.handle(ev.ModelAdded(held.loaded, held.topology))
         if held:
@@ -128,5 +111,5 @@ class Deployment:
     def _tune(self, model: ModelEngines, topology: Topology) -> None:
         scheduler = own_scheduler(topology)
         model.tune(topology)
-        self._delivery.in_order = topology.file.outputs.in_order
+        self._runners.in_order = topology.file.outputs.in_order
         self._core.handle(ev.PolicyChanged(model.loaded, topology, scheduler))

@@ -5,17 +5,19 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
 from edgenet.agent.control.consent import require_consent
-from edgenet.agent.control.deployment import CoreAccess, Deployment, Lineup
+from edgenet.agent.control.deployment import Deployment, Lineup
 from edgenet.agent.control.leases import Lease, OrderHandler
 from edgenet.agent.control.store import Store
 from edgenet.agent.control.thread import ControlThread
 from edgenet.agent.control.transfer import Transfers, Unavailable
+from edgenet.agent.readings import Readings
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError, refusing
@@ -47,7 +49,8 @@ class Reconciler(OrderHandler[Proposal]):
 
     def __init__(
         self,
-        core: CoreAccess,
+        core: Readings,
+        gossip: Callable[[], None],
         network: Network,
         thread: ControlThread,
         deployment: Deployment,
@@ -56,7 +59,7 @@ class Reconciler(OrderHandler[Proposal]):
         standing: DesiredState,
     ) -> None:
         """`standing` are the orders that the node was started under."""
-        self._core, self._network, self._thread = core, network, thread
+        self._core, self._gossip, self._network, self._thread = core, gossip, network, thread
         self._deployment, self._store, self.source, self.standing = deployment, store, source, standing
         # Why the newest orders are not followed.
         self.problem = ""
@@ -145,7 +148,7 @@ class Reconciler(OrderHandler[Proposal]):
             return
         self._adopt(ready)
         self.standing, self.problem = standing, ""
-        self._core.gossip()
+        self._gossip()
         for change in standing.changes:
             self._proposed.pop(change.id, None)
         self._prune()

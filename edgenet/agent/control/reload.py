@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from edgenet.agent.control.deployment import CoreAccess, Deployment
+from edgenet.agent.control.deployment import Deployment
 from edgenet.agent.control.reconciler import Reconciler
 from edgenet.agent.readers import Streams, plan_streams
 from edgenet.agent.sinks.outputs import Outputs
@@ -23,15 +23,16 @@ class FileReload:
     def __init__(
         self,
         read: Callable[[], TopologySource],
-        core: CoreAccess,
+        node: str,
+        gossip: Callable[[], None],
         counts: Counter[str],
         deployment: Deployment,
         reconciler: Reconciler,
         streams: Streams,
         outputs: Outputs,
     ) -> None:
-        self._read, self._core, self._counts, self._deployment = read, core, counts, deployment
-        self._reconciler, self._streams, self._outputs = reconciler, streams, outputs
+        self._read, self._node, self._gossip, self._counts = read, node, gossip, counts
+        self._deployment, self.reconciler, self._streams, self._outputs = deployment, reconciler, streams, outputs
         self.fleet = reconciler.source.without_model()
         # Why the file was last refused.
         self.problem = ""
@@ -40,15 +41,15 @@ class FileReload:
         try:
             self._reload()
             self.problem = ""
-            log.info("%s: reloaded %s.", self._core.node, self.fleet.title)
+            log.info("%s: reloaded %s.", self._node, self.fleet.title)
         except EdgenetError as error:
             self.problem = str(error)
-            log.warning("%s: goes on as it was, because its file is refused:\n%s", self._core.node, error)
-        self._core.gossip()
+            log.warning("%s: goes on as it was, because its file is refused:\n%s", self._node, error)
+        self._gossip()
 
     def _reload(self) -> None:
         """The standing orders stay on top of the new file."""
-        node, reconciler = self._core.node, self._reconciler
+        node, reconciler = self._node, self.reconciler
         with refusing():
             source = self._read()
             fleet = source.without_model()

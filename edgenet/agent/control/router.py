@@ -1,9 +1,12 @@
 """The one way in for operators' messages and bundles' files: the consent gate first, and then the handler."""
 
+from functools import partial
+
 from edgenet.agent.control.consent import OrderGate
 from edgenet.agent.control.leases import Body, LeaseHolder, OrderHandler
 from edgenet.agent.control.reconciler import Reconciler
 from edgenet.agent.control.thread import ControlThread
+from edgenet.agent.threads import SerialThread
 from edgenet.errors import EdgenetError
 from edgenet.fabric.transport.client.network import Network
 from edgenet.fabric.wire.envelopes import BrokerChanged, MessageArrived, Publish
@@ -14,10 +17,16 @@ from edgenet.fabric.wire.tensors import Malformed
 from edgenet.fabric.wire.topics import FILES, OPERATOR
 from edgenet.release import VERSION
 
+MAX_WAITING_PIECES = 256
+
 
 class OrderRouter:
-    def __init__(self, node: str, gate: OrderGate, network: Network, thread: ControlThread) -> None:
+    def __init__(
+        self, node: str, gate: OrderGate, network: Network, thread: ControlThread, lending: SerialThread
+    ) -> None:
+        """Pieces of bundles pass through `lending`, since their disk may hang and `thread` may be waiting for one."""
         self._node, self._gate, self._network, self._thread = node, gate, network, thread
+        self._lending = lending
         self._holders: dict[type, LeaseHolder] = {}
         # Only a node that has a topology file follows standing orders.
         self.reconciler: Reconciler | None = None
@@ -43,9 +52,16 @@ class OrderRouter:
             if kind not in ("control", "standing") and (is_admitted or refusal):
                 self._on_order(payload, broker, refusal)
             elif is_admitted and self.reconciler and kind == "control":
-                self.reconciler.transfers.hear(sender, payload, broker)
+                if len(self._lending) < MAX_WAITING_PIECES:  # A piece that is left out is asked for again.
+                    self._lending.put(partial(self._on_transfer, self.reconciler, sender, payload, broker))
             elif is_admitted and self.reconciler and payload:
                 self.reconciler.on_standing(unpack_orders(payload), broker)
+        except Malformed:
+            self._network.counts["malformed_order"] += 1
+
+    def _on_transfer(self, reconciler: Reconciler, sender: str, payload: bytes, broker: int) -> None:
+        try:
+            reconciler.transfers.hear(sender, payload, broker)
         except Malformed:
             self._network.counts["malformed_order"] += 1
 

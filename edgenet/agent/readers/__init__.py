@@ -2,23 +2,36 @@
 
 import logging
 import os
+import secrets
 import threading
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
-from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers.folder import LAST_RESULTS_MS, FolderReader
 from edgenet.agent.readers.reader import Reader
 from edgenet.agent.readers.topic import TopicReader, other_broker
-from edgenet.agent.scenes.scene import Scene
-from edgenet.agent.scenes.worker import SceneWorker
+from edgenet.agent.readings import Readings
+from edgenet.agent.runner import Runner, Runners
+from edgenet.agent.sinks.scene_outputs import SceneOutputs
+from edgenet.agent.threads import Threads
+from edgenet.clock import now_ms
 from edgenet.errors import InputError, needing
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.schema import Stream
 from edgenet.fabric.topology.streams import expanded_url, kind_of
+from edgenet.fabric.transport.client.network import Network
 from edgenet.fabric.wire.messages import NO_MODEL, StreamState
 from edgenet.formats.files import expanded
+from edgenet.io_loop import Timers
+from edgenet.streams.program import StreamProgram
+from edgenet.streams.scene import Scene
 
+if TYPE_CHECKING:
+    from edgenet.agent.readers.video import VideoReader
+
+SWEEP_MS = 250.0
 # How long a stopped folder's thread is waited for. Its disk may have hung.
 SAVE_S = 3.0
 
@@ -28,21 +41,35 @@ log = logging.getLogger("edgenet")
 @dataclass(frozen=True, repr=False)
 class Planned:
     keys: Stream
-    kind: type[Reader[EventLoop]]
+    kind: type[Reader]
     # With its secrets.
     url: str
 
 
+@dataclass(frozen=True)
+class _Running:
+    planned: Planned
+    reader: Reader
+    runner: Runner
+
+    def stop(self) -> None:
+        self.reader.stop()
+        self.runner.close()
+
+
 class Streams:
-    def __init__(self, loop: EventLoop, state_folder: Path) -> None:
-        self._loop, self._state_folder = loop, state_folder
-        self._running: dict[str, tuple[Planned, Reader[EventLoop]]] = {}
+    def __init__(
+        self, core: Readings, runners: Runners, network: Network, threads: Threads, counts: Counter[str], folder: Path
+    ) -> None:
+        """`folder` is where the node keeps its state."""
+        self._core, self._runners, self._network, self._threads = core, runners, network, threads
+        self._counts, self._state_folder, self._timer = counts, folder, Timers(threads.fail)
+        self._running: dict[str, _Running] = {}
         # By name, the thread that last watched a folder. Its last act is to save what it has answered.
         self._watchers: dict[str, threading.Thread] = {}
-        self._worker: SceneWorker | None = None
         self._planned: dict[str, Planned] = {}
         # The streams that have no model of their own wait while the fleet has none.
-        self._has_model, self._waiting = loop.topology.has_model, list[str]()
+        self._has_model, self._waiting = core.topology.has_model, list[str]()
         # A reload and a stop come on different threads.
         self._changing, self._is_stopped = threading.Lock(), False
 
@@ -51,8 +78,8 @@ class Streams:
         with self._changing:
             self._planned = planned
             self._follow()
-            for _, reader in self._running.values():
-                reader.retry_now()
+            for one in self._running.values():
+                one.reader.retry_now()
 
     def on_switch(self, topology: Topology, has_switched: bool) -> None:
         """Streams stop before the fleet's model goes, and start after it has come, so no frame meets the demo."""
@@ -69,55 +96,66 @@ class Streams:
         planned = {name: one for name, one in self._planned.items() if name not in waiting or one.kind is FolderReader}
         for name in waiting:
             if name not in self._waiting:
-                log.warning("%s: the stream %s waits: %s.", self._loop.node, name, NO_MODEL)
+                log.warning("%s: the stream %s waits: %s.", self._core.node, name, NO_MODEL)
         self._waiting, running = waiting, {}
-        for name, (one, reader) in self._running.items():
-            if planned.get(name) == one:
-                running[name] = one, reader
+        for name, one in self._running.items():
+            if planned.get(name) == one.planned:
+                running[name] = one
             else:
-                reader.stop()
-        for name, one in planned.items():
-            if name not in running:
-                running[name] = one, self._start(name, one)
-        self._running = running
+                one.stop()
+        self._running = running | {name: self._start(name, one) for name, one in planned.items() if name not in running}
+        if any(one.runner.outputs for one in self._running.values()):
+            self._timer.add(now_ms(), self._sweep, key="sweep")
+            self._timer.start()
 
-    def _start(self, name: str, one: Planned) -> Reader[EventLoop]:
-        reader, before = one.kind(name, one.keys, one.url, self._loop, self._state_folder), self._watchers.get(name)
-
-        if one.keys.events or one.keys.preview:
-            self._worker = self._worker or SceneWorker(self._loop.threads, self._sweep)
-            reader.scene = Scene(name, one.keys, self._loop, self._worker, reader.has_stills)
+    def _start(self, name: str, one: Planned) -> _Running:
+        core, keys, runner = self._core, one.keys, self._runner_for(name, one)
+        reader: Reader
+        if one.kind is FolderReader:
+            reader = FolderReader(name, keys, one.url, core, runner, self._state_folder)
+        elif one.kind is TopicReader:
+            reader = TopicReader(name, keys, one.url, core, runner, self._network.login)
+        else:
+            reader = cast("type[VideoReader]", one.kind)(name, keys, one.url, core, runner, self._threads)
+        before = self._watchers.get(name)
 
         def run() -> None:
             if before:
                 before.join(SAVE_S + LAST_RESULTS_MS / 1000)
             reader.run()
 
-        thread = self._loop.threads.spawn(f"stream {name}", run, is_awaited=False)
+        thread = self._threads.spawn(f"stream {name}", run, is_awaited=False)
         if one.kind is FolderReader:
             self._watchers[name] = thread
-        return reader
+        return _Running(one, reader, runner)
+
+    def _runner_for(self, name: str, one: Planned) -> Runner:
+        core, keys, scene, outputs = self._core, one.keys, None, None
+        if keys.events or keys.preview:
+            scene = Scene(keys, secrets.token_hex(6), one.kind.gives_stills and not keys.live, self._counts)
+            base, delivery = core.topology.folder, self._runners.delivery
+            outputs = SceneOutputs(core.node, name, keys, base, self._network, delivery, self._counts)
+        return Runner(StreamProgram(name, keys, scene), self._runners, outputs)
 
     def stop(self) -> None:
-        """Returns when the ends of their open events have been handed to the brokers or the spool."""
         with self._changing:
             self._is_stopped = True
-        for _, reader in self._running.values():
-            reader.stop()
-        if worker := self._worker:
-            worker.close()
+        self._timer.stop()
+        for one in self._running.values():
+            one.stop()
 
     def _sweep(self) -> None:
-        for _, reader in self._running.values():
-            if reader.scene:
-                reader.scene.sweep(is_up=not reader.state().problem)
+        self._timer.add(now_ms() + SWEEP_MS, self._sweep, key="sweep")
+        for one in self._running.values():
+            one.runner.sweep(is_up=not one.reader.state().problem)
 
-    @property
-    def scenes(self) -> list[Scene]:
-        return [reader.scene for _, reader in self._running.values() if reader.scene]
+    def repeat(self) -> None:
+        for one in self._running.values():
+            one.runner.repeat()
 
     def snapshot_problem(self) -> str:
-        return next((one.folder.problem for one in self.scenes if one.folder and one.folder.problem), "")
+        outputs = (one.runner.outputs for one in self._running.values())
+        return next((one.folder.problem for one in outputs if one and one.folder and one.folder.problem), "")
 
     def join(self) -> None:
         for thread in self._watchers.values():
@@ -125,7 +163,7 @@ class Streams:
 
     def states(self) -> dict[str, StreamState]:
         waiting = dict.fromkeys(self._waiting, StreamState(problem=NO_MODEL))
-        return {name: reader.state() for name, (_, reader) in self._running.items()} | waiting
+        return {name: one.reader.state() for name, one in self._running.items()} | waiting
 
 
 def plan_streams(topology: Topology, node: str) -> dict[str, Planned]:

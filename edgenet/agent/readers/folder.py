@@ -13,14 +13,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edgenet.agent.disk_writer import DiskHealth
-from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers.folder_memory import FolderMemory, NotRecorded
 from edgenet.agent.readers.folder_watch import FolderWatch, Look, Stamp, stamp_of
-from edgenet.agent.readers.reader import RETRY_S, Lost, Reader
+from edgenet.agent.readers.reader import RETRY_S, Lost, Reader, Taker
+from edgenet.agent.readings import Readings
 from edgenet.bundle.decoding import is_whole
 from edgenet.bundle.inputs import TooLarge, printable, read_input
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
+from edgenet.fabric.topology.schema import Stream
 from edgenet.fabric.wire.messages import StreamState
 
 LOOK_S = 0.125
@@ -42,11 +43,15 @@ FIRST_RETRY_MS, LONGEST_RETRY_MS = 2000.0, 86_400_000.0
 log = logging.getLogger("edgenet")
 
 
-class FolderReader(Reader[EventLoop]):
+class FolderReader(Reader):
     """It writes its record on its own thread, because it may take no further picture until the record is written."""
 
     gives_stills = True
-    _disk: DiskHealth | None = None
+
+    def __init__(self, name: str, keys: Stream, url: str, core: Readings, taker: Taker, state_folder: Path) -> None:
+        super().__init__(name, keys, url, core, taker)
+        self._core, self._state_folder = core, state_folder
+        self._disk: DiskHealth | None = None
 
     def state(self) -> StreamState:
         state = super().state()
@@ -104,7 +109,7 @@ class FolderReader(Reader[EventLoop]):
             self._note(look, memory)
             if look.all_names is not None:
                 if count := len(self._waiting):
-                    log.info("%s: the stream %s has %d pictures to catch up on.", self._loop.node, self._name, count)
+                    log.info("%s: the stream %s has %d pictures to catch up on.", self._host.node, self._name, count)
                 return True
         return False
 
@@ -148,7 +153,7 @@ class FolderReader(Reader[EventLoop]):
         self._retries.pop(name, None)
 
     def _take_settled(self, memory: FolderMemory) -> None:
-        if now_ms() < self._started_ms + PEERS_MS and not self._loop.reaches_every_stage():
+        if now_ms() < self._started_ms + PEERS_MS and not self._core.reaches_every_stage():
             return
         if not self._may_take():
             return
@@ -163,9 +168,9 @@ class FolderReader(Reader[EventLoop]):
                 self._note_ended(memory)
 
     def _may_take(self) -> bool:
-        if not (self._keys.model or self._loop.topology.has_model):
+        if not (self._keys.model or self._core.topology.has_model):
             return False
-        return not (self._held_because or self._stopped.is_set() or self._loop.is_draining or self._loop.stands_by)
+        return not (self._held_because or self._stopped.is_set() or self._core.is_draining or self._core.stands_by)
 
     def _take(self, name: str, stamp: Stamp, since_ms: float) -> None:
         is_patient, data, fault = now_ms() - since_ms < PAUSE_MS, None, None
@@ -219,7 +224,7 @@ class FolderReader(Reader[EventLoop]):
             self._save(memory)
 
     def _save(self, memory: FolderMemory) -> None:
-        disk = self._disk = self._disk or DiskHealth(self._loop.node, memory.path, HUNG_SAVE_S)
+        disk = self._disk = self._disk or DiskHealth(self._host.node, memory.path, HUNG_SAVE_S)
         disk.busy_since_ms = now_ms()
         try:
             memory.save()
@@ -257,12 +262,12 @@ class FolderReader(Reader[EventLoop]):
             is_exact = look.all_names is not None
         if self._waiting:
             count = f"{len(self._waiting)}" if is_exact else f"at least {len(self._waiting)}"
-            log.info("%s: %s pictures of the stream %s wait for its next start.", self._loop.node, count, self._name)
+            log.info("%s: %s pictures of the stream %s wait for its next start.", self._host.node, count, self._name)
 
     def _warn_once(self, text: str) -> None:
         if text not in self._told and len(self._told) < 100:
             self._told.add(text)
-            log.warning("%s: the stream %s %s.", self._loop.node, self._name, text)
+            log.warning("%s: the stream %s %s.", self._host.node, self._name, text)
 
 
 def _held_back(record: Path, error: NotRecorded) -> str:

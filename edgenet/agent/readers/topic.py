@@ -3,13 +3,14 @@
 import ssl
 from urllib.parse import unquote
 
-from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers.payloads import picture_in
-from edgenet.agent.readers.reader import Reader
+from edgenet.agent.readers.reader import Reader, Taker
+from edgenet.agent.readings import Readings
 from edgenet.bundle.inputs import TooLarge
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.fabric.topology.brokers import BrokerAddress
+from edgenet.fabric.topology.schema import Stream
 from edgenet.fabric.topology.streams import MAX_CAMERAS, PROTOCOL_ROOT, has_wildcard
 from edgenet.fabric.transport.client.connection import Connection
 from edgenet.fabric.transport.client.network import MAX_BULK_PACKET
@@ -28,12 +29,17 @@ def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:
     return address, Credentials(ssl.create_default_context(), (user, password or None) if user else None, None)
 
 
-class TopicReader(Reader[EventLoop]):
+class TopicReader(Reader):
     gives_stills = True
 
+    def __init__(
+        self, name: str, keys: Stream, url: str, core: Readings, taker: Taker, login: Credentials | None
+    ) -> None:
+        super().__init__(name, keys, url, core, taker)
+        self._fleets_brokers, self._cameras = (core.topology.brokers, login), set[str]()
+
     def read(self) -> None:
-        self._cameras: set[str] = set()
-        brokers, login = self._loop.topology.brokers, self._loop.network.login
+        brokers, login = self._fleets_brokers
         if self._url:
             address, login = other_broker(self._name, self._url)
             brokers = [address]
@@ -51,7 +57,7 @@ class TopicReader(Reader[EventLoop]):
         """Each topic that the filter matches, or one camera's picture would displace another's."""
         if len(self._cameras) < MAX_CAMERAS:
             self._cameras.add(name)
-        return f"{self._name} ({name})" if name in self._cameras and has_wildcard(self._keys.topic) else self._name
+        return f"{self._name} ({name})" if name in self._cameras and has_wildcard(self._keys.topic) else ""
 
     def _on_change(self) -> None:
         if any(one.up for one in self._connections):

@@ -12,20 +12,18 @@ import ssl
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import av
 from av.codec.hwaccel import HWAccel, hwdevices_available
-from PIL import Image
 
 from edgenet.agent.readers import v4l2
 from edgenet.agent.readers.login import Login
 from edgenet.agent.readers.motion_jpeg import pictures_in
 from edgenet.agent.readers.packet_queue import MAX_LAG_MS, PacketQueue
-from edgenet.agent.readers.reader import C, Lost, Reader
-from edgenet.bundle.decoding import MAX_PIXELS, Size
-from edgenet.bundle.pictures import Frame
+from edgenet.agent.readers.reader import Host, Lost, Reader, Taker
+from edgenet.agent.threads import Threads
+from edgenet.bundle.video_decoder import VideoDecoder, open_video
 from edgenet.clock import now_ms
 from edgenet.errors import InputError, names
 from edgenet.fabric.topology.schema import Stream
@@ -47,9 +45,6 @@ _NETWORK = {
     # Or a playlist could name files on this board.
     "protocol_whitelist": "rtsp,rtsps,rtp,udp,tcp,tls,http,https,httpproxy,crypto",
 }
-# A camera's name or a file's title is often not UTF-8. PyAV 19 takes any, and no longer has this argument.
-_open = partial(av.open, metadata_errors="replace") if int(av.__version__.partition(".")[0]) < 19 else av.open
-
 _REFUSALS = {av.error.HTTPUnauthorizedError: "401 Unauthorized", av.error.HTTPForbiddenError: "403 Forbidden"}
 
 T = TypeVar("T")
@@ -57,10 +52,10 @@ T = TypeVar("T")
 log = logging.getLogger("edgenet")
 
 
-class VideoReader(Reader[C]):
-    def __init__(self, name: str, keys: Stream, url: str, loop: C, state_folder: Path) -> None:
-        super().__init__(name, keys, url, loop, state_folder)
-        self._login = Login(url, self._stopped)
+class VideoReader(Reader):
+    def __init__(self, name: str, keys: Stream, url: str, host: Host, taker: Taker, threads: Threads) -> None:
+        super().__init__(name, keys, url, host, taker)
+        self._threads, self._login = threads, Login(url, self._stopped)
         self._number, self._has_warned = 0, False
         # Since when the reader has waited for the next piece of video, if it is waiting.
         self._waiting_ms = math.inf
@@ -75,7 +70,7 @@ class VideoReader(Reader[C]):
             self._stopped.set()
             thread.join(1)
             if thread.is_alive():
-                log.info("%s: waits up to %.0f s for the stream %s to close.", self._loop.node, OPEN_S, self._name)
+                log.info("%s: waits up to %.0f s for the stream %s to close.", self._host.node, OPEN_S, self._name)
                 thread.join(OPEN_S)
 
         atexit.register(leave_ffmpeg)
@@ -140,7 +135,7 @@ class VideoReader(Reader[C]):
     def _open_url(self, **how: Any) -> Any:
         with self._login.attempt():
             try:
-                return _open(self._url, **how)
+                return open_video(self._url, **how)
             except tuple(_REFUSALS) as error:
                 raise self._login.refused(_REFUSALS[type(error)]) from None
 
@@ -157,28 +152,22 @@ class VideoReader(Reader[C]):
             )
             return container
 
-    def _decoder_for(self, video: Any, codec: str) -> Any:
-        """As FFmpeg's -codec, for a decoder such as h264_v4l2m2m."""
-        own = video.codec_context
-        own.options = {"max_pixels": str(MAX_PIXELS)}
-        if not codec:
-            return own
+    def _decoder_for(self, container: Any, codec: str) -> VideoDecoder:
         try:
-            decoder: Any = av.CodecContext.create(codec, "r")
-            if decoder.codec.id != own.codec.id:
-                raise ValueError(f"the stream is {own.name}")
-            decoder.extradata, decoder.width, decoder.height = own.extradata, own.width, own.height
-            decoder.options = dict(own.options)
-            decoder.open()
+            decoder = VideoDecoder(container)
+        except InputError as error:
+            raise Lost(f"it {error}") from None
+        try:
+            if codec:
+                decoder.use_codec(codec)
         except (av.FFmpegError, ValueError) as error:
             self._warn_of_software(f"codec {codec}", str(getattr(error, "strerror", error)))
-            return own
         return decoder
 
     def _warn_of_software(self, what: str, why: str) -> None:
         if not self._has_warned:
             log.warning(
-                "%s: the stream %s is decoded in software, without %s: %s.", self._loop.node, self._name, what, why
+                "%s: the stream %s is decoded in software, without %s: %s.", self._host.node, self._name, what, why
             )
         self._has_warned = True
 
@@ -207,23 +196,20 @@ class VideoReader(Reader[C]):
             self._number += 1
 
     def _play(self, container: Any, kind: StreamKind, codec: str) -> None:
-        if not container.streams.video or not container.streams.video[0].codec_context:
-            raise Lost("it holds no video that PyAV can decode")
-        video = container.streams.video[0]
-        self._decoder = self._decoder_for(video, codec)
+        video = self._decoder_for(container, codec)
         self._undecoded_since_ms, self._undecoded_ms, first = math.inf, 0.0, self._number
         # A recording has a length, and comes as fast as it is read, also over HTTP.
         is_recording = kind == "path" or bool(container.duration)
-        packets = self._watched(v4l2.camera_packets(container) if kind == "camera" else _packets_of(container, video))
+        packets = self._watched(v4l2.camera_packets(container) if kind == "camera" else video.packets())
         if not self._is_live:
             for packet in packets:
                 self._decode(video, packet, now_ms())
             self._decode(video, None, now_ms())
             return
         backlog = PacketQueue()
-        decoder = self._loop.threads.spawn("video", partial(self._keep_decoding, video, backlog), is_awaited=False)
+        decoder = self._threads.spawn("video", partial(self._keep_decoding, video, backlog), is_awaited=False)
         try:
-            for packet in self._paced(packets, video) if is_recording else packets:
+            for packet in self._paced(packets, video.track) if is_recording else packets:
                 patience_s = FIRST_FRAME_S if self._number == first else SILENCE_S
                 if not is_recording and self._undecoded_ms > 1000 * patience_s:
                     raise Lost("its video cannot be decoded")
@@ -244,15 +230,13 @@ class VideoReader(Reader[C]):
             self._stopped.wait((due_ms - now_ms()) / 1000)
             yield packet
 
-    def _keep_decoding(self, video: Any, backlog: PacketQueue) -> None:
+    def _keep_decoding(self, video: VideoDecoder, backlog: PacketQueue) -> None:
         for packet, at_ms in backlog:
             self._decode(video, packet, at_ms)
         self._decode(video, None, now_ms())
 
-    def _decode(self, video: Any, packet: Any, at_ms: float) -> None:
-        try:
-            frames = self._decoder.decode(packet)
-        except av.FFmpegError:  # A damaged packet, or one from before the first key frame.
+    def _decode(self, video: VideoDecoder, packet: Any, at_ms: float) -> None:
+        if (frames := video.decode(packet)) is None:
             self._count("frames", packet is not None)
             self._count("skipped", packet is not None)
             frames = []
@@ -260,37 +244,8 @@ class VideoReader(Reader[C]):
         self._undecoded_ms = max(0.0, at_ms - self._undecoded_since_ms)
         for frame in frames:
             self._report("")
-            own_ms = None if self._is_live or frame.pts is None else float(1000 * frame.pts * video.time_base)
-            self._hand_over(f"{self._name}/{self._number}", VideoFrame(frame), at_ms, own_ms)
+            self._hand_over(f"{self._name}/{self._number}", frame, at_ms, None if self._is_live else frame.time_ms)
             self._number += 1
-
-
-class VideoFrame(Frame):
-    def __init__(self, frame: Any) -> None:
-        # An audit may convert it while a decoder does, and FFmpeg's scaler is not made for that.
-        self._frame, self._converting = frame, threading.Lock()
-        self.nbytes = sum(plane.buffer_size for plane in frame.planes)
-        self.size = (frame.height, frame.width) if frame.rotation % 180 else (frame.width, frame.height)
-
-    def picture(self, least: Size | None) -> Image.Image:
-        """Scaling and converting the colour are one step, so only the pixels that remain are converted."""
-        frame = self._frame
-        width, height = least or (math.inf, math.inf)
-        width, height = (height, width) if frame.rotation % 180 else (width, height)
-        share = min(1.0, max(width / frame.width, height / frame.height))
-        try:
-            with self._converting:
-                scaled = frame.reformat(*(max(1, round(share * side)) for side in (frame.width, frame.height)), "rgb24")
-            image = Image.fromarray(scaled.to_ndarray())
-        except (av.FFmpegError, ValueError) as error:
-            raise InputError(f"unreadable frame: {error}") from None
-        # As a player shows a phone's video.
-        return image.rotate(frame.rotation, expand=True) if frame.rotation else image
-
-
-def _packets_of(container: Any, video: Any) -> Iterator[Any | None]:
-    """With None in place of each packet of another track."""
-    return (packet if packet.size and packet.stream.index == video.index else None for packet in container.demux())
 
 
 def _trusted_roots() -> dict[str, str]:

@@ -29,6 +29,11 @@ class Announced:
         with self._lock:
             self._topics = {topic for topic in self._topics if is_wanted(topic) or not clear(topic)}
 
+    @property
+    def has_unsaved(self) -> bool:
+        with self._lock:
+            return self._topics != self._saved
+
     def save(self) -> None:
         """It may block on the disk. If it fails, the next call tries again."""
         with self._lock:

@@ -3,9 +3,9 @@
 import math
 import zlib
 
-from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers import Streams
 from edgenet.agent.sinks.announced import Announced
+from edgenet.agent.sinks.delivery import Delivery
 from edgenet.agent.sinks.discovery import OTHERS, Discovery
 from edgenet.agent.sinks.durable.lanes import EVENTS
 from edgenet.agent.sinks.missed_events import MissedEvents
@@ -13,6 +13,7 @@ from edgenet.clock import now_ms
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.streams import MAX_CAMERAS, has_wildcard
 from edgenet.fabric.transport.client.connection import Connection
+from edgenet.fabric.transport.client.network import Network
 from edgenet.fabric.wire.envelopes import Publish
 from edgenet.fabric.wire.messages import ENDED
 from edgenet.fabric.wire.results import ANSWERED, Reason, Result, to_json
@@ -27,14 +28,21 @@ SUBSCRIBE_MS = 2000.0
 
 class HomeAssistant:
     def __init__(
-        self, loop: EventLoop, topology: Topology, streams: Streams, announced: Announced, missed: MissedEvents
+        self,
+        node: str,
+        topology: Topology,
+        network: Network,
+        delivery: Delivery,
+        streams: Streams,
+        announced: Announced,
+        missed: MissedEvents,
     ) -> None:
-        self._announced, self._missed, self._delivery = announced, missed, loop.delivery
+        self._announced, self._missed, self._delivery = announced, missed, delivery
         # What Home Assistant has missed, from the moment that it is back until it has had time to subscribe.
         self._owed: list[tuple[str, bytes]] | None = None
-        self._network, self._streams, prefix = loop.network, streams, topology.file.outputs.discovery_prefix
-        self._keys = topology.file.nodes[loop.node].streams
-        self._discovery = discovery = Discovery(topology.name, loop.node, prefix)
+        self._network, self._streams, prefix = network, streams, topology.file.outputs.discovery_prefix
+        self._keys = topology.file.nodes[node].streams
+        self._discovery = discovery = Discovery(topology.name, node, prefix)
         self._configs = dict([discovery.label_sensor(OTHERS, "inputs")])
         for name, stream in self._keys.items():
             self._configs.update(discovery.of_stream(name, stream))
@@ -45,7 +53,7 @@ class HomeAssistant:
         # By the last level of a `latest` topic: the label that was told and when; and the newest answer, and when.
         self._told: dict[str, tuple[str | None, float]] = {}
         self._newest: dict[str, tuple[Result, float]] = {}
-        self._repeat_ms, self._timers = math.inf, Timers(loop.threads.fail)
+        self._repeat_ms, self._timers = math.inf, Timers(delivery.on_error)
         # Separate connections, so that a broker which refuses this topic refuses nothing else.
         self._connections = [
             Connection(broker, [f"{prefix}/status"], self._on_status, lambda: None, None, self._network.login)
@@ -108,8 +116,7 @@ class HomeAssistant:
         self._timers.add(now_ms() + LOOK_MS, self._look)
         if now_ms() >= self._repeat_ms:
             self._repeat_ms, self._told = math.inf, {}
-            for scene in self._streams.scenes:
-                scene.repeat()
+            self._streams.repeat()
             self._send_owed()
         self._flush()
 

@@ -1,14 +1,16 @@
 """Sets up the sinks that a node's topology asks for: durable results, a log, metrics and Home Assistant."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from edgenet.agent.loop import EventLoop
 from edgenet.agent.readers import Streams
+from edgenet.agent.readings import Readings
 from edgenet.agent.sinks.announced import Announced
+from edgenet.agent.sinks.delivery import Delivery
 from edgenet.agent.sinks.durable.lanes import EVENTS
 from edgenet.agent.sinks.durable.publisher import DurablePublisher
 from edgenet.agent.sinks.home_assistant import HomeAssistant
@@ -18,6 +20,7 @@ from edgenet.agent.sinks.results_log import ResultsLog
 from edgenet.clock import now_ms
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.listening import metrics_address
+from edgenet.fabric.transport.client.network import Network
 from edgenet.fabric.wire.messages import State
 from edgenet.fabric.wire.results import Result
 
@@ -29,22 +32,23 @@ HOME_HOLD_MS = 30_000.0
 
 
 class Outputs:
-    def __init__(self, loop: EventLoop, folder: Path, streams: Streams) -> None:
+    def __init__(
+        self, core: Readings, network: Network, delivery: Delivery, streams: Streams, counts: Counter[str], folder: Path
+    ) -> None:
         """`folder` is where the node keeps its state."""
-        self._loop, self._streams, own = loop, streams, loop.topology
+        self._core, self._network, self._delivery, self._streams = core, network, delivery, streams
+        own = core.topology
         self._home: HomeAssistant | None = None
-        self._announced, self._missed, self._outcomes = Announced(folder), MissedEvents(), OutcomeWatch()
+        self.announced, self._missed, self._outcomes = Announced(folder), MissedEvents(), OutcomeWatch()
         self._metrics: Metrics | None = None
-        if address := metrics_address(own.file.nodes[loop.node]):
+        if address := metrics_address(own.file.nodes[core.node]):
             from edgenet.agent.sinks import metrics
 
-            self._metrics = metrics.Metrics(own.name, loop.node, self._state, lambda: len(loop.peer_states()))
+            self._metrics = metrics.Metrics(own.name, core.node, self._state, lambda: len(core.peer_states()))
             self._metrics.listen(*address)
         self._durable: DurablePublisher | None = None
-        if own.file.outputs.durable and own.brokers and loop.node in own.sources:
-            self._durable = DurablePublisher(
-                loop.node, folder, own.brokers, loop.network.login, loop.counts, loop.threads.fail
-            )
+        if own.file.outputs.durable and own.brokers and core.node in own.sources:
+            self._durable = DurablePublisher(core.node, folder, own.brokers, network.login, counts, delivery.on_error)
             self._durable.on_event_sent = self._on_event_sent
 
     def _on_event_sent(self, topic: str, payload: bytes) -> None:
@@ -52,26 +56,26 @@ class Outputs:
             self._missed.sent(topic, payload, now_ms())
 
     def _state(self) -> State:
-        return replace(self._loop.state(), streams=self._streams.states())
+        return replace(self._core.state(), streams=self._streams.states())
 
     def start(self) -> None:
         if self._durable:
-            self._loop.delivery.durable = self._durable
+            self._delivery.durable = self._durable
             self._durable.start()
 
     def troubles(self) -> dict[str, str]:
-        results_log, durable = self._loop.delivery.log, self._durable
+        results_log, durable = self._delivery.log, self._durable
         return {
             "results_log": results_log.problem() if results_log else "",
             "results_store": durable.check() if durable else "",
-            **self._outcomes.troubles(self._streams.states(), self._loop.longest_deadline_ms(), now_ms()),
+            **self._outcomes.troubles(self._streams.states(), self._core.longest_deadline_ms(), now_ms()),
         }
 
     def connect(self, own: Topology, results_log: ResultsLog | None) -> None:
         """Replaces the sinks of the previous topology."""
-        loop, keys, before, home = self._loop, own.file.outputs, self._home, None
-        if keys.home_assistant and loop.node in own.sources:
-            home = HomeAssistant(loop, own, self._streams, self._announced, self._missed)
+        node, keys, before, home = self._core.node, own.file.outputs, self._home, None
+        if keys.home_assistant and node in own.sources:
+            home = HomeAssistant(node, own, self._network, self._delivery, self._streams, self.announced, self._missed)
             home.announce()
             home.start()
         if before:
@@ -84,8 +88,8 @@ class Outputs:
             self._durable.keep_live_order(keys.in_order)
             self._durable.events_hold_ms = HOME_HOLD_MS if home else EVENTS.hold_ms
         sinks: list[Callable[[Result], None] | None] = [self._outcomes, self._metrics, home]
-        loop.delivery.sinks = [sink for sink in sinks if sink]
-        loop.delivery.replace_log(results_log)
+        self._delivery.sinks = [sink for sink in sinks if sink]
+        self._delivery.replace_log(results_log)
 
     def announce(self) -> None:
         """Announces the entities to a broker that has just been reached."""
@@ -95,14 +99,10 @@ class Outputs:
         self._withdraw_entities()
 
     def _withdraw_entities(self) -> None:
-        home, network = self._home, self._loop.network
-        self._announced.withdraw(
+        home, network = self._home, self._network
+        self.announced.withdraw(
             lambda topic: bool(home and home.has_entity(topic)), lambda topic: network.retain(topic, b"")
         )
-
-    def save(self) -> None:
-        """Call it on a thread that may wait for the disk."""
-        self._announced.save()
 
     def close(self) -> None:
         if self._home:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from functools import partial
 
 from edgenet.agent.threads import Threads
+from edgenet.agent.workers.emulation import EmulatedWorker
 from edgenet.agent.workers.engines import ModelEngines
-from edgenet.agent.workers.operations import Operations
+from edgenet.agent.workers.operations import execute
 from edgenet.errors import EdgenetError, refusing
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.identity import Identity
 from edgenet.fabric.edge.emulated import Emulation
+from edgenet.fabric.topology.schema import Emulate
 from edgenet.model.engine.process import ProcessEnded, ProcessGroup
 
 FIRST_RETRY_S, LONGEST_RETRY_S = 1.0, 60.0
@@ -35,14 +37,14 @@ class WorkerPool:
         self._me, self._threads, self._group, self._report = me, threads, group, report
         # By id. Changed only under the event loop's lock.
         self.models: dict[str, ModelEngines] = {}
-        self._orders = [queue.SimpleQueue[ev.Execute | None]() for _ in range(me.workers + me.decoders)]
+        # By worker. Each gets its thread with its first work, as a node may never need its decoders.
+        self._orders: dict[int, queue.SimpleQueue[ev.Execute | None]] = {}
         self._stopped = threading.Event()
 
-    def start(self) -> None:
-        for worker, orders in enumerate(self._orders):
-            self._threads.spawn("worker" if worker < self._me.workers else "decoder", partial(self._work, orders))
-
     def execute(self, order: ev.Execute) -> None:
+        if order.worker not in self._orders:
+            orders = self._orders[order.worker] = queue.SimpleQueue()
+            self._threads.spawn("worker" if order.worker < self._me.workers else "decoder", partial(self._work, orders))
         self._orders[order.worker].put(order)
 
     def kill(self, order: ev.KillWorker) -> None:
@@ -58,7 +60,7 @@ class WorkerPool:
 
     def stop(self) -> None:
         self._stopped.set()
-        for orders in self._orders:
+        for orders in self._orders.values():
             orders.put(None)
         self._group.close()
 
@@ -68,10 +70,11 @@ class WorkerPool:
             model.close()
 
     def _work(self, orders: queue.SimpleQueue[ev.Execute | None]) -> None:
-        operations = Operations(self._stopped, self._emulation)
+        is_emulated = self._emulation.keys != Emulate()
+        do = EmulatedWorker(self._emulation, self._stopped).execute if is_emulated else execute
         while order := orders.get():
             try:
-                outcomes = operations.execute(order, self.models[order.model])
+                outcomes = do(order, self.models[order.model])
             except ProcessEnded as error:
                 restart = partial(self._restart, order.worker, self.models[order.model])
                 self._report(ev.WorkerLost(order.work, error.how, error.was_idle))

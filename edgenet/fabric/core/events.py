@@ -1,14 +1,13 @@
 """What the core is told, and what it tells the threads around it to do.
 
-Pictures and local tensors are `object`s here: the core holds them and hands them back, but never looks inside.
+Inputs and local tensors are `object`s here: the core holds them and hands them back, but never looks inside.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from msgspec import Struct
 
-from edgenet.bundle.arrays import held_bytes
 from edgenet.fabric.core.identity import LoadedModel
 from edgenet.fabric.core.scheduling.users import UsersScheduler
 from edgenet.fabric.topology.fleet import Topology
@@ -27,7 +26,7 @@ class Handle(Struct, frozen=True):
 
     data: object
     packed: tuple[WireTensor, ...] = ()
-    # At stage 0: `data` holds the model's input tensors, and is no longer the picture.
+    # At stage 0: `data` holds the model's input tensors, and is no longer the encoded input.
     is_prepared: bool = False
 
 
@@ -44,8 +43,8 @@ class Ran(Struct, frozen=True):
     unpack_ms: float = 0.0
     # What goes home beside the verdict, if the request ends here.
     outputs: tuple[WireTensor, ...] | None = None
-    # `data` in the `raw` codec, where that takes less time than asking for it would.
-    packed: tuple[WireTensor, ...] | None = None
+    # Gives `data` in the `raw` codec. It is set where that takes less time than asking a worker would.
+    pack: Callable[[], tuple[WireTensor, ...]] | None = None
     # How many tokens ran together. If a batch fails, its tokens run one by one.
     batch: int = 1
 
@@ -77,7 +76,7 @@ class InputArrived(Struct, frozen=True):
     data: object
     scheduled_ms: float | None
     # Set for an input that is known to be bad already, so that it still gets its one result.
-    fault: tuple[Reason, str] | None = None
+    fault: tuple[Reason, str | None] | None = None
     # Empty for an input that comes from no stream.
     stream: str = ""
     # A live frame waits for room only until its stream has a newer one.
@@ -86,14 +85,18 @@ class InputArrived(Struct, frozen=True):
     model: str = ""
     # Without a deadline, an input waits its turn, and only `give_up_s` cuts it short.
     has_deadline: bool = True
+    # The memory that `data` takes.
+    size: int = 0
+    # The input must be decoded before the first stage, and a peer may be sent a reduced copy in its place.
+    is_encoded: bool = False
+    # The best answer so far. The request gives this one if it gets no better one.
+    best: Verdict | None = None
+    # The `request` of an `Interim`. This request then runs the next model, unless `best` is confident enough.
+    follows: int | None = None
 
     @property
     def can_wait(self) -> bool:
         return self.is_live or self.scheduled_ms is None or not self.has_deadline
-
-    @property
-    def size(self) -> int:
-        return held_bytes(self.data)
 
 
 class Done(Struct, frozen=True):
@@ -159,12 +162,6 @@ class TimerFired(Struct, frozen=True):
     pass
 
 
-class DeliveryLagged(Struct, frozen=True):
-    """While results wait too long to be delivered, the inputs that can wait are not taken."""
-
-    is_lagging: bool
-
-
 class Draining(Struct, frozen=True):
     """Take no more inputs, have peers send no more, and finish what is here."""
 
@@ -186,7 +183,6 @@ Event = (
     | ModelRetired
     | GossipDue
     | TimerFired
-    | DeliveryLagged
     | Draining
     | Stopping
 )
@@ -198,8 +194,7 @@ Event = (
 class Execute(Struct, frozen=True):
     """Answered by `Done` or `WorkerLost` with the same `work`. A worker has one at a time.
 
-    `prepare` decodes a picture, `run` runs the stage on a batch, and `pack` encodes the stage's input in `codec`.
-    For `run`, the codec `raw` says that the output may leave in it, and so may as well come back packed.
+    `prepare` decodes an input, `run` runs the stage on a batch, and `pack` encodes the stage's input in `codec`.
     """
 
     work: int
@@ -230,19 +225,30 @@ class Follow(Struct, frozen=True):
 
 
 class Accept(Struct, frozen=True):
-    """An input that was waiting has been taken, and its latency counts from now."""
+    """An input that was waiting has been taken, and its latency counts from then."""
 
     ticket: object
+    at_ms: float
 
 
 class Deliver(Struct, frozen=True):
     ticket: object
     result: Result
-    # Each stream's requests are numbered from 0 as they are taken, and each gets one of these.
-    stream: str
-    number: int
+    # What the exit said, of which the result was made.
+    verdict: Verdict | None
     # When the request ended, which is where the result's latency stops.
     ended_ms: float
+
+
+class Interim(Struct, frozen=True):
+    """The first model of a cascade has answered. An `InputArrived` that `follows` the request must come back."""
+
+    ticket: object
+    request: int
+    verdict: Verdict
+    model: LoadedModel
+    # Where the input's latency starts.
+    arrived_ms: float
 
 
 class Skip(Struct, frozen=True):
@@ -264,4 +270,6 @@ class Tell(Struct, frozen=True):
     warning: bool = False
 
 
-Instruction = Execute | KillWorker | Unload | Publish | Follow | Accept | Deliver | Skip | SetTimer | Tell
+# These go to whoever gave the input.
+Reply = Accept | Interim | Deliver | Skip
+Instruction = Execute | KillWorker | Unload | Publish | Follow | SetTimer | Tell | Reply

@@ -12,7 +12,7 @@ from edgenet.model.tasks.task import Task
 class Identity:
     node: str
     boot: str
-    # How many run stages and codecs; and how many only decode large pictures, beside those.
+    # How many run stages and codecs; and how many only decode large inputs, beside those.
     workers: int = 1
     decoders: int = 0
 

@@ -11,7 +11,6 @@ from edgenet.fabric.core.scheduling.costs import Costs
 from edgenet.fabric.core.scheduling.deadline_dispatcher import DeadlineDispatcher
 from edgenet.fabric.core.scheduling.dispatcher import Dispatcher
 from edgenet.fabric.core.scheduling.queue_dispatcher import QueueDispatcher
-from edgenet.model.tasks.guard import Guard
 
 # A dispatcher that goes by time ends a request so far ahead of its deadline that the best answer so far is on time.
 EARLY_MS = 8.0
@@ -33,8 +32,6 @@ class Model:
         self.retired_ms, self.busy_ms = math.inf, -math.inf
         # Its peers are asked to send it no more.
         self.is_draining = False
-        # By stream.
-        self.guards: dict[str, Guard | None] = {}
         self.tune(added)
 
     def tune(self, change: ev.ModelAdded | ev.PolicyChanged) -> None:

@@ -49,12 +49,13 @@ class Core:
     def handle(self, event: ev.Event, now_ms: float) -> list[ev.Instruction]:
         # First, so that no answer counts as on time because the timer was late.
         self.requests.expire(now_ms)
+        paused = len(self.requests.paused)
         if isinstance(event, ev.InputArrived):
-            if self._intake.admits(event, self._obstacle(self.models.of(event), now_ms), now_ms):
-                self._pipeline.on_input(event, now_ms)
+            self._on_input(event, now_ms)
         elif not self._stopped and self._on_event(event, now_ms):
             self._gossip.publish(now_ms)
-        if not self._stopped:
+        # After an `Interim`, the request that follows it comes next. Newer inputs must not take its worker.
+        if not self._stopped and len(self.requests.paused) <= paused:
             self._advance(now_ms)
         instructions = self._context.instructions.copy()
         self._context.instructions.clear()
@@ -100,9 +101,6 @@ class Core:
                 self._intake.on_switch(now_ms)
             case ev.ModelRetired(model):
                 self.models.retire(model, now_ms)
-                return False
-            case ev.DeliveryLagged(is_lagging):
-                self._intake.is_paused = is_lagging
                 return False
             case ev.Draining():
                 self._intake.is_closed = True
@@ -160,10 +158,19 @@ class Core:
             if not job.is_busy:
                 self._pipeline.discard_if_stale(job, now_ms)
         self._attempts.sweep(self.models.current.topology, now_ms)
-        with_requests = {request.model for request in self.requests}
+        with_requests = {request.model for request in (*self.requests, *self.requests.paused.values())}
         return self.models.sweep(with_requests, partial(self.exchange.readers.close, None), now_ms)
 
     # Inputs
+
+    def _on_input(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        if arrival.follows is None:
+            if self._intake.admits(arrival, self._obstacle(self.models.of(arrival), now_ms), now_ms):
+                self._pipeline.on_input(arrival, now_ms)
+        elif self._stopped:
+            self.requests.close(self.requests.follow(arrival)[0], now_ms, Reason.STOPPED)
+        else:
+            self._pipeline.on_next_model(arrival, now_ms)
 
     def _obstacle(self, model: Model, now_ms: float) -> Reason | None:
         requests = self.requests
@@ -176,7 +183,7 @@ class Core:
     def _can_take(self, first: ev.InputArrived, now_ms: float) -> bool:
         if self._obstacle(model := self.models.of(first), now_ms):
             return False
-        job = self._pipeline.first_job(first, 0, now_ms)
+        job = self._pipeline.job_for(first, model, model.expiry_ms(first, now_ms))
         is_behind = self.requests.next_expiry_ms - now_ms <= model.life_ms / 5
         return model.dispatcher.has_room(job, len(self.requests), self._intake.has_live_frames, is_behind, now_ms)
 
@@ -192,7 +199,7 @@ class Core:
             intake.skip_old_frames(now_ms)
         while (first := intake.first(now_ms)) and self._can_take(first, now_ms):
             intake.take(first)
-            self._context.emit(ev.Accept(first.ticket))
+            self._context.emit(ev.Accept(first.ticket, now_ms))
             self._pipeline.on_input(first, now_ms)
             self._outbox.send(now_ms)
         self._assignment.assign(now_ms)

@@ -43,7 +43,7 @@ def model_mistakes(topology: Topology, manifest: Manifest, name: str = "") -> It
             yield f"policy.min_agreement is measured on each source, so {partial[0]} must hold every stage."
     if policy.min_confidence and (manifest.is_detector or not manifest.labels):
         yield "policy.min_confidence needs a classifier. A detector's least score is --min-score, in its bundle."
-    for stage in sorted(manifest.picture_stages):
+    for stage in sorted(manifest.model_starts):
         if not policy.share_inputs and (
             lacking := [node for node in topology.sources if stage not in topology.stages(node)]
         ):

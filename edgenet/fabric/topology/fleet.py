@@ -33,13 +33,13 @@ class Topology:
     # Another model's outputs may not bear rounded tokens, so only its user can choose a lossy codec.
     has_labels: bool = True
     # The later stages whose token is the picture itself.
-    picture_stages: frozenset[int] = frozenset()
+    model_starts: frozenset[int] = frozenset()
     # False if the demo only stands in, because the file names no model and none has been pushed.
     has_model: bool = True
 
     @classmethod
     def for_model(cls, file: TopologyFile, title: str, model: Manifest, has_model: bool = True) -> "Topology":
-        return cls(file, title, model.thresholds, model.frontier, bool(model.labels), model.picture_stages, has_model)
+        return cls(file, title, model.thresholds, model.frontier, bool(model.labels), model.model_starts, has_model)
 
     @property
     def name(self) -> str:
@@ -179,11 +179,15 @@ class Topology:
     def is_shared(self) -> bool:
         """Whether any of this model's work may leave its source."""
         # The first model of a cascade, and a student, always run at home.
-        return any(map(self.may_leave, range(bool(self.picture_stages), self.stage_count)))
+        return any(map(self.may_leave, range(bool(self.model_starts), self.stage_count)))
+
+    def next_model_at(self, stage: int) -> int | None:
+        """The first stage after this one at which a cascade's next model starts."""
+        return min((start for start in self.model_starts if start > stage), default=None)
 
     def may_leave(self, stage: int) -> bool:
         """Whether a token for this stage may cross a link."""
-        return self.policy.share_inputs or not (stage == 0 or stage in self.picture_stages)
+        return self.policy.share_inputs or not (stage == 0 or stage in self.model_starts)
 
     def placed(self, stage: int, origin: str) -> str | None:
         """The node that `policy.placement` gives the stage. Any source there stands for the request's own."""

@@ -169,15 +169,6 @@ class Pong(Struct, frozen=True, kw_only=True, tag="pong"):
     size: Count = 0
 
 
-class Confirmation(Struct, frozen=True, kw_only=True, tag="confirmation"):
-    """A node's reply to an operator's order."""
-
-    id: Name
-    phase: Name = ""
-    refused: str | None = None
-    fetched_bytes: Count = 0
-
-
 class StreamState(Struct, frozen=True, kw_only=True):
     # Why no frames come; empty while they do.
     problem: str = ""

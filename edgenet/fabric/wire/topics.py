@@ -8,7 +8,7 @@ NodeKind = Literal[
     "input", "offer", "accepted", "results", "latest", "status", "state", "work", "edge", "answer", "control"
 ]
 SceneKind = Literal["events", "counts", "snapshots", "preview"]
-TopicKind = NodeKind | SceneKind | Literal["experiment", "proposal", "standing", "measure"]
+TopicKind = NodeKind | SceneKind | Literal["proposal", "standing"]
 # Stands where a node's name would, for an operator.
 OPERATOR = "_control"
 # The topic under `_control` that carries every order but the retained standing orders.

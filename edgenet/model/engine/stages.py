@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgenet.bundle.arrays import Input, given_arrays
-from edgenet.bundle.manifest import EXAMPLE, FRAME_SIZE, ORIGINAL, THUMBNAIL, Bundle
+from edgenet.bundle.manifest import EXAMPLE, FRAME_SIZE, THUMBNAIL, Bundle
 from edgenet.bundle.pictures import COPY_FORMATS, Picture
 from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.wire import tensors as codecs
@@ -26,13 +26,16 @@ from edgenet.model.engine.process import ProcessEnded, ProcessGroup, RunFailed, 
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.sessions import Session, last_words, on_first_provider
 from edgenet.model.tasks import task_for
+from edgenet.model.tasks.task import leaves_at
 
 # An encoder takes TENSOR and gives CODE; a decoder does the reverse.
 TENSOR, CODE = "tensor", "code"
 WARM_UP_RUNS = 100
 WARM_UP_MS = 150.0
 MAX_BATCH = 8
-_BESIDE = (ORIGINAL, FRAME_SIZE, THUMBNAIL)
+_BESIDE = (FRAME_SIZE, THUMBNAIL)
+# What a stage takes: the tensors of the stage before, or the input itself where a cascade's next model starts.
+Carried = Tensors | Input
 _NO_FLOAT = "Build the bundle with this release, which adds float stages, and copy or push all of it here."
 
 
@@ -53,11 +56,12 @@ class Engine:
         self.manifest, self._bundle, self._group = bundle.manifest, bundle, group
         self._held, self._times_all = range(bundle.stage_count) if held is None else held, time_all
         self.task, self.runtime = task_for(self.manifest), processor.runtime
-        self._must_be_float = is_float
+        self._must_be_float, self._model_starts = is_float, self.manifest.model_starts
         self.process: WorkerProcess | None = None
         self._sessions: dict[str, Session] = {}
-        # What a token carries into each stage, for a picture of noise or the bundle's example.
+        # The tensors that each stage takes, for a picture of noise or the bundle's example.
         self.examples: list[Tensors] = []
+        self.example_input = _example(bundle)
         if not (processor.providers or self.manifest.has_one_shape):  # TensorRT would build an engine for each shape.
             processor = dataclasses.replace(processor, providers=[one for one in processor.wanted if one != "tensorrt"])
         _, self.warnings = on_first_provider(processor, self._load_on)
@@ -88,13 +92,15 @@ class Engine:
         # As at warm-up.
         self._code_shapes: dict[tuple[int, str], tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
-        on_cpu, tensors = dataclasses.replace(processor, providers=["cpu"]), self.prepare(_example(bundle))
+        on_cpu, tensors = dataclasses.replace(processor, providers=["cpu"]), self.prepare(self.example_input)
         precisions = set()
         for index in range(bundle.stage_count if self._times_all else max(held) + 1):
             self.examples.append(tensors)
             tensors = self._load_stage(
                 index, processor if index in held or self._times_all else on_cpu, index == max(retried, default=-1)
             )
+            if index + 1 in self._model_starts:
+                tensors = self.prepare(self.example_input, index + 1)
             precisions.add(self._sessions[self._file_of(index)].precision)
             if index not in held:
                 self._sessions.pop(self._file_of(index)).close()
@@ -105,13 +111,13 @@ class Engine:
         # Whether the model's own outputs, if they are its answer, are too large for the results topic.
         is_raw = not manifest.labels and (self._times_all or max(held) == bundle.stage_count - 1)
         self.topic_warning = topic_warning(tensors) if is_raw else ""
-        for index, example in enumerate(self.examples):
+        for index in range(len(self.examples)):
             for codec, bottleneck in manifest.stages[index].bottlenecks.items():
                 # They are small, work on integers, and start or end in the host's memory anyway.
                 for file in (bottleneck.encoder, bottleneck.decoder):
                     self._sessions[file] = Session(bundle.folder / file, on_cpu, self.process)
                 with self._damage_to(index):
-                    self.unpack(index, self.pack(index, example, codec))
+                    self.unpack(index, self.pack_example(index, codec))
 
     def _load_stage(self, index: int, processor: Processor, is_retry: bool) -> Tensors:
         """Returns what the stage passes on."""
@@ -126,7 +132,7 @@ class Engine:
             return self.run(index, example)[0]
 
     def _for_gpu(self, index: int) -> ModelFile:
-        file, manifest, example = self._file_of(index), self.manifest, self._inputs(index, self.examples[index])
+        file, manifest, example = self._file_of(index), self.manifest, self.examples[index]
         shapes = {name: one.shape for name, one in example.items() if name not in _BESIDE}
         # TensorRT would build again at each start if a profile named a tensor that the stage only lets by.
         has_profile = manifest.has_one_shape and len(shapes) == 1
@@ -153,6 +159,8 @@ class Engine:
         return stage.float_file if self.is_float and stage.float_file else stage.file
 
     def _passes(self, index: int) -> Collection[str]:
+        if index + 1 in self._model_starts:
+            return ()
         stage = self.manifest.stages[index]
         return dict.fromkeys(stage.float_passes.values()) if self.is_float and stage.float_file else stage.passes
 
@@ -163,25 +171,22 @@ class Engine:
         if self.process:
             self.process.close()
 
-    def prepare(self, data: Input) -> Tensors:
+    def prepare(self, data: Input, stage: int = 0) -> Tensors:
+        """The input as tensors, for the model that starts at that stage."""
         manifest = self.manifest
         if manifest.inputs and (arrays := given_arrays(data, manifest.inputs, bool(manifest.preprocess))) is not None:
             return arrays
         if manifest.preprocess is None or isinstance(data, Mapping):
             takes = "pictures" if manifest.preprocess else f"{', '.join(manifest.input_names)} in an .npz file"
             raise InputError(f"this model takes {takes}")
-        return pictures.first_tensors(manifest, data)
-
-    def _inputs(self, index: int, tensors: Tensors) -> Tensors:
-        is_picture = self.manifest.stages[index].preprocess and ORIGINAL in tensors
-        return pictures.later_tensors(self.manifest, index, tensors) if is_picture else tensors
+        return pictures.tensors_of(manifest, stage, data)
 
     def run(self, index: int, tensors: Tensors, may_stay: bool = False) -> tuple[Tensors, Verdict | None]:
         """The tensors that are alive after the stage, and what its exit says.
 
         If they `may_stay` on the device, they are fit only for this node's engines.
         """
-        session, tensors = self._sessions[self._file_of(index)], self._inputs(index, tensors)
+        session = self._sessions[self._file_of(index)]
         if may_stay and session.device:
             kept = {*self._passes(index)} - self.manifest.answer_tensors if index + 1 in self._held else ()
             made = session.run_resident(tensors, kept)
@@ -213,24 +218,32 @@ class Engine:
             raise RunFailed(str(error)) from None
 
     def infer(
-        self,
-        tensors: Tensors,
-        thresholds: Sequence[float],
-        codec: str = "raw",
-        review: Callable[[Verdict], Verdict] | None = None,
+        self, tensors: Tensors, thresholds: Sequence[float], codec: str = "raw", first: int = 0
     ) -> tuple[Tensors, Verdict | None]:
-        """Stage after stage until an exit is confident, with every token encoded as if it crossed a link.
-
-        `review` is a guard's, for the first exit.
-        """
-        for index, threshold in enumerate([*thresholds, -1.0]):
-            if index and codec != "raw":
-                tensors = self.unpack(index, self.pack(index, tensors, codec))
-            tensors, verdict = self.run(index, tensors)
-            verdict = review(verdict) if review and verdict and index == 0 else verdict
-            if verdict and self.task.exit_confidence(verdict) > threshold:
+        """Runs the model that starts at `first` until an exit is confident. Each token is encoded as for a link."""
+        for index in range(first, len(self.manifest.stages)):
+            tensors, verdict = self.run(index, self.receive(index, tensors, codec) if index > first else tensors)
+            is_last = index == len(thresholds) or index + 1 in self._model_starts
+            if is_last or leaves_at(self.task, verdict, thresholds[index]):
                 break
         return tensors, verdict
+
+    def receive(self, index: int, carried: Carried, codec: str = "raw") -> Tensors:
+        """The tensors that the stage would get, after a link if the codec is lossy."""
+        if codec != "raw":
+            return self.unpack(index, self.pack(index, carried, codec))
+        return self.prepare(carried, index) if index in self._model_starts else cast(Tensors, carried)
+
+    def walk(
+        self, data: Input, tensors: Tensors | None = None, first_codec: str = "raw", may_stay: bool = False
+    ) -> Iterator[tuple[Carried, Verdict | None]]:
+        """Runs every stage, and yields what each passes on, with its verdict. `tensors` is `data` once prepared."""
+        carried: Carried = self.prepare(data) if tensors is None else tensors
+        for index in range(len(self.manifest.stages)):
+            taken = self.receive(index, carried, first_codec if index == 1 else "raw")
+            passed, verdict = self.run(index, taken, may_stay)
+            carried = data if index + 1 in self._model_starts else passed
+            yield carried, verdict
 
     def as_token(self, index: int, tensors: Tensors) -> Tensors:
         """The stage's input as any engine takes it: in the host's memory, and in int8 if the stage has two kinds."""
@@ -244,17 +257,20 @@ class Engine:
         """For a peer to run stage 0: a picture as a copy at the model's size, and anything else as tensors."""
         if codec not in COPY_FORMATS or not self.manifest.preprocess:
             return self.pack(0, self.prepare(data), "raw")
-        return pictures.pack_copy(self.manifest, cast(Picture, data), codec, codec)
+        return pictures.pack_copy(self.manifest, 0, cast(Picture, data), codec, codec)
 
-    def pack(self, index: int, tensors: Tensors, codec: str) -> tuple[WireTensor, ...]:
+    def pack_example(self, index: int, codec: str) -> tuple[WireTensor, ...]:
+        return self.pack(index, self.example_input if index in self._model_starts else self.examples[index], codec)
+
+    def pack(self, index: int, carried: Carried, codec: str) -> tuple[WireTensor, ...]:
         """Encodes the input of a stage for a link. What a bottleneck does not cover goes as uint8."""
         stage = self.manifest.stages[index]
         bottleneck = stage.bottlenecks.get(codec := stage.codec_for(codec))
-        if stage.preprocess:
-            return pictures.pack_copy(self.manifest, tensors[ORIGINAL][()], pictures.COPY_FOR[codec], codec, tensors)
-        tensors = self.as_token(index, tensors)
+        if index in self._model_starts:
+            return pictures.pack_copy(self.manifest, index, cast(Picture, carried), pictures.COPY_FOR[codec], codec)
+        tensors = self.as_token(index, cast(Tensors, carried))
         if bottleneck is None:
-            return codecs.encode({name: one for name, one in tensors.items() if name != ORIGINAL}, codec)
+            return codecs.encode(tensors, codec)
         code = self._sessions[bottleneck.encoder].run({TENSOR: tensors[bottleneck.tensor]})
         rest = {name: array for name, array in tensors.items() if name != bottleneck.tensor}
         return (replace(codecs.encode(code, "raw")[0], codec=codec), *codecs.encode(rest, "uint8"))
@@ -262,7 +278,7 @@ class Engine:
     def unpack(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
         tensors = self._unpacked(index, packed)
         try:
-            return self.from_token(index, tensors)
+            return tensors if index in self._model_starts else self.from_token(index, tensors)
         except (KeyError, ValueError):
             raise codecs.Malformed("a token that is not this stage's") from None
 
@@ -271,7 +287,7 @@ class Engine:
         limit = codecs.MAX_TENSOR_BYTES
         if not self.manifest.inputs:  # Its pictures all get one size, and so its tokens hardly vary.
             limit = min(limit, 4 * sum(array.nbytes for array in self.examples[index].values()))
-        if packed and packed[0].name == codecs.FILE and index in (0, *self.manifest.picture_stages):
+        if packed and packed[0].name == codecs.FILE and index in (0, *self._model_starts):
             is_bare = index == 0 and len(packed) == 1
             return self.prepare(packed[0].data) if is_bare else pictures.unpack_copy(self.manifest, index, packed)
         if bottleneck is None:
@@ -287,7 +303,7 @@ def _example(bundle: Bundle) -> Input:
     preprocess = bundle.manifest.preprocess
     if bundle.manifest.inputs or preprocess is None:
         return (bundle.folder / EXAMPLE).read_bytes()
-    if bundle.manifest.picture_stages:
+    if bundle.manifest.model_starts:
         return pictures.smooth_noise(bundle.manifest.preprocess_of(bundle.stage_count - 1))
     return preprocess.noise()
 

@@ -34,12 +34,12 @@ class Timings(Struct, frozen=True):
             return CodecCost(size, least_ms(pack, runs=runs), least_ms(engine.unpack, stage, packed, runs=runs))
 
         timed = []
-        for stage, tensors in enumerate(engine.examples):
+        for stage in range(len(engine.examples)):
             usable = engine.manifest.stages[stage].distinct(codecs)
-            timed.append({one: cost(stage, partial(engine.pack, stage, tensors, one)) for one in usable if stage})
-        timed[0]["raw"] = cost(0, partial(engine.pack, 0, engine.examples[0], "raw"))
+            timed.append({one: cost(stage, partial(engine.pack_example, stage, one)) for one in usable if stage})
+        timed[0]["raw"] = cost(0, partial(engine.pack_example, 0, "raw"))
         if engine.manifest.preprocess:
-            picture = smooth_noise(engine.manifest.preprocess_of(len(engine.manifest.stages) - 1))
+            picture = smooth_noise(engine.manifest.preprocess)
             timed[0] |= {codec: cost(0, partial(engine.pack_input, picture, codec)) for codec in COPY_FORMATS}
         return cls(list(engine.stage_ms), timed)
 

@@ -54,9 +54,6 @@ class Classification:
             return Reason.UNFAMILIAR
         return Reason.LOW_CONFIDENCE if verdict.confidence < self.min_confidence else None
 
-    def guard(self) -> None:
-        return None
-
     def exit_confidence(self, verdict: Verdict) -> float:
         return 0.0 if self._doubt(verdict) else verdict.confidence
 

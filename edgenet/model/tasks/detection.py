@@ -10,14 +10,26 @@ from edgenet.bundle.manifest import FRAME_SIZE, THUMBNAIL, Detector, Manifest
 from edgenet.fabric.wire.messages import MAX_BOXES, Box, Verdict
 from edgenet.fabric.wire.results import DetectedObject, Result
 from edgenet.fabric.wire.tensors import Malformed, Tensors
-from edgenet.model.tasks.boxes import f1, matches, suppressed, table_of
-from edgenet.model.tasks.guard import Guard, frame_confidence
+from edgenet.model.tasks.boxes import Array, f1, matches, suppressed, table_of
 from edgenet.model.tasks.layouts import LAYOUTS
 
 # The most boxes that go into suppression.
 MAX_CANDIDATES = 2000
 # An early exit also tells of boxes down to this share of the least score. They show how sure it is of the frame.
 DOUBTFUL_SHARE = 0.4
+# The cells of the thumbnail that comes with an early exit's boxes.
+COLUMNS, ROWS = 64, 48
+# No early exit is as sure as the detector's own answer is.
+MAX_CONFIDENCE = 0.999
+# A score this far from the least one is about three times as likely to be on the right side of it as not.
+SCORE_SPREAD = 0.1
+
+
+def frame_confidence(scores: Array, min_score: float) -> float:
+    """The F1 against the detector that boxes with these scores promise. One sure box is added, for an empty frame."""
+    chances = 1 / (1 + np.exp((min_score - scores) / SCORE_SPREAD))
+    given = scores >= min_score
+    return min(MAX_CONFIDENCE, f1(1 + float(chances[given].sum()), 2 + float(given.sum() + chances.sum())))
 
 
 @dataclass(frozen=True)
@@ -64,12 +76,6 @@ class Detection:
         shares = ((edges[kept] - corner * 2) / (size * 2)).clip(0, 1)
         rows = zip(labels[kept].tolist(), scores[kept].clip(0, 1).tolist(), shares.tolist(), strict=True)
         return tuple(Box(label, score, *own) for label, score, own in rows if own[0] < own[2] and own[1] < own[3])
-
-    def guard(self) -> Guard | None:
-        first, last = self.manifest.stages[0], len(self.manifest.stages) - 1
-        if not (first.detector and last):
-            return None
-        return Guard(first.detector.min_score, set(first.classes or range(len(self.manifest.labels))), last)
 
     def exit_confidence(self, verdict: Verdict) -> float:
         """A student that no guard has seen is not trusted."""
@@ -124,5 +130,5 @@ class Detection:
         }
 
     def is_right(self, result: Result) -> bool:
-        """Against a class folder. Boxes are scored by `lab/reports/box_scores.py`."""
+        """Against a class folder. Boxes are scored by `research/lab/reports/box_scores.py`."""
         return result.label == result.truth

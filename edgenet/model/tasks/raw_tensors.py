@@ -19,9 +19,6 @@ class RawTensors:
     def verdict(self, stage: int, tensors: Tensors) -> None:
         return None
 
-    def guard(self) -> None:
-        return None
-
     def exit_confidence(self, verdict: Verdict) -> float:
         return 0.0
 

@@ -1,11 +1,10 @@
-"""The protocol that each kind of model implements."""
+"""The protocol that each kind of model implements, and the rule by which an input leaves at an exit."""
 
 from typing import Any, Protocol
 
 from edgenet.fabric.wire.messages import Verdict
 from edgenet.fabric.wire.results import Result
 from edgenet.fabric.wire.tensors import Tensors
-from edgenet.model.tasks.guard import Guard
 
 
 class Task(Protocol):
@@ -15,9 +14,6 @@ class Task(Protocol):
 
     def verdict(self, stage: int, tensors: Tensors) -> Verdict | None:
         """Decodes the stage's exit, if it has one. Raises ValueError if the tensors hold no answer."""
-
-    def guard(self) -> Guard | None:
-        """A new one for a stream, if the first exit needs watching."""
 
     def exit_confidence(self, verdict: Verdict) -> float:
         """What a threshold is held against. It is 0 for a verdict that would be no answer, so a later exit is asked."""
@@ -39,3 +35,13 @@ class Task(Protocol):
 
     def is_right(self, result: Result) -> bool:
         """For a result whose truth is known."""
+
+
+def is_confident(confidence: float, threshold: float) -> bool:
+    """The exit rule. A threshold of 1 turns its exit off."""
+    return confidence > threshold
+
+
+def leaves_at(task: Task, verdict: Verdict | None, threshold: float) -> bool:
+    """`verdict` is None for a stage with no exit."""
+    return verdict is not None and is_confident(task.exit_confidence(verdict), threshold)

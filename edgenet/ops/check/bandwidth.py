@@ -29,11 +29,11 @@ def bandwidth(topology: Topology, bundle: Bundle, rate: float) -> Bandwidth:
     engine = Engine(bundle, Processor(["cpu"]))
     sizes = [
         {
-            codec: packed_bytes(engine.pack(stage, tensors, codec))
+            codec: packed_bytes(engine.pack_example(stage, codec))
             for codec in bundle.manifest.stages[stage].distinct(topology.codecs)
         }
-        for stage, tensors in enumerate(engine.examples)
-    ][1:]
+        for stage in range(1, bundle.stage_count)
+    ]
     heard = min(len(topology.nodes), HOLDERS + 1) if topology.is_large else len(topology.nodes)
     pings_per_s = 1000 * min((heard - 1) / PING_GAP_MS, 1 / PING_GAP_PER_SENDER_MS)
     idle_mbit = 8e-6 * (heard * GOSSIP_BYTES * 1000 / topology.policy.gossip_ms + pings_per_s * len(PING_PADDING))

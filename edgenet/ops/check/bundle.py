@@ -24,11 +24,11 @@ def explain_bundle(bundle: Bundle) -> Explanation:
     else:
         facts["Gives"] = names(manifest.stages[-1].passes, SHOWN)
     stages = []
-    for index, (ms, tensors) in enumerate(zip(engine.stage_ms, engine.examples, strict=True)):
-        size = packed_bytes(engine.pack(index, tensors, "raw"))
+    for index, ms in enumerate(engine.stage_ms):
+        size = packed_bytes(engine.pack_example(index, "raw"))
         facts[f"Stage {index}"] = f"takes {size:,} bytes, and {ms:.2f} ms on this CPU"
         for codec in manifest.stages[index].bottlenecks:
-            code_bytes = packed_bytes(engine.pack(index, tensors, codec))
+            code_bytes = packed_bytes(engine.pack_example(index, codec))
             facts[f"Stage {index}"] += f"; {code_bytes:,} bytes as {codec}"
         stages.append({"input_bytes": size, "ms": round(ms, 3)})
     facts |= build_facts(manifest) | ({"Warning": engine.topic_warning} if engine.topic_warning else {})

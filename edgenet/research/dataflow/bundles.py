@@ -20,7 +20,7 @@ from edgenet.errors import InputError
 from edgenet.fabric.wire.messages import Verdict
 from edgenet.model.engine.stages import Engine
 from edgenet.model.tasks import task_for
-from edgenet.model.tasks.task import Task
+from edgenet.model.tasks.task import Task, leaves_at
 from edgenet.release import DEMO_IMAGES
 from edgenet.research.dataflow.behaviours import Behaviour, Instance, Setting, Values
 from edgenet.research.dataflow.graph import Actor, Graph
@@ -31,7 +31,7 @@ Token = dict[str, Any]
 
 def add_bundle(graph: Graph, keys: BundleKeys) -> None:
     bundle = open_bundle(keys.model)
-    if bundle.manifest.picture_stages:
+    if bundle.manifest.model_starts:
         raise InputError(f"bundle.model: {keys.model} is a cascade, which only agents run. Name one of its models.")
     early, labels = bundle.stage_count - 1, bundle.manifest.labels
     given = keys.threshold if keys.threshold is not None else list(bundle.manifest.thresholds)
@@ -73,7 +73,7 @@ def _camera(keys: BundleKeys, labels: tuple[str, ...], ids: tuple[str, ...]) -> 
 def _gate(before: Token, thresholds: list[float], task: Task) -> Values:
     verdict = before["verdict"]
     is_done = before["detail"] or (
-        verdict and task.exit_confidence(msgspec.convert(verdict, Verdict)) > thresholds[verdict["exit"]]
+        verdict and leaves_at(task, msgspec.convert(verdict, Verdict), thresholds[verdict["exit"]])
     )
     return {"token": before, "run": 0 if is_done else 1}
 

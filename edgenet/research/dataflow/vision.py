@@ -1,7 +1,6 @@
 """The camera, the detector and the tracker of an agent, each as an actor."""
 
 import io
-import itertools
 import logging
 import os
 import threading
@@ -14,24 +13,28 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edgenet.agent.sinks.delivery import Ticket
+from edgenet.agent.inline import InlineStream, play
 from edgenet.agent.threads import Threads
 from edgenet.bundle.manifest import open_bundle
 from edgenet.bundle.pictures import open_picture
-from edgenet.errors import EdgenetError, InputError, needing
+from edgenet.errors import InputError, needing
+from edgenet.fabric.core import events as ev
 from edgenet.fabric.topology.schema import Events, Stream
 from edgenet.fabric.topology.streams import expanded_url, kind_of, url_mistake
 from edgenet.fabric.wire.results import Result
 from edgenet.formats import tomlfile
 from edgenet.formats.files import expanded
-from edgenet.model.engine.footage import FootagePlayer
 from edgenet.model.engine.stages import Engine
 from edgenet.research.dataflow.behaviours import Behaviour, Faults, Instance, Ports, Setting, Values
 from edgenet.research.dataflow.schema import CameraKeys
-from edgenet.streams.tracking.events import EventMaker
+from edgenet.streams.actions import Announcement, Frame
+from edgenet.streams.program import StreamProgram
+from edgenet.streams.scene import Scene
 
 JPEG_QUALITY = 90
 PICTURE = "picture"
+# The fields of a result that a detector actor passes on, beside its boxes or its next labels.
+_ANSWER = ("status", "reason", "detail", "label", "confidence", "exit")
 
 log = logging.getLogger("edgenet")
 
@@ -75,42 +78,35 @@ class _Camera(Instance):
             from edgenet.agent.readers.video import VideoReader
         self._setting, self._encoding = setting, behaviour.keys.encoding
         self._changed, self._has_ended = threading.Condition(), False
-        self._newest: tuple[str, Any, Ticket] | None = None
-        self.threads = Threads(setting.name, self.interrupt)
-        self._reader, self._has_started = VideoReader(setting.name, behaviour.stream, url, self, Path()), False
+        self._newest: Frame | None = None
+        self._threads, self._has_started = Threads(setting.name, self.interrupt), False
+        self._reader = VideoReader(setting.name, behaviour.stream, url, self, self, self._threads)
 
     def _read(self) -> None:
         self._reader.run()
         self.interrupt()
 
-    def take(
-        self,
-        name: str,
-        data: object,
-        ticket: Ticket,
-        scheduled_ms: float | None,
-        fault: EdgenetError | None = None,
-        is_live: bool = False,
-    ) -> None:
+    def take(self, frame: Frame) -> None:
         with self._changed:
-            self._newest = name, data, ticket
-            self._changed.notify()
-            if self._has_ended and ticket.on_accept:
-                ticket.on_accept()
+            self._newest = frame
+            self._changed.notify_all()
+
+    def take_in_turn(self, frame: Frame) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._newest or self._has_ended)
+            self.take(frame)
 
     def fire(self, values: Values) -> Any:
         if not self._has_started:  # Only now, so that a video does not play while the node waits for its servers.
             self._has_started = True
-            self.threads.spawn("stream", self._read, is_awaited=False)
+            self._threads.spawn("stream", self._read, is_awaited=False)
         with self._changed:
             self._changed.wait_for(lambda: self._newest or self._has_ended)
             newest, self._newest = self._newest, None
+            self._changed.notify_all()
         if not newest:
-            raise self.threads.failure or StopIteration
-        name, data, ticket = newest
-        if ticket.on_accept:
-            ticket.on_accept()
-        frame = {"input": name, "frame_time": ticket.frame_time, PICTURE: self._encoded(data)}
+            raise self._threads.failure or StopIteration
+        frame = {"input": newest.name, "frame_time": newest.time, PICTURE: self._encoded(newest.data)}
         return dict.fromkeys(self._setting.outputs, frame) or frame
 
     def _encoded(self, data: Any) -> Any:
@@ -125,12 +121,10 @@ class _Camera(Instance):
         self._reader.stop()
         with self._changed:
             self._has_ended = True
-            self._changed.notify()
+            self._changed.notify_all()
 
     def finish(self) -> None:
         self.interrupt()
-        if self._newest and (release := self._newest[2].on_accept):
-            release()
 
 
 @dataclass(frozen=True)
@@ -152,7 +146,7 @@ class DetectorBehaviour(Behaviour):
 class _Detector(Instance):
     def __init__(self, engine: Engine, setting: Setting) -> None:
         self._engine, self._setting = engine, setting
-        self._player = FootagePlayer(engine, engine.manifest.thresholds)
+        self._stream = InlineStream(engine, engine.manifest.thresholds)
         self._warn(engine.warnings)
 
     def _warn(self, texts: list[str]) -> None:
@@ -162,12 +156,13 @@ class _Detector(Instance):
     def fire(self, values: Values) -> Any:
         given = values[self._setting.inputs[0]]
         answer = dict(given) if isinstance(given, Mapping) else {PICTURE: given}
-        try:
-            tensors, verdict = self._player.infer(self._engine.prepare(answer.pop(PICTURE, b"")))
-            answer |= {"status": "ok", **self._engine.task.fields(verdict, tensors)}
-        except InputError as error:  # One damaged frame must not end a server.
-            answer |= {"status": "error", "detail": str(error)}
-        self._warn(self._player.take_warnings())
+        # One damaged frame must not end a server, so it only gives an answer with the status `error`.
+        result = self._stream.infer(answer.pop(PICTURE, b""))
+        keys = _ANSWER + (
+            ("top",) * bool(result.top) if result.objects is None else ("frame_size", "objects", "reused")
+        )
+        answer |= {key: value for key in keys if (value := getattr(result, key)) is not None}
+        self._warn(self._stream.take_warnings())
         return dict.fromkeys(self._setting.outputs, answer) or answer
 
     def finish(self) -> None:
@@ -181,7 +176,8 @@ class Tracker:
         events = tomlfile.convert(keys, Events, "Tracker")
         if events.crops or events.snapshots or events.snapshot_folder:
             raise InputError("a Tracker sees no pictures, so it takes no crops or snapshots")
-        self._maker = EventMaker(events, "track", itertools.count(1))
+        stream = Stream(events=events)
+        self._program = StreamProgram(keys=stream, scene=Scene(stream, "track"))
 
     def fire(self, **inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The answer, with a `track` on each object, and the `events` that it has led to."""
@@ -191,6 +187,8 @@ class Tracker:
         known = {key: answer[key] for key in answer.keys() & set(Result.__struct_fields__)}
         result = msgspec.convert({"id": "", "input": ""} | known, Result)
         clock_ms = 1000 * datetime.fromisoformat(result.frame_time).timestamp() if result.frame_time else 0.0
-        news = self._maker.observe(result, clock_ms)
-        objects = {} if news.result.objects is None else {"objects": list(news.result.objects)}
-        return {**answer, **objects, "events": msgspec.to_builtins(news.events)}
+        frame = Frame(result.input, None, clock_ms, clock_ms=clock_ms, time=result.frame_time)
+        result, actions = play(self._program, frame, lambda run: ev.Deliver(run.ticket, result, None, clock_ms))
+        events = [event for one in actions if isinstance(one, Announcement) for event in one.events]
+        objects = {} if result.objects is None else {"objects": list(result.objects)}
+        return {**answer, **objects, "events": msgspec.to_builtins(events)}

@@ -1,10 +1,14 @@
 from types import SimpleNamespace
 
+import pytest
+
 from edgenet.agent.control.thread import ControlThread
 
 
 class FakeThreads:
     """Keeps each thread's function for the test to call."""
+
+    fail = staticmethod(pytest.fail)
 
     def __init__(self):
         self.spawned, self.is_exhausted = [], False
@@ -13,7 +17,11 @@ class FakeThreads:
         if self.is_exhausted:
             raise RuntimeError("can't start new thread")
         self.spawned.append(job)
-        return SimpleNamespace(join=lambda _: None)
+
+
+@pytest.fixture(autouse=True)
+def no_lingering(monkeypatch):
+    monkeypatch.setattr("edgenet.agent.threads.LINGER_S", 0)
 
 
 def test_one_thread_runs_each_waiting_job_once_and_then_ends():

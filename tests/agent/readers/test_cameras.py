@@ -42,10 +42,10 @@ class Viewer:
 
     def __init__(self, url):
         self.threads, self.frames = Threads("cam1", lambda: None), []
-        self.reader = video.VideoReader("gate", Stream(url=url), url, self, Path())
+        self.reader = video.VideoReader("gate", Stream(url=url), url, self, self, self.threads)
 
-    def take(self, name, data, *_, **__):
-        self.frames.append(data)
+    def take(self, frame):
+        self.frames.append(frame.data)
 
     def __enter__(self):
         self._thread = self.threads.spawn("stream", self.reader.run)

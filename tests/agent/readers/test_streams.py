@@ -151,7 +151,7 @@ def test_a_file_that_waits_for_the_node_ends_when_the_node_drains(fleet, source,
     save_video(tmp_path / "clip.mp4", ["red"] * 25)
     results = source("clip = {url = 'clip.mp4', live = false, loop = true}", "[policy]\ndeadline_ms = 0")
     with edgenet.Agent(fleet.file) as agent:
-        until(lambda: results() and agent._node.loop.network.connected)
+        until(lambda: results() and agent._node.network.connected)
         agent._node.loop.drain()
     assert sum(one["status"] != "ok" for one in results()) <= 1
 

@@ -1,4 +1,4 @@
-"""Gives each idle worker its next piece of work: a picture to decode, a token to pack, an audit or a stage."""
+"""Gives each idle worker its next piece of work: an input to decode, a token to pack, an audit or a stage."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,7 @@ from edgenet.fabric.wire.results import Reason
 class Assignment:
     def __init__(self, context: Context, models: Models, pipeline: Pipeline, outbox: Outbox) -> None:
         self._me, self._workers, self._emit = context.me, context.workers, context.emit
-        self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
+        self._inputs, self._outputs = context.inputs, context.outputs
         self._models, self._pipeline, self._outbox = models, pipeline, outbox
         # Those for which a worker is running a stage. They may be an earlier policy's.
         self._auditing: Audits | None = None
@@ -61,7 +61,7 @@ class Assignment:
         return job is not None
 
     def _needs_decoder(self, job: Job) -> bool:
-        return job.is_large_picture and job.prepared is None and self._me.decoders > 0
+        return job.is_for_decoder and job.prepared is None and self._me.decoders > 0
 
     def _run(self, now_ms: float) -> bool:
         # Rather than stand idle, take back a token that no peer has room for.
@@ -90,7 +90,7 @@ class Assignment:
         if job.is_busy or self._needs_decoder(job) or not self._has_worker(job):
             return False
         model, following = self._models[job.token.model], job.token.stage + 1
-        is_last = following == model.stage_count
+        is_last = following == model.stage_count or following in model.topology.model_starts
         return is_last or following in model.stages or self._outputs.has_room_for(model.id, following)
 
     def _audit(self, now_ms: float) -> bool:
@@ -114,7 +114,5 @@ class Assignment:
 
     def _start(self, worker: int, operation: ev.Operation, jobs: Sequence[Job], now_ms: float) -> None:
         model, stage, codec = jobs[0].token.model, jobs[0].token.stage, jobs[0].codec
-        if operation == "run":
-            codec = "raw" if self._peers.hops(model, stage + 1) else ""
         handles, usual_ms = tuple([job.handle for job in jobs]), len(jobs) * self._models[model].costs.stage_ms[stage]
         self._workers.start(worker, model, operation, stage, handles, jobs, usual_ms, now_ms, codec)

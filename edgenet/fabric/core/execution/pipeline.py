@@ -10,9 +10,10 @@ from edgenet.fabric.core.models import Model, Models
 from edgenet.fabric.core.peers.exchange import Exchange, TokenRead
 from edgenet.fabric.core.requests.attempts import Attempts
 from edgenet.fabric.core.requests.table import Requests
-from edgenet.fabric.wire.messages import MAX_OUTPUT_BYTES, Token
+from edgenet.fabric.wire.messages import MAX_OUTPUT_BYTES, Token, Verdict
 from edgenet.fabric.wire.results import Reason
 from edgenet.fabric.wire.tensors import WireTensor, as_file, decode, packed_bytes
+from edgenet.model.tasks.task import is_confident
 
 # A token that has been with so many worker processes when they ended is taken for the cause.
 MAX_CRASHES = 3
@@ -28,29 +29,40 @@ class Pipeline:
 
     # Coming in
 
-    def first_job(self, arrival: ev.InputArrived, number: int, now_ms: float) -> Job:
-        model = self._models.of(arrival)
+    def job_for(
+        self, arrival: ev.InputArrived, model: Model, expires_ms: float, number: int = 0, stage: int = 0
+    ) -> Job:
         token = Token(
             origin=self._me.node,
             boot=self._me.boot,
             request=number,
             attempt=0,
             model=model.id,
-            stage=0,
+            stage=stage,
+            best=arrival.best,
             remaining_ms=0.0,
             grace_ms=model.grace_ms(arrival),
             floor=model.audits.agreement.floor if model.audits else 0.0,
             is_scheduled=arrival.scheduled_ms is not None,
         )
-        return Job(token, model.expiry_ms(arrival, now_ms), arrival.data)
+        return Job(token, expires_ms, arrival.data, input_bytes=arrival.size, is_encoded=arrival.is_encoded)
 
     def on_input(self, arrival: ev.InputArrived, now_ms: float) -> None:
         model = self._models.of(arrival)
         request = self._requests.open(arrival, model, now_ms)
-        if model.audits and not request.guard:
+        if model.audits and request.next_model_at is None:
             model.audits.offer(request.number, arrival.data)
-        self._place(model, self.first_job(arrival, request.number, now_ms), None, None, now_ms)
+        self._place(model, self.job_for(arrival, model, request.expires_ms, request.number), None, None, now_ms)
         model.adaptation.input_taken(now_ms)
+
+    def on_next_model(self, arrival: ev.InputArrived, now_ms: float) -> None:
+        request, stage = self._requests.follow(arrival)
+        model = request.model
+        if model.audits and request.next_model_at is None:
+            model.audits.offer(request.number, arrival.data, [*[None] * (stage - 1), arrival.best])
+        token = self.job_for(arrival, model, request.expires_ms, request.number, stage).token
+        job = Job(replace(token, path=request.path), request.expires_ms, arrival.data, codec=model.topology.codec)
+        self._go_on(model, job, arrival.best, None, now_ms)
 
     def on_token(self, read: TokenRead, broker: int, now_ms: float) -> None:
         token = read.token
@@ -137,29 +149,28 @@ class Pipeline:
             self._counts["batched"] += 1
         if model.audits:
             model.audits.worked(ran.unpack_ms + ran.elapsed_ms / ran.batch, dispatcher.is_overloaded)
-        request = self._requests.of(job.token)
-        if request and verdict and stage == 0 and (guard := request.guard):
-            verdict = guard.review(verdict, request.number, request.arrived_ms, job.token.is_scheduled)
-            if model.audits:
-                model.audits.offer(request.number, job.data, verdict)
         best, path = verdict or job.token.best, (*job.token.path, self._me.node)
         token = replace(job.token, stage=stage + 1, best=best, path=path, tensors=())
-        following = Job(token, job.expires_ms, ran.data, codec=model.topology.codec)
-        if request:
+        if request := self._requests.of(job.token):
             request.saw(best, path)
-        confidence = model.task.exit_confidence(verdict) if verdict else None
-        if token.stage == model.stage_count:
+        if token.stage == model.stage_count or token.stage in model.topology.model_starts:
             self._answer(token, ran.outputs, now_ms)
-        elif confidence is None or not model.adaptation.is_confident(stage, confidence):
-            self._place(model, following, ran, confidence, now_ms)
-        elif dispatcher.has_time_for(following, confidence, now_ms):
-            self._inputs.add(following)
         else:
-            self._answer(token, ran.outputs, now_ms)
-        model.costs.went_on(stage, following in self._inputs)
+            self._go_on(model, Job(token, job.expires_ms, ran.data, codec=model.topology.codec), verdict, ran, now_ms)
         dispatcher.ran(now_ms)
 
     # Going on
+
+    def _go_on(self, model: Model, job: Job, verdict: Verdict | None, ran: ev.Ran | None, now_ms: float) -> None:
+        """Answers with the verdict of the stage before the job, or lets the job run."""
+        confidence = model.task.exit_confidence(verdict) if verdict else None
+        if confidence is None or not is_confident(confidence, model.adaptation.threshold_of(job.stage - 1)):
+            self._place(model, job, ran, confidence, now_ms)
+        elif model.dispatcher.has_time_for(job, confidence, now_ms):
+            self._inputs.add(job)
+        else:
+            self._answer(job.token, ran.outputs if ran else None, now_ms)
+        model.costs.went_on(job.stage - 1, job in self._inputs)
 
     def _place(self, model: Model, job: Job, ran: ev.Ran | None, confidence: float | None, now_ms: float) -> None:
         """Does with the job as the dispatcher decides. `ran` is the stage before it, and `confidence` its exit's."""
@@ -172,10 +183,10 @@ class Pipeline:
             self._inputs.add(job)
         else:
             job.target, job.codec = place.node, place.codec
-            if job.codec == "raw" and ran and ran.packed:
-                job.hold_packed(ran.packed)
+            if job.codec == "raw" and ran and ran.pack:
+                job.hold_packed(ran.pack())
                 model.costs.packed(job)
-            elif job.codec == "raw" and not ran and isinstance(job.data, bytes):
+            elif job.codec == "raw" and job.stage == 0 and isinstance(job.data, bytes):
                 job.hold_packed((as_file(job.data),))
             self._outputs.add(job)
 

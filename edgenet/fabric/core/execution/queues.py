@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from edgenet.bundle.arrays import held_bytes, is_picture
 from edgenet.fabric.core.events import Handle
 from edgenet.fabric.wire import messages
 from edgenet.fabric.wire.messages import Token
 from edgenet.fabric.wire.tensors import FILE, WireTensor, packed_bytes
 
-# A smaller picture is decoded in less time than it takes to hand it to another thread and back.
-LARGE_PICTURE_BYTES = 32 << 10
+# A smaller input is decoded in less time than it takes to hand it to another thread and back.
+LARGE_INPUT_BYTES = 32 << 10
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +21,7 @@ class Job:
 
     token: Token
     expires_ms: float
-    # The picture or the exact tensors. None for a token that came over a link and has only its packed ones.
+    # The input or the exact tensors. None for a token that came over a link and has only its packed ones.
     data: object = None
     # An upper bound on the token's size on the wire, once its tensors are packed.
     size: int = 0
@@ -36,18 +35,25 @@ class Job:
     # Whether a worker has it now, and how many worker processes have ended while they had it.
     is_busy: bool = False
     crashes: int = 0
-    # Of stage 0: the input's size, whether it is work for a decoder, and the tensors that a decoder made of it.
+    # Of stage 0: the input's size, whether it is encoded, and the tensors that a decoder made of it.
     input_bytes: int = 0
-    is_large_picture: bool = False
+    is_encoded: bool = False
     prepared: object = None
 
     def __post_init__(self) -> None:
-        if self.token.stage == 0:
-            data, tensors = self.data, self.token.tensors
-            self.input_bytes = packed_bytes(tensors) if data is None else held_bytes(data)
-            if data is None and tensors and (tensors[0].name, tensors[0].codec) == (FILE, "raw"):
-                data = tensors[0].data
-            self.is_large_picture = self.input_bytes >= LARGE_PICTURE_BYTES and is_picture(data)
+        if self.token.stage == 0 and self.data is None and (tensors := self.token.tensors):
+            self.input_bytes = packed_bytes(tensors)
+            self.is_encoded = (tensors[0].name, tensors[0].codec) == (FILE, "raw")
+
+    @property
+    def is_for_decoder(self) -> bool:
+        return self.is_encoded and self.input_bytes >= LARGE_INPUT_BYTES
+
+    def checkpoint(self) -> "Job":
+        """A copy to try again from, without the packed tensors."""
+        copy = Job(replace(self.token, tensors=()), self.expires_ms, self.data, codec=self.codec)
+        copy.input_bytes, copy.is_encoded = self.input_bytes, self.is_encoded
+        return copy
 
     @property
     def stage(self) -> int:

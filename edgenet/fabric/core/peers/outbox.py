@@ -81,7 +81,7 @@ class Outbox:
         self._counts["tokens_out"] += 1
         self._counts[f"sent_{job.codec}"] += 1
         if request := self._requests.of(job.token):
-            request.checkpoint = Job(replace(job.token, tensors=()), job.expires_ms, job.data, codec=job.codec)
+            request.checkpoint = job.checkpoint()
             request.sent_to, request.sent_ms = peer.name, now_ms
             request.overdue_ms = dispatcher.overdue_ms(job, route, now_ms)
             peer.breaker.tried(now_ms)

@@ -112,8 +112,8 @@ class PeerTable:
         if (model, stage) not in self._hops:
             topology = self._topologies[model]
             able = {one.peer.name: one for one in self.routes(model) if self.uses(one) and stage in one.state.stages}
-            # A cascade's first model is too small to be worth a link, and only its source can watch over a student.
-            is_first = stage == 0 and topology.picture_stages and 0 in topology.stages(self._node)
+            # A cascade's first model is too small to be worth a link.
+            is_first = stage == 0 and topology.model_starts and 0 in topology.stages(self._node)
             if is_first or (stage and not topology.may_leave(stage)):
                 able = {}
             names = {name for name, route in able.items() if not route.fault}

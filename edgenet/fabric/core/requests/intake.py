@@ -46,8 +46,6 @@ class Intake:
         self._turn_ms = 0.0
         self._waiting_bytes = 0
         self.is_closed = False
-        # True while results wait to be delivered. More inputs would only make that queue longer.
-        self.is_paused = False
 
     def __bool__(self) -> bool:
         return bool(self._ready)
@@ -122,7 +120,7 @@ class Intake:
 
     def first(self, now_ms: float) -> ev.InputArrived | None:
         """The input whose turn it is."""
-        if not self._ready or self.is_paused:
+        if not self._ready:
             return None
         stream = min(self._ready.values(), key=lambda one: one.served_ms)
         arrival = stream.waiting[0]

@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from edgenet.fabric.core.events import Deliver, InputArrived, Instruction, Tell
+from edgenet.fabric.core.events import Deliver, InputArrived, Instruction, Interim
 from edgenet.fabric.core.execution.queues import Job
 from edgenet.fabric.core.identity import Identity
 from edgenet.fabric.core.models import Model
 from edgenet.fabric.wire.messages import Token, Verdict
 from edgenet.fabric.wire.results import Reason, Result
 from edgenet.fabric.wire.tensors import Tensors
-from edgenet.model.tasks.guard import Guard
 
 
 @dataclass(slots=True, eq=False)
@@ -25,9 +24,8 @@ class Request:
     name: str
     # It keeps this model to its end.
     model: Model
-    # Its stream, and its place among that stream's requests.
-    stream: str
-    turn: int
+    # A request runs one model of a cascade. This is the stage at which the next model starts, if there is one.
+    next_model_at: int | None
     arrived_ms: float
     expires_ms: float
     expiry_reason: Reason
@@ -44,13 +42,6 @@ class Request:
     # When a dispatcher would no longer expect an answer.
     overdue_ms: float = math.inf
 
-    @property
-    def guard(self) -> Guard | None:
-        """What reviews the first exit's verdicts on this request's stream, if the model needs that."""
-        if self.stream not in (guards := self.model.guards):
-            guards[self.stream] = self.model.task.guard()
-        return guards[self.stream]
-
     def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
         """A deeper exit is taken to know better."""
         if verdict and (self.best is None or verdict.exit > self.best.exit):
@@ -63,11 +54,12 @@ class Requests:
         self._open: dict[int, Request] = {}
         self._expiries: list[tuple[float, int]] = []
         self._numbers = itertools.count()
-        self._turns: Counter[str] = Counter()
+        # The requests that ended in an `Interim`, until the request that follows each has come.
+        self.paused: dict[int, Request] = {}
         self.held_bytes = 0
 
     def __len__(self) -> int:
-        return len(self._open)
+        return len(self._open) + len(self.paused)
 
     def __iter__(self) -> Iterator[Request]:
         return iter(list(self._open.values()))
@@ -86,13 +78,47 @@ class Requests:
         return request is not None and request.attempt == job.token.attempt
 
     def open(self, arrival: InputArrived, model: Model, now_ms: float) -> Request:
-        arrived_ms, stream = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms, arrival.stream
-        number, turn, expires_ms = next(self._numbers), self._turns[stream], model.expiry_ms(arrival, now_ms)
+        arrived_ms = now_ms if arrival.scheduled_ms is None else arrival.scheduled_ms
+        next_at, expires_ms = model.topology.next_model_at(0), model.expiry_ms(arrival, now_ms)
         reason = Reason.DEADLINE if model.dispatcher.deadline_ms and arrival.has_deadline else Reason.GAVE_UP
         request = Request(
-            number, arrival.ticket, arrival.name, model, stream, turn, arrived_ms, expires_ms, reason, arrival.size
+            next(self._numbers),
+            arrival.ticket,
+            arrival.name,
+            model,
+            next_at,
+            arrived_ms,
+            expires_ms,
+            reason,
+            arrival.size,
         )
-        self._turns[stream] += 1
+        request.best = arrival.best
+        return self._enter(request)
+
+    def follow(self, arrival: InputArrived) -> tuple[Request, int]:
+        """Opens the request for a cascade's next model, and gives its first stage.
+
+        It has a number of its own, so that a late answer of the first model is not taken for its answer.
+        """
+        assert arrival.follows is not None
+        before = self.paused.pop(arrival.follows)
+        stage = before.next_model_at
+        assert stage is not None
+        next_at, times = before.model.topology.next_model_at(stage), (before.arrived_ms, before.expires_ms)
+        request = Request(
+            next(self._numbers),
+            arrival.ticket,
+            arrival.name,
+            before.model,
+            next_at,
+            *times,
+            before.expiry_reason,
+            arrival.size,
+        )
+        request.best, request.path = arrival.best, before.path
+        return self._enter(request), stage
+
+    def _enter(self, request: Request) -> Request:
         self.held_bytes += request.size
         self._open[request.number] = request
         heapq.heappush(self._expiries, (request.expires_ms, request.number))
@@ -113,15 +139,21 @@ class Requests:
         self, request: Request, verdict: Verdict | None, path: tuple[str, ...], outputs: Tensors | None, now_ms: float
     ) -> None:
         request.best, request.path, request.outputs = verdict, path, outputs
-        self.close(request, now_ms)
+        if request.next_model_at is None or verdict is None:
+            self.close(request, now_ms)
+            return
+        self._remove(request)
+        self.paused[request.number] = request
+        self._emit(Interim(request.ticket, request.number, verdict, request.model.loaded, request.arrived_ms))
 
-    def close(self, request: Request, now_ms: float, reason: Reason | None = None, detail: str | None = None) -> None:
+    def _remove(self, request: Request) -> None:
         """The only way out of the table, so no request can end twice."""
         del self._open[request.number]
         self.held_bytes -= request.size
+
+    def close(self, request: Request, now_ms: float, reason: Reason | None = None, detail: str | None = None) -> None:
+        self._remove(request)
         best = request.best
-        if (guard := request.model.guards.get(request.stream)) and (news := guard.learn(request.number, best)):
-            self._emit(Tell(f"The scene{f' of {request.stream}' * bool(request.stream)} {news[0]}", warning=news[1]))
         self._counts[reason.value if reason else "ok"] += 1
         status = "ok" if reason is None else "degraded" if best else reason.status
         outcome: dict[str, Any] = {"status": status, "reason": reason and reason.value, "detail": detail}
@@ -136,4 +168,4 @@ class Requests:
         )
         if (audits := request.model.audits) and best and result.status in ("ok", "degraded"):
             audits.answered(request.number, best)
-        self._emit(Deliver(request.ticket, result, request.stream, request.turn, now_ms))
+        self._emit(Deliver(request.ticket, result, best, now_ms))

@@ -30,8 +30,8 @@ class Adaptation:
         if self._awaits_work:
             self.due_ms, self._awaits_work = now_ms + self._rules.s2_ms, False
 
-    def is_confident(self, exit: int, confidence: float) -> bool:
-        return confidence > min(self.threshold, self._ceilings[exit])
+    def threshold_of(self, exit: int) -> float:
+        return min(self.threshold, self._ceilings[exit])
 
     def step(self, queued: int, now_ms: float) -> None:
         """One pass of the loop. `queued` is the sum of both queues, which for a node alone is its input queue."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from edgenet.fabric.core.scheduling.thresholds import ThresholdTable
 from edgenet.fabric.wire.messages import Verdict
-from edgenet.model.tasks.task import Task
+from edgenet.model.tasks.task import Task, leaves_at
 
 WINDOW, MIN_AUDITS = 400, 40
 # A change of scene is looked for as a rise, by this factor, in the odds that an answer disagrees.
@@ -64,7 +64,7 @@ class Agreement:
 
     def _agrees(self, verdicts: Sequence[Verdict | None], thresholds: Sequence[float]) -> float:
         pairs, last = zip(verdicts, thresholds, strict=False), verdicts[-1]
-        taken = next((one for one, high in pairs if one and self._task.exit_confidence(one) > high), last)
+        taken = next((one for one, threshold in pairs if leaves_at(self._task, one, threshold)), last)
         return self._task.agree(taken, last) if taken and last else 0.0
 
     def _lowest_row(self, audits: Sequence[list[float]]) -> int:

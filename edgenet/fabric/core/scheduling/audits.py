@@ -1,6 +1,7 @@
 """Runs a sample of inputs through every stage beside the real work, for the accuracy floor."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.scheduling.agreement import Agreement
@@ -18,9 +19,7 @@ class _Audit:
     request: int
     # The input, and then what each stage passes on.
     data: object
-    # The first exit's verdict as its stream's guard let it stand. The request was judged by this, so the audit is too.
-    reviewed: Verdict | None
-    verdicts: list[Verdict | None] = field(default_factory=list)
+    verdicts: list[Verdict | None]
     # What the request itself ended with.
     answer: Verdict | None = None
 
@@ -37,8 +36,9 @@ class Audits:
         self._owed_ms, self._share = 0.0, BUSY_SHARE
         self._was_short = False
 
-    def offer(self, request: int, data: object, reviewed: Verdict | None = None) -> None:
-        self._next = _Audit(request, data, reviewed)
+    def offer(self, request: int, data: object, earlier: Sequence[Verdict | None] = ()) -> None:
+        """`earlier` has a verdict for each stage before the request's first. The audit goes on from there too."""
+        self._next = _Audit(request, data, list(earlier))
 
     def answered(self, request: int, answer: Verdict) -> None:
         if last := self._ended.pop(request, None):
@@ -65,7 +65,7 @@ class Audits:
         if audit is None or not isinstance(outcome, ev.Ran):
             return []
         self._owed_ms -= 0 if is_idle else (1 - self._share) * (outcome.unpack_ms + outcome.elapsed_ms)
-        audit.verdicts.append(outcome.verdict if audit.verdicts else audit.reviewed or outcome.verdict)
+        audit.verdicts.append(outcome.verdict)
         if len(audit.verdicts) < self._stage_count:
             audit.data, self._running = outcome.data, audit
             return []

@@ -85,7 +85,7 @@ class Costs:
         return self.codecs[token.stage].get(token.tensors[0].codec, FREE).unpack_ms if is_packed else 0.0
 
     def queue_ms(self, job: Job) -> float:
-        decoders = self._me.decoders if job.is_large_picture else 0
+        decoders = self._me.decoders if job.is_for_decoder else 0
         return holding_ms(self.work_ms[job.token.stage], self.unpack_ms(job), self.workers, decoders)
 
     def forms(self, job: Job) -> Mapping[str, CodecCost]:

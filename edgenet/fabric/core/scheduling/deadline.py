@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from edgenet.fabric.core.scheduling.choices import Choice, Step
 from edgenet.fabric.core.scheduling.thresholds import ThresholdTable
 from edgenet.fabric.topology.fleet import LEAST_DEADLINE_MS, Topology
+from edgenet.model.tasks.task import is_confident
 
 # The waits, as shares of the deadline, between which the thresholds go from the top of their table to its foot.
 EASY_WAIT, HARD_WAIT = 0.15, 0.6
@@ -50,7 +51,7 @@ class DeadlineScheduler:
         if step.confidence is None:
             return best
         exit = step.stage - 1
-        if best.codec and self._adapts and step.confidence > self.table.at(floor)[exit]:
+        if best.codec and self._adapts and is_confident(step.confidence, self.table.at(floor)[exit]):
             # Going on here would take still more of this node's time, so only a cheaper encoding is left.
             rate = inputs_per_ms()
             paying = [one for one in choices if one.codec and self._pays(step.confidence, one.encode_ms * rate)]
@@ -61,7 +62,7 @@ class DeadlineScheduler:
         wait_ms = best.wait_ms * (
             max(1.0, USUALLY_LEFT * self.horizon_ms / max(1.0, step.remaining_ms)) if best.codec else 1.0
         )
-        return None if step.confidence > self.thresholds(wait_ms, best.fill, floor)[exit] else best
+        return None if is_confident(step.confidence, self.thresholds(wait_ms, best.fill, floor)[exit]) else best
 
     def _pays(self, confidence: float, inputs_lost: float) -> bool:
         """Whether the later stages add more right answers than the time for encoding would give on other inputs."""

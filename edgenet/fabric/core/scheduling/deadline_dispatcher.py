@@ -20,6 +20,7 @@ from edgenet.fabric.core.scheduling.turns import Turns
 from edgenet.fabric.core.scheduling.users import UsersScheduler
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.results import Reason
+from edgenet.model.tasks.task import is_confident
 
 # Live frames are taken up to a wait of about a third of the deadline, which is halfway down the thresholds' table.
 LIVE_PRESSURE = 0.9
@@ -82,7 +83,7 @@ class DeadlineDispatcher(Dispatcher):
     def _at_hand(self, job: Job) -> int:
         """How many such inputs must wait, or be with the decoders, for the next to be ready when a stage ends."""
         needed = self._costs.unpack_ms(job) * self._costs.workers / max(1e-3, self._costs.work_ms[0])
-        return max(1, min(self._context.me.decoders, math.ceil(needed))) if job.is_large_picture else 1
+        return max(1, min(self._context.me.decoders, math.ceil(needed))) if job.is_for_decoder else 1
 
     def _likely(self, job: Job, now_ms: float) -> list[Choice]:
         return self._as_placed(job, [choice for choice, _ in self._estimates.options(job, now_ms)])
@@ -163,13 +164,13 @@ class DeadlineDispatcher(Dispatcher):
 
     def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
         """Only an idle node does. A cascade's large model is too slow for that: new frames would be lost behind it."""
-        if job.stage in self._topology.picture_stages:
+        if job.stage in self._topology.model_starts:
             return False
         is_idle = len(self._inputs) < BUSY_QUEUE - 1 and not self._outputs and now_ms - self._busy_ms > BURST_MS
         if not (is_idle and job.token.is_scheduled and job.stage in self._held and not self._users):
             return False
         needs_ms = 2 * sum(self._costs.stage_ms[job.stage :]) + self._estimates.home_ms(job)
-        return now_ms + needs_ms < job.due_ms and confidence <= self._own.table.idle[job.stage - 1]
+        return now_ms + needs_ms < job.due_ms and not is_confident(confidence, self._own.table.idle[job.stage - 1])
 
     def sent(self, job: Job, route: Route, now_ms: float) -> float:
         self._sent_ms, arrival_ms = now_ms, self._peers.book_link(route.peer, job.size, now_ms)

@@ -1,11 +1,10 @@
 """What an input costs before its first stage: the time to decode it here, and each form in which it could go to a peer.
 
-A camera's picture may take longer to decode than to classify, and longer still to send.
+A large input may take longer to decode than to run, and longer still to send.
 """
 
 from collections.abc import Mapping
 
-from edgenet.bundle.arrays import is_picture
 from edgenet.fabric.core.execution.queues import Job
 from edgenet.fabric.wire.tensors import CodecCost
 
@@ -16,7 +15,7 @@ FREE = CodecCost(0, 0, 0)
 
 class Decoding:
     def __init__(self, costs: Mapping[str, CodecCost], is_loss_allowed: bool) -> None:
-        """`costs` are those of the model's input as tensors (`raw`), and of copying a picture that has its size."""
+        """`costs` are those of the model's input as tensors (`raw`), and of a copy at the model's size."""
         self._costs = costs
         self._copies = [name for name in costs if name != "raw" and (is_loss_allowed or name != "resized_jpeg")]
         # For the inputs within each doubling of size: the time that they take, and when one last did.
@@ -49,7 +48,7 @@ class Decoding:
 
     def forms(self, job: Job) -> dict[str, CodecCost]:
         """By codec. `raw` is the file as it came, which the peer must decode; a copy is decoded here."""
-        decode_ms, copies = self.ms(job), self._copies if is_picture(job.data) else []
+        decode_ms, copies = self.ms(job), self._copies if job.is_encoded else []
         forms = {"raw": CodecCost(len(job.data), 0.0, decode_ms)} if isinstance(job.data, bytes) else {}
         for name in copies:
             copy = self._costs[name]

@@ -111,7 +111,7 @@ class Estimates:
         """How long the job would hold up that peer's queue."""
         state = route.state
         work_ms, unpack_ms = _at(state.work_ms or state.stage_ms, job.stage), self._unpack_at(route, self._form(job))
-        decoders = state.decoders if job.is_large_picture and job.codec == "raw" else 0
+        decoders = state.decoders if job.is_for_decoder and job.codec == "raw" else 0
         return holding_ms(work_ms, unpack_ms, state.workers, decoders)
 
     def home_ms(self, job: Job) -> float:

@@ -22,7 +22,7 @@ from edgenet.fabric.wire.topics import FILES, OPERATOR, TopicKind, Topics
 from edgenet.io_loop import Timers
 
 _GOSSIP: tuple[TopicKind, ...] = ("state", "status")
-_ORDERS: tuple[TopicKind, ...] = ("experiment", "proposal", "standing", "measure")
+_ORDERS: tuple[TopicKind, ...] = ("proposal", "standing")
 # The largest input, under the longest topic.
 MAX_BULK_PACKET = MAX_INPUT_BYTES + (1 << 17)
 

@@ -1,15 +1,21 @@
 """Plays a schedule into an agent in the same process, so that the feed puts no load on the network."""
 
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from edgenet.agent.node import Node
-from edgenet.agent.sinks.delivery import Ticket
+from edgenet.agent.runner import Ticket, fault_of
 from edgenet.bundle.inputs import printable
 from edgenet.clock import now_ms
-from edgenet.errors import InputError
+from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.wire.results import Result
 from edgenet.research.lab.feeds.schedule import Arrival, Schedule
+from edgenet.streams.actions import Frame
+
+BATCH_S = 0.02
 
 
 class Player:
@@ -18,16 +24,19 @@ class Player:
     ) -> None:
         """In an operator's `run`, inputs are named as `replay` numbers them."""
         self.node, self._schedule, self._on_result, self._run = node, schedule, on_result, run
-        self._answered = threading.Semaphore(0)
+        # Results wait here, because `on_result` may block and the node's threads must not.
+        self._results: deque[Result] = deque()
+        self._played, self._has_played = 0, False
         self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
         # Set once every input that was played has its result.
         self.done = threading.Event()
-        self.failure: InputError | None = None
+        self.failure: EdgenetError | None = None
 
     def start(self, start_ms: float) -> None:
-        self._thread = threading.Thread(target=self._play, args=(start_ms,), name="feed", daemon=True)
-        self._thread.start()
+        for name, job in (("feed", partial(self._play, start_ms)), ("feed's results", self._pass_results_on)):
+            self._threads.append(thread := threading.Thread(target=job, name=name, daemon=True))
+            thread.start()
 
     def cancel(self) -> None:
         self._stopped.set()
@@ -36,27 +45,37 @@ class Player:
         """Closes the agent too, which ends the inputs that are still open."""
         self.cancel()
         self.node.close()
-        if self._thread:
-            self._thread.join()
+        for thread in self._threads:
+            thread.join()
 
     def _play(self, start_ms: float) -> None:
-        played = 0
         try:
             for number, arrival in enumerate(self._schedule):
                 if arrival.node == self.node.name:
                     name = f"{self._run}-{number}" if self._run else printable(arrival.name)
                     if not self._offer(name, arrival, start_ms):
                         break
-                    played += 1
+                    self._played += 1
         except InputError as error:  # The trace changed after it was checked.
             self.failure = error
-        for _ in range(played):
-            self._answered.acquire()
+        finally:
+            self._has_played = True
+
+    def _pass_results_on(self) -> None:
+        """In batches, so that a node with one core does not change threads for each result."""
+        passed = 0
+        try:
+            while not (self._has_played and passed >= self._played):
+                time.sleep(BATCH_S)
+                while self._results:
+                    self._on_result(self._results.popleft())
+                    passed += 1
+        except EdgenetError as error:
+            self.failure = error
         self.done.set()
 
     def _offer(self, name: str, arrival: Arrival, start_ms: float) -> bool:
-        inputs, taken = self._schedule.inputs, threading.Event()
-        data, fault = None, None
+        inputs, data, fault = self._schedule.inputs, None, None
         try:
             data = inputs.read(arrival.name)
         except InputError as error:
@@ -65,19 +84,11 @@ class Player:
         if self._stopped.wait(((due_ms or start_ms) - now_ms()) / 1000):
             return False
 
-        def on_accept() -> None:
-            ticket.arrival_s = round((now_ms() - start_ms) / 1000, 6)
-            taken.set()
+        def arrived(at_ms: float) -> None:
+            ticket.arrival_s = round((at_ms - start_ms) / 1000, 6)
 
-        def on_result(result: Result) -> None:
-            taken.set()
-            try:
-                self._on_result(result)
-            finally:
-                self._answered.release()
-
-        ticket = Ticket(
-            on_result, on_accept, inputs.truth(arrival.name), round(((due_ms or now_ms()) - start_ms) / 1000, 6)
-        )
-        self.node.loop.take(name, data, ticket, due_ms, fault)
-        return due_ms is not None or taken.wait()
+        ticket = Ticket(self._results.append, arrived, truth=inputs.truth(arrival.name))
+        arrived(due_ms or now_ms())
+        frame = Frame(name, data, due_ms, ticket, fault_of(data, fault))
+        (self.node.inputs.take_in_turn if due_ms is None else self.node.inputs.take)(frame)
+        return True

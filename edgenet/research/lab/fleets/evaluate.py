@@ -5,17 +5,15 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from edgenet.bundle.inputs import TooLarge, printable
+from edgenet.agent.inline import InlineStream, failure
+from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
 from edgenet.fabric.topology.findings import model_mistakes
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.schema import Codec, Node, Policy, TopologyFile
-from edgenet.fabric.wire.results import Reason, Result
 from edgenet.formats.tomlfile import refuse
-from edgenet.model.engine.footage import FootagePlayer
-from edgenet.model.engine.process import RunFailed
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.research.lab.reports.drawing import save_with_boxes
@@ -49,20 +47,18 @@ def evaluate(bundle: Bundle, recorder: Recorder, draw: Path | None = None) -> No
     recorder.providers[node] = f"{engine.provider} {engine.precision}"
     for text in engine.warnings:
         recorder.warn(text)
-    start_ms, player = now_ms(), FootagePlayer(engine, topology.thresholds, inputs.fps, topology.codec)
+    start_ms, stream = now_ms(), InlineStream(engine, topology.thresholds, inputs.fps, topology.codec)
     for number, (_, _, name) in enumerate(recorder.schedule):
         at_ms = now_ms()
-        result = Result(id=f"{node}-{number}", input=printable(name), status="ok", model=bundle.model_id, node=node)
         try:
-            tensors, verdict = player.infer(engine.prepare(data := inputs.read(name)))
-            path = (node,) * (verdict.exit + 1 if verdict else bundle.stage_count)
-            result = replace(result, path=path, **engine.task.fields(verdict, tensors))
-            if draw:
-                save_with_boxes(data, result, draw)
-        except (InputError, RunFailed) as error:
-            reason = {TooLarge: Reason.TOO_LARGE, RunFailed: Reason.STAGE_FAILED}.get(type(error), Reason.BAD_INPUT)
-            result = replace(result, status=reason.status, reason=reason.value, detail=str(error))
-        for text in player.take_warnings():
+            result = stream.infer(data := inputs.read(name))
+            if draw and result.status != "error":
+                save_with_boxes(data, replace(result, input=printable(name)), draw)
+        except InputError as error:
+            result = failure(error)
+        stages = 0 if result.status == "error" else bundle.stage_count if result.exit is None else result.exit + 1
+        for text in stream.take_warnings():
             recorder.warn(text)
+        result = replace(result, id=f"{node}-{number}", input=printable(name), model=bundle.model_id, node=node)
         times = {"latency_ms": round(now_ms() - at_ms, 3), "arrival_s": round((at_ms - start_ms) / 1000, 6)}
-        recorder.add_result(replace(result, truth=inputs.truth(name), **times))
+        recorder.add_result(replace(result, path=(node,) * stages, truth=inputs.truth(name), **times))

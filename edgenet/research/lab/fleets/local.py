@@ -124,7 +124,7 @@ class _Board:
 
     def _report(self) -> None:
         loop, done = self._node.loop, self._player is not None and self._player.done.is_set()
-        ready = loop.network.connected and not loop.missing_peers()
+        ready = self._node.network.connected and not loop.missing_peers()
         self._parent.tell(News(report=loop.state() if self._is_online else None, ready=ready, done=done))
 
     def _change(self, change: Change) -> None:

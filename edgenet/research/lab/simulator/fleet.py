@@ -6,7 +6,7 @@ It carries out each core's instructions. A subclass says what work gives and tak
 import heapq
 import itertools
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -16,6 +16,8 @@ from edgenet.fabric.core.state_machine import Core
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.envelopes import Publish
 from edgenet.fabric.wire.messages import Vitals
+from edgenet.streams.actions import Action
+from edgenet.streams.program import OpenFrame
 
 
 @dataclass(eq=False, kw_only=True)
@@ -41,6 +43,8 @@ class SimulatedFleet(ABC, Generic[B]):
         self._followers: defaultdict[str, dict[B, None]] = defaultdict(dict)
         self._due: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
+        self._runs: deque[tuple[B, ev.InputArrived]] = deque()
+        self._is_handling = False
 
     @abstractmethod
     def perform(self, board: B, work: ev.Execute) -> tuple[float, ev.Done | ev.WorkerLost] | None:
@@ -51,8 +55,8 @@ class SimulatedFleet(ABC, Generic[B]):
         """Has the message's `listeners` handle it, as late and as often as the network delivers it."""
 
     @abstractmethod
-    def observe(self, board: B, instruction: ev.Instruction) -> None:
-        """Takes the rest: results, accepted inputs, skipped frames, log lines, and ending workers and models."""
+    def observe(self, board: B, instruction: ev.Instruction | Action) -> None:
+        """Takes the rest: what the streams' programs give, log lines, and ending workers and models."""
 
     # The clock
 
@@ -99,7 +103,13 @@ class SimulatedFleet(ABC, Generic[B]):
         if self.now_ms < board.paused_until_ms:
             self.at(board.paused_until_ms + 1e-6, self.handle, board, event)
             return
-        for instruction in board.core.handle(event, self.now_ms):
+        was_handling, self._is_handling = self._is_handling, True
+        self._carry_out(board, board.core.handle(event, self.now_ms))
+        self._is_handling = was_handling
+        self.drive(board, [])
+
+    def _carry_out(self, board: B, instructions: list[ev.Instruction]) -> None:
+        for instruction in instructions:
             match instruction:
                 case Publish():
                     self.transmit(board, instruction)
@@ -115,8 +125,20 @@ class SimulatedFleet(ABC, Generic[B]):
                     for name in names:
                         self._followers[name][board] = None
                     board.follows = names
+                case ev.Accept(own) | ev.Interim(own) | ev.Deliver(own) | ev.Skip(own) if isinstance(own, OpenFrame):
+                    self.drive(board, own.program.hear(instruction, self.now_ms))
                 case _:
                     self.observe(board, instruction)
+
+    def drive(self, board: B, actions: list[Action]) -> None:
+        """Carries out what a stream's program asks for. A run reaches the core once the event in hand is done with."""
+        for action in actions:
+            if isinstance(action, ev.InputArrived):
+                self._runs.append((board, action))
+            else:
+                self.observe(board, action)
+        while self._runs and not self._is_handling:
+            self.handle(*self._runs.popleft())
 
     def _fire(self, board: B, timer: ev.SetTimer) -> None:
         if board.timer is timer:

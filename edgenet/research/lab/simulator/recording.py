@@ -3,7 +3,7 @@
 import fcntl
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import msgspec
@@ -15,7 +15,7 @@ from edgenet.bundle.manifest import Bundle
 from edgenet.bundle.pictures import COPY_FORMATS
 from edgenet.errors import InputError
 from edgenet.fabric.wire.messages import Verdict
-from edgenet.fabric.wire.tensors import Tensors, packed_bytes
+from edgenet.fabric.wire.tensors import packed_bytes
 from edgenet.formats.files import replacing
 from edgenet.model.engine.process import RunFailed
 from edgenet.model.engine.runtimes import Processor
@@ -83,7 +83,8 @@ class Recording:
             engine, data = self._engine, self._read(name)
             is_copy = codec in COPY_FORMATS
             tensors = engine.unpack(0, engine.pack_input(data, codec)) if is_copy else engine.prepare(data)
-            record.verdicts[codec] = [verdict for _, verdict in self._stages(tensors, "raw" if is_copy else codec)]
+            walked = engine.walk(data, tensors, "raw" if is_copy else codec)
+            record.verdicts[codec] = [verdict for _, verdict in walked]
             self._has_news = True
         return record.verdicts[codec]
 
@@ -110,7 +111,7 @@ class Recording:
         started_s = time.thread_time()
         tensors = engine.prepare(data)
         decode_ms = round(1000 * (time.thread_time() - started_s), 2)
-        tokens, verdicts = zip(*self._stages(tensors, "raw"), strict=True)
+        tokens, verdicts = zip(*engine.walk(data, tensors), strict=True)
         packed = [engine.pack(stage, token, "uint8") for stage, token in enumerate(tokens[:-1], 1)]
         sizes = [0, *(packed_bytes(one) for one in packed)]
         copies = {
@@ -118,10 +119,3 @@ class Recording:
         }
         self._has_news = True
         return Record(digest, len(data), {"raw": list(verdicts)}, sizes, copies, decode_ms)
-
-    def _stages(self, tensors: Tensors, first_codec: str) -> Iterator[tuple[Tensors, Verdict | None]]:
-        for stage in range(self.bundle.stage_count):
-            if stage == 1 and first_codec != "raw":
-                tensors = self._engine.unpack(1, self._engine.pack(1, tensors, first_codec))
-            tensors, verdict = self._engine.run(stage, tensors)
-            yield tensors, verdict

@@ -15,6 +15,8 @@ from edgenet.research.lab.reports.provenance import Provenance, sha256_of_lines
 from edgenet.research.lab.reports.recorder import Recorder
 from edgenet.research.lab.simulator.recorded import RecordedBoard, RecordedFleet
 from edgenet.research.lab.simulator.recording import Record, Recording
+from edgenet.streams.actions import Action, Answered, Frame, Taken
+from edgenet.streams.program import StreamProgram
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Simulation(RecordedFleet):
         self._used = records = recording.records(arrival.name for arrival in self._schedule)
         decode_ms = _decode_ms(records.values()) | (given.decode_ms if given else {})
         super().__init__([(recorder.topology, recording)], self._schedule.feed.seed, {})
+        self._programs = {name: StreamProgram() for name in self._schedule.sources}
         self._numbers = {
             name: self.enter(name, structs.replace(record, decode_ms=decode_ms[size_class(record.size)]))
             for name, record in records.items()
@@ -88,19 +91,17 @@ class Simulation(RecordedFleet):
     def _arrive(self, node: str, arrival: Arrival, rest: Iterator[Arrival]) -> None:
         (data, fault), is_paced = self.input_of(self._numbers[arrival.name]), arrival.time_s is not None
         ticket = _Ticket(arrival.name, self.now_ms, None if is_paced else rest)
-        self.handle(
-            self.boards[node],
-            ev.InputArrived(ticket, printable(arrival.name), data, self.now_ms if is_paced else None, fault),
-        )
+        frame = Frame(printable(arrival.name), data, self.now_ms if is_paced else None, ticket, fault)
+        self.drive(self.boards[node], self._programs[node].take(frame))
         if is_paced:
             self._feed(node, rest)
 
-    def observe(self, board: RecordedBoard, instruction: ev.Instruction) -> None:
+    def observe(self, board: RecordedBoard, instruction: ev.Instruction | Action) -> None:
         match instruction:
-            case ev.Accept(_Ticket() as ticket):
+            case Taken(Frame(ticket=_Ticket() as ticket)):
                 ticket.arrived_ms = self.now_ms
                 self._release(board, ticket)
-            case ev.Deliver(_Ticket() as ticket, result):
+            case Answered(Frame(ticket=_Ticket() as ticket), result):
                 self._release(board, ticket)
                 truth, arrival_s = self._schedule.inputs.truth(ticket.name), self._in_run_s(ticket.arrived_ms)
                 self._recorder.add_result(structs.replace(result, truth=truth, arrival_s=arrival_s))

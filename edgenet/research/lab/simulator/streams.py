@@ -9,7 +9,6 @@ from functools import partial
 from statistics import median
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import Bundle
@@ -20,12 +19,14 @@ from edgenet.fabric.topology.schema import Stream, model_name
 from edgenet.fabric.topology.stream_models import Fitted, open_stream_models
 from edgenet.fabric.topology.streams import expanded_url, kind_of
 from edgenet.fabric.wire.events import CROPS, Event
-from edgenet.fabric.wire.results import ANSWERED, Result
+from edgenet.fabric.wire.results import ANSWERED, Reason, Result
 from edgenet.formats.files import expanded
 from edgenet.research.lab.simulator.recorded import RecordedBoard, RecordedFleet
 from edgenet.research.lab.simulator.recording import Recording
-from edgenet.streams.tracking.events import EventMaker
-from edgenet.streams.tracking.pictures import crop_of
+from edgenet.streams.actions import Action, Announcement, Answered, Crop, Frame, Preview, Skipped, Snapshot
+from edgenet.streams.program import StreamProgram
+from edgenet.streams.scene import Scene, draw
+from edgenet.streams.thinning import Thinning
 
 # For a folder of frames, unless `max_fps` says otherwise.
 FOLDER_FPS = 10.0
@@ -61,16 +62,13 @@ class _Camera:
     frames: int = 0
     skipped: int = 0
     results: list[Result] = field(default_factory=list)
-    # Results are tracked in the order of their frames.
-    ahead: dict[int, Callable[[], None]] = field(default_factory=dict)
-    # For each life of its node, the results of earlier lives.
-    before: dict[RecordedBoard, int] = field(default_factory=dict)
 
 
 @dataclass
 class _Ticket:
     camera: _Camera
-    on_answer: Callable[[Result], None]
+    program: StreamProgram
+    read: Callable[[], bytes]
 
 
 class StreamSimulation(RecordedFleet):
@@ -90,84 +88,71 @@ class StreamSimulation(RecordedFleet):
         self._recordings = {id: Recording(one.bundle, lambda key: self._files[key]()) for id, one in by_id.items()}
         models = [(by_id[id].topology, self._recordings[id]) for id in dict.fromkeys(self._ids.values())]
         self._cameras: dict[tuple[str, str], _Camera] = {}
-        self._makers: dict[_Camera, EventMaker] = {}
-        self._events, self._warnings, self._open = list[Event](), list[str](), 0
+        self._programs: dict[tuple[str, str], StreamProgram] = {}
+        self._events, self._warnings, self._playing = list[Event](), list[str](), len(streams)
         super().__init__(models, seed, {name: id for name, id in self._ids.items() if name})
         for place, ((node, name, keys), frames) in enumerate(zip(streams, footage, strict=True)):
             camera = self._cameras[node, name] = _Camera(node, name, model_name(keys.model))
-            if keys.event_keys:
-                self._makers[camera] = EventMaker(keys.event_keys, f"{node}-{name}", itertools.count(1))
+            scene = Scene(keys, f"{node}-{name}") if keys.events else None
+            self._programs[node, name] = StreamProgram(name, keys, scene)
             if keys.crop_keys:
                 self._cameras[node, name + CROPS] = _Camera(node, name + CROPS, model_name(keys.crop_keys.model))
-            fps = frames.fps or keys.max_fps or FOLDER_FPS
-            self._open += 1
+            fps, thinning = frames.fps or keys.max_fps or FOLDER_FPS, Thinning(keys.max_fps)
             played = enumerate(itertools.islice(itertools.cycle(frames.in_order), count or len(frames.names)))
-            share = min(1.0, (keys.max_fps or fps) / fps)
-            kept = ((1000 * at / fps, one) for at, one in played if not at or int(at * share) > int((at - 1) * share))
+            timed = ((1000 * number / fps, one) for number, one in played)
+            kept = itertools.filterfalse(partial(_is_thinned, thinning), timed)
             # Cameras are not in step with each other.
             self._play(camera, frames, kept, self.start_ms + 1000 / fps * place / len(streams))
 
     def run(self) -> StreamsReport:
+        programs = self._programs
         try:
-            self.run_until(lambda: not self._open)
+            self.run_until(lambda: not (self._playing or any(one.open_frames for one in programs.values())))
         finally:
             for recording in self._recordings.values():
                 recording.save()
-        self._events += [event for maker in self._makers.values() for event in maker.end_all("stream_lost")]
+        for (node, _), program in programs.items():
+            self.drive(self.boards[node], program.close("stream_lost", self.now_ms))
         return StreamsReport(
             "simulated", list(map(self._figures, self._cameras.values())), self._events, self._warnings
         )
 
     def _play(self, camera: _Camera, frames: InputSet, rest: Iterator[tuple[float, str]], start_ms: float) -> None:
         def arrive(name: str) -> None:
-            read = partial(frames.read, name)
-            self._take(camera, name, read, partial(self._track, camera, read, self.now_ms))
+            ticket = _Ticket(camera, self._programs[camera.node, camera.name], partial(frames.read, name))
+            data, fault = self._stand_in_for(camera, ticket.read)
+            time = (_EPOCH + timedelta(milliseconds=self.now_ms - self.start_ms)).isoformat(timespec="milliseconds")
+            frame = Frame(name, data, self.now_ms, ticket, fault, is_live=True, clock_ms=self.now_ms, time=time)
+            self.drive(self.boards[camera.node], ticket.program.take(frame))
             self._play(camera, frames, rest, start_ms)
 
         if following := next(rest, None):
             self.at(start_ms + following[0], arrive, following[1])
         else:
-            self._open -= 1
+            self._playing -= 1
 
-    def _take(self, camera: _Camera, name: str, read: Callable[[], bytes], on_answer: Callable[[Result], None]) -> None:
+    def _stand_in_for(self, camera: _Camera, read: Callable[[], bytes]) -> tuple[bytes, tuple[Reason, str] | None]:
         self._files[key := f"{camera.node}/{camera.name}/{camera.frames}"] = read
-        data, fault = self.input_of(self.enter(key, self._recordings[self._ids[camera.model]].record(key)))
-        camera.frames, self._open = camera.frames + 1, self._open + 1
-        arrival = ev.InputArrived(
-            _Ticket(camera, on_answer), name, data, self.now_ms, fault, camera.name, True, camera.model
-        )
-        self.at(self.now_ms, self.handle, self.boards[camera.node], arrival)
+        camera.frames += 1
+        return self.input_of(self.enter(key, self._recordings[self._ids[camera.model]].record(key)))
 
-    def observe(self, board: RecordedBoard, instruction: ev.Instruction) -> None:
+    def observe(self, board: RecordedBoard, instruction: ev.Instruction | Action) -> None:
         match instruction:
-            case ev.Skip(_Ticket(camera)):
-                camera.skipped, self._open = camera.skipped + 1, self._open - 1
-            case ev.Deliver(_Ticket(camera) as ticket, result, _, number):
-                number += camera.before.setdefault(board, len(camera.results))
-                camera.ahead[number] = partial(self._deliver, ticket, replace(result, stream=camera.name))
-                while deliver := camera.ahead.pop(len(camera.results), None):
-                    deliver()
+            case Skipped(frame):
+                own = frame.ticket.camera if isinstance(frame.ticket, _Ticket) else None
+                (own or self._cameras[board.name, frame.camera]).skipped += 1
+            case Answered(_, result):
+                self._cameras[board.name, result.stream or ""].results.append(result)
+            case Announcement(events):
+                self._events += events
+            case Crop(Frame(ticket=_Ticket() as ticket)):
+                crop = draw(instruction, ticket.read())
+                data, _ = self._stand_in_for(self._cameras[board.name, ticket.camera.name + CROPS], lambda: crop)
+                self.drive(board, ticket.program.drawn(instruction, data, self.now_ms))
+            case Snapshot(Frame(ticket=_Ticket() as ticket)) | Preview(Frame(ticket=_Ticket() as ticket)):
+                ticket.program.drawn(instruction, None, self.now_ms)
             case ev.Tell(text, warning=True):
                 self._warnings.append(f"{board.name}: {text}")
-
-    def _deliver(self, ticket: _Ticket, result: Result) -> None:
-        ticket.camera.results.append(result)
-        self._open -= 1
-        if result.status in ANSWERED:
-            ticket.on_answer(result)
-
-    def _track(self, camera: _Camera, read: Callable[[], bytes], at_ms: float, result: Result) -> None:
-        if not (maker := self._makers.get(camera)):
-            return
-        time = (_EPOCH + timedelta(milliseconds=at_ms - self.start_ms)).isoformat(timespec="milliseconds")
-        news = maker.observe(replace(result, frame_time=time), at_ms)
-        self._events += news.events
-        if (event := news.crop) and event.box and event.frame_size:
-            data = crop_of(read(), event.box, event.frame_size)
-            crops, name = self._cameras[camera.node, camera.name + CROPS], f"{event.input}#{event.track}"
-            self._take(
-                crops, name, lambda: data, lambda answer: self._events.extend(maker.recognise(event.track, answer))
-            )
 
     def _figures(self, camera: _Camera) -> StreamFigures:
         latencies = [one.latency_ms for one in camera.results if one.status in ANSWERED]
@@ -183,6 +168,10 @@ class StreamSimulation(RecordedFleet):
             dict(Counter(node for one in camera.results for node in one.path)),
             starts,
         )
+
+
+def _is_thinned(thinning: Thinning, timed: tuple[float, str]) -> bool:
+    return thinning.is_too_soon("", timed[0])
 
 
 def _footage(topology: Topology, node: str, name: str, keys: Stream) -> InputSet:

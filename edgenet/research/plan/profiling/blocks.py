@@ -4,14 +4,15 @@ import random
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
+from edgenet.agent.inline import InlineStream
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import EXAMPLE, ORIGINAL, Bundle
 from edgenet.bundle.pictures import open_picture
 from edgenet.errors import InputError
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.tensors import Tensors, packed_bytes
-from edgenet.model.engine.footage import FootagePlayer
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.release import DEMO_IMAGES
@@ -44,17 +45,18 @@ def sample(topology: Topology, bundle: Bundle, inputs: Path | None) -> Sample:
     names = random.Random(0).sample(given.names, min(len(given.names), SAMPLE if manifest.labels else WEIGHED))
     if manifest.is_detector:  # A student is judged on frames that follow each other.
         names = given.in_order[-SAMPLE:]
-    player = FootagePlayer(engine, topology.thresholds, given.fps)
+    stream = InlineStream(engine, topology.thresholds, given.fps)
     exits, sizes, files = [], list[list[int]](), []
     for name in names:
         try:
-            tensors = engine.prepare(data := given.read(name))
+            result = stream.infer(data := given.read(name))
+            if result.status == "error":
+                raise InputError(result.detail or "")
         except InputError as error:
             raise InputError(f"{given.path}: {name}: {error}.") from None
         files.append((len(data), name))
-        verdict = player.infer(tensors)[1]
-        exits.append(verdict.exit if verdict else bundle.stage_count - 1)
-        sizes += [_sent_bytes(engine, tensors, topology.codec, bool(manifest.labels))] if len(sizes) < WEIGHED else []
+        exits.append(bundle.stage_count - 1 if result.exit is None else result.exit)
+        sizes += [_sent_bytes(engine, data, topology.codec, bool(manifest.labels))] if len(sizes) < WEIGHED else []
     blocks = [
         Block(
             name=f"stage{number}",
@@ -75,12 +77,10 @@ def sample(topology: Topology, bundle: Bundle, inputs: Path | None) -> Sample:
     return Sample(blocks, input_bytes, picture and (min(8192, picture[0]), min(8192, picture[1])), engine.examples)
 
 
-def _sent_bytes(engine: Engine, tensors: Tensors, codec: str, is_classifier: bool) -> list[int]:
-    sizes = []
-    for stage in range(1, len(engine.stage_ms)):
-        tensors = engine.run(stage - 1, tensors)[0]
-        sizes.append(packed_bytes(engine.pack(stage, tensors, codec)))
-    return [*sizes, 0 if is_classifier else _bytes(engine.run(len(sizes), tensors)[0])]
+def _sent_bytes(engine: Engine, data: bytes, codec: str, is_classifier: bool) -> list[int]:
+    *tokens, outputs = (carried for carried, _ in engine.walk(data))
+    sizes = [packed_bytes(engine.pack(stage, token, codec)) for stage, token in enumerate(tokens, 1)]
+    return [*sizes, 0 if is_classifier else _bytes(cast(Tensors, outputs))]
 
 
 def _bytes(tensors: Tensors) -> int:

@@ -14,9 +14,11 @@ from msgspec.structs import replace
 
 from edgenet.fabric.wire.messages import MAX_BOXES, Box, Verdict
 from edgenet.model.tasks.boxes import SAME_IOU, Array, class_overlaps, f1, matches, table_of
+from edgenet.model.tasks.detection import COLUMNS, ROWS, Detection, frame_confidence
+from edgenet.model.tasks.task import Task
 
-# The thumbnail's cells. One has changed if its brightness or its colour has by more than this, of 255.
-COLUMNS, ROWS, CHANGE = 64, 48, 14
+# A cell of the thumbnail has changed if its brightness or its colour has by more than this, of 255.
+CHANGE = 14
 # How many changed cells may lie outside all boxes, with a margin of so many cells around each for its shadow.
 MAX_UNEXPLAINED, MARGIN = 12, 2
 # A box has changed if more than this share of its cells have.
@@ -31,17 +33,6 @@ CHECKS, POOR_F1, GOOD_F1 = 8, 0.55, 0.75
 LASTING_CHECKS = 20
 # The confidence of a frame that should go on, while another is on its way already. Only a loaded node lets it leave.
 WANTED = 0.02
-# No student is as sure as the detector's own answer is.
-MAX_CONFIDENCE = 0.999
-# A score this far from the least one is about three times as likely to be on the right side of it as not.
-SCORE_SPREAD = 0.1
-
-
-def frame_confidence(scores: Array, min_score: float) -> float:
-    """The F1 against the detector that boxes with these scores promise. One sure box is added, for an empty frame."""
-    chances = 1 / (1 + np.exp((min_score - scores) / SCORE_SPREAD))
-    given = scores >= min_score
-    return min(MAX_CONFIDENCE, f1(1 + float(chances[given].sum()), 2 + float(given.sum() + chances.sum())))
 
 
 def has_changed(cells: Array, before: Array) -> Array:
@@ -76,14 +67,14 @@ class Guard:
         """`known` are the labels that the student has learnt."""
         self._min_score, self._known, self._last_exit = min_score, list(known), last_exit
         self._reference: _Reference | None = None
-        # By request, the frames that have no result yet.
+        # By number, the frames that have no result yet.
         self._open: dict[int, _Frame] = {}
         self._clock_ms, self._last_ms = 0.0, math.inf
         # Of the last checks: the boxes that matched, and all boxes.
         self._checks: deque[tuple[int, int]] = deque(maxlen=CHECKS)
         self._poor_checks = 0
 
-    def review(self, verdict: Verdict, request: int, at_ms: float, is_timed: bool) -> Verdict:
+    def review(self, verdict: Verdict, number: int, at_ms: float, is_timed: bool) -> Verdict:
         """The student's verdict as it may be given. Its confidence is 0 if the detector has to see the frame."""
         gap_ms = max(at_ms - self._last_ms, 0.0 if is_timed else FRAME_MS)
         self._clock_ms, self._last_ms = self._clock_ms + gap_ms, at_ms
@@ -104,7 +95,7 @@ class Guard:
         last_ms = max([*checks, reference.frame.clock_ms if reference else -math.inf])
         # The next frame would be too late, even if it came a little early.
         is_check = self._clock_ms + 0.8 * gap_ms - last_ms >= check_ms or (is_wanted and not checks)
-        self._open[request] = _Frame(self._clock_ms, cells, table[is_sure], is_check)
+        self._open[number] = _Frame(self._clock_ms, cells, table[is_sure], is_check)
         return replace(
             verdict, confidence=0.0 if is_check else WANTED if is_wanted else max(verdict.confidence, WANTED)
         )
@@ -125,9 +116,9 @@ class Guard:
         confidence = frame_confidence(np.concatenate([np.ones(stands.sum()), table[is_news, 1]]), self._min_score)
         return replace(verdict, confidence=confidence, boxes=boxes[:MAX_BOXES]), is_wanted
 
-    def learn(self, request: int, answer: Verdict | None) -> tuple[str, bool] | None:
-        """Takes each request's end. Returns any news for the log, and whether that is a warning."""
-        frame = self._open.pop(request, None)
+    def learn(self, number: int, answer: Verdict | None) -> tuple[str, bool] | None:
+        """Takes each frame's answer. Returns any news for the log, and whether that is a warning."""
+        frame = self._open.pop(number, None)
         if not (frame and answer and answer.exit == self._last_exit):
             return None
         table = table_of(answer.boxes)
@@ -149,6 +140,14 @@ class Guard:
                 True,
             )
         return ("is as it was, so its student is used again.", False) if was_lasting and not is_poor else None
+
+
+def guard_for(task: Task) -> Guard | None:
+    """A new guard for one camera, if the model is a cascade of detectors."""
+    if not isinstance(task, Detection) or len(stages := task.manifest.stages) == 1 or not stages[0].detector:
+        return None
+    known = stages[0].classes or range(len(task.manifest.labels))
+    return Guard(stages[0].detector.min_score, set(known), len(stages) - 1)
 
 
 def _chosen(boxes: Sequence[Box], is_chosen: Array) -> tuple[Box, ...]:

@@ -1,1 +1,0 @@
-"""What becomes of a stream's results beyond themselves: events, counts, snapshots, crops and previews."""

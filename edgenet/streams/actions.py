@@ -1,0 +1,88 @@
+"""What a stream's program is given, and what it asks its driver to do."""
+
+from dataclasses import dataclass
+
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.wire.events import Event, StreamCounts
+from edgenet.fabric.wire.results import Reason, Result
+
+
+@dataclass(slots=True, eq=False)
+class Frame:
+    """One input of a stream. The inputs of a program or a feed are the frames of a stream with no name."""
+
+    name: str
+    data: object
+    # When it came. None for a frame whose giver waits until the node has room.
+    scheduled_ms: float | None
+    # The driver's own. The program only hands it back.
+    ticket: object = None
+    # Set for a frame that is known to be bad already, so that it still gets its one result.
+    fault: tuple[Reason, str | None] | None = None
+    # A live frame is skipped, with no result, if a newer one comes before the node has room.
+    is_live: bool = False
+    has_deadline: bool = True
+    # Tells the cameras of one stream apart, so that each has its own turn, order and tracks. Empty for the only one.
+    camera: str = ""
+    # The time that tracks go by, and the time that results and events name.
+    clock_ms: float = 0.0
+    time: str | None = None
+
+
+@dataclass(slots=True)
+class Taken:
+    """The giver may go on to its next frame. A frame that ends without having waited gets no `Taken`."""
+
+    frame: Frame
+    at_ms: float
+
+
+@dataclass(slots=True)
+class Skipped:
+    """The frame will get no result."""
+
+    frame: Frame
+
+
+@dataclass(slots=True)
+class Answered:
+    """A frame's one result. A crop is a frame too, whose ticket is None."""
+
+    frame: Frame
+    result: Result
+
+
+@dataclass(slots=True)
+class Announcement:
+    """Messages for subscribers. They go out after the pictures that were asked for before them."""
+
+    events: list[Event]
+    counts: StreamCounts
+
+
+@dataclass(slots=True)
+class Snapshot:
+    frame: Frame
+    # The frame's data, which the frame itself lets go of with its result.
+    picture: object
+    event: Event
+
+
+@dataclass(slots=True)
+class Crop:
+    frame: Frame
+    picture: object
+    event: Event
+
+
+@dataclass(slots=True)
+class Preview:
+    frame: Frame
+    picture: object
+    result: Result
+
+
+# The driver makes each of these with `draw`, and then tells the program.
+Drawing = Snapshot | Crop | Preview
+# An `InputArrived` is a model run, for the core.
+Action = ev.InputArrived | ev.Tell | Taken | Skipped | Answered | Announcement | Drawing

@@ -1,0 +1,194 @@
+"""The stream program: it takes a stream's frames, asks for model runs, and gives one result for each frame.
+
+It does no I/O and reads no clock. The agent, the simulator, `model eval` and the dataflow actors all drive this class:
+each call gives a list of actions, which the driver carries out in their order.
+"""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from edgenet.bundle.arrays import held_bytes, is_picture
+from edgenet.fabric.core import events as ev
+from edgenet.fabric.topology.schema import Stream, model_name
+from edgenet.fabric.wire.events import CROPS, EndReason
+from edgenet.fabric.wire.results import ANSWERED, Reason, Result
+from edgenet.streams.actions import Action, Answered, Crop, Drawing, Frame, Skipped, Taken
+from edgenet.streams.guard import Guard, guard_for
+from edgenet.streams.scene import Scene
+
+# While answers take longer than this to reach the program, it takes no frames that can be skipped or can wait.
+MAX_LAG_MS = 100.0
+# For the frames that a scene still needs. Each counts as at least the second figure, which bounds their number too.
+MAX_HELD_BYTES, LEAST_FRAME_BYTES = 256 << 20, 64 << 10
+
+
+@dataclass(slots=True, eq=False)
+class _Camera:
+    # Its frames whose results must keep their order, the oldest first.
+    in_turn: deque["OpenFrame"] = field(default_factory=deque)
+    guard: Guard | None = None
+    # The id of the model that the guard was made for.
+    guarded: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class OpenFrame:
+    """A frame until its result is given. It is the ticket of the frame's runs, so the core's replies find their way."""
+
+    program: "StreamProgram"
+    frame: Frame
+    number: int
+    camera: _Camera
+    # Of a crop: where it was cut from.
+    crop: Crop | None = None
+    held_bytes: int = 0
+    guard: Guard | None = None
+    is_in_turn: bool = False
+    end: ev.Deliver | ev.Skip | None = None
+
+
+class StreamProgram:
+    def __init__(self, name: str = "", keys: Stream | None = None, scene: Scene | None = None) -> None:
+        """Without a `scene`, the stream has no events and no preview."""
+        self.name, self.scene, keys = name, scene, keys or Stream()
+        self._model = model_name(keys.model)
+        self._crop_model = model_name(keys.crop_keys.model) if keys.crop_keys else ""
+        # Whether results keep the order of their frames. They always do where there are events.
+        self.in_order, self._is_tracked = False, bool(keys.events)
+        self._cameras: defaultdict[str, _Camera] = defaultdict(_Camera)
+        self._numbers = itertools.count()
+        self.open_frames = self.held_bytes = 0
+        # The driver's own, for a driver with several programs: where the core's replies for this one go.
+        self.on_reply: Callable[[ev.Reply], None] = lambda _: None
+        self._is_lagging = False
+        # While the program is behind, givers that can wait are not yet told that they may go on.
+        self._withheld: list[Taken] = []
+
+    @property
+    def _is_behind(self) -> bool:
+        return self.open_frames > 0 and (self._is_lagging or self.held_bytes >= MAX_HELD_BYTES)
+
+    def take(self, frame: Frame) -> list[Action]:
+        if frame.is_live and self._is_behind:
+            return [Skipped(frame)]
+        if frame.scheduled_ms is not None and self.held_bytes >= MAX_HELD_BYTES:
+            frame.data, frame.fault = None, frame.fault or (Reason.QUEUE_FULL, None)
+        return [self._run(self._open(frame))]
+
+    def _open(self, frame: Frame, crop: Crop | None = None) -> OpenFrame:
+        opened = OpenFrame(self, frame, next(self._numbers), self._cameras[frame.camera], crop)
+        self._is_lagging &= self.open_frames > 0
+        self.open_frames += 1
+        if self.scene:
+            opened.held_bytes = max(LEAST_FRAME_BYTES, held_bytes(frame.data))
+            self.held_bytes += opened.held_bytes
+        if self.in_order or (self._is_tracked and not crop):
+            opened.is_in_turn = True
+            opened.camera.in_turn.append(opened)
+        return opened
+
+    def _run(self, opened: OpenFrame) -> ev.InputArrived:
+        frame = opened.frame
+        return ev.InputArrived(
+            ticket=opened,
+            name=frame.name,
+            data=frame.data,
+            scheduled_ms=frame.scheduled_ms,
+            fault=frame.fault,
+            stream=frame.camera or self.name,
+            is_live=frame.is_live,
+            model=self._crop_model if opened.crop else self._model,
+            has_deadline=frame.has_deadline,
+            size=held_bytes(frame.data),
+            is_encoded=is_picture(frame.data),
+        )
+
+    # What the core replies
+
+    def hear(self, reply: ev.Reply, now_ms: float) -> list[Action]:
+        opened, actions = reply.ticket, list[Action]()
+        assert isinstance(opened, OpenFrame)
+        if isinstance(reply, ev.Interim):
+            return [self._next_run(opened, reply)]
+        if isinstance(reply, ev.Accept):
+            # Replies come on several threads, so this one may have been overtaken by the frame's end.
+            if opened.end is None:
+                (self._withheld if self._is_behind else actions).append(Taken(opened.frame, reply.at_ms))
+            return actions
+        opened.end = reply
+        if isinstance(reply, ev.Deliver):
+            self._is_lagging = self.scene is not None and now_ms - reply.ended_ms > MAX_LAG_MS
+            if opened.guard and (news := opened.guard.learn(opened.number, reply.verdict)):
+                camera = opened.frame.camera or self.name
+                actions.append(ev.Tell(f"The scene{f' of {camera}' * bool(camera)} {news[0]}", warning=news[1]))
+        if not (self.scene and isinstance(reply, ev.Deliver)):
+            self._let_go(opened)
+        if not opened.is_in_turn:
+            actions += self._give(opened, now_ms)
+        in_turn = opened.camera.in_turn
+        while in_turn and in_turn[0].end:
+            actions += self._give(in_turn.popleft(), now_ms)
+        if self._withheld and not self._is_behind:
+            actions, self._withheld = [*self._withheld, *actions], []
+        return actions
+
+    def _next_run(self, opened: OpenFrame, interim: ev.Interim) -> ev.InputArrived:
+        """A cascade's first model has answered. The core runs the second unless that answer is confident enough."""
+        camera, verdict = opened.camera, interim.verdict
+        if camera.guarded != interim.model.id:
+            camera.guard, camera.guarded = guard_for(interim.model.task), interim.model.id
+        opened.guard = camera.guard
+        if opened.guard:
+            is_timed = opened.frame.scheduled_ms is not None
+            verdict = opened.guard.review(verdict, opened.number, interim.arrived_ms, is_timed)
+        return replace(self._run(opened), best=verdict, follows=interim.request)
+
+    def _let_go(self, opened: OpenFrame) -> None:
+        """A result may wait long for its turn or for a broker, and must not hold the picture meanwhile."""
+        opened.frame.data = None
+        self.held_bytes -= opened.held_bytes
+        opened.held_bytes = 0
+
+    def _give(self, opened: OpenFrame, now_ms: float) -> list[Action]:
+        frame, end, actions = opened.frame, opened.end, list[Action]()
+        self.open_frames -= 1
+        if not isinstance(end, ev.Deliver):
+            return [Skipped(frame)]
+        result: Result = replace(
+            end.result,
+            stream=(self.name + CROPS if opened.crop else self.name) or end.result.stream,
+            frame_time=frame.time,
+            latency_ms=round(end.result.latency_ms + now_ms - end.ended_ms, 3),
+        )
+        if self.scene and result.status in ANSWERED:
+            if opened.crop:
+                actions = self.scene.recognise(opened.crop, result, now_ms)
+            else:
+                result, actions = self.scene.observe(frame, result, now_ms)
+        self._let_go(opened)
+        return [*actions, Answered(frame, result)]
+
+    # For a stream with a scene
+
+    def drawn(self, drawing: Drawing, data: object, now_ms: float) -> list[Action]:
+        """`data` is None if the picture could not be made. A crop goes on to the stream's second model."""
+        assert self.scene
+        self.scene.drawn()
+        if not isinstance(drawing, Crop) or data is None:
+            return []
+        event, drawing.picture = drawing.event, None
+        name, camera = f"{event.input}#{event.track}", self.name + CROPS
+        frame = Frame(name, data, now_ms, is_live=True, camera=camera, time=event.time)
+        return [self._run(self._open(frame, drawing))]
+
+    def sweep(self, is_up: bool, now_ms: float) -> list[Action]:
+        """To be called a few times a second, with whether the stream gives frames."""
+        return self.scene.sweep(is_up, self.open_frames > 0, now_ms) if self.scene else []
+
+    def close(self, reason: EndReason, now_ms: float) -> list[Action]:
+        """Ends the open events. Frames that are still open get their results, but start no more events."""
+        return self.scene.close(reason, now_ms) if self.scene else []
