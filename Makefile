@@ -17,8 +17,9 @@ demo: $(VENV)/.has-base
 	$(BIN)/edgenet demo
 
 # Three at a time even on two cores, since fleets spend much of their time waiting.
+# `make test ARGS="-m slow"` runs the tests that this leaves out.
 test: $(VENV)/.has-$(EXTRAS)
-	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m "not slow" $(ARGS)
 
 # On an emulated Cortex-A57. ARM_TESTS run there whole; then an ARM node and an x86 node share work.
 ARM_TESTS ?= tests/model/test_engine.py tests/fabric/test_wire.py tests/fabric/test_edge.py tests/agent/test_api.py

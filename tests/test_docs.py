@@ -71,6 +71,7 @@ def test_readme_from_a_camera_to_boxes(reader, tmp_path, clients):
         until(lambda: '"objects":[{"label"' in reader.staying[-1].said())
 
 
+@pytest.mark.slow
 def test_events_and_home_assistant(reader, tmp_path, clients):
     with_metadata(save_finder(tmp_path / "yolo11n.onnx"), ("person", "car", "dog"))
     with Camera(5, frame({"red": (150, 60, 200, 150)})) as camera:
@@ -101,6 +102,7 @@ def test_from_a_camera_to_events(reader, tmp_path, clients):
     until(lambda: '"new_zones":["crossing"]' in reader.staying[-2].said())
 
 
+@pytest.mark.slow
 def test_your_classifier(reader, tmp_path):
     pytest.importorskip("torch")
     save_colours(tmp_path / "photos", 20)
@@ -111,6 +113,7 @@ def test_your_classifier(reader, tmp_path):
     assert re.search(r"Inputs +6: [1-6] ok", said[-1])
 
 
+@pytest.mark.slow
 def test_a_thesis_experiment(reader):
     said = reader.follow("thesis-experiment")
     shown = blocks("thesis-experiment", "text")
@@ -121,6 +124,7 @@ def test_a_thesis_experiment(reader):
     assert shown[-1] in said[-1]
 
 
+@pytest.mark.slow
 def test_detection(reader, tmp_path, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setitem(ADDED, "model build", "--set training.epochs=1")
@@ -131,6 +135,7 @@ def test_detection(reader, tmp_path, monkeypatch):
     assert (len(list((tmp_path / "boxes").iterdir())), "mAP" in said[-1]) == (20, True)
 
 
+@pytest.mark.slow
 def test_operating_and_protocol(reader, tmp_path, clients):
     reader.save("yard.toml", YARD.replace("mqtts://", "mqtt://"))
     save_colour_bundle(tmp_path / "mine")
@@ -146,6 +151,7 @@ def test_operating_and_protocol(reader, tmp_path, clients):
     until(lambda: '"input":"gate-17"' in reader.staying[-1].said())
 
 
+@pytest.mark.slow
 def test_deploying(reader, tmp_path, mosquitto, monkeypatch):
     """The broker and the agents are started by hand, in systemd's place."""
     save_colour_bundle(tmp_path / "mine")
@@ -163,6 +169,7 @@ def test_deploying(reader, tmp_path, mosquitto, monkeypatch):
         until(lambda: "the stream gate is up" in reader.staying[1].said())
 
 
+@pytest.mark.slow
 def test_commands_and_results(reader, tmp_path):
     assert '"inputs": 6' in reader.follow("commands")[1]
     reader.follow("results")
@@ -178,6 +185,7 @@ def test_security(reader, clients):
     assert re.search(r"Inputs +6: [1-6] ok", reader.follow("security")[3])
 
 
+@pytest.mark.slow
 def test_experiments(reader):
     reader.save("world.toml", blocks("experiments", "toml")[0])
     said = reader.follow("experiments")
@@ -190,6 +198,7 @@ def test_thesis(reader):
     assert [text.count("simulated") for text in reader.follow("thesis")] == [4, 5]
 
 
+@pytest.mark.slow
 def test_models(reader, tmp_path):
     pytest.importorskip("torch")
     for part in ("train", "test"):
@@ -211,6 +220,7 @@ def test_dataflow(reader, tmp_path):
     assert mapping in (ROOT / "examples" / "dataflow" / "detect_track.toml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 def test_cal(reader):
     said = reader.follow("cal")
@@ -220,6 +230,7 @@ def test_cal(reader):
     assert "17984 primes up to 200000" in said[4]
 
 
+@pytest.mark.slow
 def test_planning(reader, tmp_path):
     reader.save("yard.toml", '[nodes.cam1]\nrole = "source"')
     reader.type("edgenet", "model", "split", "colours.onnx", "--bridges", "--out", "net")

@@ -61,9 +61,9 @@ def test_a_timer_that_keeps_setting_itself_starves_no_socket(timers, broker):
 
 def test_a_failing_timer_stops_its_own_node_and_no_other():
     with edgenet.Agent("single") as failing, edgenet.Agent("single") as other:
-        failing._node.loop.timer.add(0, sys.exit)
+        failing._node._timer.add(0, sys.exit)
         assert "SystemExit" in str(until(lambda: failing._node.failure))
-        other._node.loop.timer.add(0, (fired := threading.Event()).set)
+        other._node._timer.add(0, (fired := threading.Event()).set)
         assert fired.wait(PATIENCE_S)
         assert other._node.failure is None
 

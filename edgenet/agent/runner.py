@@ -150,9 +150,8 @@ class Runner:
             if self._ahead <= REFILL_AT:
                 self._has_room.notify_all()
         if isinstance(action, Answered):
-            result = action.result
-            if ticket.truth is not None or ticket.arrival_s is not None:
-                result = replace(result, truth=ticket.truth, arrival_s=ticket.arrival_s)
+            latency_ms = round(action.result.latency_ms + now_ms() - action.ended_ms, 3)
+            result = replace(action.result, latency_ms=latency_ms, truth=ticket.truth, arrival_s=ticket.arrival_s)
             self._shared.delivery.put(result, action.frame.is_live, ticket.on_result)
         elif isinstance(action, Taken) and ticket.on_accept:
             ticket.on_accept(action.at_ms)

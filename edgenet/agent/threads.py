@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from edgenet.errors import EdgenetError
+from edgenet.errors import OUT_OF_THREADS, EdgenetError, is_out_of_threads
 from edgenet.io_loop import guarded
 
 # A `SerialThread` ends when it has had no job for so long.
@@ -43,6 +43,8 @@ class Threads:
         """Stops the node for an error on the calling thread, which may be any thread."""
         if self.failure is not None:
             return
+        if is_out_of_threads(error):
+            error = EdgenetError(OUT_OF_THREADS)
         if isinstance(error, EdgenetError):  # Such an error explains itself, as when a user's scheduler fails.
             self.failure = error
             log.error("%s stops: %s", self._node, error)

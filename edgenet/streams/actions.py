@@ -50,6 +50,8 @@ class Answered:
 
     frame: Frame
     result: Result
+    # Where the result's latency stops. A driver with a clock adds the time since then.
+    ended_ms: float
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from edgenet.bundle.arrays import held_bytes, is_picture
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.topology.schema import Stream, model_name
 from edgenet.fabric.wire.events import CROPS, EndReason
-from edgenet.fabric.wire.results import ANSWERED, Reason, Result
+from edgenet.fabric.wire.results import ANSWERED, Reason
 from edgenet.streams.actions import Action, Answered, Crop, Drawing, Frame, Skipped, Taken
 from edgenet.streams.guard import Guard, guard_for
 from edgenet.streams.scene import Scene
@@ -158,19 +158,16 @@ class StreamProgram:
         self.open_frames -= 1
         if not isinstance(end, ev.Deliver):
             return [Skipped(frame)]
-        result: Result = replace(
-            end.result,
-            stream=(self.name + CROPS if opened.crop else self.name) or end.result.stream,
-            frame_time=frame.time,
-            latency_ms=round(end.result.latency_ms + now_ms - end.ended_ms, 3),
-        )
+        result = end.result
+        if self.name:
+            result = replace(result, stream=self.name + CROPS * bool(opened.crop), frame_time=frame.time)
         if self.scene and result.status in ANSWERED:
             if opened.crop:
                 actions = self.scene.recognise(opened.crop, result, now_ms)
             else:
                 result, actions = self.scene.observe(frame, result, now_ms)
         self._let_go(opened)
-        return [*actions, Answered(frame, result)]
+        return [*actions, Answered(frame, result, end.ended_ms)]
 
     # For a stream with a scene
 

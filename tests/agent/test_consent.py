@@ -17,6 +17,7 @@ from edgenet.fabric.topology.brokers import BrokerAddress
 SOURCE = '[nodes.cam1]\nrole = "source"\n'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [(), ("--replace", "colours")], ids=["fleet", "stream"])
 def test_a_pushed_model_that_returns_its_input_needs_the_files_consent(fleet, tmp_path, words):
     text = "(float[1,3,16,16] x) => (float[1,3,16,16] y) { a = Mul(x, one) y = Mul(a, one) }"

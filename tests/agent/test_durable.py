@@ -145,6 +145,7 @@ def test_a_lasting_subscriber_gets_every_result_through_an_outage_and_a_kill(las
     assert fleet.programs.interrupt(agent) == 0
 
 
+@pytest.mark.slow
 def test_results_of_a_closed_agent_go_out_at_its_next_start_on_any_broker(programs, broker_kind):
     local = LocalBroker(broker_kind)
     fleet = Fleet(programs, local.address)
@@ -207,6 +208,7 @@ def test_a_sick_spool_holds_up_no_result(fleet, monkeypatch, caplog, harm):
         fleet.state("cam1", lambda state: not state["troubles"])
 
 
+@pytest.mark.slow
 def test_a_result_that_the_broker_hangs_up_on_does_not_stop_the_rest(programs, mosquitto, tmp_path, monkeypatch):
     monkeypatch.setattr("edgenet.fabric.transport.client.connection.RECONNECT_S", 0.05)
     broker, counts = LastingBroker(programs, "max_packet_size 130000"), Counter()
@@ -432,6 +434,7 @@ def retained_status(fleet):
         return listener.next()
 
 
+@pytest.mark.slow
 def test_a_node_that_dies_while_its_broker_is_down_does_not_stay_online(lasting, tmp_path):
     broker, fleet = lasting
     (tmp_path / "sitecustomize.py").write_text(QUICK_STATUS)

@@ -77,6 +77,7 @@ def test_a_walk_through_a_zone_gives_events_tracks_and_snapshots(fleet, models, 
     assert max(range(256), key=lambda x: row[x][0] - row[x][1] - row[x][2]) > 110
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("allowed", [True, False])
 def test_pictures_leave_only_if_the_file_says_so_and_a_lost_camera_or_a_stop_ends_events(fleet, models, allowed):
     with Camera(5, STILL) as camera, Listener(fleet.broker, f"{fleet.root}/cam1/#") as listener:
@@ -103,6 +104,7 @@ def test_pictures_leave_only_if_the_file_says_so_and_a_lost_camera_or_a_stop_end
     assert agent.wait() == 0
 
 
+@pytest.mark.slow
 def test_events_outlast_the_broker(programs, mosquitto, models, tmp_path):
     save_video(tmp_path / "walk.mp4", walk(), 10)
     fleet = Fleet(programs, (broker := LastingBroker(programs)).address)
@@ -137,6 +139,7 @@ def test_a_streams_model_whose_tokens_carry_its_input_needs_share_inputs(fleet, 
         open_stream_models(load_topology(fleet.file)[0], "cam1")
 
 
+@pytest.mark.slow
 def test_a_killed_peer_splits_no_event(fleet, models):
     started = time.monotonic()
 
@@ -184,6 +187,7 @@ def footage(models, tmp_path):
     save_video(tmp_path / "door.mp4", ["lime"] * 30, 10)
 
 
+@pytest.mark.slow
 def test_streams_have_models_of_their_own_crops_are_named_and_a_push_replaces_one(fleet, models, footage, tmp_path):
     finder, colours = models
     fleet.write(f"{PATIENT}{SOURCE}{STREAMS}[nodes.b]")
@@ -213,6 +217,7 @@ def test_streams_have_models_of_their_own_crops_are_named_and_a_push_replaces_on
         fleet.state("cam1", lambda state: finder.model_id in state["models"] and other.model_id not in state["models"])
 
 
+@pytest.mark.slow
 def test_a_node_that_lacks_a_streams_pushed_model_starts_and_fetches_it(fleet, models, footage, tmp_path):
     other = finder_bundle(tmp_path / "other", side=64)
     fleet.write(f"{PATIENT}share_inputs = true\n{SOURCE}{STREAMS}[nodes.b]")

@@ -30,6 +30,7 @@ def kinds_until_end(listener):
     return heard
 
 
+@pytest.mark.slow
 def test_a_visit_in_an_outage_reaches_a_subscriber_that_returns_later_than_the_agent(programs, tmp_path):
     """The agent is killed during the visit. Meanwhile another stream's results have long since filled their store."""
     local = LocalBroker()

@@ -27,6 +27,7 @@ def served_by(agent, count=20):
     return {node for future in [agent.submit(PICTURE) for _ in range(count)] for node in future.result().path[1:]}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("mosquitto")
 def test_a_source_outlives_each_server_and_each_broker(programs, tmp_path):
     with LocalBroker("mosquitto") as one, LocalBroker("mosquitto") as two:
@@ -53,6 +54,7 @@ def test_a_source_outlives_each_server_and_each_broker(programs, tmp_path):
             until(lambda: served_by(agent) == {"a"})
 
 
+@pytest.mark.slow
 def test_a_source_drains_on_sigterm(programs, tmp_path, broker):
     path = write_fleet(tmp_path, "drain", broker, model_ms=100)
     servers = [programs.start("agent", path, "--node", node) for node in "ab"]
@@ -68,6 +70,7 @@ def test_a_source_drains_on_sigterm(programs, tmp_path, broker):
     assert summary["ok"] == summary["inputs"] > 5
 
 
+@pytest.mark.slow
 def test_a_second_agent_with_one_name_is_reported_and_takes_over(programs, tmp_path, broker):
     path = write_fleet(tmp_path, "twins", broker)
     twins = [programs.start("agent", path, "--node", "a") for _ in range(2)]

@@ -62,6 +62,7 @@ class Load:
         until(lambda: sum(one.model == model for one in self.results[start:]) > 10)
 
 
+@pytest.mark.slow
 def test_a_change_and_a_push_under_load_lose_nothing_even_if_the_source_needs_its_peer(fleet, colours):
     policy = '[policy]\nthreshold = 1\nadapt = "none"\ndeadline_ms = 0\n[emulate]\nmodel_ms = 30'
     fleet.write(f'{policy}\n[nodes.cam1]\nrole = "source"\nstages = [0]\n[nodes.nano2]')
@@ -84,6 +85,7 @@ def test_a_change_and_a_push_under_load_lose_nothing_even_if_the_source_needs_it
     assert "red" not in {one.label for one in load.results if one.model == DEMO}
 
 
+@pytest.mark.slow
 def test_settings_are_confirmed_refused_kept_caught_up_with_and_reset(fleet):
     fleet.write(MESH)
     (cam1,) = fleet.start("cam1")
@@ -102,6 +104,7 @@ def test_settings_are_confirmed_refused_kept_caught_up_with_and_reset(fleet):
     assert fleet.ask("set", "--reset")["standing"]["settings"] == []
 
 
+@pytest.mark.slow
 def test_nodes_give_their_orders_back_to_a_broker_that_lost_them(programs):
     with LocalBroker() as local:
         fleet = Fleet(programs, local.address)
@@ -190,6 +193,7 @@ def test_a_refused_file_leaves_a_push_that_is_under_way_alone(fleet, node, colou
     assert fleet.state("cam1", lambda state: state["revision"] or state["draining"])["model"] == colours.model_id
 
 
+@pytest.mark.slow
 def test_a_push_goes_to_one_node_first_fails_safely_and_reaches_a_new_board(fleet, colours, tmp_path):
     fleet.write(MESH + "[nodes.nano3]")
     _, nano2 = fleet.start("cam1", "nano2")
@@ -259,6 +263,7 @@ def test_no_path_in_a_manifest_leaves_the_folder(colours, tmp_path, name):
     assert not (tmp_path / "copy").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [

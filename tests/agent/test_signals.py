@@ -8,6 +8,7 @@ from test_doctor import board
 from test_graph_network import CLASSIFIER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("node", ["server1", "device1"])
 def test_two_signals_at_once_end_a_graph_s_node_in_good_order(programs, broker, node):
     words = "graph", "run", CLASSIFIER, "--node", node, "--set", f"network.brokers={broker}"

@@ -317,6 +317,7 @@ def test_a_new_model_that_loads_without_holding_the_gil_leaves_no_process(monkey
     assert (model.loaded.is_isolated, psutil.Process().children()) == (False, before)
 
 
+@pytest.mark.slow
 def test_a_load_that_holds_the_gil_leaves_the_node_online(fleet, tmp_path):
     """EDGENET_TEST_HOLD_S sets for how long. A node is taken for gone after one second of silence."""
     hold_s = os.environ.get("EDGENET_TEST_HOLD_S", "4")

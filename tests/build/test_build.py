@@ -97,6 +97,7 @@ def test_a_build_that_fails_leaves_the_callers_arithmetic_as_it_was(build, tmp_p
     assert math.ulp(0.0) * 2 > 0
 
 
+@pytest.mark.slow
 def test_one_command_gives_a_bundle_that_a_fleet_runs_through_its_bottleneck(programs, tmp_path, colours):
     save_colour_model(tmp_path / "m.onnx", batch=1)
     options = ["--exits", "r2,r4", "--int8", "--bottleneck", "--set", "bottleneck_steps=5", "--max-accuracy-loss", 10]
@@ -129,6 +130,7 @@ def test_one_command_gives_a_bundle_that_a_fleet_runs_through_its_bottleneck(pro
         ) == is_encoded
 
 
+@pytest.mark.slow
 def test_without_labels_it_learns_the_models_own_answers(build, tmp_path):
     save_colours(tmp_path / "flat", 100, flat=True)
     path = save_colour_model(tmp_path / "keras.onnx", softmax=True, nhwc_bytes=True)
@@ -190,6 +192,7 @@ def test_a_build_that_would_be_wrong_is_refused(build, tmp_path, options, messag
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["float16", "QDQ", "signed QDQ", "QOperator"])
 def test_a_narrow_model_gets_exits_along_the_network_as_its_float_twin_does(build, tmp_path, form):
     twin = onnx.load(save_colour_model(tmp_path / "twin.onnx"))
@@ -229,6 +232,7 @@ def test_a_few_hundred_pictures_vouch_for_an_early_exit_by_cross_validation(buil
     assert "192 training pictures" in facts["Validated"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"exits": ["r2"]}, {"exits": ["r2"], "int8": True}, {**TINY, "method": "joint"}])
 def test_a_picture_unlike_the_training_set_gets_no_label(build, tmp_path, colours, options):
     bundle = build("training.epochs=4", "max_accuracy_loss=0.5", "max_exits=1", ood_check=True, **options)
@@ -271,6 +275,7 @@ def test_a_training_scripts_checkpoint_gives_its_weights_and_runs_no_code(tmp_pa
     assert "ran" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_users_own_resnet_keeps_its_head(build, tmp_path, colours):
     torch.manual_seed(0)
     network, chance = torchvision.models.resnet18(num_classes=3), np.random.default_rng(2)
@@ -312,6 +317,7 @@ def test_own_weights_with_a_wrapped_head_load_and_those_with_none_have_none_to_k
         build(**own)
 
 
+@pytest.mark.slow
 def test_a_transformer_with_two_heads_trains_jointly_and_gets_a_bottleneck(build):
     options = {"depth": 2, "embed_dim": 24, "patch_size": 2}
     deit = {
@@ -339,6 +345,7 @@ def stop_after(monkeypatch, module, name, calls):
     return made
 
 
+@pytest.mark.slow
 def test_joint_training_goes_on_after_a_stop_and_ends_as_an_unbroken_one(build, monkeypatch):
     joint = {**TINY, "method": "joint", "exits": ["features.2"]}
     settings = ["training.epochs=6", "training.flip=true", "training.exit_weights=[0.5, 1]"]
@@ -352,12 +359,14 @@ def test_joint_training_goes_on_after_a_stop_and_ends_as_an_unbroken_one(build, 
     assert len(saves) == 6
 
 
+@pytest.mark.slow
 def test_joint_training_places_exits_by_itself(build):
     about = build("training.epochs=6", **TINY, method="joint").manifest.about
     assert about["test"]["accuracy"] > 0.9
     assert all(place.startswith("features.") for place in about["places"])
 
 
+@pytest.mark.slow
 def test_cached_features_outlast_a_stop_and_the_gpu_path_gives_the_same(build, monkeypatch, tmp_path):
     path = str(save_colour_model(tmp_path / "once.onnx"))
     unbroken = build(backbone=path, exits=["r2"], out="unbroken")

@@ -90,6 +90,7 @@ def test_equalising_changes_no_answer(tmp_path):
     assert after["r3"].max(axis=(2, 3)).min() > 2 * before["r3"].max(axis=(2, 3)).min()
 
 
+@pytest.mark.slow
 def test_tokens_are_uint8_with_their_scales_in_the_manifest(build, tmp_path):
     bundle = build(save_colour_model(tmp_path / "m.onnx"), exits=["r1", "c3"], max_accuracy_loss=10)
     manifest, engine = bundle.manifest, Engine(bundle, Processor(["cpu"]))
@@ -110,6 +111,7 @@ def test_tokens_are_uint8_with_their_scales_in_the_manifest(build, tmp_path):
         assert np.array_equal(engine.unpack(index + 1, packed)[name], levels)
 
 
+@pytest.mark.slow
 def test_one_bundle_serves_cpus_and_gpus_and_each_node_fetches_its_own_kind(build, fleet, tmp_path):
     bundle = build(
         save_colour_model(tmp_path / "m.onnx"),
@@ -149,6 +151,7 @@ def test_one_bundle_serves_cpus_and_gpus_and_each_node_fetches_its_own_kind(buil
             assert kinds("late") == {"stage"}
 
 
+@pytest.mark.slow
 def test_the_layers_that_int8_harms_stay_in_float32(build, tmp_path):
     model = onnx.load(save_colour_model(tmp_path / "m.onnx"))
     weights = {one.name: numpy_helper.to_array(one).copy() for one in model.graph.initializer}
@@ -167,6 +170,7 @@ def test_the_layers_that_int8_harms_stay_in_float32(build, tmp_path):
     assert any("of the layers stay in float32" in text for text in about["warnings"])
 
 
+@pytest.mark.slow
 def test_joint_training_in_int8_gives_both_bottlenecks(build):
     narrow = {"width_mult": 0.25, "inverted_residual_setting": [[1, 32, 1, 1], [2, 32, 2, 1], [2, 64, 1, 2]]}
     options = {"weights": "none", "size": 32, "backbone_options": narrow, "method": "joint", "exits": ["features.2"]}
@@ -183,6 +187,7 @@ def test_joint_training_in_int8_gives_both_bottlenecks(build):
         engine.unpack(1, (type(code)(name="", dtype="uint8", shape=code.shape, codec="bottleneck", data=code.data),))
 
 
+@pytest.mark.slow
 def test_joint_training_in_int8_takes_an_exit_on_a_map_of_one_cell(build):
     narrow = {"width_mult": 0.25, "inverted_residual_setting": [[1, 32, 1, 2], [1, 32, 1, 2], [1, 64, 1, 1]]}
     options = {"weights": "none", "size": 8, "backbone_options": narrow, "method": "joint", "exits": ["features.2"]}

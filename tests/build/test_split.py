@@ -108,6 +108,7 @@ def test_a_folder_that_is_no_bundle_is_never_overwritten(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "notes.txt"]
 
 
+@pytest.mark.slow
 def test_the_commands_list_cut_run_and_score(programs, tmp_path):
     save_colour_model(tmp_path / "m.onnx")
     save_colours(tmp_path / "in", 2)

@@ -38,6 +38,7 @@ def through_a_fleet(path, image, broker, name):
     return result.outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_a_classifier_gives_its_own_outputs_through_a_fleet_and_as_a_replica(tmp_path, broker, name):
     torch.manual_seed(0)
@@ -54,6 +55,7 @@ def test_a_classifier_gives_its_own_outputs_through_a_fleet_and_as_a_replica(tmp
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_detector_with_its_box_decoding_and_suppression(tmp_path, broker):
     torch.manual_seed(0)

@@ -58,6 +58,7 @@ def build(tmp_path, monkeypatch):
     return lambda **options: build_bundle(load_recipe(None, options), tmp_path / "bundle")
 
 
+@pytest.mark.slow
 def test_a_student_learns_a_cameras_frames_and_the_last_ones_are_held_out(build, detector, tmp_path):
     scenes = [walking(number) | ({"green": (200, 140, 240, 184)} if number >= 160 else {}) for number in range(200)]
     bundle = build(backbone=detector, images=str(save_frames(tmp_path / "footage", scenes)))
@@ -72,6 +73,7 @@ def test_a_student_learns_a_cameras_frames_and_the_last_ones_are_held_out(build,
     assert (summary.detection.f1 > 0.95, summary.exits[0] > 25) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_student_that_does_not_pay_is_left_out(build, detector, tmp_path, monkeypatch):
     monkeypatch.setattr(distil, "STEPS", 4)
     bundle = build(backbone=detector, images=str(save_frames(tmp_path / "footage", map(walking, range(60)))))
@@ -79,6 +81,7 @@ def test_a_student_that_does_not_pay_is_left_out(build, detector, tmp_path, monk
     assert "does not pay" in bundle.manifest.about["warnings"][0]
 
 
+@pytest.mark.slow
 def test_footage_with_too_little_in_it(build, detector, tmp_path):
     with pytest.raises(InputError, match="has 5 frames, but a student needs 50"):
         build(backbone=detector, images=str(save_frames(tmp_path / "few", [{}] * 5)))
@@ -86,6 +89,7 @@ def test_footage_with_too_little_in_it(build, detector, tmp_path):
     assert (bundle.stage_count, "finds too little" in bundle.manifest.about["warnings"][0]) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_classifier_without_labels_may_have_a_student(build, tmp_path, monkeypatch):
     monkeypatch.setattr("edgenet.build.exits.frozen.FEW_PICTURES", 0)
     monkeypatch.setattr(distil, "STEPS", 60)

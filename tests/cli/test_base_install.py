@@ -38,6 +38,7 @@ def test_run_plays_a_detector_whose_frames_have_no_true_boxes(programs, tmp_path
     assert [result["label"] for result in results_in(tmp_path / "out")] == ["red"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("mosquitto")
 def test_the_demo_runs(programs):
     assert json.loads(programs.run("demo", "--json").stdout).keys() == {"single", "mesh3"}

@@ -54,6 +54,7 @@ def slow(broker, monkeypatch):
         yield one, link, news
 
 
+@pytest.mark.slow
 def test_a_download_may_take_longer_than_the_keepalive(broker, slow):
     _, link, news = slow
     link.bytes_per_s = 100_000

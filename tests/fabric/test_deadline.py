@@ -142,6 +142,7 @@ def test_a_flood_from_one_source_does_not_starve_another(simulate, tmp_path):
     assert answered["cam1"] > 1200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapt", ["none", "threshold", "interval"])
 def test_a_feed_that_can_wait_runs_at_capacity_and_loses_nothing(simulate, adapt):
     """The link has no limit, or a few bytes more in a message would move the figures by chance."""
@@ -246,6 +247,7 @@ def test_idle_time_buys_accuracy_only_where_nobody_asked_otherwise(settings, is_
     assert [(result.status, result.exit) for _, result in fleet.results[:4]] == [("ok", one) for one in (*exits, 0, 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack_ms", [0.3, 8])
 def test_a_saturated_source_encodes_only_what_pays(simulate, pack_ms):
     simulate.token = {"raw": CodecCost(10**6, 0, 0), "uint8": CodecCost(5000, pack_ms, 0.5)}
@@ -332,6 +334,7 @@ def test_one_seed_gives_one_simulation(programs, tmp_path):
     assert summary_in(tmp_path / "a")["mode"] == "simulated"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["simulate", "run"])
 def test_a_users_scheduler_in_a_sweep(programs, tmp_path, verb):
     sweep = ["--sweep", "policy.scheduler=round_robin:RoundRobin,deadline", "--repeat", 2]

@@ -127,6 +127,7 @@ def test_no_request_for_a_file_leads_out_of_a_bundles_folder(bundle, file):
         assert path.resolve().parent == store.place_of(PUSHED.digest).resolve()
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(data=st.data())
 def test_a_fleet_goes_on_serving_through_damaged_copies_of_its_own_messages(data):

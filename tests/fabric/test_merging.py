@@ -211,6 +211,7 @@ def test_of_two_stored_orders_that_list_no_changes_the_later_holds_whole():
 # With real agents
 
 
+@pytest.mark.slow
 def test_orders_that_a_node_could_not_start_under_keep_their_bundle(programs, tmp_path):
     save_colour_bundle(tmp_path / "colours")
     with LocalBroker() as local:
@@ -228,6 +229,7 @@ def test_orders_that_a_node_could_not_start_under_keep_their_bundle(programs, tm
         assert stage.with_name("stage0.onnx").exists()
 
 
+@pytest.mark.slow
 def test_a_set_that_did_not_know_of_a_push_does_not_undo_it(programs, tmp_path):
     colours = save_colour_bundle(tmp_path / "colours")
     with LocalBroker() as local:
@@ -275,6 +277,7 @@ def test_a_change_that_was_based_on_older_orders_is_refused_with_the_cause(fleet
     assert fleet.ask("set")["standing"]["settings"] == ["policy.threshold=0.7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["policy.give_up_s", "policy.threshold"])
 def test_an_operator_that_stalls_before_it_commits_undoes_nothing(fleet, monkeypatch, key):
     fleet.write(MESH)
@@ -301,6 +304,7 @@ def test_an_operator_that_stalls_before_it_commits_undoes_nothing(fleet, monkeyp
         assert not fleet.ask("set", "threshold=0.7")["warnings"]
 
 
+@pytest.mark.slow
 def test_a_bystander_does_not_spoil_a_push(fleet, tmp_path):
     colours = save_colour_bundle(tmp_path / "colours", padding_bytes=600_000)
     fleet.write(MESH)

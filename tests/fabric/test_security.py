@@ -64,6 +64,7 @@ def yard(tmp_path_factory):
         yield Yard(folder, programs)
 
 
+@pytest.mark.slow
 def test_a_secured_fleet_answers_a_client_and_obeys_only_an_operator(yard, programs, tmp_path):
     agents = [
         programs.start("agent", yard.topology, "--node", "cam1", "--credentials", yard.keys),
@@ -160,6 +161,7 @@ def test_a_camera_and_home_assistant_work_as_clients(yard, caplog):
     assert (result["input"], result["exit"]) == ("frigate/door/snapshot", 0)
 
 
+@pytest.mark.slow
 def test_standing_orders_outlive_a_killed_broker_and_come_back_to_one_that_lost_them(programs, tmp_path, monkeypatch):
     yard = Yard(tmp_path, programs, 'nodes.cam1.role = "source"')
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
@@ -227,6 +229,7 @@ def test_an_acl_that_denies_an_agent_is_named(yard, caplog):
         assert agent.infer(PICTURE).exit == 0
 
 
+@pytest.mark.slow
 def test_running_it_again_keeps_adds_revokes_and_renews(programs, tmp_path):
     yard = Yard(tmp_path, programs)
     init = ["broker", "init", yard.topology, "--out", yard.keys, "--json"]

@@ -112,6 +112,7 @@ def test_adaptation_counts_both_queues():
     assert source.models.current.adaptation.threshold == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["single", "mesh3"])
 def test_load_lowers_the_threshold_and_rest_restores_it(name):
     fleet = PaperFleet(name)
@@ -122,6 +123,7 @@ def test_load_lowers_the_threshold_and_rest_restores_it(name):
     assert {core.models.current.adaptation.threshold for core in fleet.cores.values()} == {0.9}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "devices"), [("single", 1), ("mesh3", 3), ("ring3", 3)])
 @pytest.mark.parametrize("start", [0.5, 2])
 def test_the_interval_finds_the_fleets_capacity(name, devices, start):

@@ -39,6 +39,7 @@ def both(programs, mosquitto):
     return broker, address
 
 
+@pytest.mark.slow
 def test_a_fleet_shares_work_over_websockets(both, programs, tmp_path):
     fleet = Fleet(programs, both[1])
     save_colour_bundle(tmp_path / "colours")

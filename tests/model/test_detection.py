@@ -272,6 +272,7 @@ def test_a_source_never_trusts_the_small_detector_alone(fleet, cascade):
     assert sum(result.exit for result in results) < 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["run", "simulate"])
 @pytest.mark.parametrize("codec", ["raw", "uint8"])
 def test_a_peer_runs_the_large_detector_on_a_copy_of_the_frame(fleet, cascade, tmp_path, verb, codec):
@@ -294,6 +295,7 @@ def test_frames_stay_on_their_source_unless_inputs_are_shared(fleet, cascade, tm
     assert "stage 1 takes the picture" in fleet.programs.run("check", fleet.file, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_cascade_is_pushed_profiled_and_planned(fleet, cascade, tmp_path):
     write_fleet(fleet, "share_inputs = true\nmin_agreement = 0.9")
     fleet.programs.run("profile", fleet.file, "--inputs", "footage", "--out", "profile.json", *sets(brokers="[]"))

@@ -28,6 +28,7 @@ def dashboard(fleet, *words):
     return server, until(lambda: re.search(r"http://\S+", server.said()))[0]
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_run_and_a_killed_node_and_keeps_text_as_text(fleet, page):
     fleet.write(MESH)
     *_, nano3 = fleet.start("cam1", "nano2", "nano3")
@@ -87,6 +88,7 @@ def test_figures_count_each_result_once_and_pass_over_rubbish(fleet):
     assert (seen["exits"], seen["reasons"]) == ([50, 50], {"deadline": 1})
 
 
+@pytest.mark.slow
 def test_top_gives_the_essentials_and_lets_no_text_steer_the_terminal(fleet):
     fleet.write(MESH)
     fleet.start("cam1")
@@ -127,6 +129,7 @@ def tell(nodes, fleet, id, **fields):
     )
 
 
+@pytest.mark.slow
 def test_a_selection_holds_only_its_list_and_a_hung_or_dead_broker_leaves_nodes_unknown(programs, mosquitto, page):
     fleet = Fleet(programs, (broker := LastingBroker(programs)).address)
     fleet.write(MESH)
@@ -149,6 +152,7 @@ def test_a_selection_holds_only_its_list_and_a_hung_or_dead_broker_leaves_nodes_
             assert "Offline" not in page.locator("#alerts").inner_text()
 
 
+@pytest.mark.slow
 def test_results_and_figures_tell_the_whole_truth(fleet, page):
     fleet.write(f'{MESH}\n[nodes.cam2]\nrole = "source"')
     names = [f"uploads/a-very-long-name-of-a-camera-at-the-north-gate/2026-01-01-morning-{at}.jpg" for at in range(2)]
@@ -190,6 +194,7 @@ def test_results_and_figures_tell_the_whole_truth(fleet, page):
 PLACES = "(all) => all.map((one) => one.getBoundingClientRect().toJSON())"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [6, 7, 24])
 def test_the_map_has_names_that_can_be_read_and_no_overlap_on_any_screen(fleet, page, count):
     names = [f"warehouse-north-camera-{at}" for at in range(count)]
@@ -210,6 +215,7 @@ def test_the_map_has_names_that_can_be_read_and_no_overlap_on_any_screen(fleet, 
             assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+@pytest.mark.slow
 def test_an_rtsp_stream_is_shown_behind_a_login_and_a_drawn_zone_is_valid_toml(fleet, page, tmp_path):
     finder_bundle(tmp_path / "finder")
     (tmp_path / "login").write_text("anna:sésame\n")

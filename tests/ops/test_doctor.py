@@ -69,6 +69,7 @@ def test_a_broker_that_is_not_there(programs):
 OPEN = ["allow_anonymous true", "set_tcp_nodelay true"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lines", "kind", "words"),
     [
@@ -86,6 +87,7 @@ def test_a_broker_that_is_set_up_wrongly(programs, mosquitto, lines, kind, words
     assert (finding["kind"], words in finding["problem"]) == (kind, True)
 
 
+@pytest.mark.slow
 def test_nodes_that_are_missing_doubled_or_unlike(fleet, tmp_path):
     save_colour_bundle(tmp_path / "colours")
     fleet.write(ALONE + "[nodes.nano2]\n[nodes.nano3]\n[nodes.nano4]")
@@ -105,6 +107,7 @@ def test_nodes_that_are_missing_doubled_or_unlike(fleet, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_board_that_is_hot_on_its_cpu_and_has_two_runtimes(fleet, tmp_path, monkeypatch):
     fleet.write(ALONE + 'providers = ["cuda", "cpu"]')
     env = board(tmp_path / "board", HOT, ["onnxruntime-gpu"])
@@ -140,6 +143,7 @@ def test_a_machine_that_cannot_start_its_agent(fleet, tmp_path, monkeypatch):
     assert found(fleet, "--node", "cam1") >= {("runtime_missing", "this machine"), ("cannot_start", "this machine")}
 
 
+@pytest.mark.slow
 def test_a_link_that_is_too_slow_and_a_node_whose_stages_fail(fleet, tmp_path):
     fleet.write(ALONE + "[nodes.nano2]\nemulate.link_mbit = 0.3\n[nodes.nano3]")
     fleet.start("cam1", "nano2")
@@ -150,6 +154,7 @@ def test_a_link_that_is_too_slow_and_a_node_whose_stages_fail(fleet, tmp_path):
     assert any((one["kind"], one["where"]) == ("stages_failing", "nano3") for one in findings)
 
 
+@pytest.mark.slow
 def test_what_a_node_says_of_its_stream_log_file_and_orders(fleet, tmp_path):
     text = f'model = "demo"\n{ALONE}results_log = "log/a"\nstreams.gate.url = "http://127.0.0.1:{free_port()}/"\n'
     fleet.write(text)
@@ -167,6 +172,7 @@ def test_what_a_node_says_of_its_stream_log_file_and_orders(fleet, tmp_path):
     assert found(fleet) >= {(kind, "cam1") for kind in kinds}
 
 
+@pytest.mark.slow
 def test_the_remedy_for_a_wrong_password_or_a_stranger_s_acl_is_not_broker_init(programs, mosquitto, tmp_path):
     subprocess.run(["mosquitto_passwd", "-c", "-b", tmp_path / "passwords", "ann", "right"], check=True)
     (tmp_path / "acl").write_text("user ann\ntopic other/#\n")
@@ -184,6 +190,7 @@ def test_the_remedy_for_a_wrong_password_or_a_stranger_s_acl_is_not_broker_init(
         assert "broker init" not in remedy
 
 
+@pytest.mark.slow
 def test_a_deadline_that_the_model_cannot_meet_is_told_to_the_operator_the_log_and_the_doctor(fleet):
     fleet.write(ALONE + "emulate.model_ms = 400")
     (agent,) = fleet.start("cam1")
@@ -196,6 +203,7 @@ def test_a_deadline_that_the_model_cannot_meet_is_told_to_the_operator_the_log_a
     assert fleet.ask("set", "--reset")["warnings"] == []
 
 
+@pytest.mark.slow
 def test_a_node_that_answers_nothing_is_not_called_well(fleet, tmp_path, monkeypatch):
     monkeypatch.setattr("edgenet.agent.sinks.outcomes.STARVED_MS", 0)
     fleet.write(f"model = 'demo'\n{ALONE}streams.door.topic = '{fleet.name}'")
@@ -208,6 +216,7 @@ def test_a_node_that_answers_nothing_is_not_called_well(fleet, tmp_path, monkeyp
         assert {("inputs_unanswered", "cam1"), ("stream_unanswered", "cam1")} <= found(fleet)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share_inputs", ["false", "true"])
 def test_check_and_doctor_name_share_inputs_if_peers_can_never_get_work(fleet, tmp_path, share_inputs):
     finder_bundle(tmp_path / "finder")

@@ -50,8 +50,7 @@ def test_in_order_holds_a_result_for_those_before_it_from_its_own_camera(in_orde
 def test_while_tracking_lags_live_frames_are_skipped_and_a_file_waits():
     program, late_ms = tracked(), 2 * MAX_LAG_MS
     first, second = (program.take(Frame(name, b"", None))[0] for name in "ab")
-    (given,) = program.hear(answer(first), late_ms)
-    assert given.result.latency_ms == late_ms
+    assert program.hear(answer(first), late_ms)[0].result.input == "a"
     assert isinstance(program.take(Frame("live", b"", late_ms, is_live=True))[0], Skipped)
     assert not program.hear(ev.Accept(second.ticket, 0), late_ms)
     assert isinstance(program.hear(answer(second, late_ms), late_ms)[0], Taken)

@@ -41,6 +41,7 @@ def labels(results):
     return [one["label"] for one in results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("address", ["rtsp://{}/main", "HTTP://{}/stream", "http://{}/snapshot.jpg", "http://{}/esp32"])
 def test_a_camera_is_read_lost_and_found_again_and_its_password_is_never_shown(fleet, source, address):
     with Camera(login=LOGIN) as camera:
@@ -86,10 +87,12 @@ import contextlib, gc, time
 edgenet.Agent(sys.argv[2])
 gc.freeze()
 with contextlib.suppress(KeyboardInterrupt):
-    time.sleep(90)
+    while True:  # A signal that another thread takes does not cut a sleep short.
+        time.sleep(0.05)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "mode"), [("edgenet.cli.main()", "frozen"), (UNCLOSED, "on")], ids=["cli", "api"])
 def test_a_process_that_waits_for_a_cameras_next_frame_exits_cleanly(fleet, source, tmp_path, program, mode):
     with Camera(fps=5) as camera:
@@ -289,6 +292,7 @@ def test_a_busy_node_answers_each_picture_of_a_topic_and_a_folder_whatever_the_d
     assert (labels(results("bell")), labels(results("ftp"))) == (["blue"] * 6, ["red"] * 6)
 
 
+@pytest.mark.slow
 def test_a_stream_with_no_model_waits_for_one_and_says_so(fleet, tmp_path):
     save_colour_bundle(tmp_path / "colours")
     save_video(tmp_path / "clip.mp4", ["red"] * 5)

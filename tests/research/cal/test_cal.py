@@ -350,6 +350,7 @@ def test_check_says_that_nothing_is_proved(programs):
     assert "is for a CAL network" in programs.run("check", "mesh3", "--include", ".", status=2).stderr
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_estimate_follows_the_trace_and_the_chosen_mapping_runs(tmp_path, monkeypatch, programs):
     monkeypatch.setattr(cal_estimate, "ENOUGH_SAMPLES", 1000)

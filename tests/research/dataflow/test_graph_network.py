@@ -97,6 +97,7 @@ def network(programs, broker, request):
         cable.close()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("mosquitto")
 def test_two_servers_and_six_devices_outlive_a_cut_link_and_a_killed_node(network, programs):
     for node in DEVICES + SERVERS:
@@ -118,6 +119,7 @@ def test_two_servers_and_six_devices_outlive_a_cut_link_and_a_killed_node(networ
         assert indices == sorted(set(indices))
 
 
+@pytest.mark.slow
 def test_failover_uses_one_server_at_a_time_and_returns_to_the_first(network, programs):
     for node in ("server1", "server2", "device1"):
         network.start(node, "network.send=failover")
@@ -133,6 +135,7 @@ def test_failover_uses_one_server_at_a_time_and_returns_to_the_first(network, pr
     until(lambda: "device2 is not used: its graph, its cut or its protocol" in network.processes["server1"].said())
 
 
+@pytest.mark.slow
 def test_the_classifier_example_answers_as_one_process_does(programs, tmp_path):
     programs.run("model", "eval", "demo", "--out", "alone")
     alone = {result["input"]: (result["label"], result["exit"]) for result in results_in(tmp_path / "alone")}
@@ -145,6 +148,7 @@ def test_the_classifier_example_answers_as_one_process_does(programs, tmp_path):
     assert max(one["value"]["exit"] for one in outputs) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("mosquitto")
 def test_the_detection_example_outlives_each_killed_node_and_each_cut_link(network, programs, tmp_path):
     finder_bundle(tmp_path / "finder")

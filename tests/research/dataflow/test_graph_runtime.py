@@ -119,6 +119,7 @@ class RandomGraph:
         return fire
 
 
+@pytest.mark.slow
 def test_accepted_random_graphs_run_on_within_their_bound_and_alike_under_any_mapping():
     accepted = [seed for seed in range(150) if not analyse(RandomGraph(seed).graph).findings]
     assert 40 < len(accepted) < 130

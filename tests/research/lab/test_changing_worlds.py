@@ -134,6 +134,7 @@ def test_a_board_throttles_and_a_link_slows_at_their_times(write):
     assert taken == sorted(taken, key=lambda ms: round(ms, -1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["simulate", "run"])
 def test_a_peer_and_the_source_fail_and_return(programs, write, verb):
     programs.run(verb, write(WORLD), "--rate", 30, "--arrivals", "fixed", "--count", 240, "--out", "out")

@@ -37,6 +37,7 @@ def test_a_setting_reaches_every_node_for_one_run(programs, boards):
     assert exits_of(programs, boards) == [0, 0, 0, 20]
 
 
+@pytest.mark.slow
 def test_a_killed_replay_leaves_no_setting_behind_and_a_second_one_waits(programs, boards, broker):
     with Listener(broker, STATE) as listener:
         replay = programs.start("replay", boards, "--rate", 5, *sets(policy__threshold=0.25))
@@ -55,6 +56,7 @@ def test_a_sweep_on_running_agents(programs, boards, tmp_path):
     assert exits == [[10, 0, 0, 0]] * 2 + [[0, 0, 0, 10]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pace", [[], ["--rate", 50]])
 def test_on_node_sends_no_picture(programs, boards, broker, tmp_path, pace):
     shutil.copytree(boards.with_name("pictures"), tmp_path / "pictures")

@@ -27,6 +27,7 @@ def saved(page, figure, kind):
     return download.value.path().read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_replaces_an_earlier_run_with_its_own_page(programs, page, tmp_path):
     simulate("single", out := tmp_path / "out", {"count": 5})
     (out / "notes.txt").write_text("mine")
@@ -52,6 +53,7 @@ def test_a_sweep_replaces_an_earlier_run_with_its_own_page(programs, page, tmp_p
     assert page.title().endswith("case 6, run 2: policy.scheduler=deadline rate=40")
 
 
+@pytest.mark.slow
 def test_a_sweep_over_names_keeps_them_as_text(programs, page, tmp_path):
     names = ["=<b>one.toml", "two.toml"]
     for name in names:

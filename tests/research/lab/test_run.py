@@ -34,6 +34,7 @@ def run_frozen(programs, topology, reference, *more):
     return {move for result in results for move in pairwise(result["path"]) if move[0] != move[1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", built_in_names())
 def test_a_built_in_fleet_answers_as_one_process_does(programs, reference, name):
     topology, _ = load_topology(name)
@@ -47,6 +48,7 @@ def test_a_built_in_fleet_answers_as_one_process_does(programs, reference, name)
         assert {sender for sender, _ in moves} == set(topology.sources)
 
 
+@pytest.mark.slow
 def test_two_sources_and_a_custom_pipeline_on_amqtt(programs, reference, tmp_path):
     (tmp_path / "line.toml").write_text("""
         shape = "custom"
@@ -78,6 +80,7 @@ def test_a_trace_plays_and_an_unreadable_image_does_not_stop_it(programs, tmp_pa
         assert "Falling back to cpu" in summary["warnings"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "crash"])
 def test_nothing_is_left_running(programs, broker_kind, how, tmp_path):
     run = programs.start("run", "server", "--rate", 50, "--count", 10**6, "--broker", broker_kind, "--out", "out")
@@ -101,6 +104,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_the_demo_overloads_one_device_and_shares_the_same_trace_among_three(programs, tmp_path):
     done = programs.run("demo", "--out", "out")
     one, mesh = (summary_in(tmp_path / "out" / name) for name in ("single", "mesh3"))

@@ -34,6 +34,7 @@ from edgenet.research.plan.search import explorer
 TIERS = ROOT / "examples" / "planning" / "tiers.toml"
 
 
+@pytest.mark.slow
 def test_three_emulated_tiers_are_measured_and_their_plan_runs(programs):
     folder = programs.folder
     shutil.copy(TIERS, folder)
@@ -65,6 +66,7 @@ def test_three_emulated_tiers_are_measured_and_their_plan_runs(programs):
     assert "no plan wrote" in programs.run("plan", "measured/profile.json", "--out", "mine", status=2).stderr
 
 
+@pytest.mark.slow
 def test_running_agents_are_measured_and_the_explorer_runs_every_bridge(programs, fleet):
     save_colour_model(programs.folder / "net.onnx")
     cuts = json.loads(programs.run("model", "split", "net.onnx", "--bridges", "--out", "net", "--json").stdout)["cuts"]
@@ -155,6 +157,7 @@ def test_the_explorer_spaces_inputs_anew_if_they_waited_for_each_other(monkeypat
     assert gaps == [65, 600]
 
 
+@pytest.mark.slow
 def test_a_calibration_predicts_a_model_that_never_ran_there(programs, monkeypatch):
     monkeypatch.setattr(profiling, "LAYERS", 25)
     calibrated = profiling.Profiling("single", [], None, None, programs.folder).measure(calibrates=True)

@@ -26,6 +26,7 @@ def start_agent(programs, node, *more):
     return agent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["cam1 nano2 broker", "nano2 broker cam1", "broker cam1 nano2"])
 def test_any_order_of_starting_works(programs, tmp_path, order):
     port = free_port()
@@ -59,6 +60,7 @@ def test_mosquitto_pub_and_sub(programs, tmp_path, broker):
     assert (result["input"], result["label"]) == ("a1", name.split("/")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["queue", "deadline"])
 def test_load_lowers_the_threshold_and_rest_restores_it(programs, tmp_path, broker, scheduler):
     write_topology(
@@ -73,6 +75,7 @@ def test_load_lowers_the_threshold_and_rest_restores_it(programs, tmp_path, brok
         assert listener.next(lambda _, state: json.loads(state)["threshold"] == 0.9)
 
 
+@pytest.mark.slow
 def test_replay_records_what_a_dead_source_never_answers(programs, tmp_path, broker):
     write_topology(tmp_path, broker, "dead", "[policy]\ngive_up_s = 0.2")
     agent = start_agent(programs, "cam1")
@@ -87,6 +90,7 @@ def test_replay_records_what_a_dead_source_never_answers(programs, tmp_path, bro
     assert summary["dropped"] == summary["reasons"]["no_result"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports PSS")
 def test_an_agent_that_has_played_a_feed_is_small_and_has_no_torch(programs, tmp_path, broker):
     write_topology(tmp_path, broker, "small", "[policy]\ndeadline_ms = 0")
