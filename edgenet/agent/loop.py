@@ -37,7 +37,7 @@ class EventLoop(Readings):
                 unlocked = [one for one in self._core.handle(event, now_ms()) if not self._carry_out(one)]
         except Exception as error:
             self._threads.fail(error)
-            raise
+            raise self._threads.failure or error from error
         # A log may block, and a stream's program may take its time or ask for another run.
         for one in unlocked:
             try:

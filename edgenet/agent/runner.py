@@ -29,6 +29,8 @@ from edgenet.streams.scene import draw
 
 # A giver that can wait gets so many inputs ahead of the node. It is woken when only the second figure are left.
 AHEAD, REFILL_AT = 4, 1
+# A live frame is skipped if the tracking of an earlier one takes longer than this. Its reader would fall behind.
+LIVE_WAIT_S = 0.02
 # How long a closing node waits for results that other threads have in hand.
 LAST_RESULTS_S = 10.0
 
@@ -88,6 +90,11 @@ class Runner:
         return self._program.open_frames > 0 or self._lock.locked()
 
     def take(self, frame: Frame) -> None:
+        if frame.is_live and self.outputs:
+            if not self._lock.acquire(timeout=LIVE_WAIT_S):
+                self._carry_out(Skipped(frame))
+                return
+            self._lock.release()
         self._program.in_order = self._shared.in_order
         self._step(self._program.take, frame)
 

@@ -56,7 +56,7 @@ class Player:
                     if not self._offer(name, arrival, start_ms):
                         break
                     self._played += 1
-        except InputError as error:  # The trace changed after it was checked.
+        except EdgenetError as error:  # The trace changed after it was checked, or the node has failed.
             self.failure = error
         finally:
             self._has_played = True
