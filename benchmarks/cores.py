@@ -8,7 +8,9 @@ from statistics import median
 
 import numpy as np
 from harness import EDGENET, EXITS_OFF, SHARED, Bench, as_options, json_of, on_core, running, secured_broker
+from scaling import EXITS
 
+import edgenet
 from edgenet.bundle.manifest import open_bundle
 from edgenet.fabric.transport.brokers.local import LocalBroker
 from edgenet.fabric.wire.experiments import Feed
@@ -47,13 +49,29 @@ def agents_per_s(bench: Bench, broker: str, count: int) -> float:
     return summary["throughput_per_s"] * summary["ok"] / summary["inputs"]
 
 
+def submit_per_s(bench: Bench) -> float:
+    """The same files through `Agent.submit` in this process, on the same core, with no broker."""
+    schedule = Schedule(Feed(inputs=bench.pictures, count=COUNT), open_bundle(bench.bundle).manifest, ["n0"])
+    names, cores = [arrival.name for arrival in schedule], os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {0})
+    with edgenet.Agent("single", settings={"model": bench.bundle} | EXITS["exits off"]) as agent:
+        started = time.perf_counter()
+        futures = [agent.submit(schedule.inputs.read(name)) for name in names]
+        answered = sum(future.result().status == "ok" for future in futures)
+        elapsed_s = time.perf_counter() - started
+    os.sched_setaffinity(0, cores)
+    return answered / elapsed_s
+
+
 def one_round(bench: Bench, engine: Engine, broker: str) -> dict[str, float]:
-    bare, one, two = bare_per_s(bench, engine), agents_per_s(bench, broker, 1), agents_per_s(bench, broker, 2)
+    submitted, bare = submit_per_s(bench), bare_per_s(bench, engine)
+    one, two = agents_per_s(bench, broker, 1), agents_per_s(bench, broker, 2)
     with secured_broker(["cores"], ["n0", "n1"]) as address:
         secured = agents_per_s(bench, str(address), 2)
     return {
         BARE: bare,
         OVERHEAD: bare / one,
+        "The same through `Agent.submit`, with no broker": bare / submitted,
         "Two agents' throughput over one's": two / one,
         "The same, the two with TLS": secured / one,
     }
