@@ -31,10 +31,11 @@ class EventLoop(Readings):
 
     def handle(self, event: ev.Event) -> None:
         """An error leaves the core in an unknown state, so it stops the node, whichever thread brought the event."""
+        errors: list[Exception] = []
         try:
             # The lock covers the instructions too, or two threads could publish an edge's chunks out of order.
             with self.lock:
-                unlocked = [one for one in self._core.handle(event, now_ms()) if not self._carry_out(one)]
+                unlocked = [one for one in self._core.handle(event, now_ms()) if not self._carry_out(one, errors)]
         except Exception as error:
             self._threads.fail(error)
             raise self._threads.failure or error from error
@@ -45,26 +46,31 @@ class EventLoop(Readings):
                     log.log(logging.WARNING if one.warning else logging.INFO, "%s: %s", self.node, one.text)
                 else:
                     cast(OpenFrame, cast(ev.Reply, one).ticket).program.on_reply(cast(ev.Reply, one))
-            except Exception as error:  # The node stops, but each of the other inputs still gets its result.
-                self._threads.fail(error)
+            except Exception as error:
+                errors.append(error)
+        if errors:  # Only now, so that each of the other inputs has still had its result.
+            self._threads.fail(errors[0])
 
-    def _carry_out(self, instruction: ev.Instruction) -> bool:
+    def _carry_out(self, instruction: ev.Instruction, errors: list[Exception]) -> bool:
         """False for an instruction that must wait until the lock is free. None of the others blocks."""
-        match instruction:
-            case ev.Execute():
-                self._workers.execute(instruction)
-            case Publish():
-                self._network.publish(instruction)
-            case ev.SetTimer(due_ms):
-                self._timer.add(due_ms, self._on_timer, key="core")
-            case ev.Follow(names):
-                self._network.follow(sorted(names))
-            case ev.KillWorker():
-                self._workers.kill(instruction)
-            case ev.Unload(model):
-                self._workers.unload(model)
-            case _:
-                return False
+        try:
+            match instruction:
+                case ev.Execute():
+                    self._workers.execute(instruction)
+                case Publish():
+                    self._network.publish(instruction)
+                case ev.SetTimer(due_ms):
+                    self._timer.add(due_ms, self._on_timer, key="core")
+                case ev.Follow(names):
+                    self._network.follow(sorted(names))
+                case ev.KillWorker():
+                    self._workers.kill(instruction)
+                case ev.Unload(model):
+                    self._workers.unload(model)
+                case _:
+                    return False
+        except Exception as error:
+            errors.append(error)
         return True
 
     def drain(self) -> None:

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from edgenet.agent.sinks.delivery import Delivery
 from edgenet.agent.sinks.scene_outputs import SceneOutputs
 from edgenet.agent.threads import SerialThread, Threads
+from edgenet.bundle.arrays import held_bytes
 from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
@@ -29,6 +30,8 @@ from edgenet.streams.scene import draw
 
 # A giver that can wait gets so many inputs ahead of the node. It is woken when only the second figure are left.
 AHEAD, REFILL_AT = 4, 1
+# A larger input takes the whole of that lead.
+LARGE_BYTES = 16 << 20
 # A live frame is skipped if the tracking of an earlier one takes longer than this. Its reader would fall behind.
 LIVE_WAIT_S = 0.02
 # How long a closing node waits for results that other threads have in hand.
@@ -47,14 +50,20 @@ class Ticket:
     on_skip: Callable[[], None] | None = None
     truth: str | None = None
     arrival_s: float | None = None
-    is_ahead: bool = False
+    # What the frame takes of its giver's lead.
+    places: int = 0
+
+
+class NoRoom(EdgenetError):
+    """A reader had no memory to spare for the input."""
 
 
 def fault_of(data: object, error: EdgenetError | None) -> tuple[Reason, str] | None:
     """For `Frame.fault`. `error` is what went wrong while the input was read."""
     if isinstance(data, bytes) and len(data) > MAX_INPUT_BYTES:
         error = TooLarge(len(data))
-    return (Reason.TOO_LARGE if isinstance(error, TooLarge) else Reason.BAD_INPUT, str(error)) if error else None
+    reasons: dict[type, Reason] = {TooLarge: Reason.TOO_LARGE, NoRoom: Reason.QUEUE_FULL}
+    return (reasons.get(type(error), Reason.BAD_INPUT), str(error)) if error else None
 
 
 class Runners:
@@ -82,7 +91,7 @@ class Runner:
         program.on_reply = self._hear_later if outputs else self._hear
         # Held while the program works and its results get their places, which keeps those in order.
         self._lock = threading.Lock()
-        self._has_room, self._ahead = threading.Condition(self._lock), 0
+        self._has_room, self._door, self._ahead = threading.Condition(self._lock), threading.Lock(), 0
         shared.all.add(self)
 
     @property
@@ -96,21 +105,41 @@ class Runner:
                 return
             self._lock.release()
         self._program.in_order = self._shared.in_order
-        self._step(self._program.take, frame)
+        try:
+            self._step(self._program.take, frame)
+        except BaseException:  # After Ctrl-C in a user's program, the core may never hear of the frame.
+            self._step(self._program.abandon, frame, now_ms())
+            raise
 
     def take_in_turn(self, frame: Frame) -> None:
-        """As `take`, but it blocks while enough of the giver's frames wait for the node."""
-        with self._lock:
-            self._has_room.wait_for(lambda: self._ahead < AHEAD)
-            self._ahead += 1
-        cast(Ticket, frame.ticket).is_ahead = True
-        self.take(frame)
+        """As `take`, but it blocks while enough of the givers' frames wait for the node."""
+        ticket, frame.giver_waits = cast(Ticket, frame.ticket), True
+        places = AHEAD if held_bytes(frame.data) > LARGE_BYTES else 1
+        try:
+            # Givers queue at the door, or one that has just been answered would pass those that wait.
+            with self._door, self._lock:
+                self._has_room.wait_for(lambda: self._ahead + places <= AHEAD)
+                ticket.places, self._ahead = places, self._ahead + places
+            self.take(frame)
+        except BaseException:
+            with self._lock:
+                self._free_places(ticket)
+            raise
+
+    def _free_places(self, ticket: Ticket) -> None:
+        if ticket.places:
+            ticket.places, self._ahead = 0, self._ahead - ticket.places
+            if self._ahead <= REFILL_AT:
+                self._has_room.notify_all()
 
     def _hear(self, reply: ev.Reply) -> None:
         self._step(self._program.hear, reply, now_ms())
 
     def _hear_later(self, reply: ev.Reply) -> None:
-        self._shared.tracking.put(partial(self._hear, reply))
+        if isinstance(reply, ev.Interim) and not self._lock.locked():  # A worker is idle until this has been answered.
+            self._hear(reply)
+        else:
+            self._shared.tracking.put(partial(self._hear, reply))
 
     def sweep(self, is_up: bool) -> None:
         if self.outputs:
@@ -131,13 +160,14 @@ class Runner:
     def _step(self, call: Callable[..., list[Action]], *arguments: object) -> None:
         later: list[ev.InputArrived | ev.Tell] = []
         with self._lock:
-            for action in call(*arguments):
+            for action in (actions := call(*arguments)):
                 if isinstance(action, ev.InputArrived | ev.Tell):
                     later.append(action)
                 else:
                     self._carry_out(action)
         # A sink's error stops the node, the core may reply at once, and a log may block. So these hold no lock.
-        self._shared.delivery.flush()
+        if len(later) < len(actions):
+            self._shared.delivery.flush()
         for action in later:
             if isinstance(action, ev.Tell):
                 log.log(logging.WARNING if action.warning else logging.INFO, "%s: %s", self._shared.node, action.text)
@@ -152,10 +182,7 @@ class Runner:
             self._shared.pictures.put(partial(self._draw, action))
             return
         ticket = cast(Ticket | None, action.frame.ticket) or Ticket()
-        if ticket.is_ahead:
-            ticket.is_ahead, self._ahead = False, self._ahead - 1
-            if self._ahead <= REFILL_AT:
-                self._has_room.notify_all()
+        self._free_places(ticket)
         if isinstance(action, Answered):
             latency_ms = round(action.result.latency_ms + now_ms() - action.ended_ms, 3)
             result = replace(action.result, latency_ms=latency_ms, truth=ticket.truth, arrival_s=ticket.arrival_s)

@@ -16,7 +16,9 @@ class SerialCalls:
     def run(self, wait_s: float = 0) -> None:
         """If another thread is making calls, that thread makes these too. This waits `wait_s` for it to finish."""
         while (self._calls or wait_s) and self._running.acquire(timeout=wait_s):
-            while self._calls:
-                guarded(self._calls.popleft(), self._on_error)
-            self._running.release()
+            try:
+                while self._calls:
+                    guarded(self._calls.popleft(), self._on_error)
+            finally:
+                self._running.release()
             wait_s = 0

@@ -22,6 +22,8 @@ class Frame:
     # A live frame is skipped, with no result, if a newer one comes before the node has room.
     is_live: bool = False
     has_deadline: bool = True
+    # Its giver holds back while a few frames wait, so the frame is never dropped for want of room.
+    giver_waits: bool = False
     # Tells the cameras of one stream apart, so that each has its own turn, order and tracks. Empty for the only one.
     camera: str = ""
     # The time that tracks go by, and the time that results and events name.
@@ -31,7 +33,7 @@ class Frame:
 
 @dataclass(slots=True)
 class Taken:
-    """The giver may go on to its next frame. A frame that ends without having waited gets no `Taken`."""
+    """The giver may go on to its next frame. Only a frame that has waited gets this, at times after its result."""
 
     frame: Frame
     at_ms: float

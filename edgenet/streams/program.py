@@ -61,12 +61,17 @@ class StreamProgram:
         self.in_order, self._is_tracked = False, bool(keys.events)
         self._cameras: defaultdict[str, _Camera] = defaultdict(_Camera)
         self._numbers = itertools.count()
-        self.open_frames = self.held_bytes = 0
+        self._frames: dict[Frame, OpenFrame] = {}
+        self.held_bytes = 0
         # The driver's own, for a driver with several programs: where the core's replies for this one go.
         self.on_reply: Callable[[ev.Reply], None] = lambda _: None
         self._is_lagging = False
         # While the program is behind, givers that can wait are not yet told that they may go on.
         self._withheld: list[Taken] = []
+
+    @property
+    def open_frames(self) -> int:
+        return len(self._frames)
 
     @property
     def _is_behind(self) -> bool:
@@ -82,7 +87,7 @@ class StreamProgram:
     def _open(self, frame: Frame, crop: Crop | None = None) -> OpenFrame:
         opened = OpenFrame(self, frame, next(self._numbers), self._cameras[frame.camera], crop)
         self._is_lagging &= self.open_frames > 0
-        self.open_frames += 1
+        self._frames[frame] = opened
         if self.scene:
             opened.held_bytes = max(LEAST_FRAME_BYTES, held_bytes(frame.data))
             self.held_bytes += opened.held_bytes
@@ -103,6 +108,7 @@ class StreamProgram:
             is_live=frame.is_live,
             model=self._crop_model if opened.crop else self._model,
             has_deadline=frame.has_deadline,
+            giver_waits=frame.giver_waits,
             size=held_bytes(frame.data),
             is_encoded=is_picture(frame.data),
         )
@@ -115,9 +121,9 @@ class StreamProgram:
         if isinstance(reply, ev.Interim):
             return [self._next_run(opened, reply)]
         if isinstance(reply, ev.Accept):
-            # Replies come on several threads, so this one may have been overtaken by the frame's end.
-            if opened.end is None:
-                (self._withheld if self._is_behind else actions).append(Taken(opened.frame, reply.at_ms))
+            (self._withheld if self._is_behind else actions).append(Taken(opened.frame, reply.at_ms))
+            return actions
+        if opened.end:  # It was abandoned.
             return actions
         opened.end = reply
         if isinstance(reply, ev.Deliver):
@@ -135,6 +141,10 @@ class StreamProgram:
         if self._withheld and not self._is_behind:
             actions, self._withheld = [*self._withheld, *actions], []
         return actions
+
+    def abandon(self, frame: Frame, now_ms: float) -> list[Action]:
+        """For a frame whose run may not have reached the core. It is skipped, so that no later frame waits for it."""
+        return self.hear(ev.Skip(self._frames[frame]), now_ms) if frame in self._frames else []
 
     def _next_run(self, opened: OpenFrame, interim: ev.Interim) -> ev.InputArrived:
         """A cascade's first model has answered. The core runs the second unless that answer is confident enough."""
@@ -155,7 +165,7 @@ class StreamProgram:
 
     def _give(self, opened: OpenFrame, now_ms: float) -> list[Action]:
         frame, end, actions = opened.frame, opened.end, list[Action]()
-        self.open_frames -= 1
+        del self._frames[frame]
         if not isinstance(end, ev.Deliver):
             return [Skipped(frame)]
         result = end.result

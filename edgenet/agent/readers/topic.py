@@ -1,14 +1,17 @@
 """Pictures that something else publishes over MQTT, on the fleet's brokers or on another."""
 
+import queue
 import ssl
+import threading
 from urllib.parse import unquote
 
 from edgenet.agent.readers.payloads import picture_in
 from edgenet.agent.readers.reader import Reader, Taker
 from edgenet.agent.readings import Readings
+from edgenet.agent.runner import NoRoom
 from edgenet.bundle.inputs import TooLarge
 from edgenet.clock import now_ms
-from edgenet.errors import InputError
+from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.topology.brokers import BrokerAddress
 from edgenet.fabric.topology.schema import Stream
 from edgenet.fabric.topology.streams import MAX_CAMERAS, PROTOCOL_ROOT, has_wildcard
@@ -16,6 +19,9 @@ from edgenet.fabric.transport.client.connection import Connection
 from edgenet.fabric.transport.client.network import MAX_BULK_PACKET
 from edgenet.fabric.transport.client.paho_client import Oversized
 from edgenet.fabric.transport.security.credentials import Credentials
+
+# For the messages that the stream's own thread has not read yet.
+MAX_UNREAD_BYTES = 64 << 20
 
 
 def other_broker(name: str, url: str) -> tuple[BrokerAddress, Credentials]:
@@ -37,6 +43,13 @@ class TopicReader(Reader):
     ) -> None:
         super().__init__(name, keys, url, core, taker)
         self._fleets_brokers, self._cameras = (core.topology.brokers, login), set[str]()
+        # Unwrapping a picture and handing it over take time, which the I/O thread does not have. None ends the stream.
+        self._unread: queue.SimpleQueue[tuple[str, bytes | EdgenetError, float] | None] = queue.SimpleQueue()
+        self._unread_bytes, self._sizing = 0, threading.Lock()
+
+    def stop(self) -> None:
+        super().stop()
+        self._unread.put(None)
 
     def read(self) -> None:
         brokers, login = self._fleets_brokers
@@ -49,7 +62,8 @@ class TopicReader(Reader):
         ]
         for connection in self._connections:
             connection.start()
-        self._stopped.wait()
+        while message := self._unread.get():
+            self._take(*message)
         for connection in self._connections:
             connection.close()
 
@@ -70,11 +84,22 @@ class TopicReader(Reader):
         # A filter such as `#` also matches the fleet's own messages.
         if is_retained or topic.startswith(PROTOCOL_ROOT) or not (payload or isinstance(payload, Oversized)):
             return
-        at_ms, fault = now_ms(), None
-        try:
+        with self._sizing:
             if isinstance(payload, Oversized):
-                raise TooLarge(payload.size)
-            payload = picture_in(payload, self._keys.field)
-        except InputError as error:
-            fault = error
-        self._hand_over(topic, payload, at_ms, fault=fault)
+                self._unread.put((topic, TooLarge(payload.size), now_ms()))
+            elif self._unread_bytes >= MAX_UNREAD_BYTES:
+                self._unread.put((topic, NoRoom("pictures come faster than the node can read them"), now_ms()))
+            else:
+                self._unread_bytes += len(payload)
+                self._unread.put((topic, payload, now_ms()))
+
+    def _take(self, topic: str, payload: bytes | EdgenetError, at_ms: float) -> None:
+        picture, fault = None, payload if isinstance(payload, EdgenetError) else None
+        if isinstance(payload, bytes):
+            with self._sizing:
+                self._unread_bytes -= len(payload)
+            try:
+                picture = picture_in(payload, self._keys.field)
+            except InputError as error:
+                fault = error
+        self._hand_over(topic, picture, at_ms, fault=fault)

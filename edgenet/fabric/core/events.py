@@ -85,6 +85,8 @@ class InputArrived(Struct, frozen=True):
     model: str = ""
     # Without a deadline, an input waits its turn, and only `give_up_s` cuts it short.
     has_deadline: bool = True
+    # Its giver holds back while a few inputs wait, so the input is never dropped for want of room.
+    giver_waits: bool = False
     # The memory that `data` takes.
     size: int = 0
     # The input must be decoded before the first stage, and a peer may be sent a reduced copy in its place.

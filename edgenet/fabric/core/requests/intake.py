@@ -89,7 +89,8 @@ class Intake:
                 self._emit(ev.Skip(self._pop(name).ticket))
         elif stream.waiting and now_ms - (stream.waiting[0].scheduled_ms or math.inf) > MAX_LAG_MS:
             self._end(self._pop(name), now_ms, Reason.QUEUE_FULL)
-        if not arrival.is_live and (len(stream.waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_HELD_BYTES):
+        is_full = len(stream.waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_HELD_BYTES
+        if is_full and not (arrival.is_live or arrival.giver_waits):
             self._end(arrival, now_ms, Reason.QUEUE_FULL)
             return
         stream.waiting.append(arrival)

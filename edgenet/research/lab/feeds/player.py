@@ -31,7 +31,7 @@ class Player:
         self._threads: list[threading.Thread] = []
         # Set once every input that was played has its result.
         self.done = threading.Event()
-        self.failure: EdgenetError | None = None
+        self.failure: Exception | None = None
 
     def start(self, start_ms: float) -> None:
         for name, job in (("feed", partial(self._play, start_ms)), ("feed's results", self._pass_results_on)):
@@ -70,8 +70,9 @@ class Player:
                 while self._results:
                     self._on_result(self._results.popleft())
                     passed += 1
-        except EdgenetError as error:
+        except Exception as error:
             self.failure = error
+            self.cancel()
         self.done.set()
 
     def _offer(self, name: str, arrival: Arrival, start_ms: float) -> bool:
