@@ -83,12 +83,12 @@ libc = ctypes.CDLL(None)
 libc.__cxa_atexit(libc.sleep, 1, None)
 """
 UNCLOSED = """
-import contextlib, gc, time
+import contextlib, gc, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 edgenet.Agent(sys.argv[2])
 gc.freeze()
 with contextlib.suppress(KeyboardInterrupt):
-    while True:  # A signal that another thread takes does not cut a sleep short.
-        time.sleep(0.05)
+    time.sleep(90)
 """
 
 
