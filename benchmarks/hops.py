@@ -1,6 +1,7 @@
 """One 13 KB request to another process and a short reply: bare paho, edgenet with empty stages, and Ray Serve."""
 
 import contextlib
+import os
 import queue
 import socket
 import statistics
@@ -10,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -99,7 +101,8 @@ def agents(broker: str) -> Iterator[tuple[Send, Send]]:
         return send
 
     statuses: list[str] = []
-    with tempfile.TemporaryDirectory() as name:
+    # Each fleet here has the same names, and so needs a state folder of its own.
+    with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, XDG_STATE_HOME=name + "/state"):
         empty_bundle(folder := Path(name))
         source = 'model = "."\n[nodes.cam1]\nrole = "source"\nthreads = 1\n'
         (folder / "alone.toml").write_text(source)
