@@ -48,6 +48,7 @@ class OpenFrame:
     held_bytes: int = 0
     guard: Guard | None = None
     is_in_turn: bool = False
+    is_abandoned: bool = False
     end: ev.Deliver | ev.Skip | None = None
 
 
@@ -123,7 +124,7 @@ class StreamProgram:
         if isinstance(reply, ev.Accept):
             (self._withheld if self._is_behind else actions).append(Taken(opened.frame, reply.at_ms))
             return actions
-        if opened.end:  # It was abandoned.
+        if opened.is_abandoned:
             return actions
         opened.end = reply
         if isinstance(reply, ev.Deliver):
@@ -144,7 +145,10 @@ class StreamProgram:
 
     def abandon(self, frame: Frame, now_ms: float) -> list[Action]:
         """For a frame whose run may not have reached the core. It is skipped, so that no later frame waits for it."""
-        return self.hear(ev.Skip(self._frames[frame]), now_ms) if frame in self._frames else []
+        if not (opened := self._frames.get(frame)) or opened.end:
+            return []
+        actions, opened.is_abandoned = self.hear(ev.Skip(opened), now_ms), True
+        return actions
 
     def _next_run(self, opened: OpenFrame, interim: ev.Interim) -> ev.InputArrived:
         """A cascade's first model has answered. The core runs the second unless that answer is confident enough."""
@@ -165,7 +169,7 @@ class StreamProgram:
 
     def _give(self, opened: OpenFrame, now_ms: float) -> list[Action]:
         frame, end, actions = opened.frame, opened.end, list[Action]()
-        del self._frames[frame]
+        self._frames.pop(frame, None)
         if not isinstance(end, ev.Deliver):
             return [Skipped(frame)]
         result = end.result

@@ -257,6 +257,17 @@ def test_one_bad_page_costs_only_its_own_results_and_those_are_counted(tmp_path,
     assert lost <= 10 or share < 0.01  # The first pages hold the header and the tree's root.
 
 
+def test_the_loss_is_counted_in_full_when_all_before_the_bad_page_has_been_sent(tmp_path):
+    store = spool.Spool(path := stored(tmp_path / "spool.sqlite", 300))
+    store.change([], range(1, 70))
+    store.close()
+    data = bytearray(path.read_bytes())
+    page = data.rindex(b" 70}") // 1024 * 1024
+    data[page : page + 1024] = bytes(1024)
+    path.write_bytes(data)
+    assert spool.repair(path, 69) + spool.Spool(path).count() == 300 - 69
+
+
 def test_a_bad_page_among_the_wills_costs_no_message(tmp_path):
     store = spool.Spool(path := stored(tmp_path / ANSWERS.file, 100))
     store.change([], [], {"open event": ("events", b"its end")})

@@ -132,8 +132,11 @@ def remove(path: Path) -> None:
         one.unlink(missing_ok=True)
 
 
-def repair(path: Path) -> int:
-    """Puts all that can be read of a damaged spool into a new one, under the same ids. Returns how many are lost."""
+def repair(path: Path, read_up_to: int = 0) -> int:
+    """Puts all that can be read of a damaged spool into a new one, under the same ids. Returns how many are lost.
+
+    `read_up_to` is the last id that was read before the damage showed. The rows up to it may be gone already.
+    """
     remove(draft := path.with_suffix(".repaired"))
     with contextlib.closing(Spool(draft)) as fresh, contextlib.closing(sqlite3.connect(path, timeout=0)) as damaged:
         damaged.text_factory = lambda data: data.decode(errors="replace")
@@ -146,7 +149,7 @@ def repair(path: Path) -> int:
                 row = None
                 for row in _readable(damaged, "messages", order):
                     db.execute("INSERT OR IGNORE INTO messages VALUES (?, ?, ?)", row)
-                ends += [row[0]] if row else []
+                ends += [row[0]] if row else [read_up_to] if order == "id" and read_up_to else []
         saved = fresh.count()
     if len(ends) == 2:
         lost = ends[1] - ends[0] - 1

@@ -154,7 +154,7 @@ class LaneStore:
         with contextlib.suppress(OSError, sqlite3.Error):
             if is_damaged:
                 self.close()
-                lost = spool.repair(self._path)
+                lost = spool.repair(self._path, self.backlog.cursor)
                 self._counts["results_lost"] += lost
                 log.warning("%s: %s was damaged, and %d of its messages are lost.", self._node, self._path, lost)
                 self._retry_ms = now_ms()
