@@ -49,11 +49,13 @@ async def main(folder, port, identity):
     hass.services.async_register("notify", "notify", notify)
     config = {"http": {"server_host": "127.0.0.1", "server_port": port + 1}}
     config["automation"] = [load_yaml(folder / "automation.yaml")]
-    for domain in ("homeassistant", "http", "mqtt", "automation"):
+    for domain in ("homeassistant", "http", "mqtt"):
         assert await async_setup_component(hass, domain, config), domain
     await hass.async_start()
     if not hass.config_entries.async_entries("mqtt"):
         await add_broker(hass, port, identity)
+    # Only now, because a trigger on a topic cannot be set up before the broker is.
+    assert await async_setup_component(hass, "automation", config)
     while True:
         (folder / "next.json").write_text(json.dumps({one.entity_id: one.state for one in hass.states.async_all()}))
         (folder / "next.json").replace(folder / "states.json")

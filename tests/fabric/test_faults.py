@@ -24,7 +24,8 @@ from edgenet.fabric.wire.tensors import CodecCost
 
 
 def test_every_promise_holds_through_a_storm():
-    for seed in range(150):
+    # In the last two, a source that lacks a cascade's second model fills its output queue.
+    for seed in (*range(150), 763, 3167):
         Storm(seed).play()
 
 

@@ -90,7 +90,9 @@ class Assignment:
         if job.is_busy or self._needs_decoder(job) or not self._has_worker(job):
             return False
         model, following = self._models[job.token.model], job.token.stage + 1
-        is_last = following == model.stage_count or following in model.topology.model_starts
+        # A peer answers the origin at the end of a cascade's first model.
+        goes_home = following in model.topology.model_starts and job.token.origin != self._me.node
+        is_last = following == model.stage_count or goes_home
         return is_last or following in model.stages or self._outputs.has_room_for(model.id, following)
 
     def _audit(self, now_ms: float) -> bool:

@@ -63,6 +63,11 @@ class Pipeline:
         token = self.job_for(arrival, model, request.expires_ms, request.number, stage).token
         job = Job(replace(token, path=request.path), request.expires_ms, arrival.data, codec=model.topology.codec)
         self._go_on(model, job, arrival.best, None, now_ms)
+        # Another job may have taken the first model's place in the queue, or that model ran on a peer.
+        for queue in (self._inputs, self._outputs):
+            if job in queue and len(queue) > queue.size:
+                queue.remove(job)
+                self._attempts.returned.append(job)
 
     def on_token(self, read: TokenRead, broker: int, now_ms: float) -> None:
         token = read.token
