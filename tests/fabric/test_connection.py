@@ -5,12 +5,13 @@ import queue
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from programs import PATIENCE_S, Listener
 
 from edgenet.fabric.topology.brokers import BrokerAddress
-from edgenet.fabric.transport.client import connection
+from edgenet.fabric.transport.client import connection, paho_client
 from edgenet.fabric.transport.client.connection import Connection, start_all
 
 pytestmark = pytest.mark.usefixtures("mosquitto")
@@ -45,7 +46,7 @@ class SlowLink:
 @pytest.fixture
 def slow(broker, monkeypatch):
     """A connection that listens to `slow/down`, its link, and each payload or change that it has reported."""
-    monkeypatch.setattr(connection, "KEEPALIVE_S", 2)
+    monkeypatch.setattr(connection, "KEEPALIVE_S", 4)
     link, news = SlowLink(broker), queue.SimpleQueue()
     one = Connection(link.address, ["slow/down"], lambda _topic, data, _: news.put(data), lambda: news.put(one.up))
     with contextlib.closing(link), contextlib.closing(one):
@@ -57,10 +58,31 @@ def slow(broker, monkeypatch):
 @pytest.mark.slow
 def test_a_download_may_take_longer_than_the_keepalive(broker, slow):
     _, link, news = slow
-    link.bytes_per_s = 100_000
+    link.bytes_per_s = 50_000
     with Listener(broker) as sender:
         sender.publish("slow/down", bytes(500_000))
         assert news.get(timeout=PATIENCE_S) == bytes(500_000)
+
+
+def test_a_ping_whose_answer_waits_behind_a_download_does_not_end_the_connection(monkeypatch):
+    """The clock is a fake, and bytes keep coming until the broker goes silent at 100 s."""
+    clock, (near, far) = SimpleNamespace(now_s=0.0), socket.socketpair()
+    monkeypatch.setattr(paho_client, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    monkeypatch.setattr(paho_client.Client, "_create_socket", lambda _: near)
+    client = paho_client.Client("slow", 1 << 20)
+    client.connect("unused", keepalive=20)
+    with far:
+        # CONNACK, and then the start of a PUBLISH of 16 KiB.
+        far.sendall(b"\x20\x02\x00\x00\x30\x80\x80\x01")
+        while client.socket() and clock.now_s < 200:
+            clock.now_s += 2
+            if clock.now_s <= 100:
+                far.sendall(b"\x00")
+            while not client.loop_read() and client.has_unread:
+                pass
+            client.keep_alive()
+        assert clock.now_s == 142
+        assert far.recv(4096).count(b"\xc0\x00") == 11
 
 
 def test_a_stalled_link_holds_a_bounded_backlog(slow):

@@ -196,7 +196,7 @@ class Connection:
             client = self._client
             if self._is_dialling:
                 return
-            client.loop_misc()
+            client.keep_alive()
             is_overdue = now_ms() >= self._give_up_ms or (self._is_closing and not client.want_write())
             if client.socket() and not self.up and is_overdue:
                 self._reason = self.failure if self.problem else Failure("it does not answer")

@@ -5,6 +5,7 @@ paho has no option for these, so this leans on some of its private names. tests/
 
 import contextlib
 import ssl
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,6 +45,8 @@ class Client(mqtt.Client):
         super().__init__(CallbackAPIVersion.VERSION2, client_id, protocol=version)
         self._max_bytes, self._websocket_url = max_bytes, websocket_url
         self._buffer, self._read, self._unsent_bytes = b"", 0, 0
+        # When a byte last came from the broker, and when the last ping was queued.
+        self._heard_s = self._pinged_s = 0.0
         # Gets the id of each message that the broker has acknowledged.
         self.on_ack: Callable[[int], None] = lambda _: None
 
@@ -62,6 +65,20 @@ class Client(mqtt.Client):
         self._sock_close()
         self._out_packet.clear()
         self._buffer, self._read, self._unsent_bytes = b"", 0, 0
+
+    def keep_alive(self) -> None:
+        """Pings the broker, and hangs up on a broker that has sent nothing for twice the keepalive.
+
+        This replaces paho's `loop_misc`, which at times hangs up because a ping's answer waits behind a long download.
+        """
+        now_s = time.monotonic()
+        if not (self.socket() and self.is_connected()):
+            return
+        if now_s - self._heard_s > 2 * self.keepalive:
+            self.hang_up()
+        elif now_s - self._pinged_s > self.keepalive / 2:
+            self._pinged_s = now_s
+            self._send_pingreq()
 
     def send(self, topic: str, payload: bytes, qos: int = 0, retain: bool = False, properties: bytes = b"") -> int:
         """Returns the message's id, or 0 if the connection has failed.
@@ -107,6 +124,7 @@ class Client(mqtt.Client):
             bufsize = min(bufsize, _HEAD_BYTES)
         if self._read >= len(self._buffer):
             self._buffer, self._read = super()._sock_recv(max(bufsize, _BUFFER_BYTES)), 0
+            self._heard_s = time.monotonic()
         start, self._read = self._read, self._read + bufsize
         return self._buffer[start : self._read]
 
