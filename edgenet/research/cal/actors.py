@@ -16,7 +16,7 @@ from edgenet.research.cal.syntax import CalError, Node, Refusal, dotted, hint
 
 MAX_RATE = 1 << 24
 
-# For each parameter that is given a value: its expression, and the scope that it stands in.
+# For each parameter that is given a value: its expression, and the scope in which that expression is evaluated.
 Arguments = Mapping[str, tuple[Node, Scope]]
 
 
@@ -48,7 +48,7 @@ def check_actor(name: str, file: Node, scope: Scope, arguments: Arguments, used_
                 body.resolve(meaning)
     nodes = [one for one in members if one.data == "action"]
     actions = [_action(one, actor, scope) for one in nodes]
-    for meaning in scope.names.values():  # Those that nothing calls.
+    for meaning in scope.names.values():  # Check the routines that nothing calls, too.
         if isinstance(meaning, Definition) and not meaning.routines and not meaning.node.children[0]:
             body.routine(meaning, [None] * len(meaning.node.children[2].children))
     first = [action for action, one in zip(actions, nodes, strict=True) if one.children[1] == "initialize"]
@@ -114,7 +114,7 @@ def _mentioned(node: Node) -> set[str]:
 
 
 def _port(pattern: Node, place: int, ports: Sequence[Port], used: Mapping[int, int]) -> int:
-    """A pattern with no name goes by its place."""
+    """Returns the number of the pattern's port. A pattern that names no port gets the port at its own position."""
     name, known = pattern.children[0], [port.name for port in ports]
     if name not in known if name else place >= len(known):
         raise Refusal(f"there is no port {name or place + 1} on this side.{hint(name or '', known)}")
@@ -166,10 +166,10 @@ def _write(pattern: Node, port: int, actor: Actor, action: Action, body: Body) -
 
 
 def _states(tags: Mapping[Action, str | None], members: Sequence[Node], scope: Scope) -> list[State]:
-    """As in Orcc, actions with no tag come first, and may fire in any state."""
+    """Builds the actor's state machine. As in Orcc, actions with no tag come first, and may fire in any state."""
 
     def tagged(path: Node) -> list[Action]:
-        """The tag `a` also stands for `a.b`."""
+        """Returns the actions that have this tag. The tag `a` also matches `a.b`."""
         if found := [action for action, tag in tags.items() if tag and f"{tag}.".startswith(f"{dotted(path)}.")]:
             return found
         raise CalError(

@@ -1,4 +1,4 @@
-"""What CAL's operators mean. Each result knows its range, so a wrap or a check is added only where it may be needed."""
+"""CAL's operators. Each result carries its range, so a wrap or a check is added only where it may be needed."""
 
 import ctypes
 import math
@@ -22,7 +22,7 @@ COMPARISONS = {
 
 
 def divide(left: int, right: int) -> int:
-    """Towards zero, as in C."""
+    """Divides and rounds towards zero, as C does."""
     return left // right if (left < 0) == (right < 0) else -(-left // right)
 
 
@@ -91,7 +91,7 @@ def described(value: Value) -> str:
 
 
 def convert(value: Value, type: Type) -> Value:
-    """As when it is stored in a variable of that type."""
+    """Converts a value as if it were stored in a variable of that type."""
     kind = kind_of(type)
     if type.is_integer and value.kind in WIDE:
         if value.is_constant:
@@ -107,7 +107,7 @@ def convert(value: Value, type: Type) -> Value:
 
 
 def common(left: Value, right: Value) -> Type | None:
-    """The type in which two values meet, if they can."""
+    """Returns the type to which both operands are converted, or None if there is no such type."""
     kinds = {left.kind, right.kind}
     if kinds <= WIDE.keys():
         return WIDE["uint" if "uint" in kinds else "int"]
@@ -117,7 +117,7 @@ def common(left: Value, right: Value) -> Type | None:
 
 
 def checked(value: Value, length: int, name: str, place: Place) -> Value:
-    """As an index of a list of that length."""
+    """Returns the value as an index into a list of that length, with a bounds check if one is needed."""
     if value.kind not in WIDE:
         raise Refusal(f"an index must be an integer, not of type {described(value)}.")
     value = convert(value, WIDE["int"])
@@ -137,7 +137,7 @@ def unary(symbol: str, value: Value, place: Place) -> Value:
 
 
 def binary(symbol: str, left: Value, right: Value, place: Place) -> Value:
-    """All but `and` and `or`, which may leave out their right side."""
+    """Applies any binary operator except `and` and `or`, which may skip their right operand."""
     type, symbol = common(left, right), "/" if symbol == "div" else symbol
     if type and type.is_integer and symbol in ("<<", ">>"):
         count = convert(right, WIDE["int"])

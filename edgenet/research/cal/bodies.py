@@ -25,7 +25,7 @@ from edgenet.research.cal.syntax import Node, Refusal, dotted
 
 class Body(Expressions):
     def __init__(self, scope: Scope, is_constant: bool = False, callers: Sequence[Routine] = ()) -> None:
-        """The last of `callers` is the routine that this is the body of."""
+        """`callers` is the chain of routines being checked. This body belongs to the last of them."""
         super().__init__(scope, is_constant)
         self._callers, self._depth = callers, 0
         self.calls_native = False
@@ -47,7 +47,7 @@ class Body(Expressions):
             type = Type(str(first))
             if size and type.is_integer:
                 bits = self.known(size, "an integer's size", 1, 64)
-                # Programs use `int(size=1)` as a bit, which it is in Orcc's C.
+                # Programs use `int(size=1)` as an unsigned bit, as Orcc's generated C does.
                 type = Type(type.kind if bits > 1 else "uint", bits)
             elif size and type.kind == "float":
                 type = Type({16: "half", 64: "double"}.get(self.known(size, "a float's size", 16, 64), "float"))
@@ -70,14 +70,14 @@ class Body(Expressions):
             raise Refusal(f"the value of {title} depends on itself.")
         name.is_open = True
         type = Body(name.scope).type_of(name.node)
-        # A large table is quicker to fill when the program starts.
+        # A constant list is filled when the program starts, which is quicker than evaluating a large one here.
         is_known = self.is_constant or (name.is_constant and not type.shape)
         meaning = name.meanings[is_known] = _known(name, type) if is_known else _stored(name, type)
         name.is_open = False
         return meaning
 
     def first_value(self, node: Node, type: Type) -> Value | Variable:
-        """Worked out now."""
+        """Evaluates an initial value at compile time."""
         if not type.shape:
             return self.scalar(node, type)
         with self.at(node):
@@ -201,7 +201,7 @@ class Body(Expressions):
         return self.kept(result) if routine.calls_native or routine.is_recursive else result
 
     def _call_native(self, routine: Routine, arguments: Sequence[Value | Slice]) -> Value | Slice | None:
-        """It gets a copy of a list that is constant, or whose elements are not just what it takes them for."""
+        """Calls a native. A list that is constant, or whose element type differs from the native's, is copied."""
         passed, copies = list(arguments), []
         for place, (one, parameter) in enumerate(zip(arguments, routine.parameters, strict=True)):
             if isinstance(one, Slice) and (one.variable.is_constant or one.type.scalar != parameter.type.container):
@@ -240,7 +240,10 @@ class Body(Expressions):
         return whole(value) if isinstance(value, Variable) else value
 
     def routine(self, definition: Definition, lists: Sequence[tuple[Type, bool] | None]) -> Routine:
-        """`lists` has, for each argument that is a list, its own type and whether it is a constant."""
+        """Returns the routine, checked for these arguments.
+
+        For each argument that is a list, `lists` has its type and whether it is constant. Other entries are None.
+        """
         if routine := definition.routines.get(key := tuple(lists)):
             for caller in self._callers[self._callers.index(routine) :] if routine in self._callers else ():
                 caller.is_recursive = True

@@ -1,4 +1,4 @@
-"""Builds a program's C, and runs it under any mapping."""
+"""Compiles a program's generated C, and runs it under any mapping."""
 
 import contextlib
 import signal
@@ -21,13 +21,13 @@ class Executable:
     def __init__(
         self, program: Program, keys: CalKeys, natives: Natives, folder: Path, is_profiled: bool = False
     ) -> None:
-        """One that `is_profiled` can trace its firings or sample them, and must run on one thread."""
+        """With `is_profiled`, the executable can trace or sample its firings, and must run on one thread."""
         assert natives.path, "the C back end always has a library"
         self._program, self._keys, self._folder = program, keys, folder
         (source := folder / "network.c").write_text(c_source(program), encoding="ascii")
         name, options = ("profiled", ["-DPROFILED"]) if is_profiled else ("network", [])
         self._path = compile_c([source, natives.path], folder / name, *options)
-        # From the last run that was traced: each actor's actions in turn, as 16-bit places in its own list.
+        # The last traced run's firings, actor after actor. Each is a 16-bit index into the actor's actions.
         self.trace = b""
 
     def run(

@@ -1,4 +1,4 @@
-"""Spells a checked program in C. `runtime/runtime.h` comes before it, and `runtime/scheduler.c` after."""
+"""Generates C from a checked program. The code includes `runtime/runtime.h` first, and `runtime/scheduler.c` last."""
 
 import math
 from array import array
@@ -122,7 +122,7 @@ class _Writer:
                 fifo = self._actor.reads[detail].number
                 return f"{cast}data{fifo}[(at{fifo} + (uint32_t){parts[0]}) & mask{fifo}]"
             case "call":
-                # Some of Orcc's programs leave out a native's one argument, and count on it being 0.
+                # Some of Orcc's programs omit a native's only argument, and rely on that argument being 0.
                 call = f"f{detail.number}({', '.join(parts) or '0' * detail.is_native})"
                 # A C bool leaves the rest of its register undefined.
                 return f"((uint8_t){call} != 0)" if kind == "bool" and detail.is_native else cast + call
@@ -230,7 +230,7 @@ class _Writer:
     # Actors
 
     def _turn(self, actor: Actor) -> Iterator[str]:
-        """It sees its FIFOs as they were when its turn began."""
+        """Generates the function for one turn of an actor. The function reads the FIFOs' counters only at its start."""
         self._actor, number = actor, actor.number
         writes = [fifo for own in actor.writes for fifo in own]
         yield f"static int turn{number}(int most, int may_pull) {{"

@@ -1,7 +1,7 @@
 """The checked form of a network, from which both back ends generate their code.
 
-Every name is resolved, every size is known, and every wrap, rounding and bounds check is written out. Lists are flat,
-and an expression has no effects. So a back end only spells each node in its language.
+Every name is resolved, every size is known, and every wrap, rounding and bounds check is explicit. Lists are flat, and
+an expression has no side effects. So a back end only translates each node into its language.
 """
 
 import itertools
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_CALL_DEPTH = 200
-# An actor's turn ends after so many firings, so that one which can always fire does not hold up the others.
+# The most firings in one turn of an actor, so that an actor which can always fire does not hold up the others.
 BURST = 4096
-# A thread that is never idle still lets a native source fire after so many rounds.
+# A thread that is never idle still lets a native source fire after this many rounds.
 PATIENCE = 1000
 NO_LIMIT = 1 << 62
 FLOATS = ("half", "float", "double")
@@ -35,7 +35,7 @@ class Type:
     # "int", "uint", "bool", "String" or one of FLOATS.
     kind: str
     bits: int = 32
-    # Empty unless it is a list.
+    # Empty unless the type is a list.
     shape: tuple[int, ...] = ()
 
     @property
@@ -56,7 +56,7 @@ class Type:
 
     @property
     def storage(self) -> str:
-        """What holds one value, as a code of the `array` module. These are Orcc's, so its natives fit."""
+        """The `array` module's type code for one value. The sizes match Orcc's, so that Orcc's natives work."""
         if not self.is_integer:
             return {"bool": "i", "half": "f", "float": "f", "double": "d", "String": "s"}[self.kind]
         code = {8: "b", 16: "h", 32: "i", 64: "q"}[self.container.bits]
@@ -64,7 +64,7 @@ class Type:
 
     @property
     def container(self) -> "Type":
-        """The scalar type of all that its storage can hold."""
+        """The integer type that has the full range of this type's storage: 8, 16, 32 or 64 bits."""
         return Type(self.kind, max(8, 1 << (self.bits - 1).bit_length()))
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ class Variable:
     type: Type
     is_constant: bool = False
     is_global: bool = False
-    # Of a list that is known before the program runs.
+    # The elements, if the variable is a list that is known at compile time.
     values: tuple[Any, ...] | None = None
     number: int = field(default_factory=_numbers.__next__)
 
@@ -88,12 +88,12 @@ class Value:
     """A scalar expression."""
 
     operation: str
-    # "int" or "uint", each in 64 bits; "bool"; "String"; one of FLOATS; or "real" for a literal that fits any of those.
+    # "int" or "uint", each in 64 bits; "bool"; "String"; one of FLOATS; or "real" for a literal of any float type.
     kind: str
     operands: "tuple[Value | Slice, ...]" = ()
     # The constant, variable, routine, port, type or place that the operation needs.
     detail: Any = None
-    # An integer is known to lie between these.
+    # The known bounds of an integer value.
     low: int = 0
     high: int = 0
     depth: int = 0
@@ -113,7 +113,7 @@ class Slice:
 
 
 class Declare(NamedTuple):
-    """It starts as `value`, or as zeros."""
+    """Declares a variable, which starts as `value`, or else as zeros."""
 
     variable: Variable
     value: Value | None = None
@@ -139,7 +139,7 @@ class For(NamedTuple):
 
 
 class While(NamedTuple):
-    # What works out the condition, before each round.
+    # The statements that compute the condition. They run before each iteration.
     before: "Block"
     condition: Value
     body: "Block"
@@ -171,7 +171,7 @@ def walk(block: Block) -> Iterator[Statement]:
 
 @dataclass(eq=False)
 class Routine:
-    """A function or a procedure. A function that gives a list fills its last parameter."""
+    """A function or a procedure. A function that returns a list writes the list into its last parameter."""
 
     name: str
     place: Place
@@ -192,16 +192,16 @@ class Routine:
 @dataclass(eq=False)
 class Action:
     name: str
-    # Tokens by the number of the port.
+    # By port number: how many tokens one firing reads, and how many it writes.
     takes: dict[int, int] = field(default_factory=dict)
     gives: dict[int, int] = field(default_factory=dict)
-    # What works out the guard.
+    # The statements that compute the guard.
     before: Block = field(default_factory=list)
     guard: Value | None = None
     body: Block = field(default_factory=list)
-    # It brings something in from outside, by calling a native in an actor with no inputs.
+    # True if the action brings data in from outside: it calls a native, and its actor has no inputs.
     pulls: bool = False
-    # Among all actions of the network.
+    # The action's index among all actions of the network.
     number: int = 0
 
 
@@ -213,7 +213,7 @@ class Port(NamedTuple):
 @dataclass(eq=False)
 class State:
     name: str
-    # In the order in which they are tried, each with the number of the state that follows.
+    # The actions in the order in which they are tried, each with the number of the next state.
     transitions: list[tuple[Action, int]]
 
 
@@ -224,9 +224,9 @@ class Actor:
     inputs: list[Port]
     outputs: list[Port]
     actions: list[Action] = field(default_factory=list)
-    # The first is left at once, by an `initialize` action or an empty one.
+    # The actor leaves its first state at once, by an `initialize` action or an empty action.
     states: list[State] = field(default_factory=list)
-    # By port: the FIFO that it reads, and those that it writes.
+    # The FIFO of each input port, and the FIFOs of each output port.
     reads: list["Connection"] = field(default_factory=list)
     writes: list[list["Connection"]] = field(default_factory=list)
     number: int = 0
@@ -236,13 +236,13 @@ class Actor:
         return any(action.pulls for action in self.actions)
 
     def most_firings(self, count: int | None) -> int:
-        """`count` limits only a source."""
+        """Returns the limit on the actor's firings. `count` applies only to an actor with no inputs."""
         return NO_LIMIT if self.inputs or count is None else min(count, NO_LIMIT)
 
 
 @dataclass(eq=False)
 class Connection:
-    """One FIFO. It has no writer if its port is not connected."""
+    """One FIFO. `writer` is None if the reader's port is not connected."""
 
     writer: Actor | None
     output: int
@@ -261,7 +261,7 @@ class Connection:
 
     @property
     def rates(self) -> tuple[int, int]:
-        """The most tokens that one firing writes, and reads."""
+        """The most tokens that one firing writes to this FIFO, and the most that one firing reads from it."""
         gives = (action.gives.get(self.output, 0) for action in self.writer.actions) if self.writer else ()
         return max(gives, default=0), max(action.takes.get(self.input, 0) for action in self.reader.actions)
 
@@ -273,7 +273,7 @@ class Program:
     connections: list[Connection] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
     routines: list[Routine] = field(default_factory=list)
-    # Gives the variables their first values.
+    # The statements that initialise the variables.
     start: Block = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -16,9 +16,9 @@ from edgenet.research.cal.syntax import CalError, Node, Refusal, dotted
 
 MAX_ELEMENTS = 1 << 26
 MAX_LOOPS = 16
-# Of the work on one constant.
+# The most steps that evaluating one constant may take.
 MAX_STEPS = 300_000
-# A deeper expression is broken up, for Python's sake.
+# A deeper expression is split into temporary variables, because Python limits how deeply code may be nested.
 DEEPEST = 24
 ZERO = constant(0)
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"}
@@ -39,7 +39,7 @@ def whole(variable: Variable) -> Slice:
 
 
 def spelled(value: Value) -> str:
-    """A constant, as it is printed."""
+    """Returns a constant as the text that `print` would show."""
     if value.kind in arithmetic.ROUNDINGS:
         return f"{convert(value, Type('float')).detail if value.kind == 'real' else value.detail:f}"
     return str(bool(value.detail)).lower() if value.kind == "bool" else str(value.detail)
@@ -47,23 +47,23 @@ def spelled(value: Value) -> str:
 
 class Expressions(ABC):
     def __init__(self, scope: Scope, is_constant: bool = False) -> None:
-        """If it `is_constant`, everything is worked out now, and nothing goes into a block."""
+        """With `is_constant`, expressions are evaluated at compile time, and no statements are generated."""
         self.scope, self.is_constant = scope, is_constant
         self.block: Block = []
         self._loops = self._steps = 0
 
     @abstractmethod
     def call(self, node: Node) -> Value | Slice:
-        """Of a function."""
+        """Checks a function call, and returns its result."""
 
     @abstractmethod
     def resolve(self, name: Global) -> Value | Variable: ...
 
     @abstractmethod
     def known(self, node: Node, what: str, least: int, most: int) -> int:
-        """An integer that must be known before the program runs."""
+        """Evaluates an integer that must be known at compile time, and must lie between `least` and `most`."""
 
-    # Where things go
+    # Blocks, scopes and temporary variables
 
     @contextlib.contextmanager
     def at(self, node: Node) -> Iterator[None]:
@@ -74,7 +74,7 @@ class Expressions(ABC):
 
     @contextlib.contextmanager
     def nested(self, is_loop: bool = False) -> Iterator[Block]:
-        """A new block and scope."""
+        """Opens a new block and a new scope, and yields the block."""
         before = self.block, self.scope, self._loops
         self.block, self.scope, self._loops = [], self.scope.inner(), self._loops + is_loop
         if self._loops > MAX_LOOPS:
@@ -85,7 +85,7 @@ class Expressions(ABC):
             self.block, self.scope, self._loops = before
 
     def kept(self, value: Value) -> Value:
-        """Worked out here and once."""
+        """Stores the value in a temporary variable, so that it is evaluated here and only once."""
         if value.is_constant:
             return value
         self.block.append(Declare(variable := Variable("", WIDE.get(value.kind) or Type(value.kind)), value))
@@ -102,14 +102,14 @@ class Expressions(ABC):
 
     @contextlib.contextmanager
     def counting(self, first: Value, last: Value) -> Iterator[Value]:
-        """A loop, and its counter."""
+        """Opens a loop from `first` to `last` inclusive, and yields its counter."""
         counter = Variable("", WIDE["int"])
         with self.nested(is_loop=True) as body:
             yield replace(load(counter), low=first.low, high=max(first.low, last.high))
         self.block.append(For(counter, first, last, body))
 
     def add(self, left: Value, right: Value, times: int = 1) -> Value:
-        """For offsets."""
+        """Returns `left + right * times`, for computing offsets into lists."""
         place = Place(self.scope.path, 0)
         return binary("+", left, binary("*", right, constant(times), place), place)
 
@@ -117,7 +117,7 @@ class Expressions(ABC):
         return load(source.variable, self.add(source.offset, index))
 
     def copy(self, source: Checked, target: Slice) -> None:
-        """A shorter list fills the start of a longer one."""
+        """Copies a list. A shorter source fills only the start of the target."""
         source = fitting(source, target.type)
         source, target = (replace(one, offset=self.kept(one.offset)) for one in (source, target))
         with self.counting(ZERO, constant(source.type.size - 1)) as index:
@@ -125,7 +125,7 @@ class Expressions(ABC):
             self.block.append(Store(target.variable, self.add(target.offset, index), value))
 
     def values_of(self, source: Slice, type: Type) -> list[object] | None:
-        """As that type, if they are known."""
+        """Returns the list's elements converted to `type`, or None if they are not known at compile time."""
         if source.variable.values is None or not source.offset.is_constant:
             return None
         return [convert(self.element(source, constant(at)), type.scalar).detail for at in range(source.type.size)]
@@ -138,7 +138,7 @@ class Expressions(ABC):
             return convert(value, type) if type else value
 
     def expression(self, node: Node, wanted: Type | None = None) -> Checked:
-        """A list that is written out gets the elements' type that is `wanted`."""
+        """Checks an expression. A list literal takes its element type from `wanted`."""
         self._steps += self.is_constant
         with self.at(node):
             if self._steps > MAX_STEPS:
@@ -173,7 +173,7 @@ class Expressions(ABC):
         return self.kept(result) if isinstance(result, Value) and result.depth > DEEPEST else result
 
     def name(self, node: Node) -> Value | Slice:
-        """A name and its indices. A `Slice` with no shape is a place that holds one value."""
+        """Resolves a name and its indices. A `Slice` with no shape is a location that holds one value."""
         name, indices = dotted(node.children[0]), node.children[1].children
         meaning = self.scope.find(name)
         meaning = self.resolve(meaning) if isinstance(meaning, Global) else meaning
@@ -304,7 +304,7 @@ class Expressions(ABC):
             done += part.type.size if isinstance(part, Slice) else 1
 
     def _generated(self, items: Sequence[Node], spans: Sequence[Node], ranges: Sequence[range], type: Type) -> Slice:
-        # Its shape follows from its items, which are checked inside the loops.
+        # The list's shape is set later: it depends on the items, which are checked inside the loops.
         variable, place = self.temporary(replace(type, shape=(1,))).variable, ZERO
         with contextlib.ExitStack() as loops:
             for span, own in zip(spans, ranges, strict=True):

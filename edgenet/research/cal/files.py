@@ -1,4 +1,4 @@
-"""A CAL network with all that it needs to run: from its `.xdf` file alone, or from a file with a `[cal]` table."""
+"""Reads a CAL network and its settings, from an `.xdf` file alone or from a TOML file with a `[cal]` table."""
 
 import os
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class CalKeys(Struct, frozen=True, kw_only=True):
 
 class CalMapping(Struct, frozen=True, kw_only=True):
     group: str = ""
-    # By input port.
+    # The FIFO capacity of each input port.
     capacities: dict[str, Positive] = {}
 
 
@@ -44,14 +44,14 @@ class CalFile(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Partitioning:
-    """A mapping by number: each actor's thread, and each FIFO's capacity."""
+    """A mapping, indexed by number: each actor's thread, and each FIFO's capacity."""
 
     threads: tuple[int, ...]
     capacities: tuple[int, ...]
 
 
 def renumbered(threads: Sequence[object]) -> tuple[int, ...]:
-    """From 0 and with no gap, so that equal partitions are equal."""
+    """Numbers the threads from 0 in order of appearance, so that equal partitions compare equal."""
     numbers = {thread: number for number, thread in enumerate(dict.fromkeys(threads))}
     return tuple(numbers[thread] for thread in threads)
 
@@ -65,7 +65,7 @@ def is_cal(name: str) -> bool:
 
 
 def read_cal_file(name: str, settings: Sequence[str]) -> CalFile:
-    """Its paths then start from the current folder, as those that are typed with `--set` do."""
+    """Reads the file, and makes its paths relative to the current folder, like the paths given with `--set`."""
     path, table = expanded(name), {"cal": {"network": name}}
     if path.suffix.lower() != ".xdf":
         file = tomlfile.convert(tomlfile.read_table(path), CalFile, name)
@@ -75,7 +75,7 @@ def read_cal_file(name: str, settings: Sequence[str]) -> CalFile:
 
 
 def moved(file: CalFile, old: Path, new: Path) -> CalFile:
-    """As it must be written in the folder `new`."""
+    """Returns the file with its paths relative to the folder `new` instead of `old`."""
 
     def path(text: str | list[str]) -> object:
         if isinstance(text, list):
@@ -111,7 +111,7 @@ def partitioning_of(file: CalFile, program: Program) -> Partitioning:
 
 
 def mapping_of(partitioning: Partitioning, program: Program) -> dict[str, CalMapping]:
-    """The other way round."""
+    """The inverse of `partitioning_of`."""
     mapping = {}
     for actor, thread in zip(program.actors, partitioning.threads, strict=True):
         sizes = (

@@ -21,7 +21,7 @@ FLAGS = ("-O2", "-std=gnu11", "-w", "-fwrapv", "-ffp-contract=off", "-fno-strict
 
 
 def compile_c(sources: Sequence[Path], out: Path, *options: str) -> Path:
-    """CC, CFLAGS and LDFLAGS apply, as they do in make."""
+    """Compiles and links C files. The environment's CC, CFLAGS and LDFLAGS apply, as they do in make."""
     compiler, before, after = (shlex.split(os.environ.get(name, "")) for name in ("CC", "CFLAGS", "LDFLAGS"))
     if not shutil.which((compiler := compiler or ["cc"])[0]):
         raise EdgenetError(f"This needs a C compiler, and {compiler[0]} is not installed. Install gcc, or set CC.")
@@ -35,7 +35,7 @@ def compile_c(sources: Sequence[Path], out: Path, *options: str) -> Path:
 
 class Natives:
     def __init__(self, program: Program, keys: CalKeys, folder: Path) -> None:
-        """A Python file goes before the C files, and those before edgenet's own natives and the C library."""
+        """Looks for each native in the user's Python files, their C files, edgenet's natives, then the C library."""
         files = list(map(expanded, keys.native))
         for path in files:
             if not path.is_file() or path.suffix not in (".c", ".py"):

@@ -19,9 +19,9 @@ from edgenet.research.cal.syntax import MAX_NESTING, CalError, Refusal, hint, pa
 from edgenet.research.cal.xdf import End, read_xdf
 from edgenet.research.dataflow.schema import MAX_ACTORS
 
-# Of all lists and FIFOs together.
+# The most elements in all lists and FIFOs together.
 MAX_ELEMENTS = 1 << 28
-# Python's own is too low for the deepest program that the other limits allow.
+# Python's default limit is too low for the deepest program that the other limits allow.
 RECURSION_LIMIT = 10_000
 _PRINTER = "actor Print() {type} In ==> : action In:[token] ==> do println({title} + token); end end"
 
@@ -45,7 +45,7 @@ class _Ports:
 
 
 def check_network(path: Path, roots: Sequence[Path], parameters: Mapping[str, object], capacity: int) -> Program:
-    """Any folder above the network's file may be a source root too. `capacity` is that of a FIFO that gives none."""
+    """Any folder above the network's file may be a source root too. `capacity` is the default size of a FIFO."""
     sys.setrecursionlimit(max(RECURSION_LIMIT, sys.getrecursionlimit()))
     above = [
         path.parent,
@@ -77,7 +77,7 @@ class _Flattening:
         bind(xdf.parameters, arguments, scope, path.stem, used_at)
         scope.define_members(xdf.constants)
         own = _Ports(*({name: _Junction(name) for name in side} for side in (xdf.inputs, xdf.outputs)))
-        # From the inside, the network's inputs give tokens.
+        # Seen from inside the network, its inputs produce tokens and its outputs consume them.
         parts = {"": _Ports(own.outputs, own.inputs)}
         for name, class_name, given, place in xdf.instances:
             self._networks += 1
@@ -147,7 +147,7 @@ class _Flattening:
         assert reader.actor, "only actors read"
         writer = None if origin is reader else origin.actor
         connection = Connection(writer, origin.number, reader.actor, reader.number, 0, len(program.connections))
-        # With less, a writer and a reader whose rates differ could block each other.
+        # With less than the sum of the rates, a writer and a reader whose rates differ could block each other.
         connection.capacity = given or max(capacity, sum(connection.rates))
         program.connections.append(connection)
         reader.actor.reads.append(connection)
@@ -177,7 +177,7 @@ def _junction(parts: Mapping[str, _Ports], end: End, side: str, place: Place) ->
 
 
 def _origin(junction: _Junction) -> tuple[_Junction, int | None]:
-    """Where its tokens come from, and the largest size that is given along the way."""
+    """Returns the port that the junction's tokens come from, and the largest FIFO size given along the way."""
     sizes, seen = list[int](), set()
     while junction.feed and junction not in seen:
         seen.add(junction)
@@ -187,7 +187,7 @@ def _origin(junction: _Junction) -> tuple[_Junction, int | None]:
 
 
 def _downstream(program: Program) -> list[Actor]:
-    """Writers before their readers as far as cycles allow, so that one round takes a token a long way."""
+    """Sorts writers before their readers where cycles allow, so that a token passes many actors in one round."""
     flow: nx.DiGraph[Actor] = nx.DiGraph()
     flow.add_nodes_from(sorted(program.actors, key=lambda actor: bool(actor.inputs)))
     flow.add_edges_from((one.writer, one.reader) for one in program.connections if one.writer)

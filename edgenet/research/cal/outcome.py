@@ -1,4 +1,4 @@
-"""How a run ended, from either back end; and whether that was a deadlock."""
+"""The final state of a run on either back end, and the check for a deadlock in that state."""
 
 from typing import NamedTuple
 
@@ -16,14 +16,14 @@ class Outcome(Struct, frozen=True, kw_only=True):
     # False if a native or a signal ended the run.
     is_at_rest: bool
     seconds: float
-    # By action.
+    # The number of firings of each action.
     firings: list[int]
-    # By actor: its state; and the action that it has chosen but has no room for, or -1.
+    # For each actor: its state, and the action that it has chosen but has no output room for, or -1.
     states: list[int]
     blocked: list[int]
-    # By FIFO.
+    # The number of tokens left in each FIFO.
     tokens: list[int]
-    # From a profiled run: each actor's turns; and the samples that fell on each action, and then on each actor's turns.
+    # Only from a profiled run. `samples` has a count for each action, then one for the overhead of each actor's turns.
     turns: list[int] = []
     samples: list[int] = []
 
@@ -31,15 +31,15 @@ class Outcome(Struct, frozen=True, kw_only=True):
 class _Wait(NamedTuple):
     actor: Actor
     fifo: Connection
-    # Of tokens; or if it is negative, of room.
+    # The number of tokens that the actor waits for. A negative number means that the actor waits for free room.
     needed: int
 
 
 def require_no_deadlock(program: Program, partitioning: Partitioning, outcome: Outcome) -> str:
-    """Returns a warning, or "".
+    """Raises an error if the run ended in a deadlock. Otherwise returns a warning about unread tokens, or "".
 
-    That nothing can fire is the normal end, once the sources have ended. It is a deadlock if an actor waits for room,
-    or if actors wait for each other in a cycle while there is work for them.
+    A run normally ends when its sources have ended and nothing can fire. That end is a deadlock if an actor waits for
+    room, or if actors wait for each other in a cycle while there is work for them.
     """
     if not outcome.is_at_rest:
         return ""
@@ -51,7 +51,7 @@ def require_no_deadlock(program: Program, partitioning: Partitioning, outcome: O
     for group in nx.strongly_connected_components(graph):
         is_cycle = len(group) > 1 or any(graph.has_edge(one, one) for one in group)
         is_fed = any(outcome.tokens[fifo.number] for one in group for fifo in one.reads if fifo.writer not in group)
-        # One that also waits for an actor outside it has only run out of input.
+        # A cycle that also waits for an actor outside the cycle has only run out of input.
         is_closed = all(set(graph[one]) <= group for one in group)
         has_fired = any(outcome.firings[action.number] for one in group for action in one.actions if action.takes)
         stuck |= group if is_cycle and is_closed and (is_fed or not has_fired) else set()

@@ -1,4 +1,4 @@
-"""Runs a program in this process, on one thread. `runtime/scheduler.c` has the same rounds."""
+"""Runs a program in this process, on one thread. `runtime/scheduler.c` schedules the actors in the same way."""
 
 import ctypes
 import functools
@@ -46,7 +46,7 @@ class _Running:
         ]
 
     def turn(self, most: int, may_pull: bool) -> int:
-        """The first action that can be chosen fires. If it has no room, the actor waits, and tries no other."""
+        """Fires the first enabled action, up to `most` times. If that action lacks output room, no other is tried."""
         self.blocked = -1
         for fired in range(most := min(most, self._left)):
             chosen = next((one for one in self._states[self.state] if one[0]()), None)
@@ -84,7 +84,7 @@ class PythonRun:
                 *(os.fsencode(expanded(path) if path else "") for path in (keys.inputs, keys.output)), keys.loops
             )
             names["write"] = lambda text: library.edgenet_print(text.encode(errors="replace"))
-        # The text holds only numbers, quoted strings and names of our own.
+        # The generated source is safe to execute: it holds only numbers, quoted strings and generated names.
         exec(compile(python_source(program), program.name, "exec"), names)
         self._actors = [_Running(actor, names, self._fifos, count) for actor in program.actors]
 
@@ -135,7 +135,7 @@ class PythonRun:
         )
 
     def _rounds(self) -> None:
-        """A source calls a native only when nothing else can fire. So if that ends the run, no token is lost."""
+        """A source calls a native only when nothing else can fire, so a native that ends the run loses no token."""
         pullers = [own for own, actor in zip(self._actors, self._program.actors, strict=True) if actor.pulls]
         fired, busy = 1, 0
         while fired:
@@ -184,7 +184,7 @@ def _from_c(routine: Routine, library: ctypes.CDLL | None) -> Callable[..., Any]
     function.restype = ctypes.c_bool if type == Type("bool") else spelled(type) if type else None
 
     def call(*arguments: Any) -> Any:
-        result = function(*map(passed, arguments or [0]))  # As in the generated C.
+        result = function(*map(passed, arguments or [0]))  # A missing argument is 0, as in the generated C.
         return (result or b"").decode(errors="replace") if type == Type("String") else result
 
     return call

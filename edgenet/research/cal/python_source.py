@@ -1,4 +1,4 @@
-"""Spells a checked program in Python. It runs among the names that `python_backend.py` gives it."""
+"""Generates Python from a checked program. The code uses global names that `python_backend.py` provides."""
 
 from collections.abc import Iterable, Iterator
 
@@ -130,7 +130,7 @@ class _Writer:
     # Actors
 
     def _actor_lines(self, actor: Actor) -> Iterator[str]:
-        """For each action, a function that says whether it can be chosen, and one that fires it."""
+        """Generates two functions for each action: one tests whether the action is enabled, and one fires it."""
         self._actor = actor
         for action in actor.actions:
             yield from _function(f"can{action.number}()", [], self._test(action))

@@ -24,7 +24,7 @@ def run_program(file: CalFile, program: Program, count: int | None = None) -> Ou
         natives = Natives(program, keys, Path(name))
         executable = Executable(program, keys, natives, Path(name)) if keys.backend == "c" else None
         outcome = executable.run(partitioning, count) if executable else None
-    # Outside, because a native in C may end this process.
+    # The temporary folder is removed first, because a native in C may end this process without cleaning up.
     outcome = outcome or PythonRun(program, keys, natives, partitioning, count).run()
     if text := require_no_deadlock(program, partitioning, outcome):
         log.warning("%s", text)
@@ -32,6 +32,6 @@ def run_program(file: CalFile, program: Program, count: int | None = None) -> Ou
 
 
 def report_of(program: Program, outcome: Outcome) -> Report:
-    """The firing that starts an actor does not count."""
+    """Builds the run's report. Each actor's initial firing is not counted."""
     firings = {one.name: sum(outcome.firings[action.number] for action in one.actions) - 1 for one in program.actors}
     return Report(duration_s=round(outcome.seconds, 6), firings=firings, busy_s={}, counts={})

@@ -1,4 +1,4 @@
-"""What names mean: the files that a program's classes are in, and the scopes of units, actors and blocks."""
+"""Name resolution: finds the files of a program's classes, and keeps the scopes of units, actors and blocks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +14,10 @@ class Global:
 
     node: Node
     scope: "Scope"
-    # Its first value, which for a parameter stands in the network's scope.
+    # The initial value's expression and its scope. An argument for a parameter has the network's scope.
     given: "tuple[Node, Scope] | None"
     is_constant: bool
-    # By whether its value had to be known before the program runs.
+    # The checked forms of this name. The key is True for the form that was evaluated at compile time.
     meanings: dict[bool, Value | Variable] = field(default_factory=dict)
     is_open: bool = False
 
@@ -37,9 +37,9 @@ Meaning = Value | Variable | Slice | Global | Definition
 class Scope:
     def __init__(self, path: Path, library: "Library", outer: "Scope | None" = None) -> None:
         self.path, self.library, self._outer = path, library, outer
-        # A routine's name ends in "()", so a variable may have the same.
+        # A routine's key ends in "()", so a variable may have the same name as a routine.
         self.names: dict[str, Meaning] = {}
-        # For each import: the unit, and the one name that is taken from it, if only one is.
+        # For each import: the unit, and the imported name. None imports all names, and "" imports only the unit.
         self._imports: list[tuple[Scope, str | None]] = []
         self._package = ""
 

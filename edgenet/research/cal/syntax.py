@@ -1,4 +1,4 @@
-"""Parses CAL into trees, and words a mistake with its file and line."""
+"""Parses CAL into syntax trees, and reports a syntax error with its file and line."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -38,7 +38,7 @@ class CalError(InputError):
 
 
 class Refusal(Exception):
-    """A mistake, from code that does not know where in the source it is. Its caller makes it a `CalError`."""
+    """An error raised by code that does not know the source position. A caller turns it into a `CalError`."""
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def parse_file(path: Path) -> Node:
 
 
 def parse(text: str, start: str, path: Path, line: int | None = None) -> Node:
-    """With `line`, all of the text counts as standing on that line of the file."""
+    """Parses the text from the rule `start`. With `line`, every node and error gets that line number."""
     try:
         tree: Node = _parser().parse(text, start)
     except UnexpectedCharacters as error:
@@ -79,7 +79,7 @@ def _unexpected(error: UnexpectedToken, text: str) -> str:
         return "a schedule must be a state machine: write `schedule fsm`."
     found = _IN_WORDS["$END"] if token.type == "$END" else f"`{token[:40]}`"
     wanted = sorted({_spelled(kind) for kind in error.accepts or error.expected} - {""})
-    if len(wanted) > 6:  # After an operand, any operator would do too.
+    if len(wanted) > 6:  # The list is long after an operand, where any operator fits. Keep the likely tokens.
         wanted = [
             one for one in wanted if one in ("`;`", "`)`", "`]`", "`end`", "`then`", "`do`", "a name", "a number")
         ]
@@ -102,5 +102,5 @@ def dotted(path: Node) -> str:
 
 
 def hint(name: str, known: Iterable[str]) -> str:
-    """What follows a refused name, if there are any to choose from."""
+    """Returns a suggestion to append to an error about an unknown name, or "" if no names are known."""
     return f" {suggest(name, choices)}" if (choices := list(known)) else ""

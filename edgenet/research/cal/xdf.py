@@ -1,4 +1,4 @@
-"""Reads an `.xdf` network. Its types and expressions are written out as CAL, and parsed as that."""
+"""Reads an `.xdf` network. Its types and expressions are turned into CAL text, and then parsed."""
 
 import json
 from dataclasses import dataclass, field
@@ -90,7 +90,7 @@ def read_xdf(path: Path) -> Xdf:
 
 
 def _tree(path: Path) -> _Element:
-    """ElementTree would not say on which line an element is."""
+    """Parses the XML with expat, because ElementTree does not give an element's line number."""
     parser, stack = expat.ParserCreate(), [_Element("", {}, Place(path, 1))]
 
     def start(tag: str, attributes: dict[str, str]) -> None:
