@@ -1,4 +1,4 @@
-"""Proves a graph free of deadlock and bounded in memory, or lists all that stands in the way."""
+"""Proves a graph free of deadlock and bounded in memory, or lists every problem that prevents the proof."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,22 +17,22 @@ from edgenet.research.dataflow.wiring import Channel, Finding, Wiring, structure
 
 @dataclass(frozen=True)
 class Analysis:
-    # Each has `rule`, `actors`, `problem` and `remedy`. A graph with none is sound.
+    # Each finding has `rule`, `actors`, `problem` and `remedy`. A graph with no findings is sound.
     findings: list[Finding]
-    # The most tokens that its FIFOs and firing actors can hold at once; and their bytes, if every edge gives its size.
+    # The most tokens that the FIFOs and firing actors can hold at once. `max_bytes` needs `token_bytes` on every edge.
     max_tokens: int = 0
     max_bytes: int | None = None
-    # The edges at which it may be cut, each as `actor.port -> actor.port`.
+    # The edges at which the graph may be cut, each as `actor.port -> actor.port`.
     cuts: list[str] = field(default_factory=list)
 
 
 def analyse(graph: Graph) -> Analysis:
-    """It runs none of the actors' code."""
+    """Checks a graph without running any of its actors' code."""
     return Checked(graph).analysis
 
 
 class Checked:
-    """An analysis, with what the runtime and the drawing need of it."""
+    """A graph's analysis, with the wiring and the network graph that the runtime and the drawing need."""
 
     def __init__(self, graph: Graph) -> None:
         self.contents = contents = Contents.of(graph)
@@ -71,13 +71,16 @@ class Checked:
 
 
 def most_held(wiring: Wiring, channel: Channel) -> int:
-    """A firing reserves room for its outputs before it starts, but its inputs have left their FIFO."""
+    """Returns the most tokens that a channel can hold, including the inputs of the reader's running firings.
+
+    The writer's firings add nothing, because a firing reserves room for its outputs before it starts.
+    """
     reader = wiring.graph.mapping_of(channel.sink.actor)
     return channel.capacity + channel.rate * reader.parallel * reader.batch
 
 
 def _deadlocks(wiring: Wiring) -> Iterator[Finding]:
-    """The graph stops exactly if a FIFO is too small, or if the waits within one iteration form a cycle."""
+    """A graph deadlocks if and only if a FIFO is too small, or the waits within one iteration form a cycle."""
     for channel in wiring.channels:
         if channel.capacity < (least := channel.least_capacity):
             problem = f"{channel} has capacity {channel.capacity}, with rate {channel.rate} and delay {channel.delay}"

@@ -31,34 +31,34 @@ log = logging.getLogger("edgenet")
 
 @dataclass(frozen=True)
 class Setting:
-    """Where one actor stands in its graph."""
+    """What an actor needs to know of its graph: its name, its processor and its ports."""
 
     name: str
     processor: Processor
     inputs: tuple[str, ...]
-    # The control tokens that it reads, and its outputs, those of controls included.
+    # The names of the controls that the actor reads, and of its output ports, including its control outputs.
     controls: tuple[str, ...]
     outputs: tuple[str, ...]
-    # The ports that move a sequence of tokens in each firing, and not one bare token.
+    # The ports that move a sequence of tokens in each firing, instead of a single token.
     batched: frozenset[str]
 
 
 class Instance:
     """An actor that has been initialised for one run."""
 
-    # The accelerator that it computes on, and the outputs that may stay in that one's memory.
+    # The accelerator that the actor runs on, and the outputs that may stay in the accelerator's memory.
     device: str | None = None
     resident: Collection[str] = ()
 
     def fire(self, values: Values) -> Any:
-        """Takes each input and control by name. Gives each output by name, or if it has none, the graph's output."""
+        """Takes inputs and controls by name, and returns outputs by name. With no outputs, returns a graph output."""
         raise NotImplementedError
 
     def fire_together(self, firings: Sequence[Values]) -> list[Any]:
         return [self.fire(values) for values in firings]
 
     def interrupt(self) -> None:
-        """From another thread, when the run is to end. A source that is waiting may raise StopIteration."""
+        """Called from another thread when the run must end. A source that is waiting may then raise StopIteration."""
 
     def finish(self) -> None:
         pass
@@ -71,7 +71,7 @@ class Behaviour:
         return True
 
     def faults(self, inputs: Ports, outputs: Ports) -> Faults:
-        """What is wrong with it, given these ports, and the remedy."""
+        """Yields each problem that the behaviour has with these ports, and its remedy."""
         return iter(())
 
     def initialise(self, setting: Setting) -> Instance:
@@ -80,7 +80,7 @@ class Behaviour:
 
 @dataclass(frozen=True)
 class Reference:
-    """`file.py:name` or `module:name`. It is imported only on a node that runs the actor."""
+    """Code named as `file.py:name` or `module:name`. The code is imported only on a node that runs the actor."""
 
     text: str
     folder: Path
@@ -95,7 +95,7 @@ class Reference:
 
 @functools.cache
 def module_at(path: Path) -> Any:
-    if str(path.parent) not in sys.path:  # So that it can import the files beside it.
+    if str(path.parent) not in sys.path:  # So that the module can import the files beside it.
         sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(f"edgenet_actors_{path.stem}", path)
     assert spec is not None and spec.loader is not None  # noqa: PT018
@@ -159,7 +159,7 @@ class _Python(Instance):
 @dataclass(frozen=True)
 class OnnxBehaviour(Behaviour):
     path: Path
-    # For a part of a model: its input and output tensors, those that only other parts read, and its temporary folder.
+    # Set for a part of a model: its input and output tensors, the outputs only for other parts, and its temp folder.
     tensors: tuple[list[str], list[str]] | None = None
     inner: frozenset[str] = frozenset()
     folder: object = None
@@ -207,7 +207,7 @@ class _Call(NamedTuple):
 
     @property
     def has_rows(self) -> bool:
-        """In the host's memory, and as many in each tensor. A scalar or a broadcast row cannot be joined to others."""
+        """Whether all tensors are in host memory with equal row counts. Scalars and broadcast rows cannot be joined."""
         counts = set() if self.is_resident else {array.shape[:1] for array in self.tensors.values()}
         return len(counts) == 1 and () not in counts
 
@@ -217,10 +217,10 @@ class _Call(NamedTuple):
 
 
 class _Onnx(Instance):
-    """A batch of tokens is one call. They are its rows; or, if each has a batch axis already, they are joined."""
+    """Runs a batch of tokens in one call. Each token is one row, or, if tokens have a batch axis, several rows."""
 
     def __init__(self, session: Session, setting: Setting, inner: Collection[str]) -> None:
-        # What passes between a model's parts need have no row for each token.
+        # A tensor between a model's parts may not have one row for each token, so it is passed on whole.
         self._wrapped = setting.batched.intersection(inner)
         self._session, self._setting, self.device = session, setting, session.device
         for text in session.warnings:
@@ -232,7 +232,7 @@ class _Onnx(Instance):
         return self._scatter(dict(made), call)
 
     def fire_together(self, firings: Sequence[Values]) -> list[Any]:
-        """As one call, if their tensors are in the host's memory and differ only in their number of rows."""
+        """Joins the firings into one call, if their tensors are in host memory and differ only in row count."""
         calls = [self._gather(values) for values in firings] if len(firings) > 1 else []
         if not all(call.has_rows for call in calls) or len({call.row_shapes for call in calls}) != 1:
             return super().fire_together(firings)
@@ -253,7 +253,7 @@ class _Onnx(Instance):
             if isinstance(value, Resident):
                 tensors[name], is_nested, is_resident = value.value, value.is_nested, bool(self.device)
                 continue
-            # A list of one becomes a view; only a longer list has to be stacked.
+            # A list of one token becomes a view. Only a longer list has to be stacked.
             array = np.asarray(value[0])[np.newaxis] if name in batched and count == 1 else np.asarray(value)
             if name in batched and array.ndim > session.ranks[name] > 0:
                 array, is_nested = array.reshape(-1, *array.shape[2:]), True

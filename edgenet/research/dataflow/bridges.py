@@ -14,7 +14,7 @@ def directed(wiring: Wiring) -> "nx.DiGraph[str]":
 
 
 class Bridges:
-    """Needs a connected graph."""
+    """Finds the bridges of a graph, and decides which of them may be cut. The graph must be connected."""
 
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
@@ -23,14 +23,14 @@ class Bridges:
         for channel in wiring.channels:
             self._links.add_edge(channel.source.actor, channel.sink.actor, channel)
         self._spans = {frozenset(pair) for pair in nx.bridges(self._links)}
-        # Below a bridge in a depth-first tree lies exactly one of its sides, which is one run of the visiting order.
+        # In a depth-first tree, one side of a bridge is the subtree below it, which is a slice of the visiting order.
         tree = nx.dfs_tree(self._links, next(iter(wiring.graph.actors)))
         self._order = list(tree)
         self._place = {actor: place for place, actor in enumerate(self._order)}
         self._size = dict.fromkeys(self._order, 1)
         for actor in reversed(self._order):
             self._size[actor] += sum(self._size[child] for child in tree[actor])
-        # A cycle that nothing feeds runs by itself on its delays, and so is a source too.
+        # A cycle with no inputs runs by itself on its initial tokens, so it counts as a source too.
         groups = nx.condensation(directed(wiring))
         self._sources = [min(groups.nodes[group]["members"]) for group, degree in groups.in_degree() if not degree]
 
@@ -46,7 +46,7 @@ class Bridges:
         return self.is_bridge(channel) and self.refusal(channel) is None
 
     def refusal(self, channel: Channel) -> str | None:
-        """Why the graph cannot be cut there, if it cannot."""
+        """Returns the reason why the graph cannot be cut at this channel, or None if it can."""
         if not self.is_bridge(channel):
             others = nx.restricted_view(self._links, [], [(channel.source.actor, channel.sink.actor, channel)])
             way = nx.shortest_path(others, channel.source.actor, channel.sink.actor)

@@ -1,7 +1,7 @@
 """A bundle's application graph: each stage is one switch subgraph, and the edges between stages are its bridges.
 
-A gate reads the best answer so far and fires the stage's layers once or not at all. A static edge carries that answer
-past them, so each stage gives exactly one self-contained token.
+A gate reads the best answer so far, and fires the stage's layers once or not at all. A static edge carries that answer
+past the layers, so each stage gives exactly one self-contained token.
 """
 
 import itertools
@@ -58,7 +58,7 @@ def add_bundle(graph: Graph, keys: BundleKeys) -> None:
 
 
 def _camera(keys: BundleKeys, labels: tuple[str, ...], ids: tuple[str, ...]) -> Iterator[Token]:
-    """Each picture once, or at a rate for ever."""
+    """Yields each picture once. With `keys.rate`, repeats the pictures at that rate without end."""
     inputs, start = InputSet(Path(keys.inputs or DEMO_IMAGES), labels, not labels, ids), time.monotonic()
     for number, name in enumerate(itertools.cycle(inputs.names) if keys.rate else inputs.names):
         time.sleep(max(0.0, start + number / keys.rate - time.monotonic()) if keys.rate else 0)

@@ -23,7 +23,7 @@ def draw(wiring: Wiring, faulty: Collection[str], cuts: Collection[str]) -> str:
     lanes, control_lanes = _lanes(detours, row), _lanes(wiring.controls, row)
     left = MARGIN + 70 + LANE * max(control_lanes.values(), default=0)
     right = left + BOX_WIDTH
-    # Each detour meets a box at a height of its own, and the box grows to hold them.
+    # A detour is an edge drawn beside the boxes. Each meets a box at its own height, and the box grows to fit.
     slots: dict[str, list[tuple[Channel, bool]]] = {actor: [] for actor in row}
     for one in detours:
         slots[one.sink.actor].insert(0, (one, False))
@@ -67,7 +67,7 @@ def draw(wiring: Wiring, faulty: Collection[str], cuts: Collection[str]) -> str:
 
 
 def _in_order(wiring: Wiring) -> list[str]:
-    """As tokens flow, and otherwise as the actors were added. In a cycle, the edges with a delay lead back up."""
+    """Sorts actors by token flow, then by the order in which they were added. A cycle's delay edges point up."""
     forward, place = directed(wiring), {actor: place for place, actor in enumerate(wiring.graph.actors)}
     cycle_of = nx.condensation(forward).graph["mapping"]
     ends = [(one.source.actor, one.sink.actor) for one in wiring.channels if one.delay]
@@ -79,7 +79,7 @@ def _in_order(wiring: Wiring) -> list[str]:
 
 
 def _lanes(channels: list[Channel], row: dict[str, int]) -> dict[Channel, int]:
-    """Two share a lane only if they pass different rows, or carry the same control."""
+    """Gives each channel a lane. Two channels share one only if they span different rows or carry the same control."""
     lanes: dict[Channel, int] = {}
     last: list[tuple[int, Channel]] = []
     spans = {one: sorted((row[one.source.actor], row[one.sink.actor])) for one in channels}

@@ -1,4 +1,4 @@
-"""A bounded FIFO that hands each firing's tokens on as the very object that was made."""
+"""A bounded FIFO that passes each firing's batch of tokens on without copying it."""
 
 import itertools
 from collections import deque
@@ -17,7 +17,7 @@ class Fifo:
         # How much of the first batch has been read already.
         self._read = 0
         self.count = channel.delay
-        # Places that are neither filled nor promised to a firing under way, and the fewest there have been.
+        # `room` counts places neither filled nor reserved by a running firing. `least_room` is its lowest so far.
         self.room = self.least_room = channel.capacity - channel.delay
 
     def reserve(self, count: int) -> None:
@@ -33,7 +33,7 @@ class Fifo:
         return self._batches[0][self._read]
 
     def first(self, count: int) -> list[Any]:
-        """So many tokens, which stay where they are."""
+        """Returns the first `count` tokens without removing them."""
         head = self._batches[0][self._read : self._read + count]
         later = itertools.chain.from_iterable(itertools.islice(self._batches, 1, None))
         return [*head, *itertools.islice(later, count - len(head))]
@@ -43,7 +43,7 @@ class Fifo:
         self.room += count
         if count and not self._read and len(self._batches[0]) == count:
             return self._batches.popleft()
-        # Only a delay puts reads out of line with writes.
+        # The read does not match one written batch. In a graph, that happens only on an edge with a delay.
         pieces = []
         while count:
             pieces.append(self._batches[0][self._read : self._read + count])

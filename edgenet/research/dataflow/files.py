@@ -1,4 +1,4 @@
-"""Reads a graph from its TOML file, or makes a bundle's."""
+"""Reads a graph from its TOML file, or builds the graph of a bundle."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ def read_file(title: str, settings: Sequence[str]) -> schema.GraphFile:
 
 
 def moved(file: schema.GraphFile, old: Path, new: Path) -> schema.GraphFile:
-    """As it must be written in the folder `new`. Paths among an actor's `args` are the actor's own affair."""
+    """Returns the file with its paths relative to the folder `new`. Paths in an actor's `args` are left unchanged."""
 
     def path(text: str, start: Path = old) -> str:
         place = start / expanded(text)
@@ -61,7 +61,7 @@ def moved(file: schema.GraphFile, old: Path, new: Path) -> schema.GraphFile:
         )
         for name, one in file.actors.items()
     }
-    if bundle := file.bundle:  # Once read, its paths start from the current folder.
+    if bundle := file.bundle:  # `read_file` has made the bundle's paths relative to the current folder.
         bundle = replace(bundle, model=path(bundle.model, Path()), inputs=bundle.inputs and path(bundle.inputs, Path()))
     return replace(file, actors=actors, bundle=bundle)
 
@@ -84,7 +84,7 @@ def read_graph(title: str, settings: Sequence[str]) -> Graph:
 
 
 def _anchor(bundle: object, folder: Path) -> None:
-    """A path in the file starts from its folder; one that is typed with `--set` starts from the current one."""
+    """Resolves the bundle's paths against the file's folder. A path given with `--set` starts from the current one."""
     if isinstance(bundle, dict):
         for key, value in bundle.items():
             if key.lower() in ("model", "inputs") and isinstance(value, str) and value != "demo":

@@ -16,7 +16,7 @@ from edgenet.research.dataflow.wiring import ActorKind, Channel, Port, Wiring
 class _End:
     port: str
     fifo: Fifo
-    # The FIFO whose next token is this port's rate, if it is dynamic.
+    # For a dynamic port: the FIFO whose next token is the port's rate.
     control: Fifo | None
     is_batched: bool
 
@@ -28,7 +28,7 @@ class _End:
 class Firing:
     number: int
     values: dict[str, Any]
-    # Of each output.
+    # The rate of each output port in this firing.
     rates: list[int]
     batches: list[Any] | None = None
     output: Any = None
@@ -36,7 +36,7 @@ class Firing:
 
 class Running:
     def __init__(self, name: str, wiring: Wiring, fifos: Mapping[Channel, Fifo], controls: Iterable[Channel]) -> None:
-        """`controls` are the control channels that begin or end at it."""
+        """`controls` are the control channels that begin or end at this actor."""
         controls = list(controls)
         self.name, self.keys = name, wiring.graph.mapping_of(name)
         self._controls = {one.source: fifos[one] for one in controls if one.sink.actor == name}
@@ -90,11 +90,11 @@ class Running:
         return firing
 
     def idles(self, firing: Firing) -> bool:
-        """At rate 0, its code is not called."""
+        """Whether this is a dynamic processing actor's firing at rate 0, for which the actor's code is not called."""
         return self._idles and not any(firing.rates)
 
     def fire(self, instance: Instance, firings: list[Firing]) -> None:
-        """Outside the lock. Raises what the actor raises, or ValueError if it breaks its rates."""
+        """Runs the actor's code, outside the lock. Raises the actor's error, or ValueError if it breaks its rates."""
         busy, values = [], []
         for firing in firings:
             if self.idles(firing):
@@ -140,7 +140,7 @@ class Running:
         return batch
 
     def end(self, firing: Firing) -> list[Firing]:
-        """Hands on, and returns, the firings whose turn has come."""
+        """Marks a firing as done. Pushes the outputs of done firings in starting order, and returns those firings."""
         self._done[firing.number] = firing
         handed = []
         while (turn := self._done.pop(self.ended, None)) is not None:

@@ -26,13 +26,16 @@ _UNMAPPED = schema.ActorMapping()
 class Actor:
     behaviour: Behaviour
     stateless: bool = False
-    # The name under which it was added, if it is one of the parts of an ONNX model.
+    # If the actor is a part of an ONNX model: the name under which the whole model was added.
     whole: str | None = None
     per_device: bool = False
 
 
 class Graph:
-    """A port is written `actor.port`, and exists by being named in an edge. Keywords are those of a graph file."""
+    """A dataflow graph. The methods' keywords are the keys of a graph file.
+
+    A port is written `actor.port`, and is created by naming it in an edge.
+    """
 
     def __init__(self, name: str = "graph") -> None:
         self.name = _checked(name)
@@ -41,9 +44,9 @@ class Graph:
         self._controls: list[schema.Control] = []
         self._mapping: dict[str, schema.ActorMapping] = {}
         self._network: schema.NetworkKeys | None = None
-        # For each port of a model in parts, the ports of the parts that stand for it.
+        # For each port of a model that is split into parts: the matching ports of the parts.
         self._aliases: dict[str, list[str]] = {}
-        # By such a model's first input, the edges between its parts.
+        # The edges between a split model's parts. The key is the model's first input.
         self._inner: dict[str, list[schema.Edge]] = {}
 
     def actor(
@@ -69,7 +72,7 @@ class Graph:
     def onnx(
         self, name: str, path: str | os.PathLike[str], *, parts: int | str = 1, merge: Sequence[Sequence[int]] = ()
     ) -> None:
-        """Its ports are the model's tensors. In several parts, its actors are NAME-0, NAME-1 and so on."""
+        """Adds an ONNX model, whose ports are its tensors. The parts of a split model are NAME-0, NAME-1 and so on."""
         keys = _keys(schema.ActorKeys, f"actor {name}", {"parts": parts, "merge": [list(pair) for pair in merge]})
         if keys.parts == 1 and not keys.merge:
             self._add(name, Actor(OnnxBehaviour(Path(path)), stateless=True))
@@ -90,7 +93,7 @@ class Graph:
         *,
         settings: Mapping[str, object] | None = None,
     ) -> None:
-        """A source's agent as an actor: it takes pictures, and gives each one's result as a dict."""
+        """Adds a source node's agent as an actor. The actor takes pictures, and gives each result as a dict."""
         self._add(name, Actor(FleetBehaviour(os.fspath(topology), node, dict(settings or {})), stateless=True))
 
     def edge(self, source: str, sink: str, **keys: Any) -> None:
@@ -119,7 +122,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Contents:
-    """What the rest of this package reads of a graph, with each model's parts wired in."""
+    """A graph as the rest of this package reads it, with the parts of each split model wired in."""
 
     name: str
     actors: dict[str, Actor]
@@ -138,7 +141,7 @@ class Contents:
         ]
         inner_ports: dict[str, list[str]] = {}
         for entrance, inner in graph._inner.items():
-            # Between its parts, tokens move as they do into the model.
+            # The edges between a model's parts have the rate of the edge into the model.
             rate = next((edge.rate for edge in graph._edges if edge.sink == entrance), None)
             edges += [replace(edge, rate=rate) for edge in inner]
             inner_ports[entrance] = [port for edge in inner for port in (edge.source, edge.sink)]
@@ -158,7 +161,7 @@ class Contents:
         return cls(graph.name, dict(graph._actors), edges, controls, dict(graph._mapping), network)
 
     def mapping_of(self, actor: str) -> schema.ActorMapping:
-        """A part of a model takes the model's keys, but for those that it sets itself."""
+        """Returns an actor's mapping. A part of a model inherits the model's keys, unless the part sets them."""
         own, whole = (self.mapping.get(name or "", _UNMAPPED) for name in (actor, self.actors[actor].whole))
         if whole is _UNMAPPED:
             return own

@@ -36,7 +36,7 @@ class Interface:
     """One node's connections, and the node's ports at each cut."""
 
     def __init__(self, name: str, graph: NetworkGraph, node: str, edges: Mapping[Channel, str]) -> None:
-        """`edges` names each cut in topics. A name changes with the graph, so different graphs never mix."""
+        """`edges` gives each cut's name in topics. The names depend on the graph, so different graphs never mix."""
         settings, tier, is_small = graph.settings, graph.nodes[node], len(graph.nodes) <= SMALL_FLEET
         brokers = list(dict.fromkeys(map(BrokerAddress.parse, settings.brokers)))
         self.graph, self.node, self.buffer_bytes = graph, node, int(settings.buffer_mb * 2**20)
@@ -146,7 +146,7 @@ class OutputPorts:
         return not self._live()
 
     def flush(self, timeout_s: float) -> None:
-        """Waits until each live server has seen all that was written. What still waits then is lost."""
+        """Waits until each live server has confirmed all tokens. Tokens still queued at the timeout count as lost."""
         with self._changed:
             self._changed.wait_for(
                 lambda: not any(one.waiting or one.writer.unconfirmed for one in self._live()), timeout_s
@@ -166,7 +166,7 @@ class OutputPorts:
     def _chosen(self) -> list[_Outbound]:
         if live := self._live():
             return live if self._replicates else live[:1]
-        # The nodes on the way back start after this node, so a token waits for the first of those nodes.
+        # Nodes on the return path start later than this node, so the token is queued for the first of them.
         return list(self._edges.values())[:1] if self.is_way_back else []
 
     def _queue(self, message: bytes, chosen: list[_Outbound]) -> None:
@@ -253,7 +253,10 @@ class InputPorts:
                     return token
 
     def _checked(self, sender: str, token: values.Numbered | None) -> values.Numbered | None:
-        """Each replica passes an iteration on. Only the first copy counts, so a device's tokens stay in order."""
+        """Returns the token, or None if it is malformed or repeated.
+
+        Every replica forwards each iteration. Only the first copy is kept, so a device's tokens stay in order.
+        """
         if token and sender in self._devices:
             token = structs.replace(token, device=sender)
         if not token or token.device not in self._devices:

@@ -35,16 +35,16 @@ class InterfaceEdge:
 class Segment:
     tier: str
     actors: tuple[str, ...]
-    # The cut that feeds it; none for the one that has the sources.
+    # The cut that feeds the segment. None for the segment that has the sources.
     entrance: Channel | None
 
 
 @dataclass(frozen=True)
 class NetworkGraph:
     settings: schema.NetworkKeys
-    # Each comes after the one that feeds it.
+    # Each segment comes after the segment that feeds it.
     segments: tuple[Segment, ...]
-    # The nodes of each, in the order in which tokens first reach the tiers.
+    # The nodes of each tier, in the order in which tokens first reach the tiers.
     tiers: dict[str, tuple[str, ...]]
 
     @property
@@ -57,7 +57,7 @@ class NetworkGraph:
 
     @cached_property
     def nodes(self) -> dict[str, str]:
-        """Each with its tier."""
+        """The tier of each node."""
         return {node: tier for tier, own in self.tiers.items() for node in own}
 
     def tiers_at(self, cut: Channel) -> tuple[str, str]:
@@ -68,7 +68,7 @@ class NetworkGraph:
 
     @property
     def edges(self) -> list[InterfaceEdge]:
-        """Steps 5, 6 and 9: a cut's ports become one for each node of the other tier, and are joined."""
+        """Edge-PRUNE's steps 5, 6 and 9: a cut's port is copied for each node of the other tier, and connected."""
         return [
             InterfaceEdge(sender, f"{cut.source}[{receiver}]", receiver, f"{cut.sink}[{sender}]")
             for cut, (near, far) in zip(self.cuts, map(self.tiers_at, self.cuts), strict=True)
@@ -78,7 +78,7 @@ class NetworkGraph:
 
 
 def build_network(wiring: Wiring, bridges: Bridges) -> NetworkGraph | None:
-    """The nine steps of Edge-PRUNE, section IV-B, for each cut. None for a graph that asks for no cut."""
+    """Applies the nine steps of Edge-PRUNE, section IV-B, to each cut. Returns None if the graph asks for no cut."""
     graph, settings = wiring.graph, wiring.graph.network or schema.NetworkKeys()
     counts = {DEVICE: settings.devices, SERVER: settings.servers} | {
         name.lower(): one for name, one in settings.tiers.items()
@@ -93,12 +93,13 @@ def build_network(wiring: Wiring, bridges: Bridges) -> NetworkGraph | None:
         return None
     safe = [channel for channel in wiring.edges if bridges.is_safe(channel)]  # Step 1.
     choices = f"It can be cut at {names(safe, 12)}." if safe else "It has no edge at which it can be cut."
-    cuts = [_named(wiring, cut, choices) for cut in settings.cut or ()] or _mapped(wiring, mapped, safe, choices)  # 2.
+    # Step 2.
+    cuts = [_named(wiring, cut, choices) for cut in settings.cut or ()] or _mapped(wiring, mapped, safe, choices)
     for cut in cuts:
         if refusal := bridges.refusal(cut):
             raise BadCut((cut.source.actor, cut.sink.actor), f"{cut} cannot be cut: {refusal}", choices)
-    segments = _segments(wiring, list(dict.fromkeys(cuts)), mapped, list(counts))  # 3.
-    tiers = {one.tier: _nodes(counts[one.tier], one.tier) for one in segments}  # 4, 7 and 8.
+    segments = _segments(wiring, list(dict.fromkeys(cuts)), mapped, list(counts))  # Step 3.
+    tiers = {one.tier: _nodes(counts[one.tier], one.tier) for one in segments}  # Steps 4, 7 and 8.
     if unused := counts.keys() - tiers.keys() - {SERVER}:
         raise BadCut((), f"nothing runs on the tier {min(unused)}", "Give an actor that side, or add a cut.")
     nodes = [node for own in tiers.values() for node in own]
@@ -119,7 +120,7 @@ def _nodes(given: int | list[str], noun: str) -> tuple[str, ...]:
 def _segments(
     wiring: Wiring, cuts: Sequence[Channel], mapped: Mapping[str, str], tiers: Sequence[str]
 ) -> list[Segment]:
-    """One that no mapping places goes to the tier after its feeder's, or from the last tier back to the device."""
+    """Splits the graph at its cuts. An unmapped segment goes to the next tier; the device follows the last tier."""
     rest = directed(wiring).to_undirected()
     rest.remove_edges_from((cut.source.actor, cut.sink.actor) for cut in cuts)
     piece_of = {name: piece for piece in nx.connected_components(rest) for name in piece}
@@ -138,7 +139,7 @@ def _segments(
 
 
 def _named(wiring: Wiring, cut: str, choices: str) -> Channel:
-    """By either of its ports, by both, or by the actor that it leaves."""
+    """Finds the edge that `cut` names: by either of its ports, by both, or by its source actor."""
     ends = {end.strip() for end in cut.split("->")}
     matches = [one for one in wiring.channels if ends <= {str(one.source), str(one.sink), one.source.actor}]
     if len(matches) != 1:
@@ -153,7 +154,7 @@ def _mapped(wiring: Wiring, mapped: Mapping[str, str], safe: list[Channel], choi
         if len(safe) != 1:
             raise BadCut((), "the network does not say where to cut: set network.cut", choices)
         return safe
-    # What follows an actor is on its tier too, unless the mapping says otherwise.
+    # The actors downstream of a mapped actor share its tier, unless the mapping says otherwise.
     while pending:
         for channel in wiring.outputs[name := pending.pop()]:
             if channel.sink.actor not in sides:

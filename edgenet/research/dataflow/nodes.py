@@ -29,7 +29,7 @@ from edgenet.research.dataflow.wiring import Channel, Port, Wiring
 
 PEERS_S = 10
 FLUSH_S, ANSWER_S = 60, 15
-# No user's actor can have a name that starts as this does.
+# A user's actor cannot have a name that starts with an underscore.
 INTERFACE = "_interface"
 
 log = logging.getLogger("edgenet")
@@ -39,7 +39,7 @@ class Output(Struct, frozen=True, kw_only=True):
     """What an actor with no output ports returned."""
 
     actor: str
-    # The iteration, from 0. On a server, that of the `device` whose token it came from.
+    # The iteration's number, from 0. On a server, this is the number that the token had on its `device`.
     index: int
     value: Any
     node: str | None = None
@@ -50,7 +50,7 @@ class Report(Struct, frozen=True, kw_only=True):
     duration_s: float
     firings: dict[str, int]
     busy_s: dict[str, float]
-    # What its interface ports sent, read and lost.
+    # Counts of the tokens that the node's interface ports sent, read and lost.
     counts: dict[str, int]
 
 
@@ -61,9 +61,10 @@ def run(
     node: str | None = None,
     on_output: Callable[[Output], None] | None = None,
 ) -> dict[str, list[Any]]:
-    """Runs until its sources end, or for `count` iterations. With `node`, only that node's side of the cut.
+    """Runs a graph until its sources end, or for `count` iterations. With `node`, runs only that node's segments.
 
-    Returns what each actor with no output ports returned, other than None; or hands that to `on_output` as it comes.
+    Returns the values, other than None, of each actor with no output ports. With `on_output`, passes each value to that
+    function instead, as soon as the value is ready.
     """
     outputs: dict[str, list[Any]] = {}
     GraphNode(
@@ -84,7 +85,7 @@ class _SegmentRun:
         count: int | None,
         on_output: Callable[[Output], None],
     ) -> None:
-        """`boot` tells this run of a device from its others."""
+        """`boot` identifies this run of a device, so that tokens from its earlier runs can be ignored."""
         self._node, self._boot, self._on_output, kept = interface.node, boot, on_output, set(segment.actors)
         self.entrance = interface.inputs[segment.entrance] if segment.entrance else None
         self.exits = {
@@ -103,7 +104,7 @@ class _SegmentRun:
             edges.append(structs.replace(ending_at[str(cut.sink)], sink=f"{name}.token"))
         controls: list[schema.Control] = [one for one in whole.controls if Port.parse(one.source).actor in kept]
         wiring = Wiring(replace(whole, actors=actors, edges=edges, controls=controls))
-        # The latest tokens that were read, without their values: as many as can be inside the segment.
+        # The latest tokens that were read, without their values. The deque holds as many as the segment can.
         self._origins: deque[Numbered] = deque(maxlen=sum(most_held(wiring, one) for one in wiring.channels) + 8)
         self._read = 0
         self.runtime = GraphRuntime(wiring, self._emit, count, lambda number: self._origin(number).device or None)
@@ -114,7 +115,8 @@ class _SegmentRun:
 
     def _receive(self) -> Any:
         while self.entrance and (token := self.entrance.read()):
-            if token.device != self._node or token.boot == self._boot:  # Or it answers an earlier run of this device.
+            # Skip an answer to an earlier run of this device.
+            if token.device != self._node or token.boot == self._boot:
                 with self.runtime.lock:
                     self._origins.append(structs.replace(token, value=None))
                     self._read += 1
@@ -176,7 +178,7 @@ class GraphNode:
         self._runtimes = [segment.runtime for segment in self._segments]
 
     def stop(self) -> None:
-        """A server first works off the tokens that it holds."""
+        """Ends the run. A server first processes the tokens that it holds."""
         self._segments[0].drain() if self._segments and self._segments[0].entrance else self._runtimes[0].stop()
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
@@ -199,7 +201,7 @@ class GraphNode:
                 interface.close()
 
     def _run_segments(self, interface: Interface, on_ready: Callable[[], None]) -> None:
-        """The first runs on this thread, which Ctrl-C reaches. The others are ready before it, and end after it."""
+        """Runs the first segment on this thread, which gets Ctrl-C. The others start before it, and end after it."""
         first, *later = self._segments
         failures: list[BaseException] = []
 
@@ -228,7 +230,7 @@ class GraphNode:
             raise failures[0]
 
     def _await_answers(self, interface: Interface, failures: Sized) -> None:
-        """A device that has ended waits for its last iteration to come back, for as long as any others do."""
+        """On a device that has ended, waits for its last iteration to return, as long as answers keep arriving."""
         first, *later = self._segments
         if first.entrance or all(ports.is_cut_off for _, ports in first.exits.values()):
             return
@@ -253,7 +255,7 @@ class GraphNode:
 
 
 def edge_names(checked: Checked) -> dict[Channel, str]:
-    """Two nodes get the same names only if they have the same protocol, actors, edges and cuts."""
+    """Names each cut for topics. Two nodes get the same names only if their protocol, actors, edges and cuts match."""
     graph, segments = checked.contents, checked.network.segments if checked.network else ()
     shape: list[object] = [PROTOCOL, sorted(graph.actors), sorted((edge.source, edge.sink) for edge in graph.edges)]
     if len(segments) > 2:

@@ -19,7 +19,7 @@ from edgenet.research.dataflow.behaviours import OnnxBehaviour
 class Pieces:
     actors: dict[str, OnnxBehaviour] = field(default_factory=dict)
     edges: list[schema.Edge] = field(default_factory=list)
-    # Each input and output of the whole model, and the parts' ports that stand for it.
+    # For each input and output of the whole model: the matching ports of the parts.
     aliases: dict[str, list[str]] = field(default_factory=dict)
 
 
@@ -56,7 +56,7 @@ def take_apart(name: str, path: Path, keys: schema.ActorKeys) -> Pieces:
 
 
 def _operator_ends(flow: Flow, merge: list[list[int]], name: str) -> dict[int, list[str]]:
-    """For each module, by the number of its first operator, the tensors that it must give."""
+    """Returns the tensors that each module must output. The key is the number of the module's first operator."""
     needed = flow.ancestors(flow.outputs)
     order = [index for index in flow.active_nodes if index in needed]
     module = list(range(len(order)))

@@ -41,7 +41,7 @@ def find_links(wiring: Wiring) -> list[LinkedPorts]:
 
 
 def _follow(wiring: Wiring, start: Port) -> LinkedPorts:
-    """A switch that is opened on the way must close again before the one that `start` opened can."""
+    """Follows a dynamic output to its linked inputs. A switch that opens on the way must close before this one."""
     pending = deque((channel, 0) for channel in wiring.outputs[start.actor] if channel.source == start)
     reached: dict[str, None] = {}
     arrivals: list[Channel] = []
@@ -162,7 +162,7 @@ def _unlinked(wiring: Wiring, links: list[LinkedPorts], pairs_of: dict[str, set[
 
 
 def _switches(wiring: Wiring, links: list[LinkedPorts]) -> Iterator[Finding]:
-    """Each has exactly two dynamic actors and one configuration actor, none of which is in another."""
+    """Checks that each switch has exactly two dynamic actors and one configuration actor, and shares none of them."""
     configurers: dict[tuple[str, str], set[str]] = defaultdict(set)
     for link in links:
         for pair in link.pairs:

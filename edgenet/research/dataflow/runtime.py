@@ -1,4 +1,4 @@
-"""Runs a sound graph on threads. They sleep until a neighbour gives one of their actors tokens or room."""
+"""Runs a sound graph on threads. A thread sleeps until one of its actors gets tokens or output room."""
 
 import contextlib
 import re
@@ -52,25 +52,25 @@ class GraphRuntime:
         count: int | None = None,
         device_of: Callable[[int], str | None] = lambda _: None,
     ) -> None:
-        """`on_output` gets what an actor with no outputs returns, and its firing's number, under the runtime's lock.
+        """`on_output` gets the name, firing number and return value of each actor that has no outputs.
 
-        `device_of` tells whose token an iteration works on. It is called under the lock too.
+        `device_of` returns the device whose token an iteration works on. Both are called under the runtime's lock.
         """
         self._wiring, self._on_output, self._device_of = wiring, on_output, device_of
         self._schedule = Schedule(wiring, count, self._wake, lambda actor: actor.keys.group or (actor.name,))
         self.actors = self._schedule.actors
-        # Each actor's first instance; and by device, those of an actor that has one for each.
+        # Each actor's first instance. An actor with `per_device` also has one instance for each device.
         self._instances: dict[str, Instance] = {}
         self._by_device: dict[str, dict[str | None, Instance]] = defaultdict(dict)
         self.lock = threading.Lock()
         self._wakes = {group: threading.Condition(self.lock) for group in self._schedule.ready}
-        # The actors that are waiting for a thread, and the firings under way. At 0 nothing can ever fire again.
+        # The number of actors waiting for a thread, plus the running firings. At 0, nothing can ever fire again.
         self._open = 0
         self._over = threading.Event()
         self._failure: BaseException | None = None
 
     def run(self, on_ready: Callable[[], None] = lambda: None, on_interrupt: Callable[[], None] = lambda: None) -> None:
-        """Until nothing can fire. Ctrl-C is raised once the iterations under way end; a second does not wait."""
+        """Runs until nothing can fire. A first Ctrl-C waits for the running iterations; a second does not."""
         with contextlib.ExitStack() as stack:
             for name, actor in self.actors.items():
                 with _blaming(name, "to initialise"):
@@ -91,7 +91,7 @@ class GraphRuntime:
                 with self.lock:
                     self._end()
                 on_interrupt()
-                # An actor that is stuck, as on a camera that has gone, must not hold up the report of an error.
+                # A stuck actor, such as one that reads a lost camera, must not delay the report of an error.
                 give_up = time.monotonic() + 5
                 for thread in threads:
                     thread.join(max(0.0, give_up - time.monotonic()))
@@ -99,12 +99,12 @@ class GraphRuntime:
                 raise self._failure
 
     def _wait(self) -> None:
-        """In short waits: the system may give a signal to any thread, and that does not wake this one."""
+        """Waits in short steps, because a signal that the system delivers to another thread does not wake this one."""
         while not self._over.wait(SIGNAL_S):
             pass
 
     def stop(self) -> None:
-        """No further iteration starts, and every actor catches up with the one that is furthest on."""
+        """Starts no further iteration, and lets every actor catch up with the actor that is furthest ahead."""
         with self.lock:
             self._schedule.stop()
         for instance in list(self._instances.values()):
@@ -120,7 +120,7 @@ class GraphRuntime:
                 raise
 
     def _instance(self, actor: Running, firing: Firing) -> Instance:
-        """The first device gets the instance that was made at the start."""
+        """Returns the instance for this firing. With `per_device`, the first device gets the initial instance."""
         written, first = self._wiring.graph.actors[actor.name], self._instances[actor.name]
         if not written.per_device:
             return first
@@ -141,7 +141,7 @@ class GraphRuntime:
             instance.resident = {port for port, must_leave in leaves.items() if not must_leave}
 
     def _start(self, threads: list[threading.Thread]) -> None:
-        """Nothing fires until every thread stands, so that an early Ctrl-C finds all or none of them at work."""
+        """Nothing fires until all threads have started, so an early Ctrl-C finds all or none of them at work."""
         widths = {self._schedule.group_of[actor]: (actor.name, actor.keys.parallel) for actor in self.actors.values()}
         with self.lock:
             try:

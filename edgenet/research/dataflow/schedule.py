@@ -1,4 +1,4 @@
-"""Which actor fires next on each thread. The runtime follows it on real threads, the estimator on a fake clock."""
+"""Decides which actor fires next on each thread, for the runtime and for the estimator with its fake clock."""
 
 import math
 from collections import defaultdict
@@ -12,9 +12,10 @@ from edgenet.research.dataflow.wiring import Channel, Wiring
 
 
 class Schedule:
-    """An iteration exists once every source has given its tokens for it.
+    """Tracks the actors that are ready to fire. An iteration exists once every source has given its tokens for it.
 
-    Delays would let some actors run ahead, into iterations that a source which ends never starts. So those actors wait.
+    Initial tokens would let some actors run ahead, into iterations that never exist if a source ends. Those actors
+    wait.
     """
 
     def __init__(
@@ -24,7 +25,7 @@ class Schedule:
         on_ready: Callable[[object], None],
         group_of: Callable[[Running], object],
     ) -> None:
-        """`on_ready` hears of each actor that joins a group's `ready` ones."""
+        """`on_ready` is called with the group each time that an actor of the group becomes ready."""
         self._on_ready, self._limit = on_ready, math.inf if count is None else count
         self.fifos = {channel: Fifo(channel) for channel in wiring.channels}
         controls: dict[str, list[Channel]] = defaultdict(list)
@@ -36,10 +37,10 @@ class Schedule:
         self.ready: dict[object, dict[Running, None]] = {group: {} for group in self.group_of.values()}
         sources, waits = {name for name in self.actors if not wiring.inputs[name]}, wiring.waits()
         self._sources = [self.actors[name] for name in sources]
-        # A source waits for these, so they cannot wait for it.
+        # The sources and the actors that they wait for. These must be able to fire before their iteration exists.
         early = sources.union(*(nx.ancestors(waits, name) for name in sources if name in waits))
         self._early = {self.actors[name] for name in early}
-        # The iterations that exist; and the actors and the outputs that wait for more.
+        # How many iterations exist, and the actors and the outputs that wait for a later iteration.
         self._given = 0 if sources else math.inf
         self._ahead: dict[Running, None] = {}
         self._held: list[tuple[Running, Firing]] = []
@@ -52,7 +53,7 @@ class Schedule:
         return not is_ahead
 
     def offer(self, actor: Running) -> None:
-        """An actor that is ready stays so until it fires: only it reads its inputs and writes its outputs."""
+        """Marks the actor as ready if it may fire. It stays ready, as no other actor takes its tokens or its room."""
         ready = self.ready[group := self.group_of[actor]]
         if actor not in ready and self._may_fire(actor):
             ready[actor] = None
@@ -63,7 +64,7 @@ class Schedule:
             self.offer(actor)
 
     def take(self, group: object) -> tuple[Running, list[Firing]]:
-        """The first that is ready. A batch has only the firings that are ready now: waiting could close a cycle."""
+        """Starts the group's first ready actor. A batch never waits for more firings, because that could deadlock."""
         del self.ready[group][actor := next(iter(self.ready[group]))]
         firings = [actor.begin()]
         while len(firings) < actor.keys.batch and self._may_fire(actor):
@@ -74,7 +75,7 @@ class Schedule:
         return actor, firings
 
     def finish(self, actor: Running, firings: list[Firing]) -> list[tuple[Running, Firing]]:
-        """Returns the firings whose outputs are now the graph's. One with no `batches` says that a source has ended."""
+        """Returns the firings whose graph outputs are now due. A firing with no `batches` means its source ended."""
         if firings[0].batches is None:
             actor.is_exhausted, self._limit = True, min(self._limit, actor.ended)
             return []
@@ -90,6 +91,6 @@ class Schedule:
         return due
 
     def stop(self) -> None:
-        """No further iteration starts, and every actor catches up with the one that is furthest on."""
+        """Starts no further iteration, and lets every actor catch up with the actor that is furthest ahead."""
         furthest = max(actor.started + (actor in self.ready[group]) for actor, group in self.group_of.items())
         self._limit = min(self._limit, furthest)

@@ -64,7 +64,7 @@ class ActorMapping(Struct, frozen=True, kw_only=True):
 
 
 class EmulatedLinks(LinkKeys, frozen=True, kw_only=True, omit_defaults=True):
-    # It has no effect on a graph, but files of release 0.1.0 may have it.
+    # This key has no effect on a graph, but files of release 0.1.0 may have it.
     model_ms: Duration | None = None
 
 
@@ -80,7 +80,7 @@ class NetworkKeys(Struct, frozen=True, kw_only=True):
 
 
 class CameraKeys(Struct, frozen=True, kw_only=True):
-    """A camera actor's `args`. All but `encoding` are a stream's."""
+    """A camera actor's `args`. All keys except `encoding` are the same as a stream's."""
 
     max_fps: Annotated[float, Meta(ge=0.001, le=10_000)] | None = None
     live: bool | None = None

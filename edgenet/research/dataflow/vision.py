@@ -33,7 +33,7 @@ from edgenet.streams.scene import Scene
 
 JPEG_QUALITY = 90
 PICTURE = "picture"
-# The fields of a result that a detector actor passes on, beside its boxes or its next labels.
+# The fields of a result that a detector actor passes on, in addition to its boxes or its `top` labels.
 _ANSWER = ("status", "reason", "detail", "label", "confidence", "exit")
 
 log = logging.getLogger("edgenet")
@@ -69,7 +69,7 @@ class CameraBehaviour(Behaviour):
 
 
 class _Camera(Instance):
-    """It stands in for a node to the stream's reader. Of a live stream, it keeps only the newest frame."""
+    """Plays the role of a node for the stream's reader. From a live stream, keeps only the newest frame."""
 
     node, is_draining, stands_by = "graph", False, False
 
@@ -97,7 +97,7 @@ class _Camera(Instance):
             self.take(frame)
 
     def fire(self, values: Values) -> Any:
-        if not self._has_started:  # Only now, so that a video does not play while the node waits for its servers.
+        if not self._has_started:  # Start late, so that a video does not play while the node waits for its servers.
             self._has_started = True
             self._threads.spawn("stream", self._read, is_awaited=False)
         with self._changed:
@@ -180,7 +180,7 @@ class Tracker:
         self._program = StreamProgram(keys=stream, scene=Scene(stream, "track"))
 
     def fire(self, **inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The answer, with a `track` on each object, and the `events` that it has led to."""
+        """Returns the answer with a `track` on each object, and with the `events` that the answer caused."""
         (answer,) = inputs.values()
         if answer["status"] != "ok":
             return {**answer, "events": []}

@@ -1,4 +1,4 @@
-"""What follows from a graph's edges and control tables: each FIFO, each port's type, and each actor's."""
+"""Derives a graph's FIFOs, port types and actor kinds from its edges and control tables."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from edgenet.errors import suggest
 from edgenet.research.dataflow import schema
 from edgenet.research.dataflow.graph import Contents
 
-# By default a FIFO holds so many firings' tokens beyond its delay; more beside an actor that may fire in parallel.
+# A FIFO's default capacity beyond its delay, in firings. It is larger next to an actor that may fire in parallel.
 FIRINGS, STATELESS_FIRINGS = 2, 4
 
 
@@ -50,7 +50,7 @@ class ActorKind(str, Enum):
 
 @dataclass(frozen=True, eq=False)
 class Channel:
-    """One FIFO. Both of its ports have this rate, or at most this if they are dynamic."""
+    """One FIFO. `rate` is the rate of both its ports, or their highest rate if they are dynamic."""
 
     source: Port
     sink: Port
@@ -70,7 +70,7 @@ class Channel:
 
 
 def structure_findings(graph: Contents) -> list[Finding]:
-    """Mistakes in names, which leave nothing sound to analyse."""
+    """Finds mistakes in the names of actors and ports. A graph with such mistakes cannot be analysed further."""
     return [Finding("Structure", *found) for found in (*_unknown_names(graph), *_port_faults(graph))]
 
 
@@ -142,7 +142,7 @@ def _port_faults(graph: Contents) -> Iterator[_Found]:
 
 
 class Wiring:
-    """Needs a graph with no structure findings."""
+    """A graph's channels and actor kinds. The graph must have no structure findings."""
 
     def __init__(self, graph: Contents) -> None:
         self.graph = graph
@@ -151,7 +151,7 @@ class Wiring:
         self.edges = [self._data_channel(edge) for edge in graph.edges]
         self.controls = [channel for control in graph.controls for channel in self._control_channels(control)]
         self.channels = self.edges + self.controls
-        # Of data only.
+        # Each actor's data channels, without its control channels.
         self.inputs: dict[str, list[Channel]] = {name: [] for name in graph.actors}
         self.outputs: dict[str, list[Channel]] = {name: [] for name in graph.actors}
         for channel in self.edges:
@@ -172,7 +172,7 @@ class Wiring:
     def _control_channels(self, control: schema.Control) -> Iterator[Channel]:
         source, actors = Port.parse(control.source), dict.fromkeys(Port.parse(port).actor for port in control.ports)
         initial = control.rates[0] if control.initial is None else control.initial
-        # Room for a firing in each actor of the chain, so that they can work as a pipeline.
+        # Leave room for one firing in each actor of the chain, so that the actors can work as a pipeline.
         firings = self.graph.mapping_of(source.actor).buffer_firings or max(STATELESS_FIRINGS, len(actors))
         for actor in actors:
             delay = control.delay.get(actor, 0) if isinstance(control.delay, dict) else control.delay
@@ -180,11 +180,11 @@ class Wiring:
             yield Channel(source, Port(actor, source.name), 1, capacity, delay, initial, 8, is_control=True)
 
     def waits(self) -> "nx.DiGraph[str]":
-        """Who must fire before whom, within one iteration.
+        """Returns a graph of which actor must fire before which, within one iteration.
 
-        With symmetric rates, each actor fires once in an iteration, or not at all. So a reader waits for the same
-        iteration's writer unless the delay covers a firing, and a writer for the same iteration's reader unless there
-        is room for one. The highest rates are the worst case: a lower one only removes waits.
+        With symmetric rates, each actor fires once in an iteration, or not at all. So a reader waits for the writer
+        unless the delay covers a firing. A writer waits for the reader unless the FIFO has room for a firing. The
+        highest rates are the worst case, because a lower rate only removes waits.
         """
         waits: nx.DiGraph[str] = nx.DiGraph()
         for channel in (one for one in self.channels if one.capacity >= one.least_capacity):
