@@ -58,7 +58,7 @@ def _arrivals(text: str) -> str:
     return text.lower()
 
 
-# The keys that belong to the feed. Any other is one of the topology's.
+# The swept keys that belong to the feed. All other keys belong to the topology.
 _FEED_KEYS: dict[str, Callable[[str], Any]] = {
     "rate": float,
     "count": _count,
@@ -92,7 +92,7 @@ class Case:
         return " ".join(map("=".join, self.values.items()))
 
     def each(self, figure: str) -> list[float]:
-        """Its value in each run that has one."""
+        """Returns the figure's value in each run that has one."""
         read = _READERS.get(figure) or operator.attrgetter(figure)
         return [value for value in map(read, self.summaries) if value is not None]
 
@@ -121,7 +121,7 @@ def cases_of(sweeps: Sequence[str], repeat: int) -> list[Case]:
 
 
 def _split(text: str) -> Iterator[str]:
-    """A comma inside brackets or braces belongs to a list or a table."""
+    """Splits at commas, except inside brackets or braces, where a comma belongs to a list or a table."""
     start = depth = 0
     for place, character in enumerate(text):
         depth += (character in "[{") - (character in "]}")
@@ -148,7 +148,7 @@ def folder_of(case: int, run: int) -> str:
 
 
 def forget_earlier_runs(out: Path, kept: Path) -> None:
-    """Or they would pass for this sweep's. Any other file in their folders stays."""
+    """Deletes earlier runs' result files, which could be mistaken for this sweep's. Other files are kept."""
     for folder in {out, *out.glob("case[0-9]*-run[0-9]*")} - {kept}:
         with contextlib.suppress(OSError):
             for name in FILES:

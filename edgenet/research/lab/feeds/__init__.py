@@ -1,1 +1,1 @@
-"""Which input arrives where and when, and playing that into a node."""
+"""Feeds: which input arrives at which source and when, and the player that gives the inputs to a node."""

@@ -23,12 +23,12 @@ _NAME_FILES = ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
 
 class TrueBox(NamedTuple):
     label: str
-    # The edges are shares of the frame.
+    # The edges are fractions of the frame's width and height.
     left: float
     top: float
     right: float
     bottom: float
-    # COCO's mark for a region of many objects. What is found there counts as neither right nor wrong.
+    # COCO's mark for a region of many objects. A detection in that region counts as neither right nor wrong.
     is_crowd: bool = False
 
 
@@ -77,7 +77,7 @@ class BoxTruth:
         return self._yolo({name: name for name in inputs.others}, root)
 
     def _finder(self) -> Callable[[str], str | None]:
-        """Returns a function that finds the picture for a name in the annotations. Frames go by the name's number."""
+        """Returns a function that finds the picture for a name in the annotations. Video frames match by number."""
         inputs, by_ending = self._inputs, defaultdict(list)
         for name in inputs.names:
             steps = _steps(name)
@@ -87,7 +87,7 @@ class BoxTruth:
         def find(text: str) -> str | None:
             steps = _steps(text)
             if inputs.fps and (number := re.search(r"\d{1,9}$", steps[-1])):
-                # Ultralytics counts a video's frames from 1, after the video's own name.
+                # Ultralytics names a frame VIDEO_N, and counts N from 1.
                 at = int(number[0]) - (steps[-1] == f"{inputs.path.stem}_{number[0]}".casefold())
                 return inputs.names[at] if 0 <= at < len(inputs.names) else None
             found = next((by_ending[steps[at:]] for at in range(len(steps)) if steps[at:] in by_ending), [])
@@ -126,7 +126,7 @@ class BoxTruth:
         return found
 
     def _yolo(self, files: dict[str, Any], folder: Path) -> dict[str, list[TrueBox]]:
-        """`files` gives each name's path, or its name among the inputs. A picture with no file has no objects."""
+        """`files` maps each name to a path, or to a name among the inputs. A picture with no file has no objects."""
         find = self._finder()
         own = {name: file for text, file in files.items() if text.lower().endswith(".txt") and (name := find(text))}
         labels, found = self._class_names(folder) if own else [], {name: list[TrueBox]() for name in self._inputs.names}

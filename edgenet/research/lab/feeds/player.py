@@ -22,7 +22,7 @@ class Player:
     def __init__(
         self, node: Node, schedule: Schedule, on_result: Callable[[Result], None], run: str | None = None
     ) -> None:
-        """In an operator's `run`, inputs are named as `replay` numbers them."""
+        """In an operator's `run`, each input is named RUN-NUMBER, which is the name that `replay` expects."""
         self.node, self._schedule, self._on_result, self._run = node, schedule, on_result, run
         # Results wait here, because `on_result` may block and the node's threads must not.
         self._results: deque[Result] = deque()
@@ -62,7 +62,7 @@ class Player:
             self._has_played = True
 
     def _pass_results_on(self) -> None:
-        """In batches, so that a node with one core does not change threads for each result."""
+        """Passes results on in batches, so that a node with one core does not switch threads for each result."""
         passed = 0
         try:
             while not (self._has_played and passed >= self._played):

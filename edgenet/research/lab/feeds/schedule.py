@@ -19,7 +19,7 @@ from edgenet.research.lab.feeds.traces import Row, arrival_times, read_trace
 
 
 class Arrival(NamedTuple):
-    # None for an input that goes as soon as the source accepts it.
+    # None for an input that is sent as soon as the source can accept it.
     time_s: float | None
     node: str
     name: str
@@ -87,7 +87,7 @@ class Schedule:
 
 
 def schedule_at(node: str | None, topology: Topology, bundle: Bundle, feed: Feed) -> Schedule:
-    """For one source or, with None, for all."""
+    """Returns the schedule of one source, or of all sources if `node` is None."""
     if node is None:
         return Schedule(feed, bundle.manifest, topology.sources)
     topology.require_source(node)
@@ -99,7 +99,7 @@ def schedule_at(node: str | None, topology: Topology, bundle: Bundle, feed: Feed
 
 
 def require_schedule(topology: Topology, schedule: Schedule) -> None:
-    """A source that is down accepts nothing, so inputs that wait to be accepted would all be lost at once."""
+    """Refuses a feed with no arrival times if a source fails during the run: all its inputs would be lost at once."""
     if schedule.feed.rate is None and not schedule.feed.trace:
         for node in schedule.sources:
             if any(change.online is False for change in topology.emulation(node).changes):

@@ -1,4 +1,4 @@
-"""Arrival times: made from a rate and a seed, or read, one row at a time, from a CSV file as people save it."""
+"""Arrival times: generated from a rate and a seed, or read row by row from a CSV file in any common dialect."""
 
 import csv
 import difflib
@@ -21,9 +21,9 @@ COLUMNS = ("time_s", "input", "node")
 SEPARATORS = ";\t|, "
 MAX_TITLE_ROWS = 50
 MAX_LINE_CHARS = 1 << 16
-# A spreadsheet's #N/A or #REF! stands where a value was, so it is not a comment.
+# A spreadsheet's error value, such as #N/A or #REF!, is not a comment.
 _COMMENT = re.compile(r"#(?![A-Z][A-Z/0]*[!?]?\Z)")
-# No trace waits three years for its first input: a larger time is Unix time, and counts from the first row.
+# A first time above this (three years) is taken as Unix time, and the trace's times then count from its first row.
 UNIX_TIME_FROM_S = 1e8
 
 
@@ -120,7 +120,7 @@ def _header_fit(cells: Cells) -> float:
 def _rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
     rows = numbered_rows(lines, SEPARATORS, fit=lambda sample: any(map(_header_fit, sample)))
     first_rows = list(itertools.islice(rows, MAX_TITLE_ROWS))
-    # A title may have time_s among its words, but the header fits better.
+    # A title row may also contain time_s, so take the row that fits the known columns best.
     header_line, header = max(first_rows, key=lambda row: _header_fit(row[1]), default=(0, []))
     if "time_s" not in (columns := _as_columns(header)):
         raise InputError(f"{path}: has no time_s column. A trace starts with a header such as time_s,input,node.")
@@ -148,7 +148,7 @@ def _rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
 
 
 class _Clock:
-    """Reads one file's times. A ValueError holds the rest of a sentence that starts with the line's number."""
+    """Parses one file's times. A ValueError's text continues a sentence that starts with the line's number."""
 
     def __init__(self) -> None:
         self._zero: float | None = None

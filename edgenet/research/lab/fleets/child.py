@@ -19,12 +19,12 @@ Launch = TypeVar("Launch")
 
 
 class Parent(logging.Handler):
-    """It also takes the log's warnings."""
+    """The connection to the launcher. As a log handler, it also sends the node's warnings to the launcher."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.lines = os.fdopen(0, "rb", closefd=False)
-        # Whatever a library prints goes to standard error, and cannot break a line of news.
+        # Redirect standard output to standard error, so that a library's prints cannot corrupt a line of `News`.
         self._pipe = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         self._writing = threading.Lock()
@@ -41,7 +41,7 @@ class Parent(logging.Handler):
         self.tell(News(warning=self.format(record)))
 
     def listen(self, on_line: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
-        """After `on_end`, the node has a few seconds to end in good order."""
+        """Reads the launcher's lines on a thread. After `on_end`, the node has STOP_S seconds to end cleanly."""
 
         def read() -> None:
             for line in self.lines:
@@ -54,7 +54,7 @@ class Parent(logging.Handler):
 
 
 def be_a_node(kind: type[Launch], serve: Callable[[str, Launch, Parent], None]) -> None:
-    """`serve` takes the node's name and the launcher's first line."""
+    """The main function of a node's process. `serve` gets the node's name and the launcher's decoded first line."""
     freeze_imports()
     parent = Parent()
     logging.getLogger("edgenet").addHandler(parent)

@@ -39,7 +39,7 @@ def one_process(model: str, threshold: str | None, codec: str = "raw") -> tuple[
 
 
 def evaluate(bundle: Bundle, recorder: Recorder, draw: Path | None = None) -> None:
-    """Into the folder `draw` go the pictures with their boxes."""
+    """Runs every input of the feed. With `draw`, saves each picture with its boxes in that folder."""
     topology, inputs = recorder.topology, recorder.schedule.inputs
     node = topology.only_source()
     own = topology.file.nodes[node]

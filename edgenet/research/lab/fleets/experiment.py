@@ -1,4 +1,4 @@
-"""The operator's end of an experiment: asks every node that is online, and keeps asking while the run lasts."""
+"""The operator's side of an experiment: sends its order to every online node, and repeats it while the run lasts."""
 
 import contextlib
 import threading
@@ -29,7 +29,7 @@ def split_settings(settings: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def own_feed(schedule: Schedule, node: str | None) -> OwnFeed:
-    """Gives the paths as typed, which start from the agent's folder, and in full, for an agent on this machine."""
+    """Gives the paths as typed, relative to the agent's folder, and also in full, for an agent on this machine."""
     feed = schedule.feed
     paths = {"inputs": feed.inputs, "trace": feed.trace}
     in_full = replace(feed, **{key: str(Path(path).resolve()) for key, path in paths.items() if path})

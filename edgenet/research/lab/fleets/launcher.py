@@ -34,7 +34,7 @@ log = logging.getLogger("edgenet")
 class News(Struct, Generic[Output, Report], frozen=True, kw_only=True, omit_defaults=True):
     output: Output | None = None
     report: Report | None = None
-    # It has found its broker and its peers; it has done all that it was asked to.
+    # `ready`: the node has found its broker and its peers. `done`: the node has finished its work.
     ready: bool = False
     done: bool = False
     warning: str = ""
@@ -49,7 +49,7 @@ def require_room(title: str, nodes: Sized) -> None:
 
 @contextlib.contextmanager
 def brokers_for(named: Sequence[str], node: str, choice: str) -> Iterator[list[str]]:
-    """Those that the file names, if `node` can reach one; or else a new one of the kind `choice`."""
+    """Yields the `named` brokers, if `node` can reach one. If none is named, starts a broker of the kind `choice`."""
     if named:
         require_reach(list(dict.fromkeys(map(BrokerAddress.parse, named))), node)
         yield list(named)
@@ -67,7 +67,7 @@ class Launcher(Generic[Output, Report]):
         on_output: Callable[[Output], None],
         on_news: Callable[[str, News[Output, Report]], None],
     ) -> None:
-        """`on_news` gets reports, warnings and errors, inside `wait_until`. A process that just ends makes an error.
+        """`on_news` gets reports, warnings and errors, inside `wait_until`. An unexpected exit counts as an error.
 
         `on_output` runs on other threads, one at a time, so that Ctrl-C loses no output. While it blocks, the nodes do.
         """
@@ -87,7 +87,7 @@ class Launcher(Generic[Output, Report]):
 
     def start(self, nodes: Sequence[str], launch: Struct) -> None:
         for node in nodes:
-            # In a session of its own, so that Ctrl-C reaches only the launcher.
+            # Each process gets its own session, so that Ctrl-C reaches only the launcher.
             command, pipe = [sys.executable, "-m", self._module, node], subprocess.PIPE
             self._processes[node] = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
             self._readers.append(threading.Thread(target=self._read, args=(node,), daemon=True))
@@ -98,13 +98,13 @@ class Launcher(Generic[Output, Report]):
         line = msgspec.json.encode(value) + b"\n"
         for pipe in (self._processes[node].stdin for node in nodes):
             assert pipe is not None
-            with contextlib.suppress(BrokenPipeError):  # Its reader reports the end of the process.
+            with contextlib.suppress(BrokenPipeError):  # The reader thread reports that the process ended.
                 pipe.write(line)
                 pipe.flush()
 
     def wait_until(self, is_enough: Callable[[], bool]) -> None:
         while not is_enough():
-            try:  # In short waits, because a signal that goes to another thread does not wake this one.
+            try:  # Wait in short steps, because a signal that goes to another thread does not wake this one.
                 node, news = self._news.get(timeout=0.1)
             except queue.Empty:
                 continue
@@ -122,7 +122,7 @@ class Launcher(Generic[Output, Report]):
             self._on_news(node, news)
 
     def close(self) -> None:
-        """No process stays, and the last of their outputs has been handed on."""
+        """Ends every process, and waits until all their outputs have been passed to `on_output`."""
         for process in self._processes.values():
             assert process.stdin is not None
             with contextlib.suppress(BrokenPipeError):

@@ -1,4 +1,4 @@
-"""Runs a whole topology on this machine, with a process for each node. That process runs this module too."""
+"""Runs a whole topology on this machine, with a process for each node. Each process runs this module as its main."""
 
 import contextlib
 import dataclasses
@@ -50,11 +50,11 @@ def with_broker(topology: Topology, choice: str) -> Iterator[Topology]:
 
 
 def run_locally(bundle: Bundle, recorder: Recorder, broker: str = "auto") -> None:
-    """Returns when every input has its result. Whatever ends it, no process stays."""
+    """Returns when every input has its result. However the run ends, no process is left running."""
     nodes, sources, start_ms = recorder.topology.nodes, recorder.topology.sources, math.inf
     require_room(recorder.topology.title, nodes)
     require_schedule(recorder.topology, recorder.schedule)
-    if recorder.topology.emulated:  # Now, while the machine is quiet.
+    if recorder.topology.emulated:  # Measure the timings now, while the machine is quiet.
         recorder.provenance = structs.replace(recorder.provenance, timings=recorded_timings(bundle))
 
     def on_news(node: str, news: News[Result, State]) -> None:
@@ -76,14 +76,14 @@ def run_locally(bundle: Bundle, recorder: Recorder, broker: str = "auto") -> Non
         if late := [node for node in nodes if node not in launcher.ready]:
             recorder.warn(f"Starting although {names(late)} could not reach every peer.")
         log.info("Running %s: %d inputs on %s.", topology.name, recorder.schedule.total, names(nodes))
-        # The monotonic clock is the machine's, so every process reads this as the same moment.
+        # All processes on a machine share the monotonic clock, so they all start at the same moment.
         start_ms = now_ms() + 50
         launcher.tell(nodes, start_ms)
         launcher.wait_until(lambda: launcher.done.issuperset(sources))
 
 
 class _Board:
-    """A node's process. It goes through the node's `emulate.changes`, and so may hold several lives of the node."""
+    """A node's process. It applies the node's `emulate.changes`, so it may stop and restart the node several times."""
 
     def __init__(self, name: str, launch: Launch, parent: Parent) -> None:
         self._parent, bundle, seed = parent, open_bundle(launch.bundle), launch.feed.seed
@@ -132,7 +132,7 @@ class _Board:
         if change.online is False and self._is_online:
             self._is_online, keys = False, self._node.emulation.keys
             self._node.close()
-            # Loaded now, so that it is back at the time that the file gives. Inputs still go to the one that stopped.
+            # Load the next node now, so that it can restart on time. Until then, inputs go to the stopped node.
             self._node = self._make()
             self._node.emulation.keys = keys
         elif change.online and not self._is_online:

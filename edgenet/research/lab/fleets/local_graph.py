@@ -1,4 +1,4 @@
-"""Runs a cut graph on this machine, with a process for each node. That process runs this module too."""
+"""Runs a cut graph on this machine, with a process for each node. Each process runs this module as its main."""
 
 import contextlib
 import logging
@@ -31,14 +31,14 @@ class LocalGraph:
         self.failures: dict[str, str] = {}
 
     def run(self, launch: GraphLaunch, broker: str) -> None:
-        """Until each device's sources have ended and the servers have worked that off. A failed node stops no other."""
+        """Runs until the devices' sources end and the servers finish their tokens. A failed node stops no other."""
         launcher, named = self._launcher, self._network.settings.brokers
         devices, *others = tiers = list(self._network.tiers.values())
         require_room(launch.graph, self._network.nodes)
         with brokers_for(named, devices[0], broker) as brokers, contextlib.closing(launcher):
             if not named:
                 launch = replace(launch, settings=[*launch.settings, f"network.brokers={brokers[0]}"])
-            with contextlib.suppress(KeyboardInterrupt):  # The first Ctrl-C ends it in good order, as below.
+            with contextlib.suppress(KeyboardInterrupt):  # The first Ctrl-C leads to the clean shutdown below.
                 if all(self._start(nodes, replace(launch, count=None)) for nodes in reversed(others)):
                     launcher.start(devices, launch)
                     launcher.wait_until(lambda: any(map(launcher.ended.issuperset, tiers)))
@@ -46,14 +46,14 @@ class LocalGraph:
                 self._end({node for node in nodes if node in launcher})
 
     def _start(self, nodes: Sequence[str], launch: GraphLaunch) -> bool:
-        """False if none of them came up."""
+        """Starts the nodes and waits until they are ready. Returns False if all of them have ended."""
         launcher = self._launcher
         launcher.start(nodes, launch)
         launcher.wait_until(lambda: {*nodes} <= launcher.ready | launcher.ended)
         return not launcher.ended.issuperset(nodes)
 
     def _end(self, nodes: set[str]) -> None:
-        """Each must have started before it can be stopped in good order."""
+        """Stops the nodes. A node can only be stopped cleanly once it has started, so this waits for that first."""
         launcher = self._launcher
         launcher.wait_until(lambda: nodes <= launcher.ready | launcher.ended)
         launcher.tell(nodes, "end")

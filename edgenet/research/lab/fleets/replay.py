@@ -26,11 +26,11 @@ from edgenet.research.lab.fleets.experiment import in_force, own_feed, split_set
 from edgenet.research.lab.reports.recorder import Recorder
 
 FIND_MS = 10_000.0
-# How long after the origin must have given up its result may still be on the way.
+# How long to wait for a result after the time by which the source must have given up.
 GRACE_MS = 2000.0
-# Offers that one source has not yet accepted. More than one, so that it never waits for the next.
+# The most offers that one source may have pending. More than one, so that the source never waits for the next.
 WINDOW = 8
-# With --on-node: inputs whose results are awaited, and results that came before that.
+# With --on-node: the most inputs that await a result, and the most results kept that came before they were awaited.
 MAX_EXPECTED = 50_000
 
 
@@ -56,7 +56,7 @@ def replay(
 
 class Replay:
     def __init__(self, bundle: Bundle, recorder: Recorder, experiment: Experiment | None) -> None:
-        """With an `experiment`, the nodes start afresh under its settings, and the sources play its feed."""
+        """With an `experiment`, the nodes reset and use its settings, and the sources play its feed."""
         self._bundle, self._recorder, self._experiment = bundle, recorder, experiment
         self._run, self._on_node = secrets.token_hex(4), bool(experiment and experiment.feed)
         self._topology, self._schedule = recorder.topology, recorder.schedule
@@ -157,13 +157,13 @@ class Replay:
         if now_ms() - self._swept_ms >= 100:
             self._swept_ms = now_ms()
             for key, sent in list(self._open.items()):
-                # An offer's turn has not come while its source is still accepting those before it.
+                # An offer does not time out while its source is still accepting earlier offers.
                 since_ms = sent.at_ms if sent.accepted else max(sent.at_ms, self._accepted_ms.get(sent.arrival.node, 0))
                 if self._swept_ms - since_ms > self._life_ms(sent.arrival) + GRACE_MS:
                     self._drop(key, Reason.NO_RESULT)
 
     def _life_ms(self, arrival: Arrival) -> float:
-        """How long the source may keep the input open. Only its gossip tells a deadline that follows its times."""
+        """How long the source may keep the input open. A deadline that the source measures comes from its gossip."""
         policy, state = self._topology.policy, self._recorder.states.get(arrival.node)
         if policy.deadline_ms is None and state and arrival.time_s is not None:
             return state.deadline_ms or policy.give_up_s * 1000
@@ -200,7 +200,7 @@ class Replay:
     def _record(self, key: str, result: Result) -> None:
         sent = self._open.pop(key)
         self._offers[sent.arrival.node] -= not sent.accepted
-        if result.arrival_s is None:  # A source that plays a feed times it too.
+        if result.arrival_s is None:  # A source that plays the feed itself has timed the result already.
             arrival_s = round((sent.at_ms - self._start_ms) / 1000, 6)
             result = replace(result, latency_ms=round(now_ms() - sent.at_ms, 3), arrival_s=arrival_s)
         name = sent.arrival.name

@@ -20,7 +20,7 @@ log = logging.getLogger("edgenet")
 
 
 def serve(node: Node) -> None:
-    """Until a signal, after which it drains; or until one of the agent's threads fails."""
+    """Waits for a signal and then drains the node. Raises the error if one of the agent's threads fails."""
     with contextlib.suppress(KeyboardInterrupt):
         while not node.failure:
             time.sleep(POLL_S)
@@ -34,7 +34,7 @@ def _drain(node: Node) -> None:
 
 
 def open_feed(node: Node, run: str, order: OwnFeed) -> Player:
-    """For `replay --on-node`."""
+    """Returns a player for the feed that `replay --on-node` has ordered."""
     present = (one for one in order.spellings if all(os.path.exists(path) for path in (one.inputs, one.trace) if path))
     schedule = schedule_at(order.node, node.loop.topology, node.bundle, next(present, order.spellings[0]))
     if schedule.digest != order.digest:

@@ -1,4 +1,4 @@
-"""Names what held a fleet back, where adding boards would not help."""
+"""Finds the bottlenecks of a run that adding boards would not remove, and suggests a remedy."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,9 +7,9 @@ from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.messages import State
 from edgenet.research.lab.reports.summary import Tally
 
-# A source was held back if such a share of its inputs was lost or late, or left under the topology's thresholds.
+# A source is overloaded if over LOST of its inputs were lost or late, or over HURRIED exited below the threshold.
 LOST, HURRIED = 0.02, 0.15
-# Shares of a node's time.
+# Fractions of a node's time that it spends working.
 IDLE, BUSY, FULL = 0.5, 0.7, 0.9
 
 
@@ -50,7 +50,7 @@ def advice(topology: Topology, states: Mapping[str, State], tally: Tally) -> Ite
 
 
 def _to_share(topology: Topology, peers: Mapping[str, State]) -> str | None:
-    """What it would take for peers to run the first stage; None if they may already."""
+    """Returns the change that would let peers run the first stage, or None if they can already."""
     if not any(0 in state.stages for state in peers.values()):
         return "Give a peer stage 0" + ("" if topology.policy.share_inputs else " and set policy.share_inputs = true")
     if not topology.schedules_by_time:
@@ -59,7 +59,7 @@ def _to_share(topology: Topology, peers: Mapping[str, State]) -> str | None:
 
 
 def _is_out_of_reach(name: str, peer: State, source: State, tally: Tally, span_s: float) -> bool:
-    """The peer was mostly idle, and getting a token to any peer takes longer than a stage takes there."""
+    """Whether the peer was mostly idle, and sending a token to any peer takes longer than a stage on this peer."""
     busy_ms = sum(tally.ran[name, stage] * ms for stage, ms in enumerate(peer.stage_ms))
     hop_ms = min(source.hops_ms.values(), default=0)
     return busy_ms < IDLE * 1000 * span_s and hop_ms > sum(peer.stage_ms) / max(1, len(peer.stages))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Scores(Struct, frozen=True, kw_only=True):
-    """The first four are at an intersection over union of 0.5. `map` is the mean over 0.5 to 0.95."""
+    """All scores except `map` are at an intersection over union (IoU) of 0.5. `map` is the mean over 0.5 to 0.95."""
 
     precision: float
     recall: float
@@ -40,7 +40,7 @@ class BoxScores:
         self._truth, self._on_time_ms = truth, on_time_ms
         self.frames = 0
         self._classes: dict[str, int] = {}
-        # The boxes are in COCO's format, but in shares of each frame.
+        # The boxes are in COCO's format, but as fractions of the frame's width and height.
         self._true: list[dict[str, Any]] = []
         self._found: list[dict[str, Any]] = []
 

@@ -1,4 +1,4 @@
-"""`model eval --draw`."""
+"""Saves pictures with their boxes, for `model eval --draw`."""
 
 from pathlib import Path, PurePosixPath
 
@@ -9,7 +9,7 @@ from edgenet.streams.tracking.pictures import with_boxes
 
 
 def save_with_boxes(picture: Picture, result: Result, folder: Path) -> None:
-    """Under its own name, which an archive may have given steps that lead elsewhere."""
+    """Saves the picture under its own name. `/` and `..` are dropped, so an archive's name cannot leave `folder`."""
     steps = [step for step in PurePosixPath(result.input).parts if step not in ("/", "..")]
     path = folder.joinpath(*steps[:-1], steps[-1].removesuffix(".jpg") + ".boxes.jpg")
     try:

@@ -1,4 +1,4 @@
-"""What `graph run` leaves: a JSON line for each output, and a summary of each node."""
+"""The files that `graph run` writes: a JSON line for each output, and a summary of each node."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from edgenet.research.dataflow.nodes import Output, Report
 
 
 class GraphResults:
-    """An earlier run's files in `out` stay until this one has an output to put in their place."""
+    """An earlier run's files in `out` are kept until this run has its first output."""
 
     def __init__(self, name: str, out: Path | None) -> None:
         self._name, self._out, self._count = name, out, 0
@@ -27,7 +27,7 @@ class GraphResults:
         return line
 
     def finish(self, reports: Mapping[str, Report], failures: Mapping[str, str]) -> str:
-        """Writes the summary, and words it."""
+        """Writes summary.json, and returns the summary as text."""
         if self._out and (self._file or any(any(report.firings.values()) for report in reports.values())):
             (self._file or (self._out / "outputs.jsonl").open("wb")).close()
             summary = {"format": 1, "name": self._name, "outputs": self._count, "nodes": reports, "failures": failures}

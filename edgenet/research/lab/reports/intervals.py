@@ -11,7 +11,7 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def wilson(hits: int, count: int) -> tuple[float, float] | None:
-    """For a share."""
+    """Returns the Wilson score interval of the proportion `hits / count`."""
     if not count:
         return None
     middle = (hits + _Z**2 / 2) / (count + _Z**2)
@@ -20,14 +20,14 @@ def wilson(hits: int, count: int) -> tuple[float, float] | None:
 
 
 def half_width(values: Sequence[float]) -> float | None:
-    """For the mean of several runs, by Student's t."""
+    """Returns half the width of the interval for the mean of several runs, by Student's t."""
     count = len(values)
     return _student(count - 1) * statistics.stdev(values) / math.sqrt(count) if count > 1 else None
 
 
 @functools.cache
 def _student(freedom: int) -> float:
-    """With t = sqrt(freedom) * tan(angle), the density is that of cos(angle) ** (freedom - 1)."""
+    """Integrates the 97.5% quantile of t. With t = sqrt(freedom) * tan(a), a's density is cos(a) ** (freedom - 1)."""
     edges = np.linspace(0, math.pi / 2, 100_001)
     area = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(0.95, area / area[-1], edges[1:]))

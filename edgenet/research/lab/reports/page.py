@@ -1,4 +1,4 @@
-"""The parts of a self-contained page, for a run's report and a sweep's. Each takes plain text, and escapes it."""
+"""The parts of a self-contained HTML report, for a run or a sweep. Each function takes plain text, and escapes it."""
 
 import re
 from base64 import b64encode
@@ -40,7 +40,7 @@ def page(title: str, warnings: Iterable[str], parts: Iterable[str]) -> str:
 
 
 def figure(title: str, chart: plots.Chart) -> str:
-    """Drawn for a wide screen and for a phone, since a drawing that is only scaled down cannot be read."""
+    """Draws the chart twice, for a wide screen and for a phone, because a scaled-down chart cannot be read."""
     name, svg = re.sub(r"\W+", "-", title.lower()).strip("-"), chart.svg()
     links = [
         _download(f"{name}.svg", "image/svg+xml", svg),

@@ -9,7 +9,7 @@ from edgenet.fabric.topology.fleet import Topology
 from edgenet.formats.tomlfile import given_keys
 from edgenet.model.engine.timings import Timings
 
-# Beside a simulation's summary: what the model said of each input.
+# This file lies beside a simulation's summary, and holds the model's answers for each input.
 RECORDING = "recording.json"
 
 
@@ -25,7 +25,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, topology: Topology) -> "Provenance":
-        """A feed takes the place of the streams, and the simulator that of the brokers."""
+        """Leaves out the streams and the brokers, because a repeat uses a feed and the simulator instead."""
         nodes = {name: structs.replace(node, streams={}) for name, node in topology.file.nodes.items()}
         return cls(topology=topology.title, keys=given_keys(structs.replace(topology.file, nodes=nodes, brokers=[])))
 

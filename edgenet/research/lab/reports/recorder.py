@@ -26,7 +26,7 @@ from edgenet.research.lab.reports.report import Reading, render_report
 from edgenet.research.lab.reports.summary import Mode, Summary, Tally, versions
 from edgenet.research.lab.reports.usage import Usage
 
-# Per node. A longer run keeps every second reading, and so on.
+# The most readings kept for one node. Beyond that, every second reading is dropped.
 MAX_READINGS = 1000
 RESULTS, SUMMARY, REPORT = "results.jsonl", "summary.json", "report.html"
 FILES = RESULTS, SUMMARY, REPORT, RECORDING
@@ -35,12 +35,12 @@ log = logging.getLogger("edgenet")
 
 
 class Recorder:
-    """An earlier run's files in `out` stay as they are until this one has a result to put in their place."""
+    """An earlier run's files in `out` are kept until this run has its first result."""
 
     def __init__(
         self, topology: Topology, bundle: Bundle, schedule: Schedule, out: Path | None, case: str = ""
     ) -> None:
-        """`case` tells a sweep's run from the others."""
+        """`case` is the title of this run within a sweep."""
         self.topology, self.schedule, self._case = topology, schedule, case
         self._bundle, self._out = bundle, out
         manifest, on_time_ms, given = bundle.manifest, topology.policy.on_time_ms, schedule.feed.annotations
@@ -55,12 +55,12 @@ class Recorder:
         self.providers: dict[str, str] = {}
         self.mode: Mode | None = None
         self.warnings: list[str] = []
-        # For a trial of which the user hears only the outcome.
+        # If True, warnings are logged only at debug level. Trial runs use this.
         self.is_quiet = False
         self._readings: dict[str, list[Reading]] = {}
         self._gap_s = 0.05
         self._usage: dict[str, Usage] = {}
-        # Whoever plays the run adds what only it knows.
+        # The code that plays the run adds further fields, such as the timings.
         self.provenance = Provenance.of(topology)
         self.recording: object = None
         self._digest = hashlib.sha256()
@@ -154,7 +154,7 @@ class Recorder:
     def _used(self, answers_per_s: float) -> dict[str, Any]:
         usage, end_s = dict(sorted(self._usage.items())), self.tally.end_s
         power_w = {node: watts for node, one in usage.items() if (watts := one.power_w(end_s)) is not None}
-        # Nodes on one board read one sensor.
+        # Nodes on one board read the same sensor, so count each board once.
         boards = {
             node if usage[node].is_stated else self.states[node].vitals.board or node: watts
             for node, watts in power_w.items()

@@ -16,9 +16,9 @@ from edgenet.research.lab.reports.page import figure, page, table
 from edgenet.research.lab.reports.summary import NO_EXIT, Mark, Summary, Tally, headline
 
 MAX_BUCKETS, INPUTS_PER_BUCKET = 60, 10
-# A few inputs in a millisecond are no rate of thousands a second.
+# Shorter spans would show a few inputs within one millisecond as a rate of thousands a second.
 LEAST_AXIS_S, LEAST_BUCKET_S = 1.0, 0.1
-# A node with no reading within so many of its usual gaps was away.
+# A node counts as offline where it has no reading within this many of its usual gaps between readings.
 AWAY_GAPS = 2
 MAX_POINTS = 500
 MAX_NODES_PLOTTED = len(plots.COLOURS)
@@ -62,7 +62,7 @@ def _of_inputs(tally: Tally, end_s: float) -> Iterator[tuple[str, plots.Chart]]:
     def line(
         values: NDArray[np.generic], among: NDArray[np.bool_], of: Callable[..., object], *more: int
     ) -> plots.Points:
-        """It breaks where there is nothing to show."""
+        """Returns one point for each bucket. An empty bucket gives a gap in the line."""
         each = (among & (bucket == index) for index in range(count))
         return [
             (float(arrival_s[own].mean()), float(of(values[own], *more)))  # type: ignore[arg-type]
@@ -91,7 +91,7 @@ def _of_nodes(tally: Tally, readings: Mapping[str, list[Reading]], end_s: float)
     busiest = sorted(sorted(readings, key=lambda node: -stages_run[node])[:MAX_NODES_PLOTTED])
     which = f" of the {len(busiest)} busiest nodes" if len(busiest) < len(readings) else ""
     gaps_s = [later.at_s - one.at_s for node in busiest for one, later in itertools.pairwise(readings[node])]
-    # Every node's line has its points at the same times, so that equal lines are seen to be equal.
+    # All nodes' lines have their points at the same times, so that equal lines look equal.
     count = min(MAX_POINTS, math.ceil(end_s / statistics.median(gaps_s or [end_s])))
     times_s = np.linspace(0, end_s, count + 1)
     for name, field, unit in (
@@ -105,7 +105,7 @@ def _of_nodes(tally: Tally, readings: Mapping[str, list[Reading]], end_s: float)
 
 
 def _line(readings: Sequence[Reading], field: str, times_s: NDArray[np.float64]) -> plots.Points:
-    """At each time, the nearest reading; or a break, if there is none near."""
+    """Returns the nearest reading at each time, or a gap in the line if no reading is near."""
     if not (known := [(one.at_s, value) for one in readings if (value := getattr(one, field)) is not None]):
         return []
     at_s, values = np.array(known).T

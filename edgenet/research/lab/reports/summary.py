@@ -28,7 +28,7 @@ Mode = Literal["real", "emulated", "simulated"]
 
 
 class Mark(IntEnum):
-    """What an answer was worth. The last two are right."""
+    """The score of one answer. LATE and ON_TIME are both right answers."""
 
     NONE = 0
     WRONG = 1
@@ -59,7 +59,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     labelled: int
     accuracy: float | None
     on_time_accuracy: float | None
-    # For a detector whose inputs have true boxes. The two accuracies are then its F1.
+    # Set for a detector whose inputs have true boxes. The two accuracies are then F1 scores.
     detection: Scores | None = None
     on_time_detection: Scores | None = None
     on_time_ms: float
@@ -78,20 +78,19 @@ class Summary(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     providers: dict[str, str]
     versions: dict[str, str]
-    # By node: its ONNX Runtime; and the mean power of its board, where that is stated or has a sensor.
+    # By node: the ONNX Runtime version, and the board's mean power if the topology states it or a sensor measures it.
     runtimes: dict[str, str] = {}
     power_w: dict[str, float] = {}
     joules_per_answer: float | None = None
     accuracy_ci: tuple[float, float] | None = None
     on_time_accuracy_ci: tuple[float, float] | None = None
-    # By node.
     busy_s: dict[str, float] = {}
     sent_bytes: dict[str, int] = {}
     provenance: Provenance | None = None
 
 
 def versions(runtimes: Iterable[str]) -> dict[str, str]:
-    """`runtimes` are the versions of ONNX Runtime that ran the stages. With none, it was this process's."""
+    """`runtimes` are the versions of ONNX Runtime that ran the stages. If empty, this process's version is used."""
     runtime = ", ".join(sorted({*runtimes})) or runtime_of().version
     libraries = {name: version(name) for name in ("numpy", "paho-mqtt", "pillow")}
     return {"edgenet": VERSION, "python": platform.python_version(), "onnxruntime": runtime, **libraries}
@@ -113,9 +112,9 @@ class Tally:
         self.arrival_s, self.latency_ms, self.exit = array("d"), array("d"), array("b")
         self.marks = array("b")
         self.statuses: Counter[str] = Counter()
-        # By node and stage.
+        # How many times each node ran each stage.
         self.ran: Counter[tuple[str, int]] = Counter()
-        # By source: all inputs; those not `ok`, or late; and those that left under the topology's thresholds.
+        # Inputs by source: all of them, those that failed or were late, and those that exited below the threshold.
         self.offered: Counter[str] = Counter()
         self.lost: Counter[str] = Counter()
         self.hurried: Counter[str] = Counter()
@@ -215,7 +214,7 @@ def percent(fraction: float | None) -> str:
 
 
 def headline(summary: Summary) -> dict[str, str]:
-    """What the terminal and the report both show first."""
+    """Returns the main figures, which the terminal and the report both show first."""
     latency = summary.latency_ms
     others = [f"{getattr(summary, status)} {status}" for status in STATUSES[1:]]
     others += [f"{summary.unknown} unknown"] if summary.unknown else []

@@ -15,7 +15,7 @@ class _Sensor:
 
 
 class Usage:
-    """One node's. It adds up the steps between the totals in its gossip, which start from 0 when the node does."""
+    """One node's usage. Sums the increases of the totals in its gossip, which restart from 0 when the node restarts."""
 
     def __init__(self, keys: Emulate) -> None:
         self._keys, self._changes, self._now = keys, deque(keys.changes), keys
@@ -38,7 +38,7 @@ class Usage:
             before = last.busy_ms, last.sent_bytes, last.heard_bytes
         elif state.uptime_ms <= 1000 * at_s:
             before = 0, 0, 0
-        else:  # It was at work before the run, and this is the first that is heard of it.
+        else:  # This is the first report of a node that started before the run, so it is only a baseline.
             return
         busy_s, sent = (state.busy_ms - before[0]) / 1000, state.sent_bytes - before[1]
         self.busy_s, self.sent_bytes = self.busy_s + busy_s, self.sent_bytes + sent
@@ -52,7 +52,7 @@ class Usage:
         return self._keys.has_power
 
     def power_w(self, end_s: float) -> float | None:
-        """The mean over a run of that length: from the stated powers if there are any, or else from a sensor."""
+        """Returns the mean power over a run of `end_s`: from the topology's stated powers, or else from a sensor."""
         keys = self._keys
         if not (keys.has_power and end_s):
             return self._sensor.total_w / self._sensor.count if self._sensor.count else None

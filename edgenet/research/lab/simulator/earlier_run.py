@@ -44,7 +44,7 @@ class EarlierRun:
         return cls(path, summary, summary.provenance, feed)
 
     def records(self) -> list[Record]:
-        """None if the summary has come alone."""
+        """Returns the recorded answers beside the summary. Empty if that file is missing or is for another model."""
         if not (path := self.path.with_name(RECORDING)).exists():
             return []
         try:
@@ -54,7 +54,7 @@ class EarlierRun:
         return records if model == self.summary.model else []
 
     def load(self, name: str, settings: Sequence[str]) -> tuple[Topology, Bundle]:
-        """Paths start from the topology file's folder, as they did then, or else from the current one."""
+        """Loads the run's topology and bundle. Paths start from the topology's folder, or else the current folder."""
         if Path(name) != self.path:
             raise InputError(f"--sweep topology: {self.path} has a topology of its own.")
         title, keys = self.provenance.topology, self.provenance.keys
@@ -72,7 +72,7 @@ class EarlierRun:
         return source.fitted(bundle.manifest), bundle
 
     def compare(self, summary: Summary) -> None:
-        """Says whether the repeat came out the same, and if not, why."""
+        """Logs whether the repeat gave the same results, and the likely cause if it did not."""
         now = summary.provenance
         if not (now and self.provenance.results_sha256 and summary.complete):
             return

@@ -1,6 +1,6 @@
 """The driver of real cores on a fake clock, for `edgenet simulate` and for the tests.
 
-It carries out each core's instructions. A subclass says what work gives and takes, and what becomes of a message.
+The driver carries out each core's instructions. A subclass decides the result and time of work, and delivers messages.
 """
 
 import heapq
@@ -25,7 +25,7 @@ class Board:
     name: str
     core: Core
     is_alive: bool = True
-    # Until then, as in a process that the system has suspended, its events wait.
+    # The board's events wait until this time, as in a process that the system has suspended.
     paused_until_ms: float = 0.0
     timer: ev.SetTimer | None = None
     follows: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ B = TypeVar("B", bound=Board)
 class SimulatedFleet(ABC, Generic[B]):
     def __init__(self, topology: Topology) -> None:
         self.topology, self.now_ms = topology, 0.0
-        # For each name, the board that was started last; and all that run under it, which is one unless by mistake.
+        # By name: the board that was started last, and all running boards. Two share a name only by mistake.
         self.boards: dict[str, B] = {}
         self._named: defaultdict[str, list[B]] = defaultdict(list)
         self._followers: defaultdict[str, dict[B, None]] = defaultdict(dict)
@@ -48,15 +48,15 @@ class SimulatedFleet(ABC, Generic[B]):
 
     @abstractmethod
     def perform(self, board: B, work: ev.Execute) -> tuple[float, ev.Done | ev.WorkerLost] | None:
-        """How long the work takes, and what is then reported. None if it hangs."""
+        """Returns how long the work takes and the event that ends it, or None if the work hangs."""
 
     @abstractmethod
     def transmit(self, sender: B, message: Publish) -> None:
-        """Has the message's `listeners` handle it, as late and as often as the network delivers it."""
+        """Delivers the message to its `listeners`, with the network's delays, losses and duplicates."""
 
     @abstractmethod
     def observe(self, board: B, instruction: ev.Instruction | Action) -> None:
-        """Takes the rest: what the streams' programs give, log lines, and ending workers and models."""
+        """Handles all other instructions: the stream programs' outputs, log lines, and ending workers and models."""
 
     # The clock
 
@@ -131,7 +131,7 @@ class SimulatedFleet(ABC, Generic[B]):
                     self.observe(board, instruction)
 
     def drive(self, board: B, actions: list[Action]) -> None:
-        """Carries out what a stream's program asks for. A run reaches the core once the event in hand is done with."""
+        """Carries out a stream program's actions. A run reaches the core only after the current event is handled."""
         for action in actions:
             if isinstance(action, ev.InputArrived):
                 self._runs.append((board, action))

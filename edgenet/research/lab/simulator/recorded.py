@@ -1,4 +1,4 @@
-"""Real cores on a fake clock, whose stages give recorded answers, and whose links are the emulated ones."""
+"""Real cores on a fake clock, with recorded answers for their stages, and with emulated links."""
 
 import struct
 from collections import Counter
@@ -23,12 +23,12 @@ from edgenet.model.tasks import task_for
 from edgenet.research.lab.simulator.fleet import Board, SimulatedFleet
 from edgenet.research.lab.simulator.recording import Record, Recording
 
-# Through a broker on an unlimited link; and about what a topic adds to a message.
+# The time through a broker on an unlimited link, and about how many bytes a topic adds to a message.
 HOP_MS = 0.15
 TOPIC_BYTES = 40
 MEET_PERIODS = 3
-# What stands in for a picture or a token's tensors: how the input's file starts, which tells a picture from arrays; its
-# number; and the last lossy codec that changed it.
+# A placeholder for a picture or a token's tensors. It holds the first bytes of the input's file, which tell a picture
+# from arrays, then the input's number, and then the last lossy codec that was applied.
 _STAND_IN = struct.Struct("6sIB")
 _CHANGES = ("raw", "resized_jpeg", "bottleneck", "bottleneck_small")
 
@@ -41,22 +41,22 @@ class _Model:
 
 @dataclass(eq=False, kw_only=True)
 class RecordedBoard(Board):
-    # By id, as quick as this board runs them.
+    # By model id, with the timings of this board.
     models: dict[str, _Model]
     emulation: Emulation
     outward: EmulatedLink
     inward: EmulatedLink
     is_online: bool = True
-    # Messages that have reached it, and their bytes.
+    # The number of messages that have reached the board, and their bytes.
     heard: int = 0
     heard_bytes: int = 0
 
 
 class RecordedFleet(SimulatedFleet[RecordedBoard]):
     def __init__(self, models: Sequence[tuple[Topology, Recording]], seed: int, named: Mapping[str, str]) -> None:
-        """The fleet's model comes first. `named` gives the ids of the streams' own."""
+        """`models` starts with the fleet's model. `named` maps the names of the streams' own models to their ids."""
         super().__init__(topology := models[0][0])
-        # By then the nodes have met.
+        # By this time, the nodes have found each other.
         self.start_ms = 1500 + MEET_PERIODS * topology.policy.gossip_ms
         self._models, self._seed, self._named_ids = models, seed, named
         self._records: list[tuple[str, Record]] = []
@@ -98,24 +98,24 @@ class RecordedFleet(SimulatedFleet[RecordedBoard]):
             self._boot(name, board.emulation)
 
     def fail(self, board: RecordedBoard) -> None:
-        """The broker tells its peers. Its core stays, only to give each of its inputs a result."""
+        """Takes a board offline, and tells its peers. Its core is kept only to give each of its inputs a result."""
         self.handle(board, ev.Stopping())
         self.after(HOP_MS, self._relay, board, Publish("status", "", b"offline"))
         board.is_online = False
 
     def enter(self, name: str, record: Record) -> int:
-        """Returns the input's number."""
+        """Registers an input, and returns its number."""
         self._records.append((name, record))
         return len(self._records) - 1
 
     def input_of(self, number: int) -> tuple[bytes, tuple[Reason, str] | None]:
-        """What stands in for it, and its fault."""
+        """Returns the placeholder for an input's data, and the input's fault if it has one."""
         _, record = self._records[number]
         data = _stand_in(number, 0, record.size, b"" if record.copy_bytes else NUMPY_FILES[0])
         return data, (Reason.BAD_INPUT, record.error) if record.error else None
 
     def perform(self, board: RecordedBoard, work: ev.Execute) -> tuple[float, ev.Done]:
-        """No batch was measured here, so the work is always for one token."""
+        """The simulator has no timings for batches, so each piece of work has exactly one token."""
         (handle,) = work.handles
         model = board.models[work.model]
         data = handle.data if isinstance(handle.data, bytes) else handle.packed[0].data
@@ -166,7 +166,7 @@ class RecordedFleet(SimulatedFleet[RecordedBoard]):
             self.at(at_ms + HOP_MS, self._relay, sender, message)
 
     def _relay(self, sender: RecordedBoard, message: Publish) -> None:
-        if not sender.is_online and message.kind != "status":  # It had not left the board.
+        if not sender.is_online and message.kind != "status":  # The sender failed before the message left.
             return
         arrived = MessageArrived(Address(sender.name, message.kind, message.to), message.payload)
         for node in self.listeners(sender.name, message):

@@ -1,4 +1,4 @@
-"""What the real model says of each input, and how long it takes here: measured once, for the simulator."""
+"""Records the real model's answers for each input, and its times on this machine, once, for the simulator."""
 
 import fcntl
 import hashlib
@@ -26,11 +26,11 @@ from edgenet.model.engine.timings import Timings, recorded_timings, recording_fo
 class Record(Struct, frozen=True, array_like=True):
     digest: str
     size: int
-    # What each exit says: under "raw", and after each lossy codec that was needed. uint8 is taken as exact.
+    # Each exit's verdict, by codec: "raw", and each lossy codec that was needed. uint8 is treated as lossless.
     verdicts: dict[str, list[Verdict | None]] = {}
-    # Of each token in uint8, which depends on the picture.
+    # The size of each stage's token in the uint8 codec, which depends on the picture.
     uint8_bytes: list[int] = []
-    # Of each copy at the model's size; and the time to make the model's input from the file.
+    # By codec, the bytes of the picture resized for the model. `decode_ms` is the time from file to input tensor.
     copy_bytes: dict[str, int] = {}
     decode_ms: float = 0.0
     error: str | None = None
@@ -56,7 +56,7 @@ class Recording:
         return recorded_timings(self.bundle)
 
     def adopt(self, records: Iterable[Record]) -> None:
-        """An earlier run's, perhaps from another machine. They go before this machine's, and stay out of its cache."""
+        """Adopts an earlier run's records. They take precedence over this machine's, and are not saved to its cache."""
         self._adopted = {one.digest: one for one in records}
 
     def records(self, names: Iterable[str]) -> dict[str, Record]:
@@ -78,7 +78,7 @@ class Recording:
         return self._known[digest]
 
     def verdicts(self, name: str, record: Record, codec: str) -> list[Verdict | None]:
-        """What each exit says after the picture, or its first token, has gone through a codec."""
+        """Returns each exit's verdict after the picture, or its first token, has gone through `codec`."""
         if codec not in record.verdicts:
             engine, data = self._engine, self._read(name)
             is_copy = codec in COPY_FORMATS
@@ -89,7 +89,7 @@ class Recording:
         return record.verdicts[codec]
 
     def save(self) -> None:
-        """Keeps what other simulations have recorded meanwhile."""
+        """Saves the records, merged with any that other simulations have saved in the meantime."""
         if not self._has_news:
             return
         with self._path.with_suffix(".lock").open("w") as lock:
@@ -104,10 +104,10 @@ class Recording:
     def _record(self, digest: str, data: bytes) -> Record:
         engine, preprocess = self._engine, self.bundle.manifest.preprocess
         if not self._has_decoded:
-            # The first picture also pays for loading the decoder.
+            # Warm up, so that the first picture's time does not include loading the decoder.
             engine.prepare(data)
             self._has_decoded = True
-        # The thread's own time, which other processes do not add to.
+        # Use the thread's CPU time, which other processes do not affect.
         started_s = time.thread_time()
         tensors = engine.prepare(data)
         decode_ms = round(1000 * (time.thread_time() - started_s), 2)

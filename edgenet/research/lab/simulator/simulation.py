@@ -23,7 +23,7 @@ from edgenet.streams.program import StreamProgram
 class _Ticket:
     name: str
     arrived_ms: float
-    # The rest of a feed with no schedule, until this input is taken.
+    # For a feed with no arrival times: the remaining arrivals, which wait until this input is taken.
     rest: Iterator[Arrival] | None
 
 
@@ -31,7 +31,7 @@ class Simulation(RecordedFleet):
     def __init__(
         self, bundle: Bundle, recorder: Recorder, given: Provenance | None = None, adopted: Iterable[Record] = ()
     ) -> None:
-        """The times that are `given`, and the `adopted` answers, go before this machine's."""
+        """The `given` times and the `adopted` answers take precedence over this machine's."""
         self._recorder, self._schedule = recorder, recorder.schedule
         require_schedule(recorder.topology, self._schedule)
         self._recording = recording = Recording(bundle, self._schedule.inputs.read)
@@ -115,12 +115,12 @@ class Simulation(RecordedFleet):
 
 
 def size_class(size: int) -> int:
-    """The power of two that a file's size is under."""
+    """Returns the smallest power of two above a file's size."""
     return 1 << size.bit_length()
 
 
 def _decode_ms(records: Iterable[Record]) -> dict[int, float]:
-    """The mean for each class of sizes, since a summary has no room for each picture's own."""
+    """Returns the mean decoding time of each size class, because a summary has no room for each picture's time."""
     times = defaultdict(list)
     for record in records:
         times[size_class(record.size)].append(record.decode_ms)

@@ -28,7 +28,7 @@ from edgenet.streams.program import StreamProgram
 from edgenet.streams.scene import Scene, draw
 from edgenet.streams.thinning import Thinning
 
-# For a folder of frames, unless `max_fps` says otherwise.
+# The frame rate of a folder of frames, unless `max_fps` is set.
 FOLDER_FPS = 10.0
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
@@ -41,7 +41,7 @@ class StreamFigures(Struct):
     skipped: int
     statuses: dict[str, int]
     p50_ms: float | None
-    # Of the frames' stages, by node.
+    # How many of the stream's stages each node ran.
     stages_run: dict[str, int]
     events: int
 
@@ -57,7 +57,7 @@ class StreamsReport(Struct):
 class _Camera:
     node: str
     name: str
-    # By name; empty for the fleet's.
+    # The model's name. Empty for the fleet's model.
     model: str
     frames: int = 0
     skipped: int = 0
@@ -82,7 +82,7 @@ class StreamSimulation(RecordedFleet):
             raise InputError(f"--streams: the stream {name} has no model. Pass --set model=BUNDLE.")
         fitted = {"": Fitted(topology, bundle)} | open_stream_models(topology)
         self._ids = {name: one.bundle.model_id for name, one in fitted.items()}
-        # Each frame and crop, by its node, stream and name.
+        # A function that reads each frame or crop. The key is NODE/STREAM/NUMBER.
         self._files: dict[str, Callable[[], bytes]] = {}
         by_id = {one.bundle.model_id: one for one in reversed(fitted.values())}
         self._recordings = {id: Recording(one.bundle, lambda key: self._files[key]()) for id, one in by_id.items()}
@@ -101,7 +101,7 @@ class StreamSimulation(RecordedFleet):
             played = enumerate(itertools.islice(itertools.cycle(frames.in_order), count or len(frames.names)))
             timed = ((1000 * number / fps, one) for number, one in played)
             kept = itertools.filterfalse(partial(_is_thinned, thinning), timed)
-            # Cameras are not in step with each other.
+            # Stagger the cameras, because real cameras are not synchronised.
             self._play(camera, frames, kept, self.start_ms + 1000 / fps * place / len(streams))
 
     def run(self) -> StreamsReport:
