@@ -1,4 +1,4 @@
-"""The one cost model of every planner: what a placement takes in time, in load on nodes and links, and in memory."""
+"""The cost model that all planners share: a placement's latency, its load on nodes and links, and its memory."""
 
 import itertools
 import math
@@ -18,12 +18,12 @@ Placement = Sequence[int]
 # A node, or one direction of a link.
 Resource = tuple[int, ...]
 
-# A block that no measured input reached still goes where it would be quickest.
+# The least share of inputs for a block, so that a block which no measured input reached is still placed well.
 LEAST_REACH = 1e-9
 
 
 class Move(NamedTuple):
-    """A block's input on its way there."""
+    """The transfer of a block's input from node `start` to node `end`."""
 
     block: int
     start: int
@@ -31,7 +31,7 @@ class Move(NamedTuple):
 
 
 class Costs:
-    """Times are means over inputs: each counts by how often its block is reached."""
+    """The costs of placements. Times are means over inputs: a block's time is weighted by how often it is reached."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile, self.routes, blocks = profile, Routes(profile), profile.blocks
@@ -51,7 +51,7 @@ class Costs:
         self.warnings = list(self._missing_times())
         self._rule_out_unreachable()
         self._rule_out_forbidden()
-        # What running each block on each node adds to the latency, with the answers that go home from there.
+        # The latency that each block adds on each node, including the return of the answers that exit there.
         self.weights: Floats = self.reach[:, None] * self.ms + self.leaving[:, None] * np.nan_to_num(
             self.home_ms, posinf=0
         )
@@ -63,7 +63,7 @@ class Costs:
             row[list(map(self.routes.number.__getitem__, times))] = np.array(list(times.values()), float)
         return np.where(np.isnan(table), default, table)
 
-    # What cannot be
+    # Impossible placements
 
     def _missing_times(self) -> Iterator[str]:
         self._require_places("has no time on any node. Measure it, or add it to the block's ms")
@@ -109,7 +109,7 @@ class Costs:
         """The nodes that may run some block."""
         return [int(node) for node in np.flatnonzero(np.isfinite(self.ms).any(axis=0))]
 
-    # A placement
+    # The costs of one placement
 
     def moves(self, placement: Placement) -> list[Move]:
         nodes = np.array([self.source, *placement])
@@ -121,7 +121,7 @@ class Costs:
         return float(self.reach[block] * (self.routes.between(start, end, self.sizes[block]).ms + codec_ms))
 
     def latency_ms(self, placement: Placement) -> float:
-        """Infinite if a block cannot run where it is placed."""
+        """Returns the mean latency, or infinity if a block cannot run on its node."""
         total_ms = float(self.weights[self._blocks, placement].sum())
         return total_ms + sum(map(self.move_ms, self.moves(placement))) if total_ms < math.inf else total_ms
 
@@ -139,7 +139,7 @@ class Costs:
         return {link: size * self.routes.ms_per_byte[link] for link in itertools.pairwise(way)}
 
     def loads_ms(self, placement: Placement) -> dict[Resource, float]:
-        """How long each node and link is busy for one input. In a pipeline, the busiest sets the pace."""
+        """Returns how long each node and link is busy for one input. The busiest limits a pipeline's throughput."""
         loads: Counter[Resource] = Counter()
         work_ms = np.bincount(placement, self.reach * self.ms[self._blocks, placement])
         loads.update({(int(node),): float(work_ms[node]) for node in np.unique(placement)})
@@ -156,17 +156,17 @@ class Costs:
         return not self.profile.memory_mb or bool((self.used_mb(placement) <= self.limits_mb + 1e-9).all())
 
     def score(self, placement: Placement, objective: Objective) -> float:
-        """In milliseconds, and lower is better. Infinite if it breaks a constraint."""
+        """Returns the objective in milliseconds, where lower is better. Infinite if a constraint is broken."""
         if not self.fits(placement) or math.isinf(latency_ms := self.latency_ms(placement)):
             return math.inf
         return latency_ms if objective == "latency" else max(self.loads_ms(placement).values())
 
     def split(self, cut: int, server: int) -> list[int]:
-        """So many blocks on the source, and the rest on the server."""
+        """Returns the placement with the first `cut` blocks on the source, and the rest on the server."""
         return [self.source] * cut + [server] * (len(self.sizes) - cut)
 
     def quickest_server(self) -> int:
-        """Of the nodes besides the source, the one that lacks fewest blocks and takes least time for the rest."""
+        """Returns the node, other than the source, that can run the most blocks. The quickest node wins a tie."""
         if not (others := [node for node in self.hosts if node != self.source]):
             raise InputError(
                 f"This needs a node that computes besides {self.profile.source}, but links, times and constraints "

@@ -21,7 +21,7 @@ log = logging.getLogger("edgenet")
 
 
 def install(bundle: Bundle, topology: Topology, out: Path) -> TopologyFile:
-    """Returns the topology for the bundle that is now in `out`."""
+    """Writes the bundle to `out`, and returns the topology that fits the written bundle."""
     runs = _runs(bundle, topology)
     if len(runs) < bundle.stage_count:
         try:

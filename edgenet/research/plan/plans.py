@@ -26,7 +26,7 @@ from edgenet.research.plan.search.genetic import oega
 from edgenet.research.plan.search.neurosurgeon import Point, rank
 
 TOPOLOGY = "topology.toml"
-# The deadline, in times of one input alone. Near its full rate, a pipeline's queues take the most of it.
+# The deadline, as a multiple of one input's latency. Near a pipeline's full rate, queues take most of that time.
 _SLACK = {"latency": 2, "throughput": 5}
 _HEADING = "`edgenet plan` wrote this, and may replace it."
 
@@ -126,14 +126,14 @@ class Planning:
             )
         if wishes.method == "exact":
             placements = rivals(costs, self._placement, wishes.rate)
-        else:  # Only what the method itself has found.
+        else:  # Try only the placements that the chosen method has found.
             cuts = (costs.split(point.cut, self._server()) for point in self._points or ())
             placements = [*itertools.islice(cuts, MAX_CANDIDATES)] or [self._placement]
             placements = [one for one in placements if not any(obstacles(costs, one))]
         return ranked(costs, self._subject, placements, wishes.rate, _SLACK[wishes.objective], wishes.seed)
 
     def _search(self) -> tuple[Placement, str]:
-        """With a sentence if the placement is not proven to be the best."""
+        """Returns the placement, and a caveat for the user. The caveat is "" if the placement is proven optimal."""
         costs, wishes = self._costs, self._wishes
         if wishes.method == "exact":
             if wishes.server:
@@ -179,7 +179,7 @@ class Planning:
         return [f"The broker must run on {' or '.join(places)}."] if is_open else []
 
     def write(self, out: Path) -> bool:
-        """Whether there is a topology among the files."""
+        """Writes the plan's files, and returns whether they include a topology."""
         costs, plan = self._costs, self.plan
         if out.is_file():
             raise InputError(f"--out {out}: is a file, but must be a folder.")
@@ -198,7 +198,7 @@ class Planning:
         return self._runnable is not None
 
     def _foreign_in(self, out: Path) -> str | None:
-        """A file of the user's that writing would replace or delete."""
+        """Returns the name of a user's file that `write` would replace or delete, if there is one."""
         is_planned = _begins(out / TOPOLOGY, f"# {_HEADING}")
         owned = dict.fromkeys(
             ("plan.json", "reason.txt", "plan.svg", "cuts.svg"), _begins(out / "plan.json", '{ "format": 1, "method"')

@@ -31,12 +31,12 @@ class _Strict(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
 class Block(_Strict, frozen=True, kw_only=True):
     name: str
     output_bytes: Bytes
-    # None says that the node cannot run it.
+    # The block's time on each node. None means that the node cannot run the block.
     ms: dict[str, Ms | None]
-    # The share of inputs that get this far; by default, as for the block before.
+    # The share of inputs that reach this block. The default is the previous block's share.
     reach: Annotated[float, Meta(ge=0, le=1)] | None = None
     memory_mb: Megabytes | None = None
-    # To encode and decode its input, if that crosses a link.
+    # The times to encode and decode the block's input, if that input crosses a link.
     pack_ms: dict[str, Ms] = {}
     unpack_ms: dict[str, Ms] = {}
     carries_input: bool = False
@@ -50,7 +50,7 @@ class Link(_Strict, frozen=True, kw_only=True):
 
 
 class MadeFrom(_Strict, frozen=True, kw_only=True):
-    """What was measured, and so what a plan can be made to run on. Paths start from the profile's folder."""
+    """The model and the topology that were measured, for running a plan. Paths start from the profile's folder."""
 
     model: str
     model_id: str | None = None
@@ -77,7 +77,7 @@ class Profile(_Strict, frozen=True, kw_only=True):
     links: list[Link] = []
     memory_mb: dict[str, Megabytes] = {}
     share_inputs: bool = True
-    # With this, a node that computes nothing passes data on in pieces of this size, and not whole.
+    # If set, a node that computes nothing forwards data in chunks of this size, without waiting for the whole.
     chunk_bytes: Bytes | None = None
     made_from: MadeFrom | None = None
     calibration: dict[str, Calibration] = {}
@@ -108,14 +108,14 @@ def read_profile(path: Path) -> Profile:
     try:
         profile = msgspec.convert(table, Profile)
     except msgspec.ValidationError:
-        # A hundred times slower; it takes other spellings, and words every mistake.
+        # This converter is a hundred times slower, but accepts other spellings and explains every mistake.
         profile = tomlfile.convert(table, Profile, str(path))
     tomlfile.refuse(str(path), list(itertools.islice(_mistakes(profile), 20)))
     return profile
 
 
 def write_profile(profile: Profile, path: Path) -> None:
-    """A line for each block and link, so that it can be edited by hand."""
+    """Writes one line for each block and link, so that the file can be edited by hand."""
     parts = []
     for key, value in msgspec.to_builtins(profile).items():
         lines = [msgspec.json.encode(one).decode() for one in (value if isinstance(value, list) else [value])]

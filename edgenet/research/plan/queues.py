@@ -22,9 +22,9 @@ from edgenet.research.plan.runnable import MAX_DEADLINE_MS, Subject, hubs, obsta
 from edgenet.research.plan.search.exact import exact
 
 INPUTS, MAX_CANDIDATES = 500, 8
-# A plan may lose this share of its inputs. Trials that differ by less are as good as each other.
+# A plan may lose this share of its inputs. Trials whose losses differ by less count as equal.
 TOLERANCE = 0.01
-# A deadline that the user has not set may be doubled so often.
+# A deadline that the user has not set may be doubled this many times.
 DOUBLINGS = 2
 
 
@@ -50,7 +50,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
 
 def rivals(costs: Costs, own: Placement, rate: float) -> list[Placement]:
-    """The best for each objective, and the quickest placements with one or two cuts that can keep up."""
+    """Returns the placements to simulate: the best for each objective, and quick ones with one or two cuts."""
     found = [own, *(exact(costs, objective)[0] for objective in ("latency", "throughput"))]
     others = (one for one in _few_cuts(costs) if costs.score(one, "throughput") * rate < 1000)
     found += sorted(others, key=lambda one: _queued_ms(costs, one, rate))[: 2 * MAX_CANDIDATES]
@@ -68,7 +68,7 @@ def _few_cuts(costs: Costs) -> Iterator[list[int]]:
 
 
 def _queued_ms(costs: Costs, placement: Placement, rate: float) -> float:
-    """With the wait at each node and link, as if it were an M/D/1 queue. It only picks what is simulated."""
+    """Returns the latency with an M/D/1 queue at each node and link. This only selects the placements to simulate."""
     loads = costs.loads_ms(placement).values()
     return costs.latency_ms(placement) + sum(ms * ms * rate / (2 * (1000 - ms * rate)) for ms in loads)
 
@@ -76,7 +76,10 @@ def _queued_ms(costs: Costs, placement: Placement, rate: float) -> float:
 def ranked(
     costs: Costs, subject: Subject, placements: list[Placement], rate: float, slack: float, seed: int
 ) -> list[Trial]:
-    """First is the quickest of those that lose least. `slack` is the first deadline, in times of one input alone."""
+    """Simulates each placement, and sorts the trials by loss and then by latency.
+
+    `slack` is the first deadline to try, as a multiple of one input's latency.
+    """
     trials = []
     for placement in placements:
         with contextlib.suppress(_Unrunnable):
@@ -102,12 +105,12 @@ def _with_deadline(costs: Costs, subject: Subject, placement: Placement, rate: f
         if trials[-1].loss <= TOLERANCE:
             break
         deadline_ms = 2 * topology.deadline_ms
-    # A longer deadline must earn its place.
+    # Take a longer deadline only if it lowers the loss by more than TOLERANCE.
     return next(one for one in trials if one.loss <= min(other.loss for other in trials) + TOLERANCE)
 
 
 def _as_profiled(costs: Costs, placement: Placement, topology: Topology) -> Topology:
-    """Each node has the profile's times and link. One that the profile leaves out is cut off."""
+    """Returns the topology with the profile's times and links emulated. A node outside the profile is cut off."""
     profile, nodes = costs.profile, {}
     hub = costs.names[min(hubs(costs, placement), key=lambda node: (costs.names[node] in profile.hosts, node))]
     links = {end: link for link in profile.links if hub in (link.a, link.b) for end in (link.a, link.b) if end != hub}

@@ -1,4 +1,4 @@
-"""The quickest ways through a profile's network. Which is quickest depends on the size of what is sent."""
+"""Finds the quickest routes through a profile's network. The quickest route depends on the size of the data."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgenet.errors import InputError
 from edgenet.research.plan.profile import Profile
 
-# Of blocks times ways from one node to the next.
+# The limit on the number of blocks multiplied by the number of hops between nodes.
 MAX_STEPS = 50_000_000
 
 Floats = NDArray[np.float64]
@@ -19,7 +19,7 @@ Floats = NDArray[np.float64]
 
 class Route(NamedTuple):
     ms: float
-    # With both ends.
+    # The nodes along the route, including both ends.
     nodes: tuple[int, ...]
 
 
@@ -28,12 +28,12 @@ class _Way(NamedTuple):
     tail: int
     delay_ms: float
     ms_per_byte: float
-    # The node between the two that passes pieces on as they come, if any.
+    # The node between `tail` and `head` that forwards chunks as they arrive, if there is one.
     relay: tuple[int, ...] = ()
 
 
 class Routes:
-    """Nodes are known by their place in `names`."""
+    """A node's number is its index in `names`."""
 
     def __init__(self, profile: Profile) -> None:
         self.names = profile.nodes
@@ -67,7 +67,7 @@ class Routes:
         return ready_ms
 
     def spread(self, ready_ms: Floats, size: float, weight: float = 1.0, to: int | None = None) -> Floats:
-        """When data can be at each node, given when it is ready at each. With `to`, only that node's time is final."""
+        """Returns each node's earliest arrival time, given its `ready_ms`. With `to`, only that node's is final."""
         costs, starts = weight * (self._delay_ms + size * self._ms_per_byte), self._starts[:-1]
         while True:
             sooner_ms: Floats = np.minimum.reduceat(ready_ms[self._tails] + costs, starts)
@@ -76,7 +76,7 @@ class Routes:
             ready_ms = sooner_ms
 
     def traced(self, ready_ms: Floats, arrival_ms: Floats, size: float, weight: float, to: int) -> tuple[int, ...]:
-        """The way by which `spread` reached a node, with the fewest hops of equal ones."""
+        """Returns the route by which `spread` reached `to`. Among equally quick routes, takes the fewest hops."""
         onward: dict[int, tuple[int, ...]] = {to: (to,)}
         pending = deque([to])
         while arrival_ms[node := pending.popleft()] != ready_ms[node]:
@@ -89,7 +89,7 @@ class Routes:
         return onward[node]
 
     def between(self, start: int, end: int, size: float) -> Route:
-        """The two must be connected."""
+        """Returns the quickest route. `start` and `end` must be connected."""
         if (start, end, size) not in self._known:
             arrival_ms = self.spread(ready_ms := self.only(start), size, to=end)
             self._known[start, end, size] = Route(
@@ -99,6 +99,6 @@ class Routes:
 
 
 def _in_pieces(one: _Way, other: _Way, chunk_bytes: float) -> _Way:
-    """The slower link sets the pace, and the quicker adds the time of one piece."""
+    """Joins two links through a relay. The slower link sets the rate, and the quicker adds the time of one chunk."""
     quick, slow = sorted((one.ms_per_byte, other.ms_per_byte))
     return _Way(one.head, other.head, one.delay_ms + other.delay_ms + chunk_bytes * quick, slow, (one.tail,))

@@ -1,4 +1,4 @@
-"""Whether the fabric can run a placement as it was modelled, and the topology that does."""
+"""Checks whether agents can run a placement as it was modelled, and builds the topology that runs it."""
 
 import math
 import os
@@ -24,7 +24,7 @@ MAX_DEADLINE_MS = 3_600_000
 
 
 def obstacles(costs: Costs, placement: Placement) -> Iterator[str]:
-    """Why it is only a prediction."""
+    """Yields each reason why agents cannot run the placement, which makes the plan only a prediction."""
     profile, source = costs.profile, costs.source
     if profile.made_from is None:
         yield "The profile names no bundle; `edgenet profile` writes one that does."
@@ -80,7 +80,7 @@ class Subject:
         return str(path) if path else None
 
     def cautions(self, longest_ms: float) -> Iterator[str]:
-        """What in the measured topology may keep the plan's from working."""
+        """Yields a warning for each setting of the measured topology that may break the plan's topology."""
         policy, beside = self.file.policy, (self.folder / (self.made_from.topology or "")).parent
         if 0 < (policy.deadline_ms or 0) < longest_ms:
             yield (
@@ -108,7 +108,7 @@ class Subject:
         )
 
     def topology_for(self, costs: Costs, placement: Placement, deadline_ms: float) -> Topology:
-        """Nodes keep their stages, to stand in for each other; one with a memory limit has only its own."""
+        """Nodes keep their stages, so they can replace each other. A node with a memory limit gets only placed ones."""
         policy, nodes = self.policy_for(costs, placement), {}
         if policy.deadline_ms is None and deadline_ms > LEAST_DEADLINE_MS:
             policy = replace(policy, deadline_ms=min(math.ceil(deadline_ms), MAX_DEADLINE_MS))
@@ -120,10 +120,10 @@ class Subject:
             elif own:
                 nodes[name] = replace(node, stages=sorted(own))
         file = replace(self.file, model="bundle", policy=policy, nodes=nodes)
-        # A profile is free in its names and its codec; a topology is not.
+        # Check the keys again, because a profile allows names and codecs that a topology does not.
         file = tomlfile.convert(tomlfile.given_keys(file), TopologyFile, title := "The plan's topology")
         topology = Topology.for_model(file, title, self.bundle.manifest)
-        if mistakes(topology):  # Its shape forbids a hop.
+        if mistakes(topology):  # The topology's shape forbids one of the plan's hops.
             topology = Topology.for_model(replace(file, shape="mesh", links=[]), title, self.bundle.manifest)
         tomlfile.refuse(title, [*mistakes(topology), *model_mistakes(topology, self.bundle.manifest)])
         return topology

@@ -1,4 +1,4 @@
-"""A placement in words and in a picture."""
+"""Describes a placement as text and as charts."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ _TRANSFER = "on links"
 
 class Span(NamedTuple):
     where: str
-    # Over all inputs, and for one that gets this far.
+    # The mean time over all inputs, and the time for an input that reaches this span.
     mean_ms: float
     ms: float
     text: str
@@ -44,7 +44,7 @@ def spans(costs: Costs, placement: Placement) -> Iterator[Span]:
 
 
 def longest_ms(costs: Costs, placement: Placement) -> float:
-    """For an input that takes no early exit."""
+    """Returns the latency of an input that takes no early exit."""
     return sum(span.ms for span in spans(costs, placement))
 
 
@@ -57,7 +57,7 @@ def bottleneck(costs: Costs, placement: Placement) -> tuple[str, float]:
 
 
 def alternatives(costs: Costs, placement: Placement, objective: Objective) -> dict[str, Placement]:
-    """All on the source, and all on the best other node, as far as those are allowed and are not the plan."""
+    """Returns the placements with all blocks on the source, or on the best other node, if allowed and not the plan."""
     totals = costs.weights.sum(axis=0) + costs.routes.spread(costs.routes.only(costs.source), costs.sizes[0])
     others = sorted((node for node in costs.hosts if node != costs.source), key=totals.__getitem__)
     wholes = {f"All on {costs.names[node]}": costs.split(0, node) for node in (costs.source, *others[:1])}

@@ -1,4 +1,4 @@
-"""How long a CAL network would take under a mapping: from its trace, and the weights of its generated code."""
+"""Estimates a CAL network's run time under a mapping, from its trace and the measured times of its generated code."""
 
 import ctypes
 import itertools
@@ -17,9 +17,9 @@ from edgenet.research.cal.files import Partitioning
 from edgenet.research.cal.natives import compile_c
 
 MAX_FIRINGS = 30_000_000
-# A profile is repeated until it has so many samples, or has run so often.
+# Profiling is repeated until it has ENOUGH_SAMPLES samples, or has run MOST_PROFILES times.
 ENOUGH_SAMPLES, MOST_PROFILES = 5000, 100
-# A cache line of tokens comes at this share of the cost of one that is waited for, because it is fetched ahead.
+# A cache line of tokens is prefetched, so it costs only the share STREAMED of a line that a core must wait for.
 LINE_BYTES, STREAMED = 64, 0.125
 
 _TABLES = (
@@ -41,7 +41,7 @@ _TABLES = (
 
 
 class _Model(ctypes.Structure):
-    """As in replay.c."""
+    """Mirrors the struct in replay.c."""
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("actors", "fifos", "burst", "patience")),
@@ -58,7 +58,7 @@ class Estimator:
     def __init__(
         self, program: Program, profiled: Executable, alone: Partitioning, count: int | None, folder: Path
     ) -> None:
-        """Traces the program once, and then samples what its one thread spends its time on."""
+        """Traces the program once on one thread, and then samples where that thread spends its time."""
         self._program, actors, actions, fifos = program, program.actors, program.actions, program.connections
         self.outcome = outcome = profiled.run(alone, count, MAX_FIRINGS, is_quiet=True)
         trace, samples = np.frombuffer(profiled.trace, np.uint16), np.zeros(len(actions) + len(actors))
@@ -117,8 +117,10 @@ class Estimator:
         )
 
     def fit(self, alone_ms: float, runs: Sequence[tuple[Partitioning, float]]) -> None:
-        """The samples give only shares, which the time on one thread scales. `runs` on several threads give the cost of
-        a FIFO between two cores, and how much slower a core is while the others work."""
+        """Scales the sampled shares of time to `alone_ms`, the run time on one thread.
+
+        `runs` on several threads give the cost of a FIFO between two cores, and a core's slowdown while others work.
+        """
         self._weights = self._weights * alone_ms / self._played_ms(self._alone, self._weights, 0)
         fits = []
         for sync_ns in (0, *np.geomspace(10, 640, 13)) if runs else ():
@@ -128,14 +130,15 @@ class Estimator:
         _, self._sync_ns, self._crowding = min(fits, default=(0, 0.0, 1.0))
 
     def loads_ms(self) -> list[float]:
-        """Each actor's time in its actions."""
+        """Returns the time that each actor spends in its actions."""
         spent = self._weights[: len(self.outcome.firings)] * self.outcome.firings / 1e6
         return [float(spent[start:end].sum()) for start, end in itertools.pairwise(self._tables["first_action"])]
 
     def critical_path_ms(self) -> dict[str, float]:
-        """With a thread for each actor and endless FIFOs, only the trace's dependencies are left.
+        """Returns the time that each of the busiest actors spends on the critical path.
 
-        An actor's time on the longest chain of them shows in how much that grows when the actor is a little slower.
+        With a thread for each actor and unbounded FIFOs, only the trace's dependencies limit the run time. An actor's
+        part of the critical path is found by slowing the actor a little, and measuring how much the run time grows.
         """
         actors, nudge = self._program.actors, 1e-3
         free = Partitioning(tuple(range(len(actors))), (NO_LIMIT,) * len(self._alone.capacities))

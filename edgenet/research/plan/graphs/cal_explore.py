@@ -20,7 +20,7 @@ from edgenet.research.plan.graphs.outcome import Outcome, Times
 from edgenet.research.plan.graphs.runs import ENOUGH_MS, LEAST_RUNS, MOST_RUNS
 from edgenet.research.plan.graphs.search import LEAST_ESTIMATES, descend
 
-# The firings that may be played in all, which takes about half a minute.
+# The most firings that all estimates together may replay. That takes about half a minute.
 BUDGET = 1_000_000_000
 MOST_ESTIMATES = 5000
 MAX_CAPACITY = 1 << 16
@@ -36,7 +36,7 @@ class _Candidate:
 
 class CalExploration:
     def __init__(self, file: CalFile, program: Program, count: int | None, folder: Path) -> None:
-        """It builds in `folder`, and can be asked for estimates and runs while that lasts."""
+        """Builds the executables in `folder`, which must exist for as long as estimates and runs are needed."""
         keys = structs.replace(file.cal, backend="c")
         self._file, self._program, self._count = structs.replace(file, cal=keys), program, count
         self._cores, self.given = usable_cores(), partitioning_of(file, program)
@@ -45,7 +45,7 @@ class CalExploration:
         self._executable = Executable(program, keys, natives, folder)
         self.estimator = Estimator(program, Executable(program, keys, natives, folder, True), alone, count, folder)
         require_no_deadlock(program, alone, self.estimator.outcome)
-        # Each takes the first few actors away from the rest, or every other one.
+        # Trial partitions on two threads: split the actors at 25%, 50% or 75% of their order, or alternate them.
         places = range(len(program.actors))
         ways = [[int(place >= len(places) * share) for place in places] for share in (0.25, 0.5, 0.75)]
         splits = {renumbered(way) for way in (*ways, [place % 2 for place in places]) if self._cores > 1} - {
@@ -59,7 +59,7 @@ class CalExploration:
         self._chosen = self.given
 
     def measured_ms(self, partitionings: Sequence[Partitioning]) -> list[float]:
-        """They take turns, so that a busy moment harms all alike. A time is for as many firings as the trace has."""
+        """Times the partitionings in turns, so that background load affects all alike. Scaled to the trace's length."""
         rounds: list[list[float]] = []
         while len(rounds) < LEAST_RUNS or (len(rounds) < MOST_RUNS and np.sum(rounds) < ENOUGH_MS * len(partitionings)):
             outcomes = (
@@ -74,7 +74,7 @@ class CalExploration:
         return self._known[partitioning]
 
     def _starts(self) -> Iterator[Partitioning]:
-        """A pipeline in stretches of equal load; and the heaviest actors dealt to the least loaded thread."""
+        """Yields starting points: a pipeline of equal loads, and the heaviest actors on the least loaded threads."""
         loads = np.array(self.estimator.loads_ms()) + 1e-9
         in_order = ((np.cumsum(loads) - loads / 2) / loads.sum() * self._cores).astype(int).tolist()
         dealt, totals = [0] * len(loads), np.zeros(self._cores)
@@ -96,7 +96,7 @@ class CalExploration:
         yield from (self._estimated(partitioning) for partitioning in partitionings if len(self._known) < self._most)
 
     def _trimmed(self, best: _Candidate) -> _Candidate:
-        """Each FIFO goes back to its given size, if that costs next to nothing."""
+        """Returns each FIFO to its given size, as long as the estimate grows by at most 0.5% in all."""
         limit_ms = 1.005 * best.ms
         for at, size in enumerate(self.given.capacities):
             sizes = best.partitioning.capacities

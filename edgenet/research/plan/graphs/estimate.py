@@ -1,4 +1,4 @@
-"""How long a trace would take under a mapping. It is played on a fake clock, by the runtime's rules."""
+"""Estimates a trace's run time under a mapping, by replaying the trace on a fake clock with the runtime's schedule."""
 
 import bisect
 import math
@@ -18,25 +18,25 @@ from edgenet.research.plan.graphs.weights import Weights
 
 @dataclass(frozen=True)
 class Crossing:
-    # The places in the wiring of the channels that are cut, and the tier of each actor that is not on the device.
+    # The indices of the cut channels in the wiring, and the tier of each actor that is not on the device.
     channels: tuple[int, ...]
     far: Mapping[str, str]
     delay_ms: float
     ms_per_byte: float
-    # A firing's time there over its time here.
+    # A firing's time on a server, divided by its time on this machine.
     slowdown: float
 
 
 @dataclass(eq=False)
 class _Machine:
     slowdown: float
-    # The thread that has the interpreter's lock, those that wait for it, and when the GPU is free.
+    # The thread that holds the GIL, the threads that wait for the GIL, and the time at which the GPU is free.
     holder: "_Thread | None" = None
     waiting: deque["_Thread"] = field(default_factory=deque)
     gpu_free_ms: float = 0.0
 
 
-# A thread yields each stretch of work, in milliseconds and cores; or None to wait until it is resumed.
+# A thread yields each stretch of work as milliseconds and cores, or yields None to wait until it is resumed.
 _Work = Generator[tuple[float, float] | None, None, None]
 
 
@@ -49,12 +49,12 @@ class _Thread:
 
 
 def estimate_ms(weights: Weights, switch_ms: float, mapping: Mapped, cut: Crossing | None = None) -> float:
-    """`switch_ms` is what it costs to hand the interpreter to a thread that was waiting."""
+    """`switch_ms` is the time that it takes to hand the GIL to a waiting thread."""
     return _Replay(weights, switch_ms, mapping, cut).play()
 
 
 def fitted_switch_ms(weights: Weights, runs: Sequence[tuple[Mapped, float]]) -> float:
-    """The one figure that runs on a single thread cannot give. It is fitted to the times of runs on several."""
+    """Fits the cost of a thread switch to the times of runs on several threads. A run on one thread cannot show it."""
 
     def excess(switch_ms: float) -> float:
         return sum(estimate_ms(weights, switch_ms, mapping) / ms - 1 for mapping, ms in runs)
@@ -91,7 +91,7 @@ class _Replay:
             self._asleep[group] = []
 
     def play(self) -> float:
-        """Infinite if it stops before the end."""
+        """Returns the run time, or infinity if the graph stops before its last iteration."""
         self._schedule.offer_all()
         while self._due or self._busy:
             while self._due:
@@ -105,7 +105,7 @@ class _Replay:
         return self._now_ms if is_over else math.inf
 
     def _advance(self) -> None:
-        """To the end of the next stretch. Threads share a machine's cores evenly."""
+        """Advances the clock to the end of the next stretch of work. Threads share a machine's cores evenly."""
         cores, crowding, demand = (
             self._weights.cores,
             self._weights.crowding,
@@ -152,7 +152,7 @@ class _Replay:
                 self._schedule.finish(actor, firings)
 
     def _fire(self, thread: _Thread, actor: Running, firings: list[Firing]) -> _Work:
-        """First what holds the interpreter's lock, and then the rest."""
+        """Simulates firings: first the part that holds the GIL, and then the rest."""
         machine, unit, first = thread.machine, self._units[actor], firings[0].number
         weight = self._weights.units[actor.name][unit]
         ms = machine.slowdown * sum(weight.ms[first : first + len(firings)])
@@ -169,7 +169,7 @@ class _Replay:
             yield from self._lock(thread)
 
     def _written(self, fifo: Fifo, number: int) -> Sequence[object]:
-        """What stands in for a firing's tokens. One that crosses a link comes later."""
+        """Returns placeholders for a firing's tokens. A token that crosses a link is delivered later, by `_carry`."""
         if fifo not in self._links_free_ms:
             return self._weights.trace.batches[self._places[fifo]][number]
         carrier = _Thread(self._machines[DEVICE])
@@ -185,7 +185,7 @@ class _Replay:
         fifo.push([None])
         self._schedule.offer(self._schedule.actors[fifo.channel.sink.actor])
 
-    # The interpreter's lock
+    # The GIL
 
     def _lock(self, thread: _Thread, has_slept: bool = False) -> _Work:
         machine = thread.machine

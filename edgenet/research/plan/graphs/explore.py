@@ -1,4 +1,4 @@
-"""`edgenet graph explore`: trace, weigh, search, and then try the choice against the graph's own mapping."""
+"""`edgenet graph explore`: traces and times a graph, searches for a mapping, and tests it against the given one."""
 
 import logging
 import re
@@ -34,7 +34,7 @@ def measured_ms(weights: Weights, mapping: Mapped) -> float:
 
 
 def switch_ms(weights: Weights) -> float:
-    """From a thread for each actor; from two that take turns along the graph; and from two that share it in order."""
+    """Fits the cost of a thread switch to three runs: a thread for each actor, two alternating, and two in sequence."""
     count = len(weights.units)
     ways = (range(count), [place % 2 for place in range(count)], [4 * place // (3 * count) for place in range(count)])
     mappings = [
@@ -52,12 +52,12 @@ class Exploration:
         self, title: str, settings: Sequence[str], count: int, profile: Path | None, share_inputs: bool | None = None
     ) -> None:
         self._title, self._file = title, read_file(title, settings)
-        # The wait for a bundle's next picture would count as work.
+        # Remove a bundle's pacing, because the wait for the next picture would count as work.
         unpaced = ["bundle.rate=1e6"] if self._file.bundle and self._file.bundle.rate else []
         self._checked = checked = Checked(read_graph(title, [*settings, *unpaced]))
         self._wiring, graph = checked.require_sound(), checked.contents
         given_profile = read_profile(profile) if profile else None
-        # Whether inputs may travel limits the cuts here, and not which node counts as the server.
+        # `share_inputs` limits the cuts below. It must not affect which node counts as the server.
         costs = Costs(replace(given_profile, share_inputs=True)) if given_profile else None
         far_side = self._far_side(costs)
         self._ends = [costs.names[node] for node in (costs.source, costs.quickest_server())] if costs else []
@@ -96,7 +96,7 @@ class Exploration:
         )
 
     def _far_side(self, costs: Costs | None) -> tuple[float, float, float] | None:
-        """The link's delay and time for a byte, and the server's slowdown. Devices share both server and link."""
+        """Returns the link's delay and time per byte, and the server's slowdown. All devices share server and link."""
         network = self._checked.network
         sharing = len(network.devices) if network else 1
         if costs:
@@ -116,7 +116,7 @@ class Exploration:
         return 2 * (link.link_delay_ms or 0), sharing * 8e-3 / (link.link_mbit or 1000), sharing
 
     def _cuts(self, delay_ms: float, ms_per_byte: float, slowdown: float) -> Iterator[Crossing]:
-        """A graph that is cut several times keeps those cuts."""
+        """Yields each safe cut. A graph that already has several cuts yields only that set of cuts."""
         wiring, network, link = self._wiring, self._checked.network, (delay_ms, ms_per_byte, slowdown)
         if network and len(network.cuts) > 1:
             far = {name: one.tier for one in network.segments for name in one.actors if one.tier != schema.DEVICE}
@@ -132,7 +132,7 @@ class Exploration:
         return ", ".join(str(self._wiring.channels[place]) for place in cut.channels)
 
     def _sends_input(self, cut: Crossing) -> bool:
-        """No model runs before it; or, in a graph without models, nothing but sources."""
+        """Whether the cut sends raw inputs: it comes before all models or, without models, right after the sources."""
         actors = self._wiring.graph.actors
         models = {
             name for name, actor in actors.items() if isinstance(actor.behaviour, OnnxBehaviour | DetectorBehaviour)
@@ -162,7 +162,7 @@ class Exploration:
         file, cut = moved(self._file, expanded(self._title).parent, out.parent), self.outcome.cut
         mapping = {name: self._chosen.mapping[name] for name in self.outcome.mapping}
         network = file.network or schema.NetworkKeys()
-        # A profile is free in its names; a graph is not.
+        # A profile allows node names that a graph does not.
         if not file.network and self._ends and all(re.match(NAME_PATTERN, name) for name in self._ends):
             network = replace(network, devices=self._ends[:1], servers=self._ends[1:])
         if (own := self._checked.network) and len(own.cuts) > 1:
@@ -176,7 +176,7 @@ class Exploration:
 
 
 def _tried(weights: Weights, finalists: list[Candidate]) -> tuple[Candidate, list[float | None]]:
-    """They take turns, so that a busy moment harms all alike. Estimates decide if one of them is cut."""
+    """Times the finalists in turns, so that background load affects all alike. If any is cut, estimates decide."""
     if any(one.cut for one in finalists):
         return min(finalists, key=lambda one: one.ms), [None] * len(finalists)
     rounds = [[measured_ms(weights, one.mapping) for one in finalists] for _ in range(2)]

@@ -12,7 +12,7 @@ MAX_SHOWN = 40
 
 class Times(Struct, frozen=True):
     estimated_ms: float
-    # None for a graph that is cut, which this machine alone cannot show.
+    # None for a cut graph, which cannot be measured on this machine alone.
     measured_ms: float | None
 
     def __str__(self) -> str:
@@ -22,7 +22,7 @@ class Times(Struct, frozen=True):
 
 class CutWeighed(Struct, frozen=True):
     cut: str
-    # Under the chosen mapping. None if it would send inputs that must stay on the device.
+    # The estimate under the chosen mapping. None if the cut would send inputs that must stay on the device.
     estimated_ms: float | None
 
 

@@ -1,4 +1,4 @@
-"""Runs a graph under a mapping with a stopwatch on it: as a whole, or on each firing."""
+"""Runs a graph under a mapping, and times the whole run or each firing."""
 
 import dataclasses
 import time
@@ -13,7 +13,7 @@ from edgenet.research.dataflow.runtime import GraphRuntime
 from edgenet.research.dataflow.schema import ActorMapping
 from edgenet.research.dataflow.wiring import Channel, Wiring
 
-# A short run is repeated until so much time has gone by. The quickest counts, as the one least disturbed.
+# A short run is repeated until ENOUGH_MS have passed. The quickest run counts, because it was disturbed least.
 LEAST_RUNS, MOST_RUNS, ENOUGH_MS = 3, 15, 1500
 KEPT_FIRINGS = 8
 
@@ -25,7 +25,7 @@ def wired(graph: Contents, mapping: Mapped) -> Wiring:
 
 
 class Timed(GraphRuntime):
-    """`ms` runs from when every actor is ready to the end of the last firing."""
+    """A timed run. `ms` is the time from when all actors are initialised to the end of the last firing."""
 
     def __init__(self, graph: Contents, mapping: Mapped, count: int) -> None:
         self.wiring = wired(graph, mapping)
@@ -54,7 +54,7 @@ class Timing(NamedTuple):
 
 
 class Profiled(Timed):
-    """All actors must share one thread, so that the process's time is the firing's."""
+    """Times each firing. All actors must share one thread, so that the process's CPU time is the firing's."""
 
     def __init__(self, graph: Contents, mapping: Mapped, count: int) -> None:
         super().__init__(graph, mapping, count)
@@ -69,7 +69,7 @@ class Profiled(Timed):
 
 
 class Traced(Profiled):
-    """Also notes what each firing wrote, and keeps the inputs of each actor's first few."""
+    """Also records what each firing wrote, and keeps the inputs of each actor's first few firings."""
 
     def __init__(self, graph: Contents, mapping: Mapped, count: int) -> None:
         super().__init__(graph, mapping, count)

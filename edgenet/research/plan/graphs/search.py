@@ -11,9 +11,9 @@ from edgenet.research.plan.graphs.estimate import Crossing, estimate_ms
 from edgenet.research.plan.graphs.runs import Mapped
 from edgenet.research.plan.graphs.weights import Unit, Weights
 
-# The firings that may be played in all, which takes about half a minute; and the fewest estimates all the same.
+# All estimates together may replay BUDGET firings, about half a minute's work. LEAST_ESTIMATES are always allowed.
 BUDGET, LEAST_ESTIMATES = 600_000, 60
-# What a change must save. Less is within the error of the estimate.
+# The share of the run time that a change must save. A smaller gain is within the error of the estimate.
 LEAST_GAIN = 0.01
 BUFFERS = (None, 8, 16)
 
@@ -35,7 +35,7 @@ Part = TypeVar("Part")
 
 
 def descend(best: E, parts: Sequence[Part], changed: Callable[[E, Part], Iterable[E]]) -> E:
-    """Takes each change to each part that gains enough, until none does."""
+    """Local search: tries the changes to each part and keeps those that gain enough, until no change does."""
     before = None
     while best is not before:
         before = best
@@ -59,14 +59,14 @@ class Search:
         return Candidate(mapping, cut, estimate_ms(self._weights, self._switch_ms, mapping, cut))
 
     def best(self, given: Candidate) -> list[Candidate]:
-        """The end of a descent from each of the two most promising starts, the quickest first."""
+        """Runs a local search from each of the two best starting points. Returns both results, the quickest first."""
         starts = [given, *(self.estimate(mapping, given.cut) for mapping in self._starts(given.mapping))]
         first, second = sorted(starts, key=lambda one: one.ms)[:2]
         ends = [self._descend(first, self._most * 2 // 3), self._descend(second, self._most)]
         return sorted(ends, key=lambda one: one.ms)
 
     def _starts(self, given: Mapped) -> Iterator[Mapped]:
-        """Each processor with one thread for all; with one for each model and one for the rest; and with one each."""
+        """Yields three mappings for each processor: one thread for all, one for each model, and one for each actor."""
         units = dict.fromkeys(unit for own in self._weights.units.values() for unit in own if unit) or [None]
         for unit in units:
             on_unit = {name: self._on(name, replace(one, parallel=1), unit) for name, one in given.items()}
@@ -87,7 +87,7 @@ class Search:
         return descend(start, [None, *self._order], changed)
 
     def _changes(self, start: Candidate, name: str | None) -> Iterator[tuple[Mapped, Crossing | None]]:
-        """To one actor or, with None, to the graph as a whole."""
+        """Yields the changes to try for one actor, or for the whole graph if `name` is None."""
         mapping = start.mapping
 
         def everywhere(**keys: Any) -> Mapped:
@@ -110,6 +110,6 @@ class Search:
             for keys in (moved, *(replace(moved, group=None, parallel=width) for width in sorted(widths))):
                 yield {**mapping, name: keys}, start.cut
         for batch in units[self._weights.unit(name, own)].batches:
-            # A batch forms only if there is room for it before the actor and after.
+            # A batch forms only if the FIFOs before and after the actor have room for it.
             roomy = everywhere(buffer_firings=max(own.buffer_firings or 0, 2 * batch)) if batch > 2 else mapping
             yield {**roomy, name: replace(roomy[name], batch=batch)}, start.cut

@@ -18,9 +18,9 @@ Event = tuple[str, int]
 @dataclass(frozen=True)
 class Trace:
     wiring: Wiring
-    # Each actor fires once in each.
+    # Each actor fires once in each iteration.
     iterations: int
-    # For each of the wiring's channels: what stands in for each firing's tokens, and their bytes. Controls are real.
+    # By channel and firing: placeholders for the tokens, and their size in bytes. Control tokens keep their values.
     batches: list[list[Sequence[int]]]
     bytes: list[list[int]]
 
@@ -32,7 +32,7 @@ class Trace:
         return cls(run.wiring, iterations, [run.batches[one] for one in channels], [run.bytes[one] for one in channels])
 
     def dependencies(self) -> Iterator[tuple[Event, Event]]:
-        """A firing follows the one whose tokens it reads; and the actor's last, if the actor has state."""
+        """A firing depends on the firing whose tokens it reads, and on its actor's previous one if there is state."""
         for channel, batches in zip(self.wiring.channels, self.batches, strict=True):
             back = channel.delay // channel.rate
             for number in range(back, self.iterations):

@@ -1,4 +1,4 @@
-"""What each firing of a trace costs on each processor, measured in a few runs with all actors on one thread."""
+"""Measures each firing of a trace on each processor, in a few runs with all actors on one thread."""
 
 import bisect
 import contextlib
@@ -25,7 +25,7 @@ from edgenet.research.plan.graphs.runs import KEPT_FIRINGS, Profiled, Timed, Tim
 from edgenet.research.plan.graphs.trace import Trace
 
 MAX_FIRINGS = 100_000
-# A Python firing that is shorter gains nothing from letting go of the interpreter's lock.
+# A Python firing that is shorter than this gains nothing from releasing the GIL.
 SHORT_MS = 1.0
 CROWDING_S = 0.2
 
@@ -45,21 +45,21 @@ class Unit(NamedTuple):
 @dataclass(frozen=True)
 class Weight:
     ms: list[float]
-    # The cores that a firing keeps busy, and the share of its time in which it holds the interpreter's lock.
+    # The cores that a firing keeps busy, and the share of its time in which it holds the GIL.
     cores: float
     locked: float
-    # By how many firings are joined, the share of their time that is left. Empty if they cannot be.
+    # By batch size: a batch's time divided by the time of its separate firings. Empty if the actor cannot batch.
     batches: dict[int, float]
 
 
 @dataclass(frozen=True)
 class Weights:
     trace: Trace
-    # By actor. Only an ONNX actor has more than one.
+    # Each actor's weight on each unit. Only an ONNX actor has more than one unit.
     units: dict[str, dict[Unit | None, Weight]]
     # The runtime's own time for a firing.
     overhead_ms: float
-    # How much longer a firing takes while all cores are busy.
+    # The factor by which a firing takes longer while all cores are busy.
     crowding: float
     cores: int
 
@@ -111,7 +111,7 @@ def _instance(run: Timed, name: str) -> Instance:
 
 
 def _batches(instance: Instance, kept: Sequence[Values]) -> dict[int, float]:
-    """A model whose rows affect each other must not be given batches, so the outputs are compared first."""
+    """Times each batch size. Outputs are compared first: a model whose rows affect each other must not be batched."""
     firings = list(itertools.islice(itertools.cycle(kept), KEPT_FIRINGS))
 
     def fire(width: int) -> list[dict[str, object]]:
@@ -126,14 +126,14 @@ def _batches(instance: Instance, kept: Sequence[Values]) -> dict[int, float]:
         arrays = [[getattr(value, "value", value) for value in pair] for pair in pairs]
         if kept and all(np.allclose(one, other, rtol=1e-3, atol=1e-4) for one, other in arrays):  # type: ignore[arg-type]
             times = {width: least_ms(fire, width) for width in (1, 2, 4, KEPT_FIRINGS)}
-            # Batches that only seem to pay, because the machine was busy just then, would be chosen.
+            # Time single firings again, or a moment of background load could make batches seem quicker.
             times[1] = min(times[1], least_ms(fire, 1))
             return {width: ms / times[1] for width, ms in times.items()}
     return {}
 
 
 def _crowding(instance: Instance, kept: Sequence[Values]) -> float:
-    """Cores share caches and memory, and may be two halves of one."""
+    """Measures the slowdown while all cores work. Cores share caches and memory, and may be hyperthreads."""
 
     def work(_: object = None) -> float:
         times: list[float] = []
@@ -151,7 +151,7 @@ def _crowding(instance: Instance, kept: Sequence[Values]) -> float:
 
 @contextlib.contextmanager
 def _probing() -> Iterator[list[float]]:
-    """The moments at which a thread that keeps asking for the interpreter's lock got it."""
+    """Runs a thread that keeps asking for the GIL, and yields the list of the times at which the thread got it."""
     beats, stop = list[float](), threading.Event()
 
     def beat() -> None:

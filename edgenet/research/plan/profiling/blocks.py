@@ -1,4 +1,4 @@
-"""What a bundle's blocks are like on any node: how much each sends on and holds, and how often it is reached."""
+"""The properties of a bundle's blocks that do not depend on the node: output size, memory and share of inputs."""
 
 import random
 import statistics
@@ -18,24 +18,24 @@ from edgenet.model.engine.stages import Engine
 from edgenet.release import DEMO_IMAGES
 from edgenet.research.plan.profile import Block
 
-# Inputs that are run to count exits; and of those, how many go through every stage to weigh its token.
+# SAMPLE inputs are run to count exits. WEIGHED of those go through every stage, to measure the size of its token.
 SAMPLE, WEIGHED = 300, 5
-# What a token or an answer takes besides its tensors, with its topic.
+# The bytes of a token or an answer besides its tensors, including its topic.
 HEADER_BYTES = 200
 
 
 @dataclass(frozen=True)
 class Sample:
-    # Without times.
+    # These blocks have no times yet.
     blocks: list[Block]
     input_bytes: float
-    # A usual input's width and height, if it is a picture.
+    # The width and height of the input with the median file size, if that input is a picture.
     picture: tuple[int, int] | None
     examples: list[Tensors]
 
 
 def default_inputs(bundle: Bundle) -> Path | None:
-    """None stands for the demo's pictures, which every node has in a place of its own."""
+    """Returns None for the demo's pictures, because their path differs from node to node."""
     return None if bundle.manifest.labels else bundle.folder / EXAMPLE
 
 
@@ -43,7 +43,7 @@ def sample(topology: Topology, bundle: Bundle, inputs: Path | None) -> Sample:
     manifest, engine = bundle.manifest, Engine(bundle, Processor(["cpu"]))
     given = InputSet(inputs or default_inputs(bundle) or DEMO_IMAGES, tensors=not manifest.labels)
     names = random.Random(0).sample(given.names, min(len(given.names), SAMPLE if manifest.labels else WEIGHED))
-    if manifest.is_detector:  # A student is judged on frames that follow each other.
+    if manifest.is_detector:  # A student model must be judged on consecutive frames.
         names = given.in_order[-SAMPLE:]
     stream = InlineStream(engine, topology.thresholds, given.fps)
     exits, sizes, files = [], list[list[int]](), []

@@ -1,4 +1,4 @@
-"""The made-up layers of a calibration, each as an ONNX model of a few hundred bytes."""
+"""The synthetic layers of a calibration, each as an ONNX model of a few hundred bytes."""
 
 import math
 import random
@@ -8,7 +8,7 @@ import onnx
 from edgenet.fabric.wire.measuring import Specimen
 from edgenet.research.plan.profiling.layers import Layer, LayerKind
 
-# So that a Pi gets through enough of them.
+# Limits on a layer's size, so that a Raspberry Pi can time enough layers.
 MAX_STEPS, MAX_VALUES = 1_000_000_000, 12_000_000
 _SHARES = (12, 4, 2, 1, 0.5, 1, 0.5, 1, 1, 1)
 _BODIES = {
@@ -39,7 +39,7 @@ def _made_up(kind: LayerKind, chance: random.Random) -> Layer:
         return round(math.exp(chance.uniform(math.log(low), math.log(high))))
 
     def channels(side: int) -> int:
-        """Networks get wider as their pictures get smaller. Kernels favour widths that fill their registers."""
+        """Draws a channel count. Smaller feature maps get more channels. Kernels favour counts that fill registers."""
         step = chance.choice((2, 8, 8, 16, 16, 32, 32, 32))
         return step * math.ceil(about(600 / side, 14_000 / side) / step) if side > 1 else step * about(1, 64)
 
@@ -67,7 +67,7 @@ def _made_up(kind: LayerKind, chance: random.Random) -> Layer:
 
 
 def specimen_of(layer: Layer) -> Specimen:
-    """Its weights are made when it is loaded."""
+    """Builds the ONNX model of a layer. The weights are generated when the model is loaded."""
     kind, taken, given, side, kernel, stride, groups = layer
     is_product = kind == LayerKind.PRODUCT
     shape = [side, taken] if is_product else [1, taken, side, side]

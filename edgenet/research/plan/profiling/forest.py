@@ -23,7 +23,7 @@ log = logging.getLogger("edgenet")
 
 
 class Forest:
-    """Trees cannot go beyond the times that they have seen, so they learn the time for each unit of work."""
+    """Trees cannot extrapolate beyond the times that they have seen, so the forest learns the time per unit of work."""
 
     def __init__(self, node: str, calibration: Calibration) -> None:
         rows, self._now = calibration.rows, astuple(calibration.now)

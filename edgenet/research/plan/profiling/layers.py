@@ -1,4 +1,4 @@
-"""A layer as the forest sees it, and the layers of an ONNX model."""
+"""A layer's description for the random forest, and finding the layers of an ONNX model."""
 
 import math
 from collections import Counter
@@ -21,7 +21,7 @@ class LayerKind(IntEnum):
     MAX_POOL = 3
     MEAN_POOL = 4
     GLOBAL_POOL = 5
-    # One input, with a cheap function or one that needs an exponential; two inputs; and data that is only moved.
+    # CHEAP and SMOOTH have one input, and SMOOTH needs an exponential. PAIR has two inputs. COPY only moves data.
     CHEAP = 6
     SMOOTH = 7
     PAIR = 8
@@ -32,7 +32,7 @@ class Layer(NamedTuple):
     kind: int
     channels_in: int
     channels_out: int
-    # Of the input, taken as a square; for a product, its rows.
+    # The side of the input, taken as a square. For a matrix product, the number of rows.
     side: int
     kernel: int = 1
     stride: int = 1
@@ -40,7 +40,7 @@ class Layer(NamedTuple):
 
     @property
     def places(self) -> int:
-        """For which it gives a value in each channel."""
+        """The number of output positions. The layer gives one value for each position and channel."""
         return self.side if self.kind == LayerKind.PRODUCT else math.ceil(self.side / self.stride) ** 2
 
     @property
@@ -53,7 +53,7 @@ class Layer(NamedTuple):
 
     @property
     def values(self) -> int:
-        """All that it reads and writes."""
+        """The number of values that the layer reads and writes."""
         return self.channels_in * self.places * self.stride**2 + self.channels_out * self.places + self.weights
 
 
@@ -74,7 +74,7 @@ _KINDS = {
 
 class Found(NamedTuple):
     layer: Layer
-    # The layer's operator, and those that run as part of it.
+    # The layer's operator, followed by the operators that are fused into it.
     nodes: list[NodeProto]
 
     @property
@@ -85,7 +85,7 @@ class Found(NamedTuple):
 def layers_of(flow: Flow, costs: Compute) -> list[Found]:
     readers = Counter([*(name for names in flow.reads for name in names), *flow.outputs])
     found: list[Found] = []
-    # By a tensor that one operator alone reads, the convolution or product that could take that operator in.
+    # For each tensor with a single reader: the convolution or product into which that reader could be fused.
     open_ends: dict[str, Found] = {}
     for node in (flow.nodes[index] for index in flow.active_nodes):
         shapes = [costs.shapes.get(name, ()) for name in (*node.input, node.output[0])]
@@ -101,7 +101,7 @@ def layers_of(flow: Flow, costs: Compute) -> list[Found]:
 
 
 def plain_layer(kind: LayerKind, shape: Sequence[int]) -> Layer:
-    """One that gives a tensor of this shape, value by value."""
+    """Returns an element-wise layer whose output has this shape."""
     channels = max(1, math.prod(shape[:2]))
     return Layer(kind, channels, channels, _side(shape))
 
@@ -120,5 +120,5 @@ def _layer(node: NodeProto, shapes: list[tuple[int, ...]]) -> Layer:
     kernel = _side([1, 1, *settings.get("kernel_shape", shapes[1][2:])])
     stride, groups = settings.get("strides", [1])[0], settings.get("group", [1])[0]
     kind = LayerKind.DEPTHWISE if 1 < groups == taken[1] else kind
-    # From the output's size, which also allows for padding.
+    # Derive the side from the output's size, which accounts for padding.
     return Layer(kind, taken[1], given[1], stride * _side([1, 1, given[0], *given[2:]]), kernel, stride, groups)

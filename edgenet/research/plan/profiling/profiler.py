@@ -41,7 +41,7 @@ class Profiling:
     settings: Sequence[str]
     node: str | None
     inputs: Path | None
-    # Where the profile will be, which its paths start from.
+    # The folder in which the profile will be written. The profile's paths start from there.
     folder: Path
 
     def measure(self, calibrates: bool, broker: str = "auto") -> Profile:
@@ -53,7 +53,7 @@ class Profiling:
             if topology.brokers and (absent := [node for node in hosts if node not in online]):
                 here = "To measure on this machine instead, pass --set brokers=[]"
                 raise EdgenetError(f"No agent is running for {names(absent)}. Start each one. {here}.")
-            for node in hosts:  # One after the other, because they may share cores or a radio.
+            for node in hosts:  # Measure one node at a time, because nodes may share cores or a radio.
                 with contextlib.nullcontext() if topology.brokers else _running(fleet, bundle, node):
                     log.info("Measuring %s.", node)
                     _require_model(sender, node, bundle.model_id)
@@ -77,7 +77,7 @@ class Profiling:
         return replace(profile, blocks=timed, links=links, calibration=calibration)
 
     def predict(self, calibrated: Path) -> Profile:
-        """Nothing runs on the nodes. Their links are as they were."""
+        """Predicts the times from an earlier profile's calibration, and keeps its links. Nothing runs on the nodes."""
         with needing("plan"):
             from edgenet.research.plan.profiling.forest import predict_stages
         earlier = read_profile(calibrated)
@@ -110,7 +110,7 @@ class Profiling:
             model="demo" if bundle.folder == DEMO_BUNDLE else from_folder(bundle.folder),
             model_id=bundle.model_id,
             topology=from_folder(file) if file.is_file() else self.topology,
-            # A stream's address may hold a login.
+            # Leave out the streams' settings, because a stream's address may hold a login.
             settings=[one for one in self.settings if not re.match(r"model$|nodes\..*\.streams", key_of(one))],
             inputs=from_folder(self.inputs) if self.inputs else None,
             codec=topology.codec,

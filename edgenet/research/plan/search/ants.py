@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from edgenet.research.plan.routes import Routes
 
-# The paper's weights for pheromone and for bandwidth. It gives no others, so the rest are ours.
+# The paper's weights for pheromone and for bandwidth. The paper gives no values for the other constants.
 ALPHA, BETA = 5, 3
 ANTS, ROUNDS = 30, 40
 EVAPORATION = 0.1
@@ -24,7 +24,7 @@ def neighbours_in(routes: Routes) -> dict[int, list[int]]:
 
 
 def colony_path(routes: Routes, start: int, end: int, chance: random.Random) -> list[int]:
-    """The two must be connected."""
+    """Returns the best path that the ants find. `start` and `end` must be connected."""
     neighbours, least = neighbours_in(routes), min(routes.ms_per_byte.values())
     appeal = {link: (least / ms) ** BETA for link, ms in routes.ms_per_byte.items()}
     pheromone = dict.fromkeys(appeal, 1.0)
@@ -44,7 +44,7 @@ def colony_path(routes: Routes, start: int, end: int, chance: random.Random) -> 
 def wander(
     neighbours: dict[int, list[int]], weights: dict[tuple[int, int], float], start: int, end: int, chance: random.Random
 ) -> list[int]:
-    """One ant's way. It visits no node twice, and backs out of a dead end."""
+    """Returns one ant's path. The ant visits no node twice, and backs out of a dead end."""
     path, visited = [start], {start}
     while path[-1] != end:
         if ahead := [node for node in neighbours[path[-1]] if node not in visited]:

@@ -1,4 +1,4 @@
-"""Path and cuts together. For latency, the best way to finish a block on a node does not depend on what came before."""
+"""Finds the best path and cuts together: for latency by dynamic programming, otherwise by an integer programme."""
 
 import numpy as np
 
@@ -7,11 +7,11 @@ from edgenet.research.plan.costs import Costs, Objective, Placement
 
 
 def exact(costs: Costs, objective: Objective) -> tuple[Placement, str]:
-    """With a sentence that says so if it is not proven to be the best."""
+    """Returns the best placement, and a caveat for the user. The caveat is "" if the placement is proven optimal."""
     placement, doubt = quickest(costs), ""
     if objective == "latency" and costs.fits(placement):
         return placement, doubt
-    # Memory and load do depend on what came before, which makes the problem NP-hard.
+    # Memory and load depend on where all the other blocks run, which makes the problem NP-hard.
     with needing("plan"):
         from edgenet.research.plan.search.programme import quickest_that_fits, steadiest
     if not costs.fits(placement):
@@ -20,7 +20,10 @@ def exact(costs: Costs, objective: Objective) -> tuple[Placement, str]:
 
 
 def quickest(costs: Costs) -> list[int]:
-    """Dynamic programming over blocks, with a shortest-path search between each two. It leaves memory limits out."""
+    """Dynamic programming over blocks, with a shortest-path search between each two. Ignores memory limits.
+
+    This is exact for latency, because the cost after a block depends only on the node that ran the block.
+    """
     routes, done_ms, steps = costs.routes, costs.routes.only(costs.source), []
     for block, (size, reach) in enumerate(zip(costs.sizes, costs.reach, strict=True)):
         ready_ms = done_ms + reach * costs.pack_ms[block]

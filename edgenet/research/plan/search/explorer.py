@@ -1,4 +1,4 @@
-"""Edge-PRUNE's Explorer: really runs each cut between the source and one server, and times it."""
+"""Edge-PRUNE's Explorer: runs each cut between the source and one server on real agents, and times it."""
 
 import dataclasses
 import logging
@@ -24,7 +24,7 @@ log = logging.getLogger("edgenet")
 
 
 def explore(costs: Costs, subject: Subject, server: int, points: list[Point], count: int, broker: str) -> list[Point]:
-    """The points again with their times, the quickest first."""
+    """Returns the points with their measured times, the quickest first."""
     timed = []
     for point in sorted(points, key=lambda one: one.cut):
         predicted_ms, measured_ms = try_out(costs, subject, costs.split(point.cut, server), count, broker)
@@ -36,13 +36,13 @@ def explore(costs: Costs, subject: Subject, server: int, points: list[Point], co
 def try_out(
     costs: Costs, subject: Subject, placement: Placement, count: int, broker: str = "auto"
 ) -> tuple[float, float]:
-    """The mean latency as predicted for the exits that these inputs took, and as measured. Inputs come one by one."""
+    """Runs inputs one at a time. Returns the mean latency as predicted for the exits taken, and as measured."""
     gap_ms = 1.5 * longest_ms(costs, placement) + 20
     for _ in range(TRIES):
         summary = _run(costs, subject, placement, count, gap_ms, broker)
         if count == 1 or (slowest_ms := summary.latency_ms.max or 0) < gap_ms:
             break
-        # It is slower than predicted, so inputs waited for each other or went to a stand-in.
+        # The run was slower than predicted, so inputs queued or went to another node. Retry with a longer gap.
         gap_ms = 1.5 * slowest_ms
     expected = {costs.names[node]: 0 for node in placement}
     reached = [sum(summary.exits[stage:]) for stage in range(len(placement))]

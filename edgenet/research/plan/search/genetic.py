@@ -22,7 +22,7 @@ DELAY_WEIGHT = 0.8
 
 
 def oega(costs: Costs, server: int, objective: Objective, seed: int) -> tuple[Placement, list[int]]:
-    """With the path that the ants chose."""
+    """Returns the placement, and the path that the ant colony chose."""
     path = colony_path(costs.routes, costs.source, server, random.Random(seed))
     placement = evolve(costs, path, objective, seed)
     if math.isinf(costs.score(placement, objective)):
@@ -39,7 +39,7 @@ def along(tiers: Sequence[int], cuts: Sequence[int], blocks: int) -> Placement:
 def evolve(
     costs: Costs, path: Sequence[int], objective: Objective, seed: int, elitist: bool = True, ordered: bool = True
 ) -> Placement:
-    """The best of the last generation. Without `ordered` this is the paper's EGA; without either, its SGA."""
+    """Returns the last generation's best. Without `ordered` this is the paper's EGA; without both flags, its SGA."""
     hosts, blocks = set(costs.hosts), len(costs.sizes)
     tiers, chance = [node for node in path if node in hosts], np.random.default_rng(seed)
 
@@ -55,7 +55,7 @@ def evolve(
             place = chance.integers(POPULATION)
             people[place], delays[place] = elite, elite_ms
         elite, elite_ms = people[delays.argmin()].copy(), delays.min()
-        # Delays count as multiples of the best, or the function would be flat at any real time.
+        # Divide the delays by the best delay, because the sigmoid is flat at realistic times in milliseconds.
         fitness = _sigma(delays / max(elite_ms, 1e-9)) if elite_ms < math.inf else np.ones(POPULATION)
         if ordered:
             inversions = np.triu(people[:, :, None] > people[:, None, :]).sum(axis=(1, 2))

@@ -10,15 +10,15 @@ from edgenet.research.plan.costs import Costs, Move, Objective
 
 
 class Point(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    # How many blocks stay on the device, and the last of those.
+    # How many blocks stay on the device, and the name of the last of those blocks.
     cut: int
     after: str | None
     device_ms: float
     server_ms: float
     transfer_ms: float
-    # The paper's cost, which leaves out the answer's way home; for throughput, the time between two answers.
+    # The paper's cost, which leaves out returning the answer. For throughput, the time between two answers.
     cost_ms: float
-    # From the Explorer.
+    # Only the Explorer sets these times.
     predicted_ms: float | None = None
     measured_ms: float | None = None
 

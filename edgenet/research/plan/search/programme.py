@@ -19,7 +19,7 @@ from edgenet.research.plan.costs import Costs, Move, Resource
 MAX_MOVES = 50_000
 PATIENCE_S = 10
 _OPTIMAL, _INFEASIBLE = 0, 2
-# The first column is the time between two answers, as a share of one that is known to be possible.
+# The first column is the period: the time between two answers, as a share of a period that is known to be possible.
 _PERIOD = 0
 
 
@@ -35,17 +35,17 @@ def quickest_that_fits(costs: Costs) -> tuple[list[int], str]:
 
 
 def steadiest(costs: Costs, known: list[int]) -> tuple[list[int], str]:
-    """The best throughput, given a placement that fits and that is the quickest at its pace."""
+    """Finds the best throughput. `known` must fit in memory, and have the least latency at its own throughput."""
     if not (known_ms := costs.score(known, "throughput")):
         return known, ""
     programme = _Programme(costs, known_ms)
     best = programme.minimise(np.eye(1, len(programme.latency_ms))[0], math.inf)
     if best.x is None:
         return known, "The search for a better throughput came to no end, so this is the placement for latency."
-    # Of the placements with that pace, the quickest.
+    # Among the placements with that throughput, find the one with the least latency.
     chosen = programme.minimise(programme.latency_ms, best.fun * (1 + 1e-6))
     placement = programme.placement((best if chosen.x is None else chosen).x)
-    # The solver's tolerance is a share of the known period, and so too coarse for one far below it.
+    # The solver's tolerance is relative to the known period, so solve again if the new period is far shorter.
     if costs.score(placement, "throughput") < known_ms / 100:
         return steadiest(costs, placement)
     return placement, _doubt(best)
@@ -72,7 +72,7 @@ def _silenced() -> Iterator[None]:
 
 
 class _Programme:
-    """A binary column for each block on each node, and one for each way of going from one such to the next."""
+    """The programme has a binary column for each block on each node, and a column for each move between those."""
 
     def __init__(self, costs: Costs, known_ms: float) -> None:
         places = [[int(node) for node in np.flatnonzero(np.isfinite(row))] for row in costs.ms]
@@ -99,7 +99,7 @@ class _Programme:
         self._constraint = self._constrain(costs)
 
     def _column(self, latency_ms: float, rows: Mapping[Any, float], loads_ms: Mapping[Resource, float]) -> int:
-        """One that is too slow by itself is held at 0: beside a huge number, the solver loses sight of the rest."""
+        """Adds a column. One that alone exceeds the known period is fixed at 0, as huge values mislead the solver."""
         shares = {resource: ms / self._known_ms for resource, ms in loads_ms.items()}
         self._is_usable.append(is_usable := all(share <= 1 + 1e-9 for share in shares.values()))
         for row, value in {**rows, **(shares if is_usable else {})}.items():
