@@ -199,7 +199,7 @@ def _limits(symbol: str, left: Value, right: Value) -> tuple[int, int]:
         return (0, largest // max(1, right.low)) if is_natural else (-largest, largest)
     if symbol == "mod":
         most = min(largest, max(0, -right.low - 1, right.high - 1))
-        return -most * (left.low < 0), most
+        return (-most if left.low < 0 else 0), most
     if symbol == "&" and (naturals := [one.high for one in (left, right) if one.low >= 0]):
         return 0, min(naturals)
     if symbol in "&|^":

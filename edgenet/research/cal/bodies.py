@@ -159,7 +159,7 @@ class Body(Expressions):
         found = [self.expression(one) for one in arguments]
         parts = [part for one in found for part in (one.parts if isinstance(one, Text) else [plain(one)])]
         parts = [self.kept(convert(one, Type("float")) if one.kind == "real" else one) for one in parts]
-        self.block.append(Print(parts + [constant("\n", "String")] * (name == "println")))
+        self.block.append(Print(parts + ([constant("\n", "String")] if name == "println" else [])))
 
     # Calls
 
@@ -178,7 +178,7 @@ class Body(Expressions):
         if len(given) != len(types):
             raise Refusal(f"{name} takes {len(types)} arguments, but is given {len(given)}.")
         if self.is_constant:
-            return self._work_out(definition, [self.first_value(*pair) for pair in zip(given, types, strict=True)])
+            return self._evaluate_call(definition, [self.first_value(*pair) for pair in zip(given, types, strict=True)])
         arguments = [
             self._list_argument(one, type) if type.shape else self.scalar(one, type)
             for one, type in zip(given, types, strict=True)
@@ -220,7 +220,7 @@ class Body(Expressions):
             convert(self.element(found, constant(0)), type.scalar)
             return replace(found, offset=self.kept(found.offset))
 
-    def _work_out(self, definition: Definition, arguments: Sequence[Value | Variable]) -> Value | Slice:
+    def _evaluate_call(self, definition: Definition, arguments: Sequence[Value | Variable]) -> Value | Slice:
         native, name, parameters, type, variables, result = definition.node.children
         if native or not result:
             raise Refusal(f"{name} has no body here, so it cannot give a constant.")

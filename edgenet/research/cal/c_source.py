@@ -43,7 +43,7 @@ def _constant(value: object, kind: str) -> str:
         special = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
         return f"({_KINDS.get(kind, 'double')}){value.hex() if math.isfinite(value) else special}"
     assert isinstance(value, int), "a constant is a number or a string"
-    return f"({_KINDS[kind]}){value:d}" + "ull" * (abs(value) >= 1 << 31)
+    return f"({_KINDS[kind]}){value:d}" + ("ull" if abs(value) >= 1 << 31 else "")
 
 
 def _storage(variable: Variable) -> str:
@@ -97,7 +97,7 @@ class _Writer:
         return f"v{variable.number}"
 
     def _declared(self, variable: Variable) -> str:
-        return f"{_storage(variable)} v{variable.number}" + f"[{variable.type.size}]" * bool(variable.type.shape)
+        return f"{_storage(variable)} v{variable.number}" + (f"[{variable.type.size}]" if variable.type.shape else "")
 
     def _global(self, variable: Variable) -> str:
         if variable.values is None:

@@ -68,7 +68,7 @@ class Type:
         return Type(self.kind, max(8, 1 << (self.bits - 1).bit_length()))
 
     def __str__(self) -> str:
-        sized = f"(size={self.bits})" * (self.is_integer and self.bits != 32)
+        sized = f"(size={self.bits})" if self.is_integer and self.bits != 32 else ""
         return self.kind + sized + "".join(f"[{length}]" for length in self.shape)
 
 

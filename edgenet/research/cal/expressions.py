@@ -76,7 +76,9 @@ class Expressions(ABC):
     def nested(self, is_loop: bool = False) -> Iterator[Block]:
         """Opens a new block and a new scope, and yields the block."""
         before = self.block, self.scope, self._loops
-        self.block, self.scope, self._loops = [], self.scope.inner(), self._loops + is_loop
+        self.block, self.scope = [], self.scope.inner()
+        if is_loop:
+            self._loops += 1
         if self._loops > MAX_LOOPS:
             raise Refusal(f"loops are nested more than {MAX_LOOPS} deep, which is the limit.")
         try:
@@ -139,7 +141,8 @@ class Expressions(ABC):
 
     def expression(self, node: Node, wanted: Type | None = None) -> Checked:
         """Checks an expression. A list literal takes its element type from `wanted`."""
-        self._steps += self.is_constant
+        if self.is_constant:
+            self._steps += 1
         with self.at(node):
             if self._steps > MAX_STEPS:
                 raise Refusal(f"a constant takes more than {MAX_STEPS:,} steps to work out, which is the limit.")

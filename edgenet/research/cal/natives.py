@@ -65,5 +65,5 @@ class Natives:
         if missing := [
             one for name, one in wanted.items() if name not in self.in_python and not hasattr(self.library, name)
         ]:
-            others = f" The same holds for {names(one.name for one in missing[1:])}." * (len(missing) > 1)
+            others = f" The same holds for {names(one.name for one in missing[1:])}." if len(missing) > 1 else ""
             raise InputError(f"{missing[0].place}: no --native file defines {missing[0].name}.{others}")

@@ -135,7 +135,7 @@ class _Flattening:
             raise CalError(
                 place, f"its lists and FIFOs have {size:,} elements in all, but the limit is {MAX_ELEMENTS:,}."
             )
-        program.actors = _downstream(program)
+        program.actors = _in_flow_order(program)
         for number, actor in enumerate(program.actors):
             actor.number = number
         for number, action in enumerate(program.actions):
@@ -186,7 +186,7 @@ def _origin(junction: _Junction) -> tuple[_Junction, int | None]:
     return junction, max(sizes, default=None)
 
 
-def _downstream(program: Program) -> list[Actor]:
+def _in_flow_order(program: Program) -> list[Actor]:
     """Sorts writers before their readers where cycles allow, so that a token passes many actors in one round."""
     flow: nx.DiGraph[Actor] = nx.DiGraph()
     flow.add_nodes_from(sorted(program.actors, key=lambda actor: bool(actor.inputs)))

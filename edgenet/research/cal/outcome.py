@@ -61,10 +61,12 @@ def require_no_deadlock(program: Program, partitioning: Partitioning, outcome: O
         ]
         return f"Tokens were left unread: {names(left)}." if left else ""
     involved = stuck.union(*(nx.descendants(graph, actor) for actor in stuck))
-    lines = [_worded(wait, partitioning, outcome) for wait in waits if wait.actor in involved]
+    lines = [_describe_wait(wait, partitioning, outcome) for wait in waits if wait.actor in involved]
     idle = involved - {wait.actor for wait in waits}
-    lines += [f"{_titled(one, outcome)} has no action whose guard holds." for one in program.actors if one in idle]
-    more = [f"And {len(lines) - MAX_LINES} more."] * (len(lines) > MAX_LINES)
+    lines += [
+        f"{_describe_actor(one, outcome)} has no action whose guard holds." for one in program.actors if one in idle
+    ]
+    more = [f"And {len(lines) - MAX_LINES} more."] if len(lines) > MAX_LINES else []
     raise EdgenetError("\n  ".join([f"{program.name} is deadlocked:", *lines[:MAX_LINES], *more]))
 
 
@@ -85,14 +87,14 @@ def _waits(partitioning: Partitioning, outcome: Outcome, actor: Actor) -> list[_
     return [_Wait(actor, fifo, rate) for fifo, rate in least.items()]
 
 
-def _titled(actor: Actor, outcome: Outcome) -> str:
+def _describe_actor(actor: Actor, outcome: Outcome) -> str:
     state = actor.states[outcome.states[actor.number]].name
-    return actor.name + f", in state {state}," * bool(state)
+    return actor.name + (f", in state {state}," if state else "")
 
 
-def _worded(wait: _Wait, partitioning: Partitioning, outcome: Outcome) -> str:
+def _describe_wait(wait: _Wait, partitioning: Partitioning, outcome: Outcome) -> str:
     actor, fifo, needed = wait
-    title, held = _titled(actor, outcome), outcome.tokens[fifo.number]
+    title, held = _describe_actor(actor, outcome), outcome.tokens[fifo.number]
     if needed < 0:
         capacity = partitioning.capacities[fifo.number]
         return f"{title} waits for room for {-needed} at {fifo.name}, which holds {held} of {capacity}."

@@ -125,7 +125,8 @@ class _Writer:
     def _routine(self, routine: Routine) -> list[str]:
         lines = [*self._block(routine.body), f"return {self._value(routine.result) if routine.result else ''}"]
         head = f"f{routine.number}({', '.join(f'v{one.number}' for one in routine.parameters)})"
-        return [f"@limited({routine.too_deep!a})"] * routine.is_recursive + _function(head, [routine.body], lines)
+        decorators = [f"@limited({routine.too_deep!a})"] if routine.is_recursive else []
+        return decorators + _function(head, [routine.body], lines)
 
     # Actors
 

@@ -83,7 +83,7 @@ def _unexpected(error: UnexpectedToken, text: str) -> str:
         wanted = [
             one for one in wanted if one in ("`;`", "`)`", "`]`", "`end`", "`then`", "`do`", "a name", "a number")
         ]
-    return f"{found} is not expected here." + f" Is {' or '.join(wanted)} missing?" * bool(wanted)
+    return f"{found} is not expected here." + (f" Is {' or '.join(wanted)} missing?" if wanted else "")
 
 
 def _spelled(kind: str) -> str:

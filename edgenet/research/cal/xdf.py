@@ -135,7 +135,7 @@ def _type(element: _Element) -> str:
     size = "".join(f"size = {_text(one.one('Expr'))}" for one in element.all("Entry", name="size")[:1])
     if element["name"] == "List":
         return f"List(type: {_type(element.one('Entry', name='type').one('Type'))}, {size})"
-    return element["name"] + f"({size})" * bool(size)
+    return element["name"] + (f"({size})" if size else "")
 
 
 def _text(element: _Element) -> str:

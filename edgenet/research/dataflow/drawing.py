@@ -52,7 +52,8 @@ def draw(wiring: Wiring, faulty: Collection[str], cuts: Collection[str]) -> str:
             x, y = left + BOX_WIDTH // 2 + 8, bottom[source] + GAP / 2 + 3
             path = f"M{x - 8} {bottom[source]}V{top[sink]}"
         style = f'stroke="{CUT}" stroke-width="3"' if str(one) in cuts else 'stroke="#555555"'
-        style += ' stroke-dasharray="5 4"' * one.is_control
+        if one.is_control:
+            style += ' stroke-dasharray="5 4"'
         marks.append(
             f'<path d="{path}" fill="none" {style} marker-end="url(#tip)"><title>{_text(str(one))}</title></path>'
         )
@@ -93,8 +94,8 @@ def _lanes(channels: list[Channel], row: dict[str, int]) -> dict[Channel, int]:
 
 def _label(wiring: Wiring, channel: Channel) -> str:
     control = wiring.control_of.get(channel.source) or wiring.control_of.get(channel.sink)
-    rate = "{}..{}".format(*control.rates) if control else str(channel.rate) * (channel.rate > 1)
-    return " ".join(filter(None, [channel.source.name[:12], rate, f"delay {channel.delay}" * bool(channel.delay)]))
+    rate = "{}..{}".format(*control.rates) if control else (str(channel.rate) if channel.rate > 1 else "")
+    return " ".join(filter(None, [channel.source.name[:12], rate, f"delay {channel.delay}" if channel.delay else ""]))
 
 
 def _text(text: str) -> str:

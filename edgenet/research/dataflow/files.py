@@ -33,7 +33,7 @@ def read_file(title: str, settings: Sequence[str]) -> schema.GraphFile:
     table: dict[str, Any] = {"bundle": {"model": title}}
     if not (title == "demo" or path.is_dir()):
         table = tomlfile.read_table(path)
-        _anchor(table.get(tomlfile.spelled_in(table, "bundle")), path.parent)
+        _resolve_bundle_paths(table.get(tomlfile.spelled_in(table, "bundle")), path.parent)
     table.setdefault(tomlfile.spelled_in(table, "name"), name_after(path, "graph"))
     tomlfile.apply_settings(table, settings)
     return tomlfile.convert(table, schema.GraphFile, title)
@@ -83,7 +83,7 @@ def read_graph(title: str, settings: Sequence[str]) -> Graph:
     return graph
 
 
-def _anchor(bundle: object, folder: Path) -> None:
+def _resolve_bundle_paths(bundle: object, folder: Path) -> None:
     """Resolves the bundle's paths against the file's folder. A path given with `--set` starts from the current one."""
     if isinstance(bundle, dict):
         for key, value in bundle.items():

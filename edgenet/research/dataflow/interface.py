@@ -42,7 +42,7 @@ class Interface:
         self.graph, self.node, self.buffer_bytes = graph, node, int(settings.buffer_mb * 2**20)
         self.changed = threading.Condition()
         self.counts: Counter[str] = Counter()
-        self._is_closed, self._strangers = False, set[str]()
+        self._is_closed, self._warned_senders = False, set[str]()
         emulation = Emulation(Emulate(**structs.asdict(settings.emulate)), random.Random())
         self.network = Network(name, node, brokers, self._on_event, hears_all=is_small, emulation=emulation)
         if not is_small:
@@ -55,7 +55,7 @@ class Interface:
     def start(self) -> None:
         self.network.start()
         if self.outputs:
-            threading.Thread(target=self._keep_in_step, name="probes", daemon=True).start()
+            threading.Thread(target=self._probe_servers, name="probes", daemon=True).start()
 
     def wait_for_peers(self, timeout_s: float) -> list[str]:
         """Waits for a broker, and for the nodes of the tiers ahead. Returns the nodes that are still missing."""
@@ -73,7 +73,7 @@ class Interface:
             self.changed.notify_all()
         self.network.close()
 
-    def _keep_in_step(self) -> None:
+    def _probe_servers(self) -> None:
         with self.changed:
             while not self._is_closed:
                 for ports in self.outputs.values():
@@ -106,8 +106,8 @@ class Interface:
             own.on_chunk(message)
         elif kind == "edge":
             self.counts["other_graph"] += 1
-            if sender not in self._strangers:
-                self._strangers.add(sender)
+            if sender not in self._warned_senders:
+                self._warned_senders.add(sender)
                 text = "%s: %s is not used: its graph, its cut or its protocol differs. Give both one file and release."
                 log.warning(text, self.node, sender)
 

@@ -158,9 +158,11 @@ class _Detector(Instance):
         answer = dict(given) if isinstance(given, Mapping) else {PICTURE: given}
         # One damaged frame must not end a server, so it only gives an answer with the status `error`.
         result = self._stream.infer(answer.pop(PICTURE, b""))
-        keys = _ANSWER + (
-            ("top",) * bool(result.top) if result.objects is None else ("frame_size", "objects", "reused")
-        )
+        keys = list(_ANSWER)
+        if result.objects is not None:
+            keys += ["frame_size", "objects", "reused"]
+        elif result.top:
+            keys.append("top")
         answer |= {key: value for key in keys if (value := getattr(result, key)) is not None}
         self._warn(self._stream.take_warnings())
         return dict.fromkeys(self._setting.outputs, answer) or answer

@@ -97,7 +97,7 @@ class Costs:
 
     def _require_places(self, problem: str) -> None:
         if len(stranded := np.flatnonzero(np.isinf(self.ms).all(axis=1))):
-            others = f" The same holds for {len(stranded) - 1} more." * (len(stranded) > 1)
+            others = f" The same holds for {len(stranded) - 1} more." if len(stranded) > 1 else ""
             raise InputError(f"The block {self.profile.blocks[stranded[0]].name} {problem}.{others}")
 
     @property

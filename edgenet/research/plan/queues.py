@@ -44,7 +44,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         late = f"miss the deadline of {self.deadline_ms:,.0f} ms" if self.deadline_ms else "get no full answer"
-        hurried = f", {self.hurried:.1%} leave under the threshold" * bool(self.hurried)
+        hurried = f", {self.hurried:.1%} leave under the threshold" if self.hurried else ""
         mean = "" if self.mean_ms is None else f", and an answer takes {self.mean_ms:,.1f} ms on average"
         return f"{self.missed:.1%} of inputs {late}{hurried}{mean}"
 
@@ -96,7 +96,7 @@ class _Unrunnable(Exception):
 
 def _with_deadline(costs: Costs, subject: Subject, placement: Placement, rate: float, slack: float, seed: int) -> Trial:
     deadline_ms, trials = slack * wording.longest_ms(costs, placement), []
-    for _ in range(1 + DOUBLINGS * (subject.file.policy.deadline_ms is None)):
+    for _ in range(1 + DOUBLINGS if subject.file.policy.deadline_ms is None else 1):
         try:
             topology = subject.topology_for(costs, placement, deadline_ms)
         except InputError:

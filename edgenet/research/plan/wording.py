@@ -29,9 +29,11 @@ def spans(costs: Costs, placement: Placement) -> Iterator[Span]:
         if node != before:
             mean_ms = costs.move_ms(Move(first, before, node))
             sent = f"Send {_size(costs.sizes[first])} {_way(costs, before, node, costs.sizes[first])}"
-            yield Span(_TRANSFER, mean_ms, mean_ms / reach, sent + f", for {reach:.0%} of inputs" * (reach < 1))
+            yield Span(
+                _TRANSFER, mean_ms, mean_ms / reach, sent + (f", for {reach:.0%} of inputs" if reach < 1 else "")
+            )
         times = costs.ms[first:end, node]
-        what = blocks[first].name + f" to {blocks[end - 1].name}" * (end - first > 1)
+        what = blocks[first].name + (f" to {blocks[end - 1].name}" if end - first > 1 else "")
         yield Span(
             costs.names[node],
             float(times @ costs.reach[first:end]),
@@ -71,12 +73,12 @@ def reason(costs: Costs, placement: Placement, objective: Objective) -> list[str
     if len(steps) > MAX_STEPS:
         steps[MAX_STEPS - 2 : -1] = [f"And {len(steps) - MAX_STEPS + 1} more steps."]
     busiest, period_ms = bottleneck(costs, placement)
-    mean = " on average" * bool(costs.reach[-1] < 1)
+    mean = " on average" if costs.reach[-1] < 1 else ""
     lines = [*steps, f"One input takes {costs.latency_ms(placement):,.1f} ms{mean}."]
     lines += [f"In a stream, {busiest} sets the pace: {_pace(period_ms)}."] if period_ms else []
     for name, other in alternatives(costs, placement, objective).items():
         on_links_ms = sum(span.mean_ms for span in spans(costs, other) if span.where == _TRANSFER)
-        on_links = f", {on_links_ms:,.1f} of them on links" * bool(on_links_ms)
+        on_links = f", {on_links_ms:,.1f} of them on links" if on_links_ms else ""
         pace = _pace(bottleneck(costs, other)[1])
         lines.append(f"{name} would take {costs.latency_ms(other):,.1f} ms{on_links}, and give {pace}.")
     if not costs.profile.share_inputs:
@@ -106,7 +108,7 @@ def name_of(costs: Costs, node: int) -> str:
 
 def _way(costs: Costs, start: int, end: int, size: float) -> str:
     relays = [name_of(costs, node) for node in costs.routes.between(start, end, size).nodes[1:-1]]
-    return f"to {costs.names[end]}" + f" by way of {', '.join(relays)}" * bool(relays)
+    return f"to {costs.names[end]}" + (f" by way of {', '.join(relays)}" if relays else "")
 
 
 def _size(size: float) -> str:

@@ -46,8 +46,8 @@ class BoxTruth:
         index = LabelIndex(manifest.labels)
         own = {label: index.by_name(label) for label in {box.label for boxes in found.values() for box in boxes}}
         spelled = {label: manifest.labels[places[0]] for label, places in own.items() if places}
-        if strangers := sorted(own.keys() - spelled.keys()):
-            self.cautions.append(f"Objects of {names(strangers)} are not scored: the model has no such label.")
+        if unknown := sorted(own.keys() - spelled.keys()):
+            self.cautions.append(f"Objects of {names(unknown)} are not scored: the model has no such label.")
         for name, boxes in found.items():
             kept = (box._replace(label=spelled[box.label]) for box in boxes if spelled.get(box.label) in self._kept)
             self.boxes[printable(name)] = list(kept)
@@ -80,12 +80,12 @@ class BoxTruth:
         """Returns a function that finds the picture for a name in the annotations. Video frames match by number."""
         inputs, by_ending = self._inputs, defaultdict(list)
         for name in inputs.names:
-            steps = _steps(name)
+            steps = _path_parts(name)
             for start in range(len(steps)):
                 by_ending[steps[start:]].append(name)
 
         def find(text: str) -> str | None:
-            steps = _steps(text)
+            steps = _path_parts(text)
             if inputs.fps and (number := re.search(r"\d{1,9}$", steps[-1])):
                 # Ultralytics names a frame VIDEO_N, and counts N from 1.
                 at = int(number[0]) - (steps[-1] == f"{inputs.path.stem}_{number[0]}".casefold())
@@ -155,7 +155,7 @@ def _names_in_yaml(path: Path) -> list[str]:
         raise InputError(f"{path}: needs `names`, a list of the classes.") from None
 
 
-def _steps(path: str) -> tuple[str, ...]:
+def _path_parts(path: str) -> tuple[str, ...]:
     parts = PurePosixPath(path.replace("\\", "/").casefold()).with_suffix("").parts if path.strip("./\\") else ("",)
     return tuple(part for part in parts[:-1] if part not in ("images", "labels")) + parts[-1:]
 

@@ -76,7 +76,7 @@ class Launcher(Generic[Output, Report]):
         self._readers: list[threading.Thread] = []
         # None says that the process has ended, and an exception is what `on_output` raised.
         self._news: queue.SimpleQueue[tuple[str, News[Output, Report] | Exception | None]] = queue.SimpleQueue()
-        self._handing, self._is_output_broken = threading.Lock(), False
+        self._output_lock, self._is_output_broken = threading.Lock(), False
         self.ready: set[str] = set()
         self.done: set[str] = set()
         self.ended: set[str] = set()
@@ -141,11 +141,11 @@ class Launcher(Generic[Output, Report]):
         assert pipe is not None
         with pipe, contextlib.suppress(msgspec.DecodeError):  # A killed process may leave half a line.
             for news in map(decoder.decode, pipe):
-                self._news.put((node, news)) if news.output is None else self._hand_on(node, news.output)
+                self._news.put((node, news)) if news.output is None else self._deliver_output(node, news.output)
         self._news.put((node, None))
 
-    def _hand_on(self, node: str, output: Output) -> None:
-        with self._handing:
+    def _deliver_output(self, node: str, output: Output) -> None:
+        with self._output_lock:
             try:
                 if not self._is_output_broken:
                     self._on_output(output)

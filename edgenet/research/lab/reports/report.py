@@ -44,7 +44,7 @@ def render_report(summary: Summary, tally: Tally, readings: Mapping[str, list[Re
         "<h2>Settings and versions</h2><details><summary>summary.json</summary>",
         f"<pre>{escape(json_text(summary))}</pre></details>",
     ]
-    return page(f"{summary.name} ({summary.mode})" + f", {case}" * bool(case), notes, parts)
+    return page(f"{summary.name} ({summary.mode})" + (f", {case}" if case else ""), notes, parts)
 
 
 def _nodes(summary: Summary) -> Iterator[list[str]]:

@@ -66,6 +66,7 @@ class Usage:
         total_s, since_s, is_online = 0.0, 0.0, True
         for change in self._keys.changes:
             if change.online is not None and change.at_s < end_s:
-                total_s += is_online * (change.at_s - since_s)
+                if is_online:
+                    total_s += change.at_s - since_s
                 since_s, is_online = change.at_s, change.online
-        return total_s + is_online * (end_s - since_s)
+        return total_s + (end_s - since_s) if is_online else total_s

@@ -40,7 +40,7 @@ class Recording:
     def __init__(self, bundle: Bundle, read: Callable[[str], bytes]) -> None:
         """`read` gives an input by its name."""
         self.bundle, self._read, self._path = bundle, read, recording_folder(bundle) / "records.json"
-        self._known, self._has_news = {one.digest: one for one in self._stored()}, False
+        self._known, self._has_unsaved = {one.digest: one for one in self._stored()}, False
         self._adopted: dict[str, Record] = {}
         self._has_decoded = False
 
@@ -85,12 +85,12 @@ class Recording:
             tensors = engine.unpack(0, engine.pack_input(data, codec)) if is_copy else engine.prepare(data)
             walked = engine.walk(data, tensors, "raw" if is_copy else codec)
             record.verdicts[codec] = [verdict for _, verdict in walked]
-            self._has_news = True
+            self._has_unsaved = True
         return record.verdicts[codec]
 
     def save(self) -> None:
         """Saves the records, merged with any that other simulations have saved in the meantime."""
-        if not self._has_news:
+        if not self._has_unsaved:
             return
         with self._path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -99,7 +99,7 @@ class Recording:
                 merged.setdefault(digest, record).verdicts.update(record.verdicts)
             with replacing(self._path) as draft:
                 draft.write_bytes(msgspec.json.encode(list(merged.values())))
-        self._has_news = False
+        self._has_unsaved = False
 
     def _record(self, digest: str, data: bytes) -> Record:
         engine, preprocess = self._engine, self.bundle.manifest.preprocess
@@ -117,5 +117,5 @@ class Recording:
         copies = {
             one: len(engine.pack_input(data, one)[0].data) for one in COPY_FORMATS if preprocess and is_picture(data)
         }
-        self._has_news = True
+        self._has_unsaved = True
         return Record(digest, len(data), {"raw": list(verdicts)}, sizes, copies, decode_ms)

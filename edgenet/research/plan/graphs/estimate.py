@@ -84,7 +84,7 @@ class _Replay:
             fifo.room = trace.iterations
         self._units = {actor: weights.unit(name, actor.keys) for name, actor in schedule.actors.items()}
         for actor, group in schedule.group_of.items():
-            for _ in range(actor.keys.parallel * (group not in self._asleep)):
+            for _ in range(0 if group in self._asleep else actor.keys.parallel):
                 thread = _Thread(self._machines[far.get(actor.name, DEVICE)])
                 thread.work = self._serve(thread, group)
                 self._due.append(thread)

@@ -76,7 +76,7 @@ def weigh(graph: Contents, count: int) -> Weights:
     plain = Unit("cpu", 1)
     others = [Unit.of(ActorMapping(providers=[one])) for one in Processor().available]  # type: ignore[list-item]
     units = list(dict.fromkeys([plain, *others * bool(models), *(Unit.of(graph.mapping_of(name)) for name in models)]))
-    with _probing() as beats:
+    with _probing_gil() as beats:
         traced = Traced(graph, _one_thread(graph, plain), count)
         traced.play()
     trace, found, overheads = Trace.of(traced), {name: dict[Unit | None, Weight]() for name in graph.actors}, []
@@ -94,7 +94,7 @@ def weigh(graph: Contents, count: int) -> Weights:
             if name in models:
                 found[name][unit] = Weight(ms, cores, 0.0, _batches(_instance(run, name), traced.kept[name]))
             else:
-                locked = 1.0 if statistics.mean(ms) < SHORT_MS else _locked(traced.spans[name], beats)
+                locked = 1.0 if statistics.mean(ms) < SHORT_MS else _gil_share(traced.spans[name], beats)
                 found[name][None] = Weight(ms, cores, min(locked, cores, 1.0), {})
     heaviest = max(filter(traced.kept.get, models), key=lambda name: sum(found[name][plain].ms), default=None)
     crowding = _crowding(_instance(traced, heaviest), traced.kept[heaviest]) if heaviest else 1.0
@@ -150,7 +150,7 @@ def _crowding(instance: Instance, kept: Sequence[Values]) -> float:
 
 
 @contextlib.contextmanager
-def _probing() -> Iterator[list[float]]:
+def _probing_gil() -> Iterator[list[float]]:
     """Runs a thread that keeps asking for the GIL, and yields the list of the times at which the thread got it."""
     beats, stop = list[float](), threading.Event()
 
@@ -167,7 +167,7 @@ def _probing() -> Iterator[list[float]]:
         thread.join()
 
 
-def _locked(spans: Sequence[Timing], beats: list[float]) -> float:
+def _gil_share(spans: Sequence[Timing], beats: list[float]) -> float:
     free_gap_ms = 1000 * float(np.median(np.diff(beats[:50])))
     count = sum(bisect.bisect(beats, one.start_s + one.ms / 1000) - bisect.bisect(beats, one.start_s) for one in spans)
     return max(0.0, 1 - count * free_gap_ms / sum(one.ms for one in spans))

@@ -59,15 +59,15 @@ def _features(layer: Layer, conditions: Sequence[float]) -> list[float]:
 def predict_stages(
     calibrations: Mapping[str, Calibration], bundle: Bundle, examples: Sequence[Tensors]
 ) -> list[dict[str, float]]:
-    stages, strangers = [], set()
+    stages, unknown = [], set()
     for stage, example in zip(bundle.manifest.stages, examples, strict=True):
         flow, costs = survey(onnx.load(bundle.folder / stage.file), example)
         found = layers_of(flow, costs)
-        strangers |= {one.nodes[0].op_type for one in found if not one.is_known}
+        unknown |= {one.nodes[0].op_type for one in found if not one.is_known}
         # At each end of a stage, the runtime copies tensors into or out of its own layout.
         ends = [plain_layer(LayerKind.COPY, costs.shapes.get(name, ())) for name in (*flow.inputs, *flow.outputs)]
         stages.append([*(one.layer for one in found), *ends])
-    if strangers:
-        log.warning("The calibration has nothing like %s, so the times may be far off.", names(sorted(strangers)))
+    if unknown:
+        log.warning("The calibration has nothing like %s, so the times may be far off.", names(sorted(unknown)))
     forests = {node: Forest(node, calibration) for node, calibration in calibrations.items()}
     return [{node: round(float(forest.ms(layers).sum()), 4) for node, forest in forests.items()} for layers in stages]

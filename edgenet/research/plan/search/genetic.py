@@ -41,29 +41,31 @@ def evolve(
 ) -> Placement:
     """Returns the last generation's best. Without `ordered` this is the paper's EGA; without both flags, its SGA."""
     hosts, blocks = set(costs.hosts), len(costs.sizes)
-    tiers, chance = [node for node in path if node in hosts], np.random.default_rng(seed)
+    tiers, rng = [node for node in path if node in hosts], np.random.default_rng(seed)
 
     @functools.cache
     def delay_of(cuts: tuple[int, ...]) -> float:
         return costs.score(along(tiers, cuts, blocks), objective)
 
-    people = chance.integers(0, blocks + 1, (POPULATION, len(tiers) - 1))
-    elite, elite_ms = people[0], math.inf
+    population = rng.integers(0, blocks + 1, (POPULATION, len(tiers) - 1))
+    elite, elite_ms = population[0], math.inf
     for _ in range(GENERATIONS):
-        delays = np.array([delay_of(tuple(cuts)) for cuts in np.sort(people).tolist()])
+        delays = np.array([delay_of(tuple(cuts)) for cuts in np.sort(population).tolist()])
         if elitist and elite_ms < delays.min():
-            place = chance.integers(POPULATION)
-            people[place], delays[place] = elite, elite_ms
-        elite, elite_ms = people[delays.argmin()].copy(), delays.min()
+            place = rng.integers(POPULATION)
+            population[place], delays[place] = elite, elite_ms
+        elite, elite_ms = population[delays.argmin()].copy(), delays.min()
         # Divide the delays by the best delay, because the sigmoid is flat at realistic times in milliseconds.
         fitness = _sigma(delays / max(elite_ms, 1e-9)) if elite_ms < math.inf else np.ones(POPULATION)
         if ordered:
-            inversions = np.triu(people[:, :, None] > people[:, None, :]).sum(axis=(1, 2))
+            inversions = np.triu(population[:, :, None] > population[:, None, :]).sum(axis=(1, 2))
             fitness = DELAY_WEIGHT * fitness + (1 - DELAY_WEIGHT) * _sigma(inversions)
-        mothers, fathers = people[chance.choice(POPULATION, (2, POPULATION), p=fitness / fitness.sum())]
-        points = np.where(chance.random(POPULATION) < CROSSING, chance.integers(0, len(tiers), POPULATION), 0)
-        people = np.where(np.arange(len(tiers) - 1) < points[:, None], fathers, mothers)
-        people = np.where(chance.random(people.shape) < MUTATION, chance.integers(0, blocks + 1, people.shape), people)
+        mothers, fathers = population[rng.choice(POPULATION, (2, POPULATION), p=fitness / fitness.sum())]
+        points = np.where(rng.random(POPULATION) < CROSSING, rng.integers(0, len(tiers), POPULATION), 0)
+        population = np.where(np.arange(len(tiers) - 1) < points[:, None], fathers, mothers)
+        population = np.where(
+            rng.random(population.shape) < MUTATION, rng.integers(0, blocks + 1, population.shape), population
+        )
     return along(tiers, elite.tolist(), blocks)
 
 
