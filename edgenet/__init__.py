@@ -15,7 +15,7 @@ __all__ = ["Agent", "Candidate", "Choice", "EdgenetError", "InputError", "Result
 
 
 def __getattr__(name: str) -> object:
-    """Loads ONNX Runtime only for a program that asks for an agent."""
+    """Imports the agent lazily, so that only a program that uses `Agent` loads ONNX Runtime."""
     if name == "Agent":
         from edgenet.agent.api import Agent
 

@@ -1,4 +1,4 @@
-"""The clock that never jumps."""
+"""The monotonic clock, in milliseconds."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Errors that a user can act on. The class says who is at fault, and so the exit status."""
+"""Errors that a user can act on. An error's class says who is at fault, and sets the exit status."""
 
 import contextlib
 import difflib
@@ -19,7 +19,7 @@ class InputError(EdgenetError):
 
 @contextlib.contextmanager
 def needing(extra: str, who: str = "This") -> Iterator[None]:
-    """Around imports that only this extra makes possible."""
+    """Wraps imports that need an optional extra. A missing package becomes an error that says how to install it."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -29,7 +29,7 @@ def needing(extra: str, who: str = "This") -> Iterator[None]:
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
-    """Around what a node may refuse to do: whatever fails there, from a folder's rights to memory, is a refusal."""
+    """Wraps work that a node may refuse. Any failure, such as a permission or memory error, becomes an EdgenetError."""
     try:
         yield
     except EdgenetError:
@@ -51,7 +51,7 @@ def names(items: Iterable[object], limit: int = 6) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows a refused name: the nearest valid one, or else some of them."""
+    """Returns a hint for a name that was refused: the closest valid name, or else a list of valid names."""
     by_folded = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean {by_folded[close[0]]}?"

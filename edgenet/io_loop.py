@@ -27,7 +27,7 @@ def log_error(error: BaseException) -> None:
 
 
 def guarded(call: Call, on_error: OnError = log_error) -> None:
-    """For a thread that has other work, and so must outlive even a `sys.exit` in the call."""
+    """Makes the call and reports any exception, even `SystemExit`, so that the thread can go on with other work."""
     try:
         call()
     except BaseException as error:
@@ -35,7 +35,7 @@ def guarded(call: Call, on_error: OnError = log_error) -> None:
 
 
 class Timers:
-    """One owner's timers. The I/O thread makes each call between `start` and `stop`, to within about a millisecond."""
+    """One owner's timers. From `start` until `stop`, the I/O thread fires them, accurate to about a millisecond."""
 
     def __init__(self, on_error: OnError = log_error) -> None:
         self._on_error, self._order, self._is_stopped = on_error, itertools.count(), False
@@ -77,13 +77,13 @@ class Timers:
 
 
 class _Loop:
-    """The thread exists while some `Timers` are started. Whoever watches a socket must have started its own."""
+    """The thread runs only while some `Timers` are started. Code that watches a socket must start its own `Timers`."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        """A forked child starts afresh. It shares its parent's selector, and so must never change that one."""
+        """Gives a forked child a new loop. The inherited selector is shared with the parent, and must not change."""
         self.lock, self.owners = threading.RLock(), set[Timers]()
         self.selector: selectors.BaseSelector | None = None
         self.thread: threading.Thread | None = None

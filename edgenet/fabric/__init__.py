@@ -1,1 +1,1 @@
-"""What makes several boards one fleet: the topology, the core that decides, and the way over MQTT."""
+"""The parts that join boards into a fleet: the topology, the core's decisions, and the MQTT transport."""

@@ -1,4 +1,4 @@
-"""Files as users name and save them, and as edgenet writes them for users."""
+"""Reads users' files, resolves their paths, and writes files safely."""
 
 import contextlib
 import errno
@@ -11,22 +11,22 @@ import msgspec
 
 from edgenet.errors import InputError
 
-# Of every file that has a `format` key, except a manifest.
+# The format version of every file that has a `format` key, except a manifest.
 FORMAT = 1
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """Unlike `Path.expanduser`, it leaves a name such as `~notes` alone if there is no such user."""
+    """Expands `~`. Unlike `Path.expanduser`, this leaves a name such as `~notes` alone if there is no such user."""
     return Path(os.path.expanduser(path))
 
 
 def output_path(name: str, folder: Path) -> Path:
-    """Where an agent writes `name`. A service may not write in its topology's `folder`, so its unit names another."""
+    """Returns where an agent writes `name`. A service cannot write to the topology's `folder`, so it sets another."""
     return Path(os.environ.get("EDGENET_OUTPUT_FOLDER") or folder) / expanded(name)
 
 
 def name_after(path: Path, otherwise: str) -> str:
-    """The file's name, as far as a topic may hold it."""
+    """Makes a name that is valid in an MQTT topic from the file's name. Returns `otherwise` if nothing is left."""
     return re.sub(r"[^\w-]+", "-", path.stem).strip("-_")[:64] or otherwise
 
 
@@ -42,7 +42,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def require_format(source: object, version: object, newest: int = FORMAT) -> None:
-    """Before any other check, which would blame the user for the keys of a later release."""
+    """Refuses a file from a later release. Call this first: other checks would report the newer keys as mistakes."""
     if isinstance(version, int) and version > newest:
         raise InputError(f"{source}: has format {version}, but this release reads format {newest}. Upgrade edgenet.")
 
@@ -57,9 +57,9 @@ def write_json(path: Path, value: object) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which takes the place of `path` only when it is whole. A failure removes it.
+    """Yields a temporary file that replaces `path` atomically when the block ends. An error removes the temporary file.
 
-    A power cut leaves either the old file or the new one. Once the block has ended, it leaves the new one.
+    A power cut leaves either the old file or the new file. After the block has ended, a power cut leaves the new file.
     """
     draft = path.with_name(f".{path.name}.partial")
     try:
@@ -96,7 +96,7 @@ def sync(path: Path) -> None:
 
 
 def make_results_folder(out: Path) -> None:
-    """Now, so that a long run does not fail at its end."""
+    """Makes the folder and checks that it is writable, so that a long run does not fail at its end."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         (out / ".writable").touch()

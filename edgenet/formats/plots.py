@@ -8,21 +8,21 @@ from html import escape
 
 from rich.cells import cell_len, chop_cells
 
-# For a page or a paper, and for a phone.
+# A chart's width on a page or in a paper, and on a phone.
 WIDE, NARROW = 860, 340
 HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 250, 62, 22, 12, 42
 # The legend's font has a fixed pitch, so that its entries can be laid out without a browser.
 CELL, LINE, KEY = 7.9, 18, 36
 # Okabe and Ito's palette, which stays distinct with any colour vision.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#b8a900")
-# A line shows through the gaps of any that is drawn over it.
+# Dashes let a line show through another line that is drawn over it.
 DASHES = ("none", "9 5", "2 4", "5 8", "12 4 2 4", "3 9", "7 11")
 GREY = "#999999"
 
 # A point with no value breaks its line.
 Points = Sequence[tuple[float, float | None]]
 Scale = Callable[[float], float]
-# Its text, colour and dashes; no dashes for a bar.
+# A legend entry: the text, the colour and the dash pattern. A bar's dash pattern is None.
 _Entry = tuple[str, str, str | None]
 
 
@@ -36,7 +36,7 @@ class Lines:
     # For some series, half the width of each point's confidence interval.
     errors: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
     has_markers: bool = False
-    # Names for the places 0.5, 1.5 and so on, on an axis that is not of numbers.
+    # For a categorical x axis: the names of the positions 0.5, 1.5 and so on.
     categories: Sequence[str] = ()
 
     def _spans(self, name: str) -> list[tuple[float, float | None, float | None]]:
@@ -68,7 +68,7 @@ class Lines:
                     path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
                     parts.append(f'<polyline points="{path}" fill="none" {_stroke(colour, dashes)}/>')
                 if len(points) == 1 or self.has_markers:
-                    # Each later ring is wider, so that points in one place all show.
+                    # Each series has a wider ring than the one before, so that overlapping points all show.
                     ring = f'r="{3 + 1.2 * (index % 4):g}" fill="none" {_stroke(colour, "none")}'
                     parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" {ring}/>' for x, y in points]
             for x, y, half in spans:
@@ -114,7 +114,7 @@ Chart = Lines | Stacks
 
 
 def timelines(rows: Mapping[str, Sequence[tuple[str, float]]], x_label: str, grey: str) -> str:
-    """A bar for each row, of named spans one after the other."""
+    """Draws one horizontal bar for each row. A bar consists of named spans, placed end to end."""
     names = dict.fromkeys(name for spans in rows.values() for name, _ in spans if name != grey)
     colours = {name: _colour(index) for index, name in enumerate(names)} | {grey: GREY}
     x_max = max(sum(length for _, length in spans) for spans in rows.values()) or 1.0
@@ -200,7 +200,7 @@ def _x_axis(label: str, x_max: float, width: int, x_of: Scale, categories: Seque
 
 
 def _legend(entries: Sequence[_Entry], width: int) -> tuple[list[str], float]:
-    """Under the chart, in rows. A long name runs on to further lines, and is never cut. Also gives where it ends."""
+    """Returns the legend, in rows under the chart, and the y of its bottom edge. Long names wrap and are never cut."""
     parts, x, y = [], 8.0, HEIGHT + 14.0
     for text, colour, dashes in entries:
         lines = chop_cells(text, int((width - 16 - KEY) / CELL)) or [""]

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-# If two separators fit equally well, the earlier one wins, because names and decimal numbers hold commas.
+# If two separators fit equally well, the earlier one wins. The comma is last, since names and decimals hold commas.
 SEPARATORS = "\t;|,"
 SAMPLE_LINES = 200
 

@@ -1,4 +1,4 @@
-"""Reads a TOML file that a user wrote into msgspec structs, and words every mistake in it at once."""
+"""Reads a user's TOML file into msgspec structs, and reports all of the file's mistakes at once."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ from edgenet.formats.files import FORMAT, read_text, require_format
 
 MAX_FILE_BYTES = 4 << 20
 
-# The last two come from lists nested too deep, and from numbers too long.
+# Lists that are nested too deep raise RecursionError. Numbers that are too long raise ValueError.
 _UNREADABLE = (msgspec.DecodeError, RecursionError, ValueError)
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -63,18 +63,18 @@ def apply_settings(table: dict[str, Any], settings: Iterable[str]) -> None:
 
 
 def key_of(setting: str) -> str:
-    """The dotted key of `KEY=VALUE`, in the one spelling that the schema has."""
+    """Returns the dotted key of `KEY=VALUE` as the schema spells it: in lower case, with underscores."""
     return _fold(setting.partition("=")[0].strip())
 
 
 def as_settings(values: Mapping[str, object]) -> list[str]:
-    """Python values as `--set` takes them."""
+    """Converts Python values to the `KEY=VALUE` strings that `--set` takes."""
     encode = msgspec.json.Encoder(enc_hook=str).encode
     return [f"{key}={encode(value).decode()}" for key, value in values.items()]
 
 
 def as_text(value: msgspec.Struct, comment: str) -> str:
-    """As TOML, with its `format` and the keys that are not at their defaults."""
+    """Returns the struct as TOML, with a `format` key and without the keys that have their default values."""
     heading = "".join(f"# {line}\n" for line in textwrap.wrap(re.sub(r"[\x00-\x1f\x7f]", " ", comment), 118))
     return heading + msgspec.toml.encode({"format": FORMAT} | given_keys(value)).decode()
 
@@ -93,7 +93,7 @@ def _default_of(field: msgspec.structs.FieldInfo) -> object:
 
 
 def spelled_in(table: dict[str, Any], key: str) -> str:
-    """The key as this table spells it."""
+    """Returns the key as this table spells it. Spellings may differ in case, and in `-` for `_`."""
     return key if key in table else next((other for other in table if _fold(other) == _fold(key)), key)
 
 
@@ -169,7 +169,7 @@ def _convert_struct(table: dict[str, Any], kind: type[S], where: str, findings: 
 
 
 def _key_hint(key: str, prefix: str, fields: Mapping[str, msgspec.structs.FieldInfo]) -> str:
-    """The key may be right, and belong one table further in."""
+    """Suggests a fix for an unknown key. The key may be spelled correctly but belong in a nested table."""
     for name, field in fields.items():
         info = _type_info(field.type)
         if isinstance(info, inspect.StructType) and _fold(key) in (inner.encode_name for inner in info.fields):

@@ -1,4 +1,4 @@
-"""What a node has only one of, however many models it runs. Every part of the core is given this."""
+"""The state that all of a node's models share. Every part of the core is given this context."""
 
 import math
 import random
@@ -16,7 +16,7 @@ from edgenet.fabric.topology.fleet import Topology
 class Context:
     def __init__(self, me: Identity, topology: Topology, chance: random.Random, now_ms: float) -> None:
         self.me, self.chance = me, chance
-        # Those that the event in hand has led to so far.
+        # The instructions that the current event has produced so far.
         self.instructions: list[Instruction] = []
         self.emit = self.instructions.append
         self.counts: Counter[str] = Counter()
@@ -24,11 +24,11 @@ class Context:
         self.inputs, self.outputs = JobQueue(), JobQueue()
         self.workers = Workers(me, self.emit)
         self.peers = PeerTable(topology, me.node, me.boot, chance, self.emit, now_ms)
-        # By model.
+        # The costs by model id.
         self.costs: dict[str, Costs] = {}
 
     def backlog_ms(self, origin: str | None = None) -> float:
-        """All of it; or as much as a new job from that origin would wait for, given that origins take turns."""
+        """Returns the whole backlog or, with `origin`, the wait of a new job from that origin. Origins take turns."""
         by_origin: dict[str, float] = {}
         for job in self.inputs:
             token = job.token

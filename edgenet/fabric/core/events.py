@@ -1,4 +1,4 @@
-"""What the core is told, and what it tells the threads around it to do.
+"""The events that the core receives, and the instructions that the core returns.
 
 Inputs and local tensors are `object`s here: the core holds them and hands them back, but never looks inside.
 """
@@ -16,7 +16,7 @@ from edgenet.fabric.wire.messages import Verdict, Vitals
 from edgenet.fabric.wire.results import Reason, Result
 from edgenet.fabric.wire.tensors import WireTensor
 
-# Work, and what comes of it
+# Work for workers, and its outcomes
 
 Operation = Literal["prepare", "run", "pack"]
 
@@ -38,12 +38,12 @@ class Prepared(Struct, frozen=True):
 class Ran(Struct, frozen=True):
     data: object
     verdict: Verdict | None
-    # Of the stage alone, for the whole batch; and of decoding this token before it.
+    # `elapsed_ms` is the stage's time for the whole batch. `unpack_ms` is the time to decode this token beforehand.
     elapsed_ms: float
     unpack_ms: float = 0.0
-    # What goes home beside the verdict, if the request ends here.
+    # The output tensors that go to the origin with the verdict, if the request ends here.
     outputs: tuple[WireTensor, ...] | None = None
-    # Gives `data` in the `raw` codec. It is set where that takes less time than asking a worker would.
+    # Returns `data` in the `raw` codec. This is set only if calling it is quicker than asking a worker to pack.
     pack: Callable[[], tuple[WireTensor, ...]] | None = None
     # How many tokens ran together. If a batch fails, its tokens run one by one.
     batch: int = 1
@@ -51,14 +51,14 @@ class Ran(Struct, frozen=True):
 
 class Packed(Struct, frozen=True):
     tensors: tuple[WireTensor, ...]
-    # Of an input: the time to decode it and make the copy.
+    # For an input: the time to decode the input and make the reduced copy.
     decode_ms: float = 0.0
 
 
 class Failed(Struct, frozen=True):
     reason: Reason
     detail: str
-    # The token's fault, and none of this node's.
+    # True if the token is at fault, and not this node.
     is_malformed: bool = False
 
 
@@ -79,19 +79,19 @@ class InputArrived(Struct, frozen=True):
     fault: tuple[Reason, str | None] | None = None
     # Empty for an input that comes from no stream.
     stream: str = ""
-    # A live frame waits for room only until its stream has a newer one.
+    # A live frame waits for room only until its stream has a newer frame.
     is_live: bool = False
     # A name from `ModelSwitched`. Empty for the fleet's model.
     model: str = ""
     # Without a deadline, an input waits its turn, and only `give_up_s` cuts it short.
     has_deadline: bool = True
-    # Its giver holds back while a few inputs wait, so the input is never dropped for want of room.
+    # True if the sender pauses while a few inputs wait. The input is then never dropped for lack of room.
     giver_waits: bool = False
     # The memory that `data` takes.
     size: int = 0
     # The input must be decoded before the first stage, and a peer may be sent a reduced copy in its place.
     is_encoded: bool = False
-    # The best answer so far. The request gives this one if it gets no better one.
+    # The best answer so far. The request ends with this answer unless it gets a better one.
     best: Verdict | None = None
     # The `request` of an `Interim`. This request then runs the next model, unless `best` is confident enough.
     follows: int | None = None
@@ -103,16 +103,16 @@ class InputArrived(Struct, frozen=True):
 
 class Done(Struct, frozen=True):
     work: int
-    # One for each of the work's handles.
+    # One outcome for each of the work's handles.
     outcomes: tuple[Outcome, ...]
 
 
 class WorkerLost(Struct, frozen=True):
-    """The process that had this work has ended. Its worker runs that model again after `WorkerReady`."""
+    """The process that had this work has ended. The worker can run that model again after `WorkerReady`."""
 
     work: int
     detail: str
-    # It had ended before it was given the work, which is therefore not the cause.
+    # True if the process had ended before it was given the work, so the work is not the cause.
     was_idle: bool = False
 
 
@@ -122,16 +122,16 @@ class WorkerReady(Struct, frozen=True):
 
 
 class ModelAdded(Struct, frozen=True):
-    """From now on the model serves peers. For a model that is still here, this only calls off its retirement."""
+    """From now on the model serves peers. If the model is already loaded, this event only cancels its retirement."""
 
     loaded: LoadedModel
     topology: Topology
-    # The user's own.
+    # The user's own scheduler, if the topology names one.
     scheduler: UsersScheduler | None = None
 
 
 class PolicyChanged(Struct, frozen=True):
-    """The same nodes and shape under another policy. Adaptation starts again."""
+    """The policy has changed, while the nodes and the shape have not. Adaptation starts again."""
 
     loaded: LoadedModel
     topology: Topology
@@ -142,7 +142,7 @@ class ModelSwitched(Struct, frozen=True):
     """New inputs go to this model. A request that is under way keeps the model that it started on."""
 
     model: str
-    # By name, the models that streams have in its place. None of these is retired.
+    # The ids of the streams' own models, by name. None of these models is retired.
     named: Mapping[str, str] = {}
 
 
@@ -154,9 +154,9 @@ class ModelRetired(Struct, frozen=True):
 
 class GossipDue(Struct, frozen=True):
     vitals: Vitals
-    # What the threads have counted, to be told along with the core's own counts.
+    # Counters from outside the core, which gossip reports with the core's own counters.
     counts: Mapping[str, int] = {}
-    # The fields of `State` that only the threads know.
+    # The fields of `State` that are known only outside the core.
     fields: Mapping[str, object] = {}
 
 
@@ -165,7 +165,7 @@ class TimerFired(Struct, frozen=True):
 
 
 class Draining(Struct, frozen=True):
-    """Take no more inputs, have peers send no more, and finish what is here."""
+    """The node should take no more inputs, ask peers to send no more work, and finish the work that it has."""
 
 
 class Stopping(Struct, frozen=True):
@@ -194,7 +194,7 @@ Event = (
 
 
 class Execute(Struct, frozen=True):
-    """Answered by `Done` or `WorkerLost` with the same `work`. A worker has one at a time.
+    """Answered by `Done` or `WorkerLost` with the same `work`. A worker runs one `Execute` at a time.
 
     `prepare` decodes an input, `run` runs the stage on a batch, and `pack` encodes the stage's input in `codec`.
     """
@@ -227,7 +227,7 @@ class Follow(Struct, frozen=True):
 
 
 class Accept(Struct, frozen=True):
-    """An input that was waiting has been taken, and its latency counts from then."""
+    """A waiting input has been taken. The input's latency counts from `at_ms`."""
 
     ticket: object
     at_ms: float
@@ -236,7 +236,7 @@ class Accept(Struct, frozen=True):
 class Deliver(Struct, frozen=True):
     ticket: object
     result: Result
-    # What the exit said, of which the result was made.
+    # The verdict from which the result was made.
     verdict: Verdict | None
     # When the request ended, which is where the result's latency stops.
     ended_ms: float
@@ -249,12 +249,12 @@ class Interim(Struct, frozen=True):
     request: int
     verdict: Verdict
     model: LoadedModel
-    # Where the input's latency starts.
+    # The time from which the input's latency counts.
     arrived_ms: float
 
 
 class Skip(Struct, frozen=True):
-    """A live frame that will never be an input."""
+    """The frame is skipped, and gets no result."""
 
     ticket: object
 
@@ -266,12 +266,12 @@ class SetTimer(Struct, frozen=True):
 
 
 class Tell(Struct, frozen=True):
-    """Something for the log."""
+    """A message for the log."""
 
     text: str
     warning: bool = False
 
 
-# These go to whoever gave the input.
+# These instructions go to the sender of the input.
 Reply = Accept | Interim | Deliver | Skip
 Instruction = Execute | KillWorker | Unload | Publish | Follow | SetTimer | Tell | Reply

@@ -1,4 +1,4 @@
-"""What this node tells the fleet of itself: a state for each of its models."""
+"""Publishes this node's gossip: one `State` for each of its models."""
 
 from collections import Counter
 
@@ -33,7 +33,7 @@ class Gossip:
         if problem and not self._was_too_slow:
             emit(Tell(problem, warning=True))
         self._was_too_slow = bool(problem)
-        if self._exchange.duplicate_name.stands_by:  # Only its twin hears this, and tells of it.
+        if self._exchange.duplicate_name.stands_by:  # Only the twin gets this ping, and reports `has_twin`.
             emit(Publish("control", self._context.me.node, messages.pack(Ping(sent_ms=now_ms))))
             return
         for model in self._models:
@@ -51,7 +51,7 @@ class Gossip:
         links = [peer for peer in context.peers if peer.round_trips][:MAX_LINKS]
         sizes = [cost.size for costs in loaded.codecs[1:2] for cost in costs.values()]
         thresholds = tuple(round(one, 4) for one in model.dispatcher.thresholds)
-        # A demo that only stands in runs on the CPU, which says nothing about the models that do the work.
+        # The stand-in demo model runs on the CPU, so report the provider of a model that does the real work.
         main = loaded if topology.has_model else next((one for one in self._models if one is not model), model).loaded
         state = State(
             boot=me.boot,

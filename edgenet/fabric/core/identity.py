@@ -12,7 +12,7 @@ from edgenet.model.tasks.task import Task
 class Identity:
     node: str
     boot: str
-    # How many run stages and codecs; and how many only decode large inputs, beside those.
+    # Workers run stages and codecs. Decoders are further threads that only decode large inputs.
     workers: int = 1
     decoders: int = 0
 
@@ -23,19 +23,19 @@ class LoadedModel:
     task: Task
     # Measured at warm-up; 0 for a stage that this node does not hold.
     stage_ms: tuple[float, ...]
-    # For each stage's input, as far as this node can make it: the codecs that it may leave in.
+    # For each stage whose input this node can produce: the codecs in which that input may be sent, with their costs.
     codecs: Sequence[Mapping[str, CodecCost]] = ()
-    # For each stage, the sizes of batch that pay, each with its time as a multiple of one token's.
+    # For each stage: the worthwhile batch sizes, each with the batch's time as a multiple of one token's time.
     batch_costs: Sequence[Mapping[int, float]] = ()
-    # It runs on the first so many of the node's workers. None for all.
+    # How many of the node's workers run this model, counted from worker 0. None means all workers.
     workers: int | None = None
     provider: str = "cpu"
     precision: str = "fp32"
     onnxruntime: str = ""
-    # It runs in worker processes, which can be ended if they hang.
+    # True if the model runs in worker processes, which can be killed if they hang.
     is_isolated: bool = False
 
 
 def chance_of(seed: int | None, node: str, use: object) -> random.Random:
-    """A generator for each node and use, so that one more draw here changes nothing there."""
+    """Returns a separate random generator for each node and use, so that a draw from one never affects another."""
     return random.Random(None if seed is None else f"{seed}/{node}/{use}")

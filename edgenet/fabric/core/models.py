@@ -1,4 +1,4 @@
-"""The models that a node runs, each under its own policy. An input goes to the fleet's, or to the one that it names."""
+"""The models that a node runs, each with its own policy. An input goes to the model it names, or to the fleet's."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,9 +12,9 @@ from edgenet.fabric.core.scheduling.deadline_dispatcher import DeadlineDispatche
 from edgenet.fabric.core.scheduling.dispatcher import Dispatcher
 from edgenet.fabric.core.scheduling.queue_dispatcher import QueueDispatcher
 
-# A dispatcher that goes by time ends a request so far ahead of its deadline that the best answer so far is on time.
+# A time-based dispatcher ends a request this long before the deadline, so that the best answer so far is on time.
 EARLY_MS = 8.0
-# Of a live frame's wait for its turn, at most this share of a measured deadline counts against that deadline.
+# A live frame's wait for admission uses up at most this share of a measured deadline.
 COUNTED_WAIT = 0.25
 # A retired model is unloaded once it has had no work for so long.
 RETIRE_MS = 3000.0
@@ -28,14 +28,14 @@ class Model:
         context.workers.add(self.id, self.costs.workers)
         # Open while the model's stages keep failing here.
         self.breaker = CircuitBreaker()
-        # When it was retired, and when it last had work.
+        # When the model was retired, and when the model last had work.
         self.retired_ms, self.busy_ms = math.inf, -math.inf
-        # Its peers are asked to send it no more.
+        # While True, gossip asks the peers to send no more work for this model.
         self.is_draining = False
         self.tune(added)
 
     def tune(self, change: ev.ModelAdded | ev.PolicyChanged) -> None:
-        """Makes afresh all that follows from the policy. Tokens and requests stay where they are."""
+        """Rebuilds everything that depends on the policy. Tokens and requests stay where they are."""
         context, topology, scheduler = self._context, change.topology, change.scheduler
         self.loaded, self.task, self.topology = change.loaded, change.loaded.task, topology
         self.stage_count = topology.stage_count
@@ -57,11 +57,11 @@ class Model:
         return deadline_ms - min(EARLY_MS, deadline_ms / 20) if self.topology.schedules_by_time else deadline_ms
 
     def grace_ms(self, arrival: ev.InputArrived) -> float:
-        """How much longer than that the input's request stays open."""
+        """How much longer than `life_ms` the input's request stays open."""
         return 0.0 if arrival.has_deadline else max(0.0, self.topology.policy.give_up_s * 1000 - self.life_ms)
 
     def expiry_ms(self, arrival: ev.InputArrived, now_ms: float) -> float:
-        """For an input that is taken now."""
+        """When the request would expire if the input were taken now."""
         life_ms, start_ms = self.life_ms, arrival.scheduled_ms
         if start_ms is None or not arrival.has_deadline:
             start_ms = now_ms
@@ -71,7 +71,7 @@ class Model:
 
     @property
     def longest_wait_ms(self) -> float:
-        """After so long at the door, a live frame is too old for a deadline that the user has set."""
+        """A live frame that waits longer than this for admission is too old for a deadline that the user has set."""
         if self.topology.measures_deadline:
             return math.inf
         spare_ms = self.life_ms - self.dispatcher.first_answer_ms
@@ -109,21 +109,21 @@ class Models:
         self._share()
 
     def of(self, arrival: ev.InputArrived) -> Model:
-        """A stream that a reload is about to end still gets its own model, which has only been retired."""
+        """Returns the input's model. A stream that a reload is about to end still gets its own, retired model."""
         return self._by_id.get(self._ids.get(arrival.model, ""), self.current)
 
     def switch(self, switched: ev.ModelSwitched) -> None:
         self.current, self._named = self[switched.model], {name: self[id] for name, id in switched.named.items()}
         self._ids = {name: id for name, id in self._ids.items() if id in self._by_id} | dict(switched.named)
         own = self.current.topology.stream_models(self._context.me.node)
-        # Those that this node's own inputs go to.
+        # The models that take this node's own inputs.
         self.taking = [self.current, *(model for name, model in self._named.items() if name in own)]
         for model in (self.current, *self._named.values()):
             model.retired_ms, model.is_draining = math.inf, False
         self._share()
 
     def _share(self) -> None:
-        """What the models share follows the policy of the fleet's."""
+        """Applies the policy of the fleet's model to the queues and the peer table, which all models share."""
         context, rules = self._context, self.current.topology.policy.queue
         context.inputs.size, context.outputs.size = rules.input_queue_size, rules.output_queue_size
         context.peers.prefer(self.current.id)

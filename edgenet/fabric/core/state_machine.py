@@ -1,4 +1,4 @@
-"""The core's one entry point. It hands each event to the part that it concerns, and then moves whatever can move."""
+"""The core's entry point. It passes each event to the right part, and then starts any work that has become possible."""
 
 import math
 import random
@@ -21,7 +21,7 @@ from edgenet.fabric.wire.messages import State
 from edgenet.fabric.wire.results import Reason
 
 SWEEP_MS = 100.0
-# Beyond the places in the two queues: requests whose tokens are with peers.
+# How many requests may be open beyond the capacity of the two queues. Their tokens are with peers.
 MAX_AWAY = 4096
 
 
@@ -47,14 +47,14 @@ class Core:
         self._stopped = False
 
     def handle(self, event: ev.Event, now_ms: float) -> list[ev.Instruction]:
-        # First, so that no answer counts as on time because the timer was late.
+        # Expire requests first, so that a late timer cannot make a late answer count as on time.
         self.requests.expire(now_ms)
         paused = len(self.requests.paused)
         if isinstance(event, ev.InputArrived):
             self._on_input(event, now_ms)
         elif not self._stopped and self._on_event(event, now_ms):
             self._gossip.publish(now_ms)
-        # After an `Interim`, the request that follows it comes next. Newer inputs must not take its worker.
+        # After an `Interim`, start nothing: newer inputs must not take the worker that the follow-up request needs.
         if not self._stopped and len(self.requests.paused) <= paused:
             self._advance(now_ms)
         instructions = self._context.instructions.copy()
@@ -72,7 +72,7 @@ class Core:
         return not (self.inputs or self.outputs or self.requests or self._intake)
 
     def _on_event(self, event: ev.Event, now_ms: float) -> bool:
-        """True if the peers should hear of it now."""
+        """Handles the event. Returns True if gossip should be published now."""
         match event:
             case ev.Done():
                 return self._on_done(event, now_ms)
@@ -141,7 +141,7 @@ class Core:
             self._pipeline.on_crash(work, lost.detail, now_ms)
 
     def _on_timer(self, now_ms: float) -> bool:
-        """True if a retired model has gone, or takes no more work."""
+        """Returns True if a retired model has been unloaded, or has started to drain."""
         self._timer_ms = math.inf
         for model in self.models:
             if now_ms >= model.adaptation.due_ms:

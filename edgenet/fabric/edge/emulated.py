@@ -1,4 +1,4 @@
-"""What `[emulate]` does to a board and to its connection to the broker. The simulator and real agents share it."""
+"""Applies `[emulate]` to a board and to its link to the broker. The simulator and real agents share this module."""
 
 import math
 import random
@@ -11,7 +11,7 @@ MS_PER_BYTE_AT_1_MBIT = 8e-3
 
 
 class Emulation:
-    """A node's keys as they stand now."""
+    """A node's `[emulate]` keys, with the changes that have happened so far."""
 
     def __init__(self, keys: Emulate, chance: random.Random) -> None:
         self.keys, self.chance = keys, chance
@@ -21,7 +21,7 @@ class Emulation:
         self.keys = self.keys.after(change)
 
     def stretch(self) -> float:
-        """How many times its usual time the next piece of work takes. Jitter is log-normal, with a mean of 1."""
+        """The factor by which the next piece of work is slowed down. Jitter is log-normal, with a mean of 1."""
         slowdown, jitter = self.keys.slowdown or 1.0, self.keys.stage_jitter
         if not jitter:
             return slowdown
@@ -39,7 +39,7 @@ class EmulatedLink:
     def __init__(self, emulation: Emulation) -> None:
         self._emulation = emulation
         self._bulk_free_ms = self._small_free_ms = -math.inf
-        # Of the last small message, and of the last bulky one.
+        # The arrival times of the last small message and of the last bulk message.
         self._arrived_ms = [-math.inf, -math.inf]
 
     def arrival_ms(self, size: int, bulk: bool, now_ms: float) -> float | None:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-# For each: whether it is TLS, and its usual port. Other clients spell the first two in the ways that follow.
+# For each scheme: whether it uses TLS, and its default port. Other clients write tcp for mqtt, and ssl or tls for
+# mqtts.
 BROKER_SCHEMES = {
     "mqtt": (False, 1883),
     "mqtts": (True, 8883),
@@ -20,7 +21,7 @@ class BrokerAddress:
     host: str
     port: int
     tls: bool = False
-    # Empty unless it is reached over WebSockets.
+    # Empty unless the broker is reached over WebSockets.
     path: str = ""
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""What is wrong or doubtful in the `[emulate]` tables."""
+"""Checks the `[emulate]` tables for mistakes and doubtful values."""
 
 from collections.abc import Iterator
 

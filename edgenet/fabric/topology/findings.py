@@ -31,7 +31,7 @@ def mistakes(topology: Topology) -> list[str]:
 
 
 def model_mistakes(topology: Topology, manifest: Manifest, name: str = "") -> Iterator[str]:
-    """`name` is that of a stream's own model."""
+    """Yields the conflicts between the topology and a model. `name` names a stream's own model, or is empty."""
     policy = topology.policy
     yield from _stream_misfits(topology, name, manifest)
     if policy.codec.startswith("bottleneck") and not any(stage.bottlenecks for stage in manifest.stages):
@@ -54,7 +54,7 @@ def model_mistakes(topology: Topology, manifest: Manifest, name: str = "") -> It
 
 
 def _stream_misfits(topology: Topology, name: str, manifest: Manifest) -> Iterator[str]:
-    if not (name or topology.has_model):  # The streams wait for a model, and are checked against that.
+    if not (name or topology.has_model):  # The streams wait for a model, and are checked when it comes.
         return
     for node, keys in topology.file.nodes.items():
         for title, stream in keys.streams.items():
@@ -81,7 +81,7 @@ def _misfits(stream: Stream, name: str, manifest: Manifest) -> Iterator[str]:
 
 
 def cautions(topology: Topology) -> list[str]:
-    """Legal, but probably not what was meant."""
+    """Returns warnings about settings that are valid, but probably not what the user meant."""
     rules = topology.policy.queue
     notes = list(emulation_cautions(topology))
     for node in topology.sources:
@@ -89,7 +89,7 @@ def cautions(topology: Topology) -> list[str]:
             notes.append(f"The stream {name} of {node} has no model, and waits for one. Set `model`, or push one.")
     if topology.policy.scheduler != "local":
         used = {node for nodes in _runners(topology) for node in nodes}
-        if topology.stage_count == 1 or topology.stream_models():  # `unshared_work` speaks for these.
+        if topology.stage_count == 1 or topology.stream_models():  # `unshared_work` reports these cases.
             used.update(*map(topology.receivers, topology.sources))
         notes += [f"{node} never gets work: no token can reach it." for node in topology.nodes if node not in used]
     if not topology.schedules_by_time and topology.policy.adapt != "none" and rules.t_queue3 > rules.input_queue_size:
@@ -194,7 +194,7 @@ def _misplaced(topology: Topology) -> Iterator[str]:
 
 
 def _runners(topology: Topology) -> list[set[str]]:
-    """For each stage, the nodes that can come to run it."""
+    """For each stage, the nodes that hold the stage and that a token can reach."""
     runners = [set(topology.sources)]
     for stage in range(1, topology.stage_count):
         holders = {node for node in topology.nodes if stage in topology.stages(node)}

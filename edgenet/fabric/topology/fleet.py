@@ -16,9 +16,9 @@ from edgenet.formats.files import expanded
 from edgenet.formats.tomlfile import given_keys
 
 THESIS_THRESHOLD_MIN = 0.5
-# An unset deadline follows the model's measured time, from this upwards.
+# An unset deadline follows the model's measured time, but is never less than this.
 LEAST_DEADLINE_MS = 500.0
-# Up to so many nodes, each hears the gossip of all.
+# In a fleet of up to this many nodes, every node hears the gossip of every other node.
 SMALL_FLEET = 16
 
 
@@ -27,14 +27,14 @@ class Topology:
     file: TopologyFile
     # The path or built-in name that the user gave, for messages.
     title: str
-    # The bundle's defaults: one for each stage but the last.
+    # The bundle's default thresholds: one for each stage but the last.
     model_thresholds: tuple[float, ...]
     frontier: tuple[OperatingPoint, ...] = ()
-    # Another model's outputs may not bear rounded tokens, so only its user can choose a lossy codec.
+    # A model with no labels may not tolerate quantised tokens, so it gets a lossy codec only if the user names one.
     has_labels: bool = True
-    # The later stages whose token is the picture itself.
+    # The stages at which a cascade's later models start. Their token is the picture itself.
     model_starts: frozenset[int] = frozenset()
-    # False if the demo only stands in, because the file names no model and none has been pushed.
+    # False if the demo model is only a stand-in, because the file names no model and none has been pushed.
     has_model: bool = True
 
     @classmethod
@@ -62,7 +62,7 @@ class Topology:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for two files that agree in all that concerns every node. A later release's defaults add nothing."""
+        """A hash of the keys that concern every node. It omits defaults, so a later release gets the same hash."""
         return hashlib.sha256(json.encode([self.layout, given_keys([self.policy, self.file.outputs])])).hexdigest()[:8]
 
     @property
@@ -91,7 +91,7 @@ class Topology:
 
     @cached_property
     def thresholds(self) -> tuple[float, ...]:
-        """For each early exit, its threshold, which adaptation may lower but never raise."""
+        """The threshold of each early exit. Adaptation may lower a threshold, but never raises it above this value."""
         given = self.policy.threshold
         if given is None:
             return self.model_thresholds
@@ -112,13 +112,13 @@ class Topology:
 
     @cached_property
     def schedules_by_time(self) -> bool:
-        """True for `deadline`; false for the thesis's. A user's own scheduler is of the kind that it builds on."""
+        """True for `deadline`, and False for the thesis's schedulers. A user's scheduler follows `scheduler_base`."""
         policy = self.policy
         return (policy.scheduler_base if ":" in policy.scheduler else policy.scheduler) == "deadline"
 
     @property
     def deadline_ms(self) -> float:
-        """0 for none. A deadline that is measured may be longer."""
+        """The deadline, or 0 for none. A measured deadline may be longer than this value."""
         given = self.policy.deadline_ms
         return (LEAST_DEADLINE_MS if self.schedules_by_time else 0.0) if given is None else given
 
@@ -133,7 +133,7 @@ class Topology:
 
     @property
     def codecs(self) -> list[str]:
-        """Those that a token may be sent in."""
+        """The codecs in which a token may be sent."""
         return list(CODECS) if self.chooses_codec else [self.codec]
 
     @property
@@ -167,18 +167,18 @@ class Topology:
         return frozenset(self.file.nodes[node].stages or range(self.stage_count))
 
     def stream_models(self, node: str | None = None) -> list[str]:
-        """The names of the bundles that the streams of that node, or of any, have in place of the fleet's."""
+        """The names of the streams' own models, on that node or, with None, on any node."""
         nodes = [self.file.nodes[node]] if node else self.file.nodes.values()
         return list(dict.fromkeys(name for keys in nodes for one in keys.streams.values() for name in one.models))
 
     def streams_without_model(self, node: str) -> list[str]:
-        """These wait for one. The demo knows only clothes, and would announce a bag on any camera."""
+        """These streams wait for a model, because the demo knows only clothes and would see a bag on any camera."""
         return [] if self.has_model else [name for name, one in self.file.nodes[node].streams.items() if not one.model]
 
     @property
     def is_shared(self) -> bool:
         """Whether any of this model's work may leave its source."""
-        # The first model of a cascade, and a student, always run at home.
+        # The first model of a cascade, and a student, always run on the source.
         return any(map(self.may_leave, range(bool(self.model_starts), self.stage_count)))
 
     def next_model_at(self, stage: int) -> int | None:
@@ -190,14 +190,14 @@ class Topology:
         return self.policy.share_inputs or not (stage == 0 or stage in self.model_starts)
 
     def placed(self, stage: int, origin: str) -> str | None:
-        """The node that `policy.placement` gives the stage. Any source there stands for the request's own."""
+        """The node that `policy.placement` names for the stage. A source in the placement stands for `origin`."""
         if not self.policy.placement:
             return None
         node = self.policy.placement[stage]
         return origin if self.file.nodes[node].role == "source" else node
 
     def python(self, node: str) -> str:
-        """The interpreter for its stages, as a path or a name on PATH. Empty for the agent's own."""
+        """The Python that runs the node's stages, as a path or a name on PATH. Empty for the agent's own Python."""
         given = self.file.nodes[node].python
         return str(self.folder / expanded(given)) if "/" in given else given
 

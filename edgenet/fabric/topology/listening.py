@@ -1,4 +1,4 @@
-"""Where a page with no login may be served: on loopback, unless its user says otherwise."""
+"""Checks listening addresses. A page with no login is served only on loopback, unless the user allows more."""
 
 import ipaddress
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def is_loopback(host: str) -> bool:
 
 
 def metrics_address(node: Node) -> tuple[str, int] | None:
-    """Raises ValueError if it is neither HOST:PORT nor a port."""
+    """Returns the host and port of `metrics_listen`. Raises ValueError if it is neither HOST:PORT nor a port."""
     if node.metrics_listen is None:
         return None
     text = str(node.metrics_listen).strip()

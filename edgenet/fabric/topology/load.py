@@ -28,7 +28,7 @@ def built_in_names() -> list[str]:
 def load_topology(
     name_or_path: str | Path, settings: Sequence[str] = (), built_in: bool = False
 ) -> tuple[Topology, Bundle]:
-    """A file goes before a built-in topology of the same name, unless `built_in` is set."""
+    """A file takes precedence over a built-in topology of the same name, unless `built_in` is set."""
     source = read_topology(name_or_path, settings, built_in)
     bundle = source.open_model()
     return source.fitted(bundle.manifest), bundle
@@ -36,7 +36,7 @@ def load_topology(
 
 @dataclass(frozen=True)
 class TopologySource:
-    """A topology as its file and `--set` have it, before its model is opened."""
+    """A topology's file with `--set` applied, before the model is opened."""
 
     file: TopologyFile
     title: str
@@ -53,7 +53,7 @@ class TopologySource:
         return _fitted(self.file, self.title, manifest, settings, has_model=is_pushed or bool(self.file.model))
 
     def without_model(self) -> Topology:
-        """Enough to reach the fleet and to name its nodes, on a machine that does not have the bundle."""
+        """Returns a topology that is enough to reach the fleet and name its nodes, for a machine without the bundle."""
         topology = Topology(self.file, self.title, ())
         tomlfile.refuse(self.title, list(broker_mistakes(topology)))
         return topology
@@ -75,7 +75,7 @@ def source_of(table: dict[str, Any], title: str, folder: Path, settings: Sequenc
     _check_node_names(title, table.get(nodes_key), settings)
     tomlfile.apply_settings(table, settings)
     file = tomlfile.convert(table, TopologyFile, title)
-    # A path typed on the command line starts from the current folder, as every other one there does.
+    # A model path from `--set` is relative to the current folder, like every other path on the command line.
     return TopologySource(file, title, folder if file.model == model_in_file else Path())
 
 
@@ -84,7 +84,7 @@ def with_policy(own: Topology, manifest: Manifest, settings: Sequence[str]) -> T
 
 
 def _fitted(file: TopologyFile, title: str, manifest: Manifest, settings: Sequence[str], has_model: bool) -> Topology:
-    """`settings` came over the network, and so can neither run code nor let pictures leave the node."""
+    """`settings` came over the network, so they may neither run code nor let pictures leave the node."""
     topology = Topology.for_model(_with_policy(file, settings, title) if settings else file, title, manifest, has_model)
     tomlfile.refuse(title, [*mistakes(topology), *model_mistakes(topology, manifest)])
     return topology
@@ -115,7 +115,7 @@ def _locate(title: str) -> Path:
 
 
 def _check_node_names(title: str, nodes: object, settings: Sequence[str]) -> None:
-    """A mistyped name would otherwise add a node in silence. Setting `role` adds one on purpose."""
+    """Refuses `--set` for an unknown node, or a typo would silently add one. Setting `role` adds a node on purpose."""
     keys = [setting.partition("=")[0].strip().lower().split(".") for setting in settings]
     named = [key for key in keys if len(key) > 2 and key[0] == "nodes"]
     if isinstance(nodes, dict):

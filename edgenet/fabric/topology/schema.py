@@ -29,7 +29,7 @@ Precision = Literal["auto", "fp32", "fp16", "int8"]
 
 
 class QueueRules(Struct, frozen=True, kw_only=True):
-    """The thesis's coefficients, under its names."""
+    """The thesis's coefficients, with the names that the thesis uses."""
 
     t_queue1: Length = 10
     t_queue2: Length = 30
@@ -98,7 +98,7 @@ class Change(Surroundings, frozen=True, kw_only=True, omit_defaults=True):
 class Emulate(Surroundings, frozen=True, kw_only=True, omit_defaults=True):
     model_ms: Duration | None = None
     stage_ms: list[Period] = []
-    # By codec.
+    # The times to encode and to decode a token, by codec.
     pack_ms: dict[str, Duration] = {}
     unpack_ms: dict[str, Duration] = {}
     idle_w: Watts | None = None
@@ -108,7 +108,7 @@ class Emulate(Surroundings, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def whole_ms(self) -> float:
-        """Of all stages together; 0 if the board is as quick as this machine."""
+        """The time of all stages together. 0 means that the board is as quick as this machine."""
         return sum(self.stage_ms) if self.model_ms is None else self.model_ms
 
     @property
@@ -161,7 +161,7 @@ class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def models(self) -> list[str]:
-        """Those of its own, by the names that orders and gossip know them under."""
+        """The stream's own models, by the names that orders and gossip use."""
         return [model_name(one) for one in (self.model, self.crop_keys.model if self.crop_keys else "") if one]
 
 

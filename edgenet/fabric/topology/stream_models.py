@@ -1,4 +1,4 @@
-"""The models that streams name beside the fleet's: which nodes run them, and under what policy."""
+"""Streams' own models, as opposed to the fleet's model: which nodes run them, and under what policy."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ log = logging.getLogger("edgenet")
 
 @dataclass(frozen=True)
 class Fitted:
-    """A bundle, and the topology as it holds for that bundle."""
+    """A bundle, and the topology as adapted to that bundle."""
 
     topology: Topology
     bundle: Bundle
@@ -26,9 +26,9 @@ class Fitted:
 def open_stream_models(
     topology: Topology, node: str | None = None, given: Callable[[str], Bundle | None] = lambda _: None
 ) -> dict[str, Fitted]:
-    """Those of the node's own streams, and those that its peers may send it work for. With no node, all.
+    """Opens the models of the node's own streams, and the models that peers may send work for. With no node, opens all.
 
-    `given` has those that are not to be opened from the file's folders, such as pushed ones.
+    `given` returns a bundle to use in place of the folder that the file names, such as a pushed bundle.
     """
     own, found = topology.stream_models(node), {}
     helps = node and topology.policy.scheduler != "local" and topology.senders(node)
@@ -48,7 +48,7 @@ def open_stream_models(
 
 
 def unshared_work(topology: Topology, named: Mapping[str, Fitted], source: str) -> str:
-    """Says so if the source has peers, and only `share_inputs` keeps all of its work from them."""
+    """Returns a warning if the source has peers, and only `share_inputs` keeps all of its work from them."""
     streams, peers = topology.file.nodes[source].streams, topology.receivers(source)
     used = [named[name].topology for name in topology.stream_models(source)]
     if not streams or (topology.has_model and any(not one.model for one in streams.values())):
@@ -62,7 +62,7 @@ def unshared_work(topology: Topology, named: Mapping[str, Fitted], source: str) 
 
 
 def _for_stream_model(topology: Topology, manifest: Manifest) -> Topology:
-    """Without the keys that were chosen for the fleet's model. Every node holds all of this one's stages."""
+    """Returns the topology without the keys that were chosen for the fleet's model. Every node holds every stage."""
     given = topology.policy
     lacks_codec = given.codec.startswith("bottleneck") and not any(stage.bottlenecks for stage in manifest.stages)
     policy = replace(

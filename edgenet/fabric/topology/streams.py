@@ -1,4 +1,4 @@
-"""What a stream's `url` or `topic` means, and its mistakes. No message repeats a URL, which may hold a secret."""
+"""Interprets and checks a stream's `url` or `topic`. No message repeats a URL, because a URL may hold a secret."""
 
 import os
 import re
@@ -13,13 +13,13 @@ from edgenet.fabric.topology.schema import NAME_PATTERN, NAME_RULE, Events, Node
 
 MAX_STREAMS = 64
 MAX_ZONES, MAX_CORNERS = 32, 100
-# The topics of one filter that are each taken for a camera of their own.
+# Each topic that matches a stream's filter counts as a separate camera, up to this many.
 MAX_CAMERAS = 64
 MAX_TOPIC_BYTES = 65_535
 PROTOCOL_ROOT = "edgenet/v1/"
 SCHEMES = ("rtsp", "rtsps", "http", "https")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-# Also one that holds a slash, or comes with no scheme before it; but not a port.
+# Finds a password in a URL, even if the password holds a slash or the URL has no scheme. A port does not match.
 _PASSWORD = re.compile(r"\s*(\w*:/+)?[^/@:\[]*:(?!\d*/).+@")
 _TOPIC = re.compile(r"((\+|[^+#/]*)/)*(\+|#|[^+#/]*)")
 # What MQTT forbids in a topic.
@@ -39,7 +39,7 @@ def kind_of(stream: Stream, url: str) -> StreamKind:
 
 
 def expanded_url(name: str, stream: Stream) -> str:
-    """With its variables filled in. One that stands before the `@` may hold any character, as passwords do."""
+    """Returns the URL with its variables filled in. A variable before the `@` is escaped, as it may hold a password."""
     text = stream.url.strip()
 
     def value(found: re.Match[str]) -> str:
@@ -57,7 +57,7 @@ def expanded_url(name: str, stream: Stream) -> str:
 
 
 def acl_topic(topic: str) -> str:
-    """The topics that a filter reads. An ACL knows nothing of shared subscriptions."""
+    """Strips a `$share/GROUP/` prefix from a filter, because an ACL knows nothing of shared subscriptions."""
     return re.sub(r"^\$share/[^/]+/", "", topic)
 
 

@@ -1,4 +1,4 @@
-"""The nodes and brokers whose loss would leave a source short of the model's last exit, or the fleet apart."""
+"""Finds the nodes and brokers whose loss would cut a source off from the last exit, or split the fleet."""
 
 import itertools
 from collections import defaultdict
@@ -16,11 +16,11 @@ class WeakPoint:
 
 
 def weak_points(topology: Topology) -> list[WeakPoint]:
-    """A source is not listed for its own inputs, which always end with it."""
+    """A source is not listed as a weak point of its own inputs, because those are always lost with it."""
     needy = [source for source in topology.sources if len(topology.stages(source)) < topology.stage_count]
     cut_short: dict[str, list[str]] = defaultdict(list)
     for source in needy:
-        # A node that all ways lead through lies on any one of them.
+        # A node that lies on every path must lie on the first path found, so only that path's nodes are tested.
         for node in dict.fromkeys(_way(topology, source, 1, None, set()) or []):
             if node != source and _way(topology, source, 1, node, set()) is None:
                 cut_short[node].append(source)
@@ -34,7 +34,7 @@ def weak_points(topology: Topology) -> list[WeakPoint]:
 
 
 def _way(topology: Topology, node: str, stage: int, lost: str | None, tried: set[tuple[str, int]]) -> list[str] | None:
-    """The nodes that could run the stages from `stage` on, for a token that is at `node`."""
+    """Returns a path of nodes that runs the stages from `stage` on, starting at `node` and avoiding `lost`; or None."""
     if stage == topology.stage_count:
         return []
 

@@ -1,4 +1,4 @@
-"""Whether the operator of one change knew of another, in a record whose size does not grow with the key's history.
+"""Records which earlier changes an operator knew of. The record's size does not grow with the key's history.
 
 A change lists its newest ancestors by id. For older ancestors it has a version vector, whose actors are nodes, because
 an operator has no lasting identity. Each change names a witness: one node that got ready for it. A node refuses a
@@ -32,7 +32,7 @@ def succeeding(parents: Sequence[Change], change: Change) -> Change:
 
 
 def knew_of(later: Change, earlier: Change) -> bool:
-    """Both are changes to the same key."""
+    """Whether the operator of `later` knew of `earlier`. Both must be changes to the same key."""
     if earlier.id in later.replaces:
         return True
     if len(later.replaced_revisions) < MAX_REPLACED or earlier.revision > min(later.replaced_revisions):

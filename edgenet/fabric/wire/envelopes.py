@@ -1,16 +1,16 @@
-"""What passes between a program and its brokers: a message on its way out or in, and the news of a connection."""
+"""What passes between a program and its brokers: outgoing and incoming messages, and changes of a connection."""
 
 from dataclasses import dataclass
 
 from edgenet.fabric.wire.topics import Address, TopicKind
 
-# These travel on a second connection to each broker, so that gossip, credit and answers never wait behind them.
+# These kinds use a second connection to each broker, so that gossip, credit and answers never wait behind them.
 BULK = ("work", "edge", "input", "offer", "preview")
 
 
 @dataclass(slots=True)
 class Publish:
-    """On this node's topic of that kind, through one broker or, with None, through all."""
+    """A message for this node's topic of that `kind`. If `broker` is None, the message goes to every broker."""
 
     kind: TopicKind
     to: str

@@ -1,4 +1,4 @@
-"""What a source publishes of the objects that come and go on its streams. docs/events.md explains each field."""
+"""The messages that a source publishes about objects on its streams. docs/events.md explains each field."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from edgenet.fabric.wire.results import DetectedObject, PixelBox
 
 EventKind = Literal["start", "update", "end"]
 EndReason = Literal["left", "stream_lost", "stopped"]
-# After a stream's name, it makes the name of the stream of its crops.
+# A stream's name with this suffix names the stream of its crops.
 CROPS = "/crops"
 
 
@@ -43,7 +43,7 @@ class Event(Struct, frozen=True, kw_only=True):
 
 
 class Counts(Struct, frozen=True, kw_only=True):
-    """Of open events."""
+    """The number of open events, in total and by label."""
 
     count: int
     labels: dict[str, int]

@@ -14,16 +14,16 @@ class Feed(Struct, frozen=True, kw_only=True):
     trace: str | None = None
     count: Count | None = None
     seed: int = 0
-    # The inputs' truth, where it does not lie with them. Only whoever scores the run reads it.
+    # The path of the ground truth, if it is not stored with the inputs. Only the program that scores the run reads it.
     annotations: str | None = None
 
 
 class OwnFeed(Struct, frozen=True, kw_only=True):
     """A feed that sources read from their own disks."""
 
-    # The same feed under each spelling of its paths. A source takes the first that it has.
+    # The same feed with alternative paths. A source uses the first feed whose paths it has.
     spellings: Annotated[list[Feed], Meta(min_length=1, max_length=4)]
-    # The one source that plays it, or None for all.
+    # The source that plays the feed, or None for all sources.
     node: Name | None = None
     # A hash of the pictures' names and the number of inputs. It shows that the operator scores the same feed.
     digest: Name

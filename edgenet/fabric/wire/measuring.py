@@ -18,7 +18,7 @@ class Specimen(Struct, frozen=True):
 
 
 class Measure(Struct, frozen=True, kw_only=True, tag="measure"):
-    """With specimens, the node times those. Otherwise the node times its model and its link."""
+    """If there are specimens, the node times the specimens. Otherwise the node times its model and its link."""
 
     codec: Literal["raw", "uint8", "bottleneck", "bottleneck_small"] = "raw"
     # The width and height of a usual input, whose decoding counts as part of stage 0.

@@ -1,7 +1,7 @@
-"""Joins standing orders that were made without knowledge of each other, so that no confirmed change is lost.
+"""Merges standing orders that were made concurrently, so that no confirmed change is lost.
 
-Each key is a multi-value register. A change removes only the changes that its operator knew of. If two are left for
-one key, the later is in force, and the other is reported until an operator sets that key again.
+Each key is a multi-value register. A change removes only the changes that its operator knew of. If two changes are left
+for one key, the later change is in force. The other change is reported until an operator sets that key again.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ MODEL = "model"
 def amended(
     base: DesiredState, wanted: DesiredState, keys: Iterable[str], id: str, revision: int, witness: str = ANY_WITNESS
 ) -> DesiredState:
-    """`base` after a command that makes it `wanted`. The `keys` count as changed even if their values are the same."""
+    """Returns `base` with the changes that turn it into `wanted`. The `keys` count as changed whatever their values."""
     before, after = values_of(base), values_of(wanted)
     known = _by_key(base.changes)
     for key in {*keys, *(key for key in before | after if before.get(key) != after.get(key))}:
@@ -29,7 +29,7 @@ def amended(
 
 
 def merged(one: DesiredState, other: DesiredState) -> DesiredState:
-    """Gives the same whichever comes first. If that is neither of the two, its revision is higher than both."""
+    """The order of the arguments does not matter. A result that differs from the newer one gets a higher revision."""
     older, newer = sorted((one, other), key=lambda state: (state.revision, state.fingerprint))
     if older.is_inherited and older.inherited <= newer.inherited:
         return newer
@@ -45,7 +45,7 @@ def includes(standing: DesiredState, other: DesiredState) -> bool:
 
 
 def overridden(standing: DesiredState) -> Iterator[str]:
-    """A sentence for each confirmed change that is not in force, because of a later one that did not know of it."""
+    """Yields a sentence for each confirmed change that a concurrent change has overridden."""
     for *losers, winner in _by_key(standing.changes).values():
         for loser in losers:
             if not _is_same(loser, winner):
@@ -65,7 +65,7 @@ def _is_same(one: Change, other: Change) -> bool:
 
 
 def _by_key(changes: Iterable[Change]) -> defaultdict[str, list[Change]]:
-    """Each once, with the one that is in force last."""
+    """Groups the changes by key, without duplicates. The change that is in force is the last of its group."""
     by_key = defaultdict(list)
     for change in sorted(
         {(one.key, one.id): one for one in changes}.values(), key=lambda one: (one.revision, one.id, one.key)

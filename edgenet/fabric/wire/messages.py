@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from edgenet.fabric.wire.tensors import Malformed, WireTensor
 
-# Agents exchange work only if they have the same protocol. The `v1` in topics is for clients, and is another matter.
+# Agents exchange work only if they have the same protocol. The `v1` in topics is a separate version, for clients.
 PROTOCOL = 2
 # With its header, a chunk stays under the smallest packet limit of a common broker (128 KB).
 CHUNK_BYTES = 120_000
@@ -41,20 +41,20 @@ class Box(Struct, frozen=True, array_like=True):
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
-    """What one exit said."""
+    """The answer of one exit."""
 
     exit: Count
     label: Count
     confidence: Share
-    # The labels that came next, each with its confidence.
+    # The next most likely labels, each with its confidence.
     others: Annotated[tuple[tuple[Count, Share], ...], Meta(max_length=100)] = ()
     # The exit's out-of-distribution check found the picture unlike the training set.
     unfamiliar: bool = False
-    # From a detector, whose `confidence` is that of the whole frame. They may be an earlier frame's, `reused`.
+    # A detector's boxes. `confidence` is then for the whole frame. If `reused`, the boxes are from an earlier frame.
     boxes: Annotated[tuple[Box, ...], Meta(max_length=MAX_BOXES)] = ()
     frame_size: tuple[Count, Count] | None = None
     reused: bool = False
-    # From a student, until its stream's guard has seen it.
+    # A student model adds a thumbnail for its stream's guard. The thumbnail is dropped once the guard has seen it.
     thumbnail: bytes = b""
 
 
@@ -72,9 +72,9 @@ class Token(Struct, frozen=True, kw_only=True):
     remaining_ms: Ms
     # For a request with no deadline: the part of `remaining_ms` that lies beyond the deadline of other requests.
     grace_ms: Ms = 0.0
-    # How far down its table of thresholds a node may go for this request: 0 for all the way, 1 for not at all.
+    # The lowest height in the table of thresholds that a node may use: 0 allows all rows, and 1 only the top row.
     floor: Share = 0.0
-    # The input came at a time of its own, so an earlier answer would not bring the next input sooner.
+    # True if the input arrived on its own schedule, so an earlier answer would not bring the next input sooner.
     is_scheduled: bool = False
     tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] = ()
 
@@ -170,10 +170,10 @@ class Pong(Struct, frozen=True, kw_only=True, tag="pong"):
 
 
 class StreamState(Struct, frozen=True, kw_only=True):
-    # Why no frames come; empty while they do.
+    # Why no frames arrive. Empty while the stream works.
     problem: str = ""
     frames: Count = 0
-    # Frames that never became inputs: for want of room, and because of `max_fps`.
+    # Frames that never became inputs: `skipped` for lack of room, and `thinned` because of `max_fps`.
     skipped: Count = 0
     thinned: Count = 0
     losses: Count = 0
@@ -185,7 +185,7 @@ class Vitals(Struct, frozen=True, kw_only=True):
     process_mb: float | None = None
     temperature_c: float | None = None
     gpu_percent: float | None = None
-    # Of the whole board, and since the agent started. Nodes on one board have one `board`.
+    # The whole board's power, and its energy since the agent started. Nodes on the same board report the same `board`.
     power_w: float | None = None
     energy_j: float | None = None
     board: Name | None = None
@@ -201,13 +201,13 @@ class State(Struct, frozen=True, kw_only=True):
     release: Name = ""
     onnxruntime: Name = ""
     model: Name
-    # A node with several models sends a state for each. All but the fleet's current one are `spare`.
+    # A node sends a state for each of its models. `spare` is True for every model but the fleet's current one.
     models: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
     spare: bool = False
     # The revision of the node's standing orders, and a hash of the topology's keys that concern every node.
     revision: Count = 0
     topology: Name = ""
-    # The fingerprint of those orders.
+    # The fingerprint of the node's standing orders.
     orders: Name = ""
     provider: Name = ""
     precision: Name = ""
@@ -272,7 +272,7 @@ pack_state = msgspec.json.encode
 
 
 def size_bound(token: Token) -> int:
-    """Returns at least the packed token's length, without the cost of packing the tensors' bytes."""
+    """Returns an upper bound on the packed token's length, without the cost of packing the tensors' bytes."""
     size = len(pack(replace(token, remaining_ms=0.0, tensors=[replace(one, data=b"") for one in token.tensors])))
     for tensor in token.tensors:
         size += len(tensor.data) + 3  # MessagePack needs up to three more bytes to give the length of long data.

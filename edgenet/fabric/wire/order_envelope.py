@@ -1,4 +1,4 @@
-"""The one envelope in which an operator asks nodes for anything, as JSON, and a node's one reply."""
+"""The JSON envelope of every order from an operator, and of a node's reply."""
 
 from typing import Annotated, Literal, get_args
 
@@ -18,7 +18,7 @@ class OrderHeader(Struct, frozen=True, kw_only=True):
     id: Name
     # None addresses every node.
     node: Name | None = None
-    # A node lets go of the order this long after the last copy. A copy with 0 ends the order.
+    # A node drops the order this long after the last copy arrived. A copy with 0 ends the order.
     lease_ms: Annotated[float, Meta(ge=0, le=600_000)] = 5000
 
 

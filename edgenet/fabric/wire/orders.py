@@ -8,18 +8,18 @@ from msgspec import Meta, Struct
 from edgenet.bundle.manifest import FileName
 from edgenet.fabric.wire.messages import Count, Name, unpack
 
-# With its header, under the limit for a control message.
+# With its header, a piece stays under the size limit of a control message.
 PIECE_BYTES = 60_000
 STANDING_FILE = "standing.json"
 MAX_REPLACED, MAX_WITNESSES = 32, 16
-# Stands for a witness that is not known, and for those that a change has no room to name.
+# Stands for an unknown witness, and for the witnesses that a change drops to stay within MAX_WITNESSES.
 ANY_WITNESS = ""
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
 class Pushed(Struct, frozen=True, kw_only=True):
-    """A bundle, by the SHA-256 of its manifest, which in turn holds that of each file."""
+    """Identifies a bundle by the SHA-256 of its manifest. The manifest holds the SHA-256 of each file."""
 
     digest: Digest
     model: Name
@@ -27,10 +27,10 @@ class Pushed(Struct, frozen=True, kw_only=True):
 
 
 class Models(Struct, frozen=True, kw_only=True):
-    # None leaves the model to each node's topology file.
+    # With None, each node uses the model that its topology file names.
     fleet: Pushed | None = None
     nodes: dict[Name, Pushed] = {}
-    # In place of the bundles that streams name so.
+    # The bundles that replace streams' own models, by the name that the streams use.
     named: dict[Name, Pushed] = {}
 
     def of(self, node: str) -> Pushed | None:
@@ -58,26 +58,25 @@ class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
     replaced_revisions: Annotated[tuple[Count, ...], Meta(max_length=MAX_REPLACED)] = ()
     # For each witness, the highest revision among all the changes to this key that its operator knew of.
     witnessed: Annotated[dict[Name, Count], Meta(max_length=MAX_WITNESSES)] = {}
-    # As for `--set`; None gives the key back to the file.
+    # `KEY=VALUE`, as for `--set`. None resets the key to the topology file's value.
     setting: str | None = None
     models: Models = Models()
     previous: Models | None = None
 
 
 class DesiredState(Struct, frozen=True, kw_only=True):
-    """All that operators have changed. `merging.py` says what becomes of two of these."""
+    """Everything that operators have changed. `merging.py` merges two of these states."""
 
     format: int = 1
     revision: Count = 0
-    # As for `--set`.
+    # Each setting is `KEY=VALUE`, as for `--set`.
     settings: tuple[str, ...] = ()
     models: Models = Models()
-    # What a roll-back returns to.
+    # The models that a roll-back restores.
     previous: Models | None = None
-    # The last change to each key; or several, if they did not know of each other. The three fields above follow from
-    # these.
+    # The last change to each key, or several concurrent changes. The three fields above are derived from these changes.
     changes: tuple[Change, ...] = ()
-    # The highest revision among the converted orders that these include. See `stored_orders.py`.
+    # The highest revision among the converted orders that this state includes. See `stored_orders.py`.
     inherited: Count = 0
 
     @property
@@ -93,7 +92,7 @@ class DesiredState(Struct, frozen=True, kw_only=True):
 
     @property
     def digests(self) -> set[str]:
-        """Of the bundles that a node must keep."""
+        """The digests of the bundles that a node must keep."""
         each = [self.models, self.previous, *(models for one in self.changes for models in (one.models, one.previous))]
         return {digest for models in each if models for digest in models.digests}
 
@@ -102,7 +101,7 @@ class Proposal(Struct, frozen=True, kw_only=True, tag="proposal"):
     """The body of an order that asks each node to get ready for these standing orders."""
 
     standing: DesiredState
-    # Whether the operator has a bundle to be fetched.
+    # Whether the operator has a bundle for the nodes to fetch.
     lends: bool = True
 
 
@@ -115,7 +114,7 @@ class Fetch(Struct, frozen=True, kw_only=True, tag="fetch"):
 
 class Piece(Struct, frozen=True, kw_only=True, tag="piece"):
     of: Fetch
-    # Empty past the file's end, and None from one who does not have it.
+    # Empty past the end of the file. None if the sender does not have the file.
     data: bytes | None
 
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 MAX_TOPIC_BYTES = 1_000_000
-# The statuses of a result that a model has had its say on.
+# The statuses of a result for which a model gave an answer.
 ANSWERED = ("ok", "degraded", "unknown")
 _LATE = b',"late":true}'
 
@@ -32,7 +32,7 @@ class Reason(str, Enum):
 
     @property
     def status(self) -> Literal["unknown", "error", "dropped"]:
-        """Of a result that has this reason and no answer."""
+        """The status of a result that has this reason and no answer."""
         if self in (Reason.UNFAMILIAR, Reason.LOW_CONFIDENCE):
             return "unknown"
         return "error" if self in (Reason.BAD_INPUT, Reason.TOO_LARGE) else "dropped"
@@ -48,7 +48,7 @@ PixelBox = tuple[int, int, int, int]
 
 
 class _Tracked(TypedDict, total=False):
-    # On a stream with events.
+    # Present only on a stream with events.
     track: int
 
 
@@ -68,30 +68,30 @@ class Result(Struct, frozen=True, kw_only=True):
     confidence: float | None = None
     exit: int | None = None
     top: tuple[Guess, ...] = ()
-    # From a detector. They are `reused` from an earlier frame if nothing has changed since.
+    # These fields come from a detector. `reused` is True if nothing changed, and the objects are an earlier frame's.
     frame_size: tuple[int, int] | None = None
     objects: tuple[DetectedObject, ...] | None = None
     reused: bool = False
-    # In place of a label, from a model that is no classifier: arrays in Python, nested lists in JSON.
+    # The raw outputs of a model that has no labels: arrays in Python, and nested lists in JSON.
     outputs: dict[str, Any] | None = None
     path: tuple[str, ...] = ()
     latency_ms: float = 0.0
     model: str = ""
     truth: str | None = None
-    # The source that took the input and, in a run, when it arrived, in seconds from the run's start.
+    # The source that took the input. In a run, `arrival_s` is the input's arrival, in seconds from the run's start.
     node: str = ""
     arrival_s: float | None = None
-    # For a stream's frame: when it reached the node, by the node's clock, in ISO 8601.
+    # For a stream's frame: the stream's name, and when the frame reached the node, by the node's clock in ISO 8601.
     stream: str | None = None
     frame_time: str | None = None
 
 
-# Arrays become lists. Whatever else a dataflow actor returns that JSON has no type for becomes its text.
+# Arrays become lists. Any other value that JSON has no type for, as a dataflow actor may return, becomes a string.
 to_json = msgspec.json.Encoder(enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)).encode
 
 
 def topic_warning(outputs: Mapping[str, Any]) -> str:
-    """For a model whose outputs are like these, if the results topic would leave them out."""
+    """Returns a warning if outputs of this size are too large for the results topic, or else an empty string."""
     sample = Result(id="", input="", status="ok", outputs=dict(outputs))
     if _with_outputs(sample):
         return ""
@@ -116,5 +116,5 @@ def for_topic(result: Result) -> bytes:
 
 
 def marked_late(payload: bytes) -> bytes:
-    """A result or an event that has waited for a broker says so. A snapshot stays as it is."""
+    """Adds `"late": true` to a result or an event that has waited for a broker. A snapshot is returned unchanged."""
     return payload[:-1] + _LATE if payload.startswith(b"{") and not payload.endswith(_LATE) else payload

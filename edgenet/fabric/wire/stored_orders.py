@@ -12,7 +12,7 @@ def unpack_orders(payload: bytes) -> DesiredState:
 
 
 def converted(stored: DesiredState) -> DesiredState:
-    """Every party converts the same orders to the same changes, so converted copies do not conflict."""
+    """Converts orders from an earlier release. The result is deterministic, so converted copies do not conflict."""
     if stored.changes:
         return replace(stored, changes=tuple(map(_with_revisions, stored.changes)))
     # Release 0.1.0 stored only the values.

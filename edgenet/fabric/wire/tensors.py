@@ -1,6 +1,6 @@
-"""Named, typed tensors as bytes: `raw` is exact, `uint8` is 8-bit levels followed by zstd.
+"""Encodes named, typed tensors as bytes. `raw` is exact. `uint8` quantises to 8 bits and compresses with zstd.
 
-Floats are rounded to those levels channel by channel. Integers go that way only where it keeps them exact.
+Floats are quantised channel by channel. Integers use `uint8` only if their values stay exact.
 """
 
 import math
@@ -16,12 +16,12 @@ MAX_TENSOR_BYTES = 256 << 20
 
 _NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPES = {name: np.dtype(name).newbyteorder("<") for name in (*_NAMES, "float16", "float32", "float64")}
-# NumPy works a name out anew each time, which takes longer than copying a small tensor.
+# NumPy computes `dtype.name` on every use, which takes longer than copying a small tensor.
 _NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
 _SCALE = DTYPES["float32"]
 _EXACT_IN_FLOAT32 = 2**24
 
-# The name of a tensor that holds an input's file, as it came or as a smaller copy. No ONNX tensor has it.
+# The name of the tensor that holds an input's original file or a smaller copy. No ONNX tensor has an empty name.
 FILE = ""
 
 Tensors: TypeAlias = Mapping[str, NDArray[Any]]
@@ -40,7 +40,7 @@ class WireTensor(Struct, frozen=True, kw_only=True):
 
 
 class CodecCost(Struct, frozen=True):
-    """Of one stage's input in one codec: its bytes, and the time to encode and to decode it."""
+    """The cost of one stage's input in one codec: the size in bytes, and the times to encode and to decode."""
 
     size: float
     pack_ms: float
@@ -92,12 +92,12 @@ def decode(tensors: Iterable[WireTensor], max_bytes: int = MAX_TENSOR_BYTES) -> 
 
 
 def _groups(shape: tuple[int, ...]) -> int:
-    """How many scales a tensor gets: one for each row of its first two axes, unless the rows are too short to pay."""
+    """How many scales a tensor gets: one for each index of the first two axes, or just one if such groups are tiny."""
     return math.prod(shape[:2]) if math.prod(shape[2:]) >= 16 else 1
 
 
 def _quantise(array: NDArray[Any]) -> bytes | None:
-    """None where 8 bits cannot stand for the values, as with the infinities of an attention mask."""
+    """Returns None if 8 bits cannot represent the values, as with the infinities of an attention mask."""
     with np.errstate(all="ignore"):
         rows = array.reshape(_groups(array.shape), -1).astype(np.float32, copy=False)
         low = rows.min(axis=1, keepdims=True)
@@ -110,7 +110,7 @@ def _quantise(array: NDArray[Any]) -> bytes | None:
 
 
 def _compress(array: NDArray[Any]) -> bytes | None:
-    """Integers, as levels with a step of 1. None if they do not fit 8 bits, or are too few to gain from it."""
+    """Encodes integers exactly, with a step of 1. Returns None if they do not fit 8 bits, or if nothing is saved."""
     low, high = (0, 255) if array.dtype == np.uint8 else (int(array.min()), int(array.max()))
     if high - low > 255 or max(-low, high) > _EXACT_IN_FLOAT32:
         return None

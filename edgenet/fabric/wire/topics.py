@@ -9,11 +9,11 @@ NodeKind = Literal[
 ]
 SceneKind = Literal["events", "counts", "snapshots", "preview"]
 TopicKind = NodeKind | SceneKind | Literal["proposal", "standing"]
-# Stands where a node's name would, for an operator.
+# An operator's topics have this level in place of a node's name.
 OPERATOR = "_control"
 # The topic under `_control` that carries every order but the retained standing orders.
 ORDER: TopicKind = "proposal"
-# The level after the receiver's name under `control`, for a bundle's files.
+# Control messages that carry a bundle's files have this topic level after the receiver's name.
 FILES = "/files"
 # The kinds of entity that a source announces to Home Assistant.
 COMPONENTS = ("sensor", "binary_sensor", "event", "image")
@@ -27,7 +27,7 @@ class Address(NamedTuple):
 
 
 def discovery_id(name: str) -> str:
-    """Home Assistant takes only ASCII letters, digits, - and _, and the last is needed to join names."""
+    """Escapes a name for Home Assistant, which takes only ASCII letters, digits, - and _. The _ only joins names."""
     return re.sub(r"[^A-Za-z0-9]", lambda found: f"-{ord(found[0]):x}-", name)
 
 
@@ -46,7 +46,7 @@ class Topics:
         return f"edgenet_{discovery_id(self.fleet)}_{discovery_id(node)}"
 
     def discovery(self, prefix: str, node: str, component: str) -> str:
-        """Under which Home Assistant looks for the node's entities of that kind."""
+        """The topic prefix under which Home Assistant looks for the node's entities of this component."""
         return f"{prefix}/{component}/{self.device_id(node)}"
 
     def parse(self, topic: str) -> Address | None:

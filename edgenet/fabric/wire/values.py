@@ -16,7 +16,7 @@ _TENSOR = 1
 class Numbered(Struct, frozen=True, omit_defaults=True):
     index: Count
     value: Any
-    # In a graph with several cuts: the device whose iteration this is, and which of its runs.
+    # In a graph with several cuts: the device that started this iteration, and the id of that device's run.
     device: Name = ""
     boot: Name = ""
 

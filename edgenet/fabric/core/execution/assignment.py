@@ -17,7 +17,7 @@ class Assignment:
         self._me, self._workers, self._emit = context.me, context.workers, context.emit
         self._inputs, self._outputs = context.inputs, context.outputs
         self._models, self._pipeline, self._outbox = models, pipeline, outbox
-        # Those for which a worker is running a stage. They may be an earlier policy's.
+        # The audits for which a worker is running a stage now. They may belong to an earlier policy.
         self._auditing: Audits | None = None
 
     def assign(self, now_ms: float) -> None:
@@ -36,7 +36,7 @@ class Assignment:
             self._emit(instruction)
 
     def _pack_input(self, worker: int, now_ms: float) -> bool:
-        """This needs no stage, so a decoder can do it, and so can a worker whose process is down."""
+        """Starts packing an input. No model is needed, so a decoder or a worker whose process is down can do this."""
         if job := next((job for job in self._outputs if not (job.size or job.is_busy or job.stage)), None):
             self._start(worker, "pack", [job], now_ms)
         return job is not None
@@ -51,7 +51,7 @@ class Assignment:
         return False
 
     def _decode(self, now_ms: float) -> bool:
-        """Only as far ahead as the workers can use: a tensor takes memory, and its request may yet be too late."""
+        """Decodes no more than the workers can use, because a tensor takes memory and its request may expire."""
         costs = self._models.current.costs
         most = costs.workers * (1 + max(costs.batches[0], default=1))
         if sum(job.prepared is not None and not job.is_busy for job in self._inputs) >= most:
@@ -76,7 +76,7 @@ class Assignment:
         if not (job := self._next("run", self._is_ready, now_ms)):
             return False
         idle, batch = self._workers.idle_for(job.model), [job]
-        # Two workers side by side are done sooner than one batch.
+        # Batch only if one worker is idle, because two workers in parallel finish sooner than one batch.
         if len(idle) == 1 and len(self._inputs) > 1:
             batch = self._models[job.model].dispatcher.batch(job, filter(self._is_ready, self._inputs), now_ms)
         self._start(idle[-1], "run", batch, now_ms)
@@ -86,7 +86,7 @@ class Assignment:
         return bool(self._workers.idle_for(job.token.model))
 
     def _is_ready(self, job: Job) -> bool:
-        """A stage whose successor is held elsewhere waits until its output would have a place."""
+        """Whether the job can start. If the next stage is held elsewhere, the output queue must have room."""
         if job.is_busy or self._needs_decoder(job) or not self._has_worker(job):
             return False
         model, following = self._models[job.token.model], job.token.stage + 1
@@ -105,7 +105,7 @@ class Assignment:
         return step is not None
 
     def _next(self, operation: ev.Operation, can_start: Callable[[Job], bool], now_ms: float) -> Job | None:
-        """Clears away those that come first and are no longer worth running."""
+        """Returns the next job to start, and drops the stale or late jobs that come before it."""
         while job := self._models.current.dispatcher.next_of(filter(can_start, self._inputs), operation):
             if self._pipeline.discard_if_stale(job, now_ms):
                 continue

@@ -1,4 +1,4 @@
-"""The life of a token on this node: into a queue, through a stage and its exit, and on to the next place or home."""
+"""Moves a token through this node: into a queue, through a stage, and on to the next stage or back to the origin."""
 
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ from edgenet.fabric.wire.results import Reason
 from edgenet.fabric.wire.tensors import WireTensor, as_file, decode, packed_bytes
 from edgenet.model.tasks.task import is_confident
 
-# A token that has been with so many worker processes when they ended is taken for the cause.
+# When this many worker processes have ended while running a token, the token is assumed to be the cause.
 MAX_CRASHES = 3
 
 
@@ -98,9 +98,9 @@ class Pipeline:
         return None if self._inputs.has_room_for(token.model, token.stage) else Reason.QUEUE_FULL.value
 
     def requeue(self, now_ms: float) -> None:
-        """The jobs that the origin tries again, as far as the queues have room."""
+        """Moves the jobs that wait for a retry into the queues, as far as the queues have room."""
         for job in list(self._attempts.returned):
-            if not self._requests.wants(job, now_ms):  # Its model may have gone too.
+            if not self._requests.wants(job, now_ms):  # The job's model may have been unloaded too.
                 self._attempts.returned.remove(job)
             elif not (queue := self._inputs if job.stage in self._models[job.model].stages else self._outputs).full:
                 self._attempts.returned.remove(job)
@@ -167,7 +167,7 @@ class Pipeline:
     # Going on
 
     def _go_on(self, model: Model, job: Job, verdict: Verdict | None, ran: ev.Ran | None, now_ms: float) -> None:
-        """Answers with the verdict of the stage before the job, or lets the job run."""
+        """Answers with the previous stage's verdict if that is confident enough, or else places the job."""
         confidence = model.task.exit_confidence(verdict) if verdict else None
         if confidence is None or not is_confident(confidence, model.adaptation.threshold_of(job.stage - 1)):
             self._place(model, job, ran, confidence, now_ms)
@@ -178,7 +178,7 @@ class Pipeline:
         model.costs.went_on(job.stage - 1, job in self._inputs)
 
     def _place(self, model: Model, job: Job, ran: ev.Ran | None, confidence: float | None, now_ms: float) -> None:
-        """Does with the job as the dispatcher decides. `ran` is the stage before it, and `confidence` its exit's."""
+        """Places the job as the dispatcher decides. `ran` and `confidence` come from the previous stage."""
         place = model.dispatcher.place(job, confidence, now_ms)
         if place is None:
             self._answer(job.token, ran.outputs if ran else None, now_ms)
@@ -206,7 +206,7 @@ class Pipeline:
             self._exchange.send_answer(token, outputs=outputs)
 
     def abandon(self, token: Token, reason: Reason, now_ms: float, detail: str | None = None) -> None:
-        """This node can take the token no further."""
+        """Gives up on a token. Closes the request if this node is the origin, or else sends the origin a refusal."""
         if token.origin != self._me.node:
             self._exchange.send_answer(token, reason.value)
         elif (request := self._requests.of(token)) and request.attempt == token.attempt:

@@ -21,21 +21,21 @@ class Job:
 
     token: Token
     expires_ms: float
-    # The input or the exact tensors. None for a token that came over a link and has only its packed ones.
+    # The input or the exact tensors. None for a token that came over a link and has only packed tensors.
     data: object = None
     # An upper bound on the token's size on the wire, once its tensors are packed.
     size: int = 0
-    # The peer and the lane whose credit it holds, and how much of that.
+    # The peer and the lane whose credit the job holds, and how many bytes of credit.
     sender: str = ""
     lane: str = ""
     held_bytes: int = 0
-    # How it is to leave and, if a dispatcher has chosen that already, for which peer.
+    # The codec in which the job will be sent, and the peer if a dispatcher has already chosen one.
     codec: str = "raw"
     target: str = ""
-    # Whether a worker has it now, and how many worker processes have ended while they had it.
+    # Whether a worker has the job now, and how many worker processes have ended while they had the job.
     is_busy: bool = False
     crashes: int = 0
-    # Of stage 0: the input's size, whether it is encoded, and the tensors that a decoder made of it.
+    # At stage 0: the input's size, whether the input is encoded, and the tensors that a decoder made from it.
     input_bytes: int = 0
     is_encoded: bool = False
     prepared: object = None
@@ -50,7 +50,7 @@ class Job:
         return self.is_encoded and self.input_bytes >= LARGE_INPUT_BYTES
 
     def checkpoint(self) -> "Job":
-        """A copy to try again from, without the packed tensors."""
+        """Returns a copy for a retry, without the packed tensors."""
         copy = Job(replace(self.token, tensors=()), self.expires_ms, self.data, codec=self.codec)
         copy.input_bytes, copy.is_encoded = self.input_bytes, self.is_encoded
         return copy
@@ -61,7 +61,7 @@ class Job:
 
     @property
     def due_ms(self) -> float:
-        """Its place in the order of work. A job with no deadline takes its turn as if it had one."""
+        """The time by which jobs are ordered. A job with no deadline is ordered as if it had one."""
         return self.expires_ms - self.token.grace_ms
 
     @property
@@ -80,7 +80,7 @@ class Job:
 
 
 class JobQueue:
-    """First in, first out. A job stays in its queue while it runs, so going round again never needs a new place."""
+    """First in, first out. A job stays in its queue while it runs, so its next stage can reuse its place."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -107,7 +107,7 @@ class JobQueue:
         return tuple(self.count(model, stage) for stage in range(stage_count))
 
     def has_room_for(self, model: str, stage: int) -> bool:
-        """A full queue still takes one job of each stage it lacks, so that deeper work can always drain."""
+        """A full queue still takes a job for a stage that has none queued, so that later stages can always drain."""
         return not self.full or not self.count(model, stage)
 
     def add(self, job: Job) -> None:

@@ -9,16 +9,16 @@ from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.execution.queues import Job
 from edgenet.fabric.core.identity import Identity
 
-# Work that has taken so long, and so many times its usual time, has hung, and peers are told to send no more.
+# Work has hung once it has taken both HUNG_MS and HUNG_TIMES its usual time. Peers are then told to send no more.
 HUNG_MS, HUNG_TIMES = 1000.0, 10
-# The same, for ending its process. Loading a model again takes seconds, so this waits much longer.
+# The limits for killing the work's process. They are much higher, because loading a model again takes seconds.
 KILL_MS, KILL_TIMES = 10_000.0, 30
 
 
 @dataclass(slots=True, eq=False)
 class Work:
     order: ev.Execute
-    # None of them in an audit.
+    # Empty while the worker runs an audit.
     jobs: Sequence[Job]
     started_ms: float
     hung_ms: float
@@ -32,11 +32,11 @@ class Workers:
         self._count, self._emit = me.workers, emit
         self.idle = list(range(me.workers))
         self.idle_decoders = list(range(me.workers, me.workers + me.decoders))
-        # Summed over the workers. Decoders do not count.
+        # The time at work, summed over the workers. Decoders do not count.
         self.busy_ms = 0.0
         self._ids = itertools.count()
         self._running: dict[int, Work] = {}
-        # The workers that can run each model now. One whose process has ended is missing until it has another.
+        # The workers that can run each model now. A worker whose process has ended is left out until it restarts.
         self._able: dict[str, set[int]] = {}
 
     def add(self, model: str, count: int) -> None:
@@ -46,7 +46,7 @@ class Workers:
         del self._able[model]
 
     def idle_for(self, model: str) -> list[int]:
-        """The last is the one that worked last, whose memory is still in the caches."""
+        """Returns the model's idle workers. The last one worked most recently, so its caches are warm."""
         able = self._able[model]
         return [worker for worker in self.idle if worker in able]
 
@@ -66,7 +66,7 @@ class Workers:
         order = ev.Execute(next(self._ids), worker, model, operation, stage, handles, codec)
         for job in jobs:
             job.is_busy = True
-        # Twice the patience for each crash, in case the work is only slow.
+        # Double the time limit after each crash, in case the work is only slow.
         patience_ms = max(KILL_MS, KILL_TIMES * usual_ms) * 2 ** (jobs[0].crashes if jobs else 0)
         hung_ms = now_ms + max(HUNG_MS, HUNG_TIMES * usual_ms)
         self._running[order.work] = Work(order, jobs, now_ms, hung_ms, now_ms + patience_ms)
@@ -100,7 +100,7 @@ class Workers:
         return self._able[model] <= hung
 
     def kill_hung(self, model: str, now_ms: float) -> None:
-        """For a model that runs in processes. A thread cannot be ended, and so no decoder can."""
+        """Kills the hung worker processes of a model. Decoders are left alone, because a thread cannot be killed."""
         for work in self._running.values():
             order = work.order
             if order.model == model and order.worker < self._count and now_ms > work.kill_ms:

@@ -18,7 +18,7 @@ class CircuitBreaker:
         self.tried(now_ms)
 
     def tried(self, now_ms: float) -> None:
-        """When its time is up, the breaker allows one try and then opens again."""
+        """Notes a try. After its open period, a tripped breaker allows one try and then opens again."""
         if self.is_tripped and not self.is_open(now_ms):
             self._until_ms = now_ms + self._open_ms
             self._open_ms = min(LONGEST_OPEN_MS, 2 * self._open_ms)

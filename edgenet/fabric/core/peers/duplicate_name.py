@@ -1,4 +1,7 @@
-"""What a node learns from the gossip under its own name: that a broker withholds it, or that it has a twin."""
+"""Watches the gossip under this node's own name, to detect a broker that withholds it, or a twin.
+
+A twin is another agent that runs under the same name.
+"""
 
 import math
 from collections import Counter
@@ -9,7 +12,7 @@ from edgenet.fabric.core.peers.table import silence_ms
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.messages import State
 
-# A twin that has run so much longer is the elder beyond doubt. If neither has, the boot ids decide.
+# The agent that has run ELDER_MS longer keeps the name. If neither has, the boot ids decide after TIE_MS.
 ELDER_MS, TIE_MS = 1000.0, 2000.0
 ECHO_SILENCES = 3
 

@@ -1,13 +1,13 @@
-"""Which peers a node listens to and works with: all of a small fleet, and a bounded, changing few of a large one."""
+"""Chooses the peers that a node follows: all of a small fleet, or a bounded, changing subset of a large fleet."""
 
 import random
 from collections.abc import Callable
 
 from edgenet.fabric.topology.fleet import Topology
 
-# Live holders of each stage. A ring uses only the first, and keeps one in reserve.
+# How many live peers to follow for each stage. A ring uses only the first peer, and keeps one in reserve.
 HOLDERS, RING_HOLDERS = 6, 2
-# A silent node costs only a subscription, and is noticed at once when it returns.
+# The most silent nodes to follow. Each costs only a subscription, and is noticed at once when it returns.
 MAX_SILENT = 256
 
 
@@ -16,7 +16,7 @@ class Following:
         self.topology, self._is_ring = topology, topology.file.shape == "ring"
         self._order = topology.receivers(node)
         self._since_ms: dict[str, float] = {}
-        # In order of preference.
+        # The followed peers, in order of preference.
         self.names = self._order
         if topology.is_large:
             if not self._is_ring:
@@ -24,9 +24,10 @@ class Following:
             self.review(lambda _: False, None, now_ms, now_ms)
 
     def review(self, is_live: Callable[[str], bool], spare: str | None, since_ms: float, now_ms: float) -> bool:
-        """Walks down the order until each stage has its holders. One not yet followed at `since_ms` counts as live.
+        """Follows peers in order until each stage has enough live holders. Returns True if `names` has changed.
 
-        A `spare` peer goes to the end of the order, to make way for another. True if the names have changed.
+        A peer that was not yet followed at `since_ms` counts as live. The `spare` peer moves to the end of the order,
+        to make way for another peer.
         """
         if spare and not self._is_ring:
             self._to_the_end([spare])

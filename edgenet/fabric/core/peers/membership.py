@@ -28,7 +28,7 @@ class Membership:
     def hear(self, sender: str, state: State, broker: int, now_ms: float) -> None:
         peer = self._peers.get(sender) or self._peers.add(sender, state)
         if peer.state.boot != state.boot:
-            # The gossip is late, or a twin's. If the peer has restarted, its will or its silence ends this entry first.
+            # The gossip is late, or a twin's. After a restart, the peer's MQTT will or silence ends the old entry.
             self._counts["other_boot"] += 1
             return
         peer.heard_ms[broker] = now_ms

@@ -71,7 +71,7 @@ class Peer:
     # When the peer will have worked off its queue, and when the peer's link will be free.
     busy_until_ms: float = float("-inf")
     link_free_ms: float = float("-inf")
-    # The work that other nodes keep giving the peer: how far the peer's reports have lately exceeded that estimate.
+    # The work that other nodes keep giving the peer: how far its recent reports exceeded `busy_until_ms`.
     foreign_ms: float = 0.0
     reported_ms: float = float("-inf")
     breaker: CircuitBreaker = field(default_factory=CircuitBreaker)

@@ -13,7 +13,8 @@ from edgenet.fabric.wire.envelopes import Publish
 from edgenet.fabric.wire.messages import PROTOCOL, State
 
 SILENT_PERIODS = 3.5
-# A node in a large fleet reviews its peers once in this many silences, and replaces a peer with a backlog this long.
+# In a large fleet, a node reviews its peers every REVIEW_SILENCES times `silence_ms`. A review replaces the busiest
+# peer if that peer's backlog is over BUSY_MS.
 REVIEW_SILENCES = 2
 BUSY_MS = 100.0
 
@@ -193,7 +194,7 @@ class PeerTable:
         return max(peer.link_free_ms, self._uplink_free_ms, now_ms + size * peer.ms_per_byte) + peer.latency_ms
 
     def free_links(self, now_ms: float) -> None:
-        """A bad spell of the network must not leave a link booked for tokens that have long since arrived or gone."""
+        """Clears the bookings of links with no unconfirmed tokens. A slow spell would otherwise leave them booked."""
         quiet = [peer for peer in self if not any(route.writer.unconfirmed for route in peer.routes.values())]
         for peer in quiet:
             peer.all_arrived(now_ms)
@@ -201,7 +202,7 @@ class PeerTable:
             self._uplink_free_ms = min(self._uplink_free_ms, now_ms)
 
     def longest_wait_ms(self) -> float:
-        """What one stage could take at the back of the longest queue."""
+        """The time that one stage could take, including the wait in the longest queue of any peer."""
         routes = (route for peer in self._live.values() for route in peer.routes.values())
         waits = (
             one.state.backlog_ms + (one.state.output_queue + 1) * one.compute_ms + one.peer.link_ms for one in routes

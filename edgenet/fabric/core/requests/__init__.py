@@ -1,1 +1,1 @@
-"""The origin's side: inputs at the door, open requests, and trying again."""
+"""The origin's side of a request: admission, the table of open requests, and retries."""

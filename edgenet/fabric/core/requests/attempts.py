@@ -1,4 +1,4 @@
-"""What the origin does about a token that is away: takes its answer, or tries again."""
+"""How the origin handles a token that is with a peer: it takes the answer, or retries."""
 
 from collections import Counter, deque
 
@@ -20,7 +20,7 @@ MIN_PATIENCE_MS = 1000.0
 class Attempts:
     def __init__(self, requests: Requests, peers: PeerTable, counts: Counter[str]) -> None:
         self._requests, self._peers, self._counts = requests, peers, counts
-        # Jobs that came back, until the queues have a place for them.
+        # Jobs to retry, which wait here until a queue has room.
         self.returned: deque[Job] = deque()
         self._slowest_ms = 0.0
 
@@ -38,7 +38,7 @@ class Attempts:
             self.on_refusal(request, answer.attempt, answer.refused, now_ms)
 
     def on_return(self, request: Request, now_ms: float) -> None:
-        """Its answer has come, or the token itself for a later stage."""
+        """Called when the request's answer has arrived, or its token has come back for a later stage."""
         if request.checkpoint:
             self._slowest_ms = max(self._slowest_ms, now_ms - request.sent_ms)
             if peer := self._peers.get(request.sent_to):
@@ -65,7 +65,7 @@ class Attempts:
             peer.breaker.failed(now_ms)
 
     def on_peer_lost(self, name: str, model: str | None) -> None:
-        """With a model, the peer is still there but no longer runs that one."""
+        """Retries the requests sent to the peer. If `model` is given, the peer has stopped running only that model."""
         for request in self._requests:
             if request.sent_to == name and model in (None, request.model.id):
                 self._retry(request)
@@ -79,7 +79,7 @@ class Attempts:
             self._counts["retries"] += 1
 
     def sweep(self, topology: Topology, now_ms: float) -> None:
-        """A token may be away for twice what its stages could take at the back of the longest queue."""
+        """Retries overdue tokens. A token may take twice the time of its stages behind the longest queue."""
         self.returned = deque(job for job in self.returned if self._requests.wants(job, now_ms))
         self._slowest_ms = max(0.98 * self._slowest_ms, self._peers.longest_wait_ms() * (topology.stage_count - 1))
         patience_ms = min(MIN_PATIENCE_MS + 2 * self._slowest_ms, topology.policy.give_up_s * 1000 / 3)

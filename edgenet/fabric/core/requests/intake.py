@@ -1,4 +1,4 @@
-"""A source's door: takes an input, keeps it waiting, or turns it away with the reason."""
+"""Admission at a source: an input is started, kept waiting, or refused with a reason."""
 
 import math
 from collections import deque
@@ -10,9 +10,9 @@ from edgenet.fabric.core.models import Models
 from edgenet.fabric.core.requests.table import Requests
 from edgenet.fabric.wire.results import Reason
 
-# For each stream. The inputs that come from no stream count as one more.
+# The most inputs that may wait in each stream. The inputs that come from no stream count as one more stream.
 MAX_WAITING = 256
-# For the inputs that wait, and again for those of open requests.
+# This limit applies to the waiting inputs, and separately to the inputs of open requests.
 MAX_HELD_BYTES = 256 << 20
 # A camera that keeps sending more pictures than the node can answer falls this far behind, and no further.
 MAX_LAG_MS = 5000.0
@@ -21,11 +21,11 @@ LEAST_WORK_MS = 0.1
 
 @dataclass(slots=True)
 class _Stream:
-    # Of a live stream, only the newest frame waits.
+    # In a live stream, only the newest frame waits.
     waiting: deque[ev.InputArrived] = field(default_factory=deque)
-    # The work that the stream has had, on the scale of `Intake._turn_ms`.
+    # The stream's virtual finish time: the work that the stream has had, on the scale of `Intake._turn_ms`.
     served_ms: float = 0.0
-    # When its last live frame came, and how long after the frame before.
+    # When the last live frame arrived, and the gap between that frame and the one before.
     frame_ms: float = -math.inf
     gap_ms: float = math.inf
 
@@ -39,10 +39,10 @@ class Intake:
     def __init__(self, requests: Requests, models: Models, emit: Callable[[ev.Instruction], None]) -> None:
         self._requests, self._models, self._emit = requests, models, emit
         self._streams: dict[str, _Stream] = {}
-        # The streams that have an input waiting; and those whose frame grew too old for the deadline while it waited.
+        # `_ready` streams have an input waiting. `_passed_over` streams had a frame skipped because it waited too long.
         self._ready: dict[str, _Stream] = {}
         self._passed_over: dict[str, _Stream] = {}
-        # Where the work of the last input that was taken began.
+        # The virtual time: the start tag of the last input that was taken.
         self._turn_ms = 0.0
         self._waiting_bytes = 0
         self.is_closed = False
@@ -57,7 +57,7 @@ class Intake:
     # Coming in
 
     def admits(self, arrival: ev.InputArrived, obstacle: Reason | None, now_ms: float) -> bool:
-        """True if the input is to start now. Otherwise it waits here, has been skipped, or has had its result."""
+        """Returns True if the input should start now. Otherwise the input is queued, skipped, or given its result."""
         if self.is_closed or self._lacks_model(arrival):
             self._turn_away(arrival, now_ms)
         elif arrival.fault:
@@ -74,7 +74,7 @@ class Intake:
         return bool(arrival.stream) and not (arrival.model or self._models.current.topology.has_model)
 
     def on_switch(self, now_ms: float) -> None:
-        """A stream's input must not meet a model that only stands in."""
+        """Refuses the waiting inputs of streams that now have no model. The stand-in demo model must not get them."""
         for name, stream in list(self._ready.items()):
             while stream.waiting and self._lacks_model(stream.waiting[0]):
                 self._turn_away(self._pop(name), now_ms)
@@ -111,7 +111,7 @@ class Intake:
         self._requests.close(self._requests.open(arrival, self._models.of(arrival), now_ms), now_ms, reason, detail)
 
     def _turn_away(self, arrival: ev.InputArrived, now_ms: float) -> None:
-        """A live frame needs no result, and a folder offers its picture again at the next start."""
+        """Skips or ends the input. A live frame needs no result, and a folder offers its picture at the next start."""
         if arrival.is_live or (arrival.stream and arrival.scheduled_ms is None):
             self._emit(ev.Skip(arrival.ticket))
         else:

@@ -1,4 +1,4 @@
-"""The origin's books: each input it took, the best answer seen for it, and the one outcome it gets."""
+"""The origin's table of open requests. Each request keeps its best answer so far, and ends in exactly one outcome."""
 
 import heapq
 import itertools
@@ -22,7 +22,7 @@ class Request:
     number: int
     ticket: object
     name: str
-    # It keeps this model to its end.
+    # A request never changes its model.
     model: Model
     # A request runs one model of a cascade. This is the stage at which the next model starts, if there is one.
     next_model_at: int | None
@@ -35,7 +35,7 @@ class Request:
     best: Verdict | None = None
     path: tuple[str, ...] = ()
     outputs: Tensors | None = None
-    # While its token is away: the job as it left, to try again from, and where and when it went.
+    # While the token is with a peer: a copy of the job for a retry, the peer's name, and when the token was sent.
     checkpoint: Job | None = None
     sent_to: str = ""
     sent_ms: float = 0.0
@@ -43,7 +43,7 @@ class Request:
     overdue_ms: float = math.inf
 
     def saw(self, verdict: Verdict | None, path: tuple[str, ...]) -> None:
-        """A deeper exit is taken to know better."""
+        """Keeps the verdict if it comes from a deeper exit than the best verdict so far."""
         if verdict and (self.best is None or verdict.exit > self.best.exit):
             self.best, self.path = verdict, path
 
@@ -54,7 +54,7 @@ class Requests:
         self._open: dict[int, Request] = {}
         self._expiries: list[tuple[float, int]] = []
         self._numbers = itertools.count()
-        # The requests that ended in an `Interim`, until the request that follows each has come.
+        # The requests that ended in an `Interim`. Each stays here until its follow-up request is opened.
         self.paused: dict[int, Request] = {}
         self.held_bytes = 0
 
@@ -96,9 +96,9 @@ class Requests:
         return self._enter(request)
 
     def follow(self, arrival: InputArrived) -> tuple[Request, int]:
-        """Opens the request for a cascade's next model, and gives its first stage.
+        """Opens the request for a cascade's next model. Returns the request and its first stage.
 
-        It has a number of its own, so that a late answer of the first model is not taken for its answer.
+        The request gets a new number, so that a late answer from the first model is not mistaken for the next model's.
         """
         assert arrival.follows is not None
         before = self.paused.pop(arrival.follows)
@@ -147,7 +147,7 @@ class Requests:
         self._emit(Interim(request.ticket, request.number, verdict, request.model.loaded, request.arrived_ms))
 
     def _remove(self, request: Request) -> None:
-        """The only way out of the table, so no request can end twice."""
+        """Every open request leaves the table through this method, so no request can end twice."""
         del self._open[request.number]
         self.held_bytes -= request.size
 

@@ -11,13 +11,13 @@ MAX_INTERVAL_MS = 60_000.0
 
 class Adaptation:
     def __init__(self, topology: Topology, rule: Callable[[float, int], float] | None = None) -> None:
-        """A `rule` replaces the thesis's. It gives the next threshold or interval, from this one and the queues."""
+        """A `rule` replaces the thesis's. It maps the threshold or interval and the queue length to a new value."""
         policy, self._rule = topology.policy, rule
         self._rules = policy.queue
         self._min_interval_ms = policy.interval_min_ms
         self._ceilings = topology.thresholds
         self._low, self._high = topology.threshold_min, topology.threshold_max
-        # A dispatcher lowers thresholds by itself, request by request.
+        # The deadline dispatcher lowers thresholds by itself, request by request.
         adapt = "none" if topology.schedules_by_time and policy.adapt == "threshold" else policy.adapt
         start = policy.threshold_start if adapt == "threshold" else None
         self.threshold = self._high if start is None else start
@@ -26,7 +26,7 @@ class Adaptation:
         self.next_input_ms = -math.inf
 
     def work_came(self, now_ms: float) -> None:
-        """The loop starts with the first, or an idle wait for the feed would undo the topology's starting values."""
+        """Starts the loop at the first work. Otherwise an idle wait for inputs would change the starting values."""
         if self._awaits_work:
             self.due_ms, self._awaits_work = now_ms + self._rules.s2_ms, False
 
@@ -72,6 +72,7 @@ class Adaptation:
     def input_taken(self, now_ms: float) -> None:
         self.work_came(now_ms)
         if self.interval_ms is not None:
-            # An input less than an interval late keeps the beat, or every late timer would lower the rate.
+            # An input that is less than an interval late keeps the schedule. Otherwise late timers would lower the
+            # rate.
             on_beat = now_ms - self.next_input_ms < self.interval_ms
             self.next_input_ms = (self.next_input_ms if on_beat else now_ms) + self.interval_ms

@@ -1,4 +1,4 @@
-"""The accuracy floor: how often early answers agree with the last exit's, learnt with no labels from a few inputs."""
+"""The accuracy floor. It measures, on a sample of unlabelled inputs, how often early answers match the last exit."""
 
 import math
 from collections import deque
@@ -9,28 +9,28 @@ from edgenet.fabric.wire.messages import Verdict
 from edgenet.model.tasks.task import Task, leaves_at
 
 WINDOW, MIN_AUDITS = 400, 40
-# A change of scene is looked for as a rise, by this factor, in the odds that an answer disagrees.
+# A change of scene is detected as a rise, by this factor, in the odds that an answer disagrees.
 CHANGE = 2.5
-# As the log of a likelihood ratio: the evidence for one at which more is audited, the floor follows the newest audits,
-# and the older ones are dropped.
+# Levels of evidence for a change of scene, as log likelihood ratios. Above DOUBT, more inputs are audited. Above
+# LIKELY, the floor follows the newest audits. Above CERTAIN, the older audits are dropped.
 DOUBT, LIKELY, CERTAIN = 1.5, 3.5, 9.0
 
 
 class Agreement:
     def __init__(self, table: ThresholdTable, wanted: float, task: Task) -> None:
         self._table, self._wanted, self._task = table, wanted, task
-        # For each audited input, how far each row's answer would have been the last exit's.
+        # For each audited input and each row of thresholds: how well that row's answer agrees with the last exit.
         self._audits: deque[list[float]] = deque(maxlen=WINDOW)
         self._row = len(table.rows) - 1
-        # What the audits say of the floor's own row.
+        # The measured agreement at the floor's row. None until there are enough audits.
         self.measured: float | None = None
-        # For each audited input that got an answer, how far that answer was the last exit's.
+        # For each audited input that got an answer: how well that answer agrees with the last exit.
         self._given: deque[float] = deque(maxlen=WINDOW)
         self.is_in_doubt = True
 
     @property
     def floor(self) -> float:
-        """The lowest height that keeps the agreement; the top until enough is known."""
+        """The lowest height that keeps the wanted agreement, or the top height until there are enough audits."""
         return self._table.heights[self._row]
 
     @property
@@ -43,11 +43,11 @@ class Agreement:
 
     @property
     def is_short(self) -> bool:
-        """Even the topology's own thresholds agree too seldom, beyond doubt."""
+        """Whether the agreement is clearly too low, even at the topology's own thresholds."""
         return self.measured is not None and self.measured + 2 * _error(self.measured, len(self._audits)) < self._wanted
 
     def add(self, verdicts: Sequence[Verdict | None]) -> bool:
-        """Takes what every exit said of one input. True if the scene has changed, and the older audits are dropped."""
+        """Adds every exit's verdict for one input. Returns True if a change of scene dropped the older audits."""
         self._audits.append([self._agrees(verdicts, thresholds) for thresholds in self._table.rows])
         audits = list(self._audits)
         self._row = self._lowest_row(audits)
@@ -77,13 +77,16 @@ class Agreement:
 
 
 def _change(agreed: Sequence[float]) -> tuple[float, int]:
-    """Page's cumulative sum, each run of newest audits against those before it: the most evidence, and that run."""
+    """Page's CUSUM test. Compares each run of newest audits with the older audits.
+
+    Returns the strongest evidence for a change, and the length of the run that gave it.
+    """
     best, wrong, all_wrong = (0.0, 0), 0.0, len(agreed) - sum(agreed)
     for since in range(1, len(agreed) - MIN_AUDITS + 1):
         wrong += 1 - agreed[-since]
         older = len(agreed) - since
         usual = (all_wrong - wrong + 1) / (older + 2)
-        # A standard error higher, or a lucky start would make all that follows look like a change.
+        # Add a standard error. Otherwise a lucky start would make all later audits look like a change.
         usual += _error(usual, older)
         best = max(best, (wrong * math.log(CHANGE) - since * math.log(1 + (CHANGE - 1) * usual), since))
     return best

@@ -7,25 +7,25 @@ from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.scheduling.agreement import Agreement
 from edgenet.fabric.wire.messages import Verdict
 
-# The share of a busy node's time that audits get, so that the floor is still known under constant load; and their
-# share while the floor is in doubt and the node is overloaded, when knowing it sooner is worth some inputs.
+# Audits get BUSY_SHARE of a busy node's time, so that the floor stays known under constant load. They get URGENT_SHARE
+# while the floor is in doubt and the node is overloaded: knowing the floor sooner is then worth losing some inputs.
 BUSY_SHARE, URGENT_SHARE = 0.1, 0.5
-# Audits whose request is still open, or was dropped. Beyond so many, the oldest is forgotten.
+# The most finished audits to keep whose request is still open or was dropped. The oldest is forgotten first.
 MAX_UNANSWERED = 64
 
 
 @dataclass(slots=True)
 class _Audit:
     request: int
-    # The input, and then what each stage passes on.
+    # The input of the audit's next stage.
     data: object
     verdicts: list[Verdict | None]
-    # What the request itself ended with.
+    # The answer that the audited request got.
     answer: Verdict | None = None
 
 
 class Audits:
-    """One at a time, on the newest input, whatever is known of that input."""
+    """Runs one audit at a time. Each audit takes the newest input, however easy or hard that input is."""
 
     def __init__(self, agreement: Agreement, stage_count: int) -> None:
         self.agreement, self._stage_count = agreement, stage_count
@@ -37,7 +37,7 @@ class Audits:
         self._was_short = False
 
     def offer(self, request: int, data: object, earlier: Sequence[Verdict | None] = ()) -> None:
-        """`earlier` has a verdict for each stage before the request's first. The audit goes on from there too."""
+        """`earlier` has a verdict for each stage before the request's first, where the audit also starts."""
         self._next = _Audit(request, data, list(earlier))
 
     def answered(self, request: int, answer: Verdict) -> None:
@@ -60,7 +60,7 @@ class Audits:
         return (len(audit.verdicts), ev.Handle(audit.data)) if (audit := self._running) else None
 
     def end(self, outcome: ev.Outcome | None, is_idle: bool) -> list[ev.Instruction]:
-        """None if the worker was lost."""
+        """Takes the outcome of an audit's stage. `outcome` is None if the worker was lost."""
         audit, self._running = self._running, None
         if audit is None or not isinstance(outcome, ev.Ran):
             return []

@@ -1,4 +1,4 @@
-"""The protocol for schedulers that go by time: what they are asked, and what they may answer."""
+"""The interface of time-based schedulers: what a scheduler is asked, and what it may answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ class Step:
     """A request that is about to run a stage."""
 
     stage: int
-    # What the exit before that stage said; None if there is none.
+    # The confidence of the exit before that stage. None if there is no such exit.
     confidence: float | None
     # Infinite if there is no deadline.
     remaining_ms: float
@@ -23,17 +23,17 @@ class Choice:
     node: str
     # None on this node, where nothing is encoded.
     codec: str | None
-    # The time in queues, on the link and at the node; and until that node is done with the request.
+    # `wait_ms` is the time in queues, on the link and at the node. `finish_ms` is the time until the node is done.
     wait_ms: float
     finish_ms: float
     # The share of the node's input queue that is taken.
     fill: float
-    # What it takes of this node's own time to encode the token.
+    # The time that this node would spend encoding the token.
     encode_ms: float = 0.0
 
 
 class Scheduler(Protocol):
-    """Each node makes one. It is called under the agent's lock, and must not block."""
+    """Each node makes one instance. The scheduler is called under the agent's lock, and must not block."""
 
     def choose(self, step: Step, choices: Sequence[Choice]) -> Choice | None:
-        """One of the choices; or None to answer with the last exit, or if there is none yet, to drop the input."""
+        """Returns one of the choices, or None to answer with the latest exit. Before any exit, None drops the input."""

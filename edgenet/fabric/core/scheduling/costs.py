@@ -11,9 +11,9 @@ from edgenet.fabric.core.identity import Identity, LoadedModel
 from edgenet.fabric.core.scheduling.decoding import FREE, SMOOTHING, Decoding
 from edgenet.fabric.wire.tensors import CodecCost
 
-# The same as SMOOTHING, for how often a token goes on here.
+# The weight of the newest sample in the moving average of how often a token continues on this node.
 SLOW_SMOOTHING = 0.02
-# After so long unused, a stage's time falls back to what it was at warm-up.
+# When a stage has been unused for this long, its estimated time starts to fall back to its warm-up time.
 STALE_MS = 2000.0
 
 
@@ -28,10 +28,11 @@ class Costs:
         self.workers = loaded.workers or me.workers
         self.stage_ms = list(loaded.stage_ms)
         self.batches: list[Mapping[int, float]] = [*loaded.batch_costs, *[{}] * count]
-        # For each stage, how often a token goes on here after it, and what share of its time batching leaves.
+        # For each stage: how often a token continues here afterwards, and a token's time with batching, as a share of
+        # its time alone.
         self._goes_on = [0.5 * (stage + 1 in held) for stage in range(count)]
         self._batched = [1.0] * count
-        # From those, the work that a token at each stage still means here.
+        # For each stage: the expected work that is left on this node for a token at that stage.
         self.work_ms = [0.0] * count
         self._ran_ms = [-math.inf] * count
         self._refresh()
@@ -60,9 +61,9 @@ class Costs:
             self.codecs[job.stage][job.codec] = replace(cost, size=cost.size + 0.2 * (job.size - cost.size))
 
     def forget(self, now_ms: float) -> None:
-        """One long pause must not make a stage look too slow for good: nothing would ever run it and find out."""
+        """Decays old estimates. Otherwise one long pause could make a stage look too slow ever to be run again."""
         for stage, warm_ms in enumerate(self.warm_ms):
-            # A slow stage that runs all the time still ends only now and then.
+            # Allow for the stage's own time: a slow stage finishes rarely even when it runs all the time.
             is_unused = now_ms - self._ran_ms[stage] > STALE_MS + 3 * self.stage_ms[stage]
             if is_unused and self.stage_ms[stage] > warm_ms:
                 self.stage_ms[stage] += 0.1 * (warm_ms - self.stage_ms[stage])
@@ -89,9 +90,9 @@ class Costs:
         return holding_ms(self.work_ms[job.token.stage], self.unpack_ms(job), self.workers, decoders)
 
     def forms(self, job: Job) -> Mapping[str, CodecCost]:
-        """The cost of each codec that the job may leave in."""
+        """The cost of each codec in which the job may be sent."""
         return self.codecs[job.stage] if job.stage else self.decoding.forms(job)
 
     def form(self, job: Job) -> CodecCost:
-        """The cost of the codec that was chosen for it."""
+        """The cost of the codec that was chosen for the job."""
         return self.forms(job).get(job.codec, FREE)

@@ -1,4 +1,4 @@
-"""The `deadline` scheduler: go where the answer comes soonest, and ask less of an exit as even that place backs up."""
+"""The `deadline` scheduler: picks the node that answers soonest, and lowers the thresholds as that node backs up."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,10 +7,10 @@ from edgenet.fabric.core.scheduling.thresholds import ThresholdTable
 from edgenet.fabric.topology.fleet import LEAST_DEADLINE_MS, Topology
 from edgenet.model.tasks.task import is_confident
 
-# The waits, as shares of the deadline, between which the thresholds go from the top of their table to its foot.
+# As the wait grows from EASY_WAIT to HARD_WAIT of the deadline, the thresholds fall from highest to lowest.
 EASY_WAIT, HARD_WAIT = 0.15, 0.6
 EASY_FILL, HARD_FILL = 0.4, 0.9
-# With less than this share of its deadline left, a request minds a wait more.
+# A wait counts for more when a request has less than this share of its deadline left.
 USUALLY_LEFT = 0.8
 # A lossy codec must save this share of the deadline to be worth its errors.
 LOSS_PRICE = {"uint8": 0.002, "resized_jpeg": 0.01, "bottleneck": 0.02, "bottleneck_small": 0.06}
@@ -20,11 +20,11 @@ class DeadlineScheduler:
     def __init__(self, topology: Topology) -> None:
         self.table = ThresholdTable(topology)
         self._adapts = topology.policy.adapt == "threshold"
-        # The deadline, or what stands in for it if there is none.
+        # The deadline, or a default if there is no deadline.
         self.horizon_ms = topology.deadline_ms or LEAST_DEADLINE_MS
 
     def best(self, choices: Sequence[Choice]) -> Choice:
-        """A node whose queue is filling counts as slower, which matters where stages are too quick to take time."""
+        """A node with a fuller queue counts as slower. This decides the choice when stage times are negligible."""
         if len(choices) == 1:
             return choices[0]
         return min(
@@ -33,7 +33,7 @@ class DeadlineScheduler:
         )
 
     def pressure(self, wait_ms: float, fill: float) -> float:
-        """0 for a node with room to spare, and 1 for one that is about to lose inputs."""
+        """Returns 0 for a node with room to spare, rising to 1 for a node that is about to lose inputs."""
         by_time = (wait_ms / self.horizon_ms - EASY_WAIT) / (HARD_WAIT - EASY_WAIT)
         return min(1.0, max(0.0, by_time, (fill - EASY_FILL) / (HARD_FILL - EASY_FILL)))
 
@@ -52,7 +52,7 @@ class DeadlineScheduler:
             return best
         exit = step.stage - 1
         if best.codec and self._adapts and is_confident(step.confidence, self.table.at(floor)[exit]):
-            # Going on here would take still more of this node's time, so only a cheaper encoding is left.
+            # Running the stage here would take even more of this node's time, so only a cheaper codec can help.
             rate = inputs_per_ms()
             paying = [one for one in choices if one.codec and self._pays(step.confidence, one.encode_ms * rate)]
             if not paying:
@@ -65,7 +65,7 @@ class DeadlineScheduler:
         return None if is_confident(step.confidence, self.thresholds(wait_ms, best.fill, floor)[exit]) else best
 
     def _pays(self, confidence: float, inputs_lost: float) -> bool:
-        """Whether the later stages add more right answers than the time for encoding would give on other inputs."""
+        """Whether the later stages gain more right answers than are lost on other inputs while this node encodes."""
         first, last = self.table.accuracies
         mended = (1 - confidence) * (last - first) / max(1e-6, 1 - first)
         return mended >= first * inputs_lost

@@ -1,4 +1,4 @@
-"""The dispatcher for schedulers that go by time: `deadline`, and a user's own. It offers them the choices in time."""
+"""The dispatcher for time-based schedulers: `deadline` and users' own. It offers the choices that meet the deadline."""
 
 import dataclasses
 import math
@@ -24,9 +24,9 @@ from edgenet.model.tasks.task import is_confident
 
 # Live frames are taken up to a wait of about a third of the deadline, which is halfway down the thresholds' table.
 LIVE_PRESSURE = 0.9
-# An overload is more than a burst once the pressure has stayed above this for so long.
+# An overload counts as lasting once the pressure has stayed above CALM_PRESSURE for BURST_MS.
 CALM_PRESSURE, BURST_MS = 0.75, 2000.0
-# A node whose queue has lately been so long is between two bursts, and not idle.
+# A node whose queue recently reached this length is between two bursts, and does not count as idle.
 BUSY_QUEUE = 3
 
 
@@ -56,24 +56,24 @@ class DeadlineDispatcher(Dispatcher):
 
     @property
     def is_full(self) -> bool:
-        """A peer may still have room."""
+        """Never full, because a peer may still have room."""
         return False
 
     def has_room(self, job: Job, open_requests: int, is_live: bool, is_behind: bool, now_ms: float) -> bool:
         """Whether taking the input now would cost no accuracy, here or at a stage that is held elsewhere.
 
-        A live frame that is not taken is lost, so it may cost some. Not so while a request is running late, because
-        estimates lag when thresholds move.
+        A live frame that is not taken is lost, so taking a live frame may cost some accuracy. That exception does not
+        apply while a request is running late, because estimates lag when thresholds move.
         """
         if not open_requests and not self._inputs.full:
-            # The queue may hold peers' work, or a stage whose request has ended. The input would be late behind those.
+            # The queue may hold peers' jobs, or a job whose request has ended. These could make the input late.
             is_free = not self._inputs or self._context.workers.are_stuck(self._model, now_ms)
             return is_free or bool(self._in_time(job, now_ms))
         most = LIVE_PRESSURE if is_live and not is_behind and self._topology.policy.adapt == "threshold" else 0.0
         away, workers = self._first_away, self._costs.workers
         if away is not None and self._peers.hops(self._model, away):
             later = Job(replace(job.token, stage=away), job.expires_ms)
-            # What is queued here is on its way there too.
+            # The jobs that are queued here will go to the same peers.
             if len(self._inputs) >= workers or not self._is_easy(self._likely(later, now_ms), most):
                 return False
         choices, left_ms = self._in_time(job, now_ms), job.due_ms - now_ms
@@ -81,7 +81,7 @@ class DeadlineDispatcher(Dispatcher):
         return (has_few and any(one.finish_ms < left_ms / 2 for one in choices)) or self._is_easy(choices, most)
 
     def _at_hand(self, job: Job) -> int:
-        """How many such inputs must wait, or be with the decoders, for the next to be ready when a stage ends."""
+        """How many such inputs must be queued or being decoded, so that one is ready whenever a stage ends."""
         needed = self._costs.unpack_ms(job) * self._costs.workers / max(1e-3, self._costs.work_ms[0])
         return max(1, min(self._context.me.decoders, math.ceil(needed))) if job.is_for_decoder else 1
 
@@ -116,7 +116,7 @@ class DeadlineDispatcher(Dispatcher):
                 choice = self._own.choose(step, in_time, floor, self._inputs_per_ms)
             return choice if choice or job.token.best else Reason.SHED
         if not options and stage and self._peers.hops(self._model, stage):
-            # It cannot run here and every peer is full, so it waits in the output queue for the first with room.
+            # The job cannot run here and every peer is full. The job waits in the output queue until a peer has room.
             return self._own.choose(step, [self._any_peer], floor)
         if not options:
             return Reason.NO_ROUTE if stage else Reason.QUEUE_FULL
@@ -127,7 +127,7 @@ class DeadlineDispatcher(Dispatcher):
         return bool(self.deadline_ms) and not job.token.grace_ms
 
     def _as_placed(self, job: Job, choices: list[Choice]) -> list[Choice]:
-        """Only those on the node that `policy.placement` names, if any are."""
+        """Returns the choices on the node that `policy.placement` names, or all choices if none is on that node."""
         node = self._topology.placed(job.stage, job.token.origin)
         return (node and [choice for choice in choices if choice.node == node]) or choices
 
@@ -137,9 +137,10 @@ class DeadlineDispatcher(Dispatcher):
         return self._pressure / max(1e-3, first_ms) if 0 in self._held else 0.0
 
     def _is_swamped(self, job: Job, now_ms: float) -> bool:
-        """A source that runs every first stage sheds inputs early in a lasting overload, to leave its peers some time.
+        """Whether a source that runs every first stage should drop new inputs, because its overload is lasting.
 
-        It answers as many either way. In a short burst, a longer queue loses fewer.
+        Dropping inputs early leaves the peers time for the later stages, and the source answers as many inputs either
+        way. In a short burst, a longer queue loses fewer inputs.
         """
         if self._topology.policy.share_inputs or self._users or not self._has_deadline(job):
             return False
@@ -149,7 +150,7 @@ class DeadlineDispatcher(Dispatcher):
         return is_lasting and now_ms - self._sent_ms < BURST_MS
 
     def _can_finish(self, choice: Choice, left_ms: float) -> bool:
-        """An answer cut short could be under the floor, so the wait must leave time for every stage, or half of it."""
+        """Whether the wait leaves time for all stages, or half of `left_ms`. An early answer could break the floor."""
         route = self._peers.route(choice.node, self._model)
         return (
             choice.wait_ms + min(sum(route.state.stage_ms if route else self._costs.stage_ms), left_ms / 2) <= left_ms
@@ -157,13 +158,13 @@ class DeadlineDispatcher(Dispatcher):
 
     def _ask(self, scheduler: UsersScheduler, step: Step, choices: list[Choice]) -> Choice | None:
         shown = choices
-        if step.stage == 0:  # To a user's scheduler, any exact form is `raw`.
+        if step.stage == 0:  # A user's scheduler sees every codec of an input as `raw`.
             shown = [dataclasses.replace(one, codec="raw") if one.codec else one for one in choices]
         place = scheduler.choose(step, shown)
         return None if place is None else choices[place]
 
     def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
-        """Only an idle node does. A cascade's large model is too slow for that: new frames would be lost behind it."""
+        """Only an idle node has time. A cascade's large model never runs this way: it would hold up new frames."""
         if job.stage in self._topology.model_starts:
             return False
         is_idle = len(self._inputs) < BUSY_QUEUE - 1 and not self._outputs and now_ms - self._busy_ms > BURST_MS
@@ -189,15 +190,15 @@ class DeadlineDispatcher(Dispatcher):
         stage_ms = self._costs.stage_ms
         needs_ms = stage_ms[job.stage]
         if job.stage == 0 and job.token.floor:
-            # Better shed than cut short under the floor. Audits may take every other turn.
+            # Dropping the input is better than an answer under the floor. Audits may take every second turn.
             needs_ms = max(needs_ms, min(2 * sum(stage_ms), self.deadline_ms / 2))
         needs_ms += self._costs.unpack_ms(job) + self._estimates.home_ms(job)
         return self._has_deadline(job) and now_ms + needs_ms > job.expires_ms
 
     def batch(self, job: Job, ready: Iterable[Job], now_ms: float) -> list[Job]:
-        """The largest batch that pays, if each of its requests then still has time for all its later stages.
+        """Returns the largest worthwhile batch that leaves each of its requests time for all later stages.
 
-        No job waits for a batch to fill. One that may have crashed a worker runs alone.
+        No job waits for a batch to fill. A job that may have crashed a worker runs alone.
         """
         costs, stage = self._costs, job.stage
         if not costs.batches[stage] or job.crashes:

@@ -1,4 +1,4 @@
-"""What an input costs before its first stage: the time to decode it here, and each form in which it could go to a peer.
+"""An input's costs before its first stage: the time to decode it here, and the cost of each way to send it to a peer.
 
 A large input may take longer to decode than to run, and longer still to send.
 """
@@ -15,10 +15,10 @@ FREE = CodecCost(0, 0, 0)
 
 class Decoding:
     def __init__(self, costs: Mapping[str, CodecCost], is_loss_allowed: bool) -> None:
-        """`costs` are those of the model's input as tensors (`raw`), and of a copy at the model's size."""
+        """`costs` covers the model's input as tensors (`raw`), and each kind of copy at the model's size."""
         self._costs = costs
         self._copies = [name for name in costs if name != "raw" and (is_loss_allowed or name != "resized_jpeg")]
-        # For the inputs within each doubling of size: the time that they take, and when one last did.
+        # By the bit length of an input's size: the average time to decode, and when such an input was last decoded.
         self._times: dict[int, tuple[float, float]] = {}
         self.usual_ms = 0.0
 
@@ -27,17 +27,17 @@ class Decoding:
         if not self._as_copy(job):
             size = job.input_bytes.bit_length()
             before_ms, _ = self._times.get(size, (ms, now_ms))
-            # A first decode is slow, and so is one that meets a pause. A quicker one is believed sooner.
+            # The first decode is slow, and so is a decode during a pause. So a shorter time gets more weight.
             self._times[size] = before_ms + (SMOOTHING if ms > before_ms else 0.5) * (ms - before_ms), now_ms
 
     def forget(self, before_ms: float) -> None:
-        """Or after one long pause, no such input would ever be decoded here again."""
+        """Decays old times. Otherwise, after one long pause, no input of that size would be decoded here again."""
         self._times = {
             size: (ms if at_ms >= before_ms else 0.9 * ms, at_ms) for size, (ms, at_ms) in self._times.items()
         }
 
     def ms(self, job: Job) -> float:
-        """The time to decode it here."""
+        """The time to decode the job's input on this node."""
         if copy := self._as_copy(job):
             return copy.unpack_ms
         size = job.input_bytes.bit_length()
@@ -47,7 +47,7 @@ class Decoding:
         return self._times[nearest][0] * min(2.0, 2.0 ** (size - nearest))
 
     def forms(self, job: Job) -> dict[str, CodecCost]:
-        """By codec. `raw` is the file as it came, which the peer must decode; a copy is decoded here."""
+        """The cost of each codec. `raw` is the original file, which the peer decodes. For a copy, this node decodes."""
         decode_ms, copies = self.ms(job), self._copies if job.is_encoded else []
         forms = {"raw": CodecCost(len(job.data), 0.0, decode_ms)} if isinstance(job.data, bytes) else {}
         for name in copies:
@@ -56,6 +56,6 @@ class Decoding:
         return forms or {"raw": self._costs.get("raw", FREE)}
 
     def _as_copy(self, job: Job) -> CodecCost | None:
-        """Its cost, if it came from a peer as a copy."""
+        """Returns the codec's cost if the input came from a peer as a reduced copy, or else None."""
         codec = job.token.tensors[0].codec if job.data is None and job.token.tensors else "raw"
         return None if codec == "raw" else self._costs.get(codec)

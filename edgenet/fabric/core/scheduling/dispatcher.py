@@ -1,6 +1,6 @@
-"""The one interface through which the core places a model's work. The topology's `scheduler` picks what is behind it.
+"""The interface through which the core places a model's work. The topology's `scheduler` picks the subclass.
 
-The defaults here are those of a dispatcher that knows nothing of time.
+The default methods suit a dispatcher that makes no estimates of time.
 """
 
 import math
@@ -32,15 +32,15 @@ class Dispatcher(ABC):
         self._inputs, self._outputs, self._peers = context.inputs, context.outputs, context.peers
         self._held, self._costs = topology.stages(context.me.node), context.costs[loaded.id]
         self.feasibility = Feasibility(context, loaded.id, topology, loaded.task.first_exit)
-        # The deadline in force, or 0 for none; and the least time that an input needs for its first answer.
+        # `deadline_ms` is the deadline in force, or 0 for none. `first_answer_ms` is the least time to a first answer.
         self.deadline_ms, self.first_answer_ms = topology.deadline_ms, 0.0
         self._thesis = make_scheduler(topology.policy, context.chance)
-        # One that builds on `deadline` is asked only to choose, whatever other methods it has.
+        # A user's scheduler that builds on `deadline` is asked only to `choose`, whatever other methods it has.
         rules = None if topology.schedules_by_time else users
         if rules:
             self._thesis = UsersRules(rules, self._thesis)
         self.adaptation = Adaptation(topology, rules.adapt if rules and rules.has("adapt") else None)
-        # A place in the output queue, to wait for whichever peer `pick` then chooses.
+        # This choice puts a job in the output queue, where the job waits until `pick` chooses a peer.
         self._any_peer = Choice(node="", codec=topology.codec, wait_ms=math.inf, finish_ms=math.inf, fill=1.0)
 
     # Inputs
@@ -52,20 +52,20 @@ class Dispatcher(ABC):
 
     @abstractmethod
     def has_room(self, job: Job, open_requests: int, is_live: bool, is_behind: bool, now_ms: float) -> bool:
-        """For an input that can wait. The node `is_behind` if an open request is running late."""
+        """Whether to take a waiting input now. `is_behind` is True if an open request is running late."""
 
     # Where a job runs
 
     @abstractmethod
     def place(self, job: Job, confidence: float | None, now_ms: float) -> Choice | Reason | None:
-        """Where the job's stage is to run, or why nowhere. None to answer with the exit that gave `confidence`."""
+        """Returns where to run the job's stage, a reason to give up, or None to answer with the previous exit."""
 
     def has_time_for(self, job: Job, confidence: float, now_ms: float) -> bool:
-        """Whether to go on here with a request that the thresholds would let leave."""
+        """Whether to run the next stage here, although the previous exit is confident enough to answer."""
         return False
 
     def pick(self, job: Job, routes: Sequence[Route]) -> Route | None:
-        """For a job that was placed with no peer in particular. All of the routes have room for it."""
+        """Picks a route for a job that was placed with no particular peer. All of the routes have room for the job."""
         must_leave = job.stage not in self._held
         name = self._thesis.pick([route.candidate(job.stage, must_leave) for route in routes], len(self._outputs))
         return next((route for route in routes if route.peer.name == name), None)
@@ -75,20 +75,20 @@ class Dispatcher(ABC):
         return now_ms
 
     def overdue_ms(self, job: Job, route: Route, now_ms: float) -> float:
-        """When a token that was just sent is better taken for lost."""
+        """Returns the time at which a token that was just sent should count as lost."""
         return math.inf
 
     # When a job runs
 
     def next_of(self, jobs: Iterable[Job], operation: Operation) -> Job | None:
-        """The jobs may be of any model."""
+        """Returns the job to start next. The jobs may belong to any model."""
         return next(iter(jobs), None)
 
     def is_too_late(self, job: Job, now_ms: float) -> bool:
         return False
 
     def batch(self, job: Job, ready: Iterable[Job], now_ms: float) -> list[Job]:
-        """The job, and any of the `ready` ones that are to run with it."""
+        """Returns the job, and any `ready` jobs that should run in the same batch."""
         return [job]
 
     # Load
@@ -96,7 +96,7 @@ class Dispatcher(ABC):
     @property
     @abstractmethod
     def load(self) -> int:
-        """What the thesis's adaptation takes for the length of the queues."""
+        """The queue length that the thesis's adaptation uses."""
 
     @property
     def is_overloaded(self) -> bool:
@@ -104,11 +104,11 @@ class Dispatcher(ABC):
 
     @property
     def thresholds(self) -> Sequence[float]:
-        """For each early exit, what this node would apply to work that stays here."""
+        """The threshold of each early exit, for work that stays on this node."""
         return [min(self.adaptation.threshold, one) for one in self._topology.thresholds]
 
     def ran(self, now_ms: float) -> None:  # noqa: B027
-        """A stage has ended, and its job has been placed."""
+        """Called after a stage has ended and its job has been placed."""
 
     def sweep(self, now_ms: float) -> None:  # noqa: B027
         """Called several times a second."""

@@ -12,14 +12,14 @@ from edgenet.fabric.core.scheduling.decoding import FREE
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.tensors import CodecCost
 
-# What a stage may take beyond its estimate, as a share of it; and what a token costs a node besides its tensors.
+# A stage may overrun its estimate by the share SLACK. HANDLING_MS is a token's fixed cost, apart from its tensors.
 SLACK = 0.15
 HANDLING_MS = 0.3
 OVERDUE_MS = 100.0
-# The most waiting inputs that count against a source for running a later stage itself.
+# When a source runs a later stage itself, its waiting inputs are delayed. At most this many count as a cost.
 HELD_UP = 2
 
-# A choice, with the time from now until the origin would know what the stage's exit says.
+# A choice, and the time from now until the origin would have the verdict of the stage's exit.
 Option = tuple[Choice, float]
 
 
@@ -33,11 +33,11 @@ class Estimates:
 
     def options(self, job: Job, now_ms: float) -> list[Option]:
         stage, policy = job.stage, self._topology.policy
-        # Those that have been placed with peers and not yet sent.
+        # The jobs that have been placed with peers and not yet sent.
         waiting = list(self._context.outputs)
         here_ms = self._context.backlog_ms(job.token.origin) + sum(map(self._pack_ms, waiting))
         here = [self._here(job, here_ms)] if stage in self._held and (stage > 0 or not self._inputs.full) else []
-        # A second attempt stays home if it can: the first showed that the way out is not safe.
+        # A retry runs here if it can, because the first attempt showed that offloading is unreliable.
         if (job.token.attempt and here) or len(waiting) >= policy.queue.output_queue_size:
             return here
         if stage == 0 and not policy.share_inputs:
@@ -50,10 +50,10 @@ class Estimates:
         fill, decode_ms = len(self._inputs) / self._inputs.size, costs.unpack_ms(job)
         finish_ms = here_ms + decode_ms + costs.work_ms[stage]
         if stage and not self._topology.policy.share_inputs:
-            # Going on here also holds up the inputs that only this node can start, and that peers are waiting for.
+            # Running here also delays the inputs that only this node can start, and that peers are waiting for.
             finish_ms += min(HELD_UP, self._inputs.count(self._model, 0)) * costs.work_ms[stage] / costs.workers
         choice = Choice(node=self._me.node, codec=None, wait_ms=here_ms, finish_ms=finish_ms, fill=fill)
-        # A job that is under way is due before those behind it, and so goes first.
+        # A job past stage 0 is due before the newer jobs in the queue, and so does not wait for them.
         ahead_ms = here_ms + decode_ms if stage == 0 else 0.0
         return choice, ahead_ms + (1 + SLACK) * costs.stage_ms[stage] + self.home_ms(job)
 
@@ -75,7 +75,7 @@ class Estimates:
                     for codec, cost in codecs.items()
                     if cost.size <= route.state.max_token_bytes
                 ]
-                if ways and stage == 0:  # A scheduler chooses where an input goes. Its form there is the quickest.
+                if ways and stage == 0:  # For an input, a scheduler chooses only the peer. Keep the best codec.
                     best = self._best([choice for choice, _ in ways])
                     ways = [way for way in ways if way[0] is best]
                 options += ways
@@ -98,7 +98,7 @@ class Estimates:
         # The peer works off its backlog while the token travels.
         wait_ms = max(link_ms, busy_ms - travel_ms)
         start_ms = wait_ms + travel_ms + peer.latency_ms
-        # Encoding takes this node's time as running would, and decoding the peer's: each queue counts in part.
+        # Encoding uses this node's time, and decoding uses the peer's. So a share of each node's backlog counts too.
         work_ms = max(self._costs.work_ms[stage], _at(state.work_ms, stage), 1e-3)
         wait_ms += (cost.pack_ms * here_ms + (unpack_ms + cost.size * peer.ms_per_byte) * busy_ms) / work_ms
         finish_ms = wait_ms + travel_ms + peer.latency_ms + _at(state.work_ms or state.stage_ms, stage) + unpack_ms
@@ -115,21 +115,21 @@ class Estimates:
         return holding_ms(work_ms, unpack_ms, state.workers, decoders)
 
     def home_ms(self, job: Job) -> float:
-        """A whole round trip, to be safe: an answer that is just too late has cost its compute for nothing."""
+        """The time to reach the origin, taken as a whole round trip because a late answer wastes the work."""
         if job.token.origin == self._me.node:
             return 0.0
         if origin := self._peers.get(job.token.origin):
             return origin.link_ms
-        return max((peer.link_ms for peer in self._peers), default=0.0)  # One that is not followed may be the farthest.
+        return max((peer.link_ms for peer in self._peers), default=0.0)  # An unfollowed origin may be the farthest.
 
     def overdue_ms(self, job: Job, route: Route, now_ms: float) -> float:
-        """Soon enough for a second attempt to meet the deadline."""
+        """Returns when the token counts as lost. That time is early enough for a retry to meet the deadline."""
         if not self._topology.deadline_ms:
             return math.inf
         rest, state = range(job.stage, self._topology.stage_count), route.state
         if all(stage in state.stages for stage in rest):
             return now_ms + OVERDUE_MS + 2 * (route.peer.backlog_ms(now_ms) + sum(state.stage_ms[job.stage :]))
-        # It goes on by a way that this node does not know: allow for the slowest holders, and half the time at least.
+        # The token's further route is unknown. Allow for the slowest holders, and for at least half of the time left.
         times = [self._costs.stage_ms, *(one.state.stage_ms for one in self._peers.routes(self._model))]
         work_ms = sum(max(_at(stage_ms, stage) for stage_ms in times) for stage in rest)
         backlog_ms = max((one.backlog_ms(now_ms) for one in self._peers), default=0.0)
@@ -144,7 +144,7 @@ class Estimates:
         return 0.0 if job.size else self._form(job).pack_ms / hands
 
     def _unpack_at(self, route: Route, cost: CodecCost) -> float:
-        """This node's own time, scaled by how the two compare on the stages that both hold."""
+        """Estimates the peer's decoding time: this node's time, scaled by the two nodes' times on shared stages."""
         if not cost.unpack_ms:
             return 0.0
         theirs_ms = ours_ms = 0.0

@@ -27,7 +27,7 @@ class Feasibility:
         return max(LEAST_DEADLINE_MS, FIRST_ANSWERS * first_ms, MARGIN * whole_ms, MARGIN * here_ms)
 
     def too_slow(self, life_ms: float) -> str:
-        """Says so if no input could meet the deadline that the user has set. This node counts as it was at warm-up."""
+        """Returns a warning if no input could meet the user's deadline. This node's warm-up times are used."""
         topology = self._topology
         if not topology.policy.deadline_ms or self._context.me.node not in topology.sources:
             return ""
@@ -40,7 +40,7 @@ class Feasibility:
         )
 
     def _quickest_ms(self, last: int, own_ms: Sequence[float]) -> float:
-        """The time up to the end of stage `last`, with each stage on its quickest holder."""
+        """The time to the end of stage `last`, if each stage runs on the quickest node that holds it."""
         is_shared = self._topology.policy.share_inputs
         total_ms = 0.0 if is_shared else self._costs.decoding.usual_ms
         for stage in range(last + 1):

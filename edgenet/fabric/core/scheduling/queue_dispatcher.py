@@ -21,12 +21,12 @@ class QueueDispatcher(Dispatcher):
         return len(self._inputs) + len(self._outputs)
 
     def has_room(self, job: Job, open_requests: int, is_live: bool, is_behind: bool, now_ms: float) -> bool:
-        """A live frame would only grow old in the queue, so two are taken for each worker and each peer."""
+        """Limits live frames to two for each worker and each peer, because more frames would only age in the queue."""
         return not is_live or open_requests < 2 * (self._costs.workers + len(self._peers.hops(self._model, 1)))
 
     def place(self, job: Job, confidence: float | None, now_ms: float) -> Choice:
         token = job.token
-        # A second attempt stays home if it can: the first showed that the way out is not safe.
+        # A retry runs on the origin if it can, because the first attempt showed that offloading is unreliable.
         stays = token.stage in self._held and (
             token.stage == 0
             or (token.attempt > 0 and token.origin == self._context.me.node)

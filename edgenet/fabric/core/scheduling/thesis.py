@@ -1,4 +1,4 @@
-"""The thesis's policy, apart from mechanism: whether a token leaves this node, and for which peer."""
+"""The thesis's offloading policy: whether a token leaves this node, and for which peer."""
 
 import random
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ class Candidate:
     input_queue: int
     compute_ms: float
     link_ms: float
-    # The token cannot run here, and the peer has none for its stage. Sending it whatever the peer's queue
-    # keeps two full nodes that each hold the other's next stage from waiting on each other.
+    # True if the token cannot run here and the peer has no token for that stage. Such a token is sent however long the
+    # peer's queue is. Otherwise two full nodes that each hold the other's next stage would deadlock.
     starved: bool = False
 
     @property

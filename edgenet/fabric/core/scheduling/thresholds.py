@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 from edgenet.fabric.topology.fleet import Topology
 
-# With no frontier, one level for all exits, in even steps.
+# If the model has no frontier, each row has one threshold for all exits, and the rows are evenly spaced.
 PLAIN_ROWS = 20
 PLAIN_LOWEST = 0.3
-# Cautious: with these, the later stages mend only a third of the first exit's mistakes.
+# A cautious guess: with these accuracies, the later stages correct only a third of the first exit's mistakes.
 PLAIN_ACCURACIES = (0.85, 0.9)
-# Less accuracy than this is not worth even idle time.
+# A smaller gain in accuracy is not worth even idle time.
 MIN_GAIN = 0.0003
 
 
 class ThresholdTable:
-    """A height of 1 is the topology's thresholds, and 0 the cheapest. Between them, height is in step with compute."""
+    """Height 1 gives the topology's thresholds, and height 0 the cheapest thresholds. Height is linear in compute."""
 
     def __init__(self, topology: Topology) -> None:
         top, floor = topology.thresholds, topology.policy.threshold_min or 0.0
@@ -34,10 +34,10 @@ class ThresholdTable:
         least, span = min(rows), max(rows) - min(rows)
         self.heights = [(compute - least) / span if span else 1.0 for compute in rows]
         self.rows = list(rows.values())
-        # Of the first exit alone, and of the model at its best.
+        # The accuracy of the first exit alone, and the model's best accuracy.
         frontier = topology.frontier
         self.accuracies = (frontier[0].accuracy, frontier[-1].accuracy) if frontier else PLAIN_ACCURACIES
-        # For a node with nothing else to do. Whoever fixes the thresholds or the placement gets just what they asked.
+        # The thresholds for an idle node. They are not raised if the user has fixed the thresholds or the placement.
         self.idle: Sequence[float] = top
         policy = topology.policy
         if frontier and policy.threshold is None and policy.adapt == "threshold" and not policy.placement:

@@ -11,7 +11,7 @@ class Turns:
         self._served_ms: dict[str, float] = {}
 
     def next_of(self, jobs: Iterable[Job]) -> Job | None:
-        """The origin that has had least of this node's time, and of its jobs, the one that is due first."""
+        """Picks the origin that has had the least of this node's time, and returns that origin's most urgent job."""
         first: dict[str, Job] = {}
         for job in jobs:
             if job.token.origin not in first or job.due_ms < first[job.token.origin].due_ms:

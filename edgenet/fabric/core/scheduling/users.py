@@ -1,4 +1,4 @@
-"""A user's own scheduler as the core calls it: whatever it raises or wrongly returns becomes an error in words."""
+"""Calls a user's own scheduler, and turns any exception or invalid return value into a readable error."""
 
 import math
 import numbers
@@ -27,7 +27,7 @@ class UsersScheduler:
         return InputError(f"The scheduler {self._name} must return {wanted}, not {returned!r:.80}.")
 
     def choose(self, step: Step, choices: Sequence[Choice]) -> int | None:
-        """The place of its choice."""
+        """Returns the index of the choice that the scheduler made, or None."""
         choice = self.call("choose", step, list(choices))
         place = next((place for place, one in enumerate(choices) if one is choice), None)
         if choice is not None and place is None:
@@ -42,7 +42,7 @@ class UsersScheduler:
 
 
 class UsersRules:
-    """The thesis's offloading rules, but for those that the user's scheduler has its own of."""
+    """Uses the `offloads` and `pick` of the user's scheduler where it has them, and else the thesis's rules."""
 
     def __init__(self, users: UsersScheduler, thesis: ThesisScheduler) -> None:
         self._users, self._thesis = users, thesis

@@ -1,6 +1,6 @@
-"""amqtt's broker, for machines without Mosquitto, with two of its faults mended.
+"""amqtt's broker, for machines without Mosquitto, with two bugs fixed.
 
-Both repairs lean on its private names. tests/fabric/test_brokers.py holds them.
+Both fixes use amqtt's private names. tests/fabric/test_brokers.py covers the fixes.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ class _Mended(Broker):  # type: ignore[misc]
     async def _publish_retained_messages_for_subscription(
         self, subscription: tuple[str, int], session: Session
     ) -> None:
-        """amqtt offers a new client everyone's filters, and never serves it if one is added meanwhile."""
+        """amqtt runs this for all clients' filters at a new connection, which hangs if a filter is added meanwhile."""
         if any(subscriber is session for subscriber, _ in self._subscriptions.get(subscription[0], ())):
             await super()._publish_retained_messages_for_subscription(subscription, session)
 
@@ -34,7 +34,7 @@ def broker_on(host: str, port: int) -> Broker:
 
 
 async def serve(host: str, port: int) -> None:
-    """Until the process ends."""
+    """Runs the broker until the process ends."""
     logging.disable()
     await broker_on(host, port).start()
     await asyncio.Event().wait()

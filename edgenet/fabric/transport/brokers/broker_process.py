@@ -1,4 +1,4 @@
-"""The process that holds a local broker, and ends it when its own standard input closes.
+"""The process that runs a local broker. It stops the broker when its own standard input closes.
 
 The pipe closes however the parent ends, even by SIGKILL. Arguments: host, port, and Mosquitto's path or "".
 """

@@ -19,12 +19,12 @@ START_S = 30
 
 
 def find_mosquitto() -> str | None:
-    """Distributions put it in an sbin folder, which only root has on its PATH."""
+    """Also looks in the sbin folders, where distributions put Mosquitto and which only root has on its PATH."""
     return shutil.which("mosquitto") or shutil.which("mosquitto", path="/usr/sbin:/usr/local/sbin:/opt/homebrew/sbin")
 
 
 def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
-    """The given port if it is free; with 0, any that is."""
+    """Returns the given port if it is free. With port 0, returns any free port."""
     try:
         with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             return int(probe.getsockname()[1])
@@ -73,7 +73,7 @@ class LocalBroker:
 
     def _start(self) -> "LocalBroker":
         with tempfile.TemporaryFile("w+") as errors:
-            # In a session of its own, so that Ctrl-C reaches only us and the agents can sign off first.
+            # Start a new session, so that Ctrl-C does not reach the broker and the agents can sign off first.
             self._process = subprocess.Popen(
                 self._command, stdin=subprocess.PIPE, stdout=errors, stderr=errors, start_new_session=True
             )

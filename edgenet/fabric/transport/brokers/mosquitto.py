@@ -1,4 +1,4 @@
-"""The text of Mosquitto's files, in options that 2.0 and 2.1 both know."""
+"""Generates Mosquitto's configuration and ACL, using only options that both 2.0 and 2.1 know."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePath
@@ -16,7 +16,7 @@ _COMMON = [
     "log_dest stderr",
     "log_type error",
 ]
-# Results wait here for a subscriber that is away. Saving all of them after each new one would take too long.
+# The broker queues results for a subscriber that is away. Saving the queue after every result would be too slow.
 _DURABLE = ["max_queued_messages 100000", "autosave_interval 5"]
 _TO_ALL: tuple[TopicKind, ...] = ("state", "status", "results", "accepted", "events")
 _PICTURES: tuple[TopicKind, ...] = ("snapshots", "preview")
@@ -29,7 +29,7 @@ def open_config(host: str, port: int) -> str:
 
 
 def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str | None, is_durable: bool) -> str:
-    """A certificate is the only way in, and its name is the identity that the ACL goes by."""
+    """Every client needs a certificate, and the ACL identifies a client by the name in that certificate."""
     files = {"cafile": "ca.crt", "crlfile": "revoked.crl", "certfile": f"{stem}.crt", "keyfile": f"{stem}.key"}
     lines = [
         f"# For {broker}. `edgenet broker init` writes this file anew each time.",
@@ -54,7 +54,7 @@ def secured_config(broker: BrokerAddress, folder: PurePath, stem: str, user: str
 
 
 class Members(msgspec.Struct):
-    """One fleet, as its brokers must know it."""
+    """What the brokers need to know about one fleet."""
 
     nodes: list[str] = []
     brokers: list[str] = []
@@ -67,7 +67,7 @@ class Members(msgspec.Struct):
 def acl(
     fleets: Mapping[str, Members], roles: Mapping[str, str], viewers: Collection[str], granted: Mapping[str, list[str]]
 ) -> str:
-    """Clients and operators serve every fleet. Only `viewers` get pictures. Whatever it does not list is denied."""
+    """Clients and operators get every fleet. Only `viewers` get pictures. The ACL denies whatever it does not list."""
     lines = ["# `edgenet broker init` writes this file anew each time."]
     for name, role in roles.items():
         own = {Topics(fleet): one for fleet, one in fleets.items() if role != "node" or name in one.nodes}
@@ -89,7 +89,7 @@ def _rights(topics: Topics, name: str, role: str) -> Iterator[str]:
         yield from (f"read {topics.of(name, kind, '#')}" for kind in _INPUTS)
         yield f"read {orders}"
         return
-    # `+` stands for the operator's level too, so a client's rights would reach there without these.
+    # `+` also matches the operator's level, so without these rules a client could write under the operator's topics.
     yield from (f"deny {topics.of(OPERATOR, kind, '#')}" for kind in _INPUTS)
     yield from (f"write {topics.of('+', kind, '#')}" for kind in _INPUTS)
     yield from (f"read {topics.of('+', kind)}" for kind in (_TO_ALL if role == "operator" else _TO_ALL[2:]))
@@ -99,7 +99,7 @@ def _rights(topics: Topics, name: str, role: str) -> Iterator[str]:
 
 
 def _rights_outside(topics: Topics, fleet: Members, name: str, role: str) -> Iterator[str]:
-    """For cameras that publish on topics of their own, and for Home Assistant."""
+    """Yields the rights for cameras that publish on their own topics, and for Home Assistant."""
     prefix = fleet.discovery_prefix
     if role == "node":
         yield from (f"read {acl_topic(topic)}" for topic in fleet.streams.get(name, []))

@@ -1,4 +1,4 @@
-"""One connection to one broker, which keeps coming back and never lets its own backlog grow without bound."""
+"""One connection to one broker. The connection reconnects by itself, and bounds its backlog of unsent messages."""
 
 import contextlib
 import logging
@@ -25,15 +25,15 @@ from edgenet.fabric.transport.security.credentials import AUTHORITY, PASSWORD, U
 KEEPALIVE_S = 20
 RECONNECT_S = 1
 CONNECT_S = 6
-# From the socket's opening until the subscriptions stand. A port that accepts and says nothing is given up on.
+# The time limit from opening the socket until the subscriptions are confirmed. A port may accept and stay silent.
 HANDSHAKE_S = 4
 CLOSE_S = 1
-# The most packets that are read before the first of them is passed on.
+# The most packets that are read before their callbacks run.
 MAX_NEWS = 32
 # paho queues QoS 0 without limit, however slow the link is.
 MAX_UNSENT_BYTES = 48 << 20
 MAX_SMALL_PACKET = 1 << 20
-# AWS IoT takes no more in one packet.
+# AWS IoT accepts no more filters than this in one SUBSCRIBE packet.
 FILTERS_AT_ONCE = 8
 _BAD_LOGIN = (134, 135)
 # The length of MQTT 5's properties, and the id of Message Expiry Interval. Four bytes of seconds follow.
@@ -48,8 +48,8 @@ OnChange = Callable[[], None]
 class Connection:
     """Callbacks run on the I/O thread, and must not block. `on_message` gets the topic, payload and retain flag.
 
-    paho is driven by hand, under one lock, so that the thread that publishes also writes to the socket. Waking the
-    I/O thread for each message would take as long as the message's way through the broker.
+    This class calls paho's loop itself, under one lock, so the thread that publishes also writes to the socket. Waking
+    the I/O thread for each message would take as long as the message's trip through the broker.
     """
 
     def __init__(
@@ -63,16 +63,16 @@ class Connection:
         max_bytes: int = MAX_SMALL_PACKET,
         expiry_s: int | None = None,
     ) -> None:
-        """With `expiry_s`, the broker forgets what is published here after so long. That needs MQTT 5."""
+        """With `expiry_s`, the broker drops this connection's messages after that many seconds. This needs MQTT 5."""
         self.broker, self.credentials = broker, credentials
-        # True once the subscriptions stand. Until then, `failure` says why the last attempt failed.
+        # True once the subscriptions are confirmed. Until then, `failure` says why the last attempt failed.
         self.up = False
         self.failure = Failure()
-        # What it would mean if the connection ended now.
+        # The failure to report if the connection ends now.
         self._reason = Failure()
         self._filters, self._on_message, self._on_change, self._will = list(filters), on_message, on_change, will
         self._lock = threading.Lock()
-        # What paho has reported under the lock, to be passed on outside it.
+        # Callbacks that were queued under the lock, and that run after the lock is released.
         self._news: deque[Callable[[], None]] = deque()
         self._timers, self._finished = io_loop.Timers(), threading.Event()
         # While `_dial` runs, no other thread touches paho's client.
@@ -81,12 +81,12 @@ class Connection:
         self._give_up_ms = 0.0
         # Whether the socket is watched for writing too. None if it is not watched.
         self._is_writing: bool | None = None
-        # When the last `probe` was sent that the broker has answered; and the one that it has not yet.
+        # The send times of the last `probe` that the broker answered, and of the probe that is still unanswered.
         self.alive_ms = -math.inf
         self._probed_ms: float | None = None
         # How many SUBSCRIBE packets await their answer, and whether an earlier one was refused.
         self._subscribing, self._is_refused = 0, False
-        # Random, because a broker evicts a client whose id comes again, and cloned boards share their host name.
+        # The client id is random: a broker evicts a client whose id is reused, and cloned boards share a host name.
         self._client = client = Client(
             f"edgenet{secrets.token_hex(8)}",
             max_bytes,
@@ -95,7 +95,7 @@ class Connection:
         )
         self._properties = _EXPIRY_PROPERTY + expiry_s.to_bytes(4, "big") if expiry_s else b""
         self._needs_tls = broker.tls
-        # By message id, whom to tell when the broker acknowledges it.
+        # By message id, the callback for the broker's acknowledgement.
         self._awaited: dict[int, Callable[[], None]] = {}
         client.on_socket_open = self._on_socket_open
         client.on_socket_close = self._on_socket_close
@@ -128,7 +128,7 @@ class Connection:
             return is_sent
 
     def publish_acknowledged(self, topic: str, payload: bytes, on_ack: Callable[[], None]) -> None:
-        """At QoS 1. The caller bounds how many wait, and sends them again if the connection ends first."""
+        """Publishes at QoS 1. The caller must bound the unacknowledged messages, and resend them after a disconnect."""
         with self._lock:
             if self.up:
                 if mid := self._client.send(topic, payload, 1, False, self._properties):
@@ -146,7 +146,7 @@ class Connection:
                 self._watch()
 
     def probe(self) -> None:
-        """A hung broker keeps its connections. Ending a subscription that was never made is answered under any ACL."""
+        """Checks for a hung broker. The probe unsubscribes from an unused topic, which is answered under any ACL."""
         with self._lock:
             if self.up and self._probed_ms is None:
                 self._probed_ms = now_ms()
@@ -154,7 +154,7 @@ class Connection:
                 self._watch()
 
     def close(self, sign_off: bool = True) -> None:
-        """Sends what is queued and then the will, which a broker omits after a goodbye. Waits a second at most."""
+        """Sends the queued messages and the will, which a broker omits on a clean disconnect. Waits up to 1 s."""
         if self._will and sign_off:
             self.publish(*self._will, retain=True)
         with self._lock:
@@ -175,8 +175,8 @@ class Connection:
                 self._is_dialling = True
 
     def _dial(self) -> None:
-        """Takes the steps that block: the name's look-up, and the handshakes of TCP, TLS and WebSocket."""
-        # TLS 1.3 judges a client after the handshake, and the reset often overtakes the alert that says why.
+        """Runs the steps that block: the DNS look-up, and the handshakes of TCP, TLS and WebSocket."""
+        # TLS 1.3 rejects a client only after the handshake, and the TCP reset often overtakes the alert that says why.
         self._reason = UNKNOWN_CERTIFICATE if self.broker.tls else WRONG_SCHEME
         try:
             if self._needs_tls:  # Loading the system's certificates blocks too.
@@ -191,7 +191,7 @@ class Connection:
                 self._timers.add(0, self._tend, key="next")
 
     def _tend(self) -> None:
-        """Keeps the connection alive, ends it if it does not come up, and plans the next attempt after its end."""
+        """Keeps the connection alive, ends a connection that does not come up, and schedules the next attempt."""
         with self._lock:
             client = self._client
             if self._is_dialling:
@@ -203,7 +203,7 @@ class Connection:
                 client.hang_up()
             if client.socket():
                 self._watch()
-                # All connections are tended at the same moments, so an idle process wakes once for them all.
+                # All connections use the same timer ticks, so an idle process wakes only once for all of them.
                 period_ms = 100 * KEEPALIVE_S
                 due_ms = (now_ms() // period_ms + 1) * period_ms
                 self._timers.add(due_ms if self.up else min(due_ms, self._give_up_ms), self._tend, key="next")
@@ -217,7 +217,7 @@ class Connection:
         self._pass_on()
 
     def _watch(self) -> None:
-        """Leaves to the I/O thread what the socket has not taken. Call it under the lock, after each use of paho."""
+        """Leaves unsent bytes to the I/O thread. Call this under the lock, after each use of paho."""
         if (is_writing := self._client.want_write()) != self._is_writing and (sock := self._client.socket()):
             self._is_writing = is_writing
             io_loop.watch(sock.fileno(), self._exchange, is_writing)
@@ -287,7 +287,7 @@ class Connection:
             self._news.append(on_ack)
 
     def _changed(self, failure: Failure | None) -> None:
-        """None says that the connection is up."""
+        """Records the state, and queues `on_change` if it changed. `failure` is None if the connection is up."""
         if failure:
             self._awaited.clear()
             self._probed_ms = None
@@ -305,7 +305,7 @@ class Connection:
 
 
 def login_remedy(login: Credentials | None, failure: Failure) -> str:
-    """For a broker that was reached and turned this client away, or was turned away by it."""
+    """Returns advice for a connection that reached the broker, but that the broker or this client then refused."""
     if "://" in failure.words:
         return "Check the scheme and the port in `brokers`."
     if "not trusted" in failure.words:
@@ -338,7 +338,7 @@ def try_all(connections: Sequence[Connection]) -> None:
 
 
 def start_all(connections: Sequence[Connection]) -> None:
-    """For a command that cannot go on without a broker."""
+    """Starts the connections, and raises EdgenetError if none comes up. This is for commands that need a broker."""
     try_all(connections)
     if not any(connection.up for connection in connections):
         complaints = " ".join(connection.complaint() for connection in connections)

@@ -23,7 +23,7 @@ from edgenet.io_loop import Timers
 
 _GOSSIP: tuple[TopicKind, ...] = ("state", "status")
 _ORDERS: tuple[TopicKind, ...] = ("proposal", "standing")
-# The largest input, under the longest topic.
+# Room for the largest input and the longest topic.
 MAX_BULK_PACKET = MAX_INPUT_BYTES + (1 << 17)
 
 log = logging.getLogger("edgenet")
@@ -109,7 +109,7 @@ class Network:
         self.publish(Publish("control", to + FILES, payload, broker))
 
     def retain(self, topic: str, payload: bytes, broker: int | None = None) -> bool:
-        """False if a broker could not be told."""
+        """Publishes a retained message. Returns False if the message could not be sent to one of the brokers."""
         pairs = self._pairs if broker is None else [self._pairs[broker]]
         told = [small.publish(topic, payload, retain=True) for small, _ in pairs]
         return all(told)
@@ -124,7 +124,7 @@ class Network:
             return
         self.counts["oversized"] += isinstance(payload, Oversized)
         if topic == self._status and payload == b"offline":
-            # The will of this node's last connection, which the broker has only now given up on.
+            # This is the will of this node's previous connection, whose loss the broker has only now noticed.
             with self._changing:
                 if not self._is_closed:
                     self._statuses[broker].announce()
@@ -181,7 +181,7 @@ def network_of(
     credentials: Path | None = None,
     emulation: Emulation | None = None,
 ) -> Network:
-    """For a node of a topology file."""
+    """Makes the network for a node of a topology file."""
     return Network(
         topology.name,
         node,

@@ -1,6 +1,6 @@
-"""paho's client, with a buffer and a limit for what it takes in, a lean way to publish, and its failures in words.
+"""paho's client, with buffered reads, a size limit on incoming packets, faster publishing and readable failures.
 
-paho has no option for these, so this leans on some of its private names. tests/fabric/test_limits.py holds them.
+paho has no options for these, so this module uses paho's private names. tests/fabric/test_limits.py covers them.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _BYTES_PER_PACKET = 2048
 class Failure(NamedTuple):
     # The end of a sentence about the broker.
     words: str = ""
-    # The broker was reached, and one end turned the other away.
+    # True if the broker was reached, and either the broker or the client refused the other.
     is_refusal: bool = False
 
 
@@ -33,7 +33,7 @@ WRONG_SCHEME = Failure("it closed the connection: check mqtt:// against mqtts://
 
 
 class Oversized(bytes):
-    """Stands for a payload that was thrown away as it arrived. It is empty."""
+    """An empty stand-in for a payload that was too large, and was discarded as it arrived."""
 
     size = 0
 
@@ -52,7 +52,7 @@ class Client(mqtt.Client):
 
     @property
     def has_unread(self) -> bool:
-        """Bytes that have left the socket, so that `select` does not show them."""
+        """Whether the read buffer holds bytes. `select` does not report these, as they have left the socket."""
         return self._read < len(self._buffer)
 
     @property
@@ -61,7 +61,7 @@ class Client(mqtt.Client):
         return self._unsent_bytes + _BYTES_PER_PACKET * len(self._out_packet)
 
     def hang_up(self) -> None:
-        """Closes the socket without a goodbye, and forgets what was on its way in either direction."""
+        """Closes the socket without a DISCONNECT packet, and discards the buffered data of both directions."""
         self._sock_close()
         self._out_packet.clear()
         self._buffer, self._read, self._unsent_bytes = b"", 0, 0
@@ -92,7 +92,7 @@ class Client(mqtt.Client):
         start = self._pack_remaining_length(bytearray([mqtt.PUBLISH | qos << 1 | retain]), len(head) + len(payload))
         packet = b"".join((start, head, payload))
         self._unsent_bytes += len(packet)
-        # paho keeps no books on a queued packet that is marked as QoS 1.
+        # Queue the packet as QoS 1, because paho then does no bookkeeping after writing it.
         return 0 if self._packet_queue(mqtt.PUBLISH, packet, mid, 1) else mid
 
     def _sock_send(self, buf: bytes | bytearray) -> int:
@@ -118,7 +118,7 @@ class Client(mqtt.Client):
         return upgraded
 
     def _sock_recv(self, bufsize: int) -> bytes:
-        """paho asks for a packet's first bytes one at a time, and each system call lets another thread take the GIL."""
+        """Buffers reads. paho reads a header byte by byte, and each system call lets another thread take the GIL."""
         if self._in_packet["remaining_length"] > self._max_bytes:
             del self._in_packet["packet"][_HEAD_BYTES:]
             bufsize = min(bufsize, _HEAD_BYTES)
@@ -129,7 +129,7 @@ class Client(mqtt.Client):
         return self._buffer[start : self._read]
 
     def payload_of(self, message: mqtt.MQTTMessage) -> bytes:
-        """While paho hands the message over."""
+        """Returns the payload, or `Oversized` if the packet is too large. Valid only during paho's `on_message`."""
         if self._in_packet["remaining_length"] <= self._max_bytes:
             return bytes(message.payload)
         stand_in = Oversized()

@@ -1,7 +1,7 @@
-"""A node's retained `online` on one broker, kept so that it cannot outlast the node for long.
+"""Publishes a node's retained `online` status on one broker, so that the status cannot outlast the node for long.
 
-The will covers a node that dies. But if the broker is down just then, it starts again with `online` from its disk. So
-`online` is repeated, and a broker that speaks MQTT 5 is told to forget each one soon.
+The MQTT will covers a node that dies. But a broker that is down at that moment restores `online` from its disk. So the
+node repeats `online`, and tells a broker that speaks MQTT 5 to expire each copy soon.
 """
 
 from edgenet.fabric.transport.client.connection import Connection
@@ -17,7 +17,7 @@ class Status:
         self._expiring: Connection | None = None
 
     def announce(self) -> None:
-        """When the broker has just been reached, or has published an old connection's will."""
+        """Publishes `online`. Call this after connecting, or after the broker has sent an old connection's will."""
         self._main.publish(self._topic, b"online", retain=True)
         self.close()
         broker = self._main.broker

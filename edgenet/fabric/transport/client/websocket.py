@@ -1,6 +1,6 @@
 """A WebSocket that paho can use as its socket.
 
-paho's own loses a message that does not fit the socket's buffer at once, and masks each byte in Python.
+paho's own WebSocket loses a message that does not fit the socket's buffer at once, and masks each byte in Python.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 class WebSocket:
     def __init__(self, sock: socket.socket, url: str) -> None:
-        """Shakes hands, within the socket's timeout. Raises OSError."""
+        """Performs the WebSocket handshake within the socket's timeout. Raises OSError."""
         self._socket, self._unread, self._unsent = sock, bytearray(), bytearray()
         # How many of the caller's bytes are in the frame that is on its way.
         self._taken = 0
@@ -41,14 +41,14 @@ class WebSocket:
             raise ConnectionError(f"it opened no WebSocket ({why}): check the port, the path, and ws:// against wss://")
 
     def _read(self) -> bool:
-        """False at the connection's end."""
+        """Reads once from the socket. Returns False if the connection has ended."""
         if not (data := self._socket.recv(PIECE_BYTES)):
             return False
         self._protocol.receive_data(data)
         for event in self._protocol.events_received():
             if isinstance(event, Frame) and event.opcode in (Opcode.BINARY, Opcode.CONT):
                 self._unread += event.data
-        with contextlib.suppress(*_WOULD_BLOCK):  # An answer to a ping.
+        with contextlib.suppress(*_WOULD_BLOCK):  # Send the pong, if a ping arrived.
             self._flush()
         return True
 
@@ -58,14 +58,14 @@ class WebSocket:
             del self._unsent[: self._socket.send(self._unsent)]
 
     def recv(self, _size: int) -> bytes:
-        """All that has come, however much was asked for."""
+        """Returns all bytes that have arrived, whatever size was asked for."""
         while not self._unread and self._protocol.state is State.OPEN and self._read():
             pass
         data, self._unread = bytes(self._unread), bytearray()
         return data
 
     def send(self, data: bytes) -> int:
-        """After BlockingIOError, paho calls it again with the same bytes."""
+        """After a BlockingIOError, paho calls this method again with the same bytes."""
         if self._protocol.state is not State.OPEN:
             raise ConnectionAbortedError
         if not self._taken:

@@ -14,7 +14,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from edgenet.errors import InputError
 from edgenet.formats.files import make_lasting_folder, replacing
 
-# A board with no clock of its own starts in 1970, and nobody renews certificates on a mast. Revoking ends one.
+# Certificates never expire: a board with no clock starts in 1970, and nobody renews certificates on a mast. Only
+# revocation ends a certificate.
 VALID_FROM, VALID_UNTIL = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
 PEM = serialization.Encoding.PEM
 _USAGES = (
@@ -30,7 +31,7 @@ Key = ec.EllipticCurvePrivateKey
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Whole or not at all, and for its owner alone."""
+    """Writes the file atomically, with access for its owner only."""
     make_lasting_folder(path.parent, 0o700)
     with replacing(path) as draft, open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(data)
@@ -38,7 +39,7 @@ def write_private(path: Path, data: bytes) -> None:
 
 class Authority:
     def __init__(self, folder: Path) -> None:
-        """Makes one if the folder has none."""
+        """Opens the authority in the folder, or creates one if the folder has none."""
         key_path, path = folder / "ca.key", folder / "ca.crt"
         if not path.exists():
             self._key, self._name = ec.generate_private_key(ec.SECP256R1()), _name(f"edgenet {os.urandom(8).hex()}")
@@ -54,7 +55,11 @@ class Authority:
         self._key = key
 
     def issue(self, name: str, certificate: Path, key_path: Path, hosts: Sequence[str] = ()) -> int:
-        """For a broker at `hosts`, or else for one that connects to it: neither can pass for the other."""
+        """Issues a server certificate for `hosts`, or a client certificate if there are none. Returns the serial.
+
+        Each certificate is valid only for its own purpose, so a client cannot pose as a broker, nor a broker as a
+        client.
+        """
         key = ec.generate_private_key(ec.SECP256R1())
         purpose = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
         extensions: list[x509.ExtensionType] = [x509.ExtendedKeyUsage([purpose])]

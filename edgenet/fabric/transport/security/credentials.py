@@ -1,4 +1,4 @@
-"""What a program shows a broker, and how it knows the broker: the files of one folder."""
+"""Reads a credentials folder: a program's login or certificate, and the authority that verifies the broker."""
 
 import os
 import ssl
@@ -21,14 +21,17 @@ USERNAME, PASSWORD = "username", "password"
 class Credentials:
     tls: ssl.SSLContext
     login: tuple[str, str | None] | None = field(repr=False)
-    # As `broker init` gave it: node, client or operator.
+    # The role that `broker init` assigned: node, client or operator.
     role: str | None
     folder: Path | None = None
     has_certificate: bool = False
 
 
 def find_credentials(given: Path | None, brokers: Sequence[BrokerAddress], node: str | None) -> Credentials | None:
-    """From `given`, or else the environment. Of a whole set-up, it takes the node's or, for None, an operator's."""
+    """Reads the credentials from the folder `given`, or else from the folder that the environment names.
+
+    If the folder is a whole `broker init` set-up, uses the identity of `node`, or an operator's if `node` is None.
+    """
     text = given or os.environ.get(VARIABLE)
     if not text or not brokers:
         return None

@@ -25,10 +25,10 @@ _MAX_NAME_BYTES = 64
 
 class _Identity(msgspec.Struct):
     role: str
-    # None while it is revoked.
+    # The certificate's serial number. None while the identity is revoked.
     serial: int | None
     sees_pictures: bool = False
-    # Filters outside the fleets, which it may read and write.
+    # Topic filters outside the fleets, which this identity may read and write.
     topics: list[str] = []
 
 
@@ -47,7 +47,7 @@ class Outcome:
     added: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
     revoked: list[str] = field(default_factory=list)
-    # Those who may read snapshots and previews.
+    # The identities that may read snapshots and previews.
     pictures: list[str] = field(default_factory=list)
     # Each broker's address and its configuration.
     brokers: dict[str, str] = field(default_factory=dict)
@@ -76,9 +76,10 @@ class Setup:
         pictures: Mapping[str, bool] | None = None,
         topics: Mapping[str, list[str]] | None = None,
     ) -> Outcome:
-        """`parties` are clients and operators with their roles, and `pictures` says who is to gain or lose those.
+        """Checks all arguments, and only then writes the set-up.
 
-        `topics` replaces the other topics that each may use. Nothing is written until all has been checked.
+        `parties` has the name and role of each client and operator. `pictures` grants or withdraws access to pictures.
+        `topics` replaces an identity's topics outside the fleets.
         """
         register, out, brokers = self._register, self._out, list(map(BrokerAddress.parse, members.brokers))
         roles = self._roles([*((name, "node") for name in members.nodes), *parties])
@@ -133,7 +134,7 @@ class Setup:
         return outcome
 
     def _roles(self, parties: Sequence[tuple[str, str]]) -> Mapping[str, str]:
-        """Of those known and those asked for. A set-up with no client or no operator gets one, named so."""
+        """Returns the role of each known or requested identity. Adds a `client` or `operator` if there is none."""
         roles = {name: one.role for name, one in self._register.identities.items()}
         present = {*roles.values(), *(role for _, role in parties)}
         for name, role in (*parties, *((role, role) for role in ("client", "operator") if role not in present)):
@@ -153,7 +154,7 @@ class Setup:
         if revoke or not (identity.serial or renew or is_new):
             shutil.rmtree(folder, ignore_errors=True)
             outcome.revoked.append(name)
-        elif identity.serial:  # Its folder may have been moved to its board.
+        elif identity.serial:  # The identity's folder may have been moved to its board.
             outcome.kept.append(name)
         else:
             identity.serial = authority.issue(name, folder / credentials.CERTIFICATE, folder / credentials.KEY)
@@ -162,7 +163,7 @@ class Setup:
             outcome.added.append(name)
 
     def _stem(self, broker: BrokerAddress) -> str:
-        """The one that it has, or else the first that no fleet's broker has."""
+        """Returns the stem of the broker's file names: its existing stem, or else the first stem that is unused."""
         stems = {address: stem for stem, address in self._register.brokers.items()}
         taken = {stems.get(address) for fleet in self._register.fleets.values() for address in fleet.brokers}
         names = (f"mosquitto{number if number > 1 else ''}" for number in itertools.count(1))
@@ -174,7 +175,7 @@ class Setup:
         if register.brokers.get(stem) != str(broker) or not (certificate.exists() and key.exists()):
             authority.issue("edgenet broker", certificate, key, [broker.host])
             register.brokers[stem] = str(broker)
-        # Started as root, Mosquitto becomes its own user before it opens these files, unless it is told their owner.
+        # When started as root, Mosquitto switches to its own user before it opens these files. So name their owner.
         place, user = (PurePath(register.at), None) if register.at else (folder, getpass.getuser())
         is_durable = any(fleet.durable for fleet in self._register.fleets.values())
         text = mosquitto.secured_config(broker, place, stem, user, is_durable)

@@ -1,4 +1,4 @@
-"""Whether whoever writes to a broker has logged in, or at least runs on this machine."""
+"""Decides whether a broker is trusted: its clients must log in, or it is reachable only from this machine."""
 
 import psutil
 
@@ -16,7 +16,7 @@ def is_trusted(broker: BrokerAddress, login: Credentials | None) -> bool:
 def _is_open_to_the_network(port: int) -> bool:
     """A broker that is reached as 127.0.0.1 may well listen on 0.0.0.0 too, on that port or on another.
 
-    Linux says which process has a socket only to that process's user and to root. Others can judge only by the port.
+    Linux says which process has a socket only to that process's user and to root. Others can check only the port.
     """
     listening = [one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN]
     # Under socket activation, the init process holds the sockets of many services.
