@@ -93,9 +93,9 @@ class _Loop:
     def serve(self, owner: Timers) -> None:
         self.owners.add(owner)
         if not self.selector:
-            self.selector, (self._bell, ear) = selectors.DefaultSelector(), socket.socketpair()
-            self._bell.setblocking(False)
-            self.selector.register(ear, selectors.EVENT_READ, lambda: ear.recv(4096))
+            self.selector, (self._wake_writer, wake_reader) = selectors.DefaultSelector(), socket.socketpair()
+            self._wake_writer.setblocking(False)
+            self.selector.register(wake_reader, selectors.EVENT_READ, lambda: wake_reader.recv(4096))
         if not self.thread:
             thread = threading.Thread(target=self._run, args=(self.selector,), name="I/O", daemon=True)
             thread.start()
@@ -107,7 +107,7 @@ class _Loop:
             self._due_ms = at_ms
             if self.thread and not is_io_thread():
                 with contextlib.suppress(BlockingIOError):
-                    self._bell.send(b".")
+                    self._wake_writer.send(b".")
 
     def _run(self, selector: selectors.BaseSelector) -> None:
         while True:

@@ -21,11 +21,11 @@ class Gossip:
     def __init__(self, context: Context, models: Models, exchange: Exchange, intake: Intake) -> None:
         self._context, self._models, self._exchange, self._intake = context, models, exchange, intake
         self._sequence, self._was_too_slow = 0, False
-        self._told = GossipDue(Vitals())
+        self._last_due = GossipDue(Vitals())
 
-    def note(self, told: GossipDue) -> None:
-        self._told = told
-        self._context.counts |= Counter(told.counts)
+    def note(self, due: GossipDue) -> None:
+        self._last_due = due
+        self._context.counts |= Counter(due.counts)
 
     def publish(self, now_ms: float) -> None:
         self._sequence += 1
@@ -93,9 +93,9 @@ class Gossip:
             interval_ms=round(interval_ms, 3) if interval_ms and me.node in topology.sources else None,
             deadline_ms=round(model.dispatcher.deadline_ms),
             agreement=model.audits.agreement.given if model.audits else None,
-            vitals=self._told.vitals,
+            vitals=self._last_due.vitals,
             counts={name: count for name, count in context.counts.items() if count},
-            **self._told.fields,  # type: ignore[arg-type]
+            **self._last_due.fields,  # type: ignore[arg-type]
         )
         problem = self._too_slow()
         return replace(state, troubles=state.troubles | {"too_slow": problem}) if problem else state

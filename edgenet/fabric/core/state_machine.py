@@ -165,14 +165,14 @@ class Core:
 
     def _on_input(self, arrival: ev.InputArrived, now_ms: float) -> None:
         if arrival.follows is None:
-            if self._intake.admits(arrival, self._obstacle(self.models.of(arrival), now_ms), now_ms):
+            if self._intake.admits(arrival, self._refusal_reason(self.models.of(arrival), now_ms), now_ms):
                 self._pipeline.on_input(arrival, now_ms)
         elif self._stopped:
             self.requests.close(self.requests.follow(arrival)[0], now_ms, Reason.STOPPED)
         else:
             self._pipeline.on_next_model(arrival, now_ms)
 
-    def _obstacle(self, model: Model, now_ms: float) -> Reason | None:
+    def _refusal_reason(self, model: Model, now_ms: float) -> Reason | None:
         requests = self.requests
         if now_ms < model.adaptation.next_input_ms:
             return Reason.PACED
@@ -181,7 +181,7 @@ class Core:
         return Reason.QUEUE_FULL if model.dispatcher.is_full or self._attempts.returned or is_over_limit else None
 
     def _can_take(self, first: ev.InputArrived, now_ms: float) -> bool:
-        if self._obstacle(model := self.models.of(first), now_ms):
+        if self._refusal_reason(model := self.models.of(first), now_ms):
             return False
         job = self._pipeline.job_for(first, model, model.expiry_ms(first, now_ms))
         is_behind = self.requests.next_expiry_ms - now_ms <= model.life_ms / 5

@@ -19,7 +19,7 @@ PROBE_GAP_MS, IDLE_PROBE_GAP_MS = 50.0, 1000.0
 # A receiver closes an edge that has carried nothing, not even a probe, for a whole period of this length.
 IDLE_EDGE_MS = 5000.0
 # A receiver sends credit unasked once this many messages have arrived or been released.
-NEWS_PER_CREDIT = 8
+UPDATES_PER_CREDIT = 8
 
 
 class EdgeWriter:
@@ -99,7 +99,7 @@ class _Inbound:
     held_bytes: int = 0
     joiner: Joiner = field(default_factory=Joiner)
     # How many messages have arrived or been released since the last credit.
-    news: int = 0
+    updates: int = 0
     is_heard: bool = False
 
     @property
@@ -176,7 +176,7 @@ class EdgeReaders:
         if probe.stream != edge.stream:
             edge.restart(probe.stream, probe.offset)
         self._skip_to(edge, probe.offset)
-        edge.wanted_bytes, edge.news = probe.size, NEWS_PER_CREDIT
+        edge.wanted_bytes, edge.updates = probe.size, UPDATES_PER_CREDIT
 
     def _on_data(self, edge: _Inbound, chunk: Chunk) -> bytes | None:
         end = chunk.offset + len(chunk.data)
@@ -191,7 +191,7 @@ class EdgeReaders:
         if message := edge.joiner.add(chunk):
             edge.held_bytes += len(message)
             edge.wanted_bytes = 0
-            edge.news += 1
+            edge.updates += 1
         return message
 
     def _skip_to(self, edge: _Inbound, offset: int) -> None:
@@ -204,19 +204,19 @@ class EdgeReaders:
     def release(self, sender: str, size: int, lane: str = "") -> None:
         edge = self._edges[sender][lane]
         edge.held_bytes -= size
-        edge.news += 1
+        edge.updates += 1
 
     def grant(self, sender: str, lane: str = "", broker: int | None = None) -> None:
         """Sends as much credit as the buffer allows, if the edge is open and credit is due."""
         lanes = self._edges[sender]
         edge, lane_share = lanes[lane], self._share // len(lanes)
         is_behind = edge.seen - edge.reported >= min(UNCONFIRMED_BYTES, lane_share) // 4
-        if not edge.stream or not (edge.news >= NEWS_PER_CREDIT or is_behind or edge.wanted_bytes):
+        if not edge.stream or not (edge.updates >= UPDATES_PER_CREDIT or is_behind or edge.wanted_bytes):
             return
         edge.limit = max(edge.limit, edge.seen + self._room(sender, edge, lane_share))
         if edge.limit - edge.seen >= edge.wanted_bytes:
             edge.wanted_bytes = 0
-        edge.news, edge.reported = 0, edge.seen
+        edge.updates, edge.reported = 0, edge.seen
         queued, backlog_ms = self._load_of(lane)
         credit = Credit(stream=edge.stream, seen=edge.seen, limit=edge.limit, queued=queued, backlog_ms=backlog_ms)
         self._publish(Publish("control", sender, pack(credit), edge.broker if broker is None else broker))

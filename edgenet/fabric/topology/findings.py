@@ -24,7 +24,7 @@ def mistakes(topology: Topology) -> list[str]:
     return [
         *broker_mistakes(topology),
         *_policy(topology),
-        *_surroundings(topology),
+        *_streams_and_metrics(topology),
         *emulation_mistakes(topology),
         *(structure or [*_dead_ends(topology)] or _placement(topology)),
     ]
@@ -33,7 +33,7 @@ def mistakes(topology: Topology) -> list[str]:
 def model_mistakes(topology: Topology, manifest: Manifest, name: str = "") -> Iterator[str]:
     """Yields the conflicts between the topology and a model. `name` names a stream's own model, or is empty."""
     policy = topology.policy
-    yield from _stream_misfits(topology, name, manifest)
+    yield from _stream_mismatches(topology, name, manifest)
     if policy.codec.startswith("bottleneck") and not any(stage.bottlenecks for stage in manifest.stages):
         yield f'the codec is "{policy.codec}", but the model has none. Build it with --bottleneck.'
     if policy.min_agreement:
@@ -53,15 +53,15 @@ def model_mistakes(topology: Topology, manifest: Manifest, name: str = "") -> It
         yield f"the model's tokens carry its input {carried[0]}. Set policy.share_inputs = true to let it leave."
 
 
-def _stream_misfits(topology: Topology, name: str, manifest: Manifest) -> Iterator[str]:
+def _stream_mismatches(topology: Topology, name: str, manifest: Manifest) -> Iterator[str]:
     if not (name or topology.has_model):  # The streams wait for a model, and are checked when it comes.
         return
     for node, keys in topology.file.nodes.items():
         for title, stream in keys.streams.items():
-            yield from (f"nodes.{node}.streams.{title}.{text}" for text in _misfits(stream, name, manifest))
+            yield from (f"nodes.{node}.streams.{title}.{text}" for text in _event_mismatches(stream, name, manifest))
 
 
-def _misfits(stream: Stream, name: str, manifest: Manifest) -> Iterator[str]:
+def _event_mismatches(stream: Stream, name: str, manifest: Manifest) -> Iterator[str]:
     if not (keys := stream.event_keys):
         return
     if keys.crops and model_name(keys.crops.model) == name and (manifest.is_detector or not manifest.labels):
@@ -144,7 +144,7 @@ def _nodes(topology: Topology) -> Iterator[str]:
         yield 'no node takes inputs. Give one role = "source".'
 
 
-def _surroundings(topology: Topology) -> Iterator[str]:
+def _streams_and_metrics(topology: Topology) -> Iterator[str]:
     if (count := len(topology.stream_models())) > MAX_MODELS:
         yield f"its streams name {count} models, but the limit is {MAX_MODELS}."
     for name, node in topology.file.nodes.items():

@@ -21,8 +21,8 @@ def weak_points(topology: Topology) -> list[WeakPoint]:
     cut_short: dict[str, list[str]] = defaultdict(list)
     for source in needy:
         # A node that lies on every path must lie on the first path found, so only that path's nodes are tested.
-        for node in dict.fromkeys(_way(topology, source, 1, None, set()) or []):
-            if node != source and _way(topology, source, 1, node, set()) is None:
+        for node in dict.fromkeys(_find_path(topology, source, 1, None, set()) or []):
+            if node != source and _find_path(topology, source, 1, node, set()) is None:
                 cut_short[node].append(source)
     points = [WeakPoint("node", node, sources) for node, sources in cut_short.items()]
     brokers = topology.brokers
@@ -33,7 +33,9 @@ def weak_points(topology: Topology) -> list[WeakPoint]:
     return points
 
 
-def _way(topology: Topology, node: str, stage: int, lost: str | None, tried: set[tuple[str, int]]) -> list[str] | None:
+def _find_path(
+    topology: Topology, node: str, stage: int, lost: str | None, tried: set[tuple[str, int]]
+) -> list[str] | None:
     """Returns a path of nodes that runs the stages from `stage` on, starting at `node` and avoiding `lost`; or None."""
     if stage == topology.stage_count:
         return []
@@ -44,6 +46,6 @@ def _way(topology: Topology, node: str, stage: int, lost: str | None, tried: set
     for hop in itertools.chain(filter(able, [node]), topology.next_hops(node, able)):
         if (hop, stage) not in tried:
             tried.add((hop, stage))
-            if (rest := _way(topology, hop, stage + 1, lost, tried)) is not None:
+            if (rest := _find_path(topology, hop, stage + 1, lost, tried)) is not None:
                 return [hop, *rest]
     return None

@@ -14,7 +14,7 @@ from edgenet.fabric.wire.tensors import Malformed, Tensors
 from edgenet.model.tasks.task import Task
 
 MAX_FAILURES = 3
-MIN_PATIENCE_MS = 1000.0
+MIN_TIMEOUT_MS = 1000.0
 
 
 class Attempts:
@@ -28,7 +28,7 @@ class Attempts:
         request = self._requests.get(answer.boot, answer.request)
         if request is None:
             self._counts["late_answer"] += 1
-        elif not _is_sound(answer, outputs, request.model.task):
+        elif not _is_valid(answer, outputs, request.model.task):
             self._counts["malformed"] += 1
         elif answer.refused is None:
             self.on_return(request, now_ms)
@@ -53,14 +53,14 @@ class Attempts:
         if why != Reason.QUEUE_FULL.value:
             request.failures += 1
         if why not in (Reason.QUEUE_FULL.value, Reason.BAD_INPUT.value):
-            self._blame(request, now_ms)
+            self._count_peer_failure(request, now_ms)
         if request.failures < MAX_FAILURES:
             self._retry(request)
         else:
             failed = why == Reason.STAGE_FAILED.value
             self._requests.close(request, now_ms, Reason.STAGE_FAILED if failed else Reason.NO_ROUTE)
 
-    def _blame(self, request: Request, now_ms: float) -> None:
+    def _count_peer_failure(self, request: Request, now_ms: float) -> None:
         if peer := self._peers.get(request.sent_to):
             peer.breaker.failed(now_ms)
 
@@ -82,14 +82,14 @@ class Attempts:
         """Retries overdue tokens. A token may take twice the time of its stages behind the longest queue."""
         self.returned = deque(job for job in self.returned if self._requests.wants(job, now_ms))
         self._slowest_ms = max(0.98 * self._slowest_ms, self._peers.longest_wait_ms() * (topology.stage_count - 1))
-        patience_ms = min(MIN_PATIENCE_MS + 2 * self._slowest_ms, topology.policy.give_up_s * 1000 / 3)
+        timeout_ms = min(MIN_TIMEOUT_MS + 2 * self._slowest_ms, topology.policy.give_up_s * 1000 / 3)
         for request in self._requests:
-            if request.checkpoint and now_ms > min(request.sent_ms + patience_ms, request.overdue_ms):
-                self._blame(request, now_ms)
+            if request.checkpoint and now_ms > min(request.sent_ms + timeout_ms, request.overdue_ms):
+                self._count_peer_failure(request, now_ms)
                 self._retry(request)
 
 
-def _is_sound(answer: Answer, outputs: Tensors | None, task: Task) -> bool:
+def _is_valid(answer: Answer, outputs: Tensors | None, task: Task) -> bool:
     try:
         if answer.best:
             task.check(answer.best)

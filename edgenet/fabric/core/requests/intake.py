@@ -56,16 +56,16 @@ class Intake:
 
     # Coming in
 
-    def admits(self, arrival: ev.InputArrived, obstacle: Reason | None, now_ms: float) -> bool:
+    def admits(self, arrival: ev.InputArrived, refusal: Reason | None, now_ms: float) -> bool:
         """Returns True if the input should start now. Otherwise the input is queued, skipped, or given its result."""
         if self.is_closed or self._lacks_model(arrival):
-            self._turn_away(arrival, now_ms)
+            self._skip_or_stop(arrival, now_ms)
         elif arrival.fault:
             self._end(arrival, now_ms, *arrival.fault)
         elif arrival.can_wait:
             self._enqueue(arrival, now_ms)
-        elif obstacle:
-            self._end(arrival, now_ms, obstacle)
+        elif refusal:
+            self._end(arrival, now_ms, refusal)
         else:
             return True
         return False
@@ -77,7 +77,7 @@ class Intake:
         """Refuses the waiting inputs of streams that now have no model. The stand-in demo model must not get them."""
         for name, stream in list(self._ready.items()):
             while stream.waiting and self._lacks_model(stream.waiting[0]):
-                self._turn_away(self._pop(name), now_ms)
+                self._skip_or_stop(self._pop(name), now_ms)
 
     def _enqueue(self, arrival: ev.InputArrived, now_ms: float) -> None:
         name = arrival.stream
@@ -110,7 +110,7 @@ class Intake:
     def _end(self, arrival: ev.InputArrived, now_ms: float, reason: Reason, detail: str | None = None) -> None:
         self._requests.close(self._requests.open(arrival, self._models.of(arrival), now_ms), now_ms, reason, detail)
 
-    def _turn_away(self, arrival: ev.InputArrived, now_ms: float) -> None:
+    def _skip_or_stop(self, arrival: ev.InputArrived, now_ms: float) -> None:
         """Skips or ends the input. A live frame needs no result, and a folder offers its picture at the next start."""
         if arrival.is_live or (arrival.stream and arrival.scheduled_ms is None):
             self._emit(ev.Skip(arrival.ticket))
@@ -158,4 +158,4 @@ class Intake:
         for request in self._requests:
             self._requests.close(request, now_ms, Reason.STOPPED)
         while self._ready:
-            self._turn_away(self._pop(next(iter(self._ready))), now_ms)
+            self._skip_or_stop(self._pop(next(iter(self._ready))), now_ms)

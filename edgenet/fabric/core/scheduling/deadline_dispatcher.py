@@ -74,13 +74,15 @@ class DeadlineDispatcher(Dispatcher):
         if away is not None and self._peers.hops(self._model, away):
             later = Job(replace(job.token, stage=away), job.expires_ms)
             # The jobs that are queued here will go to the same peers.
-            if len(self._inputs) >= workers or not self._is_easy(self._likely(later, now_ms), most):
+            if len(self._inputs) >= workers or not self._is_within_pressure(self._likely(later, now_ms), most):
                 return False
         choices, left_ms = self._in_time(job, now_ms), job.due_ms - now_ms
-        has_few = len(self._inputs) < workers + self._at_hand(job)
-        return (has_few and any(one.finish_ms < left_ms / 2 for one in choices)) or self._is_easy(choices, most)
+        has_few = len(self._inputs) < workers + self._prefetch_count(job)
+        return (has_few and any(one.finish_ms < left_ms / 2 for one in choices)) or self._is_within_pressure(
+            choices, most
+        )
 
-    def _at_hand(self, job: Job) -> int:
+    def _prefetch_count(self, job: Job) -> int:
         """How many such inputs must be queued or being decoded, so that one is ready whenever a stage ends."""
         needed = self._costs.unpack_ms(job) * self._costs.workers / max(1e-3, self._costs.work_ms[0])
         return max(1, min(self._context.me.decoders, math.ceil(needed))) if job.is_for_decoder else 1
@@ -89,12 +91,12 @@ class DeadlineDispatcher(Dispatcher):
         return self._as_placed(job, [choice for choice, _ in self._estimates.options(job, now_ms)])
 
     def _in_time(self, job: Job, now_ms: float) -> list[Choice]:
-        if self._is_swamped(job, now_ms):
+        if self._should_shed(job, now_ms):
             return []
         options, left_ms = self._estimates.options(job, now_ms), job.expires_ms - now_ms
         return self._as_placed(job, [choice for choice, end_ms in options if end_ms <= left_ms])
 
-    def _is_easy(self, choices: list[Choice], most_pressure: float) -> bool:
+    def _is_within_pressure(self, choices: list[Choice], most_pressure: float) -> bool:
         best = self._own.best(choices) if choices else None
         return best is not None and self._own.pressure(1.5 * best.wait_ms, 1.5 * best.fill) <= most_pressure
 
@@ -104,7 +106,7 @@ class DeadlineDispatcher(Dispatcher):
         stage, floor, left_ms = job.stage, job.token.floor, job.expires_ms - now_ms
         options = self._estimates.options(job, now_ms)
         in_time = self._as_placed(job, [choice for choice, end_ms in options if end_ms <= left_ms])
-        if stage == 0 and self._is_swamped(job, now_ms):
+        if stage == 0 and self._should_shed(job, now_ms):
             in_time = []
         if stage == 0 and self.agreement:
             in_time = [one for one in in_time if self._can_finish(one, left_ms)]
@@ -136,7 +138,7 @@ class DeadlineDispatcher(Dispatcher):
         first_ms = self._costs.stage_ms[0] + self._costs.decoding.usual_ms
         return self._pressure / max(1e-3, first_ms) if 0 in self._held else 0.0
 
-    def _is_swamped(self, job: Job, now_ms: float) -> bool:
+    def _should_shed(self, job: Job, now_ms: float) -> bool:
         """Whether a source that runs every first stage should drop new inputs, because its overload is lasting.
 
         Dropping inputs early leaves the peers time for the later stages, and the source answers as many inputs either

@@ -49,7 +49,7 @@ class QueueScheduler:
 
     def __init__(self, rules: QueueRules, chance: random.Random) -> None:
         self._rules = rules
-        self._chance = chance
+        self._rng = chance
 
     def offloads(self, input_queue: int, output_queue: int) -> bool:
         return input_queue > 0 and output_queue < min(self._rules.t_out_queue, self._rules.output_queue_size)
@@ -60,9 +60,9 @@ class QueueScheduler:
         least_ms = min((peer.cost_ms for peer in peers), default=0.0)
         loaded = output_queue > self._rules.output_load_threshold
         # The thesis has a sending thread for each peer, and any of them may reach the token first.
-        self._chance.shuffle(peers)
+        self._rng.shuffle(peers)
         for peer in peers:
-            if loaded or peer.cost_ms == least_ms or self._chance.random() < least_ms / peer.cost_ms:
+            if loaded or peer.cost_ms == least_ms or self._rng.random() < least_ms / peer.cost_ms:
                 return peer.name
         return None
 

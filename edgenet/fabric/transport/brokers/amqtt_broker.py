@@ -11,7 +11,7 @@ from amqtt.broker import Broker
 from amqtt.session import Session
 
 
-class _Mended(Broker):  # type: ignore[misc]
+class _PatchedBroker(Broker):  # type: ignore[misc]
     async def _publish_retained_messages_for_subscription(
         self, subscription: tuple[str, int], session: Session
     ) -> None:
@@ -30,7 +30,7 @@ class _Mended(Broker):  # type: ignore[misc]
 def broker_on(host: str, port: int) -> Broker:
     bind = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     anonymous = {"amqtt.plugins.authentication.AnonymousAuthPlugin": {"allow_anonymous": True}}
-    return _Mended({"listeners": {"default": {"type": "tcp", "bind": bind}}, "plugins": anonymous})
+    return _PatchedBroker({"listeners": {"default": {"type": "tcp", "bind": bind}}, "plugins": anonymous})
 
 
 async def serve(host: str, port: int) -> None:

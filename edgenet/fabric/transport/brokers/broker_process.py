@@ -24,7 +24,7 @@ def _when_orphaned(action: Callable[[], None]) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _keep_mosquitto(program: str, host: str, port: int) -> int:
+def _run_mosquitto(program: str, host: str, port: int) -> int:
     with tempfile.TemporaryDirectory(prefix="edgenet-broker-") as folder:
         config = Path(folder, "mosquitto.conf")
         config.write_text(open_config(host, port))
@@ -34,7 +34,7 @@ def _keep_mosquitto(program: str, host: str, port: int) -> int:
         return broker.wait()
 
 
-def _keep_amqtt(host: str, port: int) -> int:
+def _run_amqtt(host: str, port: int) -> int:
     import asyncio
 
     from edgenet.fabric.transport.brokers.amqtt_broker import serve
@@ -46,4 +46,4 @@ def _keep_amqtt(host: str, port: int) -> int:
 
 if __name__ == "__main__":
     _host, _port, _program = sys.argv[1:]
-    sys.exit(_keep_mosquitto(_program, _host, int(_port)) if _program else _keep_amqtt(_host, int(_port)))
+    sys.exit(_run_mosquitto(_program, _host, int(_port)) if _program else _run_amqtt(_host, int(_port)))

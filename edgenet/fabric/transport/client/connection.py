@@ -29,7 +29,7 @@ CONNECT_S = 6
 HANDSHAKE_S = 4
 CLOSE_S = 1
 # The most packets that are read before their callbacks run.
-MAX_NEWS = 32
+MAX_CALLBACKS = 32
 # paho queues QoS 0 without limit, however slow the link is.
 MAX_UNSENT_BYTES = 48 << 20
 MAX_SMALL_PACKET = 1 << 20
@@ -73,10 +73,10 @@ class Connection:
         self._filters, self._on_message, self._on_change, self._will = list(filters), on_message, on_change, will
         self._lock = threading.Lock()
         # Callbacks that were queued under the lock, and that run after the lock is released.
-        self._news: deque[Callable[[], None]] = deque()
+        self._callbacks: deque[Callable[[], None]] = deque()
         self._timers, self._finished = io_loop.Timers(), threading.Event()
-        # While `_dial` runs, no other thread touches paho's client.
-        self._is_closing = self._is_dialling = False
+        # While `_open_socket` runs, no other thread touches paho's client.
+        self._is_closing = self._is_connecting = False
         # A connection that is not up at this time is ended.
         self._give_up_ms = 0.0
         # Whether the socket is watched for writing too. None if it is not watched.
@@ -116,7 +116,7 @@ class Connection:
 
     def start(self) -> None:
         self._timers.start()
-        self._start_dialling()
+        self._start_connecting()
 
     def publish(self, topic: str, payload: bytes, retain: bool = False) -> bool:
         """Never blocks. False if the message was dropped here."""
@@ -162,19 +162,19 @@ class Connection:
             if was_up:
                 self._give_up_ms = now_ms() + 1000 * CLOSE_S
                 self._client.disconnect()
-            self._timers.add(0, self._tend, key="next")
+            self._timers.add(0, self._maintain, key="next")
         if was_up and not io_loop.is_io_thread():
             self._finished.wait(CLOSE_S)
 
-    def _start_dialling(self) -> None:
+    def _start_connecting(self) -> None:
         with self._lock:
             if not self._is_closing:
-                # `_tend` tries again if the system has no thread to spare.
-                self._timers.add(now_ms() + 1000 * RECONNECT_S, self._tend, key="next")
-                threading.Thread(target=self._dial, name="connecting", daemon=True).start()
-                self._is_dialling = True
+                # `_maintain` tries again if the system has no thread to spare.
+                self._timers.add(now_ms() + 1000 * RECONNECT_S, self._maintain, key="next")
+                threading.Thread(target=self._open_socket, name="connecting", daemon=True).start()
+                self._is_connecting = True
 
-    def _dial(self) -> None:
+    def _open_socket(self) -> None:
         """Runs the steps that block: the DNS look-up, and the handshakes of TCP, TLS and WebSocket."""
         # TLS 1.3 rejects a client only after the handshake, and the TCP reset often overtakes the alert that says why.
         self._reason = UNKNOWN_CERTIFICATE if self.broker.tls else WRONG_SCHEME
@@ -187,14 +187,14 @@ class Connection:
             self._reason = failure_of(error)
         finally:
             with self._lock:
-                self._is_dialling, self._give_up_ms = False, now_ms() + 1000 * HANDSHAKE_S
-                self._timers.add(0, self._tend, key="next")
+                self._is_connecting, self._give_up_ms = False, now_ms() + 1000 * HANDSHAKE_S
+                self._timers.add(0, self._maintain, key="next")
 
-    def _tend(self) -> None:
+    def _maintain(self) -> None:
         """Keeps the connection alive, ends a connection that does not come up, and schedules the next attempt."""
         with self._lock:
             client = self._client
-            if self._is_dialling:
+            if self._is_connecting:
                 return
             client.keep_alive()
             is_overdue = now_ms() >= self._give_up_ms or (self._is_closing and not client.want_write())
@@ -206,15 +206,15 @@ class Connection:
                 # All connections use the same timer ticks, so an idle process wakes only once for all of them.
                 period_ms = 100 * KEEPALIVE_S
                 due_ms = (now_ms() // period_ms + 1) * period_ms
-                self._timers.add(due_ms if self.up else min(due_ms, self._give_up_ms), self._tend, key="next")
+                self._timers.add(due_ms if self.up else min(due_ms, self._give_up_ms), self._maintain, key="next")
             elif self._is_closing:
                 self._timers.stop()
                 self._finished.set()
             else:
                 client.hang_up()
                 self._changed(self._reason)
-                self._timers.add(now_ms() + 1000 * RECONNECT_S, self._start_dialling, key="next")
-        self._pass_on()
+                self._timers.add(now_ms() + 1000 * RECONNECT_S, self._start_connecting, key="next")
+        self._run_callbacks()
 
     def _watch(self) -> None:
         """Leaves unsent bytes to the I/O thread. Call this under the lock, after each use of paho."""
@@ -228,7 +228,7 @@ class Connection:
             if self._is_writing is None:  # Another thread has just closed the socket.
                 return
             try:
-                while not client.loop_read() and client.has_unread and len(self._news) < MAX_NEWS:
+                while not client.loop_read() and client.has_unread and len(self._callbacks) < MAX_CALLBACKS:
                     pass
                 if client.want_write():
                     client.loop_write()
@@ -238,17 +238,17 @@ class Connection:
             self._watch()
             if client.has_unread:
                 self._timers.add(0, self._exchange, key="unread")
-        self._pass_on()
+        self._run_callbacks()
 
-    def _pass_on(self) -> None:
-        while self._news and not self._is_closing:
-            io_loop.guarded(self._news.popleft())
+    def _run_callbacks(self) -> None:
+        while self._callbacks and not self._is_closing:
+            io_loop.guarded(self._callbacks.popleft())
 
     def _on_socket_close(self, _client: mqtt.Client, _data: object, sock: Any) -> None:
         if self._is_writing is not None:
             self._is_writing = None
             io_loop.watch(sock.fileno(), None)
-            self._timers.add(0, self._tend, key="next")
+            self._timers.add(0, self._maintain, key="next")
 
     def _on_socket_open(self, _client: mqtt.Client, _data: object, sock: Any) -> None:
         with contextlib.suppress(OSError):
@@ -284,7 +284,7 @@ class Connection:
 
     def _on_ack(self, mid: int) -> None:
         if on_ack := self._awaited.pop(mid, None):
-            self._news.append(on_ack)
+            self._callbacks.append(on_ack)
 
     def _changed(self, failure: Failure | None) -> None:
         """Records the state, and queues `on_change` if it changed. `failure` is None if the connection is up."""
@@ -294,11 +294,11 @@ class Connection:
         now = failure is None, failure or Failure()
         if now != (self.up, self.failure) and not self._is_closing:
             self.up, self.failure = now
-            self._news.append(self._on_change)
+            self._callbacks.append(self._on_change)
 
     def _on_publish(self, _client: mqtt.Client, _data: object, message: mqtt.MQTTMessage) -> None:
         payload = self._client.payload_of(message)
-        self._news.append(lambda: self._on_message(message.topic, payload, message.retain))
+        self._callbacks.append(lambda: self._on_message(message.topic, payload, message.retain))
 
     def complaint(self) -> str:
         return f"Cannot reach the broker {self.broker}: {self.problem or 'no answer'}."

@@ -101,7 +101,7 @@ class Network:
         for pair in self._pairs if order.broker is None else [self._pairs[order.broker]]:
             if self._outward:
                 send = partial(self._send, pair[order.kind in BULK], topic, order.payload)
-                self._cross(self._outward, order.kind, len(topic) + len(order.payload), send)
+                self._send_over_link(self._outward, order.kind, len(topic) + len(order.payload), send)
             else:
                 self._send(pair[order.kind in BULK], topic, order.payload)
 
@@ -131,11 +131,13 @@ class Network:
         elif address.node != self._node or address.kind in (*BULK, "state", "control"):
             arrived = MessageArrived(address, payload, broker)
             if self._inward:
-                self._cross(self._inward, address.kind, len(topic) + len(payload), partial(self._report, arrived))
+                self._send_over_link(
+                    self._inward, address.kind, len(topic) + len(payload), partial(self._report, arrived)
+                )
             else:
                 self._report(arrived)
 
-    def _cross(self, link: EmulatedLink, kind: str, size: int, arrive: Callable[[], None]) -> None:
+    def _send_over_link(self, link: EmulatedLink, kind: str, size: int, arrive: Callable[[], None]) -> None:
         with self._linking:
             at_ms = link.arrival_ms(size, kind in BULK, now_ms())
         if at_ms is not None:

@@ -115,7 +115,7 @@ class Setup:
         self._save()
         authority, outcome = Authority(out / "authority"), Outcome()
         for name, role in roles.items():
-            self._settle(name, role, name in revoke, name in renew, authority, outcome)
+            self._update_identity(name, role, name in revoke, name in renew, authority, outcome)
         for name, sees in (pictures or {}).items():
             register.identities[name].sees_pictures = sees
         for name, own in (topics or {}).items():
@@ -144,7 +144,9 @@ class Setup:
                 raise InputError(f"{name} cannot be both {roles[name]} and {role}. Choose with --client or --operator.")
         return roles
 
-    def _settle(self, name: str, role: str, revoke: bool, renew: bool, authority: Authority, outcome: Outcome) -> None:
+    def _update_identity(
+        self, name: str, role: str, revoke: bool, renew: bool, authority: Authority, outcome: Outcome
+    ) -> None:
         register, folder = self._register, self._out / credentials.IDENTITIES / name
         is_new = name not in register.identities
         identity = register.identities.setdefault(name, _Identity(role, None))
