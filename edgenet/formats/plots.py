@@ -44,11 +44,11 @@ class Lines:
         return [(x, y, half) for (x, y), half in zip(self.series[name], errors, strict=True) if x <= self.x_max]
 
     def rows(self) -> Iterator[Sequence[object]]:
-        yield "series", self.x_label, self.y_label, *["ci95"] * bool(self.errors)
+        yield "series", self.x_label, self.y_label, *(["ci95"] if self.errors else [])
         for name in self.series:
             for x, y, half in self._spans(name):
                 place = self.categories[int(x)] if self.categories else round(x, 6)
-                yield name, place, y and round(y, 6), *[half and round(half, 6)] * bool(self.errors)
+                yield name, place, y and round(y, 6), *([half and round(half, 6)] if self.errors else [])
 
     def svg(self, width: int = WIDE) -> str:
         # Lines that are the same throughout are drawn once, under all their names.
@@ -61,7 +61,7 @@ class Lines:
         legend: list[_Entry] = []
         for index, (spans, names) in enumerate(groups.items()):
             colour, dashes = _colour(index), DASHES[index % len(DASHES)]
-            legend.append((", ".join(names) + " (equal)" * (len(names) > 1), colour, dashes))
+            legend.append((", ".join(names) + (" (equal)" if len(names) > 1 else ""), colour, dashes))
             for is_drawn, run in itertools.groupby(spans, key=lambda span: span[1] is not None):
                 points = [(x_of(x), y_of(y or 0)) for x, y, _ in run] if is_drawn else []
                 if len(points) > 1 and not self.categories:
@@ -77,7 +77,7 @@ class Lines:
                     whisker = f"M{x_of(x) - 4:.1f} {top:.1f}h8m-4 0V{bottom:.1f}m-4 0h8"
                     parts.append(f'<path class="interval" d="{whisker}" fill="none" stroke="{colour}"/>')
         notes = [(f"{number}: {name}", "none", None) for number, name in enumerate(self.categories, 1)]
-        return _svg(self.y_label, width, parts, legend + notes * (not _have_room(self.categories, width)))
+        return _svg(self.y_label, width, parts, legend if _have_room(self.categories, width) else legend + notes)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class BrokerAddress:
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'ws' if self.path else 'mqtt'}{'s' * self.tls}://{host}:{self.port}{self.path}"
+        return f"{'ws' if self.path else 'mqtt'}{'s' if self.tls else ''}://{host}:{self.port}{self.path}"
 
     @classmethod
     def parse(cls, text: str) -> "BrokerAddress":
@@ -36,7 +36,7 @@ class BrokerAddress:
         try:
             url = urlsplit(text.strip() if "://" in text else f"mqtt://{text.strip()}")
             host, (tls, default_port) = url.hostname or "", BROKER_SCHEMES[url.scheme]
-            path = f"{url.path or '/mqtt'}{'?' * bool(url.query)}{url.query}" if url.scheme.startswith("ws") else ""
+            path = f"{url.path or '/mqtt'}{'?' if url.query else ''}{url.query}" if url.scheme.startswith("ws") else ""
             is_path_right = path.isascii() and " " not in path if path else not url.path.strip("/")
             if host.encode("idna") and " " not in host and url.port != 0 and is_path_right:
                 return cls(host, url.port or default_port, tls, path)

@@ -179,7 +179,7 @@ class Topology:
     def is_shared(self) -> bool:
         """Whether any of this model's work may leave its source."""
         # The first model of a cascade, and a student, always run on the source.
-        return any(map(self.may_leave, range(bool(self.model_starts), self.stage_count)))
+        return any(map(self.may_leave, range(1 if self.model_starts else 0, self.stage_count)))
 
     def next_model_at(self, stage: int) -> int | None:
         """The first stage after this one at which a cascade's next model starts."""

@@ -115,6 +115,7 @@ class Assignment:
         return None
 
     def _start(self, worker: int, operation: ev.Operation, jobs: Sequence[Job], now_ms: float) -> None:
-        model, stage, codec = jobs[0].token.model, jobs[0].token.stage, jobs[0].codec * (operation == "pack")
+        model, stage = jobs[0].token.model, jobs[0].token.stage
+        codec = jobs[0].codec if operation == "pack" else ""
         handles, usual_ms = tuple([job.handle for job in jobs]), len(jobs) * self._models[model].costs.stage_ms[stage]
         self._workers.start(worker, model, operation, stage, handles, jobs, usual_ms, now_ms, codec)

@@ -40,7 +40,10 @@ class Following:
             if wanted := lacking.keys() & self.topology.stages(name):
                 names.append(name)
                 if is_live(name) or self._since_ms.get(name, now_ms) >= since_ms:
-                    lacking = {stage: left for stage, count in lacking.items() if (left := count - (stage in wanted))}
+                    for stage in wanted:
+                        lacking[stage] -= 1
+                        if not lacking[stage]:
+                            del lacking[stage]
                 else:
                     silent.append(name)
         if len(silent) >= MAX_SILENT:

@@ -30,7 +30,7 @@ class Costs:
         self.batches: list[Mapping[int, float]] = [*loaded.batch_costs, *[{}] * count]
         # For each stage: how often a token continues here afterwards, and a token's time with batching, as a share of
         # its time alone.
-        self._goes_on = [0.5 * (stage + 1 in held) for stage in range(count)]
+        self._goes_on = [0.5 if stage + 1 in held else 0.0 for stage in range(count)]
         self._batched = [1.0] * count
         # For each stage: the expected work that is left on this node for a token at that stage.
         self.work_ms = [0.0] * count

@@ -122,7 +122,8 @@ class Network:
         address = self._topics.parse(topic)
         if address is None or (retained and address.kind != "standing"):
             return
-        self.counts["oversized"] += isinstance(payload, Oversized)
+        if isinstance(payload, Oversized):
+            self.counts["oversized"] += 1
         if topic == self._status and payload == b"offline":
             # This is the will of this node's previous connection, whose loss the broker has only now noticed.
             with self._changing:
