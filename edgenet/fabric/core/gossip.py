@@ -1,4 +1,4 @@
-"""What this node tells the fleet of itself: a state for each of its models."""
+"""Publishes this node's gossip: one `State` for each of its models."""
 
 from collections import Counter
 
@@ -21,11 +21,11 @@ class Gossip:
     def __init__(self, context: Context, models: Models, exchange: Exchange, intake: Intake) -> None:
         self._context, self._models, self._exchange, self._intake = context, models, exchange, intake
         self._sequence, self._was_too_slow = 0, False
-        self._told = GossipDue(Vitals())
+        self._last_due = GossipDue(Vitals())
 
-    def note(self, told: GossipDue) -> None:
-        self._told = told
-        self._context.counts |= Counter(told.counts)
+    def note(self, due: GossipDue) -> None:
+        self._last_due = due
+        self._context.counts |= Counter(due.counts)
 
     def publish(self, now_ms: float) -> None:
         self._sequence += 1
@@ -33,7 +33,7 @@ class Gossip:
         if problem and not self._was_too_slow:
             emit(Tell(problem, warning=True))
         self._was_too_slow = bool(problem)
-        if self._exchange.duplicate_name.stands_by:  # Only its twin hears this, and tells of it.
+        if self._exchange.duplicate_name.stands_by:  # Only the twin gets this ping, and reports `has_twin`.
             emit(Publish("control", self._context.me.node, messages.pack(Ping(sent_ms=now_ms))))
             return
         for model in self._models:
@@ -51,7 +51,7 @@ class Gossip:
         links = [peer for peer in context.peers if peer.round_trips][:MAX_LINKS]
         sizes = [cost.size for costs in loaded.codecs[1:2] for cost in costs.values()]
         thresholds = tuple(round(one, 4) for one in model.dispatcher.thresholds)
-        # A demo that only stands in runs on the CPU, which says nothing about the models that do the work.
+        # The stand-in demo model runs on the CPU, so report the provider of a model that does the real work.
         main = loaded if topology.has_model else next((one for one in self._models if one is not model), model).loaded
         state = State(
             boot=me.boot,
@@ -93,9 +93,9 @@ class Gossip:
             interval_ms=round(interval_ms, 3) if interval_ms and me.node in topology.sources else None,
             deadline_ms=round(model.dispatcher.deadline_ms),
             agreement=model.audits.agreement.given if model.audits else None,
-            vitals=self._told.vitals,
+            vitals=self._last_due.vitals,
             counts={name: count for name, count in context.counts.items() if count},
-            **self._told.fields,  # type: ignore[arg-type]
+            **self._last_due.fields,  # type: ignore[arg-type]
         )
         problem = self._too_slow()
         return replace(state, troubles=state.troubles | {"too_slow": problem}) if problem else state

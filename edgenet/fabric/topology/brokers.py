@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-# For each: whether it is TLS, and its usual port. Other clients spell the first two in the ways that follow.
+# For each scheme: whether it uses TLS, and its default port. Other clients write tcp for mqtt, and ssl or tls for
+# mqtts.
 BROKER_SCHEMES = {
     "mqtt": (False, 1883),
     "mqtts": (True, 8883),
@@ -20,12 +21,12 @@ class BrokerAddress:
     host: str
     port: int
     tls: bool = False
-    # Empty unless it is reached over WebSockets.
+    # Empty unless the broker is reached over WebSockets.
     path: str = ""
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'ws' if self.path else 'mqtt'}{'s' * self.tls}://{host}:{self.port}{self.path}"
+        return f"{'ws' if self.path else 'mqtt'}{'s' if self.tls else ''}://{host}:{self.port}{self.path}"
 
     @classmethod
     def parse(cls, text: str) -> "BrokerAddress":
@@ -35,7 +36,7 @@ class BrokerAddress:
         try:
             url = urlsplit(text.strip() if "://" in text else f"mqtt://{text.strip()}")
             host, (tls, default_port) = url.hostname or "", BROKER_SCHEMES[url.scheme]
-            path = f"{url.path or '/mqtt'}{'?' * bool(url.query)}{url.query}" if url.scheme.startswith("ws") else ""
+            path = f"{url.path or '/mqtt'}{'?' if url.query else ''}{url.query}" if url.scheme.startswith("ws") else ""
             is_path_right = path.isascii() and " " not in path if path else not url.path.strip("/")
             if host.encode("idna") and " " not in host and url.port != 0 and is_path_right:
                 return cls(host, url.port or default_port, tls, path)

@@ -23,7 +23,7 @@ from edgenet.io_loop import Timers
 
 _GOSSIP: tuple[TopicKind, ...] = ("state", "status")
 _ORDERS: tuple[TopicKind, ...] = ("proposal", "standing")
-# The largest input, under the longest topic.
+# Room for the largest input and the longest topic.
 MAX_BULK_PACKET = MAX_INPUT_BYTES + (1 << 17)
 
 log = logging.getLogger("edgenet")
@@ -101,7 +101,7 @@ class Network:
         for pair in self._pairs if order.broker is None else [self._pairs[order.broker]]:
             if self._outward:
                 send = partial(self._send, pair[order.kind in BULK], topic, order.payload)
-                self._cross(self._outward, order.kind, len(topic) + len(order.payload), send)
+                self._send_over_link(self._outward, order.kind, len(topic) + len(order.payload), send)
             else:
                 self._send(pair[order.kind in BULK], topic, order.payload)
 
@@ -109,7 +109,7 @@ class Network:
         self.publish(Publish("control", to + FILES, payload, broker))
 
     def retain(self, topic: str, payload: bytes, broker: int | None = None) -> bool:
-        """False if a broker could not be told."""
+        """Publishes a retained message. Returns False if the message could not be sent to one of the brokers."""
         pairs = self._pairs if broker is None else [self._pairs[broker]]
         told = [small.publish(topic, payload, retain=True) for small, _ in pairs]
         return all(told)
@@ -122,20 +122,23 @@ class Network:
         address = self._topics.parse(topic)
         if address is None or (retained and address.kind != "standing"):
             return
-        self.counts["oversized"] += isinstance(payload, Oversized)
+        if isinstance(payload, Oversized):
+            self.counts["oversized"] += 1
         if topic == self._status and payload == b"offline":
-            # The will of this node's last connection, which the broker has only now given up on.
+            # This is the will of this node's previous connection, whose loss the broker has only now noticed.
             with self._changing:
                 if not self._is_closed:
                     self._statuses[broker].announce()
         elif address.node != self._node or address.kind in (*BULK, "state", "control"):
             arrived = MessageArrived(address, payload, broker)
             if self._inward:
-                self._cross(self._inward, address.kind, len(topic) + len(payload), partial(self._report, arrived))
+                self._send_over_link(
+                    self._inward, address.kind, len(topic) + len(payload), partial(self._report, arrived)
+                )
             else:
                 self._report(arrived)
 
-    def _cross(self, link: EmulatedLink, kind: str, size: int, arrive: Callable[[], None]) -> None:
+    def _send_over_link(self, link: EmulatedLink, kind: str, size: int, arrive: Callable[[], None]) -> None:
         with self._linking:
             at_ms = link.arrival_ms(size, kind in BULK, now_ms())
         if at_ms is not None:
@@ -181,7 +184,7 @@ def network_of(
     credentials: Path | None = None,
     emulation: Emulation | None = None,
 ) -> Network:
-    """For a node of a topology file."""
+    """Makes the network for a node of a topology file."""
     return Network(
         topology.name,
         node,
