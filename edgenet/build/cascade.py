@@ -1,4 +1,4 @@
-"""Chains a small model before a large one, and calibrates when the small one's answer will do. It needs no torch."""
+"""Chains a small model before a large one, and calibrates the small model's threshold. Does not need torch."""
 
 import math
 import shutil
@@ -31,11 +31,11 @@ FIRST_FILE = "first.onnx"
 MIN_PICTURES, MAX_PICTURES = 10, 2000
 # No confidence is above this threshold, so the small model answers only when load lowers it.
 NEVER = 1.0
-# In points of agreement. A detector differs from itself by about so much between two frames of a still scene.
+# In percentage points of agreement. A detector's answers for two frames of a still scene differ by about this much.
 USUAL_LOSS = {"detector": 4.0, "classifier": 2.0}
-# A first model that leaves more than this share of the large one's time does not pay.
+# A cascade is not worthwhile if it takes more than this share of the large model's time.
 MAX_COMPUTE = 0.9
-# A higher threshold must gain so much agreement. Less is the luck of which frames were checked.
+# A higher threshold must gain this much agreement. A smaller gain is sampling noise.
 MIN_GAIN = 0.001
 
 
@@ -60,7 +60,7 @@ def make_cascade(small: Bundle, large: Bundle, out: Path, images: Path | None, m
 
 
 def _sample(frames: InputSet, large: Manifest) -> Sequence[str]:
-    """A detector's guard needs consecutive frames. A classifier needs all its classes, which may be a folder each."""
+    """Picks calibration frames: consecutive ones for a detector's guard, or a spread over a classifier's folders."""
     every = frames.in_order
     return every[-MAX_PICTURES:] if large.is_detector else every[:: math.ceil(len(every) / MAX_PICTURES)]
 
@@ -97,7 +97,7 @@ def pays(bundle: Bundle) -> bool:
 
 
 def calibrated(bundle: Bundle, frames: InputSet, held_out: Sequence[str], max_loss: float | None) -> Bundle:
-    """With the frontier of agreement against time on those frames, which must be in the order they were taken."""
+    """Returns the bundle with thresholds and a frontier of agreement against time. `held_out` must be in time order."""
     manifest, engine = bundle.manifest, Engine(bundle, Processor(["cpu"], threads=1))
     verdicts, costs = record(engine, frames, held_out)
     loss = (USUAL_LOSS["detector" if manifest.is_detector else "classifier"] if max_loss is None else max_loss) / 100
@@ -122,7 +122,7 @@ def calibrated(bundle: Bundle, frames: InputSet, held_out: Sequence[str], max_lo
 
 
 def record(engine: Engine, frames: InputSet, pictures: Sequence[str]) -> tuple[list[list[Verdict]], list[float]]:
-    """What each exit says of each picture; and the time up to each stage's end, as a share of the large model's."""
+    """Returns each picture's verdicts, and the time up to each stage's end as a share of the large model's time."""
     verdicts, times = [], []
     for name in track(pictures, "Measuring both models"):
         try:
@@ -164,7 +164,7 @@ def _for_classifier(task: Task, verdicts: list[list[Verdict]], costs: list[float
 def _for_detector(
     task: Task, verdicts: list[list[Verdict]], costs: list[float], fps: float | None, loss: float
 ) -> Calibration:
-    """The frames are played under a guard, as an agent would, so its checks count towards time and agreement."""
+    """Replays the frames with a guard, as an agent would, so the guard's checks count towards time and agreement."""
     truths, shares, margins = [table_of(own[-1].boxes) for own in verdicts], {}, {}
 
     def point_at(threshold: float) -> OperatingPoint:
@@ -187,13 +187,14 @@ def _for_detector(
     highest = (1 + MAX_CONFIDENCE) / 2
     tried = list(map(point_at, [2 * WANTED, *np.arange(0.7, 0.995, 0.01).round(2).tolist(), highest]))
     within = [one for one in tried if one.accuracy - margins[one.thresholds[0]] >= 1 - loss]
-    # Even the highest of those thresholds may lose too much, as a detector's own boxes flicker in a still scene.
+    # Even the highest threshold may lose too much, because a detector's own boxes flicker in a still scene.
     default = min(within, key=lambda one: one.compute) if within else point_at(NEVER)
     rising = [
         one for at, one in enumerate(tried) if all(one.accuracy > lower.accuracy + MIN_GAIN for lower in tried[:at])
     ]
     points = undominated([*rising, default])
-    # The frames that an agent only wants checked leave at the foot of the table. No replay in turn has any.
+    # Add a lowest point, for a loaded node: a frame that needs the detector leaves early if a check is already under
+    # way. This replay finishes each frame before the next one, and so has no such frames.
     points = [
         replace(points[0], thresholds=(0.0,), compute=round(points[0].compute - 0.01, 5)),
         *points,

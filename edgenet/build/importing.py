@@ -36,7 +36,7 @@ def import_model(
 
 
 def stage_model(file: OnnxFile, labels: Labels | None, stages: int, folder: Path, name: str) -> Bundle:
-    """Writes its stages into the folder, and checks them."""
+    """Writes the model's stages into `folder`, and verifies them."""
     source, beside = "", tuple[str, ...]()
     if is_detector(file):
         found = open_detector(file, labels)

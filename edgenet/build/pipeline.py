@@ -51,13 +51,13 @@ from edgenet.errors import InputError
 from edgenet.formats.files import expanded
 from edgenet.release import VERSION
 
-# Of `max_accuracy_loss`, and on top of it.
+# The accuracy that int8 may lose, as a share of `max_accuracy_loss`. This comes on top of the exits' loss.
 INT8_SHARE = 0.5
 
 
 @contextlib.contextmanager
 def _denormals_flushed() -> Iterator[None]:
-    """The optimiser's moments decay into denormal numbers, which a CPU is many times slower on."""
+    """Flushes denormal numbers to zero. The optimiser's moments decay into them, and a CPU is far slower on them."""
     torch.set_flush_denormal(True)
     try:
         yield
@@ -132,14 +132,14 @@ class _Build:
         trained = self._train()
         data, network = self._data, trained.network
         float_stages, checked = Stages.of(network.in_float, example), data.validation[:CHECKED_PICTURES]
-        # Integer kernels round differently where a cut or an exit parts them.
+        # Integer kernels round differently where a cut or an exit separates them, so allow a larger difference.
         share = 0.1 if is_quantised(network.float_model) else 0.005
         require_close(
             float_stages.scores(data, checked), trained.expected(data.batch(checked)), "The chained stages", share
         )
 
         def staged(one: Network) -> Stages:
-            """int8 moves the features, so each precision gets a check of its own."""
+            """Cuts a network into stages. int8 shifts the features, so each precision gets its own checks."""
             if not recipe.ood_check:
                 return Stages.of(one, example) if one.quantised else float_stages
             with_checks, checks = add_checks(one, trained, data, example, recipe.ood_pass)
@@ -153,7 +153,7 @@ class _Build:
             about["paths"] = calibrated.add_float_stages(mixed, recipe)
         elif network.quantised:
             self._notes.warn("The bundle has no float stages for GPUs, because int8 moved its cuts. Try other --exits.")
-        # Neither a head that was kept nor a check is cross-validated, so the training pictures would flatter them.
+        # Kept heads and out-of-distribution checks are not cross-validated, so training pictures would flatter them.
         is_pooled = not (recipe.ood_check or (self._task.keeps_head and self._task.method != "distill"))
         about["validation"] = calibrated.figures(calibrated.validation if is_pooled else calibrated.held_out)
         if trained.cross_validated:
@@ -191,7 +191,7 @@ class _Build:
         trained = train_jointly(task.source, task, data, recipe, self._stopwatch, self._work)
         if not recipe.int8:
             return trained
-        # The backbone is now as it will stay. Its early heads are trained again, on its int8 features.
+        # The backbone's weights are now final. Train the early heads again, on the backbone's int8 features.
         task = replace(task, keeps_head=OWN_HEAD in trained.places)
         original, named = as_onnx(task, [place for place in trained.places if place != OWN_HEAD], data)
         return self._add_exits(task, original, named, ends_early=not task.keeps_head)

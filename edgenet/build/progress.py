@@ -1,4 +1,4 @@
-"""What a build tells the person who waits for it."""
+"""A build's progress messages and warnings."""
 
 import logging
 import time
@@ -18,7 +18,7 @@ def say(text: str) -> None:
 
 
 def escaped(name: str) -> str:
-    """A file's name or a label must not be able to steer the terminal."""
+    """Escapes a file name or a label, so that it cannot send control codes to the terminal."""
     return ascii(name)[1:-1]
 
 
@@ -38,7 +38,7 @@ class Notes:
 
 
 def track(steps: Sequence[T], title: str) -> Iterator[T]:
-    """A bar on a terminal; in a log, a line every half minute."""
+    """Yields the steps. Shows a progress bar on a terminal, or else prints a line every 30 seconds."""
     started = shown = time.monotonic()
     if _console.is_terminal:
         yield from rich.progress.track(steps, title, console=_console, transient=True)

@@ -44,9 +44,9 @@ class Recipe(ImportOptions, frozen=True, kw_only=True):
     images: str
     data_dir: str = "data"
     labels: list[str] = []
-    # Another name for each label, which the class folders may have.
+    # An id for each label. Class folders may be named by id.
     label_ids: list[str] = []
-    # A table of the pictures' labels, and its column that holds them.
+    # The path of a table of the pictures' labels, and the column that holds the labels.
     annotations: str = ""
     label_column: str = ""
     method: Literal["auto", "frozen", "joint", "distill"] = "auto"
@@ -62,7 +62,7 @@ class Recipe(ImportOptions, frozen=True, kw_only=True):
     # Whether to distil a tiny network as the first stage. Default: only for a detector.
     student: bool | None = None
     ood_check: bool = False
-    # The share of pictures like its own that the check lets through.
+    # The share of in-distribution pictures that the check lets through.
     ood_pass: Annotated[float, Meta(ge=0.5, le=1)] = 0.9
     seed: Annotated[int, Meta(ge=0, le=2**31)] = 0
     heads: Heads = Heads()
@@ -70,13 +70,13 @@ class Recipe(ImportOptions, frozen=True, kw_only=True):
 
     @property
     def allowed_loss(self) -> float:
-        """As a share. Without labels every changed answer counts as lost, though some were wrong before."""
+        """The allowed loss as a share. Distillation allows more, as it counts even a changed wrong answer as lost."""
         usual = 2.0 if self.method == "distill" else 1.0
         return (usual if self.max_accuracy_loss is None else self.max_accuracy_loss) / 100
 
 
 def load_recipe(name: str | None, options: Mapping[str, object], settings: Iterable[str] = ()) -> Recipe:
-    """`name` is a file, or one of the recipes that ship. Paths in a file start from its folder."""
+    """`name` is a file or a built-in recipe. Paths in a file are relative to the file's folder."""
     table: dict[str, Any] = {}
     if name:
         path, shipped = expanded(name), MODELS / f"{name}.toml"

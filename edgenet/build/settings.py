@@ -32,7 +32,7 @@ class LearningTask:
     # For each class of the pictures, its label's index. Empty if the classes are not used.
     label_of: list[int]
     preprocess: Preprocess
-    # Changes when the backbone does.
+    # A fingerprint that changes when the backbone changes.
     key: str
 
 
@@ -40,7 +40,7 @@ class _Opened(NamedTuple):
     source: TorchBackbone | ModelProto
     preprocess: Preprocess
     outputs: int
-    # Those that came with it, if any, and from where.
+    # The labels that came with the backbone, if any, and their source.
     labels: Labels
     labels_source: str
 
@@ -70,7 +70,7 @@ def settle(recipe: Recipe, file: OnnxFile | None, classes: list[str], notes: Not
     else:
         (labels, ids), label_of = _matched(given if given.names else Labels(classes, []), classes)
     if isinstance(source, TorchBackbone) and not keeps_head:
-        # A new head owes nothing to the publisher's crop, so it sees the whole picture.
+        # A new head was not trained with the publisher's crop, so give it the whole picture.
         preprocess = resolve(recipe, source.published | {"resize": "stretch", "crop_fraction": 1.0}, {})
     shown = escaped(names(labels))
     last = "the backbone's own head" if keeps_head else "a new head"
@@ -126,7 +126,7 @@ def _open_named(recipe: Recipe) -> _Opened:
 def _own_labels(
     given: Labels, classes: list[str], opened: _Opened, method: str, notes: Notes
 ) -> tuple[Labels, list[int]]:
-    """For a backbone that keeps its head."""
+    """Chooses the labels for a backbone that keeps its head. Returns the same as `_matched`."""
     labels, published, outputs = given, opened.labels, opened.outputs
     if given.names:
         require_count(given, outputs)
@@ -154,7 +154,7 @@ def _all_found(labels: Labels, classes: list[str]) -> bool:
 
 
 def _matched(labels: Labels, classes: list[str]) -> tuple[Labels, list[int]]:
-    """The labels, with the ids that are worth keeping; and the place of each class among them."""
+    """Returns the labels with any ids that are worth keeping, and each class's index among the labels."""
     index = LabelIndex(*labels)
     found = list(map(index.find_or_count, classes))
     for name, places in zip(classes, found, strict=True):
@@ -163,7 +163,7 @@ def _matched(labels: Labels, classes: list[str]) -> tuple[Labels, list[int]]:
         if not places:
             remedy = "Or train a new last exit for these classes, with --head new and no --labels."
             raise InputError(f"The class folder {name} is no label. {suggest(name, labels.names)} {remedy}")
-    # Folders such as 2026/12/29 are no classes, so numbers count as ids only for a data set that went by them.
+    # Keep numeric ids only if the data set used them. Otherwise folders such as 2026/12/29 would count as classes.
     if all(map(index.by_name, classes)):
         ids = [] if all(map(str.isdecimal, labels.ids)) else labels.ids
     else:

@@ -91,7 +91,7 @@ class PlainModel:
         return balanced(usable, stages)
 
     def bridges(self) -> list[Cut]:
-        """Where one tensor crosses, and no two operators are parted that a runtime would fuse."""
+        """Returns the cuts that only one tensor crosses, and that separate no operators that a runtime would fuse."""
         followers = [cut.after for cut in self.cuts[1:]] + [self.flow.nodes[self.flow.active_nodes[-1]].op_type]
         cuts = [
             cut
@@ -132,7 +132,7 @@ class PlainModel:
             return work.install(staged)
 
     def _verify(self, bundle: Bundle) -> None:
-        """Against the user's file as it is, or as it was converted if that takes another input or cannot be loaded."""
+        """Checks the stages against the user's file, or the converted model if inputs differ or loading fails."""
         try:
             source = Session(self._path, Processor(["cpu"])) if self.specs == self._given_specs else None
         except InputError:
@@ -159,7 +159,7 @@ def _close(expected: NDArray[Any], got: NDArray[Any]) -> bool:
 
 
 def _save_example(path: Path, arrays: Arrays) -> None:
-    """`np.savez` would take a tensor named `file` for its own argument, and stamp the time."""
+    """Writes an .npz file. `np.savez` would mistake a tensor named `file` for its argument, and add timestamps."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w") as member:
@@ -169,7 +169,7 @@ def _save_example(path: Path, arrays: Arrays) -> None:
 def _taking_pictures(
     model: ModelProto, pictures: PictureOptions, has_shape: bool
 ) -> tuple[ModelProto, Preprocess | None]:
-    """A model that takes a batch, or has no axis for one, stays as it is unless picture options are given."""
+    """Adapts a picture model's input. A fixed batch or a missing batch axis is adapted only with picture options."""
     specs, is_asked = input_specs(Flow(model)), pictures != PictureOptions()
     picture, spec = PictureInput(model, specs[0]), specs[0]
     if len(specs) > 1 or not picture.forms:
@@ -178,14 +178,15 @@ def _taking_pictures(
         return model, None
     defaults = {"height": DEFAULT_SIDE, "width": DEFAULT_SIDE} | picture.scaling
     is_plain = len(spec.shape) == 4 and spec.shape[0] in (None, 1) and len(picture.forms) == 1
-    if is_plain and (has_shape or spec.dtype == "float32"):  # The default size need not be one that it runs on.
+    if is_plain and (has_shape or spec.dtype == "float32"):
+        # Skip the trial run: the model may not take the default size.
         preprocess = resolve(pictures, defaults, picture.forms[0])
         return picture.taking_floats(preprocess, spec.name), preprocess
     return picture.adapted(pictures, defaults, spec.name) if is_plain or is_asked else (model, None)
 
 
 def _made_up(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Preprocess | None) -> Arrays:
-    """Noise for floats, and ones for integers, which are usually ids, masks or counts."""
+    """Returns example inputs: noise for floats, and ones for integers, which are usually ids, masks or counts."""
     given, names = {}, [spec.name for spec in specs]
     for text in shapes:
         name, _, sizes = text.rpartition("=")

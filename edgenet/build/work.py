@@ -1,4 +1,4 @@
-"""The folder beside a bundle in which it is made, so that a stopped build goes on and a failed one harms nothing."""
+"""A build's work folder, beside the bundle. A stopped build resumes there, and a failed one spares the bundle."""
 
 import contextlib
 import fcntl
@@ -22,7 +22,7 @@ class _OldManifest(msgspec.Struct):
 
 
 def fingerprint(*parts: object) -> str:
-    """Names a step's files after all that they depend on, so that a changed option never meets a stale file."""
+    """Hashes all that a step depends on. File names include the hash, so a changed option never reuses a stale file."""
     return hashlib.sha256(msgspec.msgpack.encode(parts, enc_hook=str)).hexdigest()[:12]
 
 
@@ -45,7 +45,7 @@ class WorkFolder:
 
     @contextlib.contextmanager
     def open(self, keep: bool = False) -> Iterator["WorkFolder"]:
-        """Its files stay after a failure, if there are any to go on from."""
+        """Locks the folder for a build. After a failure, the folder is kept if it holds files to resume from."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / _MARK).open("w") as mark:
             try:
@@ -63,7 +63,7 @@ class WorkFolder:
                 shutil.rmtree(self.staging if keep else self.folder, ignore_errors=True)
 
     def install(self, staged: Bundle) -> Bundle:
-        """Replaces an older bundle's files and leaves any others. The manifest goes last."""
+        """Replaces an older bundle's files and leaves any other files. The manifest is moved last."""
         write_manifest(staged)
         self._out.mkdir(exist_ok=True)
         stale = (self._old_files() or set()) - set(staged.manifest.files)

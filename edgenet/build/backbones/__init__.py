@@ -1,1 +1,1 @@
-"""The user's network: finding it, bringing it to ONNX, running it and timing it."""
+"""Loads the user's network, exports it to ONNX, runs it and times it."""

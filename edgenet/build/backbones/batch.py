@@ -13,13 +13,13 @@ from edgenet.model.cut.flow import Flow
 from edgenet.model.cut.graft import PREFIX
 from edgenet.model.engine.process import RunFailed
 
-# Operators whose last input is the shape of their output; and those that may join a weight for each picture to it.
+# _SHAPED operators take their output's shape as last input. _JOINING operators may take a weight with a batch axis.
 _SHAPED = {"Reshape": 2, "Expand": 2, "Resize": 4}
 _JOINING = ("Concat", "Add", "Sub", "Mul", "Where")
 
 
 def with_batch_of_one(model: ModelProto, batch: NDArray[np.float32]) -> ModelProto:
-    """`batch` is as many different pictures as the model takes."""
+    """Returns a copy of the model that takes one picture. `batch` is a full batch of different pictures."""
     flow, size = Flow(model), len(batch)
     shapes, weights = {}, set()
     for node in (flow.nodes[index] for index in flow.active_nodes):
@@ -27,8 +27,8 @@ def with_batch_of_one(model: ModelProto, batch: NDArray[np.float32]) -> ModelPro
             shapes[node.output[0]] = node
         elif node.op_type in _JOINING:
             weights |= set(node.input) - flow.activations
-    # An exporter writes the batch into shapes as a plain number. The axis that holds it is the one along which a
-    # change to the first picture reaches only the first part of the tensor.
+    # An exporter writes the batch size into shapes as a plain number. To find the batch axis, change the first picture:
+    # along that axis, only the first part of the tensor changes.
     session = session_of(with_outputs(model, list(dict.fromkeys([*flow.outputs, *shapes, *weights]))))
     before, after = (session.run({flow.inputs[0]: one}) for one in (batch, np.concatenate([batch[-1:], batch[1:]])))
     graph = (single := deepcopy(model)).graph

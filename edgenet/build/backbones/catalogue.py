@@ -1,4 +1,4 @@
-"""A torchvision or timm network by name, with hub weights, the user's own, or none."""
+"""Loads a torchvision or timm network by name, with hub weights, the user's own weights, or random ones."""
 
 import contextlib
 import sys
@@ -24,10 +24,10 @@ from edgenet.formats.files import expanded
 @dataclass
 class TorchBackbone:
     network: nn.Module
-    # The fields of `Preprocess` that its publisher gives.
+    # The `Preprocess` fields that the network's publisher specifies.
     published: dict[str, Any]
     labels: Labels
-    # False if its weights were loaded without their head.
+    # False if the loaded weights did not include the classifier head.
     has_own_head: bool = True
 
     def scores(self, images: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class TorchBackbone:
         return scores
 
     def renew_head(self, classes: int) -> None:
-        if hasattr(self.network, "reset_classifier"):  # timm's, which knows of networks with two heads.
+        if hasattr(self.network, "reset_classifier"):  # timm's method also handles networks with two heads.
             self.network.reset_classifier(classes)  # type: ignore[operator]
             return
         name, old = _classifier(self.network)
@@ -118,7 +118,7 @@ def _from_torchvision(name: str, recipe: Recipe, pretrained: bool) -> TorchBackb
     weights = torchvision.models.get_model_weights(name).DEFAULT
     options = dict(recipe.backbone_options)
     if name in ("googlenet", "inception_v3") and not pretrained:
-        # As the published ones are made, which a user's own weights nearly always come from. No state dict says so.
+        # Match the published networks, which users' weights nearly always start from. State dicts omit these options.
         options = {"transform_input": True, "aux_logits": False, "init_weights": False} | options
     with _downloading(name):
         network = torchvision.models.get_model(name, weights=weights if pretrained else None, **options)
@@ -149,7 +149,7 @@ def _load_own(backbone: TorchBackbone, path: Path, title: str) -> None:
     name = _classifier(backbone.network)[0]
     state = {key: value for key, value in state.items() if not key.lower().startswith("aux")}
     own_head = [key for key in state if key.startswith(f"{name}.")]
-    if len(own_head) == 2 and state[max(own_head)].ndim > 1:  # One layer, perhaps wrapped with a dropout.
+    if len(own_head) == 2 and state[max(own_head)].ndim > 1:  # The head is one layer, perhaps after a dropout.
         head = {f"{name}.{key.rpartition('.')[2]}": state.pop(key) for key in own_head}
         state |= head
         backbone.renew_head(len(state[f"{name}.weight"]))

@@ -22,14 +22,14 @@ Columns = list[NDArray[Any]]
 
 
 def step_of(model: ModelProto) -> Step:
-    """One picture for each core is faster than one picture on all of them."""
+    """Runs the model on one thread. Giving each core its own picture is faster than sharing one picture."""
     return session_of(model, Processor(["cpu"], threads=1)).run
 
 
 def run_blocks(
     steps: Sequence[Step], wanted: Sequence[str], data: DataSet, rows: Indices, title: str
 ) -> Iterator[Columns]:
-    """For each block of the rows, the wanted tensors as batches."""
+    """Yields the `wanted` tensors, as batches, for each block of `rows`."""
 
     def run_one(row: int) -> Columns:
         known: dict[str, NDArray[Any]] = {PICTURE_INPUT: data.batch([row])}

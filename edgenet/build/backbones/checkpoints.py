@@ -16,7 +16,7 @@ from torch import Tensor
 from edgenet.build.progress import say
 from edgenet.errors import InputError
 
-# Under which training scripts keep the weights. timm's own loader, too, takes their moving average first.
+# The keys under which training scripts store weights. The moving average comes first, as in timm's own loader.
 STATE_KEYS = ("state_dict_ema", "state_dict", "model_state_dict", "model_state", "model", "net", "module", "weights")
 
 
@@ -50,14 +50,14 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
 
 
 def _unpickled(path: Path) -> Any:
-    """Beside the weights lie a script's arguments, scores and callbacks. Each such class gets an inert stand-in."""
+    """Loads a pickle safely. Other classes in it, such as a script's arguments or callbacks, become inert stubs."""
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
     with torch.serialization.safe_globals([(_stand_in(name), name) for name in {*foreign, "argparse.Namespace"}]):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def _stand_in(name: str) -> Callable[..., object]:
-    # torch puts items only into a plain table or list.
+    # torch's safe unpickler can add items only to a plain dict or list.
     is_table = re.search(r"(?i)dict|cfg|config|param|arg|munch|box", kind := name.rpartition(".")[2])
 
     class Inert:

@@ -1,4 +1,4 @@
-"""A user's ONNX classifier, brought to the form of an exported one: a float picture in, one row of logits out."""
+"""Adapts a user's ONNX classifier to take a float picture and give one row of logits, as an exported network does."""
 
 from dataclasses import dataclass
 
@@ -17,13 +17,13 @@ class OnnxClassifier:
     model: ModelProto
     preprocess: Preprocess
     classes: int
-    # Those that its files give, if they are as many as its classes; and which file.
+    # Labels from the model's files, if their count matches `classes`. `labels_source` names the file.
     labels: Labels
     labels_source: str
 
 
 def open_classifier(file: OnnxFile, label_count: int) -> OnnxClassifier:
-    """`label_count` is how many labels the user gave, if any."""
+    """`label_count` is the number of labels that the user gave, or 0."""
     (model, preprocess, example, _), metadata, notes = file.first_trial, file.metadata, file.notes
     with file.naming():
         if file.options.min_score is not None or file.options.classes:

@@ -1,4 +1,4 @@
-"""A user's ONNX detector: which family it is of, and so how it takes pictures and how its outputs become boxes."""
+"""Identifies the family of a user's ONNX detector, which determines its preprocessing and its output layout."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -20,9 +20,9 @@ from edgenet.model.cut.parts import pruned
 from edgenet.model.tasks.layouts import cell_count
 
 MIN_SCORE = 0.3
-# Where a model gives its classes as numbers, and nothing says how many there are.
+# The class count to assume if a model gives class numbers and no file says how many classes there are.
 MOST_CLASSES = 1000
-# A model that keeps only its best boxes gives no more rows.
+# A model that keeps only its best boxes gives at most this many rows.
 MOST_KEPT = 1000
 
 _PLAIN = {"mean": (0.0,), "std": (1.0,)}
@@ -37,9 +37,9 @@ _PICTURES: dict[Family, dict[str, Any]] = {
     "rtdetr": {"resize": "stretch", "height": 640, "width": 640, "exactly_as": "transformers", **_PLAIN},
     "ssd": {"resize": "stretch", "height": 300, "width": 300, "mean": (0.5,), "std": (0.5,)},
 }
-# And the overlap at which it suppresses a box.
+# The IoU above which each family's own code suppresses a box.
 _IOU: dict[str, float] = {"yolov5": 0.45, "yolov8": 0.7, "yolox": 0.45}
-# Their outputs are RT-DETR's, and their pictures DETR's.
+# These model types have RT-DETR's outputs and DETR's preprocessing.
 _SIGMOID_DETRS = ("conditional_detr", "deformable_detr")
 _MODEL_TYPES: dict[str, Family] = {
     **dict.fromkeys(("detr", "table-transformer", "yolos"), "detr"),
@@ -62,7 +62,7 @@ class OnnxDetector:
     detector: Detector
     labels: Labels
     labels_source: str
-    # As `Stage.classes`.
+    # Has the same meaning as `Stage.classes`.
     classes: tuple[int, ...]
 
 
@@ -117,7 +117,7 @@ def _stated_family(file: OnnxFile) -> Family | None:
 
 
 def _evident_family(trial: Trial) -> Family:
-    """Only where the shapes leave no doubt."""
+    """Infers the family from the outputs' shapes. Raises InputError if the shapes are ambiguous."""
     outputs, size = trial.outputs, (trial.preprocess.width, trial.preprocess.height)
     cells, first = [cell_count(size, levels) for levels in (3, 4)], next(iter(outputs.values()))
     if len(outputs) == 1 and first.ndim == 3:
@@ -137,7 +137,7 @@ def _evident_family(trial: Trial) -> Family:
 
 
 def _is_undecoded(output: Any) -> bool:
-    """Its centres are offsets within a cell. Decoded ones would grow from the first cell to the last."""
+    """Whether the box centres are offsets within a cell. Decoded centres grow from the first cell to the last."""
     return bool(np.median(np.abs(output[0, :, :2])) < 8)
 
 
@@ -164,13 +164,13 @@ def _reading(family: Family, trial: Trial, file: OnnxFile) -> _Reading | None:
 
 def _one_table(family: Family, name: str, output: Any) -> _Reading | None:
     rows, columns = output.shape[-2:]
-    # A raw YOLOv5 of one class has six columns too, and in float16 its class's score is 1.
+    # Check the row count too: a raw one-class YOLOv5 also has six columns, and its float16 class score is 1.
     is_best = columns == 6 and rows <= MOST_KEPT and bool((output[..., 5] % 1 == 0).all())
     if family == "rtdetr" and columns > 4:
         return _Reading("rtdetr_best", (name,)) if is_best else _Reading("rtdetr_scores", (name,), columns - 4)
     if not family.startswith("yolo"):
         return None
-    # With suppression inside, or with none needed.
+    # The next two layouts come from models that do their own non-maximum suppression, or need none.
     if output.ndim == 2 and columns == 7:
         return _Reading("yolov7", (name,))
     if is_best:
@@ -183,7 +183,10 @@ def _one_table(family: Family, name: str, output: Any) -> _Reading | None:
 
 
 def _ssd_outputs(outputs: Tensors) -> tuple[str, ...] | None:
-    """Boxes, scores, classes and their count. TensorFlow Lite's have no telling names, and come in either order."""
+    """Returns the names of an SSD's outputs for boxes, scores, classes and count, or None for another model.
+
+    TensorFlow Lite's outputs have meaningless names, and come in one of two orders.
+    """
     usual = ("detection_boxes", "detection_scores", "detection_classes", "num_detections")
     if all(named := [next((name for name in outputs if name.partition(":")[0] == word), "") for word in usual]):
         return tuple(named)

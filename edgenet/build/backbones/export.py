@@ -1,4 +1,4 @@
-"""From torch to ONNX that ONNX Runtime 1.16 loads, with nothing of this machine left in it."""
+"""Exports a torch module to ONNX that ONNX Runtime 1.16 loads. The file holds no local paths."""
 
 import logging
 import warnings
@@ -17,7 +17,7 @@ IR_VERSION = 8
 
 
 def export(module: nn.Module, examples: dict[str, Tensor], outputs: Sequence[str]) -> ModelProto:
-    """The first axis of each example, which must be longer than 1, becomes a batch of any size."""
+    """Exports with a dynamic batch size. Each example's first axis is the batch, and must be longer than 1."""
     logging.getLogger("torch.onnx").setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings(), torch.no_grad():
@@ -48,7 +48,7 @@ def export(module: nn.Module, examples: dict[str, Tensor], outputs: Sequence[str
 
 
 def _strip(graph: GraphProto) -> None:
-    """The exporter notes Python's stack, with its paths, on each node."""
+    """Removes metadata, because the exporter stores a Python stack trace with local paths on each node."""
     for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         item.ClearField("metadata_props")
         item.ClearField("doc_string")

@@ -27,7 +27,7 @@ LABEL_FILES = ("labels.txt", "classes.txt")
 
 # The last key is Intel Geti's.
 _LABEL_KEYS = ("names", "labels", "classes", "model_info labels")
-# ONNX's own `Image.NominalPixelRange`: the values of black and of white.
+# The values of black and white for each setting of ONNX's standard key `Image.NominalPixelRange`.
 _RANGES = {
     "nominalrange_0_255": (0, 255),
     "normalized_0_1": (0, 1),
@@ -131,7 +131,7 @@ def _size(sides: Any) -> Fields:
     return {"height": int(height), "width": int(width)}
 
 
-# In the model's own metadata
+# Readers for the model's own metadata
 
 
 def _graph_labels(model: ModelProto) -> Iterator[Labels]:
@@ -155,12 +155,12 @@ def _key_labels(key: str, text: str) -> Iterator[Labels]:
 
 
 def _unnumbered(labels: Labels) -> Labels:
-    """An exporter's numbers are only the outputs' places. Nobody has said that a folder called `7` is of that class."""
+    """Drops numeric ids. An exporter's numbers are only output indices, and need not match a folder called `7`."""
     return Labels(labels.names, []) if all(map(str.isdecimal, labels.ids)) else labels
 
 
 def _ultralytics(own: Mapping[str, str]) -> Fields:
-    """YOLOv5 names no author, and its classifiers take ImageNet's normalisation."""
+    """Reads Ultralytics' keys. YOLOv5 sets no author, and its classifiers use ImageNet's normalisation."""
     if own.get("author", "").lower() != "ultralytics":
         return {"resize": "crop"} if own.keys() == {"stride", "names"} else {}
     size = _size(_numbers(own["imgsz"])) if "imgsz" in own else {}
@@ -210,11 +210,11 @@ def _plain_keys(own: Mapping[str, str]) -> Fields:
     return fields
 
 
-# Beside the model
+# Readers for the files beside the model
 
 
 def _hub_labels(config: Mapping[str, Any]) -> Iterator[Labels]:
-    """Transformers calls the classes LABEL_0 and so on where nobody has named them."""
+    """Yields the labels, unless they are Transformers' placeholders LABEL_0, LABEL_1 and so on."""
     for value in filter(None, map(config.get, ("id2label", "label_names"))):
         if not (labels := _unnumbered(labels_in(value))).names[0].startswith("LABEL_"):
             yield labels
@@ -238,7 +238,7 @@ def _transformers(config: Mapping[str, Any]) -> Fields:
     mean, std = np.array(0.0), np.array(1.0)
     if config.get("do_normalize", True) and config.get("image_mean") and not config.get("do_flip_channel_order"):
         mean, std = np.array(config["image_mean"]), np.array(config["image_std"])
-    if config.get("include_top"):  # EfficientNet's divides a second time.
+    if config.get("include_top"):  # EfficientNet's processor divides by the std twice.
         std = std * config["image_std"]
     black = -1 if config.get("rescale_offset") else 0
     fields = _scaling(black, black + white, mean, std)
@@ -247,10 +247,10 @@ def _transformers(config: Mapping[str, Any]) -> Fields:
     if config.get("do_flip_channel_order") or config.get("do_flip_channels"):
         fields["channels"] = "bgr"
     sides = config.get("size")
-    if longest := config.get("max_size") or (isinstance(sides, dict) and sides.get("longest_edge")):  # DETR's.
+    if longest := config.get("max_size") or (isinstance(sides, dict) and sides.get("longest_edge")):  # As in DETR.
         return fields | {"resize": "fit", "height": _sides(sides)[0], "width": longest}
     size, crop = (_sides(config.get(key)) for key in ("size", "crop_size"))
-    if size and (share := config.get("crop_pct")) and size[0] < 384:  # ConvNeXt's and ResNet's.
+    if size and (share := config.get("crop_pct")) and size[0] < 384:  # ConvNeXt's and ResNet's processors.
         return fields | _size(size) | {"resize": "crop", "crop_fraction": size[0] / int(size[0] / share)}
     if crop and config.get("do_center_crop"):
         return fields | _size(crop) | {"resize": "crop", "crop_fraction": min(1.0, crop[0] / (size or crop)[0])}
@@ -263,11 +263,11 @@ def _sides(size: Any) -> list[int]:
     return list(_size(size).values()) if size else []
 
 
-# In the graph
+# Readers for the graph
 
 
 def _first_operators(flow: Flow) -> Fields:
-    """A model that scales its own pixels, as Keras's do with `Rescaling`, shows what range it takes."""
+    """Infers the pixel range of a model that scales its own input, as Keras models do with `Rescaling`."""
     readers, name = flow.readers(), flow.inputs[0]
     arithmetic = ("Add", "Sub", "Mul", "Div")
     allowed = {*VIEWS, "Transpose", "Cast", "Resize", *arithmetic}

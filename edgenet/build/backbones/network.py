@@ -1,4 +1,4 @@
-"""A network in float32 and in the precision that it will run in; and the same cut into stages."""
+"""Holds a network both in float32 and in the precision that it will run in, and cuts the network into stages."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,10 +27,10 @@ OWN_HEAD = "the backbone's head"
 
 @dataclass(frozen=True)
 class Network:
-    # What agents run. Without int8, it is the float model itself.
+    # The model that agents run. Without int8, this is `float_model`.
     model: ModelProto
     float_model: ModelProto
-    # For each tensor of the float model that `model` holds in 8 bits.
+    # Maps the name of a float tensor to its 8-bit version in `model`.
     quantised: Mapping[str, Activation] = field(default_factory=dict)
 
     @property
@@ -42,13 +42,13 @@ class Network:
         return Network(self.float_model, self.float_model)
 
     def holding(self, tensor: str) -> Activation:
-        """Where `model` has a tensor of the float model."""
+        """Returns the tensor in `model` that corresponds to a tensor of the float model."""
         return self.quantised.get(tensor, Activation(tensor))
 
     def cut(self, ends: Sequence[Sequence[str]], example: Tensors) -> tuple[list[Part], dict[str, Scale]]:
-        """As `split`, with the scale of each quantised tensor that is passed on."""
+        """Cuts the model as `split` does. Also returns the scale of each quantised tensor that crosses a cut."""
         flow, costs = survey(self.model, example)
-        # A late look at the picture's shape must not keep the picture itself in the token.
+        # Compute the picture's shape in the first stage, so that the token need not carry the picture for that.
         needed = [flow.nodes[index] for index in sorted(flow.ancestors(name for names in ends for name in names))]
         looks = [node.output[0] for node in needed if node.op_type == "Shape" and node.input[0] == PICTURE_INPUT]
         parts = split(flow, [[*ends[0], *looks], *ends[1:]])
@@ -58,24 +58,24 @@ class Network:
             for one in self.quantised.values()
             if one.scale and one.name in passed
         }
-        # ONNX Runtime's integer kernels want that order. Any other would be transposed on both sides of each cut.
+        # ONNX Runtime's integer kernels use channels-last order. Any other order costs two transposes at each cut.
         moved = {name for name, scale in scales.items() if scale.channels_last}
         return [with_channels_last(part, moved) for part in parts], scales
 
 
 @dataclass(frozen=True)
 class ExitNetwork:
-    # Its outputs are each exit's logits, in order.
+    # The network's outputs are the exits' logits, in order.
     network: Network
-    # With no early exits. All compute is a share of its time.
+    # The network without early exits. Compute is always given as a share of this model's time.
     backbone: ModelProto
     # Where each exit sits, as the user would name it.
     places: list[str]
-    # The float model's logits from what was trained, by another route.
+    # Computes the float model's expected logits from the trained torch modules, to check the ONNX graph against.
     expected: Callable[[NDArray[np.float32]], Columns]
-    # The feature maps that exits were tried at, where those are known.
+    # The feature maps that were candidates for an exit, if they are known.
     taps: Sequence[Tap] = ()
-    # For a small data set: the training pictures' truth, and their logits from exits that did not learn from them.
+    # For a small data set: the training pictures' labels, and each exit's out-of-fold logits for those pictures.
     cross_validated: tuple[Indices, Columns] | None = None
 
 
@@ -84,7 +84,7 @@ class Stages:
     parts: list[Part]
     logits: list[str]
     scales: dict[str, Scale]
-    # Each exit's out-of-distribution score, or none.
+    # The name of each exit's out-of-distribution score. Empty if the exits have no such check.
     checks: Sequence[str] = ()
 
     @classmethod
@@ -104,13 +104,16 @@ class Stages:
         return run_all(self.steps(), self.logits, data, rows, title)
 
     def costs(self, backbone: ModelProto, stopwatch: Stopwatch) -> list[float]:
-        """The time up to and including each exit, as a share of the backbone's."""
+        """Returns the time up to and including each exit, as a share of the backbone's time."""
         *stage_ms, whole_ms = stopwatch.ms([*(part.model for part in self.parts), backbone])
         return [round(ms / whole_ms, 5) for ms in accumulate(stage_ms)]
 
 
 def exit_costs(network: Network, stopwatch: Stopwatch) -> tuple[list[float], list[float]]:
-    """For each output, the backbone's time up to its head, and the head's own. The last output is the backbone's."""
+    """Returns two lists: the backbone's time up to each output's head, and the time of each head itself.
+
+    Times are shares of the whole backbone's time. The last output is the backbone's own.
+    """
     flow, (*exits, own) = Flow(network.model), network.logits
     trunk, ends = flow.ancestors([own]), []
     for name in exits:
@@ -123,7 +126,7 @@ def exit_costs(network: Network, stopwatch: Stopwatch) -> tuple[list[float], lis
 
 
 def is_quantised(model: ModelProto) -> bool:
-    """Whether any layer's weights are in 8 bits, or are made so when it runs."""
+    """Whether any layer's weights are stored in 8 bits, or are quantised at run time."""
     graph, kinds = model.graph, (TensorProto.INT8, TensorProto.UINT8)
     rounded = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
     return any(len(one.dims) > 1 and (one.data_type in kinds or one.name in rounded) for one in graph.initializer)

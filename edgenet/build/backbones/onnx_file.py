@@ -1,4 +1,4 @@
-"""A user's ONNX model that takes a picture, with all that its files say of it."""
+"""A user's ONNX model that takes a picture, with the metadata from the file itself and from files beside it."""
 
 import contextlib
 from collections import defaultdict
@@ -25,10 +25,10 @@ from edgenet.model.cut.flow import Flow
 from edgenet.model.cut.graft import PREFIX
 from edgenet.model.cut.precision import widen
 
-# The first with a scale for each channel, which int8 needs.
+# The first opset with per-channel scales, which int8 needs.
 MIN_OPSET = 13
 
-# What the user is told that a field of `Preprocess` is, and the option that overrides it.
+# For a `Preprocess` field: its name in messages, and the option that overrides it.
 _TOLD = {
     "height": ("size", "size"),
     "channels": ("channel order", "channels"),
@@ -38,7 +38,7 @@ _TOLD = {
 
 
 class Trial(NamedTuple):
-    """The model with a float picture for its input, and what it gives for a picture of noise."""
+    """The model adapted to take a float picture, with its outputs for a picture of noise."""
 
     model: ModelProto
     preprocess: Preprocess
@@ -75,7 +75,7 @@ class OnnxFile:
             raise InputError(f"{self.path}: {text}{'.' * (text[-1] not in '.?')}") from None
 
     def tried(self, usual: dict[str, Any]) -> Trial:
-        """`usual` are the fields of `Preprocess` to take where neither the user nor the files give any."""
+        """Adapts and runs the model. `usual` holds `Preprocess` defaults, which the user and the files override."""
         metadata, said = self.metadata, dict(self.metadata.fields)
         if said.get("channels") == "bgr" or (self.options.channels == "bgr" and metadata.sources.get("mean") == OWN):
             said |= {key: said[key][::-1] for key in said.keys() & {"mean", "std"}}  # Defaults are in RGB order.
@@ -90,7 +90,7 @@ class OnnxFile:
 
     @cached_property
     def first_trial(self) -> Trial:
-        """As a classifier."""
+        """The trial that assumes a classifier's preprocessing."""
         with self.naming():
             return self.tried({"exactly_as": "torchvision", **IMAGENET})
 
@@ -99,7 +99,7 @@ class OnnxFile:
         return bool("mean" in self.metadata.fields or self.picture.scaling or self.options.normalises)
 
     def tell_sources(self) -> dict[str, list[str]]:
-        """For each source, what was taken from it about pictures."""
+        """Prints and returns the picture settings that were taken from each source."""
         taken, sources = defaultdict(list), self.metadata.sources
         for key, (words, option) in _TOLD.items():
             is_fixed = key == "height" and key in self.picture.forms[0]
@@ -111,7 +111,7 @@ class OnnxFile:
 
 
 def _derive_other_inputs(model: ModelProto) -> None:
-    """DETR may ask which pixels are real, and RT-DETR for the size to scale its boxes to. The picture tells both."""
+    """Computes two inputs from the picture's shape: DETR's pixel mask, and the size that RT-DETR scales boxes to."""
     graph, nodes = model.graph, list[NodeProto]()
     others = [one for one in graph.input if one.name in ("pixel_mask", "orig_target_sizes")]
     picture = next((name for name in Flow(model).inputs if name not in {one.name for one in others}), "")

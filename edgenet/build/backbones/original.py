@@ -1,4 +1,4 @@
-"""The backbone as it came: as ONNX, and held against the user's labels before anything is trained on it."""
+"""Converts the unchanged backbone to ONNX, and checks its accuracy on the user's labels before any training."""
 
 import numpy as np
 import torch
@@ -18,12 +18,12 @@ from edgenet.errors import InputError
 from edgenet.model.cut.graft import PREFIX, Graft
 
 MAX_JUDGED = 1000
-# How far from chance towards a perfect score a model must be: Cohen's kappa.
+# The minimum Cohen's kappa of a model. A kappa of 0 is chance, and 1 is a perfect score.
 MIN_SKILL = 0.15
 
 
 def as_onnx(task: LearningTask, exits: list[str], data: DataSet) -> tuple[ModelProto, list[str]]:
-    """The model, whose one output is SCORES, and the names that the exits' tensors have in it."""
+    """Returns the ONNX model, whose only output is SCORES, and the names of the exits' tensors in that model."""
     if not isinstance(task.source, TorchBackbone):
         return task.source, exits
     rows = data.train[:CHECKED_PICTURES]
@@ -39,7 +39,7 @@ def as_onnx(task: LearningTask, exits: list[str], data: DataSet) -> tuple[ModelP
 
 
 def judge(model: ModelProto, data: DataSet, notes: Notes) -> float:
-    """Its accuracy. Near chance, the labels or the preprocessing are wrong, and every exit would be too."""
+    """Returns the model's accuracy. A score near chance is an error: the labels or the preprocessing are wrong."""
     rows = np.concatenate([data.validation, data.train])[:MAX_JUDGED]
     given, truth = labels_given([step_of(model)], SCORES, data, rows, "Scoring the original"), data.truth[rows]
     accuracy = float((given == truth).mean())
@@ -57,6 +57,6 @@ def judge(model: ModelProto, data: DataSet, notes: Notes) -> float:
 
 
 def _if_relabelled(given: Indices, truth: Indices) -> float:
-    """Names each output after its commonest truth in one half of the pictures, and scores that on the other."""
+    """Estimates the accuracy with reordered labels. Half the pictures choose the order, and the rest score it."""
     names = {label: np.bincount(truth[::2][given[::2] == label]).argmax() for label in np.unique(given[::2])}
     return float(np.mean([names.get(label) == right for label, right in zip(given[1::2], truth[1::2], strict=True)]))

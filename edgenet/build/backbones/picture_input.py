@@ -1,4 +1,4 @@
-"""An ONNX model's picture input, as exporters declare it, brought to one form: a batch of one float32 picture."""
+"""Adapts an ONNX model's picture input, however it was exported, to take a batch of one float32 picture."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -20,7 +20,7 @@ from edgenet.model.cut.points import VIEWS
 from edgenet.model.engine.process import RunFailed
 
 MAX_BATCH = 256
-# The tensors that hold the picture on its way to the model's own input start with this.
+# The name prefix of the tensors between the new float input and the model's original input.
 CONVERTED = f"{PREFIX}input/"
 
 _LOWEST_LEVEL = {"uint8": 0, "int8": -128}
@@ -37,7 +37,7 @@ class PictureInput:
             shape = (*shape[: self._missing], 1, *shape[self._missing :])
         is_picture = len(shape) == 4 and spec.dtype in (*_FLOATS, *_LOWEST_LEVEL) and (shape[0] or 1) <= MAX_BATCH
         self._batch = shape[0] or 1 if is_picture else 1
-        # Each way to read the shape, as the fields of `Preprocess` that it fixes. None if it is no picture.
+        # Each possible reading of the shape, as the `Preprocess` fields it fixes. Empty if the input is no picture.
         self.forms = list(_forms(shape)) if is_picture else []
         self._own_scale = self._find_scale()
 
@@ -56,7 +56,7 @@ class PictureInput:
 
     @property
     def scaling(self) -> dict[str, Any]:
-        """The mean and std that an 8-bit input asks for. Floats say nothing."""
+        """The mean and std that an 8-bit input implies. Empty for a float input."""
         if (lowest := _LOWEST_LEVEL.get(self._spec.dtype)) is None:
             return {}
         if self._own_scale and _gap(self._range_of(*self._own_scale), (-2.12, 2.64)) < 0.15:
@@ -68,7 +68,7 @@ class PictureInput:
         return scale * (lowest - zero), scale * (lowest + 255 - zero)
 
     def adapted(self, options: PictureOptions, defaults: dict[str, Any], name: str) -> tuple[ModelProto, Preprocess]:
-        """The model with its input called `name`, in the first form that it runs on."""
+        """Returns the model with a float input called `name`, and its preprocessing, for the first form that runs."""
         problems = []
         for fixed in self.forms:
             try:
@@ -92,7 +92,7 @@ class PictureInput:
         raise InputError(next((text for text in problems if not text.startswith("--channels")), problems[0]))
 
     def taking_floats(self, preprocess: Preprocess, name: str) -> ModelProto:
-        """As `adapted`, for a form that is known. It keeps its batch, and is not tried."""
+        """Like `adapted`, but for a known form. The model keeps its batch size, and is not run."""
         graph, spec = (model := deepcopy(self._model)).graph, self._spec
         declared = next(tensor for tensor in graph.input if tensor.name == spec.name)
         steps: list[tuple[str, list[Any], dict[str, Any]]] = []
@@ -104,7 +104,7 @@ class PictureInput:
             scale, zero = self._levels_for(preprocess)
             if opset_of(model) >= 10:
                 steps.append(("QuantizeLinear", [np.array(scale, np.float32), np.array(zero, spec.dtype)], {}))
-            else:  # It has no such operator, and a cast cuts off the fraction.
+            else:  # Older opsets lack QuantizeLinear, and Cast truncates, so round explicitly.
                 steps += [("Div", [np.float32(scale)], {}), ("Add", [np.float32(zero + 0.5)], {}), ("Floor", [], {})]
         if spec.dtype != "float32" and not (steps and steps[-1][0] == "QuantizeLinear"):
             steps.append(("Cast", [], {"to": declared.type.tensor_type.elem_type}))
@@ -120,7 +120,10 @@ class PictureInput:
         return model
 
     def _levels_for(self, preprocess: Preprocess) -> tuple[float, float]:
-        """Options may describe the 8-bit levels or the values that they stand for. Their range tells which."""
+        """Returns the scale and zero point whose range best matches the normalised pixels.
+
+        The user's options may describe either the 8-bit levels or the real values that the levels stand for.
+        """
         ends = preprocess.normalise(np.array([0, 255], np.uint8).repeat(preprocess.depth).reshape(1, 1, 2, -1))
         lowest = _LOWEST_LEVEL[self._spec.dtype]
         choices = [

@@ -17,7 +17,7 @@ Attributes = dict[str, Any]
 
 
 def _padded(x: Tensor, a: Attributes, fill: float = 0.0) -> tuple[Tensor, list[int]]:
-    """Torch pads both sides alike, so uneven padding is done ahead."""
+    """Returns the tensor and the padding for torch to add. Torch pads symmetrically, so uneven padding is done here."""
     top, left, bottom, right = a.get("pads", [0] * 4)
     if (top, left) == (bottom, right):
         return x, [top, left]
@@ -90,7 +90,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Clip": lambda x, low=None, high=None: x.clamp(*(end if end is None else float(end) for end in (low, high))),
     "Expand": lambda x, shape: x.expand(np.broadcast_shapes(x.shape, shape.tolist())),
     "GlobalAveragePool": lambda x: x.mean(tuple(range(2, x.ndim)), keepdim=True),
-    # The same value, with a slope that stays finite at 0.
+    # Gives the exact square root, but with a gradient that stays finite at 0.
     "Sqrt": lambda x: (soft := (x + 1e-3).sqrt()) + (x.sqrt() - soft).detach(),
 }  # fmt: skip
 
@@ -121,7 +121,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {name: _plain(function) for name, fun
 
 
 def unsupported(model: ModelProto) -> list[str]:
-    """The operators in it that a replica cannot run."""
+    """Returns the model's operators that a replica cannot run."""
     names = set()
     for node in model.graph.node:
         given = {} if node.op_type == "Constant" else attributes(node)
@@ -132,7 +132,7 @@ def unsupported(model: ModelProto) -> list[str]:
 
 
 class Replica(nn.Module):
-    """Its weights are fixed. It takes a batch even if the graph was made for one picture at a time."""
+    """Runs an ONNX graph with frozen weights. It takes a batch even if the graph was made for one picture."""
 
     def __init__(self, flow: Flow, device: torch.device) -> None:
         super().__init__()
@@ -145,12 +145,12 @@ class Replica(nn.Module):
                 arrays[node.output[0]] = numpy_helper.to_array(value) if node.attribute[0].name == "value" else value
         self._weights = {name: _placed(torch.tensor(array), device) for name, array in arrays.items()}
         shapes = [arrays.get(node.input[1]) for node in flow.nodes if node.op_type == "Reshape"]
-        # An open batch axis may still meet a Reshape to a batch of 1.
+        # A graph with a dynamic batch axis may still reshape to a batch of 1.
         is_fixed = any(shape is not None and np.ravel(shape)[:1].tolist() == [1] for shape in shapes)
         self._takes_batches = not (is_fixed or flow.types[flow.inputs[0]].type.tensor_type.shape.dim[0].dim_value)
 
     def forward(self, given: dict[str, Tensor], wanted: Sequence[str]) -> list[Tensor]:
-        """The `wanted` tensors, computed from the `given` ones, which may be any of the graph's."""
+        """Computes the `wanted` tensors from the `given` ones, which may be any tensors of the graph."""
         if self._takes_batches:
             return self._run(given, wanted)
         each = torch.vmap(lambda one: self._run({name: value[None] for name, value in one.items()}, wanted))
@@ -173,7 +173,7 @@ class Replica(nn.Module):
 
 
 def _placed(weight: Tensor, device: torch.device) -> Tensor:
-    """Integers are shapes and indices, which stay where Python can read them."""
+    """Moves a float weight to the device. Integers are shapes and indices, and stay on the CPU for Python to read."""
     if not weight.is_floating_point():
         return weight
     return weight.to(device, memory_format=torch.channels_last if weight.ndim == 4 else torch.preserve_format)

@@ -1,4 +1,4 @@
-"""An ONNX classifier's outputs, as exporters leave them, brought to one form: a row of float32 logits."""
+"""Adapts an ONNX classifier's outputs, however they were exported, to one row of float32 logits."""
 
 import re
 from collections.abc import Collection
@@ -28,7 +28,7 @@ _LIKE_SCORES = re.compile(r"(?i)(?!.*aux).*(logit|score|prob|pred|softmax)")
 
 
 def giving_numbers(model: ModelProto) -> ModelProto:
-    """Without outputs of text. A ZipMap, which pairs names with scores, gives the scores themselves."""
+    """Returns the model without its text outputs. A ZipMap output is replaced by the scores that it reads."""
     flow, outputs = Flow(model), {}
     for declared in model.graph.output:
         if declared.type.tensor_type.elem_type in CARRIED:
@@ -48,7 +48,7 @@ def giving_numbers(model: ModelProto) -> ModelProto:
 def giving_logits(
     model: ModelProto, example: Tensors, wanted: str, counts: Collection[int], notes: Notes
 ) -> tuple[ModelProto, int]:
-    """The model, whose one output is SCORES, and its number of classes. `counts` are those of known labels."""
+    """Returns the model with SCORES as its only output, and its class count. `counts` are the label lists' lengths."""
     flow, graft, outputs = Flow(model), Graft(model), session_of(model).run(example)
     name = _chosen(flow, outputs, wanted, counts)
     size, activation = outputs[name].size, _activation(flow, name)
@@ -56,7 +56,7 @@ def giving_logits(
         logits = _logits_by_value(graft, flow, name, outputs[name], notes)
     elif activation.op_type.startswith("QLinear"):
         logits = graft.add("DequantizeLinear", *activation.input[:3])
-    else:  # A second softmax on top of the model's own would leave no answer confident.
+    else:  # Bypass the model's own softmax: after a second softmax, no answer would be confident.
         logits = graft.add("Cast", activation.input[0], to=TensorProto.FLOAT)
     row = logits, graft.constant([-1, size], np.int64)
     if size > 1:
@@ -70,7 +70,7 @@ def giving_logits(
 
 
 def _behind(flow: Flow, name: str, passed_over: Collection[str]) -> NodeProto | None:
-    """The operator that makes a tensor, or the nearest before it that is not of those kinds."""
+    """Returns the node that produces a tensor, skipping backwards over the operators in `passed_over`."""
     while name in flow.producer:
         node: NodeProto = flow.nodes[flow.producer[name]]
         if node.op_type not in passed_over:
@@ -111,7 +111,7 @@ def _chosen(flow: Flow, outputs: dict[str, NDArray[Any]], wanted: str, counts: C
         start = activation.input[0] if (activation := _activation(flow, name)) else name
         return node.output[0] if (node := _behind(flow, start, _SHAPING | _CONVERTING)) else start
 
-    # Logits and their own softmax are one answer.
+    # Logits and their softmax count as one candidate.
     rows = list({source(name): name for name in ([wanted] if wanted else rows)}.values())
     for is_likely in (
         lambda name: max(2, outputs[name].size) in counts,
@@ -128,7 +128,7 @@ def _chosen(flow: Flow, outputs: dict[str, NDArray[Any]], wanted: str, counts: C
 
 
 def _logits_by_value(graft: Graft, flow: Flow, name: str, row: NDArray[Any], notes: Notes) -> str:
-    """For an output that no known activation function makes."""
+    """Adds nodes that turn an output into logits, judging by its values. No known activation produces this output."""
     maker, values = _behind(flow, name, _SHAPING), row.astype(np.float64)
     if row.dtype.kind == "f":
         scores, whole = graft.add("Cast", name, to=TensorProto.FLOAT), 1

@@ -29,7 +29,7 @@ def session_of(model: ModelProto, processor: Processor = CPU) -> Session:
 
 
 def with_outputs(model: ModelProto, names: list[str]) -> ModelProto:
-    """A copy that gives these tensors. ONNX Runtime works out their types."""
+    """Returns a copy of the model with these tensors as outputs. ONNX Runtime infers their types."""
     copy = ModelProto()
     copy.CopyFrom(model)
     known = {tensor.name: tensor for tensor in (*model.graph.value_info, *model.graph.output)}
@@ -39,13 +39,13 @@ def with_outputs(model: ModelProto, names: list[str]) -> ModelProto:
 
 
 def showing_all(flow: Flow) -> Session:
-    """Gives every tensor that a node makes, as far as NumPy can hold it. The flow's shapes should be inferred."""
+    """Returns a session that outputs every tensor that NumPy can hold. Run shape inference on the model first."""
     names = [name for node in flow.nodes for name in node.output if name and _may_be_plain(flow.types.get(name))]
     return session_of(with_outputs(flow.model, names or flow.outputs))
 
 
 def survey(model: ModelProto, example: Tensors) -> tuple[Flow, Compute]:
-    """Inference of shapes stops at custom operators and computed shapes; a run does not."""
+    """Finds types and shapes by running the model. Shape inference stops at custom operators and computed shapes."""
     flow = Flow(onnx.shape_inference.infer_shapes(model))
     values = {**example, **showing_all(flow).run(example)}
     seen = {
@@ -61,7 +61,7 @@ def survey(model: ModelProto, example: Tensors) -> tuple[Flow, Compute]:
 
 
 def _may_be_plain(declared: ValueInfoProto | None) -> bool:
-    """Whether it could be a tensor that NumPy holds."""
+    """Whether the value could be a tensor that NumPy can hold."""
     if declared is None or declared.type.WhichOneof("value") is None:
         return True
     return declared.type.tensor_type.elem_type in CARRIED

@@ -11,7 +11,7 @@ from edgenet.errors import InputError, suggest
 
 
 class Tapped(nn.Module):
-    """A backbone that also returns the outputs of the named modules, ahead of its own and in the order of running."""
+    """A backbone that returns the outputs of the named modules, in the order that they run, and then its own."""
 
     def __init__(self, backbone: nn.Module, names: Sequence[str], example: Tensor) -> None:
         super().__init__()
@@ -26,19 +26,19 @@ class Tapped(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         taps: dict[str, Tensor] = {}
-        # A copy, because the next layer may work in place.
+        # Copy the output, because the next layer may work in place.
         scores = _run(self.backbone, self.names, image, lambda name, output: taps.update({name: output.clone()}))
         # In training, GoogLeNet and Inception add the scores of side heads.
         return (*(taps[name] for name in self.names), scores if isinstance(scores, Tensor) else scores[0])
 
 
 def spread_blocks(backbone: nn.Module, example: Tensor, count: int) -> list[str]:
-    """At most so many of its blocks, at about even steps of compute."""
+    """Returns up to `count` of the backbone's blocks, spaced about evenly by compute."""
     names = []
     for name, child in backbone.named_children():
         is_list = isinstance(child, nn.Sequential | nn.ModuleList)
         names += [f"{name}.{inner}" for inner, _ in child.named_children()] if is_list else [name]
-    # Of several with no compute between them, the last.
+    # If several modules have no compute between them, keep the last one.
     blocks = {depth: name for name, depth in _depths(backbone, names, example).items() if 0 < depth < 0.95}
     if not blocks:
         raise InputError("The backbone has no blocks to put exits after. Name some modules in `exits`.")
@@ -47,7 +47,7 @@ def spread_blocks(backbone: nn.Module, example: Tensor, count: int) -> list[str]
 
 
 def _depths(backbone: nn.Module, names: Sequence[str], example: Tensor) -> dict[str, float]:
-    """For those of the modules that give a feature map, the share of the compute that is done by then."""
+    """Maps each named module that gives a feature map to the share of the compute that is done when it ends."""
     flops: dict[str, int] = {}
     counter = FlopCounterMode(display=False)
 

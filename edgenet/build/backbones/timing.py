@@ -1,4 +1,4 @@
-"""How long the parts of a network take on one core of this machine. Exits are placed by that, not by multiply-adds."""
+"""Times the parts of a network on one core of this machine. Exits are placed by time, not by multiply-adds."""
 
 import hashlib
 import math
@@ -18,13 +18,13 @@ MEASURING_S = 1.5
 
 
 class Stopwatch:
-    """Keeps its readings in the build's folder, so that a build that goes on after a stop chooses as it did before."""
+    """Times models. The times are saved in the work folder, so that a resumed build makes the same choices."""
 
     def __init__(self, example: Tensors, work: Path) -> None:
         self.example, self._work = example, work
 
     def ms(self, models: Sequence[ModelProto]) -> list[float]:
-        """Each model may read the example and the outputs of those before it."""
+        """Returns each model's time. A model may read the example and the outputs of the models before it."""
         digest = hashlib.sha256()
         for model in models:
             digest.update(model.SerializeToString())

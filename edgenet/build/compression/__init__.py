@@ -1,1 +1,1 @@
-"""Making a model quicker and its tokens smaller: int8 and bottlenecks."""
+"""Makes a model faster and its tokens smaller, with int8 and bottlenecks."""

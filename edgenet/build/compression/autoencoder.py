@@ -1,7 +1,8 @@
-"""The bottleneck's network: a feature map to a fixed number of bytes, and back.
+"""The bottleneck's autoencoder, which encodes a feature map in a fixed number of bytes and decodes it again.
 
-It starts as the best linear code for what the later stages are sensitive to, which is worked out directly, so training
-only has to improve on that. A *quick* one is just that code, with a whole byte for each component of a small patch.
+Its initial weights are computed directly, as the best linear code for what the later stages are sensitive to. Training
+only improves on that code. A *quick* autoencoder is the untrained linear code, with one byte for each component of a
+small patch.
 """
 
 import heapq
@@ -16,15 +17,15 @@ from edgenet.build.exits.taps import as_map, has_channels_last
 MAX_PATCH_VALUES = 4096
 MIN_CODE_SIDE = 4
 HIDDEN = 256
-# For a normal value in so many bits: the best even step between levels, and the share of its variance that is lost.
+# By bit count, for a normally distributed value: the best uniform step (STEP), and the share of variance lost (LOST).
 STEP = {1: 1.596, 2: 0.996, 4: 0.335, 8: 0.031}
-# In a quick code. Real components have long tails, and with a whole byte, clipping them is the larger error.
+# The step of a quick code. Real components have long tails, so at 8 bits clipping costs more than rounding.
 QUICK_STEP = 0.0625
 LOST = {0: 1.0, 1: 0.363, 2: 0.119, 4: 0.0115, 8: 0.0001}
 
 
 class PatchGrid:
-    """How a tensor is seen as patches, each of which gets the same number of bytes."""
+    """Divides a tensor into patches, each of which gets the same number of bytes."""
 
     def __init__(self, shape: tuple[int, ...], budget: int, max_values: int = MAX_PATCH_VALUES) -> None:
         self.shape, self.channels_last = shape, has_channels_last(shape)
@@ -34,16 +35,16 @@ class PatchGrid:
             self.side += 1
         self.values = self.channels * self.side**2
         self.patch_bytes = max(1, min(budget // math.prod(self.cells), self.values))
-        # Below and to the right.
+        # The padding below and to the right of the feature map.
         self.padding = [-length % self.side for length in self.sides]
 
     @property
     def cells(self) -> list[int]:
-        """The patches along each side."""
+        """The number of patches along each side."""
         return [-(-length // self.side) for length in self.sides]
 
     def patches(self, tensor: Tensor) -> Tensor:
-        """Batch x values x rows x columns."""
+        """Returns the patches as batch x values x rows x columns."""
         below, right = self.padding
         whole = as_map(tensor, self.channels_last)
         return functional.pixel_unshuffle(
@@ -57,7 +58,7 @@ class PatchGrid:
 
 
 class Moments:
-    """Of the patches of some tensors: their mean and covariance, and the least value in any."""
+    """Accumulates the mean, the covariance and the minimum of the patches of many tensors."""
 
     def __init__(self, layout: PatchGrid) -> None:
         self.layout, self._count, self.least = layout, 0, math.inf
@@ -80,7 +81,7 @@ class Moments:
 
 
 def share_bits(variances: list[float], bits: int) -> list[int]:
-    """Gives each further bit to the component whose error it lowers most. The variances must be falling."""
+    """Allocates each bit to the component whose error it lowers most. `variances` must be in descending order."""
     shares, left = [0] * len(variances), bits
     offers = [(-variance * (LOST[0] - LOST[1]), index) for index, variance in enumerate(variances)]
     while offers and left:
@@ -104,7 +105,7 @@ class Autoencoder(nn.Module):
     spread: Tensor
 
     def __init__(self, tokens: Moments, gradients: Moments, is_quick: bool) -> None:
-        """The `gradients` are those of the task, at the tokens."""
+        """`gradients` holds the moments of the task's gradients with respect to the tokens."""
         super().__init__()
         layout, mean, covariance, sensitivity = tokens.layout, tokens.mean, tokens.covariance, gradients.covariance
         self.layout, self.is_quick, self.is_rectified = layout, is_quick, tokens.least >= 0
@@ -123,7 +124,7 @@ class Autoencoder(nn.Module):
             "steps": torch.tensor([QUICK_STEP if is_quick else STEP[int(count)] for count in bits]).view(-1, 1, 1),
             "places": (2 ** (starts % 8)).view(-1, 1, 1),
             "bytes_of": functional.one_hot(starts // 8),
-            # Between patches and the space in which all errors matter alike, so that one learning rate fits all.
+            # These map patches to and from a space where all errors matter equally, so one learning rate suffices.
             "weigh": (root @ axes).T / deviations[:width].mean(),
             "unweigh": torch.linalg.solve_triangular(root.T, axes, upper=True) * deviations[:width].mean(),
             "spread": deviations / deviations[:width].mean(),

@@ -1,6 +1,6 @@
-"""Fits the bottlenecks after the first exit to the task: the later exits must answer as they do without them.
+"""Trains the bottlenecks after the first exit, so that the later exits answer as they do without a bottleneck.
 
-They are fitted to the float network, which gradients can pass through, and then written for the token as it runs.
+Training uses the float network, which gradients can pass through. The result is exported in the token's real precision.
 """
 
 import math
@@ -34,8 +34,8 @@ from edgenet.model.engine.stages import TENSOR
 BYTES_PER_PIXEL = 13_300 / 224**2
 HEADER_BYTES = 320
 MIN_BYTES = 256
-# A quick code has a byte for each pixel, up to a limit. Its encoder gets this share of the first stage's multiply-adds,
-# which as one dense convolution is about a tenth of the time.
+# A quick code has one byte for each pixel, up to a limit. Its encoder gets this share of the first stage's
+# multiply-adds. The encoder is one dense convolution, so that is about a tenth of the stage's time.
 MAX_QUICK_BYTES, ENCODER_SHARE = 16_384, 0.15
 
 BATCH = 8
@@ -48,7 +48,7 @@ class TrainedBottleneck:
     tensor: str
     encoder: ModelProto
     decoder: ModelProto
-    # Of the code, in bytes.
+    # The size of the code, in bytes.
     size: int
 
     def round_trip(self) -> Step:
@@ -95,7 +95,7 @@ class BottleneckTrainer:
         }
 
     def _later_logits(self, tokens: dict[str, Tensor], rows: Indices, tensor: Tensor) -> list[Tensor]:
-        # The picture is there only for its shape.
+        # The later stages read only the picture's shape.
         given = tokens | {
             self._tensor: tensor,
             PICTURE_INPUT: torch.from_numpy(self._data.batch(rows)).to(self._device),
@@ -109,7 +109,7 @@ class BottleneckTrainer:
             yield rows[start : start + BATCH], self._tokens(rows[start : start + BATCH])
 
     def _gradients(self) -> Iterator[Tensor]:
-        """Of the later exits' logits, along random directions. Each picture counts alike."""
+        """Yields gradients of the later exits' logits along random directions, normalised for each picture."""
         for rows, tokens in self._batches(GRADIENT_PICTURES, "Measuring what the later stages need"):
             tensor = tokens[self._tensor].requires_grad_()
             logits = torch.cat(self._later_logits(tokens, rows, tensor), 1)
@@ -117,7 +117,7 @@ class BottleneckTrainer:
             yield functional.normalize(gradient.flatten(1)).view(gradient.shape)
 
     def _layouts(self, given_bytes: int | None) -> dict[str, tuple[PatchGrid, bool]]:
-        """For each codec, its patches and whether it is quick. A size under the default's is for a thin link."""
+        """Maps each codec to its patch grid and whether it is quick. A size below the default gets a trained code."""
         pixels = self._data.preprocess.height * self._data.preprocess.width
         usual = max(MIN_BYTES, min(MAX_QUICK_BYTES, pixels))
         if given_bytes and given_bytes < usual:
@@ -131,7 +131,7 @@ class BottleneckTrainer:
         return layouts
 
     def fit(self, recipe: Recipe, saved: Path) -> dict[str, TrainedBottleneck]:
-        """By the name of each one's codec."""
+        """Returns the bottlenecks by codec name."""
         torch.manual_seed(recipe.seed)
         layouts, made = self._layouts(recipe.bottleneck_bytes), {}
         values, slopes = ({codec: Moments(layout) for codec, (layout, _) in layouts.items()} for _ in range(2))

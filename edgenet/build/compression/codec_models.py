@@ -1,4 +1,4 @@
-"""A bottleneck's two halves as ONNX models. Their large convolutions are int8 wherever the token is."""
+"""Writes a bottleneck's encoder and decoder as ONNX models. Their large convolutions are int8 if the token is."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ OPSET, IR_VERSION = 13, 7
 
 
 def encoder_of(coder: Autoencoder, scale: Scale | None) -> ModelProto:
-    """`scale` is the token's, if it is quantised."""
+    """`scale` is the token's scale, or None for a float token."""
     layout, graft = coder.layout, _empty(TENSOR, _token_shape(coder, scale), bool(scale))
     name = graft.transposed(TENSOR, *TO_NCHW) if scale and scale.channels_last else TENSOR
     if len(layout.shape) == 3:
@@ -62,13 +62,14 @@ def decoder_of(coder: Autoencoder, scale: Scale | None) -> ModelProto:
         name = graft.add("Slice", name, *(graft.constant(one, np.int64) for one in ([0, 0], layout.sides, [1, 2])))
     if len(layout.shape) == 3:
         name = _reshaped(graft, name, *layout.shape[1:])
-    elif layout.channels_last == bool(scale and scale.channels_last):  # Its axes have been moved twice, or never.
+    elif layout.channels_last == bool(scale and scale.channels_last):
+        # The token is channels-first if neither layout moves the channels, and has them moved twice if both do.
         name = graft.transposed(name, *(TO_NHWC if layout.channels_last else TO_NCHW))
     return _ending(graft, name, TENSOR, _token_shape(coder, scale), bool(scale))
 
 
 def _with_context(graft: Graft, coder: Autoencoder, code: str) -> str:
-    """Unpacks each component from its byte, and adds what the neighbouring patches say."""
+    """Unpacks each component from its byte, and appends features from the neighbouring patches."""
     assert coder.context is not None
     own_byte = graft.add("Gather", code, graft.constant(coder.bytes_of.argmax(1), np.int64), axis=1)
     shifted, count = graft.add("Floor", graft.add("Div", own_byte, graft.constant(coder.places))), coder.tops + 1

@@ -13,7 +13,7 @@ from edgenet.fabric.wire.tensors import Tensors
 from edgenet.model.cut.flow import Flow
 from edgenet.model.cut.graft import PREFIX, Graft
 
-# Scaling a channel of their input by a positive factor scales that channel of their output alike.
+# For the operators below, scaling an input channel by a positive factor scales that output channel equally.
 _POOLS = ("AveragePool", "GlobalAveragePool")
 _PROPORTIONAL = ("Relu", "MaxPool", "Add", *_POOLS)
 MAX_FACTOR = 16.0
@@ -22,7 +22,7 @@ POWER = 0.75
 
 
 class Convolutions:
-    """Those of a copy of the model whose weights are their own to change."""
+    """Copies a model, and gives access to the convolutions whose weights no other node shares."""
 
     def __init__(self, model: ModelProto) -> None:
         self.graft = Graft(model)
@@ -52,7 +52,7 @@ class Convolutions:
 
 
 def equalise(model: ModelProto, examples: Iterable[Tensors]) -> ModelProto:
-    """The same function, with weak channels made stronger between convolutions: a tensor has one scale for all."""
+    """Returns an equivalent model whose weak channels are amplified, since int8 has one scale for a whole tensor."""
     convs = Convolutions(model)
     tied: nx.Graph[str] = nx.Graph()
     tied.add_nodes_from(convs.nodes)
@@ -77,7 +77,10 @@ def equalise(model: ModelProto, examples: Iterable[Tensors]) -> ModelProto:
 
 
 def _can_scale(group: set[str], convs: Convolutions, through: dict[str, NodeProto]) -> bool:
-    """Made by convolutions of one width, and read only by others or, where undoing it is cheap, after a pool."""
+    """Whether convolutions of one width produce the group's tensors, and only convolutions read them.
+
+    Another operator may read a pooled tensor, because the scaling is cheap to undo there.
+    """
     widths = {len(convs.get(convs.nodes[name].input[1])) for name in group if name in convs.nodes}
     for name in group:
         is_pooled = name in through and through[name].op_type in _POOLS

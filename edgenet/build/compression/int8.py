@@ -1,4 +1,4 @@
-"""The backbone in static int8, as far as the validation pictures show that it costs little accuracy."""
+"""Quantises the backbone to static int8, as far as validation shows that this costs little accuracy."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -31,7 +31,7 @@ from edgenet.model.engine.process import RunFailed
 from edgenet.model.engine.quantise import quantise
 
 CALIBRATION_PICTURES = 128
-# For telling which section int8 harms most, and for a linear probe.
+# The numbers of pictures for finding the sections that int8 harms most, and for a linear probe.
 HARM_PICTURES, PROBE_PICTURES = 64, 2000
 SECTIONS = 8
 
@@ -42,7 +42,7 @@ def calibration_pictures(data: DataSet) -> Iterator[Tensors]:
 
 class Quantiser:
     def __init__(self, model: ModelProto, taps: Sequence[Tap], data: DataSet, keeps_head: bool) -> None:
-        """A head that is kept is judged itself. A new one is yet to be trained, so a linear probe stands in for it."""
+        """Accuracy is measured with the backbone's head if that is kept. A linear probe stands in for a new head."""
         say("Quantising the backbone")
         self._taps, self._data, self._keeps_head = taps, data, keeps_head
         self._float = equalise(model, calibration_pictures(data))
@@ -54,7 +54,7 @@ class Quantiser:
         self._rounded: dict[bool, ModelProto] = {}
 
     def choose(self, allowed_loss: float, notes: Notes) -> Network:
-        """All in int8 if that loses at most `allowed_loss`; otherwise with the most harmed sections in float32."""
+        """Quantises every layer if that loses at most `allowed_loss`, or else keeps the worst sections in float32."""
         in_float = Network(self._float, self._float)
         wanted = self._right(in_float, "Scoring the float backbone")
         try:
@@ -77,7 +77,7 @@ class Quantiser:
         return in_float
 
     def _attempts(self, in_float: Network) -> Iterator[tuple[bool, list[set[str]]]]:
-        """Whether weights get a scale for each channel, and the sections to leave in float32."""
+        """Yields the settings to try: whether weights get per-channel scales, and the sections to leave in float32."""
         yield True, []
         rows = self._data.validation[:HARM_PICTURES]
         exact = self._outputs(in_float, rows)
@@ -94,7 +94,7 @@ class Quantiser:
         yield from ((per_channel, worst[:count]) for count in (1, 2, 4, 6) if count < len(worst))
 
     def _sections(self) -> list[set[str]]:
-        """The nodes' names, in a few runs that each end at a tap."""
+        """Divides the nodes' names into a few consecutive sections, each of which ends at a tap or at the scores."""
         step = math.ceil(len(self._taps) / SECTIONS)
         ends = [*(tap.tensor for tap in self._taps[:-1][step - 1 :: step]), SCORES]
         within = [{self._flow.nodes[index].name for index in self._flow.ancestors([end])} for end in ends]
@@ -106,7 +106,7 @@ class Quantiser:
         nodes, tapped = self._flow.nodes, {tap.tensor for tap in self._taps}
         # Eight bits are too coarse for logits, on which thresholds depend.
         floats = {*skipped, *[node.name for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul")][-1:]}
-        # The quantiser would fold these into the layer before, and the tap would be gone.
+        # Skip activations that read a tap. The quantiser would fold them into the layer before, removing the tap.
         floats |= {node.name for node in nodes if node.op_type in ("Relu", "Clip") and node.input[0] in tapped}
         model = deepcopy(self._rounded[per_channel])
         unrounded = {name for node in nodes if node.name in floats for name in node.input}
@@ -133,7 +133,7 @@ class Quantiser:
 
 
 def _probe(features: NDArray[Any], truth: Indices) -> NDArray[Any]:
-    """Each picture's scores from a ridge regression on all the others."""
+    """Returns each picture's leave-one-out scores from a ridge regression."""
     deviation = features.std(axis=0)
     rows = ((features - features.mean(axis=0)) / (deviation + 0.25 * deviation.mean() + 1e-6)).astype(np.float64)
     gram = rows.T @ rows
@@ -157,7 +157,7 @@ def _quantised_tensors(model: ModelProto) -> dict[str, Activation]:
 
 
 def _look_at_the_picture_itself(model: ModelProto) -> None:
-    """A later stage that took the picture's shape from its quantised copy would need that copy in its token."""
+    """Makes Shape nodes read the picture itself. Otherwise a token would have to carry the quantised picture."""
     copies = {PICTURE_INPUT}
     for node in model.graph.node:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.input[0] in copies:

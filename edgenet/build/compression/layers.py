@@ -1,4 +1,4 @@
-"""Adds layers to an ONNX graph in the precision of what they read: int8 after a uint8 tensor, and float32 otherwise."""
+"""Adds layers to an ONNX graph. A layer is int8 if it reads a uint8 tensor, and float32 otherwise."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from edgenet.bundle.manifest import Scale
 from edgenet.model.cut.graft import Graft
 from edgenet.model.engine.quantise import WEIGHT_LEVELS
 
-# For a tensor whose levels are its values.
+# The scale of a tensor whose uint8 levels are its real values.
 WHOLE_NUMBERS = Scale(scale=1.0, zero_point=0)
 
 
@@ -48,7 +48,7 @@ def add_conv(
     """In int8, the result has the `output` scale, and is clipped to its range."""
     if tensor.scale is None:
         return Activation(graft.add("Conv", tensor.name, graft.constant(weight), graft.constant(bias), **attributes))
-    # A filter of nearly nothing must still leave its bias within 32 bits.
+    # Keep the step large enough that the bias fits 32 bits, even for a filter whose weights are nearly zero.
     steps = np.maximum(np.abs(weight).max(axis=(1, 2, 3)) / WEIGHT_LEVELS, np.abs(bias) / tensor.scale.scale / 2**30)
     steps = np.maximum(steps, 1e-20)
     inputs = (

@@ -1,4 +1,4 @@
-"""The values that each tensor of a float network takes, which its 8 bits must cover."""
+"""Measures the range of each tensor of a float network, which the tensor's 8 bits must cover."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from edgenet.build.backbones.survey import showing_all
 from edgenet.fabric.wire.tensors import Tensors
 from edgenet.model.cut.flow import Flow
 
-# Clipping harms far more than coarser steps do, so a range leaves out only the wildest of the pictures.
+# The share of the pictures that a range covers. It is high, because clipping harms far more than coarser steps do.
 COVERED = 0.99
 
 
@@ -27,12 +27,12 @@ class Range:
 
 
 def measure_ranges(model: ModelProto, examples: Iterable[Tensors], tapped: Iterable[str] = ()) -> dict[str, Range]:
-    """Values that a ReLU throws away do not count. A tensor that only a ReLU reads, and no head, has no range."""
+    """Ignores values that a ReLU discards. A tensor that only a ReLU reads gets no range, unless it is `tapped`."""
     flow = Flow(onnx.shape_inference.infer_shapes(model))
     readers, session = flow.readers(), showing_all(flow)
     rectified = {name for name, nodes in readers.items() if [node.op_type for node in nodes] == ["Relu"]}
     rectified.difference_update(tapped)
-    # A residual block's two branches may be far below zero, and it matters only where their sum is not.
+    # A residual block's two branches may be far below zero. Their values matter only where their sum is positive.
     sum_of = {
         name: node.output[0]
         for node in flow.nodes
@@ -54,6 +54,6 @@ def measure_ranges(model: ModelProto, examples: Iterable[Tensors], tapped: Itera
 
 
 def _covering(extremes: NDArray[Any]) -> Range:
-    """From each picture's least and greatest value in each channel."""
+    """`extremes` holds each picture's minimum and maximum in each channel."""
     below, above = np.quantile([-extremes[:, 0].min(axis=1), extremes[:, 1].max(axis=1)], COVERED, axis=1)
     return Range(min(0.0, -float(below)), max(0.0, float(above)), np.abs(extremes).max(axis=(0, 1)))

@@ -1,7 +1,7 @@
 """Rounds convolutions' weights for int8 so that their outputs change least.
 
-Each weight's rounding error is made up for by the weights that are not yet rounded, as far as their inputs are
-correlated. This is the method of Frantar et al., "GPTQ" (2022). What is left of the error's mean goes into the bias.
+The weights that are not yet rounded compensate for each rounding error, as far as their inputs are correlated. This is
+the method of Frantar et al., "GPTQ" (2022). The bias absorbs the mean of the remaining error.
 """
 
 from collections.abc import Iterable
@@ -20,14 +20,14 @@ from edgenet.fabric.wire.tensors import Tensors
 from edgenet.model.cut.flow import attributes
 from edgenet.model.engine.quantise import WEIGHT_LEVELS
 
-# Wider filters are rounded plainly. They lie deep, where errors matter least, and their covariance takes long to learn.
+# Larger filters get plain rounding. They lie in deep layers, where errors matter least, and are slow to measure.
 MAX_FILTER_VALUES = 1200
 PATCHES_PER_PICTURE = 256
 DAMPING = 0.01
 
 
 class _Patches:
-    """The mean and covariance of what one convolution's filters see, for each of its groups."""
+    """The mean and covariance of one convolution's input patches, for each of its groups."""
 
     def __init__(self, node: NodeProto, shape: tuple[int, ...]) -> None:
         given = attributes(node)
@@ -40,7 +40,7 @@ class _Patches:
 
     def add(self, tensor: NDArray[Any]) -> None:
         kernel, dilations, pads, strides = self._window
-        # Padding that is uneven, or automatic, may leave a small map under the kernel's size.
+        # With uneven or automatic padding, a small feature map could be smaller than the kernel.
         pads = [
             max(pad, (side - length + 1) // 2) for pad, side, length in zip(pads, kernel, tensor.shape[2:], strict=True)
         ]
@@ -48,7 +48,7 @@ class _Patches:
         # An odd step, so that the samples do not fall into a few columns of the map.
         step = (columns.shape[1] // PATCHES_PER_PICTURE) | 1
         columns = columns[:, self.count % step :: step].reshape(self.groups, self._width, -1)
-        # Sums are taken about the first picture's mean, or float32 would lose a small variance beside a large mean.
+        # Subtract the first picture's mean before summing, or float32 would lose a small variance beside a large mean.
         self._origin = columns.mean(2, keepdim=True) if self._origin is None else self._origin
         columns = columns - self._origin
         self.count += columns.shape[2]
@@ -62,7 +62,7 @@ class _Patches:
         return self._origin + (self._total / self.count).float()
 
     def spreading(self) -> Tensor | None:
-        """Row i says how an error in weight i is best spread over the later ones."""
+        """Returns a matrix whose row i says how best to spread the error of weight i over the later weights."""
         if not self._products.numel():
             return None
         offset = self._total / self.count
@@ -74,7 +74,7 @@ class _Patches:
 
 
 def round_weights(model: ModelProto, examples: Iterable[Tensors], per_channel: bool) -> ModelProto:
-    """Still a float model, whose weights the quantiser will keep as they are."""
+    """Returns a float model whose weights are already rounded, so that the quantiser keeps their values."""
     convs = Convolutions(model)
     nodes = [node for node in convs.nodes.values() if node.input[0] in convs.flow.activations]
     seen = [_Patches(node, convs.get(node.input[1]).shape) for node in nodes]
@@ -94,12 +94,12 @@ def round_weights(model: ModelProto, examples: Iterable[Tensors], per_channel: b
 
 
 def _rounded(exact: Tensor, spreading: Tensor | None, per_channel: bool) -> Tensor:
-    """The weights are groups x filters x values."""
+    """`exact` has the shape groups x filters x values."""
     peak = exact.abs().amax(2 if per_channel else (0, 1, 2), keepdim=True)
     step = peak / WEIGHT_LEVELS + 1e-20
     levels = exact / step
     if spreading is not None:
-        # The largest weight stays, because the quantiser finds the step from it.
+        # Leave the largest weight unchanged, because the quantiser derives the step from it.
         free = (exact.abs() < peak).float()
         first = levels.clone()
         for index in range(levels.shape[2]):

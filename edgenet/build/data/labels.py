@@ -1,4 +1,4 @@
-"""A model's class names, in the order of its outputs, from an option or from a file as people keep one."""
+"""Reads a model's class names, in the order of its outputs, from an option or from a file in any common format."""
 
 import csv
 import json
@@ -29,7 +29,7 @@ Column = Sequence[str]
 
 class Labels(NamedTuple):
     names: list[str]
-    # Empty, or another name for each, which class folders may have: a code such as `n01440764`, or a number.
+    # Empty, or an id for each name, such as `n01440764` or a number. Class folders may be named by id.
     ids: list[str]
 
 
@@ -115,7 +115,7 @@ def _name_column(header: Column) -> int | None:
 
 
 def _from_columns(columns: Sequence[Column], named: int | None) -> Labels:
-    """`named` is the column that is said to hold the names."""
+    """`named` is the index of the column that holds the names, if that is known."""
     filled = [at for at, cells in enumerate(columns) if any(cells)]
     numbered = [at for at in filled if _are_numbers(columns[at]) and len(set(columns[at])) > 1]
     numbers = min(numbered, key=lambda at: at == named, default=None) if len(filled) > 1 else None
@@ -140,7 +140,7 @@ def _from_lines(content: str) -> Labels:
         and _differ(names := [one[1] for one in found])
     ):
         return _in_order(names, last)
-    # What stands above a list with numbers or ids is its title and header.
+    # Lines above a list with numbers or ids are the list's title and header.
     for first in range(min(MAX_TITLE_LINES + 1, len(lines) - 1)):
         numbers, rest = _take_numbers(unquoted[first:])
         ids, rest = _take_ids(rest)
@@ -188,7 +188,7 @@ def _are_ids(cells: Column) -> bool:
 
 
 def _in_order(names: Column, numbers: Column = (), ids: Column = ()) -> Labels:
-    """Numbers that are far beyond the list's length, as a taxonomy's are, are ids and give no order."""
+    """Sorts the labels by number. Numbers far above the list's length, as in a taxonomy, are ids and give no order."""
     counted = [int(plain_number(number)) for number in numbers]
     order = sorted(range(len(names)), key=counted.__getitem__) if counted else range(len(names))
     if counted and len(set(counted)) == len(counted) and max(counted) > 2 * len(counted) + 10:

@@ -1,4 +1,4 @@
-"""Which pictures a build has: each one's class, if any, and whether its owner set it aside for validation or test."""
+"""Lists a build's pictures, each with its class, if any, and its split: training, validation or test."""
 
 import functools
 import inspect
@@ -33,10 +33,10 @@ class Listing:
     # Empty if the pictures have no labels.
     classes: list[str]
     parts: list[int]
-    # The picture at an index, and the index of its class.
+    # Takes an index, and returns that picture and the index of its class.
     read: Callable[[int], tuple[Picture, int]]
     name: Callable[[int], str]
-    # Changes when the pictures do.
+    # A fingerprint that changes when the pictures change.
     key: str
     # Whether the pictures are a video's frames, in order.
     is_footage: bool = False
@@ -64,7 +64,7 @@ def _folder(inputs: InputSet, recipe: Recipe, notes: Notes) -> Listing:
     else:
         for text in layout.warnings:
             notes.warn(printable(text))
-        # A table often labels the one part that has no class folders.
+        # A table often labels the one split that has no class folders.
         labels = {name: folder or tables.labels.get(name, "") for name, folder in labels.items()}
     if not classes and recipe.method == "auto":
         _warn_of_unread_labels(inputs, notes)
@@ -99,7 +99,7 @@ def _classes(
 def _goes_by_tables(
     tables: Annotations, folder_of: Mapping[str, str], folders: list[str], recipe: Recipe, notes: Notes
 ) -> bool:
-    """Class folders win over a table, unless the user names the table or its column."""
+    """Whether labels come from tables. Class folders take priority, unless the user names a table or a column."""
     is_asked, has_labels = bool(recipe.annotations or recipe.label_column), len(set(tables.labels.values())) > 1
     if not has_labels and (is_asked or (tables.problems and not folders and recipe.method != "distill")):
         subject = f"{recipe.annotations} gives no" if recipe.annotations else f"No table in {recipe.images} gives"

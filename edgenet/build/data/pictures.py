@@ -66,7 +66,7 @@ def load_data(
         raise InputError(f"There are {len(train)} usable pictures to train on, but a build needs {MIN_PICTURES}.")
     chance = np.random.default_rng(seed)
     held, is_footage = min(MAX_VALIDATION, len(train) // 5), listing.is_footage and not len(validation)
-    if is_footage:  # A frame that is picked at random has near copies among the training frames.
+    if is_footage:  # Hold out the last frames: a random frame has near copies among the training frames.
         train, validation = train[:-held], train[-held:]
     else:
         if not len(validation):
@@ -80,7 +80,7 @@ def load_data(
 
 
 def _interleaved(rows: Indices, truth: Indices) -> Indices:
-    """In an order whose every start holds each class in proportion, and never a class's only picture."""
+    """Orders the rows so that every prefix is stratified by class. A class's only picture lands in the middle."""
     place = np.empty(len(rows))
     for label in np.unique(truth[rows]):
         members = np.flatnonzero(truth[rows] == label)

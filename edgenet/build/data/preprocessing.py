@@ -1,4 +1,4 @@
-"""How a model wants its pictures: what its file or hub says, overridden by what the user says."""
+"""Resolves a model's preprocessing. The user's options override what the model's file or hub specifies."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,7 +17,7 @@ class PictureOptions(Struct, frozen=True, kw_only=True):
     channels: Channels | None = None
     mean: list[float] = []
     std: list[float] = []
-    # What white is before `mean` and `std` apply.
+    # The value of a white pixel before `mean` and `std` apply.
     pixel_max: Literal[1, 255] = 1
     resize: Resize | None = None
     crop_fraction: Annotated[float, Meta(ge=0.1, le=1)] | None = None
@@ -29,18 +29,18 @@ class PictureOptions(Struct, frozen=True, kw_only=True):
 
 
 class ImportOptions(PictureOptions, frozen=True, kw_only=True):
-    """What else a user may say of an ONNX file."""
+    """The further options that a user may give for an ONNX file."""
 
-    # Of a classifier with several outputs, the one that holds the class scores.
+    # The output that holds the class scores, for a classifier with several outputs.
     scores: str = ""
-    # For a detector: its family, the least score of an object, and the labels to keep.
+    # For a detector: its family, the minimum score of an object, and the labels to keep.
     decoder: Family | None = None
     min_score: Annotated[float, Meta(ge=0.001, le=0.99)] | None = None
     classes: list[str] = []
 
 
 def resolve(options: PictureOptions, defaults: dict[str, Any], fixed: dict[str, Any]) -> Preprocess:
-    """`fixed` is what the model's input shape leaves no choice about."""
+    """`fixed` holds the fields that the model's input shape determines."""
     given = {
         key: value for key, value in structs.asdict(options).items() if value and key in Preprocess.__struct_fields__
     }
@@ -58,7 +58,7 @@ def resolve(options: PictureOptions, defaults: dict[str, Any], fixed: dict[str, 
         given |= {"height": options.size, "width": options.size}
     fields = defaults | fixed | given
     if (defaults.get("channels"), fields.get("channels"), options.channels) == ("bgr", "rgb", None):
-        fields["channels"] = "bgr"  # A shape tells only that there are three.
+        fields["channels"] = "bgr"  # The input shape gives the number of channels, but not their order.
     if "height" not in fields or "width" not in fields:
         raise InputError("The model does not say how large its pictures are. Give --size.")
     if any(fields[key] != fixed.get(key, fields[key]) for key in ("height", "width")):
@@ -68,7 +68,7 @@ def resolve(options: PictureOptions, defaults: dict[str, Any], fixed: dict[str, 
     if "channels" in fixed and (fields["channels"] == "gray") != (fixed["channels"] == "gray"):
         raise InputError(f"--channels is {fields['channels']}, but the model takes {fixed['channels']} pictures.")
     for key in {"mean", "std"} & (fields.keys() - given.keys()):
-        # Published figures are in RGB order.
+        # Published means and stds are in RGB order.
         values = tuple(fields[key])
         orders = {"gray": (sum(values) / len(values),), "bgr": values[::-1]}
         fields[key] = orders.get(fields.get("channels", "rgb"), values)

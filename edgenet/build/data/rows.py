@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 
 class Rows:
-    """Rows are only appended, so the file's length says where an interrupted job goes on."""
+    """Rows are only appended, so the file's length tells an interrupted build where to resume."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.path = path
@@ -43,7 +43,7 @@ class Rows:
 
 
 def resume(files: Sequence[Rows], count: int, what: str) -> int:
-    """Cuts files that grow together back to the shortest, and returns its length. `count` rows must fit the disk."""
+    """Truncates files that grow together to the shortest, and returns its length. Checks that `count` rows will fit."""
     done, folder = min(map(len, files)), files[0].path.parent
     for file in files:
         file.truncate(done)

@@ -1,4 +1,4 @@
-"""Stages with their temperatures and thresholds: how they score, and the files that they become."""
+"""Calibrates the stages' temperatures and thresholds, scores the result, and writes the stages' files."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -42,7 +42,8 @@ class Calibrated:
         self._outputs, count = [*stages.logits, *stages.checks], len(stages.logits)
         truth = data.truth[data.validation]
         columns = run_all(stages.steps(), self._outputs, data, data.validation, "Measuring each exit")
-        if cross_validated:  # The checks have learnt from those pictures, and are taken to pass them.
+        if cross_validated:
+            # The out-of-distribution checks were fitted to the training pictures, so assume that those pass.
             more = [*cross_validated[1], *(np.zeros((len(cross_validated[0]), 1)) for _ in stages.checks)]
             truth, columns = (
                 np.concatenate([truth, cross_validated[0]]),
@@ -51,11 +52,11 @@ class Calibrated:
         self.temperatures = [fit_temperature(logits, truth) for logits in columns[:count]]
         if own_last:
             self.temperatures[-1] = 1.0
-        elif cross_validated:  # A head that was kept may have learnt from the training pictures.
+        elif cross_validated:  # Fit the last exit on validation only: a kept head may have seen the training pictures.
             self.temperatures[-1] = fit_temperature(
                 columns[count - 1][: len(data.validation)], data.truth[data.validation]
             )
-        # The validation pictures come first.
+        # Each exit's results on the validation pictures, followed by any cross-validated training pictures.
         self.validation = self._exits(columns, truth)
         self.frontier = frontier(self.validation, costs)
         if recipe.threshold is None:
@@ -64,7 +65,7 @@ class Calibrated:
             self.default = point_at(self.validation, costs, [recipe.threshold] * (count - 1))
 
     def add_float_stages(self, mixed: MixedPrecision, recipe: Recipe) -> dict[str, Any]:
-        """Raises the default thresholds until they hold on each path too, and returns what those paths then give."""
+        """Raises the default thresholds until they hold on each mixed-precision path. Returns each path's figures."""
         rows, self._mixed = self._data.validation[:MIXED_PICTURES], mixed
         paths = {
             name: self._exits(
@@ -76,7 +77,7 @@ class Calibrated:
         own = [Exit(one.confidence[: len(rows)], one.right[: len(rows)]) for one in self.validation]
 
         def holds(point: OperatingPoint) -> bool:
-            """If these pictures are unlucky for int8 too, a path need only do as well as that."""
+            """Whether each path loses no more than is allowed, or no more than int8 does on this sample."""
             first, *others = (
                 one[-1].accuracy - point_at(one, self.costs, point.thresholds).accuracy
                 for one in (own, *paths.values())
@@ -96,12 +97,12 @@ class Calibrated:
 
     @property
     def held_out(self) -> list[Exit]:
-        """On the validation pictures alone."""
+        """Each exit's results on the validation pictures alone."""
         count = len(self._data.validation)
         return [Exit(one.confidence[:count], one.right[:count]) for one in self.validation]
 
     def measure(self, rows: Indices, title: str, codec: TrainedBottleneck | None = None) -> dict[str, Any]:
-        """What each exit and the default thresholds give on these pictures."""
+        """Returns the figures of each exit and of the default thresholds on these pictures."""
         steps = self.stages.steps()
         steps[1:1] = [codec.round_trip()] if codec else []
         blocks = np.array_split(rows, 1 + len(rows) // 10_000)
@@ -155,7 +156,7 @@ class Calibrated:
         return tuple(stages)
 
     def verify(self, bundle: Bundle) -> None:
-        """The files, run as an agent runs them, must say what was measured."""
+        """Checks that the written files, run as an agent runs them, give the confidences that were measured."""
         engine = Engine(bundle, Processor(["cpu"], threads=1))
         for place, row in enumerate(self._data.validation[:CHECKED_PICTURES]):
             tensors = {PICTURE_INPUT: self._data.batch([row])}
@@ -164,5 +165,5 @@ class Calibrated:
                 tensors = dict(passed)
                 if verdict is None or abs(engine.task.exit_confidence(verdict) - exit.confidence[place]) > 1e-3:
                     raise EdgenetError(f"Exit {index} of the written bundle does not answer as it did when measured.")
-        if self._mixed:  # Loading runs each stage.
+        if self._mixed:  # Loading the float stages runs each of them once.
             Engine(bundle, Processor(["cpu"], "fp32", threads=1))

@@ -1,4 +1,4 @@
-"""What the frozen backbone gives at each tap for each picture, computed once and kept on disk."""
+"""Computes the frozen backbone's features at each tap for each picture, and caches them on disk."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _TITLE = "Computing features"
 @dataclass(frozen=True)
 class Features:
     file: Rows
-    # If the file holds uint8 levels.
+    # The scale of the file's uint8 levels. None if the file holds floats.
     scale: Scale | None
 
     def read(self, rows: Indices, device: torch.device | str = "cpu") -> Tensor:
@@ -41,7 +41,7 @@ class Features:
 def cache_features(
     model: ModelProto, outputs: Sequence[Activation], data: DataSet, rows: Indices, stem: Path
 ) -> list[Features]:
-    """One file for each of the model's outputs, in which row i belongs to the picture `rows[i]`."""
+    """Writes one file for each of the model's outputs. Row i of a file belongs to the picture `rows[i]`."""
     example = step_of(model)({PICTURE_INPUT: data.batch(rows[:1])})
     shapes = [np.moveaxis(example[one.name], 1, -1).shape[1:] for one in outputs]
     files = [

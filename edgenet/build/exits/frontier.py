@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 
 from edgenet.bundle.manifest import OperatingPoint
 
-# What a whole network's compute is worth in accuracy, from "anything for speed" to "nothing".
+# The accuracy that a whole network's compute is worth. The search goes from favouring speed to favouring accuracy.
 PRICES = tuple(np.geomspace(4, 0.002, 48))
 MAX_GAP = 0.02
-# One-sided 95%.
+# The number of standard errors in a one-sided 95% confidence margin.
 MARGIN_ERRORS = 1.645
-# Frames in the order of their taking are judged in so many stretches, with Student's t for one fewer.
+# Video frames are judged in this many consecutive stretches. The margin is Student's t for 9 degrees of freedom.
 STRETCHES, STRETCH_MARGIN_ERRORS = 10, 1.833
-# Of the pictures that the last exit refuses as unfamiliar, the share that the default thresholds may let out early.
+# The default thresholds may answer early at most this share of the pictures that the last exit refuses as unfamiliar.
 MAX_SLIPPING = 0.15
 
 
 @dataclass(frozen=True)
 class Exit:
-    """What one exit said of each picture in a set."""
+    """One exit's confidence and correctness for each picture in a set."""
 
     confidence: NDArray[np.float64]
     right: NDArray[np.bool_]
@@ -51,7 +51,10 @@ class Exit:
 
 
 def fit_temperature(logits: NDArray[Any], truth: NDArray[np.int64]) -> float:
-    """The one with the least cross-entropy. One picture's worth of doubt keeps a flawless exit's from going to 0."""
+    """Returns the temperature with the least cross-entropy.
+
+    Label smoothing worth one picture keeps the temperature of a flawless exit from going to 0.
+    """
     shifted = logits - logits.max(axis=1, keepdims=True)
     doubt = 1 / (len(truth) + 2)
     wanted = (1 - doubt) * shifted[np.arange(len(truth)), truth].mean() + doubt * shifted.mean()
@@ -78,11 +81,11 @@ def point_at(exits: Sequence[Exit], costs: Sequence[float], thresholds: Sequence
 
 
 def frontier(exits: Sequence[Exit], costs: Sequence[float], prices: Sequence[float] = PRICES) -> list[OperatingPoint]:
-    """From the cheapest point to the most accurate. `costs` are the compute up to and including each exit."""
+    """Returns the operating points from cheapest to most accurate. `costs` is the compute up to each exit's end."""
     orders = [np.argsort(-exit.confidence) for exit in exits[:-1]]
     thresholds = [0.0] * len(orders)
     points = [point_at(exits, costs, thresholds), point_at(exits, costs, [1.0] * len(orders))]
-    # Each search starts where the last ended, and goes one exit at a time. So that none sticks, both ways round.
+    # Each search starts from the last result and tunes one exit at a time. Sweep both ways to escape local optima.
     for price in (*prices, *reversed(prices)):
         worth = [exit.right - price * cost for exit, cost in zip(exits, costs, strict=True)]
         for _ in range(2):
@@ -97,7 +100,7 @@ def frontier(exits: Sequence[Exit], costs: Sequence[float], prices: Sequence[flo
                 onward = np.where(confidence > thresholds[index], worth[index], onward)
         points.append(point_at(exits, costs, thresholds))
     corners = undominated(points)
-    for one, other in pairwise(corners):  # A price only ever finds the corners of the hull.
+    for one, other in pairwise(corners):  # Prices find only the convex hull's corners, so fill the gaps.
         between = np.linspace(one.thresholds, other.thresholds, 2 + int((other.compute - one.compute) / MAX_GAP))
         corners = [*corners, *(point_at(exits, costs, row.round(6).tolist()) for row in between[1:-1])]
     return undominated(corners)
@@ -112,7 +115,7 @@ def undominated(points: Sequence[OperatingPoint]) -> list[OperatingPoint]:
 
 
 def _best_cut(falling: NDArray[np.float64], gain: NDArray[np.float64]) -> float:
-    """The threshold above which leaving gains the most in all."""
+    """Returns the threshold that maximises the total gain of the pictures that leave."""
     leaving = int(np.concatenate([[0.0], np.cumsum(gain)]).argmax())
     if leaving in (0, len(falling)):
         return 1.0 if leaving == 0 else 0.0
@@ -120,10 +123,10 @@ def _best_cut(falling: NDArray[np.float64], gain: NDArray[np.float64]) -> float:
 
 
 def footage_margin(lost: NDArray[Any], counts: NDArray[Any]) -> float:
-    """How much more than `lost.sum() / counts.sum()` other footage may lose. Both arrays have an entry for each frame.
+    """Returns how much more than `lost.sum() / counts.sum()` other footage may lose. Entries are per frame.
 
-    Frames next to each other go wrong together, so the margin comes from how much whole stretches differ. One more
-    mistake is assumed, so that footage with hardly anything in it vouches for nothing.
+    Adjacent frames go wrong together, so the margin comes from how much whole stretches differ. One extra mistake is
+    assumed, so that nearly empty footage gets a wide margin.
     """
     total = max(1.0, float(counts.sum()))
     excess = np.array([part.sum() for part in np.array_split(lost - counts * lost.sum() / total, STRETCHES)])
@@ -137,9 +140,9 @@ def default_point(
     max_loss: float,
     is_footage: bool = False,
 ) -> OperatingPoint:
-    """The cheapest that loses at most `max_loss` against the last exit, with room for the luck of the sample."""
+    """Returns the cheapest point that loses at most `max_loss` against the last exit, allowing for sampling error."""
     last, refused = exits[-1].right, exits[-1].confidence == 0
-    if refused.any():  # Higher thresholds gain no accuracy, but let fewer of those out.
+    if refused.any():  # Try higher thresholds too. They gain no accuracy, but answer fewer unfamiliar pictures early.
         rising = np.linspace(points[-1].thresholds, np.ones(len(exits) - 1), 20).round(6).tolist()
         points = [*points, *(point_at(exits, costs, row) for row in rising)]
     for point in points:

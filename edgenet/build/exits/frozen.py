@@ -1,6 +1,6 @@
-"""Exits on a backbone that stays as it is, learnt from labels or distilled from the backbone's own answers.
+"""Trains exits on a frozen backbone, from labels or by distillation from the backbone's own answers.
 
-An int8 backbone's heads learn from its int8 features, so they are used to its errors.
+An int8 backbone's heads train on its int8 features, and so adapt to the quantisation errors.
 """
 
 from collections.abc import Sequence
@@ -36,10 +36,10 @@ from edgenet.model.cut.graft import PREFIX, Graft
 
 EPOCHS, LEARNING_RATE = 6, 0.008
 TRIAL_EPOCHS, FOLD_TRIAL_EPOCHS, TRIAL_ROWS = 2, 15, 16_000
-# How many taps one head reads: its own, and those before it back to its stage's input. An early head whose own tap is
-# large enough for convolutions gains nothing from the others.
+# The most taps that one head reads: its own, and earlier ones back to its stage's input. An early head whose own tap is
+# large enough for convolutions gains nothing from the other taps.
 MAX_TAPS = 3
-# With fewer validation pictures, the training pictures are held out too, a fold at a time.
+# With fewer validation pictures, exits are cross-validated (FEW_PICTURES), and so are their places (FEW_TO_PLACE_BY).
 FEW_PICTURES, FEW_TO_PLACE_BY, FOLDS = 400, 100, 4
 
 # A trained head, and the taps that it reads.
@@ -77,7 +77,7 @@ class FrozenBackbone:
             blocks = np.array_split(np.arange(len(rows)), 1 + len(rows) // 512)
             truth = np.concatenate([teacher.read(block).argmax(1).numpy() for block in blocks])
         self._trainer = HeadTrainer(files, truth, len(task.labels), teacher)
-        # No fewer pictures than this could ever vouch for the allowed loss.
+        # With fewer pictures, the confidence margin alone would exceed the allowed loss.
         is_enough = recipe.allowed_loss * len(rows) >= MARGIN_ERRORS
         # A fold of a video's frames has near copies in the other folds, which would flatter the heads.
         wants_folds = is_enough and len(self._validation) < FEW_PICTURES and not data.is_footage
@@ -105,7 +105,7 @@ class FrozenBackbone:
         def grafted(backbone: Network) -> ModelProto:
             graft, names = Graft(backbone.model), [f"exit{index}" for index in range(len(readings))]
             for (head, taps), name in zip(readings, names, strict=True):
-                # Each head pools for itself, so that no features travel in a token.
+                # Each head does its own pooling, so that no features travel in a token.
                 head.add_to(graft, [self._pooled(graft, backbone, tap) for tap in taps], name)
             return graft.giving(names + [SCORES] * own_head)
 
@@ -139,7 +139,7 @@ class FrozenBackbone:
         return replace(trained, cross_validated=(self._trainer.truth[self._train], crossed))
 
     def _out_of_fold(self, title: str, taps: Sequence[int], trial: bool = False) -> NDArray[np.float32]:
-        """The training pictures' logits, each from a head that learnt from all other folds and the validation set."""
+        """Returns each training picture's logits from a head trained on the other folds and the validation set."""
         rows = np.concatenate([self._validation, self._train])
         heads = (
             self._fit(f"{title}, fold {number} of {len(self._folds)}", taps, trial, np.setdiff1d(rows, fold))
@@ -155,13 +155,13 @@ class FrozenBackbone:
         hyper = hyperparameters_of(training, len(rows), TRIAL_EPOCHS if trial else EPOCHS, LEARNING_RATE)
         if trial and training.epochs:
             hyper = replace(hyper, epochs=min(hyper.epochs, TRIAL_EPOCHS))
-        elif trial and self._folds:  # There may be five times as many of them.
+        elif trial and self._folds:  # Cross-validation may train five times as many trial heads.
             hyper = replace(hyper, epochs=min(hyper.epochs, FOLD_TRIAL_EPOCHS))
         key = fingerprint(self._key, self._task.key, list(taps), rows.tobytes(), recipe.heads, hyper)
         return self._trainer.fit(title, taps, rows, recipe, hyper, self._work / f"head-{key}.safetensors")
 
     def _chosen(self) -> tuple[list[int], int]:
-        """The taps of the early exits and of the last, by how a quickly trained head does at each."""
+        """Returns the taps of the early exits and of the last exit, chosen by briefly training a head at each tap."""
         count, trainer, rows = len(self._taps), self._trainer, self._validation
         if self._named:
             return [tap for tap in self._named if self._task.keeps_head or tap < count - 1], count - 1
@@ -176,7 +176,7 @@ class FrozenBackbone:
         depths, heads = exit_costs(self._with(readings, own_head=True), self._stopwatch)
         tried = (f"{one.accuracy:.1%} after {at:.0%}" for one, at in zip(exits, depths, strict=False))
         say(f"Places for an exit, each with its accuracy and the share of the backbone before it: {', '.join(tried)}")
-        # The last layers tell best what is unfamiliar, even where they add no accuracy.
+        # The last layers detect unfamiliar pictures best, even where they add no accuracy.
         last = count - 1 if self._recipe.ood_check else last_useful(exits)
         if self._task.keeps_head:
             exits.append(Exit.of(trainer.features[-1].read(rows).numpy(), truth, 1.0))

@@ -23,7 +23,7 @@ SAMPLE = 1024
 # A map with fewer cells along a side gets only a 1 x 1 layer.
 MIN_GRID = 3
 MIN_WIDTH = 8
-# In distillation: of matching every logit, which says far more about a picture than its label does.
+# In distillation, the weight of the loss on all logits. Logits say far more about a picture than its label does.
 LOGIT_WEIGHT = 15.0
 
 
@@ -38,10 +38,10 @@ class _Layer(nn.Module):
 
 
 class _Branch(nn.Module):
-    """From one tap's pooled map to a row. Convolutions need a fraction of a fully connected layer's weights."""
+    """Turns one tap's pooled map into a vector. Convolutions need far fewer weights than a fully connected layer."""
 
     def __init__(self, sample: Tensor, design: Heads, dropout: float) -> None:
-        """Channels are standardised by the `sample`. One that hardly varies there is not blown up."""
+        """Standardises channels by `sample`. A floor on the deviation limits a nearly constant channel's gain."""
         super().__init__()
         deviation = sample.std((0, 2, 3), keepdim=True)
         self.mean = nn.Parameter(sample.mean((0, 2, 3), keepdim=True), requires_grad=False)
@@ -51,7 +51,7 @@ class _Branch(nn.Module):
         layers = [_Layer(channels, wide)] if wide else []
         self._dropout = dropout if grid < MIN_GRID else 0.0
         if wide and grid >= MIN_GRID:
-            # A narrow backbone is a quick one, and its heads must stay small beside it.
+            # A narrow backbone is fast, so its heads must be small too.
             wide = min(wide, 4 * max(channels, MIN_WIDTH))
             narrow = max(MIN_WIDTH, wide // 4)
             halving = [_Layer(narrow, narrow, 3, 2)] if grid > design.grid else []
@@ -61,9 +61,9 @@ class _Branch(nn.Module):
         self._peaks: list[float] = []
 
     def _maps(self, features: Tensor) -> Iterator[Tensor]:
-        """What each layer gives."""
+        """Yields each layer's output."""
         first, *others = self._layers
-        # Standardising the features would take longer than the layer itself, so its weights do that.
+        # Fold the standardisation into the weights. Applying it to the features would take longer than the layer.
         weight = first.conv.weight * self.scale
         bias = -(weight * self.mean).sum((1, 2, 3))
         if self._dropout and self.training:
@@ -90,12 +90,12 @@ class _Branch(nn.Module):
         for index, (layer, peak) in enumerate(zip(self._layers, self._peaks, strict=True)):
             fused = nn.utils.fuse_conv_bn_eval(layer.conv, layer.norm)
             weight, bias = (one.detach().numpy() for one in fused.parameters())
-            if index == 0:  # It is 1 x 1, so it can standardise too.
+            if index == 0:  # The first layer is 1 x 1, so the standardisation folds into it.
                 weight = weight * self.scale.numpy()
                 bias = bias - ((rounded(weight) if tensor.scale else weight) * self.mean.numpy()).sum(axis=(1, 2, 3))
             pads = [*layer.conv.padding] * 2
             tensor = add_conv(graft, tensor, weight, bias, scale_over(0, peak), strides=layer.conv.stride, pads=pads)
-            # Levels that start at 0 are rectified already.
+            # A quantised output needs no ReLU, because its range starts at 0.
             tensor = tensor if tensor.scale else Activation(graft.add("Relu", tensor.name))
         return graft.add("Flatten", graft.add("GlobalAveragePool", as_float(graft, tensor)))
 
@@ -114,7 +114,7 @@ class Head(nn.Module):
         return logits
 
     def calibrate(self, samples: Sequence[Tensor]) -> None:
-        """Finds the ranges that its layers need in int8."""
+        """Measures the ranges that the head's layers need in int8."""
         for branch, sample in zip(self._branches, samples, strict=True):
             branch.calibrate(sample)
 
@@ -127,12 +127,12 @@ class Head(nn.Module):
 
 @dataclass(frozen=True)
 class HeadTrainer:
-    """Trains heads on cached features. Rows count within the files of features."""
+    """Trains heads on cached features. `rows` are always indices into the feature files."""
 
     features: Sequence[Features]
     truth: Indices
     classes: int
-    # The backbone's own logits, when they are what is learnt.
+    # The backbone's own logits, which are the target in distillation. Otherwise None.
     teacher: Features | None
 
     def read(self, taps: Sequence[int], rows: Indices, device: torch.device | str = "cpu") -> list[Tensor]:

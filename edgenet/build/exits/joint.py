@@ -53,7 +53,7 @@ class _Head(nn.Module):
 
 
 class WithExits(nn.Module):
-    """Returns every exit's class scores, the backbone's own last."""
+    """Returns every exit's class scores. The backbone's own scores come last."""
 
     def __init__(self, tapped: Tapped, example: Tensor, classes: int, design: Heads) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class WithExits(nn.Module):
 
 
 def joint_loss(scores: Sequence[Tensor], truth: Tensor, weights: Sequence[float]) -> Tensor:
-    """Equation 4.2, with the multi-class cross-entropy."""
+    """The thesis's equation 4.2, with the multi-class cross-entropy."""
     terms = [weight * functional.cross_entropy(exit, truth) for weight, exit in zip(weights, scores, strict=True)]
     return torch.stack(terms).sum()
 

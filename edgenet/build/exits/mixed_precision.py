@@ -1,4 +1,4 @@
-"""Stages in both int8 and float32, and the ways that a picture can take through a fleet with both kinds."""
+"""Stages in both int8 and float32, and the paths that a picture can take through a fleet with both kinds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class MixedPrecision:
 
     @classmethod
     def of(cls, network: Network, int8: Stages, floats: Stages) -> "MixedPrecision | None":
-        """None if the two kinds are not cut at the same tensors."""
+        """Returns None if the int8 and float32 stages are not cut at the same tensors."""
         origin = {one.name: name for name, one in network.quantised.items()}
         for node in network.model.graph.node:
             if node.op_type == "DequantizeLinear" and node.input[0] in origin:
@@ -36,7 +36,7 @@ class MixedPrecision:
 
     @property
     def paths(self) -> dict[str, list[bool]]:
-        """For each stage, whether it is in float32. Taking turns rounds a token most often."""
+        """The paths to test. Each says which stages are float32. Alternating rounds a token most often."""
         stages = range(len(self.names))
         every = {
             "float32": [True for _ in stages],

@@ -1,8 +1,8 @@
 """Out-of-distribution checks: at each exit, a score for how unlike the training pictures a picture is.
 
 The score adds two distances of the backbone's pooled features. The Mahalanobis distance from the nearest class finds
-pictures that are strange in any way. The relative one (Ren et al., 2021), which takes off the distance from all classes
-together, finds ordinary pictures that fall between the classes.
+pictures that are strange in any way. The relative Mahalanobis distance (Ren et al., 2021) subtracts the distance from
+all classes together, and finds ordinary pictures that fall between the classes.
 """
 
 import math
@@ -24,16 +24,19 @@ from edgenet.model.cut.flow import Flow
 from edgenet.model.cut.graft import Graft
 
 MAX_PICTURES = 8000
-# The principal components that keep their own variance. All others share one.
+# The number of principal components that keep their own variance. All other components share one variance.
 MAX_COMPONENTS = 256
-# Added to each variance, as a share of the mean one.
+# Added to each variance, as a share of the mean variance.
 SHRINKAGE = 0.3
 
 
 def add_checks(
     network: Network, trained: ExitNetwork, data: DataSet, example: Tensors, passing: float
 ) -> tuple[Network, list[str]]:
-    """The network, and for each exit the tensor that is above 0 for all but the `passing` share of its own pictures."""
+    """Returns the network with checks, and the name of each exit's score. A score above 0 means unfamiliar.
+
+    At least the `passing` share of the validation pictures pass each check.
+    """
     graft = Graft(network.model)
     taps = trained.taps or find_taps(*survey(trained.backbone, example), [])
     features = [_pooled(graft, network, own) for own in _taps_by_exit(network, taps)]
@@ -44,7 +47,7 @@ def add_checks(
     )
     truth = data.truth[rows[held:]]
     classes = torch.from_numpy(np.where(truth < 0, logits[held:].argmax(axis=1), truth))
-    # With room for the luck of the sample.
+    # Add a margin for sampling error.
     level = min(1.0, passing + MARGIN_ERRORS * math.sqrt(passing * (1 - passing) / held))
     names = []
     for index, (feature, column) in enumerate(zip(features, map(torch.from_numpy, columns), strict=True)):
@@ -54,7 +57,7 @@ def add_checks(
 
 
 def _taps_by_exit(network: Network, taps: Sequence[Tap]) -> list[list[Tap]]:
-    """The last tap of each stage, and the last before it in that stage of another shape. Tokens then stay the same."""
+    """Picks each stage's last tap, and the last one of another shape in the same stage, so that no token grows."""
     flow, chosen, earlier = Flow(network.float_model), [], set[int]()
     for logits in network.logits:
         needed = flow.ancestors([logits])
@@ -66,7 +69,7 @@ def _taps_by_exit(network: Network, taps: Sequence[Tap]) -> list[list[Tap]]:
 
 
 def _pooled(graft: Graft, network: Network, taps: Sequence[Tap]) -> str:
-    """Each tap's means, scaled to a length of 1."""
+    """Adds nodes that average each tap's channels, normalise each vector to length 1, and join the vectors."""
     rows = []
     for tap in taps:
         row = graft.add("Flatten", add_features(graft, tap, network.holding(tap.tensor), Heads(grid=1, hidden=0)).name)
@@ -79,7 +82,7 @@ def _sum_of_squares(graft: Graft, row: str, weights: Tensor) -> str:
 
 
 class _Gaussians:
-    """One for each class, with a shared covariance, and one for all pictures together."""
+    """One Gaussian for each class, with a shared covariance, and one Gaussian for all pictures together."""
 
     def __init__(self, features: Tensor, classes: Tensor) -> None:
         (count, width), self._mean = features.shape, features.mean(0)
@@ -98,7 +101,7 @@ class _Gaussians:
         self._rest = max(0.0, width * variance - float(projected.square().sum()) / count) / max(1, width - kept) + floor
 
     def _distances(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Squared: the plain one and the relative one."""
+        """Returns the squared Mahalanobis distance and the squared relative distance."""
         centred = features - self._mean
         squares = (projected := centred @ self._components).square()
         nearest = torch.cdist(projected @ self._whitening, self._centres).square().amin(1)
@@ -107,14 +110,14 @@ class _Gaussians:
         ).sum(1)
 
     def add_to(self, graft: Graft, feature: str, held_out: Tensor, level: float, output: str) -> str:
-        """Each distance is divided by its deviation among the `held_out` pictures. A `level` share of them pass."""
+        """Adds the score's nodes. `held_out` sets each distance's scale, and a limit that a `level` share passes."""
         distances = self._distances(held_out)
         plain, relative = (1 / (float(one.std(correction=0)) + 1e-3) for one in distances)
         limit = float((plain * distances[0] + relative * distances[1]).quantile(level, interpolation="higher")) + 1e-2
         centred = graft.add("Sub", feature, graft.constant(self._mean))
         projected = graft.add("MatMul", centred, graft.constant(self._components))
         whitened, centres = graft.add("MatMul", projected, graft.constant(self._whitening)), self._centres
-        # The distance from a centre is the row's own length, less this closeness.
+        # The squared distance from a centre is the row's squared length minus this closeness.
         closeness = graft.add("Gemm", whitened, graft.constant(2 * centres.T), graft.constant(-centres.square().sum(1)))
         closest = graft.add(
             "GlobalMaxPool", graft.add("Reshape", closeness, graft.constant([-1, 1, len(centres), 1], np.int64))

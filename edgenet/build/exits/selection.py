@@ -7,19 +7,19 @@ import numpy as np
 
 from edgenet.build.exits.frontier import PRICES, Exit, frontier, outcome
 
-# What a fleet under more and more load gives up. Together these count as much as the default's loss.
+# The accuracy that a fleet gives up under rising load. Together, these losses weigh as much as the default loss.
 LOSSES = (0.03, 0.08, 0.15)
-# Unless inputs are shared, the source runs every picture's first stage, which caps a fleet of so many boards.
+# The assumed fleet size. Unless inputs are shared, the source runs every first stage, which caps the fleet's speed.
 BOARDS = 3
-# An exit that answers less than this share of the pictures, even under the heaviest load, does not lift that cap.
+# An exit must answer this share of the pictures under the heaviest load to raise that cap.
 MIN_SHARE = 0.1
-# What one more exit must save, as a share of the whole network's compute, and what more stages must add in accuracy.
+# One more exit must save MIN_SAVING of the whole network's compute. More stages must add MIN_GAIN in accuracy.
 MIN_SAVING = 0.002
 MIN_GAIN = 0.002
 
 
 def last_useful(exits: Sequence[Exit]) -> int:
-    """The stages after it buy nothing."""
+    """Returns the first exit that is about as accurate as the best one. Later stages add nothing."""
     best = max(exit.accuracy for exit in exits)
     return next(index for index, exit in enumerate(exits) if exit.accuracy >= best - MIN_GAIN)
 
@@ -27,10 +27,10 @@ def last_useful(exits: Sequence[Exit]) -> int:
 def place(
     exits: Sequence[Exit], depths: Sequence[float], heads: Sequence[float], most: int, last: int, max_loss: float
 ) -> list[int]:
-    """At most `most` early exits, each more accurate than the one before, and then `last`.
+    """Returns at most `most` early exits, each more accurate than the one before, and then `last`.
 
-    `depths` is the backbone's time up to each candidate, and `heads` is that of its own head. One board, and a fleet
-    whose inputs stay on their source, count alike.
+    `depths` is the backbone's time up to each candidate, and `heads` is the time of each candidate's head. The cost is
+    the mean of two cases: a single board, and a fleet whose inputs stay on their source.
     """
 
     def compute_needed(early: tuple[int, ...]) -> float:

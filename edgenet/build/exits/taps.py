@@ -16,7 +16,7 @@ from edgenet.model.cut.flow import Flow
 from edgenet.model.cut.graft import TO_NCHW, Graft
 from edgenet.model.cut.points import Compute, Cut, find_cuts
 
-# The shares of the backbone's time near which exits are tried. They crowd at the start, which every picture pays for.
+# Exits are tried near these shares of the backbone's time. They are denser early on, where every picture passes.
 CANDIDATE_DEPTHS = (0.06, 0.14, 0.24, 0.35, 0.47, 0.59, 0.72, 0.86)
 # The most values that a head reads from one tap: into a fully connected layer, and into convolutions.
 MAX_FLAT_FEATURES, MAX_MAP_FEATURES = 4096, 16_384
@@ -28,28 +28,28 @@ _LEVELS = (np.uint8, np.int8)
 class Tap:
     tensor: str
     shape: tuple[int, ...]
-    # In a backbone that came quantised. A head standardises its features, so it needs no scale for them.
+    # True for an 8-bit tensor of an already quantised backbone. A head standardises features, and so needs no scale.
     holds_levels: bool = False
 
 
 def has_channels_last(shape: Sequence[int]) -> bool:
-    """A sequence of tokens, or a square map with its channels at the end."""
+    """Whether the shape is a sequence of tokens, or a square map with its channels at the end."""
     return len(shape) == 3 or shape[1] == shape[2] != shape[3]
 
 
 def as_map(tensor: Tensor, channels_last: bool) -> Tensor:
-    """As batch x channels x rows x columns. A sequence becomes one column."""
+    """Returns the tensor as batch x channels x rows x columns. A sequence becomes one column."""
     tensor = tensor.movedim(-1, 1) if channels_last else tensor
     return tensor if tensor.ndim == 4 else tensor.unsqueeze(3)
 
 
 def flat_grid(channels: int, sides: Sequence[int], max_grid: int) -> int:
-    """The cells along each side of a map that is pooled for a fully connected layer."""
+    """Returns the number of cells along each side of a map that is pooled for a fully connected layer."""
     return max(1, min(max_grid, math.isqrt(MAX_FLAT_FEATURES // channels), *sides))
 
 
 def _map_grid(channels: int, sides: Sequence[int], max_grid: int) -> int:
-    """The same for convolutions, which may start from twice the grid."""
+    """Like `flat_grid`, but for convolutions, which may start from twice `max_grid`."""
     grid = min(2 * max_grid, *sides)
     while grid > 1 and channels * grid**2 > MAX_MAP_FEATURES:
         grid //= 2
@@ -57,14 +57,14 @@ def _map_grid(channels: int, sides: Sequence[int], max_grid: int) -> int:
 
 
 def pooling(sides: Sequence[int], grid: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The kernel and strides that give so many cells along each side."""
+    """Returns the pooling kernel and strides that give `grid` cells along each side."""
     down, across = (side // grid for side in sides)
     return (sides[0] - (grid - 1) * down, sides[1] - (grid - 1) * across), (down, across)
 
 
 def find_taps(flow: Flow, costs: Compute, named: Sequence[str]) -> list[Tap]:
-    """The named tensors, or else every place for an exit; and after them the backbone's last feature map."""
-    # Where only the layers' inputs are quantised, as for TensorRT, a block's float output is there in any case.
+    """Returns the named tensors, or else every possible place for an exit, and the backbone's last feature map."""
+    # If only the layers' inputs are quantised, as for TensorRT, a block's float output exists anyway and can be cut.
     unfused = [
         name for name, nodes in flow.readers().items() if len({node.op_type == "QuantizeLinear" for node in nodes}) > 1
     ]
@@ -85,7 +85,7 @@ def find_taps(flow: Flow, costs: Compute, named: Sequence[str]) -> list[Tap]:
     for name in named:
         if name not in costs.seen or not _is_map(costs, name, may_be_one_cell=True):
             raise InputError(f"exits: {name} is not a feature map of the backbone. {suggest(name, usable)}")
-    # Of the cuts around one layer, the last, so that its activation function stays with it.
+    # Among the cuts around one layer, take the last, so that the activation function stays with the layer.
     named = named or [
         name
         for name, after in zip(early, [*early, last][1:], strict=True)
@@ -96,7 +96,7 @@ def find_taps(flow: Flow, costs: Compute, named: Sequence[str]) -> list[Tap]:
 
 
 def candidates(taps: Sequence[Tap], depths: Sequence[float]) -> list[Tap]:
-    """A few that are spread over the backbone's time, and the last."""
+    """Returns a few taps that are spread over the backbone's time, and the last tap."""
     nearest = {int(np.abs(np.subtract(depths, wanted)).argmin()) for wanted in CANDIDATE_DEPTHS}
     is_few = len(taps) <= len(CANDIDATE_DEPTHS) + 1
     return [tap for index, tap in enumerate(taps) if is_few or index in nearest or index == len(taps) - 1]
@@ -109,7 +109,7 @@ def _is_map(costs: Compute, name: str, may_be_one_cell: bool = False) -> bool:
 
 
 def add_features(graft: Graft, tap: Tap, source: Activation, design: Heads, output: Scale | None = None) -> Activation:
-    """The tap, pooled to a small map. A quantised feature map stays quantised if it is given an `output` scale."""
+    """Adds nodes that pool the tap to a small map. A quantised map stays quantised if `output` gives a scale."""
     shape = tap.shape
     if tap.holds_levels:
         source = Activation(graft.add("Cast", source.name, to=TensorProto.FLOAT))
@@ -127,7 +127,7 @@ def add_features(graft: Graft, tap: Tap, source: Activation, design: Heads, outp
 
 
 def _of_sequence(graft: Graft, tensor: str, width: int) -> str:
-    """The first token, which may be a class token, and the mean of all. Square roots tame a few huge activations."""
+    """Joins the first token, which may be a class token, and the mean token. Square roots damp huge activations."""
     first = graft.add("Gather", tensor, graft.constant(0, np.int64), axis=1)
     mean = graft.add("Flatten", graft.add("GlobalAveragePool", graft.transposed(tensor, 0, 2, 1)))
     row = graft.add("Concat", first, mean, axis=1)

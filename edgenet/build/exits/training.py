@@ -1,4 +1,4 @@
-"""The one training loop: seeded, shown as a bar, and saved between epochs so that it can go on after a stop."""
+"""The shared training loop. It is seeded, shows progress, and saves checkpoints between epochs for resuming."""
 
 import math
 import time
@@ -33,7 +33,7 @@ class Hyperparameters:
 
 
 def hyperparameters_of(given: Training, rows: int, epochs: int, learning_rate: float) -> Hyperparameters:
-    """What the recipe gives, or else these defaults. A small data set gets more epochs, for enough steps."""
+    """Returns the recipe's values, or else these defaults. A small data set gets more epochs, for enough steps."""
     epochs = max(epochs, min(MAX_DEFAULT_EPOCHS, MIN_STEPS // max(1, rows // given.batch)))
     return Hyperparameters(
         given.epochs or epochs, given.batch, given.learning_rate or learning_rate, given.weight_decay
@@ -53,7 +53,7 @@ def train(
     seed: int,
     saved: Path,
 ) -> None:
-    """Fits `module` to `loss_of(some of the rows)`. A resumed run ends with the weights of an unbroken one."""
+    """Trains `module` on `loss_of(batch of rows)`. A resumed run gives the same weights as an uninterrupted one."""
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": hyper.weight_decay},
@@ -108,7 +108,7 @@ def _restore(path: Path, module: nn.Module, optimiser: torch.optim.Optimizer) ->
     for key, value in tensors.items():
         if key.startswith("optimiser/"):
             _, index, name = key.split("/")
-            # The fused optimiser walks raw memory, so a moment must be laid out as its parameter is.
+            # The fused optimiser reads raw memory, so a moment needs the same memory layout as its parameter.
             laid_out = torch.empty_like(parameters[int(index)]).copy_(value) if value.ndim else value
             state.setdefault(int(index), {})[name] = laid_out
     optimiser.load_state_dict({"state": state, "param_groups": optimiser.state_dict()["param_groups"]})

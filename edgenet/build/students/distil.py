@@ -1,4 +1,4 @@
-"""Trains a student on a model's own answers, and puts it before that model if it pays."""
+"""Trains a student on a model's own answers, and chains the student before that model if this saves time."""
 
 import math
 from collections import Counter
@@ -43,16 +43,16 @@ from edgenet.model.tasks.detection import DOUBTFUL_SHARE
 
 MIN_FRAMES, MAX_TRAINING_FRAMES, HELD_OUT_SHARE = 50, 4000, 0.2
 STEPS, BATCH, LEARNING_RATE = 2400, 12, 0.006
-# A class is learnt if it is in so many frames; and at most so many are.
+# The student learns the classes that appear in at least MIN_SIGHTINGS frames, up to MAX_CLASSES of them.
 MIN_SIGHTINGS, MAX_CLASSES = 5, {"detector": 12, "classifier": 100}
 MAX_OBJECTS = 64
-# The student's input is as small as leaves the smaller objects about this many pixels across, within these sides.
+# The student's input is scaled so that the smaller objects are about OBJECT_PX across, within these limits on a side.
 OBJECT_PX, LEAST_SIDE, MOST_SIDE, CLASSIFIER_SIDE = 11, 64, 384, 64
 OUTPUT = "student"
 
 
 def add_student(teacher: Bundle, footage: InputSet, recipe: Recipe, work: Path, notes: Notes) -> Bundle:
-    """In the teacher's own folder. Frames next to each other are near copies, so the last ones are held out."""
+    """Adds a student in the teacher's folder. The last frames are held out, as adjacent frames are near copies."""
     frames, manifest = footage.in_order, teacher.manifest
     if len(frames) < MIN_FRAMES:
         raise InputError(f"{footage.path}: has {len(frames)} frames, but a student needs {MIN_FRAMES}.")
@@ -82,7 +82,7 @@ def add_student(teacher: Bundle, footage: InputSet, recipe: Recipe, work: Path, 
 
 
 def _answers(teacher: Bundle, footage: InputSet, frames: Sequence[str]) -> dict[str, Verdict]:
-    """The last exit's. A detector also tells of its doubtful boxes, so that the student learns to doubt them too."""
+    """Returns the last exit's verdicts. They include a detector's low-scoring boxes, for the student to learn too."""
     engine, manifest = Engine(teacher, Processor(["cpu"], threads=1)), teacher.manifest
     if detector := (last := manifest.stages[-1]).detector:
         doubting = replace(last, detector=replace(detector, min_score=DOUBTFUL_SHARE * detector.min_score))
@@ -122,7 +122,7 @@ def _input_size(answers: Sequence[Verdict], min_score: float) -> tuple[int, int]
     ]
     wanted = OBJECT_PX / math.sqrt(float(np.quantile(areas, 0.2)) * width * height)
     scale = min(1.0, max(LEAST_SIDE / max(width, height), min(wanted, MOST_SIDE / max(width, height))))
-    # A JPEG is decoded at a half, a quarter or an eighth of its size for less than nothing.
+    # Prefer a half, a quarter or an eighth of the size: a JPEG decodes faster at those scales than at full size.
     scale = next((share for share in (1, 1 / 2, 1 / 4, 1 / 8) if 0.8 < scale / share < 1.3), scale)
     return COARSEST * max(1, int(scale * width / COARSEST)), COARSEST * max(1, int(scale * height / COARSEST))
 
@@ -175,14 +175,14 @@ class _StudentTrainer:
         network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
     def for_classifier(self) -> tuple[nn.Module, Stage]:
-        """One more class stands for all the others."""
+        """The student has one extra class, which stands for all the classes that it does not learn."""
         place, network = (
             {label: at for at, label in enumerate(self._classes)},
             ClassifierStudent(len(self._classes) + 1),
         )
         wanted = torch.zeros(len(self._answers), len(place) + 1)
         for row, one in zip(wanted, self._answers, strict=True):
-            # Half of what is learnt is the label, and half the model's doubts.
+            # Half of the target is the teacher's label, and half is the teacher's probabilities.
             for label, share in ((one.label, one.confidence + 1), *one.others):
                 row[place.get(label, -1)] += share
 
@@ -217,7 +217,7 @@ class _StudentTrainer:
         )
 
     def _shift(self, network: DetectorStudent, objects: Tensor) -> float:
-        """What to add to its logits so that it finds as many objects as the detector does."""
+        """Returns the offset to the student's logits at which it finds as many objects as the detector does."""
         assert self._detector
         rows, least = np.arange(0, len(objects), 1 + len(objects) // 200), self._detector.min_score
         with torch.no_grad():

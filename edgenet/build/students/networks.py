@@ -1,12 +1,12 @@
-"""The students' layers, and what they are trained on."""
+"""The students' networks, their loss and their data augmentation."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# A detector's student gives a box for each cell of so many pixels; its input's sides are multiples of the second.
+# A detector's student gives one box for each cell of STRIDE pixels. Its input's sides are multiples of COARSEST.
 STRIDE, COARSEST = 4, 16
-# An object's score fades over this share of its size around its centre, and at least over so many cells.
+# The target score falls off around an object's centre over SPREAD of its size, and over at least LEAST_SPREAD cells.
 SPREAD, LEAST_SPREAD = 0.16, 0.6
 
 
@@ -30,7 +30,7 @@ class ClassifierStudent(nn.Sequential):
 
 
 class DetectorStudent(nn.Module):
-    """For each cell: a logit for each class that an object's centre lies there, and that object's box."""
+    """Predicts for each cell a box, and a logit for each class that an object's centre lies in the cell."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class DetectorStudent(nn.Module):
         self.head.bias.data[:4], self.head.bias.data[4:] = torch.tensor([0, 0, 1, 1]), -4
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Each box's centre and size in pixels, and the logits."""
+        """Returns each box's centre and size in pixels, and the logits."""
         middle = self.middle(fine := self.fine(images))
         middle = self.joined(middle + functional.interpolate(self.coarse(middle), scale_factor=2.0))
         cells = self.head(self.last(fine + functional.interpolate(middle, scale_factor=2.0)))
@@ -52,7 +52,7 @@ class DetectorStudent(nn.Module):
 
 
 class Decoded(nn.Module):
-    """A trained student, whose output has YOLOv8's layout. Of each object, only the best cell keeps its score."""
+    """A trained student whose output has YOLOv8's layout. Only an object's best cell keeps its score."""
 
     def __init__(self, student: DetectorStudent, shift: float) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ def _centres(rows: int, columns: int) -> Tensor:
 
 
 def detection_loss(boxes: Tensor, logits: Tensor, objects: Tensor) -> Tensor:
-    """`objects` has for each picture rows of a class, a score, a centre and a size. A score of 0 is padding."""
+    """For each picture, `objects` has rows of class, score, centre and size. A row with a score of 0 is padding."""
     kinds, scores = objects[..., 0].long(), objects[..., 1, None, None]
     centres, sizes = objects[..., 2:4, None, None], objects[..., 4:, None, None].clamp(min=1)
     spreads = (SPREAD * sizes).clamp(min=LEAST_SPREAD * STRIDE)
@@ -92,7 +92,7 @@ def detection_loss(boxes: Tensor, logits: Tensor, objects: Tensor) -> Tensor:
 
 
 def varied(images: Tensor, objects: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Each picture a little moved, scaled and relit. Some are mirrored, with their objects, if they have any."""
+    """Augments pictures with a small shift, zoom and change of light. With `objects`, some are also mirrored."""
     count, _, height, width = images.shape
     scales = (1 + 0.2 * (2 * torch.rand(count, 1) - 1)).repeat(1, 2)
     scales[:, 0] *= torch.where((torch.rand(count) < 0.5) & (objects is not None), -1, 1)
