@@ -29,7 +29,7 @@ Column = Sequence[str]
 
 class Annotations:
     def __init__(self, pictures: Sequence[str], suffixes: tuple[str, ...], column: str = "") -> None:
-        """`column` is the heading, or the number from 1, of the column with the labels, if the user has said."""
+        """`column` is the label column's heading or its number from 1, if the user gave one."""
         self._suffixes, self._column = suffixes, column
         # Each picture's label, and its part of the data set if a table gives that.
         self.labels: dict[str, str] = {}
@@ -42,7 +42,7 @@ class Annotations:
         self.sources: dict[str, str] = {}
         self.problems: list[str] = []
         self._by_ending: defaultdict[str, list[str]] = defaultdict(list)
-        # The parts that have folders. A table for another part, such as val.csv, names pictures in these folders.
+        # The splits that have folders. A table for another split, such as val.csv, names pictures in these folders.
         self._held = {part for picture in pictures for part in _parts_of(picture)}
         self._is_guess = True
         for picture in pictures:
@@ -94,7 +94,7 @@ class Annotations:
         if not fit(files := max(range(len(sample)), key=fit))[1]:
             return
         first = next(at for at, row in enumerate(rows) if row[files] and self._named(row[files], table))
-        # What stands above the header is a title, and what stands below it names pictures that are missing.
+        # Rows above the header are a title. Rows between the header and `first` name pictures that are missing.
         above = [row for row in rows[:first] if sum(map(bool, row)) > 1 and not self._is_file_name(row[files])]
         above = [row for row in above if any(map(str.isalpha, row[files]))] or above  # Skip a row of units.
         header = above[-1] if above else [str(number + 1) for number in range(len(sample))]
@@ -114,7 +114,7 @@ class Annotations:
         if not columns:
             return
         labels, where, is_guess = self._labels_in(header, columns)
-        # A column that is only guessed to hold labels yields to any that says so.
+        # A column whose heading marks it as labels replaces any column that was only guessed.
         if self._is_guess and not is_guess:
             self.labels, self.disputed, self.sources, self._is_guess = {}, set(), {}, False
         if is_guess == self._is_guess:
@@ -155,7 +155,7 @@ class Annotations:
             raise InputError(f"has no column {self._column}. {suggest(self._column, [header[at] for at in columns])}")
         headed = [at for at in columns if _LABEL.fullmatch(fold_label(header[at]))]
         chosen = headed or list(columns)
-        # Two columns may say the same, as a number and as a name.
+        # Two columns may hold the same labels, one as numbers and one as names.
         pairs = len(set(zip(*(columns[at] for at in chosen), strict=True)))
         say_the_same = all(len(set(columns[at])) == pairs for at in chosen)
         # Without a heading such as `label`, a column holds labels only if its values repeat.

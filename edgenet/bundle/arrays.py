@@ -1,4 +1,4 @@
-"""Inputs that are tensors already, for a model that is no classifier: arrays in Python, or NumPy's files."""
+"""Inputs that are already tensors, for a model that is not a classifier: NumPy arrays, .npy files or .npz files."""
 
 import io
 import zipfile
@@ -36,7 +36,7 @@ class TensorSpec(Struct, frozen=True, kw_only=True):
 
 
 def is_picture(data: object) -> bool:
-    """Whether a model that takes both pictures and tensors reads it as a picture."""
+    """Whether a model that takes both pictures and tensors reads `data` as a picture."""
     if isinstance(data, bytes):
         return not data.startswith(NUMPY_FILES)
     if isinstance(data, np.ndarray):
@@ -56,7 +56,7 @@ def held_bytes(data: object) -> int:
 
 
 def given_arrays(data: Input, specs: Sequence[TensorSpec], takes_pictures: bool) -> Arrays | None:
-    """The model's inputs, checked and in their types; None if the data is to be read as a picture."""
+    """Returns the model's inputs, checked and converted to their types, or None if `data` is a picture."""
     given: Any = _load(data) if isinstance(data, bytes) and not is_picture(data) else data
     if isinstance(given, np.ndarray) and not (takes_pictures and is_picture(given)):
         given = {specs[0].name: given}

@@ -15,22 +15,22 @@ from edgenet import memory
 from edgenet.errors import InputError
 
 MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
-# For all the pictures that one process is decoding at a time. The largest PNG needs 256 MB of it.
+# The memory limit for all pictures that one process is decoding at once. The largest PNG needs 256 MB.
 MAX_DECODING_BYTES = 264_000_000
 # More than any video frame up to 4K needs.
 HUGE_BYTES = 40_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 HEIC = "HEIC, which edgenet cannot read. Save them as JPEG; on an iPhone, choose Camera, Formats, Most Compatible"
-# A large picture is first shrunk by a whole factor, which is quick, to no less than so many times the model's size.
+# A large picture is first shrunk by an integer factor, which is fast, to at least this many times the model's size.
 REDUCING_GAP = 3.0
 # A larger picture is converted in strips of this size, so that it is never in memory twice.
 STRIP_PIXELS = 1 << 19
-# A strip has at least as many rows as that whole factor.
+# The limit on the integer shrinking factor, because a strip needs at least that many rows.
 MAX_FACTOR = 32
 
 Size: TypeAlias = tuple[int, int]
 
-# Measured, with the copies that these decoders make on the way.
+# Measured values, which include the temporary copies that these decoders make.
 _BYTES_PER_PIXEL = {"WEBP": 21, "AVIF": 20}
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 _TURNS = {
@@ -75,7 +75,7 @@ _budget = _Budget()
 
 @contextlib.contextmanager
 def decoded(file: str | os.PathLike[str] | bytes, least: Size | None) -> Iterator[tuple[Image.Image, Size]]:
-    """As `as_shown`, with its full size. It counts against the process's memory for decoding until the block ends."""
+    """Yields the picture as `as_shown` gives it, and its full size. Reserves decoding memory until the block ends."""
     with _opened(file) as image:
         _require_size(image)
         size, pixels = image.size, image.width * image.height
@@ -88,7 +88,7 @@ def decoded(file: str | os.PathLike[str] | bytes, least: Size | None) -> Iterato
         needed += kept * _BYTES_PER_PIXEL.get(image.format or "", 1 if image.mode in ("1", "L", "P") else 4)
         if least and (image.mode != "RGB" or is_on_side):
             needed += 12 * kept // _factor(image.size, least) ** 2
-        if image.format == "TIFF" and _orientation(image) != 1:  # Pillow turns these itself, at full size.
+        if image.format == "TIFF" and _orientation(image) != 1:  # Pillow rotates a TIFF itself, at full size.
             needed += 4 * pixels
         if needed > MAX_DECODING_BYTES:
             text = f"this {image.format} of {size[0]} x {size[1]} needs {needed / 1e6:.0f} MB to decode"
@@ -99,7 +99,7 @@ def decoded(file: str | os.PathLike[str] | bytes, least: Size | None) -> Iterato
             try:
                 yield as_shown(image, least), upright(image, size)
             finally:
-                if least:  # The block has made its small copy. WebP and AVIF keep their buffers even when closed.
+                if least:  # The caller has its small copy by now. WebP and AVIF keep their buffers even when closed.
                     image.close()
                     vars(image).pop("_decoder", None)
 
@@ -122,7 +122,7 @@ def _is_heic(start: bytes) -> bool:
 
 
 def is_whole(file: bytes) -> bool:
-    """False for a file that may be only the start of a picture."""
+    """Returns False if the file may be truncated."""
     if file.endswith((b"\xff\xd9", b"IEND\xaeB`\x82")) or _is_heic(file):
         return True
     try:
@@ -139,10 +139,10 @@ def _require_size(image: Image.Image) -> None:
 
 
 def _coefficient_bytes(image: Any) -> int:
-    """A JPEG that comes in several scans is held whole, however small it is wanted."""
+    """Returns the extra memory for a JPEG with several scans. Its decoder holds all coefficients at any output size."""
     if image.format not in ("JPEG", "MPO"):
         return 0
-    # The file stands at the end of the first scan's header, whose length tells how many components that scan has.
+    # The file position is at the end of the first scan's header, whose length gives that scan's component count.
     end, header = image.fp.tell(), 8 + 2 * len(image.layer)
     image.fp.seek(max(0, end - header))
     is_one_scan = image.fp.read(2) == b"\xff\xda" and not image.info.get("progressive")
@@ -151,7 +151,7 @@ def _coefficient_bytes(image: Any) -> int:
 
 
 def _strip_bytes(image: Any) -> int:
-    """A compressed TIFF is unpacked a strip or a tile at a time, and one of those may be the whole picture."""
+    """Returns the extra memory for a compressed TIFF: one strip or tile, which may be the whole picture."""
     if image.format != "TIFF" or image.info.get("compression") == "raw":
         return 0
     tags = image.tag_v2
@@ -174,7 +174,7 @@ def _factor(size: Size, least: Size | None) -> int:
 
 
 def as_shown(image: Image.Image, least: Size | None) -> Image.Image:
-    """Upright, 8 bits deep, and on white where it is transparent. With `least`, a large one may be made smaller."""
+    """Returns the picture upright, in 8 bits, with transparency on white. `least` allows shrinking a large one."""
     _require_size(image)
     image.load()
     orientation, white = _orientation(image), _white_of(image)
@@ -193,14 +193,14 @@ def as_shown(image: Image.Image, least: Size | None) -> Image.Image:
 
 
 def _white_of(image: Image.Image) -> float | None:
-    """The value that is white, in a picture of more than 8 bits. A float or a 32-bit integer does not say."""
+    """Returns the value of white in a picture of over 8 bits. For floats and 32-bit integers, this is a guess."""
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         return 65535
     if image.mode not in ("I", "F"):
         return None
     low, high = (float(value) for value in image.getextrema())  # type: ignore[arg-type]
     for white in (1, 255, 65535):
-        # Sharpening leaves a few values just outside a range. A picture that a wider range makes black has another.
+        # Allow 10% of overshoot, which sharpening causes. Reject a range that would make the picture nearly black.
         if -0.1 * white <= low <= high <= 1.1 * white and (white == 1 or high > white / 8):
             return white
     raise InputError(

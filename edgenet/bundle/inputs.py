@@ -49,7 +49,7 @@ class InputSet:
         ids: Sequence[str] = (),
         table: Path | None = None,
     ) -> None:
-        """With `tensors`, NumPy's files count too. `ids` are other names for the `labels`; `table` holds the truth."""
+        """`tensors` admits NumPy files too. `ids` are other names for the `labels`. `table` holds the true labels."""
         suffixes = (*SUFFIXES, ".npz", ".npy") if tensors else SUFFIXES
         self.path = path = expanded(path)
         self._archive: zipfile.ZipFile | None = None
@@ -78,7 +78,7 @@ class InputSet:
             raise InputError(f"{path}: its pictures are {HEIC}.")
         if not self.names:
             raise InputError(f"{path}: holds no inputs. Their names must end in {', '.join(suffixes)}.")
-        # The files that are no inputs. Those beside a folder start with `../`.
+        # The files that are not inputs. The names of files beside the folder start with `../`.
         self.others = sorted({name for name in found if not (is_hidden(name) or name.endswith("/"))} - {*self.names})
         if path.is_dir() and not any("/" in name for name in self.names):
             self.others += _labels_beside(path)
@@ -89,17 +89,17 @@ class InputSet:
 
     @property
     def fps(self) -> float | None:
-        """Of a video."""
+        """The frame rate of a video, or None for other inputs."""
         return self._video.fps if self._video else None
 
     @property
     def in_order(self) -> list[str]:
-        """As frames were taken, if their names count up: 9.jpg comes before 10.jpg."""
+        """The names in natural order, which is time order for numbered frames: 9.jpg comes before 10.jpg."""
         return sorted(self.names, key=lambda name: re.sub(r"\d+", lambda found: found[0].zfill(20), name))
 
     def annotations(self, table: Path | None = None, column: str = "") -> Annotations:
-        """From that table, or else from those among the pictures."""
-        # A text file for each picture holds boxes or a caption, and a sample submission holds made-up labels.
+        """Reads labels from `table`, or else from the tables among the pictures."""
+        # Skip per-picture text files, which hold boxes or captions, and sample submissions, whose labels are made up.
         stems = {name.rpartition("/")[2].rpartition(".")[0] for name in self.names}
         tables = [
             name
@@ -141,7 +141,7 @@ class InputSet:
             raise InputError(f"cannot be read: {error}") from None
 
     def stamp(self, name: str) -> tuple[int, int]:
-        """Changes when the file does."""
+        """Returns a value that changes when the file changes."""
         if self._video:
             return self.path.stat().st_size, self.path.stat().st_mtime_ns
         if self._archive:
@@ -153,7 +153,7 @@ class InputSet:
         return status.st_size, status.st_mtime_ns
 
     def truth(self, name: str) -> str | None:
-        """The label that the nearest of its folders is named after, or else the one that a table gives it."""
+        """Returns the label of the picture's nearest class folder, or else the label that a table gives it."""
         truth, tables = self._folder_truth(name) if self._goes_by_folders else None, self._tables
         if truth is None and tables and name in tables.labels and name not in tables.disputed:
             return next((self._labels.names[at] for at in self._labels.find_or_count(tables.labels[name])), None)
@@ -181,7 +181,7 @@ class InputSet:
 
 
 def _labels_beside(folder: Path) -> list[str]:
-    """As `train.csv` or `labels.csv` lies beside `train/`."""
+    """Finds label tables beside the folder, such as `train.csv` or `labels.csv` beside `train/`."""
     own = folder.resolve()
     try:
         files = sorted(path for path in own.parent.iterdir() if path.name.lower().endswith(TABLE_SUFFIXES))
@@ -216,7 +216,7 @@ def walk(root: Path, on_error: Callable[[OSError], None] = _fail) -> Iterator[st
     for folder, subfolders, files in os.walk(root, onerror=on_error, followlinks=True):
         here = Path(folder).relative_to(root)
         above = {(root / parent).resolve() for parent in (here, *here.parents)}
-        # A link back to a folder above would never end.
+        # Skip links back to a parent folder, which would loop forever.
         subfolders[:] = [
             name for name in subfolders if not is_hidden(name) and Path(folder, name).resolve() not in above
         ]
@@ -225,5 +225,5 @@ def walk(root: Path, on_error: Callable[[OSError], None] = _fail) -> Iterator[st
 
 
 def printable(name: str) -> str:
-    """A file's name as JSON can hold it, even if its bytes are not UTF-8."""
+    """Returns a file name that JSON can hold, even if the name's bytes are not UTF-8."""
     return name.encode(errors="backslashreplace").decode()

@@ -9,12 +9,12 @@ _NUMBER = re.compile(r"0*(\d+?)(?:[.,]0+)?")
 
 
 def fold_label(text: str) -> str:
-    """`Ankle boot`, `ankle-boot` and `ANKLE_BOOT` are one class, however the file system stores their accents."""
+    """Normalises a label, so that `Ankle boot` equals `ankle-boot` and `ANKLE_BOOT`. Accents become NFC."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", text)).strip().casefold()
 
 
 def is_among(label: str, wanted: Sequence[str]) -> bool:
-    """`tench` also stands for `tench, Tinca tinca`. With none wanted, every label is."""
+    """Whether the label is wanted. `tench` also matches `tench, Tinca tinca`. An empty `wanted` matches all."""
     return not wanted or not {fold_label(label), fold_label(label.partition(",")[0])}.isdisjoint(
         map(fold_label, wanted)
     )
@@ -41,14 +41,14 @@ class LabelIndex:
         return self._by_name.get(folded := fold_label(text)) or self._by_first_name.get(folded, [])
 
     def find(self, text: str) -> list[int]:
-        """The places of the labels that it may mean: by name, by id, or by both as in `n02085620-Chihuahua`."""
+        """Returns the indices of the labels that match by name, by id, or by both as in `n02085620-Chihuahua`."""
         folded = fold_label(text)
         id, *rest = re.split(r"[ .]+", folded, maxsplit=1)
         both = [place for place in self._by_id.get(plain_number(id), []) if rest and place in self.by_name(rest[0])]
         return self._by_name.get(folded) or self._by_id.get(plain_number(folded)) or both or self.by_name(text)
 
     def find_or_count(self, text: str) -> list[int]:
-        """As `find`. Where labels have no ids, a number may also be an output's, counted from 0."""
+        """Like `find`. If the labels have no ids, a number may also be an output's index, counted from 0."""
         number = plain_number(text)
         is_place = not self.ids and number.isdecimal() and len(number) < 10 and int(number) < len(self.names)
         return self.find(text) or ([int(number)] if is_place else [])

@@ -1,4 +1,4 @@
-"""A bundle's `manifest.json`: reading it, proving that the files beside it are the ones it names, and writing it."""
+"""Reads and writes a bundle's `manifest.json`, and verifies the bundle's files against it."""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,29 +18,29 @@ from edgenet.release import DEMO_BUNDLE
 
 MANIFEST = "manifest.json"
 EXAMPLE = "example.npz"
-# Stands for the bundle that comes with edgenet.
+# The name of the bundle that comes with edgenet.
 DEMO = "demo"
 PICTURE_INPUT = "image"
-# In a stage's `passes`, the first says that the next stage takes the picture itself. The others are tensors beside the
-# model's own: the picture's upright width and height, and a small copy in which movement shows.
+# Special names in a stage's `passes`. ORIGINAL means that the next stage takes the picture itself. FRAME_SIZE is a
+# tensor with the picture's upright width and height. THUMBNAIL is a small copy for detecting motion.
 ORIGINAL, FRAME_SIZE, THUMBNAIL = "edgenet/original", "edgenet/frame_size", "edgenet/thumbnail"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64
-# The fields of `Preprocess` that count towards a bundle's hash. One more would change the hash of every stored bundle.
+# The number of `Preprocess` fields in a bundle's hash. Raising it would change the hash of every stored bundle.
 HASHED_PREPROCESS_FIELDS = 9
 MAX_MANIFEST_BYTES = 16 << 20
 
 # No separator and no leading dot, so no name can lead out of the bundle's folder.
 FileName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*\Z")]
 Threshold = Annotated[float, msgspec.Meta(ge=0, le=1)]
-# tasks/layouts.py says what each is.
+# `model/tasks/layouts.py` describes each layout.
 Layout = Literal[
     "yolov5", "yolov8", "yolox", "corners", "yolov7", "detr", "rtdetr", "rtdetr_scores", "rtdetr_best", "lists", "ssd"
 ]
 
 
 class Bottleneck(msgspec.Struct, frozen=True, kw_only=True):
-    """Two models that turn one tensor of a stage's input into a short `code` and back, for a link."""
+    """An encoder and a decoder that compress one tensor of a stage's input into a short `code`, for a link."""
 
     tensor: str
     encoder: FileName
@@ -48,7 +48,7 @@ class Bottleneck(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Scale(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a uint8 tensor stands for the float network's: a value is (level - zero_point) * scale."""
+    """How a uint8 tensor maps to the float network's tensor: a value is (level - zero_point) * scale."""
 
     scale: Annotated[float, msgspec.Meta(gt=0)]
     zero_point: Annotated[int, msgspec.Meta(ge=0, le=255)]
@@ -68,10 +68,10 @@ class Detector(msgspec.Struct, frozen=True, kw_only=True):
     """How an exit's outputs become boxes."""
 
     layout: Layout
-    # In the order that the layout takes them.
+    # The outputs' names, in the order that the layout takes them.
     outputs: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=4)]
     min_score: Threshold
-    # Of two boxes of one class that overlap by more, the weaker is suppressed. None for a model that needs none.
+    # If two boxes of one class have a higher IoU, the weaker is suppressed. None if the model needs no suppression.
     iou: Threshold | None = None
 
 
@@ -81,40 +81,40 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     passes: tuple[str, ...] = ()
     # The output that holds this stage's class scores, if it ends in an exit.
     logits: str | None = None
-    # In place of `logits`, if its exit gives boxes.
+    # Set instead of `logits` if the stage's exit gives boxes.
     detector: Detector | None = None
-    # For each of the exit's classes, the place of its label, or -1 to leave it out. Empty if they are the labels.
+    # The label index for each of the exit's classes, or -1 to drop the class. Empty if classes and labels are the same.
     classes: tuple[Annotated[int, msgspec.Meta(ge=-1)], ...] = ()
-    # Set if it starts again from the picture, as the second model of a cascade does.
+    # Set if the stage starts again from the picture, as the second model of a cascade does.
     preprocess: Preprocess | None = None
     temperature: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     # The output that is above 0 for a picture unlike the training set, if the exit has such a check.
     ood_score: str | None = None
     bottleneck: Bottleneck | None = None
-    # A shorter code that takes longer to make, for thin links.
+    # A shorter code that takes longer to compute, for slow links.
     bottleneck_small: Bottleneck | None = None
-    # For those of `passes` that are quantised.
+    # The scale of each quantised tensor in `passes`.
     scales: dict[str, Scale] = {}
-    # The same stage in float32, for a GPU; and its name for each of `passes`.
+    # The same stage in float32, for a GPU. `float_passes` maps each name in `passes` to the name in that file.
     float_file: FileName | None = None
     float_passes: dict[str, str] = {}
-    # Of its files. None in a bundle that does not say.
+    # The opset of the stage's files. None if the manifest does not record it.
     opset: int | None = None
 
     @property
     def bottlenecks(self) -> dict[str, Bottleneck]:
-        """Those on this stage's input, by the name of their codec."""
+        """The bottlenecks on this stage's input, by codec name."""
         named = {"bottleneck": self.bottleneck, "bottleneck_small": self.bottleneck_small}
         return {codec: one for codec, one in named.items() if one}
 
     def codec_for(self, codec: str) -> str:
-        """The codec itself, or what stands in for it if this stage's input lacks that bottleneck."""
+        """Returns `codec`, or its fallback if this stage's input lacks that bottleneck."""
         if codec in ("raw", "uint8", *self.bottlenecks):
             return codec
         return "bottleneck" if self.bottleneck else "uint8"
 
     def distinct(self, codecs: Sequence[str]) -> list[str]:
-        """Without those that another of them stands in for."""
+        """Returns `codecs` without those whose fallback is also in the list."""
         return [one for one in codecs if self.codec_for(one) == one or self.codec_for(one) not in codecs]
 
     @property
@@ -133,18 +133,18 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     # Empty for a model that neither classifies nor detects. It has no exits, and answers with its output tensors.
     labels: tuple[str, ...] = ()
-    # Empty, or another name for each label, which class folders may have.
+    # Empty, or an id for each label. Class folders may be named by id.
     label_ids: tuple[str, ...] = ()
     # How a picture becomes the first input; None for a model that takes no pictures.
     preprocess: Preprocess | None = None
-    # What a model with no labels takes. A classifier takes one tensor, PICTURE_INPUT.
+    # The inputs of a model with no labels. A classifier takes one tensor, PICTURE_INPUT.
     inputs: tuple[TensorSpec, ...] = ()
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
     # One for each stage but the last, which always answers.
     thresholds: tuple[Threshold, ...]
     frontier: tuple[OperatingPoint, ...] = ()
     files: dict[FileName, str] = {}
-    # How it was made and what it scored. Nothing that runs reads this.
+    # How the bundle was made and what it scored. Inference does not read this.
     about: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
@@ -165,12 +165,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kept_labels(self) -> Sequence[str]:
-        """Those that the last exit can give. A detector's `--classes` leaves the others out."""
+        """The labels that the last exit can give. A detector's `--classes` leaves the others out."""
         return [self.labels[at] for at in self.stages[-1].classes if at >= 0] or self.labels
 
     @property
     def is_plain_classifier(self) -> bool:
-        """Only such a model's tokens always have one shape, with the batch as its first axis."""
+        """Whether the model is a single classifier. Only then do tokens have a fixed shape, with the batch first."""
         return not (self.inputs or self.is_detector or self.model_starts)
 
     @property
@@ -181,7 +181,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def answer_tensors(self) -> set[str | None]:
-        """Those that a task reads. One may be made before the stage whose answer it is."""
+        """The tensors that a task reads. An earlier stage may produce a tensor that a later exit's answer needs."""
         boxes = (name for stage in self.stages if stage.detector for name in stage.detector.outputs)
         return {*self.stages[-1].passes, *boxes, *(name for one in self.stages for name in (one.logits, one.ood_score))}
 
@@ -191,7 +191,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return frozenset(index for index, stage in enumerate(self.stages) if index and stage.preprocess)
 
     def preprocess_of(self, stage: int) -> Preprocess:
-        """That of the model which the stage is part of."""
+        """Returns the preprocessing of the model that the stage belongs to."""
         found = next((one.preprocess for one in self.stages[stage::-1] if one.preprocess), self.preprocess)
         assert found, "the model takes no pictures"
         return found
@@ -203,12 +203,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return files + self.files_of_kind(is_float=True)
 
     def files_of_kind(self, is_float: bool) -> list[str]:
-        """Of the stages that come in int8 and in float32. A node needs only one kind."""
+        """Returns the float32 or the int8 files of the stages that have both. A node needs only one kind."""
         return [stage.float_file if is_float else stage.file for stage in self.stages if stage.float_file]
 
     @property
     def oldest_runtime(self) -> str | None:
-        """The first release of ONNX Runtime that loads it as it is, if the manifest tells."""
+        """The first ONNX Runtime release that loads the bundle without conversion, or None if that is unknown."""
         opsets = [stage.opset for stage in self.stages if stage.opset]
         if len(opsets) < len(self.stages):
             return None
@@ -292,7 +292,7 @@ def _damage(folder: Path, manifest: Manifest) -> list[str]:
 
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:
-    """The bundle that the files in `folder` make. It is not on disk as one until `write_manifest`."""
+    """Returns a bundle with the digests of the files in `folder`. Call `write_manifest` to store its manifest."""
     files = {path.name: sha256_of(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
     is_new = manifest.preprocess and manifest.preprocess.resize not in ("stretch", "crop")
     version = 2 if is_new else max(stage.format for stage in manifest.stages)

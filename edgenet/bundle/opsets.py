@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 RUNTIME_FOR_OPSET = {15: "1.10", 16: "1.11", 17: "1.12", 18: "1.14", 19: "1.16", 20: "1.17", 21: "1.18"}
-# A Jetson Nano's.
+# The newest opset that a Jetson Nano's ONNX Runtime loads.
 OLDEST_OPSET = min(RUNTIME_FOR_OPSET)
 
 

@@ -17,27 +17,27 @@ from PIL import Image
 from edgenet.bundle.decoding import REDUCING_GAP, STRIP_PIXELS, Size, as_shown, decoded, upright
 from edgenet.errors import InputError
 
-# How a copy at the model's size is stored, by the name of its codec. Any release's agent can read both.
+# The file format of a picture that is resized for a model, by codec name. Agents of every release can read both.
 COPY_FORMATS: dict[str, dict[str, Any]] = {
     "resized": {"format": "PPM"},
     "resized_jpeg": {"format": "JPEG", "quality": 95, "subsampling": "4:4:4"},
 }
-# With `exactly_as`, only a JPEG of twice this width and height is decoded at a smaller size.
+# With `exactly_as`, a JPEG is decoded at a smaller size only if its sides are at least twice this long.
 EXACT_SIDE = 270
 # The grey that YOLO's families fill a letterbox with.
 PADDING = 114
 
 
 class Frame(ABC):
-    """A video's frame, which is made a picture only when its turn comes, and only as large as the model needs."""
+    """A video frame. It is converted to a picture only when needed, and only as large as the model needs."""
 
     nbytes: int
-    # Upright.
+    # The width and height after any rotation.
     size: Size
 
     @abstractmethod
     def picture(self, least: Size | None) -> Image.Image:
-        """Upright and in its own proportions. It may be scaled down, as far as `least` in width and height."""
+        """Returns the upright picture in its own aspect ratio. It may be scaled down, but not below `least`."""
 
 
 Picture: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | Frame
@@ -62,8 +62,8 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
     interpolation: Interpolation = "bilinear"
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    # The library whose resizing is followed to the pixel, for a model that was trained elsewhere. It is no part of a
-    # model's hash: without it, the pixels are nearly the same.
+    # The library whose resizing is reproduced exactly, for a model that was trained elsewhere. This field is not in the
+    # model's hash, because the pixels are nearly the same without it.
     exactly_as: Literal["torchvision", "transformers", "opencv"] | None = None
 
     def __post_init__(self) -> None:
@@ -84,11 +84,11 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         return 1 if self.channels == "gray" else 3
 
     def noise(self) -> NDArray[np.uint8]:
-        """A picture to try a model on. It is always the same."""
+        """Returns a fixed picture of noise, for trying a model."""
         return np.random.default_rng(0).integers(0, 256, (self.height, self.width, 3), np.uint8)
 
     def tensor(self, picture: Picture) -> NDArray[np.float32]:
-        """A batch of one."""
+        """Returns the model's input, as a batch of one."""
         return self.normalise(self.pixels(picture)[np.newaxis])
 
     def pixels(self, picture: Picture) -> NDArray[np.uint8]:
@@ -104,11 +104,11 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         return pixels[..., ::-1] if self.channels == "bgr" else pixels
 
     def placed(self, frame: Size) -> tuple[Size, Size, Size]:
-        """For a frame of that size: the tensor's width and height, and the frame's corner and size in the tensor."""
+        """Returns the tensor's width and height, and the frame's corner and size within the tensor."""
         width, height = frame
         if self.resize == "fit":
             scale = min(self.height / min(frame), self.width / max(frame))
-            # As Transformers rounds.
+            # Round as Transformers does.
             short, long = max(1, round(scale * min(frame))), max(1, int(scale * max(frame) + 1e-6))
             size = (long, short) if width >= height else (short, long)
             return size, (0, 0), size
@@ -122,9 +122,9 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         return ((self.width - size[0]) // 2, (self.height - size[1]) // 2) if self.resize == "letterbox" else (0, 0)
 
     def as_copy(self, image: Image.Image, codec: str) -> bytes:
-        """Of a `fitted` picture: a small file that gives the same pixels, or with JPEG nearly the same."""
+        """Encodes a `fitted` picture as a small file that gives the same pixels, or with JPEG nearly the same."""
         file = io.BytesIO()
-        # Whoever reads it will crop it, so it gets a margin to lose.
+        # The receiver will crop the copy again, so add a margin for that crop to remove.
         width, height = (round(side / self._kept_share) for side in image.size)
         if (width, height) != image.size:
             spares = height - self.height, width - self.width
@@ -138,7 +138,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         return self.crop_fraction if self.resize == "crop" else 1.0
 
     def fitted(self, picture: Picture) -> tuple[Image.Image, Size]:
-        """The picture at the model's size, without any padding; and its own size, upright."""
+        """Returns the picture at the model's size, without padding, and the picture's original upright size."""
         least = math.ceil(self.width / self._kept_share), math.ceil(self.height / self._kept_share)
         mode, resampling = "L" if self.channels == "gray" else "RGB", Image.Resampling[self.interpolation.upper()]
         if self.resize == "fit":
@@ -146,7 +146,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         if self.exactly_as and not isinstance(picture, Frame):
             least = max(least[0], EXACT_SIDE), max(least[1], EXACT_SIDE)
         with shown(picture, least) as (image, frame):
-            # Grey is made after resizing where a copy of the picture would be large.
+            # Convert a large picture to grey after resizing, to avoid a large copy.
             is_large = image.mode == "RGB" and image.width * image.height > 8 * STRIP_PIXELS
             source = image if image.mode == mode or is_large else image.convert(mode)
             size, gap = (
@@ -163,7 +163,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         """The part of a picture that the model sees."""
         if self.resize != "crop":
             return 0, 0, width, height
-        if self.exactly_as and self.width == self.height:  # Those resize to whole pixels, and then crop.
+        if self.exactly_as and self.width == self.height:  # These libraries resize to whole pixels, and then crop.
             short = round(self.width / self.crop_fraction)
             sides = [int(short * side / min(width, height)) for side in (width, height)]
             (left, top), (across, down) = (
@@ -178,7 +178,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
             )
         scale = self.crop_fraction * min(width / self.width, height / self.height)
         if abs(scale - 1) * min(self.width, self.height) <= 0.5 and width >= self.width and height >= self.height:
-            # It has the right scale already, and resampling would only blur it.
+            # The picture has the right scale already, and resampling would only blur it.
             left, top = (width - self.width) // 2, (height - self.height) // 2
             return left, top, left + self.width, top + self.height
         across, down = max(0.0, width - self.width * scale) / 2, max(0.0, height - self.height * scale) / 2
@@ -188,7 +188,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         return round(spare / 2) if self.exactly_as == "torchvision" else spare // 2
 
     def normalise(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """Makes a batch of `pixels` results into the model's input."""
+        """Converts a batch of arrays from `pixels` into the model's input."""
         shape = (-1, 1, 1) if self.layout == "nchw" else (-1,)
         mean, std = (np.array(values, np.float32).reshape(shape) for values in (self.mean, self.std))
         batch = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) if self.layout == "nchw" else pixels, np.float32)
@@ -211,7 +211,7 @@ def _sampled(pixels: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
 
 @functools.lru_cache(32)
 def _neighbours(old: int, new: int, depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int32]]:
-    """For each value of a new row or column: the places of the two that it lies between, and the second's weight."""
+    """For each value of a resized row or column, returns its two source indices and the weight of the second."""
     places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
     first = places.astype(np.int64)
     ends = [(one[:, None] * depth + np.arange(depth)).ravel() for one in (first, np.minimum(first + 1, old - 1))]
@@ -220,7 +220,7 @@ def _neighbours(old: int, new: int, depth: int) -> tuple[NDArray[np.int64], NDAr
 
 @contextlib.contextmanager
 def shown(picture: Picture, least: Size | None) -> Iterator[tuple[Image.Image, Size]]:
-    """Upright, and perhaps scaled down as far as `least`; with its full size."""
+    """Yields the upright picture, perhaps scaled down as far as `least`, and its full size."""
     try:
         if isinstance(picture, Frame):
             yield picture.picture(least), picture.size
@@ -237,7 +237,7 @@ def shown(picture: Picture, least: Size | None) -> Iterator[tuple[Image.Image, S
 
 
 def open_picture(picture: Picture) -> Image.Image:
-    """At its full size, as a viewer shows it: upright, 8 bits deep, and on white where it is transparent."""
+    """Returns the full-size picture as a viewer shows it: upright, in 8 bits, with transparency on white."""
     with shown(picture, None) as (image, _):
         return image
 

@@ -19,7 +19,7 @@ Folders = tuple[str, ...]
 
 @functools.lru_cache(4096)
 def part_named(name: str) -> int | None:
-    """As in `train`, `Training_Set`, `seg_train`, `cifarTest` or `val2017`."""
+    """Returns the split that a name such as `train`, `Training_Set`, `seg_train`, `cifarTest` or `val2017` means."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
     found = {
         TRAIN if one[1] else VALIDATION if one[2] else TEST for word in words if (one := _PART.fullmatch(word.lower()))
@@ -29,7 +29,7 @@ def part_named(name: str) -> int | None:
 
 @dataclass(frozen=True)
 class FolderLayout:
-    # By picture. One that lies outside the parts of a split data set is in neither; one in no class folder has "".
+    # Each picture's split and class folder ("" for none). A picture outside a split data set's splits is in neither.
     parts: dict[str, int]
     folders: dict[str, str]
     is_split: bool
@@ -70,7 +70,7 @@ def read_layout(pictures: Sequence[str]) -> FolderLayout:
 
 
 def _splits(paths: set[Folders]) -> dict[Folders, int]:
-    """For each folder that lies in a part, the place in its path of the name which tells that part."""
+    """For each folder within a split, returns the index in its path of the name that gives the split."""
     inside: defaultdict[Folders, set[str]] = defaultdict(set)
     for path in paths:
         for at, name in enumerate(path):
@@ -97,7 +97,7 @@ def _splits(paths: set[Folders]) -> dict[Folders, int]:
 
 
 def _wrapping(paths: Collection[Folders]) -> int:
-    """How many folders hold all other folders, as the top of an archive does. They say nothing."""
+    """Returns the number of top folders that wrap all others, as in an archive. These are not classes or splits."""
     depth = 0
     while len({path[depth] for path in paths if len(path) > depth}) == 1:
         depth += 1
@@ -110,7 +110,7 @@ def _tops(paths: Collection[Folders]) -> set[str]:
 
 
 def _is_split(splits: dict[Folders, int], outside: set[Folders], covered: float) -> bool:
-    """`train` may be a class like `car`. It is not if `val` or `test` lie beside it, or if only it has classes."""
+    """Whether `train` is a split, not a class like `car`: it has `val` or `test` beside it, or alone has classes."""
     parts = {part_named(path[at]) for path, at in splits.items()}
     has_classes = len(_tops([path[at + 1 :] for path, at in splits.items() if part_named(path[at]) == TRAIN])) > 1
     others = {path[0] for path in outside if path}

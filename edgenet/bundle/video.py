@@ -39,7 +39,7 @@ class VideoFrames:
             f"has over {MAX_FRAMES:,} frames, or over {MAX_BYTES >> 30} GiB as JPEG. Cut a part out of it"
         )
         try:
-            # As a file object, so that a playlist can name nothing else.
+            # Open a file object and allow no protocols, so that a playlist cannot open other files or URLs.
             with path.open("rb") as file, open_video(file, "r", options={"protocol_whitelist": "none"}) as container:
                 video = VideoDecoder(container)
                 self.fps = float(video.track.average_rate or video.track.guessed_rate or 25)
@@ -56,7 +56,7 @@ class VideoFrames:
         except InputError as error:
             raise InputError(f"{path}: {error}.") from None
         except av.FFmpegError as error:
-            if not len(self):  # Otherwise, as in a recording that was cut off, the frames so far count.
+            if not len(self):  # Otherwise keep the frames so far, as for a recording that was cut off.
                 raise InputError(f"{path}: is no video that PyAV can read: {error.strerror}.") from None
         self._file.flush()
 

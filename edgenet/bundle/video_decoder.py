@@ -1,4 +1,4 @@
-"""Decodes video with PyAV. Cameras and files of footage all go through here, and so give the same frames."""
+"""Decodes video with PyAV. Cameras and video files both use this module, and so give the same frames."""
 
 import math
 import threading
@@ -13,13 +13,13 @@ from edgenet.bundle.decoding import MAX_PIXELS, Size
 from edgenet.bundle.pictures import Frame
 from edgenet.errors import InputError
 
-# A camera's name or a file's title is often not UTF-8. PyAV 19 takes any, and no longer has this argument.
+# A camera's name or a file's title is often not UTF-8. PyAV 19 accepts any bytes, and has dropped this argument.
 open_video = partial(av.open, metadata_errors="replace") if int(av.__version__.partition(".")[0]) < 19 else av.open
 
 
 class VideoDecoder:
     def __init__(self, container: Any) -> None:
-        """For the container's first video track. Raises InputError if there is none."""
+        """Decodes the container's first video track. Raises InputError if there is none."""
         if not container.streams.video or not container.streams.video[0].codec_context:
             raise InputError("holds no video that PyAV can decode")
         self.track = container.streams.video[0]
@@ -27,7 +27,7 @@ class VideoDecoder:
         self._context.options = {"max_pixels": str(MAX_PIXELS)}
 
     def use_codec(self, name: str) -> None:
-        """As FFmpeg's -codec, for a decoder such as h264_v4l2m2m. Raises FFmpegError or ValueError if it cannot."""
+        """Switches to a decoder such as h264_v4l2m2m, like FFmpeg's -codec. Raises FFmpegError or ValueError."""
         own = self._context
         other: Any = av.CodecContext.create(name, "r")
         if other.codec.id != own.codec.id:
@@ -43,7 +43,7 @@ class VideoDecoder:
         return (packet if packet.size and packet.stream.index == index else None for packet in self._container.demux())
 
     def decode(self, packet: Any | None) -> "list[VideoFrame] | None":
-        """Gives None for a damaged packet, or one from before the first key frame. The last call has no packet."""
+        """Returns None for a damaged packet, or one before the first key frame. Pass None at the end to flush."""
         try:
             return [VideoFrame(frame, self.track.time_base) for frame in self._context.decode(packet)]
         except av.FFmpegError:
@@ -54,7 +54,7 @@ class VideoFrame(Frame):
     def __init__(self, frame: Any, time_base: Any = None) -> None:
         # The frame's time within its video.
         self.time_ms = None if frame.pts is None or not time_base else float(1000 * frame.pts * time_base)
-        # An audit may convert it while a decoder does, and FFmpeg's scaler is not made for that.
+        # An audit and a decoder thread may convert the frame at once, and FFmpeg's scaler is not thread-safe.
         self._frame, self._converting = frame, threading.Lock()
         self.nbytes = sum(plane.buffer_size for plane in frame.planes)
         self.size = (frame.height, frame.width) if frame.rotation % 180 else (frame.width, frame.height)
@@ -71,5 +71,5 @@ class VideoFrame(Frame):
             image = Image.fromarray(scaled.to_ndarray())
         except (av.FFmpegError, ValueError) as error:
             raise InputError(f"unreadable frame: {error}") from None
-        # As a player shows a phone's video.
+        # Apply the rotation, as a player does for a phone's video.
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image

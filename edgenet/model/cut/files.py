@@ -12,7 +12,7 @@ from edgenet.bundle.opsets import opset_of
 from edgenet.errors import InputError
 from edgenet.model.cut.flow import Flow, attributes
 
-# What ONNX Runtime 1.16, the oldest that a build runs on, can load. Stages are saved lower where they can be.
+# The newest that ONNX Runtime 1.16 loads, which is the oldest release for builds. Stages are saved lower if possible.
 MAX_OPSET, MAX_IR_VERSION = 19, 9
 MIN_OPSET = 7
 MAX_MODEL_BYTES = 2_000_000_000
@@ -24,7 +24,7 @@ CARRIED = {
 
 
 def load_model(path: Path, min_opset: int = MIN_OPSET) -> tuple[ModelProto, list[str]]:
-    """The model, with its external weights taken in, and any warnings."""
+    """Returns the model, with its external weights loaded, and any warnings."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         places = {
@@ -54,7 +54,7 @@ def load_model(path: Path, min_opset: int = MIN_OPSET) -> tuple[ModelProto, list
 
 
 def _replace_image_scalers(model: ModelProto) -> None:
-    """Models from Core ML and Custom Vision start with this operator, which ONNX has dropped and cannot convert."""
+    """Replaces ImageScaler, which starts Core ML and Custom Vision models. ONNX dropped it and cannot convert it."""
     graph = model.graph
     for place, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "ImageScaler":
@@ -72,7 +72,7 @@ def _replace_image_scalers(model: ModelProto) -> None:
 
 
 def _converted(model: ModelProto, opset: int) -> ModelProto:
-    """The model itself if it cannot be converted."""
+    """Returns the model at `opset`, or unchanged if it cannot be converted."""
     with contextlib.suppress(RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError):
         plain = inliner.inline_local_functions(model) if model.functions else model
         if opset_of(model) >= 20 > opset:  # Gelu is new in opset 20, but is defined by older operators.

@@ -1,4 +1,4 @@
-"""Which tensors of an ONNX graph flow from its inputs, and which node needs which."""
+"""The data flow of an ONNX graph: which tensors depend on its inputs, and which nodes produce and read each tensor."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 
 from edgenet.errors import InputError
 
-# Their output differs from run to run, so a copy in each stage would not be the same tensor.
+# These operators' outputs differ from run to run, so they cannot be copied into each stage as weights are.
 _RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Multinomial", "Bernoulli")
 
 
@@ -26,7 +26,7 @@ def attributes(node: NodeProto) -> dict[str, Any]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """Its inputs, and the outer tensors that the body of an If, Loop or Scan uses without declaring them."""
+    """Returns the node's inputs, and the outer tensors that an If, Loop or Scan body uses without declaring them."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {tensor.name for tensor in graph.input} | _weights(graph)
@@ -41,7 +41,7 @@ def _weights(graph: GraphProto) -> set[str]:
 
 
 class Flow:
-    """Nodes are known by their place in the graph, which ONNX requires to be a topological order."""
+    """Nodes are identified by their index in the graph. ONNX requires that order to be topological."""
 
     def __init__(self, model: ModelProto) -> None:
         graph = model.graph
@@ -53,7 +53,7 @@ class Flow:
         self.inputs = [tensor.name for tensor in graph.input if tensor.name not in weights]
         self.outputs = [tensor.name for tensor in graph.output]
         self.types = {tensor.name: tensor for tensor in (*graph.value_info, *graph.output, *graph.input)}
-        # Everything else is a weight or is computed from weights alone, and is copied into each stage that needs it.
+        # Any other tensor is a weight or depends only on weights, and is copied into each stage that needs it.
         self.activations = set(self.inputs)
         self.active_nodes: list[int] = []
         defined = weights | self.activations

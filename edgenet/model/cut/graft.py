@@ -24,7 +24,7 @@ class Graft:
         self._taken |= {name for node in self._graph.node for name in node.output}
 
     def _new_name(self, kind: str, first: int) -> str:
-        """A model that has been pruned may have a name that its count of nodes would give."""
+        """Returns an unused name. In a pruned model, the name that the node count suggests may be taken."""
         names = (f"{PREFIX}{kind}{number}" for number in itertools.count(first))
         name = next(name for name in names if name not in self._taken)
         self._taken.add(name)

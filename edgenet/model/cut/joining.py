@@ -6,7 +6,7 @@ from onnx import ModelProto, compose, helper
 
 
 def joined(stages: Sequence[ModelProto], passes: Collection[str]) -> ModelProto:
-    """It gives the last stage's outputs, and whichever of `passes` an earlier one makes. Their opsets must agree."""
+    """Joins stages of one opset. The outputs are the last stage's, and any `passes` that an earlier stage makes."""
     # Stages share the names of their inputs and outputs, but each has its own copy of any weight that it needs.
     graphs = [
         compose.add_prefix_graph(one.graph, f"{index}/", rename_inputs=False, rename_outputs=False)

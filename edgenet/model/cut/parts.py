@@ -14,7 +14,7 @@ from edgenet.model.cut.graft import TO_NCHW, TO_NHWC, rename
 @dataclass(frozen=True)
 class Part:
     model: ModelProto
-    # Every tensor that is alive after it, those that it only lets by included.
+    # Every tensor that is alive after this part, including those that only pass through it.
     passes: tuple[str, ...]
 
 
@@ -42,7 +42,7 @@ def split(flow: Flow, ends: Sequence[Sequence[str]], results: Collection[str] = 
 
 
 def with_channels_last(part: Part, names: Collection[str]) -> Part:
-    """The same part, taking and giving these feature maps with their channels at the end."""
+    """Returns the part with the named input and output feature maps in channels-last order."""
     graph = (model := deepcopy(part.model)).graph
     for is_input, declared in [(True, one) for one in graph.input] + [(False, one) for one in graph.output]:
         if (name := declared.name) in names:
@@ -59,7 +59,7 @@ def with_channels_last(part: Part, names: Collection[str]) -> Part:
 
 
 def pruned(model: ModelProto) -> ModelProto:
-    """Without the operators that no output needs, and without any domain that only they were of."""
+    """Returns the model without the operators that no output needs, and without an unused `ai.onnx.ml` domain."""
     flow = Flow(model)
     kept = extract(flow, sorted(flow.ancestors(flow.outputs)), flow.inputs, flow.outputs)
     if not any(node.domain == "ai.onnx.ml" for node in kept.graph.node):
@@ -74,7 +74,7 @@ def extract(flow: Flow, nodes: Sequence[int], inputs: Sequence[str], outputs: Se
         raise InputError(f"cannot cut at {untyped[0]}: its type is not known")
     used = {name for index in nodes for name in flow.reads[index]} | set(outputs)
     declared = [flow.types[name] for name in inputs]
-    if source.ir_version < 4:  # Until then, each weight had to be listed as an input too.
+    if source.ir_version < 4:  # Before IR version 4, each weight had to be listed as an input too.
         weights = used - flow.activations
         declared += [tensor for tensor in source.graph.input if tensor.name in weights]
     graph = helper.make_graph(

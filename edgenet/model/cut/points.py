@@ -11,14 +11,14 @@ import numpy as np
 from edgenet.errors import names
 from edgenet.model.cut.flow import Flow
 
-# Operators that ONNX Runtime folds into the convolution or product before them; and those that move no data.
+# ONNX Runtime folds FUSED operators into the convolution or product before them. VIEWS move no data.
 FUSED = frozenset({"BatchNormalization", "Relu", "Clip", "LeakyRelu", "HardSigmoid"})
 VIEWS = frozenset({"Identity", "Dropout", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Shape"})
 _LAYER = re.compile("Conv|MatMul|Gemm|Einsum")
 
 
 class Seen(NamedTuple):
-    """A tensor as one run of the model showed it."""
+    """A tensor's type and shape in one run of the model."""
 
     dtype: np.dtype[np.generic]
     shape: tuple[int, ...]
@@ -30,13 +30,13 @@ class Seen(NamedTuple):
 
 @dataclass(frozen=True)
 class Cut:
-    # The operator just before it.
+    # The operator just before the cut.
     after: str
     tensors: tuple[str, ...]
     bytes: int
-    # The share of the model's multiply-adds that come before it.
+    # The share of the model's multiply-adds that come before the cut.
     compute: float
-    # A model input is among the tensors, so it would leave its device.
+    # True if a model input crosses the cut, and so would leave its device.
     carries_input: bool
 
     def __str__(self) -> str:
@@ -46,7 +46,7 @@ class Cut:
 
 
 class Compute:
-    """Multiply-adds for convolutions and matrix products, and one step for each value that another operator makes."""
+    """Counts multiply-adds for convolutions and matrix products, and one per output value for other operators."""
 
     def __init__(self, flow: Flow, seen: Mapping[str, Seen]) -> None:
         self._flow, self.seen = flow, seen
@@ -69,7 +69,7 @@ class Compute:
         return made
 
     def has_learnt(self, tensors: Iterable[str]) -> bool:
-        """Whether a layer with weights comes before them. Until then they are the picture itself, scaled or turned."""
+        """Whether a layer with weights precedes the tensors. If not, they are just the scaled or transposed picture."""
         return any(_LAYER.search(self._flow.nodes[index].op_type) for index in self._flow.ancestors(tensors))
 
     def up_to(self, tensors: Iterable[str]) -> int:
@@ -77,13 +77,13 @@ class Compute:
 
 
 def find_cuts(flow: Flow, costs: Compute, unfused: Collection[str] = ()) -> list[Cut]:
-    """One between each two operators, wherever all that is alive there is tensors of numbers.
+    """Returns a cut between each two operators, wherever all live values are numeric tensors.
 
     The `unfused` tensors may cross a cut even beside a quantising operator.
     """
     needed = flow.ancestors(flow.outputs)
     order = [index for index in flow.active_nodes if index in needed]
-    # What reads only the inputs goes first, so that they need not stay alive for a late look at their shape.
+    # Nodes that read only the inputs go first, so that no input stays alive just for a late Shape node.
     inner = flow.activations.difference(flow.inputs)
     order.sort(key=lambda index: not inner.isdisjoint(flow.reads[index]))
     last_read = {name: place for place, index in enumerate(order) for name in flow.reads[index]}
@@ -105,14 +105,14 @@ def find_cuts(flow: Flow, costs: Compute, unfused: Collection[str] = ()) -> list
 
 
 def balanced(cuts: Sequence[Cut], stages: int) -> list[Cut]:
-    """Cuts for stages of about equal compute. Near each ideal place, the fewest bytes win. Needs enough cuts."""
+    """Picks cuts for stages of about equal compute, preferring few bytes. Needs at least `stages - 1` cuts."""
     chosen, start = [], 0
     for number in range(1, stages):
         ideal = number / stages
         places = range(start, len(cuts) - (stages - 1 - number))
         reach = max(0.25 / stages, min(abs(cuts[place].compute - ideal) for place in places) + 0.01)
         near = [place for place in places if abs(cuts[place].compute - ideal) <= reach]
-        # Of equal ones the later, which leaves an activation function fused with its layer.
+        # On a tie, take the later cut, which leaves an activation function fused with its layer.
         best = min(near, key=lambda place: (cuts[place].bytes, round(abs(cuts[place].compute - ideal), 2), -place))
         chosen.append(cuts[best])
         start = best + 1

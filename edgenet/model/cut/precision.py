@@ -1,4 +1,4 @@
-"""Turns a float16 model into a float32 one. CPUs run that faster, and TensorRT narrows it again by itself."""
+"""Converts a float16 model to float32. CPUs run float32 faster, and TensorRT converts back to float16 by itself."""
 
 import numpy as np
 from onnx import GraphProto, TensorProto, numpy_helper

@@ -13,17 +13,17 @@ from edgenet.model.engine.process import RunFailed
 from edgenet.model.engine.stages import Engine
 
 SIZES = (2, 4, 8)
-# In a batch, a token must take at most this share of its time alone. A size that gains nothing ends the search.
+# A batch size is used if a token takes at most PAYS of its time alone. A share above GAINS ends the search.
 PAYS, GAINS = 0.8, 0.95
-# A quicker stage is not what holds a node back.
+# A faster stage is not a node's bottleneck, and is not batched.
 LEAST_STAGE_MS = 1.0
 LEAST_ROUNDS, TIMING_S = 3, 0.05
-# What another order of summing may change: in a confidence, and as a share of a tensor's largest value.
+# The rounding difference that batching may cause: in a confidence, and as a share of a tensor's largest value.
 TOLERANCE = 1e-4
 
 
 def batch_costs(engine: Engine, held: Collection[int]) -> list[dict[int, float]]:
-    """For each stage, the sizes that pay, each with its time as a multiple of one token's."""
+    """For each stage, maps each worthwhile batch size to its time as a multiple of one token's time."""
     can_batch = engine.manifest.is_plain_classifier and engine.max_batch >= max(SIZES)
     return [
         _costs(engine, stage) if can_batch and stage in held and ms >= LEAST_STAGE_MS else {}
@@ -47,12 +47,12 @@ def _costs(engine: Engine, stage: int) -> dict[int, float]:
 
 
 def _varied(array: NDArray[Any], shift: int) -> NDArray[Any]:
-    """Other values, with another range too: that is what dynamic quantisation goes by."""
+    """Returns other values with another range, because dynamic quantisation depends on the range."""
     return np.asarray(np.roll(array, shift) * (1 - shift / 16), array.dtype)
 
 
 def _multiple(engine: Engine, stage: int, batch: Sequence[Tensors]) -> float:
-    """The two take turns, so that a slow moment of the machine favours neither."""
+    """Returns the batch's time over one token's time. The runs alternate, so that a slow moment favours neither."""
     alone, together, rounds, until = math.inf, math.inf, 0, time.perf_counter() + TIMING_S
     while (rounds := rounds + 1) <= LEAST_ROUNDS or time.perf_counter() < until:
         started = time.perf_counter()
@@ -64,7 +64,7 @@ def _multiple(engine: Engine, stage: int, batch: Sequence[Tensors]) -> float:
 
 
 def _keeps_rows_apart(engine: Engine, stage: int, batch: Sequence[Tensors]) -> bool:
-    """No answer may depend on the other tokens in its batch, as it does under dynamic quantisation."""
+    """Whether each answer is independent of the other tokens in its batch. Dynamic quantisation breaks that."""
     for tensors, (passed, verdict) in zip(batch, engine.run_batch(stage, batch), strict=True):
         own_passed, own_verdict = engine.run(stage, tensors)
         if verdict and own_verdict and abs(verdict.confidence - own_verdict.confidence) > TOLERANCE:

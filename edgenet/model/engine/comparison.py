@@ -10,12 +10,12 @@ from edgenet.fabric.wire.tensors import Tensors
 from edgenet.model.engine.process import RunFailed
 from edgenet.model.tasks.layouts import LAYOUTS
 
-# The error's root mean square, as a share of the tensor's own. Rounding to fp16 costs a few hundredths at most, and an
+# The largest RMS error, as a share of the tensor's RMS. Rounding to fp16 costs a few hundredths at most, and an
 # overflow costs most of the tensor.
 TOLERANCE = 0.1
-# The error is held against at least this size, since fp16 has few digits left for a smaller value.
+# The error is relative to at least this magnitude, since fp16 has few digits left for a smaller value.
 LEAST_SIZE = 1e-5
-# A lone number may be near 0 by chance, as a difference of two larger ones.
+# The same floor for a single number, which may be near 0 by chance, as a difference of two larger numbers.
 LEAST_SIZE_OF_ONE_NUMBER = 1.0
 # A larger value is a mask that stands for infinity.
 LARGEST_VALUE = 1e30
@@ -23,7 +23,7 @@ SCORES = "the boxes' scores"
 
 
 def difference(got: Tensors, wanted: Tensors, in_any_order: bool = False) -> str:
-    """In words, for the first tensor that differs. Empty if none does."""
+    """Describes how the first differing tensor differs. Returns "" if no tensor differs."""
     for name, expected in wanted.items():
         if how := _difference(np.asarray(got[name], float), np.asarray(expected, float), in_any_order):
             return f"{how} in {name}"
@@ -54,7 +54,7 @@ def _root_mean_square(values: NDArray[Any]) -> float:
 def stage_difference(
     manifest: Manifest, stage: int, inputs: Tensors, got: Tensors, wanted: Tensors, in_any_order: bool
 ) -> str:
-    """As `difference`. A detector's scores are also compared alone, since its boxes' pixels would drown them."""
+    """Like `difference`. A detector's scores are also compared alone, since large coordinates would hide errors."""
     if not (detector := manifest.stages[stage].detector):
         return difference(got, wanted, in_any_order)
     # An earlier stage may have made one of the detector's outputs.

@@ -26,7 +26,7 @@ def versions_in(path: Path) -> dict[str, int]:
 
 
 def _fields(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
-    """Yields each field's tag, number and bytes. It stops at damage, which ONNX Runtime then reports."""
+    """Yields each field's tag, number and bytes. Stops at a damaged field, which ONNX Runtime then reports."""
     # A tag's last three bits are 0 before a number, and 2 before a length and that many bytes.
     while (tag := _varint(file)) and tag & 7 in (0, 2):
         number = _varint(file)

@@ -1,4 +1,4 @@
-"""Between the tensors of a stage's float32 file and those of its int8 file. A token on a link always has the latter."""
+"""Converts tensors between a stage's float32 file and its int8 file. A token on a link always has the int8 form."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from edgenet.fabric.wire.tensors import Tensors
 
 
 def to_float(stage: Stage, token: Tensors) -> Tensors:
-    """What the stage has passed on, for the next one's float32 file."""
+    """Converts the token that `stage` passed on into inputs for the next stage's float32 file."""
     tensors = {name: one for name, one in token.items() if name not in stage.float_passes}
     for name, float_name in stage.float_passes.items():
         array = token[name]

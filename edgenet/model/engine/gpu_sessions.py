@@ -39,13 +39,13 @@ class WrongOutputs(EdgenetError):
 class ModelFile:
     path: Path
     digest: str
-    # For messages.
+    # The model's name in messages.
     title: str
-    # Its inputs for the comparison. None if nobody knows any.
+    # The inputs for the comparison with the CPU. None if no example is known.
     example: Tensors | None
     # Takes the GPU's tensors, the CPU's, and whether their order may differ.
     compare: Callable[[Tensors, Tensors, bool], str] = difference
-    # Of the inputs for TensorRT's profile, and the largest batch that the caller would like.
+    # The input shapes for TensorRT's profile, and the largest batch that the caller would like.
     shapes: Shapes = dataclasses.field(default_factory=dict)
     max_batch: int = 1
 
@@ -53,7 +53,7 @@ class ModelFile:
 def open_on_gpu(
     model: ModelFile, processor: Processor, process: WorkerProcess | None = None, is_retry: bool = False
 ) -> tuple[Session, int | None]:
-    """On the processor's one provider. Also returns the largest batch that the session takes, if it has a limit."""
+    """Opens a session on the processor's only provider. Also returns its largest batch, or None for no limit."""
     reference = _Reference(model, processor, process)
     if processor.providers != ["tensorrt"]:
         session = Session(model.path, processor, process)
@@ -61,13 +61,13 @@ def open_on_gpu(
             raise WrongOutputs(f"the outputs of {model.title} differ from the CPU's: {fault}")
         return session, None
     is_normed, fault = has_layer_norm(model.path), ""
-    # An overflow depends on the input, so one good example does not clear a layer norm that has no protection.
+    # An overflow depends on the input, so one good example does not prove an unprotected layer norm safe.
     is_risky = model.example is None or (is_normed and not processor.runtime.is_at_least(LAYER_NORM_FROM))
     skips_fp16 = processor.precision == "fp32" or (is_risky and processor.precision != "fp16")
     for precision in ["fp32"] if skips_fp16 else ["fp16", "fp32"]:
         own = dataclasses.replace(processor, precision=precision)
         with EngineCache(model.digest, own, is_normed) as cache:
-            # A cached engine that is wrong may only be damaged, so it gets a second round.
+            # A cached engine that is wrong may only be damaged, so it is rebuilt once.
             while not cache.fault:
                 options = cache.options(model.title, reference.free_shapes, reference.max_batch, is_retry)
                 session = Session(model.path, own, process, options)
@@ -85,7 +85,7 @@ def open_on_gpu(
 
 
 class _Reference:
-    """What the CPU makes of a model. The CPU's session is closed before the GPU's opens, since they share memory."""
+    """A model's outputs on the CPU. The CPU session is closed before the GPU's opens, since they share memory."""
 
     def __init__(self, model: ModelFile, processor: Processor, process: WorkerProcess | None) -> None:
         self._model = model
@@ -102,7 +102,7 @@ class _Reference:
                 self.max_batch = model.max_batch
 
     def fault_of(self, session: Session) -> str:
-        """Empty if the session's outputs are the CPU's. A node runs a session with and without bound tensors."""
+        """Describes how the outputs differ from the CPU's, or returns "". Nodes run with and without I/O binding."""
         if (example := self._model.example) is None:
             return ""
         compare, in_any_order = self._model.compare, may_reorder(self._model.path)
@@ -111,7 +111,7 @@ class _Reference:
 
 
 def _takes_batches(session: Session, example: Tensors) -> bool:
-    """The file may fix the batch at its input, or only further in, as a Reshape to one row does."""
+    """Whether a batch of two runs. A file may fix the batch size at its input, or later with a Reshape."""
     try:
         made = session.run({name: np.concatenate([example[name]] * 2) for name in session.inputs})
     except (RunFailed, ValueError):
@@ -124,7 +124,7 @@ def _on_cpu(processor: Processor) -> Processor:
 
 
 def open_file(path: Path, processor: Processor) -> Session:
-    """A file that is in no bundle, on the first provider that runs it rightly."""
+    """Opens a file that is not in a bundle, on the first provider that runs it correctly."""
 
     def attempt(one: Processor) -> Session:
         if one.providers == ["cpu"]:
@@ -137,7 +137,7 @@ def open_file(path: Path, processor: Processor) -> Session:
 
 
 def _made_up_example(path: Path, processor: Processor) -> Tensors | None:
-    """Noise, in a batch of one. None if the file leaves another axis open, or does not turn noise into numbers."""
+    """Returns a batch of one of noise. None if another axis is dynamic, or if the run gives no numeric outputs."""
     rng = np.random.default_rng(0)
     example: dict[str, NDArray[Any]] = {}
     try:

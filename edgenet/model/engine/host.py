@@ -23,9 +23,9 @@ Header = Dict[str, Any]
 Arrays = Mapping[str, Any]
 
 _LENGTH = struct.Struct("<I")
-# The newest that both Python 3.6 and today's read.
+# The newest marshal format that both Python 3.6 and current Pythons read.
 _MARSHAL_VERSION = 4
-# What one system call takes.
+# The most buffers that one `sendmsg` call takes.
 _MAX_PARTS = 1024
 # The kernel may grant less. An activation that fits is written without waiting for the reader.
 _BUFFER_BYTES = 4 << 20
@@ -35,7 +35,7 @@ _WARNINGS, _FATAL = 2, 4
 
 @functools.lru_cache(1)
 def runtime() -> Any:
-    """An agent whose stages run on another Python need not have it."""
+    """Imports ONNX Runtime lazily, because an agent whose stages run on another Python need not have it."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -61,11 +61,11 @@ def session_options(threads: int) -> Any:
 
 
 def open_session(path: str, providers: Sequence[Sequence[Any]], threads: int) -> Tuple[Any, Header]:
-    """Each provider is a name and its options. Also returns what the session runs on, takes and gives."""
+    """Each provider is a name and its options. Returns the session, and its provider, inputs and outputs."""
     ort, given = runtime(), [tuple(one) for one in providers]
     with contextlib.ExitStack() as stack:
         if given[0][0] != "CPUExecutionProvider":
-            # Only its log says why a provider did not load. What it prints would spoil a command's JSON.
+            # Only ONNX Runtime's log says why a provider did not load. Its prints would spoil a command's JSON output.
             ort.set_default_logger_severity(_WARNINGS)
             stack.callback(ort.set_default_logger_severity, _FATAL)
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
@@ -96,7 +96,7 @@ class Channel:
         self._socket = end
 
     def send(self, header: Header, arrays: Arrays) -> None:
-        """In one call, because each call lets the other process have the core, and both then run with cold caches."""
+        """Sends a message in one system call. Each extra call switches processes, which cools the CPU's caches."""
         listed = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
         text = marshal.dumps((header, listed), _MARSHAL_VERSION)
         parts: List[Any] = [_LENGTH.pack(len(text)), text, *map(np.ascontiguousarray, arrays.values())]
@@ -150,7 +150,7 @@ class _GilWatch(threading.Thread):
 
 def serve(channel: Channel) -> None:
     sessions: Dict[int, Tuple[Any, List[str]]] = {}
-    # The tensors that stay on the device, by the agent's numbers.
+    # The tensors that stay on the device, by the numbers that the agent gave them.
     values: Dict[int, Any] = {}
     while True:
         request, arrays = channel.receive()
@@ -186,7 +186,7 @@ def serve(channel: Channel) -> None:
 
 
 def _end_with_agent() -> None:
-    """Standard input closes however the agent ends, and this sees it even while a model hangs."""
+    """Exits when standard input closes, which happens however the agent ends. This works even if a model hangs."""
     os.read(0, 1)
     os._exit(0)
 

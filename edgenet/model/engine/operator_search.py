@@ -15,10 +15,10 @@ def _uses_any(path: Path, *operators: str) -> bool:
 
 
 def has_layer_norm(path: Path) -> bool:
-    """As one operator, or spelled out as it is at opset 15. Its squares overflow fp16 from a value of 256 on."""
+    """Whether the file has a layer norm, whole or expanded for opset 15. Its squares overflow fp16 from 256 on."""
     return _uses_any(path, "LayerNormalization") or (_uses_any(path, "Pow") and _uses_any(path, "ReduceMean"))
 
 
 def may_reorder(path: Path) -> bool:
-    """Whether two sound runs may give the model's values in different places, as when rounding breaks a tie."""
+    """Whether two correct runs may give the model's values in different places, as when rounding breaks a tie."""
     return _uses_any(path, *_CHOOSING, *_RANDOM)

@@ -16,7 +16,7 @@ from edgenet.model.engine.sessions import gist
 
 
 def operator_ms(model: bytes, tensors: Tensors, threads: int | None, runs: int) -> dict[str, float]:
-    """Medians, by each operator's name after fusion. Those that only change a tensor's layout are left out."""
+    """Returns each operator's median time, by its name after fusion. Layout conversions are left out."""
     with tempfile.TemporaryDirectory(prefix="edgenet-") as folder:
         options = session_options(threads or default_threads())
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))

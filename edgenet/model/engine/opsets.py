@@ -1,6 +1,6 @@
-"""Lowers a model to the opset of a Jetson Nano's ONNX Runtime. It needs the onnx package.
+"""Lowers a model to the opset of a Jetson Nano's ONNX Runtime. This module needs the onnx package.
 
-onnx's own converter has no way down for Pad, Resize or LayerNormalization, and torch exports nothing under opset 18.
+onnx's own converter cannot lower Pad, Resize or LayerNormalization, and torch exports nothing under opset 18.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from onnx import (
 from edgenet.bundle.opsets import OLDEST_OPSET, opset_of
 
 IR_VERSION = 8
-# Later opsets have only added types, attributes and last inputs to these. With none of those, they are as they were.
+# Later opsets only added types, attributes and trailing inputs to these operators. Nodes that use none are unchanged.
 _GROWN = {
     *("AveragePool", "Cast", "CastLike", "Constant", "ConstantOfShape", "DequantizeLinear", "Equal", "GreaterOrEqual"),
     *("Identity", "If", "LeakyRelu", "LessOrEqual", "Loop", "LpPool", "Pad", "PRelu", "QuantizeLinear", "Reshape"),
@@ -37,13 +37,13 @@ Shapes = dict[str, list[int]]
 
 
 def save_stage(model: ModelProto, path: Path) -> int:
-    """At the lowest opset that it allows, which is returned."""
+    """Saves the model, lowered if possible, and returns its opset."""
     onnx.save(model := lowered(model)[0], path)
     return opset_of(model)
 
 
 def lowered(model: ModelProto) -> tuple[ModelProto, list[str]]:
-    """If any operators stand in the way, it returns those, with the model at the opset that it had."""
+    """Returns the lowered model, and the operators that prevent lowering. If any do, the model keeps its opset."""
     copy, obstacles, opset = ModelProto(), list[str](), opset_of(model)
     copy.CopyFrom(model)
     if opset > OLDEST_OPSET:
@@ -63,7 +63,7 @@ def lowered(model: ModelProto) -> tuple[ModelProto, list[str]]:
         obstacles.append("a tensor's type")
     if obstacles:
         copy.CopyFrom(model)
-    # The exporters stamp their own, which is later than the opset needs.
+    # Exporters write a newer IR version than the opset needs.
     copy.ir_version = min(
         copy.ir_version, {19: 9, 20: 9}.get(opset_of(copy), IR_VERSION if opset_of(copy) < 19 else 99)
     )
@@ -79,14 +79,14 @@ def _has_sound_types(model: ModelProto) -> bool:
 
 
 def _shapes_in(model: ModelProto) -> Shapes:
-    """With 0 for a side that is not known."""
+    """Returns the tensors' inferred shapes, with 0 for an unknown side."""
     graph = shape_inference.infer_shapes(model).graph
     types = {one.name: one.type.tensor_type for one in (*graph.input, *graph.value_info, *graph.output)}
     return {name: [axis.dim_value for axis in one.shape.dim] for name, one in types.items() if one.HasField("shape")}
 
 
 def _drop_allowzero(nodes: list[NodeProto]) -> None:
-    """torch sets it on each Reshape, and ONNX Runtime 1.10 then refuses a -1. It matters only for empty tensors."""
+    """torch sets `allowzero` on each Reshape, and ONNX Runtime 1.10 then refuses a -1. Only empty tensors need it."""
     if not any(node.op_type in ("NonZero", "NonMaxSuppression", "Compress", "Unique") for node in nodes):
         for node in (node for node in nodes if node.op_type == "Reshape"):
             node.ClearField("attribute")
@@ -115,7 +115,7 @@ def _lower(graph: GraphProto, opset: int, outer: Constants, shapes: Shapes, obst
                 node.domain not in ("", "ai.onnx") or defs.get_schema(node.op_type, opset).since_version <= OLDEST_OPSET
             )
             older = [node] if is_old else _as_before(node, opset, constants, shapes)
-        except (defs.SchemaError, ValueError):  # One of ONNX Runtime's own, or an attribute that is an empty list.
+        except (defs.SchemaError, ValueError):  # An ONNX Runtime operator, or an empty list attribute.
             older = []
         nodes += older
         obstacles += [] if older else [node.op_type]
@@ -129,7 +129,7 @@ def _holds_tensor(node: NodeProto) -> bool:
 
 
 def _as_before(node: NodeProto, opset: int, constants: Constants, shapes: Shapes) -> list[NodeProto]:
-    """The same in operators of the old opset; or nothing."""
+    """Returns equivalent nodes for the old opset, or an empty list if there are none."""
     kind, inputs = node.op_type, list(node.input)
     given: dict[str, Any] = {one.name: helper.get_attribute_value(one) for one in node.attribute}
     while inputs and not inputs[-1]:
@@ -148,7 +148,7 @@ def _as_before(node: NodeProto, opset: int, constants: Constants, shapes: Shapes
             given["axes"] = axes
             given.pop("noop_with_empty_axes", None)
     elif kind == "Split" and (count := given.pop("num_outputs", 0)):
-        # The old one can only split evenly.
+        # Without explicit sizes, the old Split can only split evenly.
         side = shapes[inputs[0]][given.get("axis", 0)] if inputs[0] in shapes else 0
         if not side or side % count:
             return []
@@ -164,7 +164,7 @@ def _as_before(node: NodeProto, opset: int, constants: Constants, shapes: Shapes
 def _layer_norm(
     node: NodeProto, inputs: list[str], given: dict[str, Any], constants: Constants, rank: int
 ) -> list[NodeProto]:
-    """In the very pattern that ONNX Runtime and TensorRT fuse again."""
+    """Expands a layer norm into the exact pattern that ONNX Runtime and TensorRT fuse again."""
     axis, scale = given.get("axis", -1), constants.get(inputs[1])
     if any(node.output[1:]) or scale is None or scale.data_type != TensorProto.FLOAT or axis >= rank:
         return []

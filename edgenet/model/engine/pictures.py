@@ -9,7 +9,7 @@ from edgenet.fabric.wire import tensors as codecs
 from edgenet.fabric.wire.tensors import Tensors, WireTensor
 from edgenet.model.tasks.detection import COLUMNS, ROWS
 
-# For a later stage's picture: the copy that each of a token's codecs stands for.
+# When a later stage takes the picture itself, this maps the token's codec to the format of the picture's copy.
 COPY_FOR = {"raw": "resized", "uint8": "resized_jpeg"}
 
 
@@ -20,7 +20,7 @@ def smooth_noise(preprocess: Preprocess) -> Image.Image:
 
 
 def tensors_of(manifest: Manifest, stage: int, picture: Picture) -> Tensors:
-    """For the model that starts at that stage."""
+    """Returns the input tensors for the model that starts at `stage`."""
     preprocess = manifest.preprocess_of(stage)
     fitted, size = preprocess.fitted(picture)
     name = PICTURE_INPUT if stage else manifest.input_names[0]
@@ -33,7 +33,7 @@ def tensors_of(manifest: Manifest, stage: int, picture: Picture) -> Tensors:
 
 
 def pack_copy(manifest: Manifest, stage: int, picture: Picture, copy: str, codec: str) -> tuple[WireTensor, ...]:
-    """At the size of the model that starts at that stage."""
+    """Packs a copy of the picture, resized for the model that starts at `stage`."""
     preprocess = manifest.preprocess_of(stage)
     fitted, size = preprocess.fitted(picture)
     beside = {FRAME_SIZE: np.array(size)} if manifest.is_detector else {}
@@ -41,7 +41,7 @@ def pack_copy(manifest: Manifest, stage: int, picture: Picture, copy: str, codec
 
 
 def unpack_copy(manifest: Manifest, stage: int, packed: tuple[WireTensor, ...]) -> Tensors:
-    """The boxes are to be in pixels of the frame that was copied, so its size replaces the copy's."""
+    """Unpacks a copy. The original frame's size replaces the copy's, because boxes are in the frame's pixels."""
     beside = codecs.decode(packed[1:2], 16)
     return {
         **tensors_of(manifest, stage, packed[0].data),

@@ -33,7 +33,7 @@ class ProcessEnded(EdgenetError):
 
 class WorkerProcess:
     def __init__(self, python: str = "") -> None:
-        """On that interpreter, or on the agent's own."""
+        """`python` is the interpreter to start. The default is the agent's own."""
         ours, theirs = socket.socketpair()
         with theirs, _deaf_to_signals():
             try:
@@ -60,7 +60,7 @@ class WorkerProcess:
         self.numbers = itertools.count()
         self._calling = threading.Lock()
         self._why_killed = ""
-        # The longest that opening a model has held the GIL there.
+        # The longest time that opening a model has held the worker process's GIL.
         self.gil_ms = 0.0
 
     def _keep_listening(self) -> None:
@@ -72,7 +72,7 @@ class WorkerProcess:
                 self._errors.close()
 
     def _listen(self) -> bool:
-        """False at the end."""
+        """Reads what the process has written to standard error. Returns False once that has closed."""
         with self._reading:
             if self._errors.closed:
                 return False
@@ -84,7 +84,7 @@ class WorkerProcess:
             return bool(data)
 
     def take_said(self) -> str:
-        """The end of what it has written to its standard error, where ONNX Runtime and CUDA give their reasons."""
+        """Returns and clears the end of the process's standard error, where ONNX Runtime and CUDA log failures."""
         self._listen()
         with self._reading:
             said, self._said = self._said, b""
@@ -93,7 +93,7 @@ class WorkerProcess:
     def open_session(
         self, path: str, providers: Sequence[Sequence[Any]], threads: int
     ) -> tuple["RemoteSession", host.Header]:
-        """As `host.open_session`."""
+        """Like `host.open_session`, but in the worker process."""
         number = next(self.numbers)
         facts, _ = self.call(
             {"do": "open", "session": number, "path": path, "providers": providers, "threads": threads}
@@ -102,7 +102,7 @@ class WorkerProcess:
         return RemoteSession(self, number), facts
 
     def call(self, request: host.Header, arrays: host.Arrays | None = None) -> tuple[host.Header, host.Arrays]:
-        """Raises RuntimeError with ONNX Runtime's own words."""
+        """Sends a request and returns the reply. Raises RuntimeError with ONNX Runtime's own message."""
         with self._calling:
             was_idle = self._process.poll() is not None
             if self.freed:
@@ -110,7 +110,7 @@ class WorkerProcess:
             try:
                 self._channel.send(request, arrays or {})
                 reply, made = self._channel.receive()
-            except (EOFError, OSError, MemoryError):  # After half a message, the two ends are out of step for good.
+            except (EOFError, OSError, MemoryError):  # After half a message, the channel cannot recover.
                 self._process.kill()
                 raise ProcessEnded(self._why_killed or _ending(self._process.wait()), was_idle) from None
         if "error" in reply:
@@ -132,7 +132,7 @@ class WorkerProcess:
 
 
 class ProcessGroup:
-    """All of a node's worker processes, so that those which are still loading a model end with it too."""
+    """All of a node's worker processes. Closing the group also ends those that are still loading a model."""
 
     def __init__(self) -> None:
         self._members: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
@@ -153,7 +153,7 @@ class ProcessGroup:
 
 
 class Resident:
-    """A tensor on the device of a worker process. It is freed there once this is."""
+    """A tensor on the device of a worker process. The tensor is freed after this object is garbage-collected."""
 
     def __init__(self, process: WorkerProcess, number: int) -> None:
         self.process, self.number = process, number
@@ -162,12 +162,12 @@ class Resident:
     def numpy(self) -> Any:
         try:
             return self.process.call({"do": "fetch", "value": self.number})[1]["value"]
-        except (ProcessEnded, RuntimeError):  # It need not be the process of the worker that asks.
+        except (ProcessEnded, RuntimeError):  # The tensor may belong to another worker's process.
             raise RunFailed("its tensors were lost with a worker process") from None
 
 
 def on_host(tensor: Any) -> Any:
-    """As an array, wherever it is."""
+    """Returns the tensor as a NumPy array, copying it from the device if necessary."""
     return tensor.numpy() if hasattr(tensor, "numpy") else tensor
 
 
@@ -182,7 +182,7 @@ class RemoteSession:
         return [made[name] for name in outputs]
 
     def run_bound(self, feeds: host.Arrays, kept: Sequence[str], device: str) -> host.Arrays:
-        """As `host.run_bound`."""
+        """Like `host.run_bound`, but in the worker process."""
         process, numbers = self._process, {name: next(self._process.numbers) for name in kept}
         held = {name: one.number for name, one in feeds.items() if isinstance(one, Resident) and one.process is process}
         arrays = {name: on_host(one) for name, one in feeds.items() if name not in held}
@@ -195,9 +195,10 @@ class RemoteSession:
 
 @contextlib.contextmanager
 def _deaf_to_signals() -> Iterator[None]:
-    """For a child, which inherits that. Ctrl-C and a service manager signal it too, but its agent must drain first.
+    """Blocks stop signals for a child to inherit. The child gets them too, but must run until its agent has drained.
 
-    A session of its own would keep Ctrl-C away, but Linux would then give it as much CPU as the agent's whole session.
+    A new process session would keep Ctrl-C away, but Linux would give the child as much CPU as the agent's whole
+    session.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
     try:
@@ -207,7 +208,7 @@ def _deaf_to_signals() -> Iterator[None]:
 
 
 def _environment() -> dict[str, str]:
-    """For another Python. JetPack 4's NumPy dies of an illegal instruction unless it is told which core this is."""
+    """The environment for another Python. Without OPENBLAS_CORETYPE, JetPack 4's NumPy hits an illegal instruction."""
     usual = {"OPENBLAS_CORETYPE": "ARMV8"} if platform.machine() == "aarch64" else {}
     return usual | {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
 

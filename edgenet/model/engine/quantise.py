@@ -13,7 +13,7 @@ from onnxruntime import quantization as q
 from edgenet.fabric.wire.tensors import Tensors
 from edgenet.model.engine.process import RunFailed
 
-# Those with an integer kernel, and those that only move data between two of them.
+# The operators that have an integer kernel, and those that only move data between two such operators.
 OPERATORS = ["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool", "Concat", "GlobalAveragePool"]
 WEIGHT_LEVELS = 64
 
@@ -33,12 +33,12 @@ def quantise(
     per_channel: bool,
     skipped: Sequence[str],
 ) -> ModelProto:
-    """Activations become uint8 over their `ranges`. One that has none gets its range in the example.
+    """Quantises activations to uint8 over their `ranges`. An activation with no range gets its range in `example`.
 
     Weights get 7 bits, so that an x86 CPU without VNNI cannot saturate and gives the answers that were measured.
     """
     overrides = {name: [{"rmin": np.float32(low), "rmax": np.float32(high)}] for name, (low, high) in ranges.items()}
-    logging.disable(logging.WARNING)  # It gives advice through the root logger.
+    logging.disable(logging.WARNING)  # The quantiser logs advice through the root logger.
     try:
         with tempfile.TemporaryDirectory(prefix="edgenet-") as folder:
             source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
@@ -55,7 +55,7 @@ def quantise(
                 extra_options={"TensorQuantOverrides": overrides},
             )
             return onnx.load(result)
-    except Exception as error:  # It has no error class of its own.
+    except Exception as error:  # The quantiser has no error class of its own.
         raise RunFailed(" ".join(str(error).split())[:200]) from None
     finally:
         logging.disable(logging.NOTSET)

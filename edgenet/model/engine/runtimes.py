@@ -18,7 +18,7 @@ from edgenet.errors import EdgenetError
 PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 MAX_DEFAULT_THREADS = 4
 BUILDS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-rocm", "onnxruntime-training")
-# For another Python to load NumPy and ONNX Runtime from an SD card.
+# The time allowed for another Python to load NumPy and ONNX Runtime from an SD card.
 DESCRIBE_S = 60.0
 
 
@@ -42,7 +42,7 @@ except ImportError as error:
 @dataclass(frozen=True)
 class Runtime:
     version: str
-    # Those that it was compiled with. One may still fail to start.
+    # The providers that this ONNX Runtime was compiled with. A listed provider may still fail to start.
     providers: tuple[str, ...]
     python: str
 
@@ -52,7 +52,7 @@ class Runtime:
 
 @functools.cache
 def runtime_of(python: str = "") -> Runtime:
-    """That interpreter's, or this process's."""
+    """Describes the ONNX Runtime of the interpreter `python`, or of this process."""
     try:
         facts = _ask(python) if python else host.describe()
     except ImportError as error:
@@ -77,12 +77,12 @@ def _ask(python: str) -> host.Header:
 
 @dataclass(frozen=True)
 class Processor:
-    """What to run on. With no providers, the best that this build of ONNX Runtime has."""
+    """What to run a model on. Empty `providers` means the best that this build of ONNX Runtime has."""
 
     providers: Sequence[str] = ()
     precision: str = "auto"
     threads: int | None = None
-    # Another interpreter, whose ONNX Runtime is meant.
+    # Another interpreter whose ONNX Runtime to use. Empty for this one.
     python: str = ""
 
     @property
@@ -103,12 +103,12 @@ class Processor:
 
     @property
     def wants_float(self) -> bool:
-        """Of a bundle that has both kinds of stage. A GPU is slower in int8, if it runs that at all."""
+        """Whether to prefer a bundle's float stages to its int8 ones. A GPU runs int8 more slowly, if at all."""
         return self.available[0] != "cpu" if self.precision == "auto" else self.precision != "int8"
 
 
 def clash() -> str:
-    """ONNX Runtime's builds share one folder, so that the last to be installed overwrites the others."""
+    """Returns a warning if several ONNX Runtime builds are installed. They overwrite each other in one folder."""
     found = {name for name in BUILDS if any(True for _ in metadata.distributions(name=name))}
     return f"{' and '.join(sorted(found))} are installed over each other." if len(found) > 1 else ""
 
@@ -119,7 +119,7 @@ def usable_cores() -> int:
 
 
 def default_threads(nodes: int = 1) -> int:
-    """For each of so many nodes on this machine."""
+    """Returns the thread count for each node when `nodes` nodes share this machine."""
     return max(1, min(MAX_DEFAULT_THREADS, usable_cores() // nodes))
 
 

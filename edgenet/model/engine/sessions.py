@@ -15,7 +15,7 @@ from edgenet.model.engine.old_runtimes import loadable_file
 from edgenet.model.engine.process import ProcessEnded, RemoteSession, RunFailed, WorkerProcess, on_host
 from edgenet.model.engine.runtimes import PROVIDERS, Processor, default_threads
 
-# Where a provider's tensors can stay between two models.
+# The device on which each provider's tensors can stay between two models.
 DEVICES = {"tensorrt": "cuda", "cuda": "cuda"}
 _CUDA = (PROVIDERS["cuda"], {"cudnn_conv_algo_search": "HEURISTIC"})
 
@@ -82,7 +82,7 @@ class Session:
         self.device = DEVICES.get(self.provider)
 
     def run_resident(self, tensors: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
-        """As `run`, but the `kept` outputs stay on the device, and inputs may be such outputs."""
+        """Like `run`, but the `kept` outputs stay on the device, and inputs may be such outputs."""
         session, device, names = self._session, self.device or "cpu", [one for one in self.outputs if one in kept]
         try:
             feeds = {name: tensors[name] for name in self.inputs}
@@ -93,7 +93,7 @@ class Session:
             raise _failure(error) from None
 
     def run(self, tensors: Tensors) -> dict[str, NDArray[Any]]:
-        """Takes the tensors that it needs and ignores the rest."""
+        """Runs the model. Ignores any tensors that are not its inputs."""
         try:
             values = self._session.run(self.outputs, {name: on_host(tensors[name]) for name in self.inputs})
         except Exception as error:

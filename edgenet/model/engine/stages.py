@@ -1,4 +1,4 @@
-"""A bundle's stages, loaded and warm: what an agent's workers and `model eval` both run."""
+"""Loads, warms up and runs a bundle's stages, for an agent's workers and for `model eval`."""
 
 import contextlib
 import dataclasses
@@ -49,9 +49,9 @@ class Engine:
         group: ProcessGroup | None = None,
         is_float: bool | None = None,
     ) -> None:
-        """Loads the `held` stages, or all. With `time_all` it also times, and then lets go of, the others.
+        """Loads the `held` stages, or all stages. With `time_all`, the others are loaded, timed and released.
 
-        With a `group`, ONNX Runtime does its part in a process of that. `is_float` fixes the kind of its stages.
+        With a `group`, ONNX Runtime runs in a worker process of that group. `is_float` forces float32 or int8 stages.
         """
         self.manifest, self._bundle, self._group = bundle.manifest, bundle, group
         self._held, self._times_all = range(bundle.stage_count) if held is None else held, time_all
@@ -70,7 +70,7 @@ class Engine:
             self.warnings.append(f"Its stages are in int8, which {self.provider} runs slowly. {_NO_FLOAT}")
 
     def _load_on(self, processor: Processor) -> None:
-        """A cached engine may be damaged, and so crash the process. Each stage gets a second try, from nothing."""
+        """Loads the stages. A damaged TensorRT engine may crash the process, so each stage gets one clean retry."""
         retried: set[int] = set()
         while True:
             self.process = self._group.start(processor.python) if self._group else None
@@ -89,7 +89,7 @@ class Engine:
         self.provider, self.max_batch = processor.providers[0], MAX_BATCH
         self.is_float = bundle.has_kind(True) if processor.wants_float else not bundle.has_kind(False)
         self.is_float = self.is_float if self._must_be_float is None else self._must_be_float
-        # As at warm-up.
+        # The shape of each bottleneck's code at warm-up, by stage and codec.
         self._code_shapes: dict[tuple[int, str], tuple[int, ...]] = {}
         self.stage_ms = [0.0] * bundle.stage_count
         on_cpu, tensors = dataclasses.replace(processor, providers=["cpu"]), self.prepare(self.example_input)
@@ -108,12 +108,12 @@ class Engine:
             self.examples.append(tensors)
         is_int8 = any(not self.is_float if stage.float_file else stage.scales for stage in manifest.stages)
         self.precision = "int8" if is_int8 else "fp16" if "fp16" in precisions else "fp32"
-        # Whether the model's own outputs, if they are its answer, are too large for the results topic.
+        # Warn if the model answers with raw outputs that are too large for the results topic.
         is_raw = not manifest.labels and (self._times_all or max(held) == bundle.stage_count - 1)
         self.topic_warning = topic_warning(tensors) if is_raw else ""
         for index in range(len(self.examples)):
             for codec, bottleneck in manifest.stages[index].bottlenecks.items():
-                # They are small, work on integers, and start or end in the host's memory anyway.
+                # Bottlenecks run on the CPU: they are small, use integers, and start or end in host memory anyway.
                 for file in (bottleneck.encoder, bottleneck.decoder):
                     self._sessions[file] = Session(bundle.folder / file, on_cpu, self.process)
                 with self._damage_to(index):
@@ -134,7 +134,7 @@ class Engine:
     def _for_gpu(self, index: int) -> ModelFile:
         file, manifest, example = self._file_of(index), self.manifest, self.examples[index]
         shapes = {name: one.shape for name, one in example.items() if name not in _BESIDE}
-        # TensorRT would build again at each start if a profile named a tensor that the stage only lets by.
+        # TensorRT would rebuild at each start if a profile named a tensor that only passes through the stage.
         has_profile = manifest.has_one_shape and len(shapes) == 1
         return ModelFile(
             path=self._bundle.folder / file,
@@ -165,14 +165,14 @@ class Engine:
         return dict.fromkeys(stage.float_passes.values()) if self.is_float and stage.float_file else stage.passes
 
     def close(self) -> None:
-        """Frees the weights and ONNX Runtime's threads now, and not when Python next collects its oldest garbage."""
+        """Frees the weights and ONNX Runtime's threads now, without waiting for a full garbage collection."""
         self._sessions.clear()
         self.examples = []
         if self.process:
             self.process.close()
 
     def prepare(self, data: Input, stage: int = 0) -> Tensors:
-        """The input as tensors, for the model that starts at that stage."""
+        """Converts the input to tensors for the model that starts at `stage`."""
         manifest = self.manifest
         if manifest.inputs and (arrays := given_arrays(data, manifest.inputs, bool(manifest.preprocess))) is not None:
             return arrays
@@ -182,9 +182,9 @@ class Engine:
         return pictures.tensors_of(manifest, stage, data)
 
     def run(self, index: int, tensors: Tensors, may_stay: bool = False) -> tuple[Tensors, Verdict | None]:
-        """The tensors that are alive after the stage, and what its exit says.
+        """Returns the tensors that are alive after the stage, and its exit's verdict.
 
-        If they `may_stay` on the device, they are fit only for this node's engines.
+        With `may_stay`, the tensors may stay on the device, and then only this node's engines can use them.
         """
         session = self._sessions[self._file_of(index)]
         if may_stay and session.device:
@@ -195,7 +195,7 @@ class Engine:
         return self._passed(index, {**tensors, **made})
 
     def run_batch(self, index: int, batch: Sequence[Tensors]) -> list[tuple[Tensors, Verdict | None]]:
-        """As `run` for each, but joined along the first axis. Only for a stage that `batch_costs` allows."""
+        """Like `run`, for several tokens joined along the first axis. Only for a stage that `batch_costs` allows."""
         session = self._sessions[self._file_of(index)]
         batch = [{name: on_host(one) for name, one in tensors.items()} for tensors in batch]
         try:
@@ -229,7 +229,7 @@ class Engine:
         return tensors, verdict
 
     def receive(self, index: int, carried: Carried, codec: str = "raw") -> Tensors:
-        """The tensors that the stage would get, after a link if the codec is lossy."""
+        """Returns the stage's input tensors. A lossy codec is applied as if they had crossed a link."""
         if codec != "raw":
             return self.unpack(index, self.pack(index, carried, codec))
         return self.prepare(carried, index) if index in self._model_starts else cast(Tensors, carried)
@@ -246,7 +246,7 @@ class Engine:
             yield carried, verdict
 
     def as_token(self, index: int, tensors: Tensors) -> Tensors:
-        """The stage's input as any engine takes it: in the host's memory, and in int8 if the stage has two kinds."""
+        """Converts the stage's input to the form all engines take: in host memory, and int8 if the stage has both."""
         tensors = {name: on_host(one) for name, one in tensors.items()}
         return from_float(self.manifest.stages[index - 1], tensors) if index and self.is_float else tensors
 
@@ -254,7 +254,7 @@ class Engine:
         return to_float(self.manifest.stages[index - 1], token) if index and self.is_float else token
 
     def pack_input(self, data: Input, codec: str) -> tuple[WireTensor, ...]:
-        """For a peer to run stage 0: a picture as a copy at the model's size, and anything else as tensors."""
+        """Packs an input for a peer to run stage 0: a picture as a resized copy, and anything else as tensors."""
         if codec not in COPY_FORMATS or not self.manifest.preprocess:
             return self.pack(0, self.prepare(data), "raw")
         return pictures.pack_copy(self.manifest, 0, cast(Picture, data), codec, codec)
@@ -263,7 +263,7 @@ class Engine:
         return self.pack(index, self.example_input if index in self._model_starts else self.examples[index], codec)
 
     def pack(self, index: int, carried: Carried, codec: str) -> tuple[WireTensor, ...]:
-        """Encodes the input of a stage for a link. What a bottleneck does not cover goes as uint8."""
+        """Encodes the input of a stage for a link. Tensors that a bottleneck does not cover are sent as uint8."""
         stage = self.manifest.stages[index]
         bottleneck = stage.bottlenecks.get(codec := stage.codec_for(codec))
         if index in self._model_starts:
@@ -285,7 +285,7 @@ class Engine:
     def _unpacked(self, index: int, packed: tuple[WireTensor, ...]) -> Tensors:
         bottleneck = self.manifest.stages[index].bottlenecks.get(packed[0].codec) if packed else None
         limit = codecs.MAX_TENSOR_BYTES
-        if not self.manifest.inputs:  # Its pictures all get one size, and so its tokens hardly vary.
+        if not self.manifest.inputs:  # Pictures are resized for the model, so a token's size hardly varies.
             limit = min(limit, 4 * sum(array.nbytes for array in self.examples[index].values()))
         if packed and packed[0].name == codecs.FILE and index in (0, *self._model_starts):
             is_bare = index == 0 and len(packed) == 1
@@ -309,7 +309,7 @@ def _example(bundle: Bundle) -> Input:
 
 
 def least_ms(work: Callable[..., object], *arguments: object, runs: int = WARM_UP_RUNS) -> float:
-    """The fastest of several calls, which is the figure that other processes disturb least."""
+    """Returns the time of the fastest of several calls, which other processes disturb least."""
     times: list[float] = []
     while len(times) < 3 or (len(times) < runs and sum(times[1:]) < WARM_UP_MS):
         started = time.perf_counter()

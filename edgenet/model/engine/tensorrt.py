@@ -1,7 +1,7 @@
-"""TensorRT's options, and its engines on disk.
+"""TensorRT's options, and its engine cache on disk.
 
-TensorRT does not write an engine atomically, so a mark says which are whole. Another mark takes the place of an engine
-that computed wrongly, so that no later start spends minutes on building it again.
+TensorRT does not write an engine atomically, so a marker file says that an engine is complete. Another marker file
+replaces an engine that gave wrong outputs, so that no later start spends minutes on building it again.
 """
 
 import fcntl
@@ -17,9 +17,9 @@ import psutil
 from edgenet.formats.files import replacing, sync
 from edgenet.model.engine.runtimes import Processor, cache_folder
 
-# By default it may take all of the memory, which a Jetson's GPU shares with everything else.
+# By default TensorRT may take all of the memory, which a Jetson's GPU shares with everything else.
 MAX_WORKSPACE_BYTES, WORKSPACE_SHARE = 1 << 30, 1 / 8
-# The releases of ONNX Runtime that brought shape profiles and the timing cache; and a folder of its own for that cache.
+# The minor releases of ONNX Runtime that added shape profiles and the timing cache, and then the timing cache's path.
 PROFILES_FROM, TIMING_PATH_FROM = 15, 17
 # From this release on, the Python package can keep a layer norm in fp32 inside an fp16 engine.
 LAYER_NORM_FROM = 15
@@ -48,7 +48,7 @@ class EngineCache:
         self.has_profile = False
 
     def __enter__(self) -> "EngineCache":
-        """Two nodes on one board would spoil each other's files, and the board has memory for one build at most."""
+        """Locks the cache. Two nodes would spoil each other's files, and a board has memory for only one build."""
         self._lock = (self._folder.parent / "lock").open("w")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         return self
@@ -63,13 +63,13 @@ class EngineCache:
         return mark.read_text() if mark.exists() else ""
 
     def options(self, name: str, shapes: Shapes, max_batch: int, is_retry: bool) -> dict[str, Any]:
-        """`shapes` are the inputs', if they never change. A retry starts from nothing.
+        """Returns the provider's options. `shapes` are the inputs' shapes, if those never change.
 
-        It has no profile either, unless the try before had an engine, which may have been what failed.
+        A retry clears the cache. It also drops the profile, unless a cached engine may have caused the failure.
         """
         mark, runtime = self._folder / _MARK, self._runtime
         was_built = mark.exists()
-        # The options' own syntax has no way to escape these.
+        # The profile options' syntax cannot escape a colon or a comma in a tensor's name.
         can_profile = runtime.is_at_least(PROFILES_FROM) and bool(shapes) and not {*":,"} & {*"".join(shapes)}
         self.has_profile = can_profile and (mark.read_text() == "profile" if was_built else not is_retry)
         if is_retry:
@@ -91,7 +91,7 @@ class EngineCache:
         return options
 
     def keep(self) -> None:
-        """Once the engine has given the right outputs."""
+        """Marks the engine as complete. Call this once the engine has given the right outputs."""
         if not (mark := self._folder / _MARK).exists():
             for path in self._folder.iterdir():
                 sync(path)

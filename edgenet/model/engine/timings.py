@@ -21,12 +21,12 @@ RECORDING_S = 1.0
 
 class Timings(Struct, frozen=True):
     stage_ms: list[float]
-    # For each stage's input, by codec.
+    # The cost of each codec for each stage's input.
     codecs: list[dict[str, CodecCost]]
 
     @classmethod
     def of(cls, engine: Engine, codecs: Sequence[str], runs: int = WARM_UP_RUNS) -> "Timings":
-        """A bottleneck serves only the stage that has it. An input has codecs of its own, whichever are asked for."""
+        """Times `codecs` for each later stage that supports them. Stage 0 is always timed with the input codecs."""
 
         def cost(stage: int, pack: Callable[[], tuple[WireTensor, ...]]) -> CodecCost:
             packed = pack()
@@ -48,7 +48,7 @@ class Timings(Struct, frozen=True):
         return is_whole and all(0 < ms < 1e9 for ms in self.stage_ms)
 
     def only(self, codecs: Sequence[str]) -> "Timings":
-        """As if measured for these alone."""
+        """Returns the timings as if only these codecs had been measured."""
         kept = [
             {name: own[name] for name in codecs if name in own} or {codecs[0]: self.codec(stage, codecs[0])}
             for stage, own in enumerate(self.codecs)
@@ -56,9 +56,10 @@ class Timings(Struct, frozen=True):
         return Timings(self.stage_ms, [self.codecs[0], *kept[1:]])
 
     def emulated(self, keys: Emulate) -> "Timings":
-        """On that board. A codec with no stated time is slowed as the stages are together. Inputs are not slowed.
+        """Returns the timings on an emulated board. A codec with no stated time is slowed by the stages' factor.
 
-        These are fixed times: a factor on each live time would multiply every pause of this machine too.
+        Input codecs are not slowed. The times are fixed, because scaling live times would also scale this machine's
+        pauses.
         """
         if not keys.whole_ms:
             return self
@@ -76,7 +77,7 @@ class Timings(Struct, frozen=True):
         return Timings([keys.whole_ms / sum(shares) * ms for ms in shares], [self.codecs[0], *codecs])
 
     def codec(self, stage: int, codec: str) -> CodecCost:
-        """Where the stage lacks that bottleneck, the cost of what stands in for it."""
+        """Returns the codec's cost, or its fallback's cost if the stage lacks that bottleneck."""
         own = self.codecs[stage]
         return own.get(codec) or own.get(codec.removesuffix("_small")) or own.get("uint8") or next(iter(own.values()))
 
@@ -88,7 +89,7 @@ def recording_folder(bundle: Bundle) -> Path:
 
 
 def recorded_timings(bundle: Bundle) -> Timings:
-    """Measured once on this machine, so that every emulated and simulated node of every run is the same device."""
+    """Returns timings that are measured once and cached, so that all emulated and simulated nodes are alike."""
     with (recording_folder(bundle) / "timings.json").open("ab+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if not file.seek(0, 2):

@@ -1,4 +1,4 @@
-"""The geometry of boxes. An array has a row for each: left, top, right and bottom."""
+"""The geometry of boxes. An array has a row for each box: left, top, right and bottom."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ Array = NDArray[Any]
 
 
 def table_of(boxes: Sequence[Box]) -> Array:
-    """A row for each: its label, its score and its edges."""
+    """Returns a table with a row for each box: its label, its score and its edges."""
     return np.array([(one.label, one.score, one.left, one.top, one.right, one.bottom) for one in boxes]).reshape(-1, 6)
 
 
@@ -29,13 +29,13 @@ def overlaps(some: Array, others: Array) -> Array:
 
 
 def class_overlaps(some: Array, others: Array) -> Array:
-    """For tables. It is 0 between boxes of different labels."""
+    """Like `overlaps`, for tables from `table_of`. Boxes with different labels have an overlap of 0."""
     ratios: Array = overlaps(some[:, 2:], others[:, 2:]) * (some[:, :1] == others[:, 0])
     return ratios
 
 
 def suppressed(edges: Array, classes: Array, iou: float) -> list[int]:
-    """The places that non-maximum suppression keeps, of boxes that are sorted by falling score."""
+    """Returns the indices that non-maximum suppression keeps. The boxes must be sorted by descending score."""
     is_over = (overlaps(edges, edges) > iou) & (classes[:, None] == classes)
     is_gone, kept = np.zeros(len(edges), bool), list[int]()
     for place in range(len(edges)):
@@ -46,7 +46,7 @@ def suppressed(edges: Array, classes: Array, iou: float) -> list[int]:
 
 
 def matches(found: Array, truth: Array) -> int:
-    """How many of the table `found` are objects of the table `truth`. The surest choose first, as in COCO's rules."""
+    """Counts the boxes in the table `found` that match one in `truth`. The highest scores match first, as in COCO."""
     if not (len(found) and len(truth)):
         return 0
     ratios, count = class_overlaps(found[np.argsort(-found[:, 1], kind="stable")], truth), 0
@@ -57,5 +57,5 @@ def matches(found: Array, truth: Array) -> int:
 
 
 def f1(matched: float, boxes: float) -> float:
-    """`boxes` counts those found and those that are true. With none, nothing is wrong."""
+    """`boxes` is the number of found boxes plus true boxes. With no boxes at all, the score is 1."""
     return 2 * matched / boxes if boxes else 1.0

@@ -45,7 +45,7 @@ class Classification:
         others = (-scores).argsort(kind="stable")[1 : self.top_k].tolist()
         guesses = tuple((label_of[other], odds.item(other) * confidence) for other in others if label_of[other] >= 0)
         check = self.stages[stage].ood_score
-        # The first model of a cascade may have classes that the bundle lacks. It cannot answer with those.
+        # The first model of a cascade may have classes that the bundle lacks. Such a class counts as unfamiliar.
         is_unfamiliar = label_of[label] < 0 or bool(check and not tensors[check].item() <= 0)
         return Verdict(stage, max(0, label_of[label]), confidence, guesses, is_unfamiliar)
 

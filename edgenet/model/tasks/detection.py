@@ -15,18 +15,18 @@ from edgenet.model.tasks.layouts import LAYOUTS
 
 # The most boxes that go into suppression.
 MAX_CANDIDATES = 2000
-# An early exit also tells of boxes down to this share of the least score. They show how sure it is of the frame.
+# An early exit also reports boxes down to this share of `min_score`. They show how sure the exit is of the frame.
 DOUBTFUL_SHARE = 0.4
-# The cells of the thumbnail that comes with an early exit's boxes.
+# The size of the thumbnail that comes with an early exit's boxes.
 COLUMNS, ROWS = 64, 48
-# No early exit is as sure as the detector's own answer is.
+# An early exit's confidence stays below the detector's own, which is 1.
 MAX_CONFIDENCE = 0.999
-# A score this far from the least one is about three times as likely to be on the right side of it as not.
+# A score this far from `min_score` is about three times as likely as not to be on the right side of it.
 SCORE_SPREAD = 0.1
 
 
 def frame_confidence(scores: Array, min_score: float) -> float:
-    """The F1 against the detector that boxes with these scores promise. One sure box is added, for an empty frame."""
+    """Estimates the F1 of these boxes against the detector. One sure box is added, so an empty frame has a score."""
     chances = 1 / (1 + np.exp((min_score - scores) / SCORE_SPREAD))
     given = scores >= min_score
     return min(MAX_CONFIDENCE, f1(1 + float(chances[given].sum()), 2 + float(given.sum() + chances.sum())))
@@ -62,7 +62,7 @@ class Detection:
     ) -> tuple[Box, ...]:
         whole, corner, size = self.manifest.preprocess_of(stage).placed(frame)
         outputs = [tensors[name] for name in detector.outputs]
-        # A NaN fails every comparison with the least score, so a layout would read it as an empty scene.
+        # A NaN fails every comparison with the minimum score, so a layout would read it as an empty scene.
         if not all(np.isfinite(output).all() for output in outputs):
             raise ValueError(f"exit {stage} gave boxes or scores that are not finite")
         edges, scores, classes = LAYOUTS[detector.layout](whole, least, *outputs)
@@ -78,7 +78,7 @@ class Detection:
         return tuple(Box(label, score, *own) for label, score, own in rows if own[0] < own[2] and own[1] < own[3])
 
     def exit_confidence(self, verdict: Verdict) -> float:
-        """A student that no guard has seen is not trusted."""
+        """Returns 0 for a student's verdict that no guard has reviewed. Such a verdict still has its thumbnail."""
         return 0.0 if verdict.thumbnail else verdict.confidence
 
     def outputs(self, stage: int, passed: Tensors) -> None:
@@ -94,7 +94,7 @@ class Detection:
         return verdict is not None
 
     def sure_boxes(self, verdict: Verdict) -> Sequence[Box]:
-        """A guard leaves out the doubtful ones itself."""
+        """Returns the boxes without a student's low-scoring ones. A guard has already removed those if it reviewed."""
         detector = self.manifest.stages[verdict.exit].detector
         least = detector.min_score if detector and verdict.thumbnail else 0.0
         return [box for box in verdict.boxes if box.score >= least]
@@ -130,5 +130,5 @@ class Detection:
         }
 
     def is_right(self, result: Result) -> bool:
-        """Against a class folder. Boxes are scored by `research/lab/reports/box_scores.py`."""
+        """Compares the best label with the class folder. `research/lab/reports/box_scores.py` scores boxes."""
         return result.label == result.truth

@@ -1,4 +1,4 @@
-"""Each way in which detectors lay out their outputs, read as boxes in the pixels of the model's input."""
+"""Decodes each output layout of a detector into boxes, in pixels of the model's input."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 from edgenet.bundle.decoding import Size
 from edgenet.model.tasks.boxes import Array
 
-# The boxes' edges, scores and classes. Most of those under the least score are left out already.
+# The boxes' edges, scores and classes. Most layouts already leave out the boxes under the minimum score.
 Found = tuple[Array, Array, Array]
 STRIDES = (8, 16, 32, 64)
 
@@ -18,7 +18,7 @@ def _edges_of(centred: Array) -> Array:
 
 
 def _best(centred: Array, scores: Array, least: float) -> Found:
-    """Each box with its likeliest class."""
+    """Returns each box with its likeliest class, if that class scores at least `least`."""
     kept = np.flatnonzero(scores.max(axis=1) >= least)
     scores = scores[kept]
     return _edges_of(centred[kept]), scores.max(axis=1), scores.argmax(axis=1)
@@ -41,13 +41,13 @@ def _cells(size: Size) -> Array:
 
 
 def yolov5(size: Size, least: float, output: Array) -> Found:
-    """A row for each box: its centre and size, how sure it is of an object, and each class's share of that."""
+    """A row for each box: its centre and size, its objectness, and each class's probability given an object."""
     rows = (rows := _rows(output))[rows[:, 4] >= least]
     return _best(rows, rows[:, 5:] * rows[:, 4:5], least)
 
 
 def yolox(size: Size, least: float, output: Array) -> Found:
-    """The same, but a centre is an offset from its cell, and a size is a logarithm. Both count in strides."""
+    """Like `yolov5`, but a centre is an offset from its cell, and a size is a logarithm. Both count in strides."""
     kept = np.flatnonzero((rows := _rows(output))[:, 4] >= least)
     rows, cells = rows[kept], _cells(size)[kept]
     centred = np.concatenate([rows[:, :2] + cells[:, :2], np.exp(rows[:, 2:4].clip(None, 20))], axis=1) * cells[:, 2:]
@@ -73,13 +73,13 @@ def yolov7(size: Size, least: float, output: Array) -> Found:
 
 
 def detr(size: Size, least: float, logits: Array, boxes: Array) -> Found:
-    """For each query, logits whose last stands for no object; and its centre and size as shares."""
+    """Each query has logits, of which the last means no object, and a centre and size as shares of the input."""
     odds = np.exp((rows := _rows(logits)) - rows.max(axis=1, keepdims=True))
     return _best(_rows(boxes) * (size * 2), odds[:, :-1] / odds.sum(axis=1, keepdims=True), least)
 
 
 def rtdetr(size: Size, least: float, logits: Array, boxes: Array) -> Found:
-    """The same with a sigmoid for each class. A query may give an object for several classes."""
+    """Like `detr`, but with a sigmoid for each class. A query may give an object for several classes."""
     scores = 1 / (1 + np.exp(-_rows(logits).clip(-50)))
     queries, classes = np.nonzero(scores >= least)
     return _edges_of(_rows(boxes)[queries] * (size * 2)), scores[queries, classes], classes
@@ -92,7 +92,7 @@ def rtdetr_scores(size: Size, least: float, output: Array) -> Found:
 
 
 def rtdetr_best(size: Size, least: float, output: Array) -> Found:
-    """The same with only the best score, and its class."""
+    """Like `rtdetr_scores`, but a row has only the best score and its class."""
     rows = _rows(output)
     return _edges_of(rows[:, :4] * (size * 2)), rows[:, 4], rows[:, 5]
 

@@ -16,10 +16,10 @@ class Task(Protocol):
         """Decodes the stage's exit, if it has one. Raises ValueError if the tensors hold no answer."""
 
     def exit_confidence(self, verdict: Verdict) -> float:
-        """What a threshold is held against. It is 0 for a verdict that would be no answer, so a later exit is asked."""
+        """The confidence to compare with a threshold. It is 0 for an unusable verdict, so a later exit answers."""
 
     def outputs(self, stage: int, passed: Tensors) -> Tensors | None:
-        """The tensors that go home as the answer if a request ends after this stage."""
+        """The tensors that return to the source as the answer if a request ends after this stage."""
 
     def check(self, verdict: Verdict) -> None:
         """Raises Malformed for a peer's verdict that this model cannot have given."""
@@ -28,13 +28,13 @@ class Task(Protocol):
         """Whether a peer has sent all that a result needs."""
 
     def agree(self, one: Verdict, other: Verdict) -> float:
-        """How far two exits gave the same answer, from 0 to 1."""
+        """How closely two verdicts agree, from 0 to 1."""
 
     def fields(self, verdict: Verdict | None, outputs: Tensors | None) -> dict[str, Any]:
         """The fields of a `Result` that hold the answer, or that say why the model gives none."""
 
     def is_right(self, result: Result) -> bool:
-        """For a result whose truth is known."""
+        """Whether the result matches its truth, which must be known."""
 
 
 def is_confident(confidence: float, threshold: float) -> bool:
