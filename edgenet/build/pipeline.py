@@ -171,7 +171,7 @@ class _Build:
         if recipe.int8 and not is_quantised(network.float_model):
             given = labels_given(float_stages.steps(), network.logits[-1], data, rows, "Testing in float32")
             about["float_accuracy"] = round(float((given == data.truth[rows]).mean()), 5)
-        self._caution(calibrated, codecs)
+        self._warn_of_poor_results(calibrated, codecs)
         return calibrated, codecs
 
     def _train(self) -> ExitNetwork:
@@ -216,7 +216,7 @@ class _Build:
         if len(np.unique(truth[rows])) == 1:
             self._notes.warn("The original gives every picture the same label. Check --mean, --std and --channels.")
 
-    def _caution(self, calibrated: Calibrated, codecs: Iterable[str]) -> None:
+    def _warn_of_poor_results(self, calibrated: Calibrated, codecs: Iterable[str]) -> None:
         about, warn, exits = self.about, self._notes.warn, calibrated.validation
         if len(exits) == 1:
             warn("No early exit pays for itself on these pictures, so the bundle has one stage. `exits` forces some.")

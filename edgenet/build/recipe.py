@@ -81,7 +81,7 @@ def load_recipe(name: str | None, options: Mapping[str, object], settings: Itera
     if name:
         path, shipped = expanded(name), MODELS / f"{name}.toml"
         table = tomlfile.read_table(shipped if shipped.is_file() and not path.is_file() else path)
-        _anchor(table, path.parent)
+        _resolve_paths(table, path.parent)
     table |= {tomlfile.spelled_in(table, key): value for key, value in options.items() if value not in (None, [])}
     tomlfile.apply_settings(table, settings)
     if missing := [f"--{key}" for key in ("backbone", "images") if tomlfile.spelled_in(table, key) not in table]:
@@ -92,7 +92,7 @@ def load_recipe(name: str | None, options: Mapping[str, object], settings: Itera
     return tomlfile.convert(table, Recipe, name or "model build")
 
 
-def _anchor(table: dict[str, Any], folder: Path) -> None:
+def _resolve_paths(table: dict[str, Any], folder: Path) -> None:
     for name in ("backbone", "weights", "images", "data_dir", "labels", "annotations"):
         value = table.get(key := tomlfile.spelled_in(table, name))
         if isinstance(value, str) and (name == "data_dir" or (folder / value).exists()):

@@ -46,7 +46,7 @@ class PlainModel:
         self._given_specs = input_specs(Flow(model))
         model, self.preprocess = _taking_pictures(model, pictures, bool(shapes or example))
         self.specs = input_specs(Flow(model))
-        self.example = self._read_example(example) if example else _made_up(self.specs, shapes, self.preprocess)
+        self.example = self._read_example(example) if example else _example_inputs(self.specs, shapes, self.preprocess)
         if self.preprocess:  # Pictures get the size of --shape or of the example's array.
             (shape,) = (array.shape for array in self.example.values())
             height, width = shape[2:] if self.preprocess.layout == "nchw" else shape[1:3]
@@ -86,7 +86,9 @@ class PlainModel:
             return [self.cuts[number] for number in sorted(set(at))]
         usable = [cut for cut in self.cuts if share_inputs or not cut.carries_input]
         if len(usable) < stages - 1:
-            why = " The others would carry an input; --share-inputs allows that." * (len(usable) < len(self.cuts))
+            why = (
+                " The others would carry an input; --share-inputs allows that." if len(usable) < len(self.cuts) else ""
+            )
             raise InputError(f"{self._path}: has {len(usable)} usable cuts, too few for {stages} stages.{why}")
         return balanced(usable, stages)
 
@@ -185,7 +187,7 @@ def _taking_pictures(
     return picture.adapted(pictures, defaults, spec.name) if is_plain or is_asked else (model, None)
 
 
-def _made_up(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Preprocess | None) -> Arrays:
+def _example_inputs(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Preprocess | None) -> Arrays:
     """Returns example inputs: noise for floats, and ones for integers, which are usually ids, masks or counts."""
     given, names = {}, [spec.name for spec in specs]
     for text in shapes:
@@ -195,7 +197,7 @@ def _made_up(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Pre
         given[name] = tuple(map(int, re.split("[,x]", sizes)))
     if preprocess and not given:
         return {names[0]: preprocess.tensor(preprocess.noise())}
-    arrays, chance = {}, np.random.default_rng(0)
+    arrays, rng = {}, np.random.default_rng(0)
     for spec in specs:
         other = (
             DEFAULT_SIDE
@@ -207,6 +209,6 @@ def _made_up(specs: Sequence[TensorSpec], shapes: Sequence[str], preprocess: Pre
             raise InputError(
                 f"The input {spec.name} of {list(shape)} is over the limit of {MAX_ARRAY_BYTES >> 20} MiB."
             )
-        values = chance.random(shape) if spec.dtype.startswith("float") else np.ones(shape)
+        values = rng.random(shape) if spec.dtype.startswith("float") else np.ones(shape)
         arrays[spec.name] = np.asarray(values).astype(spec.dtype)
     return given_arrays(arrays, specs, takes_pictures=False) or {}

@@ -129,7 +129,9 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True):
         if (width, height) != image.size:
             spares = height - self.height, width - self.width
             margins = [(self._margin(spare), spare - self._margin(spare)) for spare in spares]
-            image = Image.fromarray(np.pad(np.asarray(image), margins + [(0, 0)] * (self.depth > 1), "edge"))
+            if self.depth > 1:
+                margins.append((0, 0))
+            image = Image.fromarray(np.pad(np.asarray(image), margins, "edge"))
         image.save(file, **COPY_FORMATS[codec])
         return file.getvalue()
 

@@ -54,7 +54,7 @@ def read_layout(pictures: Sequence[str]) -> FolderLayout:
     training = {inner[path] for path in inner if part_of[path] == TRAIN}
     depth, classes = _wrapping(training), set(map(fold_label, _tops(training)))
     class_of = {
-        path: next((name for name in own[depth * (part_of[path] == TRAIN) :] if fold_label(name) in classes), "")
+        path: next((name for name in own[depth if part_of[path] == TRAIN else 0 :] if fold_label(name) in classes), "")
         for path, own in inner.items()
     }
     inside: defaultdict[str, set[str]] = defaultdict(set)

@@ -48,7 +48,7 @@ _MODEL_TYPES: dict[str, Family] = {
 _NO_LABEL = ("N/A", "???", "background", "__background__")
 
 
-class _Reading(NamedTuple):
+class _OutputFormat(NamedTuple):
     layout: Layout
     outputs: tuple[str, ...]
     # None where the outputs give each box's class as a number.
@@ -88,21 +88,21 @@ def open_detector(file: OnnxFile, given: Labels | None) -> OnnxDetector:
         is_ultralytics = "ultralytics" in file.metadata.own.get("author", "").lower()
         pictures = _PICTURES["detr" if file.metadata.model_type in _SIGMOID_DETRS else family]
         trial = file.tried(pictures | ({"exactly_as": "opencv"} if is_ultralytics else {}))
-        if not (reading := _reading(family, trial, file)):
+        if not (form := _output_format(family, trial, file)):
             raise InputError(f"its outputs are not those of {family}: {_shapes(trial.outputs)}. See --decoder")
         say(f"Detector: {family}")
         if family == "ssd" and not file.knows_scaling:
             file.notes.warn("Assuming that the SSD takes pixels of -1 to 1. If not, give --mean and --std.")
-        labels, source = _labels(file, given, reading)
-        classes = _classes(labels, reading, options.classes)
+        labels, source = _labels(file, given, form)
+        classes = _classes(labels, form, options.classes)
     graph = (model := deepcopy(trial.model)).graph
-    for unused in [one for one in graph.output if one.name not in reading.outputs]:
+    for unused in [one for one in graph.output if one.name not in form.outputs]:
         graph.output.remove(unused)
     detector = Detector(
-        layout=reading.layout,
-        outputs=reading.outputs,
+        layout=form.layout,
+        outputs=form.outputs,
         min_score=options.min_score or MIN_SCORE,
-        iou=_IOU.get(reading.layout),
+        iou=_IOU.get(form.layout),
     )
     return OnnxDetector(pruned(model), trial.preprocess, detector, Labels(labels.names, []), source, classes)
 
@@ -145,40 +145,43 @@ def _shapes(outputs: Tensors) -> str:
     return names(f"{name} {list(value.shape)}" for name, value in outputs.items())
 
 
-def _reading(family: Family, trial: Trial, file: OnnxFile) -> _Reading | None:
+def _output_format(family: Family, trial: Trial, file: OnnxFile) -> _OutputFormat | None:
     outputs = trial.outputs
     boxes = next((name for name, one in outputs.items() if one.ndim > 1 and one.shape[-1] == 4 and "box" in name), None)
     if family in ("detr", "rtdetr") and len(tables := [name for name, one in outputs.items() if one.ndim == 3]) > 1:
         boxes = boxes or min(reversed(tables), key=lambda name: outputs[name].shape[2] != 4)
         logits = min((name for name in tables if name != boxes), key=lambda name: "logit" not in name)
         if outputs[boxes].shape == (*outputs[logits].shape[:2], 4):
-            return _Reading(family, (logits, boxes), outputs[logits].shape[2] - (family == "detr"))
+            count = outputs[logits].shape[2]  # DETR's last logit means no object, and is not a class.
+            return _OutputFormat(family, (logits, boxes), count - 1 if family == "detr" else count)
     if family == "ssd" and (four := _ssd_outputs(outputs)):
-        return _Reading("ssd", four)
+        return _OutputFormat("ssd", four)
     named = [next((name for name in outputs if word in name.lower()), None) for word in ("score", "label", "class")]
     if boxes and named[0] and (classes := named[1] or named[2]):
-        return _Reading("lists", (boxes, named[0], classes))
+        return _OutputFormat("lists", (boxes, named[0], classes))
     name, first = next(iter(outputs.items()))
     return _one_table(family, name, first) if first.ndim in (2, 3) else None
 
 
-def _one_table(family: Family, name: str, output: Any) -> _Reading | None:
+def _one_table(family: Family, name: str, output: Any) -> _OutputFormat | None:
     rows, columns = output.shape[-2:]
     # Check the row count too: a raw one-class YOLOv5 also has six columns, and its float16 class score is 1.
     is_best = columns == 6 and rows <= MOST_KEPT and bool((output[..., 5] % 1 == 0).all())
     if family == "rtdetr" and columns > 4:
-        return _Reading("rtdetr_best", (name,)) if is_best else _Reading("rtdetr_scores", (name,), columns - 4)
+        return (
+            _OutputFormat("rtdetr_best", (name,)) if is_best else _OutputFormat("rtdetr_scores", (name,), columns - 4)
+        )
     if not family.startswith("yolo"):
         return None
     # The next two layouts come from models that do their own non-maximum suppression, or need none.
     if output.ndim == 2 and columns == 7:
-        return _Reading("yolov7", (name,))
+        return _OutputFormat("yolov7", (name,))
     if is_best:
-        return _Reading("corners", (name,))
+        return _OutputFormat("corners", (name,))
     if family == "yolov8" and columns > rows > 4:
-        return _Reading("yolov8", (name,), rows - 4)
+        return _OutputFormat("yolov8", (name,), rows - 4)
     if family in ("yolov5", "yolox") and rows > columns > 5:
-        return _Reading("yolox" if family == "yolox" and _is_undecoded(output) else "yolov5", (name,), columns - 5)
+        return _OutputFormat("yolox" if family == "yolox" and _is_undecoded(output) else "yolov5", (name,), columns - 5)
     return None
 
 
@@ -197,27 +200,27 @@ def _ssd_outputs(outputs: Tensors) -> tuple[str, ...] | None:
     return boxes[0], *sorted(rows, key=lambda name: bool((outputs[name] % 1 == 0).all())), count[0]
 
 
-def _labels(file: OnnxFile, given: Labels | None, reading: _Reading) -> tuple[Labels, str]:
+def _labels(file: OnnxFile, given: Labels | None, form: _OutputFormat) -> tuple[Labels, str]:
     if given:
-        if reading.classes:
-            require_count(given, reading.classes)
+        if form.classes:
+            require_count(given, form.classes)
         return given, ""
     for labels, source in file.metadata.labels:
-        if reading.classes in (None, len(labels.names)):
+        if form.classes in (None, len(labels.names)):
             return labels, source
-    return numbered(reading.classes or MOST_CLASSES, file.notes), ""
+    return numbered(form.classes or MOST_CLASSES, file.notes), ""
 
 
-def _classes(labels: Labels, reading: _Reading, wanted: list[str]) -> tuple[int, ...]:
+def _classes(labels: Labels, form: _OutputFormat, wanted: list[str]) -> tuple[int, ...]:
     index, count = LabelIndex(labels.names), len(labels.names)
     for name in (name for name in wanted if not index.find_or_count(name)):
         raise InputError(f"--classes: it has no label {name}. {suggest(name, labels.names)}")
     kept = {at for name in wanted for at in index.find_or_count(name)}
     kept = kept or {at for at, name in enumerate(labels.names) if name not in _NO_LABEL}
     numbers = list(range(count))
-    if reading.classes is None and labels.ids and all(map(str.isdecimal, labels.ids)):
+    if form.classes is None and labels.ids and all(map(str.isdecimal, labels.ids)):
         numbers = [min(int(one), 100_000) for one in labels.ids]
-    elif reading.outputs[-2:][0].startswith("detection_classes") and labels.names[0] not in (*_NO_LABEL, "0"):
+    elif form.outputs[-2:][0].startswith("detection_classes") and labels.names[0] not in (*_NO_LABEL, "0"):
         numbers = [number + 1 for number in numbers]  # TensorFlow's Object Detection API counts from 1.
     label_of = {number: at for at, number in enumerate(numbers) if at in kept}
     classes = tuple(label_of.get(number, -1) for number in range(max(numbers) + 1))

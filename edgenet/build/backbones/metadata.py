@@ -35,7 +35,7 @@ _RANGES = {
     "nominalrange_16_235": (16, 235),
 }
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear"}
-_MISREAD = (
+_PARSE_ERRORS = (
     InputError,
     ValueError,
     TypeError,
@@ -87,7 +87,7 @@ class Metadata:
                 self._take(name, lambda file, reader=reader: reader(_table_in(file)), file)  # type: ignore[misc]
         if (config := folder / "config.json").is_file():
             self._take_labels(config.name, lambda: _hub_labels(_table_in(config)))
-            with contextlib.suppress(*_MISREAD):
+            with contextlib.suppress(*_PARSE_ERRORS):
                 self.model_type = self.model_type or str(_table_in(config).get("model_type", ""))
         for name in LABEL_FILES:
             if (file := folder / name).is_file():
@@ -99,7 +99,7 @@ class Metadata:
             # The fields must be within the same ranges as a user's options.
             msgspec.convert(fields, PictureOptions)
             msgspec.convert([fields.get(side, 1) for side in ("height", "width")], list[Side])
-        except _MISREAD as error:
+        except _PARSE_ERRORS as error:
             self._notes.warn(f"What {source} says of pictures is not understood, and is left out: {error}.")
             return
         for key in fields.keys() - self.fields.keys():
@@ -108,7 +108,7 @@ class Metadata:
     def _take_labels(self, source: str, read: Callable[[], Iterator[Labels]]) -> None:
         try:
             self.labels += [(labels, source) for labels in read()]
-        except _MISREAD as error:
+        except _PARSE_ERRORS as error:
             self._notes.warn(f"The labels in {source} are not understood, and are left out: {error}")
 
 
@@ -273,14 +273,14 @@ def _first_operators(flow: Flow) -> Fields:
     allowed = {*VIEWS, "Transpose", "Cast", "Resize", *arithmetic}
     while len(readers[name]) == 1 and (node := readers[name][0]).op_type in allowed:
         if node.op_type in arithmetic:
-            if (value := flow.constant(node.input[node.input[0] == name])) is None or value.size > 3:
+            if (value := flow.constant(node.input[1 if node.input[0] == name else 0])) is None or value.size > 3:
                 break
             size = float(np.abs(value).mean())
             if 0 < size < 0.02 if node.op_type == "Mul" else 50 < size <= 256:
                 return _scaling(0, 255)
             if node.op_type == "Sub" and value.size == 3 and 0.3 < size < 0.6:
                 return _scaling(0, 1)
-            if size != (node.op_type in ("Mul", "Div")):
+            if size != (1 if node.op_type in ("Mul", "Div") else 0):
                 break
         name = node.output[0]
     return {}

@@ -29,7 +29,7 @@ from edgenet.model.cut.precision import widen
 MIN_OPSET = 13
 
 # For a `Preprocess` field: its name in messages, and the option that overrides it.
-_TOLD = {
+_REPORTED_FIELDS = {
     "height": ("size", "size"),
     "channels": ("channel order", "channels"),
     "mean": ("pixel range", "normalises"),
@@ -72,7 +72,7 @@ class OnnxFile:
             yield
         except InputError as error:
             text = str(error)
-            raise InputError(f"{self.path}: {text}{'.' * (text[-1] not in '.?')}") from None
+            raise InputError(f"{self.path}: {text}{'' if text[-1] in '.?' else '.'}") from None
 
     def tried(self, usual: dict[str, Any]) -> Trial:
         """Adapts and runs the model. `usual` holds `Preprocess` defaults, which the user and the files override."""
@@ -101,7 +101,7 @@ class OnnxFile:
     def tell_sources(self) -> dict[str, list[str]]:
         """Prints and returns the picture settings that were taken from each source."""
         taken, sources = defaultdict(list), self.metadata.sources
-        for key, (words, option) in _TOLD.items():
+        for key, (words, option) in _REPORTED_FIELDS.items():
             is_fixed = key == "height" and key in self.picture.forms[0]
             if key in sources and not getattr(self.options, option) and not is_fixed:
                 taken[sources[key]].append(words)

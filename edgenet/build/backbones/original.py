@@ -19,7 +19,7 @@ from edgenet.model.cut.graft import PREFIX, Graft
 
 MAX_JUDGED = 1000
 # The minimum Cohen's kappa of a model. A kappa of 0 is chance, and 1 is a perfect score.
-MIN_SKILL = 0.15
+MIN_KAPPA = 0.15
 
 
 def as_onnx(task: LearningTask, exits: list[str], data: DataSet) -> tuple[ModelProto, list[str]]:
@@ -48,7 +48,7 @@ def judge(model: ModelProto, data: DataSet, notes: Notes) -> float:
     relabelled = _if_relabelled(given, truth)
     is_mixed_up = relabelled > accuracy + 0.2
     order = f"With its labels in another order it would score about {relabelled:.0%}: check --labels."
-    if accuracy - chance < MIN_SKILL * (1 - chance):
+    if accuracy - chance < MIN_KAPPA * (1 - chance):
         advice = order if is_mixed_up else "Check --labels, --mean, --std, --channels, --size and --resize."
         raise InputError(f"The original model's {accuracy:.1%} is near chance. {advice} Or give --head new.")
     if is_mixed_up:

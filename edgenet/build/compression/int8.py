@@ -61,8 +61,8 @@ class Quantiser:
             for per_channel, sections in self._attempts(in_float):
                 network = self._quantised(per_channel, set().union(*sections))
                 got = self._right(network, "Scoring the int8 backbone")
-                luck = 0.0 if self._keeps_head else MARGIN_ERRORS * math.sqrt((got != wanted).sum()) / len(got)
-                is_kept = wanted.mean() - got.mean() - luck <= allowed_loss
+                margin = 0.0 if self._keeps_head else MARGIN_ERRORS * math.sqrt((got != wanted).sum()) / len(got)
+                is_kept = wanted.mean() - got.mean() - margin <= allowed_loss
                 judge = "The backbone" if self._keeps_head else "A linear probe"
                 figures = f"{got.mean():.1%} in int8 and {wanted.mean():.1%} in float32"
                 say(f"{judge} scores {figures}: {'kept' if is_kept else 'too low'}")
@@ -115,7 +115,7 @@ class Quantiser:
                 weight.CopyFrom(exact)
         example = next(calibration_pictures(self._data))
         model = quantise(model, example, self._ranges, per_channel, sorted(floats))
-        _look_at_the_picture_itself(model)
+        _take_shape_from_input(model)
         return Network(model, self._float, _quantised_tensors(model))
 
     def _outputs(self, network: Network, rows: Indices, title: str = "") -> NDArray[Any]:
@@ -156,7 +156,7 @@ def _quantised_tensors(model: ModelProto) -> dict[str, Activation]:
     return found
 
 
-def _look_at_the_picture_itself(model: ModelProto) -> None:
+def _take_shape_from_input(model: ModelProto) -> None:
     """Makes Shape nodes read the picture itself. Otherwise a token would have to carry the quantised picture."""
     copies = {PICTURE_INPUT}
     for node in model.graph.node:

@@ -64,19 +64,19 @@ def load_data(
     train, validation, test = (np.flatnonzero(usable & (parts == part)) for part in (TRAIN, VALIDATION, TEST))
     if len(train) < MIN_PICTURES:
         raise InputError(f"There are {len(train)} usable pictures to train on, but a build needs {MIN_PICTURES}.")
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     held, is_footage = min(MAX_VALIDATION, len(train) // 5), listing.is_footage and not len(validation)
     if is_footage:  # Hold out the last frames: a random frame has near copies among the training frames.
         train, validation = train[:-held], train[-held:]
     else:
         if not len(validation):
-            order = _interleaved(chance.permutation(train), truth)
+            order = _interleaved(rng.permutation(train), truth)
             train, validation = order[held:], order[:held]
-        validation = chance.permutation(validation)[:MAX_VALIDATION]
+        validation = rng.permutation(validation)[:MAX_VALIDATION]
     tested = f", {len(test):,} for the test" if len(test) else ""
     say(f"Pictures: {len(train):,} to train on, {len(validation):,} for validation{tested}")
     key = fingerprint(key, label_of, seed, *validation[:1].tolist())
-    return DataSet(pixels, preprocess, truth, chance.permutation(train), validation, test, key, is_footage)
+    return DataSet(pixels, preprocess, truth, rng.permutation(train), validation, test, key, is_footage)
 
 
 def _interleaved(rows: Indices, truth: Indices) -> Indices:

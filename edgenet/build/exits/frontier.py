@@ -19,7 +19,7 @@ MARGIN_ERRORS = 1.645
 # Video frames are judged in this many consecutive stretches. The margin is Student's t for 9 degrees of freedom.
 STRETCHES, STRETCH_MARGIN_ERRORS = 10, 1.833
 # The default thresholds may answer early at most this share of the pictures that the last exit refuses as unfamiliar.
-MAX_SLIPPING = 0.15
+MAX_UNFAMILIAR_EARLY = 0.15
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def default_point(
         points = [*points, *(point_at(exits, costs, row) for row in rising)]
     for point in points:
         taken, right = outcome(exits, point.thresholds)
-        if np.count_nonzero(taken[refused] < len(exits) - 1) > MAX_SLIPPING * np.count_nonzero(refused):
+        if np.count_nonzero(taken[refused] < len(exits) - 1) > MAX_UNFAMILIAR_EARLY * np.count_nonzero(refused):
             continue
         margin = MARGIN_ERRORS * math.sqrt(1 + np.count_nonzero(right != last)) / len(last)
         if is_footage:

@@ -98,7 +98,8 @@ class FrozenBackbone:
         """A model that gives each tap's features, and the backbone's scores if its head is kept."""
         graft = Graft(backbone.model)
         outputs = [self._pooled(graft, backbone, index) for index in range(len(self._taps))]
-        outputs += [Activation(SCORES)] * self._task.keeps_head
+        if self._task.keeps_head:
+            outputs.append(Activation(SCORES))
         return with_outputs(graft.model, [one.name for one in outputs]), outputs
 
     def _with(self, readings: Sequence[Reading], own_head: bool) -> Network:
@@ -107,7 +108,7 @@ class FrozenBackbone:
             for (head, taps), name in zip(readings, names, strict=True):
                 # Each head does its own pooling, so that no features travel in a token.
                 head.add_to(graft, [self._pooled(graft, backbone, tap) for tap in taps], name)
-            return graft.giving(names + [SCORES] * own_head)
+            return graft.giving([*names, SCORES] if own_head else names)
 
         in_float = grafted(self._backbone.in_float)
         model = grafted(self._backbone) if self._backbone.quantised else in_float
@@ -130,12 +131,15 @@ class FrozenBackbone:
             logits = [head([columns[tap] for tap in taps]) for head, taps in readings]
             return [one.numpy(force=True) for one in logits + columns[len(self._taps) :]]
 
-        places = [self._taps[end].tensor.removeprefix(PREFIX) for end in ends] + [OWN_HEAD] * keeps_head
+        places = [self._taps[end].tensor.removeprefix(PREFIX) for end in ends]
+        if keeps_head:
+            places.append(OWN_HEAD)
         trained = ExitNetwork(self._with(readings, keeps_head), self._backbone.model, places, expected, self._taps)
         if not self._folds:
             return trained
         crossed = [self._out_of_fold(f"Cross-validating exit {index}", taps) for index, taps in enumerate(reads)]
-        crossed += [self._trainer.features[-1].read(self._train).numpy()] * keeps_head
+        if keeps_head:
+            crossed.append(self._trainer.features[-1].read(self._train).numpy())
         return replace(trained, cross_validated=(self._trainer.truth[self._train], crossed))
 
     def _out_of_fold(self, title: str, taps: Sequence[int], trial: bool = False) -> NDArray[np.float32]:

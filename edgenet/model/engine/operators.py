@@ -12,7 +12,7 @@ from edgenet.fabric.wire.tensors import Tensors
 from edgenet.model.engine.host import session_options
 from edgenet.model.engine.process import RunFailed
 from edgenet.model.engine.runtimes import PROVIDERS, default_threads
-from edgenet.model.engine.sessions import gist
+from edgenet.model.engine.sessions import short_message
 
 
 def operator_ms(model: bytes, tensors: Tensors, threads: int | None, runs: int) -> dict[str, float]:
@@ -25,7 +25,7 @@ def operator_ms(model: bytes, tensors: Tensors, threads: int | None, runs: int) 
             for _ in range(runs):
                 session.run(None, {tensor.name: tensors[tensor.name] for tensor in session.get_inputs()})
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise RunFailed(gist(error)) from None
+            raise RunFailed(short_message(error)) from None
         events = json.loads(Path(session.end_profiling()).read_bytes())
     times = defaultdict(list)
     for event in events:

@@ -25,7 +25,7 @@ from edgenet.bundle.opsets import OLDEST_OPSET, opset_of
 
 IR_VERSION = 8
 # Later opsets only added types, attributes and trailing inputs to these operators. Nodes that use none are unchanged.
-_GROWN = {
+_EXTENDED = {
     *("AveragePool", "Cast", "CastLike", "Constant", "ConstantOfShape", "DequantizeLinear", "Equal", "GreaterOrEqual"),
     *("Identity", "If", "LeakyRelu", "LessOrEqual", "Loop", "LpPool", "Pad", "PRelu", "QuantizeLinear", "Reshape"),
     *("Resize", "ScatterElements", "ScatterND", "Shape", "Size", "Split", "Where"),
@@ -114,7 +114,7 @@ def _lower(graph: GraphProto, opset: int, outer: Constants, shapes: Shapes, obst
             is_old = (
                 node.domain not in ("", "ai.onnx") or defs.get_schema(node.op_type, opset).since_version <= OLDEST_OPSET
             )
-            older = [node] if is_old else _as_before(node, opset, constants, shapes)
+            older = [node] if is_old else _old_equivalent(node, opset, constants, shapes)
         except (defs.SchemaError, ValueError):  # An ONNX Runtime operator, or an empty list attribute.
             older = []
         nodes += older
@@ -128,7 +128,7 @@ def _holds_tensor(node: NodeProto) -> bool:
     return node.op_type == "Constant" and node.attribute[0].name == "value"
 
 
-def _as_before(node: NodeProto, opset: int, constants: Constants, shapes: Shapes) -> list[NodeProto]:
+def _old_equivalent(node: NodeProto, opset: int, constants: Constants, shapes: Shapes) -> list[NodeProto]:
     """Returns equivalent nodes for the old opset, or an empty list if there are none."""
     kind, inputs = node.op_type, list(node.input)
     given: dict[str, Any] = {one.name: helper.get_attribute_value(one) for one in node.attribute}
@@ -137,7 +137,7 @@ def _as_before(node: NodeProto, opset: int, constants: Constants, shapes: Shapes
     if kind == "LayerNormalization":
         return _layer_norm(node, inputs, given, constants, len(shapes.get(inputs[0], ())))
     if (
-        kind not in _GROWN
+        kind not in _EXTENDED
         or given.get("mode") == b"wrap"
         or given.get("coordinate_transformation_mode") == b"half_pixel_symmetric"
     ):

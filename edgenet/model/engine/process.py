@@ -18,7 +18,7 @@ from typing import Any
 from edgenet.errors import EdgenetError
 from edgenet.model.engine import host
 
-MAX_SAID_BYTES = 4000
+MAX_STDERR_BYTES = 4000
 
 
 class RunFailed(EdgenetError):
@@ -35,7 +35,7 @@ class WorkerProcess:
     def __init__(self, python: str = "") -> None:
         """`python` is the interpreter to start. The default is the agent's own."""
         ours, theirs = socket.socketpair()
-        with theirs, _deaf_to_signals():
+        with theirs, _stop_signals_blocked():
             try:
                 self._process = subprocess.Popen(
                     [python or sys.executable, host.__file__, str(theirs.fileno())],
@@ -49,10 +49,10 @@ class WorkerProcess:
                 ours.close()
                 raise EdgenetError(f"{python or sys.executable} cannot be started: {error.strerror}.") from None
         assert self._process.stderr
-        self._errors, self._said = self._process.stderr, b""
+        self._errors, self._stderr_tail = self._process.stderr, b""
         os.set_blocking(self._errors.fileno(), False)
         self._reading = threading.Lock()
-        threading.Thread(target=self._keep_listening, name="worker's log", daemon=True).start()
+        threading.Thread(target=self._drain_stderr, name="worker's log", daemon=True).start()
         # The numbers of resident tensors that nothing refers to any more.
         self.freed: deque[int] = deque()
         self.pid = self._process.pid
@@ -63,15 +63,15 @@ class WorkerProcess:
         # The longest time that opening a model has held the worker process's GIL.
         self.gil_ms = 0.0
 
-    def _keep_listening(self) -> None:
+    def _drain_stderr(self) -> None:
         with selectors.DefaultSelector() as selector:
             selector.register(self._errors, selectors.EVENT_READ)
-            while selector.select() and self._listen():
+            while selector.select() and self._read_stderr():
                 pass
             with self._reading:
                 self._errors.close()
 
-    def _listen(self) -> bool:
+    def _read_stderr(self) -> bool:
         """Reads what the process has written to standard error. Returns False once that has closed."""
         with self._reading:
             if self._errors.closed:
@@ -80,14 +80,14 @@ class WorkerProcess:
                 data = os.read(self._errors.fileno(), 1 << 16)
             except BlockingIOError:
                 return True
-            self._said = (self._said + data)[-MAX_SAID_BYTES:]
+            self._stderr_tail = (self._stderr_tail + data)[-MAX_STDERR_BYTES:]
             return bool(data)
 
-    def take_said(self) -> str:
+    def take_stderr(self) -> str:
         """Returns and clears the end of the process's standard error, where ONNX Runtime and CUDA log failures."""
-        self._listen()
+        self._read_stderr()
         with self._reading:
-            said, self._said = self._said, b""
+            said, self._stderr_tail = self._stderr_tail, b""
         return said.decode(errors="replace")
 
     def open_session(
@@ -194,7 +194,7 @@ class RemoteSession:
 
 
 @contextlib.contextmanager
-def _deaf_to_signals() -> Iterator[None]:
+def _stop_signals_blocked() -> Iterator[None]:
     """Blocks stop signals for a child to inherit. The child gets them too, but must run until its agent has drained.
 
     A new process session would keep Ctrl-C away, but Linux would give the child as much CPU as the agent's whole

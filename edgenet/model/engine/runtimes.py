@@ -23,8 +23,9 @@ DESCRIBE_S = 60.0
 
 
 def _unloadable(why: object, python: str = "") -> EdgenetError:
+    by = f" by {python}" if python else ""
     return EdgenetError(
-        f"ONNX Runtime cannot be loaded{f' by {python}' * bool(python)}: {why}. On a Jetson, `edgenet setup --dry-run` "
+        f"ONNX Runtime cannot be loaded{by}: {why}. On a Jetson, `edgenet setup --dry-run` "
         "says which build to get; elsewhere, pip install onnxruntime."
     )
 
@@ -68,7 +69,7 @@ def _ask(python: str) -> host.Header:
         try:
             return process.call({"do": "describe"})[0]
         except (ProcessEnded, RuntimeError) as error:
-            said = process.take_said().strip().splitlines()[-1:]
+            said = process.take_stderr().strip().splitlines()[-1:]
             why = "; ".join([f"it {error.how}", *said]) if isinstance(error, ProcessEnded) else error
             raise _unloadable(why, python) from None
         finally:

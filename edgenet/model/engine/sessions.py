@@ -66,11 +66,15 @@ class Session:
         except InputError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            why = f"its process {error.how}{last_words(process)}" if isinstance(error, ProcessEnded) else gist(error)
+            why = (
+                f"its process {error.how}{logged_error(process)}"
+                if isinstance(error, ProcessEnded)
+                else short_message(error)
+            )
             raise InputError(f"{path}: ONNX Runtime {runtime.version} cannot load it: {why}") from None
         self._session, facts = opened
         if facts["provider"] != PROVIDERS[self.provider]:
-            raise EdgenetError(f"ONNX Runtime passed it over{last_words(process)}")
+            raise EdgenetError(f"ONNX Runtime passed it over{logged_error(process)}")
         self.precision = "fp16" if self.provider == "tensorrt" and processor.precision != "fp32" else "fp32"
         self.inputs: list[str] = list(facts["inputs"])
         self.outputs: list[str] = facts["outputs"]
@@ -109,16 +113,16 @@ class Session:
 def _failure(error: Exception) -> EdgenetError:
     if isinstance(error, EdgenetError):
         return error
-    return RunFailed(f"the tensor {error} is missing" if isinstance(error, KeyError) else gist(error))
+    return RunFailed(f"the tensor {error} is missing" if isinstance(error, KeyError) else short_message(error))
 
 
-def gist(error: Exception) -> str:
+def short_message(error: Exception) -> str:
     return " ".join(str(error).split(" : ", 3)[-1].split())[:400]
 
 
-def last_words(process: WorkerProcess | None) -> str:
+def logged_error(process: WorkerProcess | None) -> str:
     """Returns the first error that the process has logged, or else its last line. Later lines are general advice."""
-    lines = re.sub(r"\x1b\[[\d;]*m", "", process.take_said() if process else "").split("\n")
+    lines = re.sub(r"\x1b\[[\d;]*m", "", process.take_stderr() if process else "").split("\n")
     lines = [line.strip() for line in lines if line.strip() and "***" not in line]
     line = next((line for line in lines if re.search(r"\[E:|Error", line)), lines[-1] if lines else "")
     return f" ({' '.join(line.split())[-300:]})" if line else ""

@@ -24,7 +24,7 @@ from edgenet.model.engine.float_stages import from_float, to_float
 from edgenet.model.engine.gpu_sessions import ModelFile, WrongOutputs, open_on_gpu
 from edgenet.model.engine.process import ProcessEnded, ProcessGroup, RunFailed, WorkerProcess, on_host
 from edgenet.model.engine.runtimes import Processor
-from edgenet.model.engine.sessions import Session, last_words, on_first_provider
+from edgenet.model.engine.sessions import Session, logged_error, on_first_provider
 from edgenet.model.tasks import task_for
 from edgenet.model.tasks.task import leaves_at
 
@@ -151,7 +151,7 @@ class Engine:
         try:
             yield
         except (RunFailed, KeyError, ProcessEnded) as error:
-            why = f"its process {error.how}{last_words(self.process)}" if isinstance(error, ProcessEnded) else error
+            why = f"its process {error.how}{logged_error(self.process)}" if isinstance(error, ProcessEnded) else error
             raise InputError(f"The bundle {self._bundle.folder} does not run: stage {stage}: {why}.") from None
 
     def _file_of(self, index: int) -> str:
