@@ -15,7 +15,7 @@ from edgenet.model.engine.old_runtimes import loadable_file
 from edgenet.model.engine.process import ProcessEnded, RemoteSession, RunFailed, WorkerProcess, on_host
 from edgenet.model.engine.runtimes import PROVIDERS, Processor, default_threads
 
-# Where a provider's tensors can stay between two models.
+# The device on which each provider's tensors can stay between two models.
 DEVICES = {"tensorrt": "cuda", "cuda": "cuda"}
 _CUDA = (PROVIDERS["cuda"], {"cudnn_conv_algo_search": "HEURISTIC"})
 
@@ -66,11 +66,15 @@ class Session:
         except InputError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            why = f"its process {error.how}{last_words(process)}" if isinstance(error, ProcessEnded) else gist(error)
+            why = (
+                f"its process {error.how}{logged_error(process)}"
+                if isinstance(error, ProcessEnded)
+                else short_message(error)
+            )
             raise InputError(f"{path}: ONNX Runtime {runtime.version} cannot load it: {why}") from None
         self._session, facts = opened
         if facts["provider"] != PROVIDERS[self.provider]:
-            raise EdgenetError(f"ONNX Runtime passed it over{last_words(process)}")
+            raise EdgenetError(f"ONNX Runtime passed it over{logged_error(process)}")
         self.precision = "fp16" if self.provider == "tensorrt" and processor.precision != "fp32" else "fp32"
         self.inputs: list[str] = list(facts["inputs"])
         self.outputs: list[str] = facts["outputs"]
@@ -82,7 +86,7 @@ class Session:
         self.device = DEVICES.get(self.provider)
 
     def run_resident(self, tensors: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
-        """As `run`, but the `kept` outputs stay on the device, and inputs may be such outputs."""
+        """Like `run`, but the `kept` outputs stay on the device, and inputs may be such outputs."""
         session, device, names = self._session, self.device or "cpu", [one for one in self.outputs if one in kept]
         try:
             feeds = {name: tensors[name] for name in self.inputs}
@@ -93,7 +97,7 @@ class Session:
             raise _failure(error) from None
 
     def run(self, tensors: Tensors) -> dict[str, NDArray[Any]]:
-        """Takes the tensors that it needs and ignores the rest."""
+        """Runs the model. Ignores any tensors that are not its inputs."""
         try:
             values = self._session.run(self.outputs, {name: on_host(tensors[name]) for name in self.inputs})
         except Exception as error:
@@ -109,16 +113,16 @@ class Session:
 def _failure(error: Exception) -> EdgenetError:
     if isinstance(error, EdgenetError):
         return error
-    return RunFailed(f"the tensor {error} is missing" if isinstance(error, KeyError) else gist(error))
+    return RunFailed(f"the tensor {error} is missing" if isinstance(error, KeyError) else short_message(error))
 
 
-def gist(error: Exception) -> str:
+def short_message(error: Exception) -> str:
     return " ".join(str(error).split(" : ", 3)[-1].split())[:400]
 
 
-def last_words(process: WorkerProcess | None) -> str:
+def logged_error(process: WorkerProcess | None) -> str:
     """Returns the first error that the process has logged, or else its last line. Later lines are general advice."""
-    lines = re.sub(r"\x1b\[[\d;]*m", "", process.take_said() if process else "").split("\n")
+    lines = re.sub(r"\x1b\[[\d;]*m", "", process.take_stderr() if process else "").split("\n")
     lines = [line.strip() for line in lines if line.strip() and "***" not in line]
     line = next((line for line in lines if re.search(r"\[E:|Error", line)), lines[-1] if lines else "")
     return f" ({' '.join(line.split())[-300:]})" if line else ""
