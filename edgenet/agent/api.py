@@ -61,12 +61,12 @@ class Agent:
             atexit.unregister(self.close)
 
     def _require_own_process(self) -> None:
-        """A forked child has the parent's sockets, and none of its threads."""
+        """Raises in a forked child, which has the parent's sockets but none of the parent's threads."""
         if os.getpid() != self._pid:
             raise EdgenetError("An Agent does not work in a forked process. Make the Agent after the fork.")
 
     def wait_for_peers(self, timeout_s: float = 10) -> bool:
-        """Whether every node that this one may pass work to came online in time. The agent works without them."""
+        """Returns True if every peer that may get work from this node came online in time. Peers are optional."""
         self._require_own_process()
         return not self._node.loop.wait_for_peers(timeout_s)
 
@@ -78,7 +78,7 @@ class Agent:
         return self.submit(image, name=name).result()
 
     def submit(self, image: Input, *, name: str | None = None, wait: bool = True) -> "Future[Result]":
-        """Blocks while the node is full. With `wait=False` such an input is dropped instead, as a camera needs."""
+        """Blocks while the node is full. With `wait=False`, a full node drops the input instead, as suits a camera."""
         self._require_own_process()
         loop = self._node.loop
         loop.topology.require_source(loop.node)
@@ -100,7 +100,7 @@ class Agent:
 
 
 def _snapshot(image: object) -> Input:
-    """A copy that stays as it is when the caller reuses its buffer or file for the next frame."""
+    """Copies the input, because the caller may reuse its buffer or file for the next frame."""
     if isinstance(image, str | os.PathLike):
         return read_input(Path(image))
     if isinstance(image, bytes | bytearray | memoryview):

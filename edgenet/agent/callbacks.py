@@ -1,4 +1,4 @@
-"""Runs a program's callbacks on a thread of their own, so that one which blocks or exits holds up no result."""
+"""Runs a program's callbacks on their own thread, so that a callback which blocks or exits delays no result."""
 
 import logging
 import queue
@@ -9,7 +9,7 @@ from functools import partial
 
 from edgenet.fabric.wire.results import Result
 
-# Callbacks that have been added and have not run yet. Beyond so many, `add_done_callback` waits.
+# The most callbacks that may be added and not yet run. At this limit, `add_done_callback` waits.
 MAX_PENDING = 10_000
 # How long closing waits for one callback.
 CLOSE_S = 10.0
@@ -18,7 +18,7 @@ log = logging.getLogger("edgenet")
 
 
 class Callbacks:
-    """They run one at a time, in the order of their results."""
+    """Runs the callbacks one at a time, in the order of their results."""
 
     def __init__(self) -> None:
         self._due: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -27,7 +27,7 @@ class Callbacks:
         self._thread: threading.Thread | None = None
 
     def reserve(self) -> Callable[[Callable[[], object]], None]:
-        """Returns what must be called with the callback once that is due."""
+        """Waits for room for one more callback. Returns the function that queues the callback when it is due."""
         with self._changed:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="callbacks", daemon=True)
@@ -48,7 +48,7 @@ class Callbacks:
                 self._changed.notify_all()
 
     def close(self) -> None:
-        """Returns when those that are due have run, or one of them has blocked."""
+        """Returns when all queued callbacks have run, or when one callback has blocked for `CLOSE_S`."""
         self._due.put(None)
         finished = -1
         while self._thread and self._thread is not threading.current_thread() and finished != self._finished:

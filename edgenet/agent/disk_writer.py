@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from edgenet.clock import now_ms
 from edgenet.io_loop import OnError, guarded, log_error
 
-# A disk that takes so long for one batch counts as hung. Starting and stopping wait no longer for a disk.
+# A disk counts as hung when one batch takes this long. Starting and stopping also wait at most this long for a disk.
 STALL_S = 1.0
 # The thread ends when it has had no work for so long.
 LINGER_S = 1.0
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class DiskHealth:
-    """Tells whether the disk under a path works. Its user sets `busy_since_ms` and `error`."""
+    """Tells whether the disk under a path works. The code that writes must set `busy_since_ms` and `error`."""
 
     def __init__(self, node: str, path: Path, stall_s: float = STALL_S) -> None:
         self._node, self._path, self._stall_s, self._logged = node, path, stall_s, ""
@@ -34,7 +34,7 @@ class DiskHealth:
         return now_ms() - self.busy_since_ms > 1000 * self._stall_s
 
     def problem(self) -> str:
-        """Returns what is wrong, and logs it if it is new."""
+        """Returns the disk's problem, or an empty string. Logs the problem if it is new."""
         error = self.error
         why = "its disk does not answer" if self.is_hung else error and error.strerror
         problem = f"{self._path} cannot be written: {why}." if why else ""

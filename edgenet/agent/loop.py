@@ -39,7 +39,7 @@ class EventLoop(Readings):
         except Exception as error:
             self._threads.fail(error)
             raise self._threads.failure or error from error
-        # A log may block, and a stream's program may take its time or ask for another run.
+        # These run outside the lock, because logging may block, and a stream's program may be slow or ask for a run.
         for one in unlocked:
             try:
                 if isinstance(one, ev.Tell):
@@ -48,11 +48,11 @@ class EventLoop(Readings):
                     cast(OpenFrame, cast(ev.Reply, one).ticket).program.on_reply(cast(ev.Reply, one))
             except Exception as error:
                 errors.append(error)
-        if errors:  # Only now, so that each of the other inputs has still had its result.
+        if errors:  # Fail only after the loop, so that all the other inputs still get their results.
             self._threads.fail(errors[0])
 
     def _carry_out(self, instruction: ev.Instruction, errors: list[Exception]) -> bool:
-        """False for an instruction that must wait until the lock is free. None of the others blocks."""
+        """Returns False for an instruction that must wait until the lock is free. No other instruction blocks."""
         try:
             match instruction:
                 case ev.Execute():
@@ -78,7 +78,7 @@ class EventLoop(Readings):
         self.is_draining = True
         self.handle(ev.Draining())
         give_up_ms, idle_since_ms = now_ms() + MAX_DRAIN_MS, now_ms()
-        # Tokens that were sent before the peers heard of it are still to come.
+        # Wait a grace period for tokens that peers sent before they heard of the drain.
         while now_ms() < min(give_up_ms, idle_since_ms + DRAIN_GRACE_MS * self._network.connected + 1):
             time.sleep(0.01)
             with self.lock:
@@ -86,7 +86,7 @@ class EventLoop(Readings):
             idle_since_ms = idle_since_ms if is_idle or self._threads.failure else now_ms()
 
     def stop(self) -> bool:
-        """Ends each open request as `stopped`. False if the loop had been stopped before."""
+        """Ends each open request as `stopped`. Returns False if the loop was already stopped."""
         self.handle(ev.Stopping())
         with self.lock:
             was_running = not self.stopping.is_set()

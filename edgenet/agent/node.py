@@ -72,12 +72,12 @@ class Node:
         cores: int | None = None,
         credentials: Path | None = None,
     ) -> None:
-        """Loads and warms the stages, on so many `cores` or all. Nothing touches the broker until `start`."""
+        """Loads and warms the stages. `cores` defaults to all cores. Nothing touches the broker until `start`."""
         topology, bundle = lineup.fleet.topology, lineup.fleet.bundle
         topology.require_node(name)
         self.name, cores = name, cores or default_threads()
         counts, processes, self._store = Counter[str](), ProcessGroup(), Store(topology.name, name)
-        # What the node's threads count, for its gossip.
+        # Counters that the node's threads increase, and that its gossip reports.
         self.counts = counts
         with contextlib.ExitStack() as on_failure:
             # The checks that can fail at once come before the model, whose loading may take minutes.
@@ -134,11 +134,11 @@ class Node:
         vet: Callable[[Topology, Bundle], None] = lambda *_: None,
         hangups: SimpleQueue[None] | None = None,
     ) -> "Node":
-        """`vet` may refuse the start before the model is loaded. An item in `hangups` has the file read again."""
+        """`vet` may raise to refuse the start before the model loads. Each item in `hangups` triggers a reload."""
         read = partial(read_topology, topology, settings)
         source = read()
         fleet = source.without_model()
-        if name is None and not fleet.sources:  # The check below reports that mistake along with any others.
+        if name is None and not fleet.sources:  # `fitted` reports the missing source along with any other mistakes.
             source.fitted(source.open_model().manifest)
         name = name or fleet.only_source()
         fleet.require_node(name)
@@ -200,12 +200,12 @@ class Node:
         self.gossip()
 
     def _keep_trimming(self) -> None:
-        """Frames are made and freed on many threads, and each thread's heap would keep more of them for ever."""
+        """Returns freed memory to the system regularly. Otherwise each thread's heap would keep freed frames."""
         self._timer.add(now_ms() + TRIM_MS, self._keep_trimming)
         memory.trim()
 
     def _look_for_chores(self) -> None:
-        """The timer looks for a SIGHUP, because a signal handler must not take the lock that adding a job needs."""
+        """Polls for SIGHUP and unsaved entities. A signal handler cannot add a job, because that takes a lock."""
         self._timer.add(now_ms() + CHORES_MS, self._look_for_chores)
         while self._reload and self._hangups and not self._hangups.empty():
             self._hangups.get()
@@ -224,7 +224,7 @@ class Node:
             # The last results go out before the connections close.
             self._runners.finish()
             self._delivery.close()
-            # The name of a node that stands by is its twin's, and must not be marked offline.
+            # A node on standby shares its name with another agent, which must not be marked offline.
             self.network.close(sign_off=not self.loop.stands_by)
             self._threads.join()
             self.workers.free()
@@ -235,7 +235,7 @@ class Node:
     def _from_network(self, event: NetworkEvent) -> None:
         try:
             self._route(event)
-        except Exception as error:  # A node that goes on after this would look well, and hear only a part.
+        except Exception as error:  # Stop the node. If it went on, it would look healthy but miss messages.
             self._threads.fail(error)
 
     def _route(self, event: NetworkEvent) -> None:

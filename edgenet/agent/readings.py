@@ -1,4 +1,4 @@
-"""What the rest of a node may read of its core. Any thread may ask."""
+"""A read-only view of a node's core, which any thread may use."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ class Readings:
 
     @property
     def topology(self) -> Topology:
-        """The one in force, with an operator's settings."""
+        """The topology in force, including an operator's settings."""
         return self._core.models.current.topology
 
     @property
@@ -48,7 +48,7 @@ class Readings:
             return len(held) == model.stage_count and (len(model.stages) == len(held) or not peers.unlinked(model.id))
 
     def wait_for_peers(self, timeout_s: float) -> list[str]:
-        """Returns the ones that are still missing."""
+        """Waits for the peers to come online. Returns the peers that are still missing."""
         give_up = time.monotonic() + (timeout_s if self.topology.brokers else 0)
         while (missing := self.missing_peers()) and time.monotonic() < give_up and not self.stopping.wait(0.02):
             pass

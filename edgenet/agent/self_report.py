@@ -1,4 +1,4 @@
-"""What a node says of itself in its gossip, beyond what its core knows: vitals, counts, streams and troubles."""
+"""What a node adds to its core's state in its gossip: vitals, counts, streams and troubles."""
 
 from edgenet.agent.control.deployment import Deployment
 from edgenet.agent.control.reload import FileReload
@@ -40,7 +40,7 @@ class SelfReport:
         return GossipDue(read_vitals(self._workers.pids), counts, fields)
 
     def _unused_peers(self, is_overloaded: bool) -> str:
-        """Peers that are sources have work of their own, so not helping is a fault only while help is needed."""
+        """Reports peers that get no work. If all nodes are sources, that is a fault only under overload."""
         lineup = self._deployment.lineup
         topology = lineup.fleet.topology
         if self._node not in topology.sources or not (is_overloaded or len(topology.sources) < len(topology.nodes)):

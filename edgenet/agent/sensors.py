@@ -1,4 +1,4 @@
-"""A board's GPU load and power, wherever each JetPack keeps them. A sensor that is missing or closed gives None."""
+"""Reads a board's GPU load and power on every JetPack. A missing or unreadable sensor gives None."""
 
 import contextlib
 import functools
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path("/")
-# Rails that feed the whole board. Where there is none, as on the AGX boards, the others add up to it.
+# Power rails that feed the whole board. The AGX boards have no such rail, so their other rails are summed.
 TOTAL_RAILS = ("VDD_IN", "POM_5V_IN", "VIN")
-# The AGX Orin measures its memory's rail apart, and within another.
+# Left out of that sum. The AGX Orin reports its memory's rail both separately and as part of another rail.
 INNER_RAILS = ("VDDQ_VDD2_1V8AO", "NC")
 _GPU_NAMES = ("gpu", "gp10b", "gv11b", "ga10b")
 _UNREADABLE = (OSError, ValueError)
@@ -28,7 +28,7 @@ def gpu_percent() -> float | None:
 
 @functools.cache
 def _nvml() -> Any:
-    """For JetPack 7, and a server's card."""
+    """Returns NVIDIA's management library, or None. JetPack 7 and a server's card report their load through it."""
     if (ROOT / "dev" / "nvidiactl").exists():
         import pynvml
 

@@ -14,7 +14,7 @@ class SerialCalls:
         self.put = self._calls.append
 
     def run(self, wait_s: float = 0) -> None:
-        """If another thread is making calls, that thread makes these too. This waits `wait_s` for it to finish."""
+        """Makes the queued calls, unless another thread is doing so. Waits up to `wait_s` for that thread to finish."""
         while (self._calls or wait_s) and self._running.acquire(timeout=wait_s):
             try:
                 while self._calls:

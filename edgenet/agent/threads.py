@@ -21,7 +21,7 @@ class Threads:
         self.failure: EdgenetError | None = None
 
     def spawn(self, name: str, job: Callable[[], None], is_awaited: bool = True) -> threading.Thread:
-        """`join` waits for the thread if it `is_awaited`. A thread that may be stuck outside the node is not."""
+        """`join` waits for the thread if `is_awaited`. Pass False for a thread that may hang outside the node."""
         thread = threading.Thread(target=self._watch, args=(job,), name=name, daemon=True)
         thread.start()
         if is_awaited:
@@ -82,7 +82,7 @@ class SerialThread:
             self._jobs.clear()
 
     def wait(self, timeout_s: float) -> None:
-        """Returns when no job is left."""
+        """Waits until no job is left, or until the timeout."""
         with self._changed:
             self._changed.wait_for(lambda: not (self._jobs or self._is_busy), timeout_s)
 
@@ -94,7 +94,7 @@ class SerialThread:
                     return
                 job, self._is_busy = self._jobs.popleft(), True
             guarded(job, self._threads.fail)
-            del job  # It may hold a frame.
+            del job  # The job may hold a frame, which must not stay in memory while the thread idles.
             with self._changed:
                 self._is_busy = False
                 self._changed.notify_all()

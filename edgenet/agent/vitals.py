@@ -18,7 +18,7 @@ class _Meter:
         self._joules, self._read_s = 0.0, time.monotonic()
 
     def add(self, watts: float) -> float:
-        """Takes the power since the last reading to have been this."""
+        """Returns the energy so far. Assumes that the power has been `watts` since the last reading."""
         before_s, self._read_s = self._read_s, time.monotonic()
         self._joules += watts * (self._read_s - before_s)
         return round(self._joules, 2)
@@ -29,12 +29,12 @@ _meter = _Meter()
 
 @functools.cache
 def _board() -> str:
-    """Cloned cards share their host name and machine id, but not this."""
+    """Identifies the board by its boot id. Boards with cloned SD cards share their host name and machine id."""
     return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
 
 
 def read_vitals(workers: tuple[int, ...] = ()) -> Vitals:
-    """Fresh each second, since reading them takes longer than all the rest of gossip. `workers` are process ids."""
+    """Cached for a second, as reading vitals takes longer than the rest of gossip. `workers` are process ids."""
     return _vitals_at(int(time.monotonic()), workers)
 
 
@@ -58,9 +58,10 @@ def _vitals_at(_second: int, workers: tuple[int, ...]) -> Vitals:
 
 
 def temperature_c() -> float | None:
-    """The hottest zone. A Jetson's power chip does not count, and a zone that is off reads -256 or fails.
+    """Returns the temperature of the hottest zone, ignoring a Jetson's power chip.
 
-    psutil would give up at one that fails, and pass them all over if an SSD has a sensor.
+    A zone that is off reads -256, or fails. psutil is not used, because it gives up at a zone that fails, and skips all
+    zones if an SSD has a sensor.
     """
     readings = []
     for zone in THERMAL.glob("thermal_zone*"):

@@ -1,4 +1,4 @@
-"""The `edgenet` command. This file imports little, so that Ctrl-C is in good hands from the start."""
+"""The `edgenet` command. This file imports little, so that Ctrl-C is handled from the very start."""
 
 import gc
 import io
@@ -18,7 +18,7 @@ def main() -> None:
             _run()
         finally:
             interrupts.close()
-            # What the command has left is finalised here. Python would then walk every module's objects thrice more.
+            # Finalise the command's garbage now. Freezing saves Python three more walks over all objects at exit.
             gc.collect()
             gc.freeze()
     except KeyboardInterrupt:
@@ -47,7 +47,7 @@ def _run() -> None:
 
 
 def _in_words(error: Exception) -> str | None:
-    """None for what only a bug explains."""
+    """Returns the message for an expected error, or None for an error that must be a bug."""
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
     if isinstance(error, MemoryError):

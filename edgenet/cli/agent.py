@@ -37,7 +37,7 @@ def agent(
 ) -> None:
     """Run one device's agent until it is stopped. A feed option makes it play a feed first. SIGHUP reloads the file."""
     # SIGHUP ends the process until it has a handler, so the handler comes before the slow imports.
-    # Unlike an Event, a SimpleQueue is safe in a handler that interrupts another call of itself.
+    # Unlike an Event, a SimpleQueue is safe to use in a signal handler that interrupts itself.
     hangups: SimpleQueue[None] = SimpleQueue()
     signal.signal(signal.SIGHUP, lambda *_: hangups.put(None))
 

@@ -1,4 +1,4 @@
-"""The verbs, each from a file of its own. A verb imports what it needs only when it runs."""
+"""Registers the commands, each from its own file. A command imports what it needs only when it runs."""
 
 from typing import Annotated
 

@@ -26,7 +26,7 @@ def dashboard(
     from edgenet.ops.view import FleetView
 
     login = read_login(login_file) if login_file else None
-    # Pictures are never for anyone who happens to reach the port.
+    # With --allow-anonymous and no login, anyone can reach the port, so the page shows no pictures.
     view = FleetView(read_topology(topology, settings or []).without_model(), bool(login) or not allow_anonymous)
     with (
         contextlib.suppress(KeyboardInterrupt),

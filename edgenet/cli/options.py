@@ -43,7 +43,7 @@ Settings = Annotated[
 
 
 def _pass_on(folder: Path | None) -> None:
-    """Through the environment, which also reaches the processes that the command starts."""
+    """Puts the folder in the environment, so that the processes which the command starts also get it."""
     if folder:
         os.environ["EDGENET_CREDENTIALS"] = str(folder)
 
@@ -101,7 +101,7 @@ Native = Annotated[
 
 
 def with_cal_options(name: str, settings: list[str] | None, **options: object) -> list[str]:
-    """The settings, and those that the options for a CAL network stand for."""
+    """Returns the settings, plus a `cal.` setting for each given option of a CAL network."""
     from edgenet.formats.tomlfile import as_settings
     from edgenet.research.cal.files import is_cal
 
@@ -129,6 +129,6 @@ def feed_of(
 
 
 def is_typed(context: Context, option: str) -> bool:
-    """As opposed to being at its default."""
+    """Whether the user gave the option, rather than leaving it at its default."""
     source = context.get_parameter_source(option)
     return source is not None and source.name != "DEFAULT"

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 
 from edgenet.formats.files import json_text
 
-# A name in a file or a message from the network must not be able to steer the terminal.
+# Escapes for control characters, so that text from a file or from the network cannot control the terminal.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 10}
 
 
@@ -18,7 +18,7 @@ def plain(text: str) -> str:
 
 
 def complain(text: str) -> None:
-    with contextlib.suppress(OSError):  # An agent outlives the terminal that started it.
+    with contextlib.suppress(OSError):  # An agent may outlive the terminal that started it.
         print(plain(text), file=sys.stderr, flush=True)
 
 

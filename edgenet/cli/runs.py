@@ -16,7 +16,7 @@ from edgenet.research.lab.reports.summary import Summary
 from edgenet.research.lab.sweep import TABLE, Load, as_csv, cases_of, folder_of, forget_earlier_runs, rows_of
 from edgenet.research.lab.sweep_report import render_sweep
 
-# It also gets the settings of its case.
+# Plays one run. The last argument holds the settings, including those of the sweep's case.
 Play = Callable[[Bundle, Recorder, list[str]], None]
 
 
@@ -40,7 +40,7 @@ def play_all(
             complain(f"{out} also holds an earlier sweep's {TABLE} and runs. They stay, and are not of this run.")
         return watch(recorder, lambda: play(bundle, recorder, settings), out, as_json)
     cases = cases_of(sweeps, repeat)
-    for case in cases:  # A mistake in the last case must not show only after the first have run.
+    for case in cases:  # Check every case first, so that a mistake shows before any case has run.
         schedule_at(node, *case.load(load, topology, settings), case.feed(feed, 0))
     try:
         for number, case in enumerate(cases, start=1):

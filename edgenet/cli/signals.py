@@ -1,10 +1,10 @@
-"""Turns SIGINT and SIGTERM into KeyboardInterrupt: one for each wish to stop, and never a traceback."""
+"""Turns SIGINT and SIGTERM into one KeyboardInterrupt for each request to stop, and never into a traceback."""
 
 import signal
 import sys
 import time
 
-# Signals that come so close together are one wish. A second interrupt would land in the clean-up after the first.
+# Signals this close together count as one. A second interrupt would break into the clean-up after the first.
 TOGETHER_S = 0.1
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -23,7 +23,7 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def _on_unraisable(self, what: "sys.UnraisableHookArgs") -> None:
-        """An interrupt that lands in a finaliser, as many do during imports, would be printed and then lost."""
+        """Raises an interrupt again if it hit a finaliser, as is common in imports. Python would only print it."""
         if what.exc_type is KeyboardInterrupt:
             signal.signal(signal.SIGALRM, self._interrupt)
             signal.setitimer(signal.ITIMER_REAL, 1.5 * TOGETHER_S)
@@ -31,7 +31,7 @@ class Interrupts:
             self._report_unraisable(what)
 
     def has_caused(self, error: BaseException | None) -> bool:
-        """A compiled module that is interrupted as it loads raises an error of its own, often with no trace of why."""
+        """Whether an interrupt caused the error. An interrupted compiled module raises its own error as it loads."""
         while self._last is not None and error is not None:
             if isinstance(error, ImportError | SystemError) or isinstance(error.__cause__, KeyboardInterrupt):
                 return True
@@ -39,7 +39,7 @@ class Interrupts:
         return False
 
     def close(self) -> None:
-        """The command has ended, so there is nothing left to end in good order."""
+        """Stops raising KeyboardInterrupt, because the command has ended and has nothing left to clean up."""
         signal.setitimer(signal.ITIMER_REAL, 0)
         for number in _SIGNALS:
             signal.signal(

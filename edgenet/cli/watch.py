@@ -38,7 +38,7 @@ def _print_summary(summary: Summary, out: Path | None) -> None:
 
 @contextlib.contextmanager
 def live_view(recorder: Recorder, keep: bool = False) -> Iterator[None]:
-    """Only on a terminal, unless its last frame is to be kept."""
+    """Shows the run's progress on a terminal. With `keep`, the last frame stays, and is printed even to a file."""
     console = Console(stderr=True)
     if not (console.is_terminal or keep):
         yield

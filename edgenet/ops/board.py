@@ -1,4 +1,4 @@
-"""What this machine is, which ONNX Runtime suits it, and what keeps a Jetson's GPU from doing its best."""
+"""Detects the board, the ONNX Runtime build that suits it, and the settings that block or slow a Jetson's GPU."""
 
 import contextlib
 import os
@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 from edgenet.agent import sensors
 
-# On JetPack 6, CUDA needs both.
+# On JetPack 6, a user must be in both groups to use CUDA.
 GROUPS = ("video", "render")
 _GPU_DEVICES = ("dev/nvmap", "dev/nvhost-gpu", "dev/nvgpu/igpu*/ctrl", "dev/dri/renderD*")
 
 
 class JetPack(NamedTuple):
     name: str
-    # Where NVIDIA's wheels are for a Python that is too old for the agent, that Python.
+    # The Python version of NVIDIA's wheels, if that version is too old for the agent. Otherwise empty.
     old_python: str
     runtime: str
 
 
 _ZOO = "from the Jetson Zoo page on elinux.org"
 _LAB = "from the Jetson AI Lab's package index"
-# By the first release of Jetson Linux that each has.
+# Keyed by each JetPack's first release of Jetson Linux.
 _JETPACKS = {
     (32, 0): JetPack("4.6", "3.6", f"onnxruntime-gpu 1.10 or 1.11 for Python 3.6, {_ZOO}"),
     (34, 0): JetPack("5", "3.8", f"onnxruntime-gpu 1.15 to 1.17 for Python 3.8, {_ZOO}; and numpy 1.23.5"),
@@ -37,7 +37,7 @@ _JETPACKS = {
 
 @dataclass(frozen=True)
 class Board:
-    # As its device tree names it. Empty for a PC.
+    # The board's name in its device tree. Empty for a PC.
     model: str
     jetpack: JetPack | None
 
@@ -71,7 +71,7 @@ def closed_devices() -> Iterator[tuple[str, str]]:
 
 
 def quicker_power_mode() -> tuple[str, str, int] | None:
-    """The name of the mode in force, and the name and number of the quickest, if that is another."""
+    """Returns the current power mode's name, and the quickest mode's name and number. None if no mode is quicker."""
     modes = {
         int(id): name
         for id, name in re.findall(r"<\s*POWER_MODEL ID=(\d+) NAME=(\S+?)\s*>", _text("etc/nvpmodel.conf"))

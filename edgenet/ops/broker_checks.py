@@ -1,4 +1,4 @@
-"""Tries a broker by sending messages to oneself, since it tells a client little of what it does with them."""
+"""Tests a broker by sending messages through it and back, since a broker tells a client little about its limits."""
 
 import contextlib
 import queue
@@ -15,9 +15,9 @@ from edgenet.fabric.wire.messages import CHUNK_BYTES
 from edgenet.fabric.wire.topics import Topics
 from edgenet.ops.finding import Finding
 
-# Just over the default limit of Mosquitto 2.1; and a chunk with its header.
+# Test sizes: just over the default limit of Mosquitto 2.1, and one chunk of a token with its header.
 PICTURE_BYTES, TOKEN_BYTES = 2_100_000, CHUNK_BYTES + 500
-# A delayed acknowledgement takes 40 ms.
+# A delay over NAGLE_MS shows Nagle's algorithm, since a delayed TCP acknowledgement takes 40 ms.
 NAGLE_MS, ROUNDS = 25.0, 9
 ECHO_S, LARGE_ECHO_S = 3.0, 30.0
 
@@ -38,9 +38,10 @@ class _Echo:
         self.other = Connection(broker, [], lambda *_: None, lambda: None, credentials=login)
 
     def second_trip_ms(self) -> float:
-        """With Nagle on, a message waits for the one before to be acknowledged, which its receiver puts off.
+        """Times a message that closely follows another, to detect Nagle's algorithm on the broker.
 
-        So it comes from another connection: anything sent on this one would carry that acknowledgement.
+        With Nagle on, the second message waits for the delayed TCP acknowledgement of the first. The second is sent on
+        another connection, because anything sent on the receiving connection would carry that acknowledgement.
         """
         self.round_trip_ms(1)
         started_ms = now_ms()
@@ -49,7 +50,7 @@ class _Echo:
         return now_ms() - started_ms
 
     def round_trip_ms(self, *sizes: int, timeout_s: float = ECHO_S) -> float | None:
-        """None if one was lost. The last must be smaller than the others. Raises queue.Empty if it is merely slow."""
+        """Returns None if a message was lost. Raises queue.Empty on a timeout. The last size must be the smallest."""
         give_up_ms = now_ms() + 1000 * CONNECT_S
         while not self.connection.up and now_ms() < give_up_ms:
             time.sleep(0.02)

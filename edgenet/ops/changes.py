@@ -1,4 +1,4 @@
-"""What `edgenet set` and `edgenet model push` make of the standing orders."""
+"""Computes the new standing orders for `edgenet set` and `edgenet model push`."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +15,7 @@ from edgenet.formats.tomlfile import key_of
 
 
 def _key(text: str) -> str:
-    """`policy.` may be left out."""
+    """Returns a setting's full key. The user may leave out `policy.`."""
     key = key_of(text)
     return f"policy.{key}" if key.partition(".")[0] in Policy.__struct_fields__ else key
 
@@ -41,7 +41,7 @@ def with_settings(standing: DesiredState, settings: Mapping[str, str]) -> Desire
 
 
 def keys_to_reset(standing: DesiredState, words: Sequence[str]) -> list[str]:
-    """With no words, all. A key that one operator has reset and another has set counts as set."""
+    """With no words, returns all keys. A key that one operator has reset and another has set counts as set."""
     disputed = [change.key for change in standing.changes if change.setting]
     known = list(dict.fromkeys([*map(_key, standing.settings), *disputed, MODEL]))
     keys = [_key(word) for word in words] or known
@@ -64,7 +64,7 @@ def as_pushed(bundle: Bundle) -> Pushed:
 
 
 def with_model(standing: DesiredState, pushed: Pushed, nodes: Sequence[str], name: str = "") -> DesiredState:
-    """`name` is that of a stream's model. Pushes of one bundle in a row count as one, for a roll-back."""
+    """`name` names a stream's model. Successive pushes of one bundle count as one push for a roll-back."""
     before = standing.models
     if name:
         models = replace(before, named=before.named | {name: pushed})
@@ -85,7 +85,7 @@ def stream_model_named(topology: Topology, text: str) -> str:
 
 
 def threshold_caution(topology: Topology, standing: DesiredState, bundle: Bundle) -> str | None:
-    """A threshold that suited the last model may let this one's weak exits answer."""
+    """Warns if a threshold overrides the bundle's own. A value that suited the last model may let weak exits answer."""
     if "policy.threshold" in map(_key, standing.settings):
         remedy = f"Run `edgenet set {topology.title} --reset policy.threshold`"
     elif topology.policy.threshold is not None:
@@ -109,7 +109,7 @@ def _with_models(standing: DesiredState, models: Models) -> DesiredState:
 
 
 def require_whole_models(topology: Topology, online: Mapping[str, State], bundle: Bundle, nodes: Sequence[str]) -> None:
-    """Nodes on different models share no work, so each side of a partial push must hold every stage of its own."""
+    """Checks that every source can reach all stages after a partial push. Nodes on different models share no work."""
     models = {node: bundle.model_id if node in nodes else state.model for node, state in online.items()}
     for source in (node for node in topology.sources if node in online):
         count = bundle.stage_count if source in nodes else len(online[source].stage_ms)

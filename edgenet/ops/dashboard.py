@@ -67,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, host = urlsplit(self.path).path, urlsplit(f"//{self.headers.get('Host', '')}").hostname
-        # Or another site could point its own name at this machine, and read the fleet through the user's browser.
+        # Guards against DNS rebinding: a site could point its name at this machine, and read the fleet in the browser.
         if self.server.is_private and not is_loopback(host or ""):
             self.send_error(HTTPStatus.FORBIDDEN, "Open it as localhost, or pass --allow-anonymous")
         elif not self._has_logged_in():
@@ -88,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
         wanted, given = self.server.authorization, self.headers.get("Authorization", "").encode(errors="replace")
         if not (wanted and given):
             return not wanted
-        with self.server.guessing:  # Right ones wait behind wrong ones, or their speed would give them away.
+        with self.server.guessing:  # Correct logins also wait for the lock, or a quick reply would reveal them.
             if not (is_right := hmac.compare_digest(given, wanted)):
                 time.sleep(WRONG_LOGIN_S)
         return is_right

@@ -22,10 +22,10 @@ from edgenet.ops.finding import Finding
 from edgenet.ops.machine_checks import CLASH, HERE, check_heat, check_machine
 from edgenet.release import VERSION
 
-# A hop that takes so many times the work that it moves adds next to nothing, unless it is short anyway.
+# A link is too slow if a hop takes over SLOW_TIMES the work that it moves, unless the hop is under SHORT_HOP_MS.
 SLOW_TIMES, SHORT_HOP_MS = 5, 50.0
 
-# For what a node says of its own set-up.
+# The remedy for each kind of trouble that a node reports in its gossip.
 _REMEDIES = {
     "cpu_fall_back": "Run `edgenet doctor --node NAME` on that board, or set the node's providers to cpu.",
     "runtime_clash": CLASH,
@@ -64,7 +64,7 @@ def diagnose(source: TopologySource, node: str | None) -> Diagnosis:
         reached = [str(one.broker) for one in operator.connections if one.up]
         if reached:
             operator.find_nodes()
-            time.sleep(2 * topology.policy.gossip_ms / 1000)  # For a node that is not in the file.
+            time.sleep(2 * topology.policy.gossip_ms / 1000)  # Time to hear any node that is not in the file.
         online = operator.online()
     for broker in topology.brokers:
         findings += check_broker(broker, operator.topics, party, operator.login)
@@ -84,7 +84,7 @@ def diagnose(source: TopologySource, node: str | None) -> Diagnosis:
 
 
 def _check_model(source: TopologySource, node: str | None) -> Iterator[Finding]:
-    """With a `node`, the models of its streams too."""
+    """Checks that the fleet's model opens. With a `node`, also checks the models of that node's streams."""
     try:
         topology = source.fitted(source.open_model().manifest)
         if node:

@@ -1,4 +1,4 @@
-"""`edgenet setup`: the steps that make this board run one node as a service. Only those that are still needed."""
+"""`edgenet setup`: finds the steps that are still needed to make this board run one node as a service."""
 
 import contextlib
 import json
@@ -50,13 +50,13 @@ class Installation:
             raise InputError(
                 f"--set {setting}: a service has no current folder. Give the full path, or put it in the file."
             )
-        # The interpreter that is to have ONNX Runtime, if not the agent's own.
+        # The interpreter that must have ONNX Runtime. Empty if that is the agent's own.
         self.python = topology.python(node)
         if not self.python and board.jetpack and board.jetpack.old_python:
             self.python = SYSTEM_PYTHON
         if self.python:
             self._settings.append(f"nodes.{node}.python={json.dumps(self.python)}")
-        # Under its own name, which may be the fleet's.
+        # The topology file is installed under its own name, because the fleet's name may come from the file's name.
         self._source = expanded(topology.title)
         self._file = HOME / self._source.name if self._source.is_file() else Path(topology.title)
 
@@ -71,7 +71,7 @@ class Installation:
         return steps + [_command("systemctl", "restart", self._service)] * bool(steps)
 
     def wait_for_agent(self) -> None:
-        """Until it is heard. If it has ended, or no broker can be reached, the doctor is the one to say so."""
+        """Waits for the agent's gossip. Returns quietly if the service ends or no broker answers: `doctor` says why."""
         is_active = ["systemctl", "is-active", "--quiet", self._service]
         with contextlib.suppress(EdgenetError), Operator(self._topology, [], lambda *_: None, self._node) as operator:
             give_up = time.monotonic() + START_S
@@ -83,7 +83,7 @@ class Installation:
                 time.sleep(1)
 
     def doctor(self) -> list[str]:
-        """As the service's user, whose rights are the ones that count."""
+        """Returns the command that runs `doctor` as the service's user, whose permissions are the ones that matter."""
         variables = ["XDG_CACHE_HOME=/var/cache", "CUDA_CACHE_PATH=/var/cache/edgenet/cuda"]
         login = ["--credentials", str(HOME / "identity")] * bool(self._login)
         return ["runuser", "-u", USER, "--", "env", *variables, *self._edgenet("doctor", self._node), *login]
@@ -117,7 +117,7 @@ class Installation:
             yield from _writing(path.read_bytes(), _at(HOME / "identity" / path.name), is_secret=True)
 
     def _output_folders(self) -> list[Path]:
-        """Those that the node's file gives by a full path. A relative path leads into the service's state folder."""
+        """Returns the output folders with absolute paths. Relative paths lead into the service's state folder."""
         node = self._topology.file.nodes[self._node]
         events = [stream.event_keys for stream in node.streams.values() if stream.event_keys]
         folders = {Path(node.results_log or "").parent, *(Path(keys.snapshot_folder) for keys in events)}
@@ -129,7 +129,7 @@ class Installation:
             for word in self._edgenet("agent", self._node)
         ]
         text = re.sub(r"(?m)^ExecStart=.*", lambda _: f"ExecStart={' '.join(words)}", AGENT_UNIT.read_text())
-        # ProtectSystem closes every other folder. With the dash, the service also starts while a disk is away.
+        # ProtectSystem makes all other folders read-only. The dash lets the service start while a disk is absent.
         for folder in self._output_folders():
             opened = json.dumps(f"-{folder}", ensure_ascii=False).replace("%", "%%")
             text = text.replace("\nProtectSystem=", f"\nReadWritePaths={opened}\nProtectSystem=")
@@ -137,7 +137,7 @@ class Installation:
 
 
 def _escaped(node: str) -> str:
-    """A unit's name is ASCII."""
+    """Escapes a node's name for systemd, whose unit names must be ASCII."""
     return re.sub(rb"[^\w-]", lambda found: b"\\x%02x" % found[0][0], node.encode()).decode()
 
 
@@ -165,7 +165,7 @@ def _writing(data: bytes, path: Path, is_secret: bool) -> Iterator[Step]:
 
 
 def _make_folder(path: Path) -> None:
-    """The service may enter it, whatever root's own umask is."""
+    """Makes a folder that the service may enter, whatever root's umask is."""
     for folder in reversed([one for one in (path, *path.parents) if not one.exists()]):
         make_lasting_folder(folder)
         folder.chmod(0o755)
@@ -181,7 +181,7 @@ def _give_to_service(path: Path) -> None:
 
 
 def _write(data: bytes, path: Path, is_secret: bool) -> None:
-    """Whatever root's own umask is, the service must read it, and nobody else a key."""
+    """Writes a file that the service can read, whatever root's umask is. Only the service can read a secret."""
     _make_folder(path.parent)
     with replacing(path) as draft:
         draft.unlink(missing_ok=True)

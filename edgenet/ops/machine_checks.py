@@ -1,4 +1,4 @@
-"""What `doctor` asks of the machine that it runs on."""
+"""The checks that `doctor` makes on the machine that it runs on."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ from edgenet.ops import board
 from edgenet.ops.finding import Finding
 
 HERE = "this machine"
-# A Pi slows down from here on.
+# A Raspberry Pi throttles from this temperature on.
 HOT_C = 80.0
 CLASH = "Uninstall them all with pip, and then install only the one that you want."
 
@@ -23,7 +23,7 @@ def check_machine(topology: Topology, node: str | None) -> Iterator[Finding]:
     yield from check_heat(HERE, read_vitals().temperature_c)
     if (here := board.this_board()).jetpack:
         yield from _check_jetson()
-    # Apart, because a build for another processor ends the process that loads it.
+    # Import in a subprocess, because a build for another processor crashes the process that loads it.
     status = subprocess.run(
         [sys.executable, "-c", "import edgenet.model.engine.runtimes"], capture_output=True
     ).returncode
@@ -39,7 +39,7 @@ def check_machine(topology: Topology, node: str | None) -> Iterator[Finding]:
 
 
 def _check_runtime(topology: Topology, node: str | None, here: board.Board) -> Iterator[Finding]:
-    """A build lists the providers that it was compiled with. Only a real session shows that one starts."""
+    """Loads a real session, because a build lists every provider that it was compiled with, working or not."""
     from edgenet.agent.workers.engines import processor_of
     from edgenet.bundle.manifest import open_bundle
     from edgenet.model.engine.process import ProcessGroup

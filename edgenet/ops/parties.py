@@ -11,7 +11,7 @@ from edgenet.research.dataflow.files import is_graph_file, read_graph
 
 
 def parties_of(file: str, settings: Sequence[str]) -> tuple[str, Members]:
-    """With the name in topics."""
+    """Returns the name that the MQTT topics use, and the members of the fleet or graph."""
     if not is_graph_file(expanded(file)):
         topology, _ = load_topology(file, settings)
         outputs = topology.file.outputs

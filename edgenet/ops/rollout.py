@@ -34,10 +34,10 @@ class Refused(EdgenetError):
 
 class Outcome(Struct):
     standing: DesiredState
-    # The model that each node has confirmed it runs; and the nodes that will follow when they are back.
+    # The model that each node has confirmed. `away` lists the nodes that will follow when they are back.
     confirmed: dict[str, str]
     away: list[str]
-    # These name a change that another has overridden unknowingly, or a node that is too slow for the deadline.
+    # Each names a change that another change has unknowingly overridden, or a node that is too slow for the deadline.
     warnings: list[str]
 
 
@@ -70,7 +70,7 @@ class Rollout:
         self._operator.__exit__()
 
     def _gather(self) -> None:
-        """Merges the brokers' orders with those of any node that follows others. The brokers get the result."""
+        """Merges the brokers' orders with any different orders that nodes follow, and publishes the result."""
         operator = self._operator
         for node, state in operator.online().items():
             self.standing = merged(self.standing, operator.standing)
@@ -139,10 +139,10 @@ class Rollout:
         return self.outcome()
 
     def _publish(self) -> None:
-        """While this operator was stalled, another may have made a change. Both then stand."""
+        """Merges before it publishes, since another operator may have made a change while this one was stalled."""
         self.standing = merged(self.standing, self._operator.standing)
         self._operator.publish("standing", "", msgspec.json.encode(self.standing))
-        if self._has_published:  # By now, a node that follows something else has more to tell.
+        if self._has_published:  # A node that still follows other orders must have some that are not merged yet.
             with contextlib.suppress(EdgenetError):
                 self._gather()
         self._has_published = True

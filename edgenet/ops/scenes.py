@@ -24,7 +24,7 @@ from edgenet.fabric.wire.topics import TopicKind
 MAX_EVENTS, MAX_EVENT_BYTES, MAX_OBJECTS = 100, 64 << 10, 300
 # A page may ask for a preview just as it is replaced.
 KEPT_PREVIEWS = 3
-# Results that come so long after the last preview show that previews have been turned off.
+# If results still come this long after the last preview, previews have been turned off.
 STALE_MS = 5000.0
 _UNREADABLE = (msgspec.DecodeError, OSError, ValueError, KeyError, RecursionError, Image.DecompressionBombError)
 
@@ -32,20 +32,20 @@ _UNREADABLE = (msgspec.DecodeError, OSError, ValueError, KeyError, RecursionErro
 class SceneView(Struct):
     node: str
     stream: str
-    # Why it is not live.
+    # Why the stream is not live. Empty if it is.
     problem: str
     zones: dict[str, list[tuple[float, float]]]
     caption: Caption | None
-    # A key for `SceneMonitor.picture`, and its width and height.
+    # A key for `SceneMonitor.picture`, and the picture's width and height.
     picture: str | None = None
     picture_size: tuple[int, int] | None = None
 
 
 class EventView(Struct):
-    # Its last message.
+    # The event's last message.
     event: Event
     picture: str | None
-    # Not so if its end was missed: its node has started again, or has counted no open event since.
+    # Also false if the event's end was missed: its node has restarted, or has since reported no open events.
     is_open: bool
 
 
@@ -54,7 +54,7 @@ class SceneMonitor:
         self._operator, self._lock = operator, threading.Lock()
         kinds: list[TopicKind] = ["counts", "snapshots", "preview"] if with_pictures else ["counts"]
         filters = [operator.topics.of("+", "events"), *(operator.topics.of("+", kind, "#") for kind in kinds)]
-        # Apart from the operator's, so that gossip never waits behind pictures, and an ACL may refuse these alone.
+        # Separate connections, so that gossip never waits behind pictures, and an ACL can refuse just these topics.
         self.connections = [
             Connection(broker, filters, self._hear, lambda: None, None, operator.login)
             for broker in operator.topology.brokers
@@ -68,7 +68,7 @@ class SceneMonitor:
         self._previewed_ms: dict[tuple[str, str], float] = {}
         # By id, the newest last.
         self._events: OrderedDict[str, Event] = OrderedDict()
-        # For each of those that is open, its node's boot.
+        # For each open event, the boot id of its node.
         self._boots: dict[str, str] = {}
         self._snapshots: OrderedDict[str, str] = OrderedDict()
 
@@ -108,7 +108,7 @@ class SceneMonitor:
                 self._add_preview(self._previews[address.node, stream], payload)
 
     def _add_event(self, event: Event) -> None:
-        if event.sequence >= self._events.get(event.id, event).sequence:  # Each broker gives a copy.
+        if event.sequence >= self._events.get(event.id, event).sequence:  # Each broker delivers a copy.
             self._events[event.id] = event
             if state := self._operator.states.get(event.node):
                 self._boots[event.id] = state.boot
@@ -132,7 +132,7 @@ class SceneMonitor:
         return key
 
     def scenes(self, statuses: Mapping[str, str], online: Mapping[str, State]) -> list[SceneView]:
-        """A node that is away keeps its streams, with their last pictures."""
+        """Returns a view of each stream. An offline node's streams are still listed, with their last pictures."""
         views = []
         with self._lock:
             for node, keys in self._operator.topology.file.nodes.items():

@@ -37,16 +37,16 @@ Answer = tuple[Tensors, Verdict | None]
 class Trial(Struct):
     provider: str
     precision: str = ""
-    # With the first trial, at the last exit, on the inputs for which either has found something.
+    # The agreement with the first trial at the last exit, on the inputs where either trial found something.
     agreement: float | None = None
     stage_ms: list[float] = []
-    # For each stage, the sizes of batch that pay.
+    # For each stage, the batch sizes that are quicker than single runs.
     batches: list[list[int]] = []
     problem: str = ""
 
 
 class Report(Struct):
-    """It holds no name of a host or a user."""
+    """The report names no host and no user, so that it can be pasted into a bug report."""
 
     facts: dict[str, str]
     trials: list[Trial]
@@ -117,13 +117,13 @@ def _anonymous(text: str, bundle: Bundle) -> str:
 
 
 def _answer(engine: Engine, data: Input) -> Answer:
-    """As an agent runs it, with the tensors on the device."""
+    """Runs the model as an agent does, keeping the tensors on the device between stages."""
     *_, (tensors, verdict) = engine.walk(data, may_stay=True)
     return {name: on_host(one) for name, one in cast(Tensors, tensors).items()}, verdict
 
 
 def _agreement(engine: Engine, one: Answer, other: Answer, in_any_order: bool) -> float | None:
-    """None if both answers are empty. A provider that is blind gives such an answer too."""
+    """Returns None if both answers are empty, because a broken provider also gives empty answers."""
     if one[1] and other[1]:
         if engine.manifest.is_detector and not (one[1].boxes or other[1].boxes):
             return None

@@ -29,7 +29,7 @@ from edgenet.ops.scenes import EventView, SceneMonitor, SceneView
 WINDOW_S = 60
 RATE_MS, STRANGER_MS = 3000.0, 10_000.0
 RECENT, MAX_LATENCIES, MAX_IDS, MAX_TEXT, MAX_OBJECTS = 200, 200, 20_000, 1000, 20
-# How often the brokers are probed, and the sources counted; and the silence after which a broker is taken for hung.
+# How often the brokers are probed and the sources' uptime is sampled; and the silence after which a broker is hung.
 LOOK_S, HUNG_MS = 0.25, 2000.0
 
 
@@ -65,7 +65,7 @@ class Figures(Struct):
 
 
 class PublishedResult(Result, frozen=True, kw_only=True):
-    # It has waited for a broker, and so says nothing about the present.
+    # True if the result has waited for a broker, and so says nothing about the present.
     late: bool = False
 
 
@@ -83,15 +83,16 @@ class Snapshot(Struct):
     nodes: list[NodeView]
     links: list[LinkView]
     answers_per_s: float
-    # Of the last minute, in all and for each second.
+    # The figures of the last minute: in total, and for each second.
     minute: Figures
     seconds: list[Figures]
     exits: list[int]
     reasons: dict[str, int]
     recent: list[RecentResult]
-    # Those that were not ok, which a busy stream would soon push out of the above.
+    # The recent results that were not ok. A busy stream would soon push them out of `recent`.
     recent_not_ok: list[RecentResult]
-    # The share of the last minute for which the sources and their streams were up. One that is down gives no results.
+    # The share of the last minute in which the sources and their streams were up. A source that is down gives no
+    # results.
     source_uptime: float | None
     # Nodes that gossip in this fleet, and are not in the file.
     strangers: list[str]
@@ -104,7 +105,7 @@ class _Second:
     statuses: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)
     exits: Counter[int] = field(default_factory=Counter)
-    # A fair sample.
+    # A uniform random sample of the second's latencies (reservoir sampling).
     latencies: list[float] = field(default_factory=list)
 
     @property
@@ -164,7 +165,7 @@ class FleetView:
                 self._add(address.node, msgspec.json.decode(payload, type=PublishedResult))
 
     def _add(self, node: str, result: PublishedResult) -> None:
-        if hash(result.id) in self._ids:  # Each broker gives a copy.
+        if hash(result.id) in self._ids:  # Each broker delivers a copy.
             return
         self._ids[hash(result.id)] = None
         if len(self._ids) > MAX_IDS:
@@ -234,7 +235,7 @@ class FleetView:
         return round(1000 * max(0, total(last) - total(first)) / (last_ms - first_ms), 1)
 
     def _has_gone(self, name: str) -> bool:
-        """Its silence shows that only if a broker has answered since."""
+        """Whether the node is known to be offline. Its silence proves that only if a broker has answered since."""
         operator, since_ms = self.operator, -math.inf
         if name in operator.heard_ms:
             since_ms = operator.heard_ms[name] + silence_ms(operator.states[name].gossip_ms) / 2

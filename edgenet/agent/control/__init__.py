@@ -1,1 +1,1 @@
-"""What changes a running node: both ends of an operator's orders, and the node's own file."""
+"""Changes a running node: sends and follows an operator's orders, and reloads the node's topology file."""

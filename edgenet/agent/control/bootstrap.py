@@ -1,6 +1,6 @@
-"""What a board starts with: its stored orders and their model, or else its file's.
+"""Chooses what a node starts with: its stored orders and their model, or else the model in its topology file.
 
-A board that has no bundle learns the operator's choice from the broker, and fetches it from a peer.
+A node that has no bundle reads the operator's orders from the broker, and fetches their bundle from a peer.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ log = logging.getLogger("edgenet")
 
 
 def starting_point(source: TopologySource, node: str, store: Store, login: Path | None) -> tuple[Lineup, DesiredState]:
-    """Whatever is wrong with what is stored, the node still starts if its file allows."""
+    """Returns the models and orders to start with. If the stored ones are unusable, the file alone is used."""
     fleet = source.without_model()
     try:
         standing = store.standing()
@@ -70,7 +70,7 @@ def starting_point(source: TopologySource, node: str, store: Store, login: Path 
 def _lineup(
     source: TopologySource, node: str, bundle: Bundle, standing: DesiredState, store: Store
 ) -> tuple[Lineup, DesiredState]:
-    """With the orders as far as it follows them. The running node then fetches any stream's model that it lacks."""
+    """Returns the models, and the orders without any stream model that is not stored. The node fetches those later."""
     is_pushed, named = standing.models.of(node) is not None, dict(standing.models.named)
     own = source.fitted(bundle.manifest, standing.settings, is_pushed)
     if is_pushed:
@@ -90,7 +90,7 @@ def _lineup(
 def _fetch_pushed_model(
     topology: Topology, node: str, store: Store, standing: DesiredState, credentials: Path | None
 ) -> DesiredState | None:
-    """Returns the orders, whose bundle is then in the store. None if no model has been pushed."""
+    """Fetches the pushed bundle into the store, and returns the orders. Returns None if no model has been pushed."""
     news: queue.SimpleQueue[DesiredState] = queue.SimpleQueue()
     models: dict[str, str] = {}
 

@@ -12,7 +12,7 @@ log = logging.getLogger("edgenet")
 
 
 def require_consent(topology: Topology, node: str, pushed: Bundle) -> None:
-    """A model that gives raw tensors may give its own input, and so publish each picture as a result."""
+    """Refuses a pushed model with raw outputs. Such a model could copy its input, and so publish every picture."""
     if not pushed.manifest.labels and node in topology.sources and not topology.file.outputs.allow_pushed_tensors:
         raise InputError(
             f"the pushed model {pushed.model_id} gives raw tensors, which could carry the pictures to anyone who reads "
@@ -21,11 +21,11 @@ def require_consent(topology: Topology, node: str, pushed: Bundle) -> None:
 
 
 class OrderGate:
-    """Keeps out the orders that come through a broker which any stranger can use."""
+    """Rejects orders that come through a broker which anyone can use."""
 
     def __init__(self, topology: Topology, node: str, login: Credentials | None) -> None:
         self._topology, self._node, self._login = topology, node, login
-        # By broker. A broker that restarts may listen elsewhere, so each connection is judged anew.
+        # By broker. A restarted broker may listen on other addresses, so each new connection is checked again.
         self._is_trusted: dict[int, bool] = {}
         self._has_warned = False
 
@@ -40,7 +40,7 @@ class OrderGate:
         return known
 
     def refusal(self, broker: int) -> str | None:
-        """For an order that was not admitted. None if the operator can reach this node through another broker."""
+        """Returns why an order was rejected, or None if the operator can reach this node through another broker."""
         if any(map(self.admits, range(len(self._topology.brokers)))):
             return None
         text = (

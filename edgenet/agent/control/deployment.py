@@ -27,7 +27,7 @@ class Lineup:
 
     @property
     def by_id(self) -> dict[str, Fitted]:
-        """A stream's model that is also the fleet's runs under the fleet's policy."""
+        """The models by id. If a stream's model is also the fleet's model, it runs under the fleet's policy."""
         return {one.bundle.model_id: one for one in (*self.named.values(), self.fleet)}
 
 
@@ -46,7 +46,7 @@ class Deployment:
         self.on_switch: Callable[[Topology, bool], None] = lambda *_: None
 
     def prepare(self, lineup: Lineup, is_online: bool = True) -> None:
-        """Loads the models as spares, which serve peers until they are adopted or dismissed. Raises if one fails."""
+        """Loads the models as spares, which serve peers until they are adopted or dismissed. Raises if a load fails."""
         before = set(self._models)
         try:
             for one in lineup.by_id.values():
@@ -58,7 +58,7 @@ class Deployment:
 
     def _prepare(self, own: Topology, bundle: Bundle, is_online: bool) -> None:
         core, scheduler = self._core, own_scheduler(own)
-        with core.lock:  # The core unloads no model meanwhile.
+        with core.lock:  # The lock keeps the core from unloading the model meanwhile.
             if held := self._models.get(bundle.model_id):
                 core.handle(ev.ModelAdded(held.loaded, held.topology))
         if held:
@@ -75,7 +75,7 @@ class Deployment:
         raise EdgenetError("it is stopping.")
 
     def adopt(self, lineup: Lineup) -> None:
-        """From now on, inputs go to these prepared models. Inputs under way finish on their own model."""
+        """Sends all new inputs to these prepared models. Inputs that are under way finish on their old model."""
         self.on_switch(lineup.fleet.topology, False)
         for id, one in lineup.by_id.items():
             model, settings = self._models[id], self._run_settings if one is lineup.fleet else ()
@@ -94,7 +94,7 @@ class Deployment:
 
     @property
     def fall_back(self) -> str:
-        """Why any of the models does not run on the wanted provider."""
+        """Why a model does not run on the wanted provider. Empty if all models do."""
         held = filter(None, map(self._models.get, self.lineup.by_id))
         return " ".join(dict.fromkeys(one.fall_back for one in held if one.fall_back))
 

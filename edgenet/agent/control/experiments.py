@@ -24,7 +24,7 @@ class Experiments(OrderHandler[Experiment]):
 
     def __init__(self, node: str, is_source: bool, retune: Callable[[Sequence[str]], None]) -> None:
         self._node, self._is_source, self._retune = node, is_source, retune
-        # Only a program that lets an operator read pictures from its disk sets this.
+        # Set only by a program that allows an operator to play pictures from this node's disk.
         self.open_feed: Callable[[str, OwnFeed], FeedPlayer] | None = None
         self._feed: FeedPlayer | None = None
         self._is_running = self._is_playing = False

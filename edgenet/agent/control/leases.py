@@ -1,4 +1,4 @@
-"""Holds one order of a kind for as long as its operator repeats it, and answers every copy."""
+"""Keeps one order of each kind in force while its operator repeats it (a lease), and replies to every copy."""
 
 import threading
 from collections import deque
@@ -22,7 +22,7 @@ Body = TypeVar("Body")
 @dataclass
 class Lease:
     order: Order
-    # The broker that the first copy came through.
+    # The broker that delivered the order's first copy.
     broker: int
     reply: Reply
     send: Callable[[Reply], None]
@@ -58,7 +58,7 @@ class OrderHandler(Generic[Body]):
 class LeaseHolder:
     def __init__(self, handler: OrderHandler[Any], thread: ControlThread, send: Callable[[Reply], None]) -> None:
         self._handler, self._thread, self._send, self._lock = handler, thread, send, threading.Lock()
-        # The control thread's job is to make the lease that the handler follows the wanted one.
+        # The control thread runs `_update` until the handler follows the wanted lease.
         self._wanted: Lease | None = None
         self._followed: Lease | None = None
         self._followed_body: object = None
@@ -66,7 +66,7 @@ class LeaseHolder:
         self._ended: deque[str] = deque(maxlen=MAX_ENDED)
 
     def hear(self, order: Order, broker: int) -> None:
-        """Raises to refuse the order."""
+        """Handles one copy of an order. Raises EdgenetError to refuse the order."""
         with self._lock:
             lease = self._wanted
             if not order.lease_ms:

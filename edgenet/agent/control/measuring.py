@@ -23,7 +23,7 @@ from edgenet.fabric.wire.messages import CHUNK_BYTES
 from edgenet.model.engine.stages import Engine, least_ms
 from edgenet.model.engine.timings import Timings, recorded_timings
 
-# The level after a node's own name under `edge`, for what it sends itself through the broker.
+# The suffix of the `edge` topic on which a node sends messages to itself through the broker.
 ECHO = "/echo"
 ECHO_ROUNDS, ECHO_PATIENCE_S, LONG_ECHO_MS = 7, 10, 100
 MAX_SPECIMEN_VALUES = 1 << 24
@@ -44,7 +44,7 @@ class Measuring(OrderHandler[Measure]):
 
     def follow(self, body: Measure, lease: Lease) -> Measured:
         me = psutil.Process()
-        # Each of these two calls starts a period, which the same call below ends.
+        # Each call starts a measuring period. The same call below returns the CPU load over that period.
         me.cpu_percent()
         psutil.cpu_percent()
         measured = self._specimens(body) if body.specimens else self._link(self._stages(body), lease.broker)
@@ -57,7 +57,7 @@ class Measuring(OrderHandler[Measure]):
         return replace(measured, conditions=conditions)
 
     def _stages(self, order: Measure) -> Measured:
-        """Times every stage, held here or not. The stages are loaded one at a time, so that they fit a small board."""
+        """Times every stage, even those that this node does not hold. Loads one at a time, to fit a small board."""
         model = self._model()
         if model.model_ms:
             timings = recorded_timings(model.bundle).emulated(model.topology.emulation(self._node))
@@ -72,13 +72,13 @@ class Measuring(OrderHandler[Measure]):
         )
 
     def _time_all(self, model: ModelEngines, codec: str) -> Timings:
-        """The node is online, so as for a pushed model, the load must not hold this process's GIL."""
+        """Times the stages in a process where allowed, because loading holds the GIL and the node is online."""
         group = None if model.topology.file.nodes[self._node].worker_type == "thread" else model.group
         with contextlib.closing(Engine(model.bundle, model.processor, (), time_all=True, group=group)) as engine:
             return Timings.of(engine, [codec])
 
     def _link(self, measured: Measured, broker: int) -> Measured:
-        """An echo crosses the link twice. On a slow link, a small echo is enough."""
+        """Adds the link's speed and delay. An echo crosses the link twice. On a slow link, a small echo is enough."""
         bare_ms = self._echo_ms(0, broker)
         for size in (CHUNK_BYTES // 100, CHUNK_BYTES // 10, CHUNK_BYTES):
             if (extra_ms := self._echo_ms(size, broker) - bare_ms) > LONG_ECHO_MS:

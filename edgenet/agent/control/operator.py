@@ -1,4 +1,4 @@
-"""An operator's connections to a fleet's brokers, and what it has heard there of the nodes."""
+"""An operator's connections to a fleet's brokers, and the nodes' states as heard on those connections."""
 
 import contextlib
 import threading
@@ -33,7 +33,7 @@ class Operator:
         on_message: Callable[[Address, bytes, int], None],
         node: str | None = None,
     ) -> None:
-        """`on_message` gets gossip too, and runs under `changed`. With a `node`, it logs in as that."""
+        """`on_message` also gets gossip, and runs with `changed` held. If `node` is given, its login is used."""
         topology.require_broker()
         self.topology, self.topics, self._on_message = topology, Topics(topology.name), on_message
         self.login = login = find_credentials(None, topology.brokers, node)
@@ -44,10 +44,10 @@ class Operator:
             is_open = {index for index, broker in enumerate(topology.brokers) if not is_trusted(broker, login)}
             self._distrusted = is_open if len(is_open) < len(topology.brokers) else set()
         self.changed = threading.Condition()
-        # The last that each node has said, and when. One that has signed off has no time.
+        # Each node's last state, and when it was heard. A node that has signed off is missing from `heard_ms`.
         self.states: dict[str, State] = {}
         self.heard_ms: dict[str, float] = {}
-        # Nodes that gossip in this fleet, and are not in the file; and when each last did.
+        # The nodes that gossip in this fleet but are not in the topology file, and when each was last heard.
         self.strangers: dict[str, float] = {}
         self.standing = DesiredState()
         kinds: list[tuple[TopicKind, str]] = [("state", ""), ("status", ""), *listens_to]
@@ -75,12 +75,12 @@ class Operator:
             return {node: one for node, one in heard if now_ms() - self.heard_ms[node] < silence_ms(one.gossip_ms)}
 
     def has_orders_of(self, state: State) -> bool:
-        """Whether the brokers hold all that the node follows, as far as its gossip tells."""
+        """Whether the brokers hold all the orders that the node follows, as far as the node's gossip shows."""
         ours = self.standing
         return state.revision < ours.revision or (state.revision, state.orders) == (ours.revision, ours.fingerprint)
 
     def find_nodes(self) -> dict[str, State]:
-        """Waits until all have gossiped, or those that have not must be offline."""
+        """Waits until every node has gossiped, or until the silent nodes must be offline. Returns the online ones."""
         give_up_ms = now_ms() + 1.5 * silence_ms(self.topology.policy.gossip_ms)
         while len(self.online()) < len(self.topology.nodes) and now_ms() < give_up_ms:
             time.sleep(0.02)

@@ -16,7 +16,7 @@ _THESIS_RULES = ("offloads", "pick", "adapt")
 
 
 def own_scheduler(topology: Topology, rng: random.Random | None = None) -> UsersScheduler | None:
-    """None for one of edgenet's. The module may also lie beside the topology file."""
+    """Returns None for a built-in scheduler. A user's module may also be in the topology file's folder."""
     policy = topology.policy
     module, colon, name = policy.scheduler.partition(":")
     if not colon:
@@ -46,6 +46,6 @@ def own_scheduler(topology: Topology, rng: random.Random | None = None) -> Users
 
 
 def seed_globals(seed: object) -> None:
-    """For a scheduler that draws from `random` or `numpy.random` directly."""
+    """Seeds `random` and `numpy.random`, for a user's scheduler that uses them directly."""
     random.seed(str(seed))
     np.random.seed(random.getrandbits(32))

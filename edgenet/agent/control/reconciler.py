@@ -32,7 +32,7 @@ from edgenet.fabric.wire.topics import OPERATOR, Topics
 
 RETRY_MS = 5000.0
 PROGRESS_MS = 250.0
-# How long a new model may wait for its edges to open, and a broker take to hand over the orders that it holds.
+# How long a new model waits for its edges to open, and how long a broker may take to send its retained orders.
 LINK_MS, RETAINED_MS = 2000.0, 2000.0
 
 log = logging.getLogger("edgenet")
@@ -58,7 +58,7 @@ class Reconciler(OrderHandler[Proposal]):
         source: TopologySource,
         standing: DesiredState,
     ) -> None:
-        """`standing` are the orders that the node was started under."""
+        """`standing` holds the orders that the node was started with."""
         self._core, self._gossip, self._network, self._thread = core, gossip, network, thread
         self._deployment, self._store, self.source, self.standing = deployment, store, source, standing
         # Why the newest orders are not followed.
@@ -66,7 +66,7 @@ class Reconciler(OrderHandler[Proposal]):
         self._newest, self._merging = standing, threading.Lock()
         with contextlib.suppress(InputError):  # Stored orders still stand if the node could not start under them.
             self._newest = merged(standing, store.standing())
-        # The bundles of the last proposals that were not called off. Their operators may only be stalled.
+        # The bundles of the last two proposals that were not cancelled. Their operators may be stalled, and go on.
         self._proposed: dict[str, set[str]] = {}
         self._progress_ms = -math.inf
         self._ready: Ready | None = None
@@ -81,7 +81,7 @@ class Reconciler(OrderHandler[Proposal]):
                 self.catch_up_soon()
         if includes(heard, newest):
             self._behind.discard(broker)
-        else:  # Another node or the operator may be about to publish the same, so there is no hurry.
+        else:  # Wait a little, because another node or the operator may be about to publish the same orders.
             self.expect_standing(broker, RETAINED_MS / 4)
 
     def expect_standing(self, broker: int, within_ms: float = RETAINED_MS) -> None:
@@ -89,7 +89,10 @@ class Reconciler(OrderHandler[Proposal]):
         self._thread.timer.add(now_ms() + within_ms, partial(self._remind, broker), key=f"remind broker {broker}")
 
     def _remind(self, broker: int) -> None:
-        """An open broker often loses the orders in a restart. A broker with logins must keep the orders itself."""
+        """Republishes the orders to an open broker, which often loses them in a restart.
+
+        A broker with logins must keep the orders itself.
+        """
         if broker in self._behind and self._newest.revision and not self._network.login:
             topic = Topics(self._deployment.current.topology.name).of(OPERATOR, "standing")
             self._network.retain(topic, msgspec.json.encode(self._newest), broker)
@@ -120,7 +123,7 @@ class Reconciler(OrderHandler[Proposal]):
         self._prune()
 
     def reload(self, source: TopologySource, ready: Ready) -> None:
-        """`ready` comes from `fit`, and its model has been prepared."""
+        """Switches to a reloaded file. `ready` must come from `fit`, and its models must have been prepared."""
         self._adopt(ready)
         self.source, self._ready = source, None
         self.catch_up_soon()
@@ -167,12 +170,12 @@ class Reconciler(OrderHandler[Proposal]):
     def fit(
         self, source: TopologySource, standing: DesiredState, lease: Lease | None = None, lends: bool = False
     ) -> Ready:
-        """Fetches what the node would run under this file and these orders. With `lends`, the operator has a copy."""
+        """Fetches the models that this file and these orders ask for. `lends` means that the operator has a copy."""
         pushed = standing.models.of(self._core.node)
         bundle = self._deployment.current.bundle
         if pushed == self.standing.models.of(self._core.node) and source is self.source:
             if pushed and not bundle.has_kind(self._deployment.wants_float):
-                self._obtain(pushed, lease, lends)  # The node needs that kind at its next start.
+                self._obtain(pushed, lease, lends)  # The next start needs the other kind of stages (int8 or float).
         else:
             bundle = self._obtain(pushed, lease, lends) if pushed else source.open_model()
         own = source.fitted(bundle.manifest, standing.settings, is_pushed=pushed is not None)
@@ -211,7 +214,7 @@ class Reconciler(OrderHandler[Proposal]):
         return open_bundle(folder)
 
     def _await_lender(self, pushed: Pushed) -> dict[str, State]:
-        """A broker hands over its orders before any peer has been heard."""
+        """Waits for a peer that runs the model. At the start, a broker's orders arrive before any peer's gossip."""
         give_up_ms = now_ms() + min(RETRY_MS, silence_ms(self._deployment.current.topology.policy.gossip_ms))
         while True:
             peers = self._core.peer_states()

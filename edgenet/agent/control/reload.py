@@ -48,7 +48,7 @@ class FileReload:
         self._gossip()
 
     def _reload(self) -> None:
-        """The standing orders stay on top of the new file."""
+        """Applies the new file. The standing orders still override it."""
         node, reconciler = self._node, self.reconciler
         with refusing():
             source = self._read()

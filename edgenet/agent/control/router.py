@@ -1,4 +1,4 @@
-"""The one way in for operators' messages and bundles' files: the consent gate first, and then the handler."""
+"""Routes operators' messages and bundle transfers: first through the consent gate, and then to their handler."""
 
 from functools import partial
 
@@ -24,7 +24,7 @@ class OrderRouter:
     def __init__(
         self, node: str, gate: OrderGate, network: Network, thread: ControlThread, lending: SerialThread
     ) -> None:
-        """Pieces of bundles pass through `lending`, since their disk may hang and `thread` may be waiting for one."""
+        """Transfers run on `lending`, because their disk may hang, and `thread` may be waiting for a piece."""
         self._node, self._gate, self._network, self._thread = node, gate, network, thread
         self._lending = lending
         self._holders: dict[type, LeaseHolder] = {}
@@ -52,7 +52,7 @@ class OrderRouter:
             if kind not in ("control", "standing") and (is_admitted or refusal):
                 self._on_order(payload, broker, refusal)
             elif is_admitted and self.reconciler and kind == "control":
-                if len(self._lending) < MAX_WAITING_PIECES:  # A piece that is left out is asked for again.
+                if len(self._lending) < MAX_WAITING_PIECES:  # The other side asks again for a dropped piece.
                     self._lending.put(partial(self._on_transfer, self.reconciler, sender, payload, broker))
             elif is_admitted and self.reconciler and payload:
                 self.reconciler.on_standing(unpack_orders(payload), broker)

@@ -37,7 +37,7 @@ class OrderSender(Operator):
             self._replies[address.node] = max(self._replies.get(address.node, reply), reply, key=lambda r: r.progress)
 
     def repeating(self, publish: Callable[[], None]) -> Iterator[float]:
-        """Calls `publish` twice a second, and yields the time so far whenever there may be news."""
+        """Calls `publish` twice a second. Yields the elapsed time whenever a message may have arrived."""
         start_ms = due_ms = now_ms()
         while True:
             if now_ms() >= due_ms:
@@ -96,7 +96,7 @@ class OrderSender(Operator):
         return None
 
     def end(self, order: Order, nodes: Collection[str]) -> None:
-        """Waits briefly for the nodes to let go. A node that misses this lets go when the lease lapses."""
+        """Ends the order, and waits briefly for the nodes to confirm. A node that misses this lets its lease expire."""
         for replies, waited_ms in self.sending(replace(order, lease_ms=0)):
             if waited_ms > END_MS or all(node in replies and replies[node].phase == "ended" for node in nodes):
                 return

@@ -29,7 +29,7 @@ class Store:
             raise InputError(f"{self._orders} cannot be read ({error}).") from None
 
     def save(self, standing: DesiredState, for_good: bool = True) -> None:
-        """A power cut leaves either the old or the new. Unless it is `for_good`, this only shows that it could."""
+        """Saves atomically, even through a power cut. With `for_good=False`, only tests that saving would work."""
         path = self._orders if for_good else self._orders.with_suffix(".next")
         try:
             make_lasting_folder(self.folder)
@@ -47,7 +47,7 @@ class Store:
         return self.place_of(wanted.bundle) / wanted.file if wanted.bundle else self._orders
 
     def bundle(self, pushed: Pushed) -> Bundle | None:
-        """None if it is missing or damaged."""
+        """Returns the stored bundle, or None if it is missing or damaged."""
         try:
             return open_bundle(self.place_of(pushed.digest))
         except InputError:

@@ -8,7 +8,7 @@ from edgenet.clock import now_ms
 from edgenet.io_loop import Timers
 
 SPAWN_RETRY_MS = 1000.0
-# A stopping node waits no longer for a job, which may be loading a model or be stuck on a disk.
+# How long a stopping node waits for the current job, which may be loading a model or be stuck on a disk.
 LAST_JOB_S = 1.0
 
 
@@ -25,7 +25,7 @@ class ControlThread:
             self.timer.add(now_ms() + SPAWN_RETRY_MS, partial(self.run_soon, job), key="control thread")
 
     def run_at(self, at_ms: float, job: Callable[[], None]) -> None:
-        """Replaces any time that was set for the same job."""
+        """Runs the job at that time. Replaces any earlier timer for the same job."""
         self.timer.add(at_ms, partial(self.run_soon, job), key=repr(job))
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""Bundles over the broker. Files are asked for piece by piece, so that they never crowd out live traffic."""
+"""Transfers bundles through the broker. Files are requested piece by piece, so they never crowd out live traffic."""
 
 import contextlib
 import hashlib
@@ -16,16 +16,16 @@ from edgenet.fabric.wire.orders import PIECE_BYTES, Fetch, Piece, Pushed, unpack
 from edgenet.formats.files import make_lasting_folder, replacing
 
 MAX_BUNDLE_BYTES = 4 << 30
-# A piece is asked for again after the first of these, and then after ever longer waits, on each broker in turn.
+# The timeouts of the successive requests for one piece. After each timeout, the next broker is tried.
 PATIENCE_MS = (500.0, 500.0, 1000.0, 2000.0, 4000.0)
 
 
 class Unavailable(EdgenetError):
-    """Nobody who was asked gave the right bytes. Another try may go better."""
+    """No lender gave the right bytes. A later attempt may succeed."""
 
 
 class OtherKind(Unavailable):
-    """The lender has the bundle, but not that kind of its stages."""
+    """The lender has the bundle, but not the wanted kind of stages (int8 or float)."""
 
 
 class Transfers:
@@ -78,9 +78,10 @@ class Transfers:
     def fetch(
         self, pushed: Pushed, folder: Path, lenders: Sequence[str], progress: Callable[[int], None], is_float: bool
     ) -> None:
-        """Goes on from the files that are whole. The manifest is written last, so half a bundle never opens as one.
+        """Fetches a bundle, and skips the files that are already complete.
 
-        Of stages that come in two kinds, it fetches the one that is asked for; or the other, if no lender has that.
+        The manifest is written last, so a partial bundle cannot be opened. `is_float` chooses between float and int8
+        stages. If no lender has the chosen kind, the other kind is fetched.
         """
         if pushed.size > MAX_BUNDLE_BYTES:
             raise EdgenetError(f"the bundle is over the limit of {MAX_BUNDLE_BYTES >> 30} GiB.")

@@ -1,4 +1,4 @@
-"""A source's streams: which kind of reader each needs, and starting and stopping them as the file changes."""
+"""Chooses a reader for each of a source's streams, and starts and stops the readers as the topology file changes."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from edgenet.agent.readers.video import VideoReader
 
 SWEEP_MS = 250.0
-# How long a stopped folder's thread is waited for. Its disk may have hung.
+# How long to wait for the thread of a stopped folder reader, whose disk may have hung.
 SAVE_S = 3.0
 
 log = logging.getLogger("edgenet")
@@ -42,7 +42,7 @@ log = logging.getLogger("edgenet")
 class Planned:
     keys: Stream
     kind: type[Reader]
-    # With its secrets.
+    # The expanded URL, which may contain passwords.
     url: str
 
 
@@ -65,16 +65,16 @@ class Streams:
         self._core, self._runners, self._network, self._threads = core, runners, network, threads
         self._counts, self._state_folder, self._timer = counts, folder, Timers(threads.fail)
         self._running: dict[str, _Running] = {}
-        # By name, the thread that last watched a folder. Its last act is to save what it has answered.
+        # By stream name, the last thread that watched the folder. That thread saves the folder's record as it ends.
         self._watchers: dict[str, threading.Thread] = {}
         self._planned: dict[str, Planned] = {}
         # The streams that have no model of their own wait while the fleet has none.
         self._has_model, self._waiting = core.topology.has_model, list[str]()
-        # A reload and a stop come on different threads.
+        # Needed because a reload and a stop come from different threads.
         self._changing, self._is_stopped = threading.Lock(), False
 
     def follow(self, planned: dict[str, Planned]) -> None:
-        """Those that have not changed go on undisturbed."""
+        """Starts and stops streams to match the plan. Streams that have not changed keep running."""
         with self._changing:
             self._planned = planned
             self._follow()
@@ -82,7 +82,10 @@ class Streams:
                 one.reader.retry_now()
 
     def on_switch(self, topology: Topology, has_switched: bool) -> None:
-        """Streams stop before the fleet's model goes, and start after it has come, so no frame meets the demo."""
+        """Stops streams before the fleet loses its model, and starts them after it gets one.
+
+        This keeps frames away from the demo model, which stands in while the fleet has no model.
+        """
         if has_switched == topology.has_model:
             with self._changing:
                 self._has_model = topology.has_model
@@ -92,7 +95,7 @@ class Streams:
         if self._is_stopped:
             return
         waiting = [name for name, one in self._planned.items() if not (one.keys.model or self._has_model)]
-        # A folder is watched meanwhile, so that the pictures which come are answered later.
+        # A folder is watched even without a model, so that pictures which arrive meanwhile are answered later.
         planned = {name: one for name, one in self._planned.items() if name not in waiting or one.kind is FolderReader}
         for name in waiting:
             if name not in self._waiting:
@@ -167,7 +170,7 @@ class Streams:
 
 
 def plan_streams(topology: Topology, node: str) -> dict[str, Planned]:
-    """Raises for whatever would keep a stream from ever starting."""
+    """Checks the node's streams. Raises for any mistake that would keep a stream from ever starting."""
     return {name: _plan(name, keys, topology) for name, keys in topology.file.nodes[node].streams.items()}
 
 
@@ -179,7 +182,7 @@ def _plan(name: str, keys: Stream, topology: Topology) -> Planned:
         return Planned(keys, TopicReader, url)
     if kind == "path":
         path = topology.folder / expanded(url)
-        # Unlike Path's, this raises nothing, whose text would hold what the variables do.
+        # Path.exists may raise an error that shows the expanded variables. os.path.exists never raises.
         if not os.path.exists(path):
             raise InputError(
                 f"The stream {name} has the url {keys.url}, which is no file or folder that this user can reach. "

@@ -25,26 +25,27 @@ from edgenet.fabric.topology.schema import Stream
 from edgenet.fabric.wire.messages import StreamState
 
 LOOK_S = 0.125
-# A file is read once it has been the same for so long.
+# A file is read once it has not changed for this long.
 SETTLE_MS = 250.0
-# A file that is no whole picture is taken for an upload that has paused, until it has been the same for so long.
+# An incomplete picture counts as a paused upload until it has not changed for this long.
 PAUSE_MS = 10_000.0
-# After a kill, the pictures that were answered since the last save are answered again.
+# The time between saves. After a kill, the pictures that were answered since the last save are answered again.
 SAVE_MS = 250.0
-# A save that takes so long counts as hung. The first save of a large folder takes seconds on an SD card.
+# A save that takes this long counts as hung. The first save of a large folder takes seconds on an SD card.
 HUNG_SAVE_S = 10.0
-# How long a stream that has been stopped waits for the results that are still to come; and counts what is left.
+# How long a stopped stream waits for its last results, and how long it then scans to count the waiting pictures.
 LAST_RESULTS_MS, LAST_SCAN_MS = 30_000.0, 1500.0
-# How long, after its start, a source that lacks some stages keeps its pictures back for want of a peer that has them.
+# How long after its start a source that lacks some stages holds its pictures back, to wait for a peer with those
+# stages.
 PEERS_MS = 30_000.0
-# A picture that the node has dropped is taken again after the first of these, and then after ever longer pauses.
+# A picture that the node has dropped is retried. The pause doubles each time, from the first value up to the second.
 FIRST_RETRY_MS, LONGEST_RETRY_MS = 2000.0, 86_400_000.0
 
 log = logging.getLogger("edgenet")
 
 
 class FolderReader(Reader):
-    """It writes its record on its own thread, because it may take no further picture until the record is written."""
+    """Writes its record on the reader's own thread, because no picture may be taken while the record is unwritten."""
 
     gives_stills = True
 
@@ -61,19 +62,19 @@ class FolderReader(Reader):
 
     def read(self) -> None:
         self._started_ms = now_ms()
-        # The files that the node has now; and as each ends, its stamp, or None if it is to be taken again.
+        # The files that the node is working on. `_ended` gets each finished file's stamp, or None to retry the file.
         self._open: set[str] = set()
         self._ended: queue.SimpleQueue[tuple[str, Stamp | None]] = queue.SimpleQueue()
-        # The files that have no result yet, and since when each has had that stamp.
+        # The files that have no result yet, each with its stamp and the time when that stamp was first seen.
         self._waiting: dict[str, tuple[Stamp, float]] = {}
-        # The stamps with which waiting files were read, and found not to be whole.
+        # The waiting files that were read and found incomplete, each with its stamp at that time.
         self._unfinished: dict[str, Stamp] = {}
-        # For each waiting file that was dropped: when to take it again, and the pause before that.
+        # For each waiting file that was dropped: the time of its retry, and the length of the last pause.
         self._retries: dict[str, tuple[float, float]] = {}
         self._told: set[str] = set()
         # Why pictures are held back, if the record cannot be written.
         self._held_because, self._save_due_ms = "", 0.0
-        # Local names only, so that a forked child never closes the database.
+        # Keep these in local variables, not attributes, so that a forked child never closes the database.
         with (
             contextlib.closing(self._open_memory()) as memory,
             contextlib.closing(FolderWatch(self._url, self._pass_over)) as watch,
@@ -103,7 +104,7 @@ class FolderReader(Reader):
                 self._stopped.wait(LOOK_S)
                 continue
             if memory.is_new:
-                # What lies there before the very first start is left alone, but not what comes during a long scan.
+                # On the very first start, skip the existing pictures, but not those that arrive during a long scan.
                 since_start = range(started_ns, time.time_ns())
                 memory.add({name: one for name, one in look.stamps.items() if one and one[0] not in since_start})
             self._note(look, memory)
@@ -182,23 +183,25 @@ class FolderReader(Reader):
             fault = error
         if not self._is_unchanged(name, stamp):
             return
-        if is_patient and data is None and not isinstance(fault, TooLarge):  # Its rights may yet be set.
+        # The uploader may still set the file's permissions.
+        if is_patient and data is None and not isinstance(fault, TooLarge):
             return
         if is_patient and data is not None and not is_whole(data):
             self._unfinished[name] = stamp
             return
         self._open.add(name)
-        # Tracks go by when a picture was written. Otherwise a night's visits would merge while the stream catches up.
+        # Tracking uses the file's modification time. Otherwise a night's visits would merge while the stream catches
+        # up.
         self._hand_over(printable(name), data, now_ms(), stamp[0] / 1e6, fault, partial(self._on_end, name, stamp))
 
     def _is_unchanged(self, name: str, stamp: Stamp) -> bool:
-        """A file that has changed starts its wait anew. A write to an open file gives no notice."""
+        """Checks the stamp again, since writes to an open file give no notice. A changed file restarts its wait."""
         try:
             current = stamp_of(Path(self._url, name).stat())
         except FileNotFoundError:
             self._stop_waiting(name)
             return False
-        except OSError:  # Its disk may come back.
+        except OSError:  # The disk may come back, so the file keeps waiting.
             return False
         if current != stamp:
             self._waiting[name] = current, now_ms()
@@ -231,7 +234,7 @@ class FolderReader(Reader):
         except NotRecorded as error:
             self._save_due_ms = now_ms() + 1000 * RETRY_S
             if memory.is_new:
-                # With no record, a restart answers nothing twice. It would pass over pictures that were held back.
+                # Go on without a record. A restart would then repeat no picture, but would skip any held back.
                 self._held_because = ""
                 self._warn_once(
                     f"cannot write {memory.path} ({error}). Until it can, it forgets its pictures when the agent stops"
@@ -254,7 +257,7 @@ class FolderReader(Reader):
         self._save(memory)
 
     def _count_what_is_left(self, watch: FolderWatch, memory: FolderMemory) -> None:
-        """The stream does not look while it hands a batch of pictures over, so the count needs a scan of its own."""
+        """Logs how many pictures still wait. This needs a new scan, as the reader does not scan during a batch."""
         give_up_ms, is_exact = now_ms() + LAST_SCAN_MS, False
         watch.rescan()
         while not is_exact and now_ms() < give_up_ms and (look := self._look(watch)):

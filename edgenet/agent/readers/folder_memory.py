@@ -1,4 +1,4 @@
-"""Which files of a watched folder have been dealt with. It outlives a restart, and a disk that is away for a while.
+"""Records which files of a watched folder are done. The record survives a restart, and a disk's brief absence.
 
 The record keeps spare room inside its own files, so it can still be written when the state disk is full.
 """
@@ -13,10 +13,10 @@ from pathlib import Path
 from edgenet.agent.readers.folder_watch import Stamp
 from edgenet.formats.files import make_lasting_folder
 
-# A file that has gone is remembered for so long, in case only its disk has.
+# A file that has gone is remembered for this long, in case its disk was only unmounted.
 FORGET_S = 7 * 24 * 3600
-# The spare room is filled up to the first size when it falls below the second. If the disk is too full for that, the
-# third is kept for the pictures that are still open. A picture takes about 60 bytes.
+# The spare room is refilled to SPARE_BYTES when it falls below REFILL_BYTES. If the disk is too full for that,
+# LAST_BYTES are kept for the pictures that are still open. A picture takes about 60 bytes.
 SPARE_BYTES, REFILL_BYTES, LAST_BYTES = 192 << 10, 128 << 10, 32 << 10
 
 # A write-ahead log needs new blocks at each start. A persistent journal keeps its blocks, and is written in place.
@@ -32,7 +32,7 @@ _SCHEMA = """
 
 
 class NotRecorded(Exception):
-    """The record cannot be read or written now. The text is the cause."""
+    """The record cannot be read or written now. The message gives the cause."""
 
 
 class FolderMemory:
@@ -42,7 +42,7 @@ class FolderMemory:
         """Raises NotRecorded if there is a record, but it cannot be read now. A damaged record is set aside."""
         self.path, self._on_damage = path, on_damage
         self._db: sqlite3.Connection | None = None
-        # True until the first save. A later start would not know which pictures were there before this one.
+        # True until the first save. Until then, a restart could not tell the old pictures from the new ones.
         self.is_new = True
         # The files that have been dealt with, and are still there.
         self.present: dict[str, Stamp] = {}
@@ -98,11 +98,11 @@ class FolderMemory:
         return self.present.get(name) == stamp
 
     def _last_stamp(self, name: str) -> Stamp | None:
-        """Of a file that has gone, and may have come back."""
+        """Returns the recorded stamp of a file that has gone, so that the file is recognised if it comes back."""
         if name in self._gone:
             return self._gone[name][0]
         if self._db:
-            with contextlib.suppress(sqlite3.Error):  # `save` tells of a sick disk.
+            with contextlib.suppress(sqlite3.Error):  # `save` reports a failing disk.
                 query = "SELECT changed, size FROM files WHERE name = ?"
                 for changed, size in self._db.execute(query, (os.fsencode(name),)):
                     return changed, size
@@ -130,14 +130,14 @@ class FolderMemory:
 
     def _save_answered(self) -> None:
         with self._connection() as db:
-            db.execute("DELETE FROM filler")  # A kill may have left it there.
+            db.execute("DELETE FROM filler")  # A kill may have left the filler row behind.
             rows = ((os.fsencode(name), *stamp) for name, stamp in self._unsaved.items())
             db.executemany("REPLACE INTO files VALUES (?, ?, ?, NULL)", rows)
             db.execute("PRAGMA user_version = 1")
         self._unsaved, self.is_new = {}, False
 
     def _save_gone(self) -> None:
-        """A failure costs nothing: the next start finds these files gone again."""
+        """Records the files that have gone. A failure is harmless, because the next start finds them gone again."""
         with contextlib.suppress(sqlite3.Error), self._connection() as db:
             rows = ((gone_at, os.fsencode(name)) for name, (_, gone_at) in self._gone.items())
             db.executemany("UPDATE files SET gone_at = ? WHERE name = ?", rows)
@@ -152,7 +152,10 @@ class FolderMemory:
             self._unsaved.pop(name, None)
 
     def _keep_spare_room(self) -> None:
-        """SQLite keeps the pages of a deleted row for later rows. Rewriting the row makes the journal as large."""
+        """Reserves room by writing and deleting a filler row, whose pages SQLite keeps for later rows.
+
+        The filler row is rewritten once, which grows the journal to the same size.
+        """
         db = self._connection()
         query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
         (spare_bytes,) = db.execute(query).fetchone()
@@ -172,7 +175,7 @@ class FolderMemory:
 
     def _recover_from(self, error: Exception) -> None:
         """Sets a damaged record aside. The next save makes a new record of all that is still known."""
-        if type(error) is not sqlite3.DatabaseError:  # Its subclasses are for a disk that is full, busy or away.
+        if type(error) is not sqlite3.DatabaseError:  # Its subclasses mean a full, busy or absent disk, not damage.
             return
         self.close()
         with contextlib.suppress(OSError):

@@ -17,14 +17,14 @@ _EVENTS = flags.CREATE | flags.CLOSE_WRITE | flags.ATTRIB | flags.MOVED_TO | fla
 class Notices:
     # Paths within the tree, of the files and folders that may have changed.
     names: set[str] = field(default_factory=set)
-    # The kernel's queue has overflowed, or a disk was unmounted.
+    # True if the kernel's queue has overflowed, or a disk was unmounted.
     are_incomplete: bool = False
 
 
 class FolderNotices:
     def __init__(self) -> None:
         self._inotify: INotify | None = None
-        # The user has no inotify instance left, or the system has no inotify. Scans then find every change.
+        # This fails if the user has no inotify instance left, or the system has no inotify. Scans then find changes.
         with contextlib.suppress(OSError, AttributeError):
             self._inotify = INotify()
         # For each watch, the paths of its folder within the tree. Links can give one folder several paths.
@@ -42,7 +42,7 @@ class FolderNotices:
         return device in self._local_devices
 
     def keep_only(self, prefixes: Collection[str]) -> None:
-        """Gives back the watches of folders that have left the tree."""
+        """Removes the watches of folders that have left the tree."""
         for watch, own in list(self._prefixes.items()):
             self._prefixes[watch] = {prefix for prefix in own if prefix in prefixes}
             if self._inotify and not self._prefixes[watch]:
@@ -51,7 +51,7 @@ class FolderNotices:
                     self._inotify.rm_watch(watch)
 
     def read(self) -> Notices:
-        """Returns what has come since the last call, and does not wait."""
+        """Returns the notices since the last call, without waiting."""
         notices = Notices()
         for event in self._inotify.read(timeout=0) if self._inotify else ():
             if event.mask & (flags.Q_OVERFLOW | flags.UNMOUNT):
@@ -68,7 +68,7 @@ class FolderNotices:
 
 
 def _local_devices() -> set[int]:
-    """The file systems on this machine's own disks."""
+    """Returns the device numbers of the file systems on this machine's own disks."""
     devices = set()
     for partition in psutil.disk_partitions():
         with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from edgenet.bundle.inputs import HEIC_SUFFIXES, SUFFIXES, is_hidden
 from edgenet.clock import now_ms
 
 SLICE_MS = 100.0
-# The pause after a scan is a multiple of the scan's own time. It is the larger multiple if notices cover the tree.
+# The pause after a scan is a multiple of the scan's duration. The larger factor applies if notices cover the tree.
 MIN_PAUSE_MS, PAUSE_FACTOR, PAUSE_FACTOR_WITH_NOTICES = 200.0, 10, 100
 
 # A file's time of change in nanoseconds, and its size.
@@ -23,15 +23,15 @@ Stamp = tuple[int, int]
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    """SQLite's integers end at the year 2262, and a file from Windows may be of 1601."""
+    """Wraps the time into SQLite's integer range, which ends in the year 2262. A Windows file may date from 1601."""
     return status.st_mtime_ns % 2**63, status.st_size
 
 
 @dataclass
 class Look:
-    # The pictures that were looked at, changed or not, by their paths in the tree. None is for one that has gone.
+    # The pictures that were checked, changed or not, by their paths in the tree. None means that the file has gone.
     stamps: dict[str, Stamp | None] = field(default_factory=dict)
-    # If a scan of the whole tree has just ended: every picture that is there.
+    # All pictures in the tree, if a full scan has just ended. Otherwise None.
     all_names: set[str] | None = None
 
 
@@ -45,7 +45,7 @@ class _Scan:
 
 class FolderWatch:
     def __init__(self, root: str, on_unreadable: Callable[[str, OSError], None]) -> None:
-        """`on_unreadable` hears of each subfolder or file that is passed over."""
+        """`on_unreadable` is called for each subfolder or file that is skipped because of an error."""
         self._root, self._on_unreadable = root, on_unreadable
         self._notices = FolderNotices()
         self._scan: _Scan | None = None
@@ -151,7 +151,7 @@ class FolderWatch:
         # The watch comes before the listing, so no file can arrive unnoticed between the two.
         if not self._notices.watch(folder, prefix, os.stat(folder).st_dev) and self._is_covered_by_notices:
             self._is_covered_by_notices = False
-            if not self._scan:  # The long pause that is running counts on notices.
+            if not self._scan:  # The current long pause assumed that notices cover the tree.
                 self.rescan()
         if self._scan:
             self._scan.folders.add(prefix)
@@ -159,7 +159,7 @@ class FolderWatch:
             yield from (entry for entry in entries if not is_hidden(entry.name))
 
     def _is_link_upwards(self, prefix: str) -> bool:
-        """A walk that followed a link back to a folder above would never end."""
+        """Whether the folder is a link to one of its own parents. A walk that followed such a link would never end."""
         folder = Path(self._root, prefix)
         return any(folder.samefile(Path(self._root, parent)) for parent in Path(prefix).parents)
 

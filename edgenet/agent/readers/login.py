@@ -15,18 +15,18 @@ from dataclasses import dataclass
 from edgenet.agent.readers.reader import Lost
 from edgenet.clock import now_ms
 
-# After a stream's first, second and later refusals. The early tries are for a camera that refuses while it boots.
+# The waits after a stream's first, second and later refusals. The early tries suit a camera that refuses as it boots.
 WAITS_S = (60.0, 600.0, 1800.0)
-# For all the streams that have the same host and login, such as a recorder's channels, in the longest of those waits.
+# The most refusals within the longest wait, over all streams with one host and login, such as a recorder's channels.
 MAX_REFUSALS = 3
-# How long a stream waits to hear whether another's login is refused. A refusal is quick, but a dead channel is not.
+# How long a stream waits for another stream's login attempt. A refusal comes quickly, but a dead channel is slow.
 TURN_S = 3.0
 
 
 @dataclass(frozen=True)
 class _Wait:
     until_ms: float
-    # The same moment, for the user.
+    # The same moment as a time of day, for messages.
     until: str
 
     @classmethod
@@ -57,12 +57,12 @@ class Login:
             self._all.add(self)
 
     def _sharers(self) -> list["Login"]:
-        """The running streams with this account, this one among them."""
+        """Returns the running streams' logins that use this account, including this login."""
         return [one for one in self._all if one._account == self._account and not one._stopped.is_set()]
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """Around the opening of the URL. Raises Lost if the login may not be sent yet."""
+        """Wraps the opening of the URL. Raises Lost if the login may not be sent yet."""
         has_turn = not self._is_in and self._turn.acquire(timeout=TURN_S)
         try:
             self._require_due()

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator
 
 from edgenet.bundle.inputs import MAX_INPUT_BYTES
 
-# A stream with more than this between two pictures is something else.
+# A stream with more bytes than this between two pictures is not Motion JPEG.
 MAX_GAP_BYTES = 64 << 10
 
 _START = b"\xff\xd8"
 _MARKER = re.compile(rb"\xff\xd8(?=\xff)|\xff\xd9")
-# The start of a picture that follows a header, and so is no thumbnail inside another.
+# A start marker that follows an HTTP header begins a new picture, and not a thumbnail inside another picture.
 _AFTER_HEADER = (b"\r\n\r\n", b"\n\n")
 
 
 def pictures_in(pieces: Iterable[bytes]) -> Iterator[bytes | None]:
-    """Each as soon as its last byte has come, and None after each piece. A picture that was cut short is left out."""
+    """Yields each picture as soon as it is complete, and None after each piece. Skips a picture that was cut short."""
     held, searched, start, depth = bytearray(), 0, 0, 0
     for piece in pieces:
         held += piece

@@ -8,19 +8,19 @@ from typing import Any
 from edgenet.clock import now_ms
 
 MAX_LAG_MS = 150.0
-# The longest pause of the decoder that it may make up for. This bounds the queue's memory.
+# The longest pause after which the decoder may still catch up. This bounds the queue's memory.
 MAX_PAUSE_MS = 2000.0
 
 
 class PacketQueue:
-    """A packet needs all those since the last key frame, so the queue can only drop up to the next key frame.
+    """Decoding a packet needs all packets since the last key frame, so the queue drops only up to a key frame.
 
     A decoder that is late because of one slow packet, usually a key frame, catches up on the quick ones after it. So
     the queue allows MAX_LAG_MS on top of the decoder's longest pause, unless a newer key frame is already waiting.
     """
 
     def __init__(self) -> None:
-        # Each with the time of its arrival.
+        # Each packet with its time of arrival.
         self._packets: deque[tuple[Any, float]] = deque()
         self._changed = threading.Condition()
         self._is_closed = self._needs_key = False
@@ -63,7 +63,7 @@ class PacketQueue:
             self._changed.notify()
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
-        """For the decoder, which asks for the next packet when it has finished the last one."""
+        """Yields packets to the decoder. The time between two requests counts as the time of one decode."""
         while True:
             with self._changed:
                 self._note_pause()

@@ -1,4 +1,4 @@
-"""The picture in an MQTT message: its bytes, or those as base64 or a data URI, perhaps in a field of JSON."""
+"""Extracts the picture from an MQTT message: raw bytes, base64 or a data URI, possibly in a field of a JSON object."""
 
 import base64
 import binascii
@@ -9,14 +9,14 @@ from typing import Any
 
 from edgenet.errors import InputError, names
 
-# Shorter text is a word, such as `online`, and no picture.
+# Text under 32 characters is a word such as `online`, not a picture.
 _BASE64 = re.compile(rb"(?:data:[^,]{0,200};base64,)?([\w+/\s-]{32,})=*")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SHOWN_DEPTH = 4
 
 
 def picture_in(payload: bytes, field: str) -> bytes:
-    """`field` is empty, or keys and list places with dots between them. Raises InputError."""
+    """`field` is empty, or a dotted path of keys and list indices. Raises InputError."""
     if not field and not payload[:64].lstrip(b" \t\r\n\xef\xbb\xbf").startswith(b"{"):
         return _decoded(payload) or payload
     try:
@@ -41,7 +41,7 @@ def _decoded(text: bytes) -> bytes | None:
 
 
 def _at(value: Any, field: str) -> Any:
-    """A key may itself hold dots."""
+    """Returns the value at a dotted path, or None. A key may itself contain dots."""
     while not (isinstance(value, dict) and field in value):
         key, dot, field = field.partition(".")
         if isinstance(value, list) and key.isdecimal() and int(key) < len(value):

@@ -1,4 +1,4 @@
-"""Pictures that something else publishes over MQTT, on the fleet's brokers or on another."""
+"""Reads pictures that another program publishes over MQTT, on the fleet's brokers or on another broker."""
 
 import queue
 import ssl
@@ -20,7 +20,7 @@ from edgenet.fabric.transport.client.network import MAX_BULK_PACKET
 from edgenet.fabric.transport.client.paho_client import Oversized
 from edgenet.fabric.transport.security.credentials import Credentials
 
-# For the messages that the stream's own thread has not read yet.
+# The limit on the messages that the stream's thread has not read yet.
 MAX_UNREAD_BYTES = 64 << 20
 
 
@@ -43,7 +43,8 @@ class TopicReader(Reader):
     ) -> None:
         super().__init__(name, keys, url, core, taker)
         self._fleets_brokers, self._cameras = (core.topology.brokers, login), set[str]()
-        # Unwrapping a picture and handing it over take time, which the I/O thread does not have. None ends the stream.
+        # Messages for the stream's thread, as unwrapping a picture is too slow for the I/O thread. None ends the
+        # stream.
         self._unread: queue.SimpleQueue[tuple[str, bytes | EdgenetError, float] | None] = queue.SimpleQueue()
         self._unread_bytes, self._sizing = 0, threading.Lock()
 
@@ -68,7 +69,7 @@ class TopicReader(Reader):
             connection.close()
 
     def _camera_of(self, name: str) -> str:
-        """Each topic that the filter matches, or one camera's picture would displace another's."""
+        """Treats each topic that a wildcard matches as a camera, so that cameras do not displace each other."""
         if len(self._cameras) < MAX_CAMERAS:
             self._cameras.add(name)
         return f"{self._name} ({name})" if name in self._cameras and has_wildcard(self._keys.topic) else ""
@@ -80,7 +81,7 @@ class TopicReader(Reader):
             self._report(f"its broker cannot be reached ({self._connections[0].problem})")
 
     def _on_message(self, topic: str, payload: bytes, is_retained: bool) -> None:
-        """A retained picture is of any age, and an empty message only clears one."""
+        """Ignores retained pictures, which may be old, and empty messages, which only clear a retained one."""
         # A filter such as `#` also matches the fleet's own messages.
         if is_retained or topic.startswith(PROTOCOL_ROOT) or not (payload or isinstance(payload, Oversized)):
             return

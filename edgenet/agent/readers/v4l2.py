@@ -10,16 +10,16 @@ POLL_S = 0.005
 OPTIONS = {
     # AVFMT_FLAG_NONBLOCK, which has no name among FFmpeg's options.
     "fflags": "+4",
-    # FFmpeg spins while it waits for frames to probe. The driver has told it the size and the rate, so it needs none.
+    # FFmpeg busy-waits for frames to probe. It needs none, because the driver reports the size and the rate.
     "max_ts_probe": "0",
     "fpsprobesize": "0",
 }
-# FFmpeg would also probe Motion JPEG for its pixel format. The decoder reads the true one from each frame.
+# FFmpeg would also probe Motion JPEG for its pixel format. The decoder reads the real format from each frame.
 STREAM_OPTIONS = [{"pixel_format": "yuvj422p"}]
 
 
 def camera_packets(container: Any) -> Iterator[Any | None]:
-    """Gives None each time that the camera has no frame ready."""
+    """Yields the camera's packets, and None whenever the camera has no frame ready."""
     while True:
         try:
             yield from map(_copied, container.demux())
@@ -30,7 +30,7 @@ def camera_packets(container: Any) -> Iterator[Any | None]:
 
 
 def _copied(packet: Any) -> Any | None:
-    """A V4L2 packet points into the driver's buffer, and so does a raw frame. Closing the camera unmaps that."""
+    """Copies a packet out of the driver's buffer, which closing the camera unmaps. Raw frames point into packets."""
     if not packet.size:  # The driver marked the frame as damaged.
         return None
     copy = av.Packet(packet.size)

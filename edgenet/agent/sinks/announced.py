@@ -25,7 +25,7 @@ class Announced:
             self._topics.update(topics)
 
     def withdraw(self, is_wanted: Callable[[str], bool], clear: Callable[[str], bool]) -> None:
-        """`clear` removes a topic's retained message, and says whether every broker was told."""
+        """Clears the unwanted topics. `clear` removes a retained message, and returns True if every broker was told."""
         with self._lock:
             self._topics = {topic for topic in self._topics if is_wanted(topic) or not clear(topic)}
 
@@ -35,7 +35,7 @@ class Announced:
             return self._topics != self._saved
 
     def save(self) -> None:
-        """It may block on the disk. If it fails, the next call tries again."""
+        """Writes the list, and may block on the disk. After a failure, the next call tries again."""
         with self._lock:
             topics = set(self._topics)
         if topics != self._saved:

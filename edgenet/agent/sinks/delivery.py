@@ -19,7 +19,7 @@ CLOSE_S = 5.0
 
 
 class Delivery:
-    """It has no thread of its own, so no sink may block: one that uses a disk does so through a `DiskWriter`."""
+    """Runs on its callers' threads, so no sink may block. A sink that uses a disk must use a `DiskWriter`."""
 
     def __init__(self, network: Network, on_error: OnError) -> None:
         self._network, self.on_error, self._topic = network, on_error, network.topic_of("results")
@@ -30,7 +30,7 @@ class Delivery:
         self.flush = self._calls.run
 
     def put(self, result: Result, is_live: bool, on_result: OnResult | None) -> None:
-        """Fixes the result's place in the order. `flush` delivers it, and the caller must hold no lock by then."""
+        """Queues the result, which fixes its order. The caller must then call `flush` while holding no lock."""
         self._calls.put(partial(self._deliver, result, LIVE if is_live else ANSWERS, on_result))
 
     def replace_log(self, log: ResultsLog | None) -> None:
@@ -44,17 +44,18 @@ class Delivery:
         durable, self.durable = self.durable, None
         if durable:
             durable.close()
-            self.flush(CLOSE_S)  # The results that it has just made safe.
+            self.flush(CLOSE_S)  # Delivers the results that closing has just made safe.
         if self.log:
             self.log.close()
 
     def _deliver(self, result: Result, lane: Lane, on_result: OnResult | None) -> None:
         durable = self.durable
         if durable and (self.log or (result.stream and on_result)):
-            # The log and a folder's record must hold no result that a kill could still keep from the topic.
+            # Publish first. The log and a folder's record must not hold a result that a kill could keep from the topic.
             durable.publish(lane, self._topic, for_topic(result), partial(self._on_safe, result, on_result))
             return
-        # This comes first, because the result's owner may change its arrays; but it need not wait for the socket.
+        # Encode first, because the receiver may change the result's arrays. Publish last, so the receiver need not
+        # wait.
         payload = for_topic(result) if durable or self._network.connected else None
         self._give(result, on_result)
         if durable and payload:
@@ -67,7 +68,7 @@ class Delivery:
         self.flush()
 
     def publish_event(self, event: Event) -> None:
-        """From any thread. If the process is killed while the event is open, the next one publishes its end."""
+        """Any thread may call this. If a kill leaves a durable event open, the next process publishes its end."""
         if not (durable := self.durable):
             self._network.publish(Publish("events", "", to_json(event)))
             return
@@ -76,14 +77,14 @@ class Delivery:
         durable.publish(EVENTS, topic, to_json(event), will=(event.id, end))
 
     def publish_snapshot(self, snapshot: Publish) -> None:
-        """From any thread."""
+        """Any thread may call this."""
         if durable := self.durable:
             durable.publish(EVENTS, self._network.topic_of(snapshot.kind, snapshot.to), snapshot.payload)
         else:
             self._network.publish(snapshot)
 
     def _give(self, result: Result, on_result: OnResult | None) -> None:
-        """After a sink's error the node stops, but whoever waits still gets the result."""
+        """Gives the result to the sinks and to `on_result`. A sink's error stops the node, but `on_result` runs."""
         hand_over = on_result and partial(guarded, partial(on_result, result), self.on_error)
         try:
             for sink in self.sinks:

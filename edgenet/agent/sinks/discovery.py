@@ -8,7 +8,7 @@ from edgenet.fabric.topology.schema import Events, Stream
 from edgenet.fabric.wire.topics import Topics, discovery_id
 from edgenet.release import VERSION
 
-# Values are repeated, so an entity that hears nothing for so long belongs to a node that has gone.
+# The node repeats its values, so an entity that gets none for this long belongs to a node that has gone.
 EXPIRE_S = 30
 # Stands for the inputs that come from no stream. No stream's name starts with _.
 OTHERS = "_inputs"
@@ -22,7 +22,7 @@ class Discovery:
         self._status = self._topics.of(node, "status")
 
     def label_sensor(self, level: str, name: str) -> Entity:
-        """`level` is the last of its `latest` topic."""
+        """`level` is the last level of the sensor's `latest` topic."""
         latest = self._topics.of(self._node, "latest", level)
         return self._entity(
             "sensor",
@@ -47,7 +47,7 @@ class Discovery:
         if not (keys := stream.event_keys):
             return
         yield from self._counters(name, keys)
-        # Home Assistant dates an event by its arrival, so an old one needs a type that says what it is.
+        # Home Assistant dates an event by its arrival, so an old event gets the type `late`.
         message = "dict(value_json, event_type='late' if value_json.late is defined else value_json.kind) | tojson"
         yield self._entity(
             "event",
@@ -104,5 +104,5 @@ class Discovery:
 
 
 def _literal(text: str) -> str:
-    """Jinja reads a JSON string as its own, so a user's text cannot become part of the template."""
+    """Quotes a user's text as a Jinja string, so that the text cannot become template code. Jinja accepts JSON."""
     return json.dumps(text, ensure_ascii=False)

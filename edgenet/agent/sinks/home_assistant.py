@@ -19,7 +19,7 @@ from edgenet.fabric.wire.messages import ENDED
 from edgenet.fabric.wire.results import ANSWERED, Reason, Result, to_json
 from edgenet.io_loop import Timers
 
-# Home Assistant stores every change. A new label is told this soon after the last, and the same one this late.
+# Home Assistant stores every update. These are the least gaps before a changed label, and before an unchanged label.
 CHANGED_MS, SAME_MS = 500.0, 10_000.0
 LOOK_MS = 100.0
 # After it is told of an entity, Home Assistant takes a while to subscribe to that entity's topics.
@@ -38,7 +38,8 @@ class HomeAssistant:
         missed: MissedEvents,
     ) -> None:
         self._announced, self._missed, self._delivery = announced, missed, delivery
-        # What Home Assistant has missed, from the moment that it is back until it has had time to subscribe.
+        # The events that Home Assistant has missed. They wait here after its return, until it has had time to
+        # subscribe.
         self._owed: list[tuple[str, bytes]] | None = None
         self._network, self._streams, prefix = network, streams, topology.file.outputs.discovery_prefix
         self._keys = topology.file.nodes[node].streams
@@ -50,7 +51,7 @@ class HomeAssistant:
         self._cameras: dict[str, set[str]] = {
             name: set() for name, one in self._keys.items() if has_wildcard(one.topic)
         }
-        # By the last level of a `latest` topic: the label that was told and when; and the newest answer, and when.
+        # By the last level of a `latest` topic: the last label published and the newest answer, each with its time.
         self._told: dict[str, tuple[str | None, float]] = {}
         self._newest: dict[str, tuple[Result, float]] = {}
         self._repeat_ms, self._timers = math.inf, Timers(delivery.on_error)
@@ -65,7 +66,7 @@ class HomeAssistant:
             self._missed.went_offline(is_retained)
         elif payload == b"online":
             self.announce()
-            if not is_retained:  # A retained one may have outlasted Home Assistant.
+            if not is_retained:  # A retained `online` may be left from a Home Assistant that has stopped.
                 self._owed = [*(self._owed or ()), *self._missed.came_online(now_ms())]
 
     def announce(self) -> None:
@@ -75,7 +76,7 @@ class HomeAssistant:
         self._repeat_ms = now_ms() + SUBSCRIBE_MS
 
     def has_entity(self, topic: str) -> bool:
-        """A wildcard's camera keeps its sensor through a restart, though it has not been heard again yet."""
+        """A camera under a wildcard keeps its sensor through a restart, even before the camera is heard again."""
         return topic in self._configs or any(self._discovery.is_camera_of(name, topic) for name in self._cameras)
 
     def hand_over(self, successor: "HomeAssistant") -> None:
@@ -93,7 +94,7 @@ class HomeAssistant:
                 self._newest.pop(level, None)
 
     def _camera_level(self, result: Result) -> list[str]:
-        """The first result from a topic announces that topic's sensor."""
+        """Returns the `latest` level of a wildcard's camera, if any. A camera's first result announces its sensor."""
         known = self._cameras.get(result.stream or "")
         if known is None or (result.input not in known and (len(known) >= MAX_CAMERAS or result.status == "error")):
             return []
@@ -137,7 +138,7 @@ class HomeAssistant:
         for level, (result, _) in self._newest.copy().items():
             label, at_ms = self._told.get(level, (None, -math.inf))
             if problem := problems.get(result.stream or ""):
-                # The sensor is unknown at once, and unavailable when it expires.
+                # The sensor shows `unknown` at once, and `unavailable` when it expires.
                 self._newest.pop(level, None)
                 whose = {"node": result.node, "stream": result.stream, "reason": Reason.NO_RESULT.value}
                 result, at_ms = Result(id=result.id, input="", status="dropped", detail=problem, **whose), -math.inf  # type: ignore[arg-type]

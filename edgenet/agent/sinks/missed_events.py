@@ -1,22 +1,22 @@
-"""The events that went out while Home Assistant was away. It keeps no session, so a broker holds nothing for it."""
+"""Keeps the events that were sent while Home Assistant was away. It has no MQTT session, so brokers keep none."""
 
 import math
 import threading
 from collections import deque
 
-# After the node has reached a broker, Home Assistant may take so long to start, as it does after a power cut.
+# After the node has reached a broker, Home Assistant may take this long to start, as it does after a power cut.
 BOOT_MS = 600_000.0
 MAX_BYTES = 16 << 20
 
 
 class MissedEvents:
-    """Home Assistant says `online` when it has subscribed, and its will says `offline`."""
+    """Home Assistant publishes `online` when it has subscribed, and its MQTT will publishes `offline`."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._messages: deque[tuple[str, bytes]] = deque()
         self._bytes = self._connections = 0
-        # Until then, Home Assistant may not be listening. Infinite if it is known to be away.
+        # Until this time, Home Assistant may not be listening. Infinite if it is known to be away.
         self._doubted_until_ms = -math.inf
 
     def sent(self, topic: str, payload: bytes, now_ms: float) -> None:
@@ -26,15 +26,15 @@ class MissedEvents:
                 return
             self._messages.append((topic, payload))
             self._bytes += len(payload)
-            while self._bytes > MAX_BYTES:  # The oldest of the snapshots, which are no JSON; or else the oldest event.
+            while self._bytes > MAX_BYTES:  # Drop the oldest snapshot (not JSON), or else the oldest event.
                 oldest = next((one for one in self._messages if not one[1].startswith(b"{")), self._messages[0])
                 self._messages.remove(oldest)
                 self._bytes -= len(oldest[1])
 
     def broker_reached(self, now_ms: float) -> None:
-        """If Home Assistant was connected all along, it will say nothing."""
+        """Keeps events for `BOOT_MS` from now, since a Home Assistant that stayed connected publishes no status."""
         with self._lock:
-            # What went out after the node's own start, with no outage before it, has most likely been heard.
+            # Events that were sent after the node's own start, with no outage before them, have most likely been heard.
             if now_ms > self._doubted_until_ms or (self._connections == 1 and self._doubted_until_ms < math.inf):
                 self._take()
             self._doubted_until_ms = max(self._doubted_until_ms, now_ms + BOOT_MS)
@@ -42,12 +42,12 @@ class MissedEvents:
 
     def went_offline(self, is_retained: bool) -> None:
         with self._lock:
-            if not is_retained:  # It was connected until now, so it has heard the earlier ones.
+            if not is_retained:  # Home Assistant was connected until now, so it has heard the kept events.
                 self._take()
             self._doubted_until_ms = math.inf
 
     def came_online(self, now_ms: float) -> list[tuple[str, bytes]]:
-        """What it has missed, oldest first."""
+        """Returns the messages that Home Assistant has missed, oldest first."""
         with self._lock:
             was_doubted, self._doubted_until_ms = now_ms <= self._doubted_until_ms, -math.inf
             missed = self._take()

@@ -1,4 +1,4 @@
-"""Judges what became of a source's inputs in the last minute, so that `doctor` can tell a node that is up but blind."""
+"""Watches a source's results of the last minute, so that `doctor` can report a node that is up but does not answer."""
 
 import threading
 from collections import Counter, deque
@@ -10,9 +10,9 @@ from edgenet.fabric.wire.messages import StreamState
 from edgenet.fabric.wire.results import ANSWERED, Reason, Result
 
 WINDOW_MS, SAMPLE_MS = 60_000.0, 1000.0
-# So many inputs with no answer, and this share of all, are more than a bad moment.
+# Unanswered inputs are reported when they reach both this count and this share of all inputs.
 LEAST_UNANSWERED, LEAST_SHARE = 5, 0.1
-# A stream is starved if a frame came so long ago, and so many deadlines, and no answer has come since.
+# A stream is starved if frames have come, but no answer, for this time plus this many deadlines.
 STARVED_MS, STARVED_DEADLINES = 5000.0, 3
 _ANSWER = "answer"
 
@@ -29,7 +29,7 @@ class _Progress:
 class OutcomeWatch:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Since the start: the answers, and the other results by their reason; and the answers by stream.
+        # Counts since the start: all results by reason (or `_ANSWER`), and the answers by stream.
         self._totals, self._answers = Counter[str](), Counter[str]()
         self._samples: deque[tuple[float, Counter[str]]] = deque()
         self._streams: dict[str, _Progress] = {}
@@ -39,11 +39,11 @@ class OutcomeWatch:
             if result.status in ANSWERED:
                 self._totals[_ANSWER] += 1
                 self._answers[result.stream or ""] += 1
-            elif result.reason not in (Reason.PACED, Reason.SHED):  # The user's policy asked for those.
+            elif result.reason not in (Reason.PACED, Reason.SHED):  # The user's policy asks for these drops.
                 self._totals[result.reason or ""] += 1
 
     def troubles(self, streams: Mapping[str, StreamState], deadline_ms: float, now_ms: float) -> dict[str, str]:
-        """By `doctor`'s kinds. It must be called often, because it also takes the samples."""
+        """Returns a text for each of `doctor`'s kinds of finding. Call it often, because it also takes the samples."""
         with self._lock:
             patience_ms = STARVED_MS + STARVED_DEADLINES * deadline_ms
             starved = [name for name, state in streams.items() if self._is_starved(name, state, patience_ms, now_ms)]

@@ -27,7 +27,7 @@ from edgenet.fabric.wire.results import Result
 if TYPE_CHECKING:
     from edgenet.agent.sinks.metrics import Metrics
 
-# Home Assistant says when it is back, which ends the wait. So events can afford to wait longer for it than for others.
+# Events are held longer for Home Assistant than for other subscribers, because its `online` message ends the hold.
 HOME_HOLD_MS = 30_000.0
 
 

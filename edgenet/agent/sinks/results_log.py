@@ -35,7 +35,7 @@ class ResultsLog:
         self._has_folder = self._is_closed = False
         # The file's size after the last write, which ended in a whole line.
         self._size = 0
-        # An empty line tries the path out, and leaves the reason here if the path can never work.
+        # Writing nothing tests the path. If the path can never work, `_write_lines` stores the reason here.
         self._refusal: str | None = None
         self._disk.put(b"", 0)
         self._disk.wait()
@@ -54,7 +54,7 @@ class ResultsLog:
                 self._lines_taken += 1
             else:
                 self._counts["log_lines_lost"] += 1
-            if on_written:  # Once a write has outlasted the wait, no result waits for that write.
+            if on_written:  # If the current write has already taken longer than the wait, the result does not wait.
                 due_ms = min(now_ms(), self._disk.busy_since_ms) + LINE_WAIT_MS
                 self._waiting.append((self._lines_taken, due_ms, on_written))
         self._call_back()
@@ -92,7 +92,7 @@ class ResultsLog:
 
     def _append(self, text: bytes) -> None:
         """The file is opened each time, so that it can be rotated or removed at any moment."""
-        if not self._has_folder:  # The folder is made only once. Later it may be the mount point of an absent disk.
+        if not self._has_folder:  # Make the folder only once. Later it may be the mount point of an absent disk.
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._has_folder = True
         with self._path.open("ab") as file:

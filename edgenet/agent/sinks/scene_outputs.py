@@ -43,7 +43,7 @@ class SceneOutputs:
         self._network.publish(Publish("counts", self._name, to_json(announcement.counts)))
 
     def show(self, drawing: Drawing, data: bytes) -> None:
-        """A crop is not shown. It only goes to the stream's second model."""
+        """Publishes a preview or a snapshot. A crop is not published: it only goes to the stream's second model."""
         if isinstance(drawing, Preview):
             self._network.publish(Publish("preview", self._name, data))
         elif isinstance(drawing, Snapshot):
@@ -54,7 +54,7 @@ class SceneOutputs:
                 self._counts["snapshots_lost"] += 1
 
     def repeat_snapshot(self) -> None:
-        """For a subscriber that has just started."""
+        """Publishes the last snapshot again, for a subscriber that has just started."""
         if last := self._last_snapshot:
             self._network.publish(last)
 

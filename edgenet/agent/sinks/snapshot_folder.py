@@ -8,9 +8,9 @@ from edgenet.fabric.wire.events import Event
 from edgenet.formats.files import replacing
 
 MAX_WAITING = 32
-# An event waits so long for its file, so that a subscriber finds it there.
+# An event waits up to this long for its snapshot's file, so that a subscriber finds the file.
 WRITE_WAIT_S = 0.05
-# No other file is ever removed.
+# Matches the names of snapshots. No other file is ever removed.
 _OWN = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{12}-\d+\.jpg")
 
 

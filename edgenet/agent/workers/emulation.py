@@ -18,19 +18,19 @@ class EmulatedWorker:
         self._emulation, self._stopped, self._late_ms = emulation, stopped, 0.0
 
     def execute(self, order: ev.Execute, model: ModelEngines) -> tuple[ev.Outcome, ...]:
-        """An emulated board decodes an input as fast as this machine does, but not a token."""
+        """Decoding an input takes this machine's time. Stages and tokens' codecs take the emulated board's time."""
         started_ms, outcomes, stage = now_ms(), execute(order, model), order.stage
         ran = [one for one in outcomes if isinstance(one, ev.Ran)]
         if isinstance(outcomes[0], ev.Packed) and stage and model.model_ms:
             self._wait_until(started_ms + self._emulation.stretch() * model.timings.codec(stage, order.codec).pack_ms)
-        elif ran and model.model_ms:  # Such a board runs no batches.
+        elif ran and model.model_ms:  # A board with emulated stage times runs no batches.
             stretch, packed, unpack_ms = self._emulation.stretch(), order.handles[0].packed, ran[0].unpack_ms
             if stage and packed:
                 unpack_ms = stretch * model.timings.codec(stage, packed[0].codec).unpack_ms
             self._wait_until(started_ms + unpack_ms + stretch * model.timings.stage_ms[stage])
             elapsed_ms = max(0.0, now_ms() - started_ms - unpack_ms)
             return (replace(ran[0], elapsed_ms=elapsed_ms, unpack_ms=unpack_ms, pack=None),)
-        elif ran and (stretch := self._emulation.stretch()) > 1:  # It is as quick as this machine until it throttles.
+        elif ran and (stretch := self._emulation.stretch()) > 1:  # The board matches this machine until it throttles.
             self._wait_until(now_ms() + (stretch - 1) * sum(one.elapsed_ms / one.batch for one in ran))
             return tuple(
                 replace(one, elapsed_ms=stretch * one.elapsed_ms) if isinstance(one, ev.Ran) else one

@@ -1,4 +1,4 @@
-"""One model as the workers hold it: an engine for each of them, and what it was measured to cost."""
+"""One model as the workers hold it: an engine for each worker, and the model's measured times."""
 
 import contextlib
 import dataclasses
@@ -17,12 +17,12 @@ from edgenet.model.engine.stages import Engine
 from edgenet.model.engine.timings import Timings, recorded_timings
 from edgenet.model.tasks import task_for
 
-# One worker on each core does more than one on all cores, but each picture takes longer. A model gets that only if
-# it would still take at most this share of the deadline, and is slow enough that the workers do not wait for the GIL.
+# A worker on each core gives more throughput than one worker on all cores, but more latency. It is chosen only if the
+# model would still take at most this share of the deadline, and is slow enough that workers do not wait for the GIL.
 DEADLINE_SHARE, LEAST_MODEL_MS = 0.25, 2.0
-# No request misses its deadline for a pause of this length.
+# Holding the GIL for this long makes no request miss its deadline.
 HARMLESS_GIL_MS = 50.0
-# Fewer than for a stage, since a node times each codec at each stage, both ways, before it goes online.
+# Fewer timing runs than for a stage, since a node times each codec at each stage, both ways, before it goes online.
 CODEC_RUNS = 15
 
 
@@ -32,7 +32,7 @@ def processor_of(topology: Topology, node: str) -> Processor:
 
 
 def workers_and_decoders(topology: Topology, node: str, cores: int) -> tuple[int, int]:
-    """The node's workers and decoders. By default there is no decoder where it could only take the stages' core."""
+    """Returns the numbers of workers and decoders. By default, stages that use only one core get no decoder."""
     keys = topology.file.nodes[node]
     if topology.emulation(node).whole_ms:
         workers, decoders = keys.workers or 1, 0
@@ -55,7 +55,7 @@ class ModelEngines:
         self, topology: Topology, bundle: Bundle, node: str, cores: int, group: ProcessGroup, is_online: bool
     ) -> None:
         """Loads, warms and times the node's stages."""
-        # The topology is without the settings of an operator's run.
+        # This topology does not include the settings of an operator's run.
         self.topology, self.bundle, self._node, self.group = topology, bundle, node, group
         keys, self._held = topology.file.nodes[node], topology.stages(node)
         threads = keys.threads or max(1, cores // (keys.workers or 1))
@@ -63,8 +63,8 @@ class ModelEngines:
         if not topology.has_model and any(one.streams for one in topology.file.nodes.values()):
             # No stream uses the demo, and on a GPU it would take a process with a CUDA context of its own.
             self.processor = dataclasses.replace(self.processor, providers=["cpu"], precision="auto")
-        # A GPU's driver may crash or hang. A load that holds the GIL would silence a node that is online, so
-        # such a node tries the model in a process first.
+        # A GPU's driver may crash or hang, so a GPU model runs in a process. A load that holds the GIL would silence
+        # a node that is online, so such a node tries the model in a process first.
         is_auto, has_gpu = keys.worker_type == "auto" and not keys.python, self.processor.available[0] != "cpu"
         is_trial = is_auto and is_online and not has_gpu
         self.is_isolated = keys.worker_type == "process" or bool(keys.python) or is_trial or (is_auto and has_gpu)
@@ -78,7 +78,8 @@ class ModelEngines:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.engines.append(self._load())
-            # The other workers need not try again what has failed, and their tensors must be of one kind.
+            # The other workers reuse this provider and kind of stages, so they retry no failure and their tensors
+            # match.
             self.warnings, self._is_float = list(self.engines[0].warnings), self.engines[0].is_float
             self.processor = dataclasses.replace(self.processor, providers=[self.engines[0].provider])
             count = keys.workers or self._best_count(workers_and_decoders(topology, node, cores)[0])
@@ -109,7 +110,7 @@ class ModelEngines:
         )
 
     def _best_count(self, most: int) -> int:
-        """Of workers, from the model's time on all cores."""
+        """Chooses the number of workers, from the model's time on all cores."""
         whole_ms = sum(self.engines[0].stage_ms[stage] for stage in self._held)
         limit_ms = DEADLINE_SHARE * (self.topology.deadline_ms or LEAST_DEADLINE_MS)
         return most if LEAST_MODEL_MS <= whole_ms <= limit_ms / most else 1
@@ -130,17 +131,17 @@ class ModelEngines:
     def _time_batches(self) -> list[dict[int, float]]:
         try:
             return batch_costs(self.engines[0], self._held)
-        except ProcessEnded:  # Most likely for want of memory, which a single token does not need.
+        except ProcessEnded:  # Most likely a batch ran out of memory. Single tokens need less.
             self.restart(0)
             return []
 
     def time_codecs(self, topology: Topology) -> None:
-        """Those that the topology allows, if the node did not start with them."""
+        """Times the codecs, if the topology allows one that has not been timed yet."""
         if not self._timed.issuperset(topology.codecs):
             self._time(CODECS)
 
     def tune(self, topology: Topology) -> None:
-        """Sets `loaded`, which is what the core is to know of the model."""
+        """Applies the topology's policy, and sets `loaded`, which describes the model to the core."""
         self.time_codecs(topology)
         task = task_for(self.bundle.manifest, topology.file.outputs, topology.policy.min_confidence)
         for engine in self.engines:

@@ -17,14 +17,14 @@ from edgenet.fabric.wire.tensors import Malformed, Tensors, encode
 from edgenet.model.engine.process import RunFailed
 from edgenet.model.engine.stages import Carried, Engine
 
-# Copying so many bytes takes less time than a `pack` would need to get to a worker and back.
+# A token up to this size is packed at once. Copying it is quicker than sending a `pack` order to a worker and back.
 PACKED_AT_ONCE_BYTES = 128 << 10
 
 _FAILURES = (InputError, RunFailed, Malformed, MemoryError)
 
 
 def execute(order: ev.Execute, model: ModelEngines) -> tuple[ev.Outcome, ...]:
-    """Gives an outcome for each of the order's handles. It lets ProcessEnded through."""
+    """Returns an outcome for each of the order's handles. Raises ProcessEnded if the worker's process ends."""
     # A decoder needs no stage, so any engine will do.
     engine = model.engines[order.worker % len(model.engines)]
     if len(order.handles) > 1 and (outcomes := _run_batch(order, engine)):
@@ -52,7 +52,7 @@ def _execute_one(order: ev.Execute, handle: ev.Handle, engine: Engine) -> ev.Out
 
 
 def _run_batch(order: ev.Execute, engine: Engine) -> tuple[ev.Outcome, ...]:
-    """Gives nothing if the batch fails. Its tokens then run one by one, so that a bad one fails alone."""
+    """Returns no outcomes if the batch fails. The tokens then run one by one, so that only a bad token fails."""
     try:
         unpacked = [_unpacked(engine, order.stage, handle) for handle in order.handles]
         started_ms = now_ms()

@@ -1,4 +1,4 @@
-"""A thread for each worker and decoder, the models that they hold, and a new process for each one that ends."""
+"""Runs a thread for each worker and decoder, holds their models, and restarts any worker process that ends."""
 
 import logging
 import queue
@@ -37,7 +37,7 @@ class WorkerPool:
         self._me, self._threads, self._group, self._report = me, threads, group, report
         # By id. Changed only under the event loop's lock.
         self.models: dict[str, ModelEngines] = {}
-        # By worker. Each gets its thread with its first work, as a node may never need its decoders.
+        # By worker. A worker's thread starts with its first order, because a node may never need its decoders.
         self._orders: dict[int, queue.SimpleQueue[ev.Execute | None]] = {}
         self._stopped = threading.Event()
 
@@ -65,7 +65,7 @@ class WorkerPool:
         self._group.close()
 
     def free(self) -> None:
-        """Once the workers have ended."""
+        """Closes the models. Call this only after the workers have ended."""
         for model in list(self.models.values()):
             model.close()
 
@@ -78,7 +78,7 @@ class WorkerPool:
             except ProcessEnded as error:
                 restart = partial(self._restart, order.worker, self.models[order.model])
                 self._report(ev.WorkerLost(order.work, error.how, error.was_idle))
-                # On a thread of its own, so that the worker can go on with the node's other models.
+                # Restart on another thread, so that the worker can go on with the node's other models.
                 self._threads.spawn("restart", restart, is_awaited=False)
             else:
                 self._report(ev.Done(order.work, outcomes))

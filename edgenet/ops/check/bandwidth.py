@@ -1,4 +1,4 @@
-"""What a topology asks of its network, from the real sizes of its model's tokens."""
+"""Estimates the bandwidth that a topology needs, from the real sizes of its model's tokens."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from edgenet.fabric.wire.tensors import packed_bytes
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 
-# About what each takes with its topic: one gossip message; and a token's header, credit, answer and result.
+# Approximate sizes, with topics: one gossip message; and one request's token header, credit, answer and result.
 GOSSIP_BYTES, REQUEST_BYTES = 800, 900
 
 
@@ -20,7 +20,7 @@ class Bandwidth:
     # For the input of each stage from 1 on, by codec. `uint8` is measured on noise, which packs worst.
     token_bytes: list[dict[str, int]]
     idle_mbit: float
-    # If each input left its source once, at the dearest cut, in the smallest and in the largest of the codecs.
+    # The load if each input left its source once, at the largest cut: with the smallest codec, and with the largest.
     source_mbit: tuple[float, float]
     broker_mbit: tuple[float, float]
 

@@ -1,4 +1,4 @@
-"""Tells which kind of file a user has named."""
+"""Finds out which kind of file the user has named, and explains that file."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,8 +1,8 @@
-"""What is said of a valid file: in words for a person, and as data for a script."""
+"""The description of a valid file: in words for a person, and as data for a script."""
 
 from typing import Any, NamedTuple
 
-# Items of one list.
+# The most items that are shown of one list.
 SHOWN = 12
 
 

@@ -15,7 +15,7 @@ MAX_SHOWN = 40
 
 
 def explain_graph(name: str, settings: Sequence[str], drawing: Path | None) -> Explanation:
-    """The drawing is made even of a graph that is refused, so long as its names are right."""
+    """Draws even a graph that is refused, as long as the names in the graph are valid."""
     if drawing and drawing.suffix.lower() != ".svg":
         raise InputError(f"--draw {drawing}: the drawing is SVG, so its name must end in .svg.")
     checked = Checked(read_graph(name, settings))

@@ -1,6 +1,6 @@
-"""Follows a detector's boxes, by where each object's speed should have taken it.
+"""Tracks a detector's boxes, by comparing each box with the position that a track's velocity predicts.
 
-The trackers in libraries count frames and need OpenCV or SciPy. This one goes by time, as a loaded node skips frames.
+The trackers in libraries count frames, and need OpenCV or SciPy. This one uses time, as a loaded node skips frames.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,21 +11,22 @@ from edgenet.model.tasks.boxes import Array, overlaps
 from edgenet.streams.tracking.tracks import Sighting, Track
 
 MAX_TRACKS = 600
-# A track is confirmed once it has lasted so long. Until then, it ends after so many misses in so long a time.
+# A track is confirmed after CONFIRM_S. An unconfirmed track ends once it has both this many misses and this long a gap.
 CONFIRM_S, TENTATIVE_MISSES, TENTATIVE_GAP_S = 0.25, 3, 0.35
-# Boxes that overlap by so much are one object under two labels, such as a car and a truck.
+# Boxes that overlap by this much are one object under two labels, such as a car and a truck.
 SAME_OBJECT_IOU = 0.8
-# A parked object that vanishes has not left, for it would have moved first. It gets so many times the usual gap.
+# A parked object that vanishes is probably hidden, as leaving needs movement. Its track gets PARKED_GAPS times the gap.
 PARKED_S, PARKED_GAPS = 10.0, 10
-# In its own sizes: how far an object may be from its expected path; and how much further for each second.
+# In object sizes: how far a box may be from a track's expected path, how much further for each second unseen, and the
+# speed assumed for a new track.
 REACH, REACH_PER_S, UNKNOWN_SPEED_PER_S = 0.6, 1.0, 5.0
-# A box of another label continues a track only if it is so near.
+# A box with another label continues a track only within this distance.
 RELABEL_REACH = 0.35
 
 
 class BoxTracker:
     def __init__(self, numbers: Iterator[int], min_score: float, min_stay_s: float, max_gap_s: float) -> None:
-        """It takes `min_score` to confirm a track. A weaker box still continues one."""
+        """Only boxes with `min_score` or more can confirm a track. A weaker box still continues a track."""
         self._numbers, self._min_score, self._max_gap_s = numbers, min_score, max_gap_s
         self._confirm_s = min(CONFIRM_S, min_stay_s)
         self._tracks: list[Track] = []
@@ -57,7 +58,7 @@ class BoxTracker:
         return track.misses > 1 and gap_s > self._max_gap_s * (PARKED_GAPS if is_parked else 1)
 
     def _match(self, sightings: Sequence[Sighting], at_s: float) -> dict[int, Track]:
-        """By each sighting's place. The closest pair goes first."""
+        """Returns the matched track for each sighting's index. Matches greedily, the lowest cost first."""
         if not (sightings and self._tracks):
             return {}
         costs, matched = self._costs(sightings, at_s), {}
@@ -68,7 +69,7 @@ class BoxTracker:
         return matched
 
     def _costs(self, sightings: Sequence[Sighting], at_s: float) -> Array:
-        """A row for each track, and a column for each sighting. It is infinite where they cannot be one object."""
+        """Returns a row for each track and a column for each sighting. An impossible match costs infinity."""
         tracks = self._tracks
         gaps, is_new, is_confirmed, is_long_hidden, own_sizes = np.array(
             [
@@ -86,7 +87,7 @@ class BoxTracker:
         unit, growth = np.sqrt(own_sizes * sizes), np.abs(np.log(sizes / own_sizes))
         offsets = np.array([one.centre for one in sightings]) - np.array([one.last.centre for one in tracks])[:, None]
         paths = (velocities * gaps * (1 - is_long_hidden))[:, None]
-        # While it was hidden, it may have stopped anywhere along its path.
+        # While an object was hidden, it may have stopped anywhere along its path.
         along = ((offsets * paths).sum(axis=2) / np.maximum((paths**2).sum(axis=2), 1e-9)).clip(0, 1)
         from_path, from_end = (
             np.linalg.norm(offsets - paths * share, axis=2) / unit for share in (along[..., None], 1)
@@ -97,7 +98,7 @@ class BoxTracker:
         is_possible = np.where(
             is_relabelled, from_end + growth < RELABEL_REACH, (from_path < reach) & (growth < 0.7 + gaps / 2)
         )
-        # Among equals, the track that was seen last wins, and a confirmed one over one that may be false.
+        # Among equal matches, prefer the track that was seen last, and prefer a confirmed track.
         costs = (
             (from_path + from_end) / 2 + growth + 0.3 * (is_relabelled + 1 - is_confirmed) + 0.2 * np.minimum(gaps, 1)
         )
@@ -105,7 +106,7 @@ class BoxTracker:
 
 
 def _first_of_each(sightings: Sequence[Sighting]) -> list[int]:
-    """For each sighting, the place of the first that shows the same object."""
+    """Returns, for each sighting, the index of the first sighting that shows the same object."""
     boxes, firsts = np.array([one.box for one in sightings], float).reshape(-1, 4), list[int]()
     for place, is_same in enumerate(overlaps(boxes, boxes) >= SAME_OBJECT_IOU):
         earlier = (

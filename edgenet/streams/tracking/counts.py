@@ -15,6 +15,6 @@ def counts_of(events: Collection[Event], keys: Events, is_up: bool) -> StreamCou
 
 
 def _by_label(events: Collection[Event], wanted: Sequence[str]) -> dict[str, int]:
-    """The wanted labels as the file spells them, also with a count of 0."""
+    """Counts events by label. If labels are wanted, lists exactly those, as the file spells them, even with 0."""
     own = {label: sum(is_among(one.label, [label]) for one in events) for label in wanted}
     return own or dict(Counter(one.label for one in events))

@@ -19,34 +19,35 @@ from edgenet.streams.tracking.zones import Whereabouts
 
 # The default of `min_stay_s`.
 OBJECT_STAY_S, LABEL_STAY_S = 0.25, 1.0
-# Frames that have no time of their own, or whose time goes back as a file loops, are taken to be so far apart.
+# The assumed gap between frames that have no time of their own, or whose time goes back when a file loops.
 FRAME_S = 0.1
 # Separate pictures that are further apart than this, and than `max_gap_s`, show different visits.
 VISIT_GAP_S = 10.0
-# A frame replaces an event's snapshot if it is so much better; and not sooner than this, unless the event has news.
+# A frame replaces an event's snapshot if it is BETTER times as good. It must wait the gap, unless the event has
+# changed.
 BETTER, SNAPSHOT_GAP_S = 1.15, 2.0
 # The time between an object's first two crops. It then grows, so that a parked car costs next to nothing.
 CROP_GAP_S, CROP_GAP_GROWTH = 0.3, 1.5
-# Another label takes an event over when it leads by so much.
+# An event changes its label only when another label's total score is this many times as high.
 LEAD = 1.2
 
 
 @dataclass
 class News:
-    """What a frame has led to."""
+    """The events, snapshots and crop that one frame has produced."""
 
-    # With a `track` for each object.
+    # The frame's result, with a `track` for each object.
     result: Result
     events: list[Event] = field(default_factory=list)
-    # The events whose best frame this now is, as they stand in it.
+    # The events for which this frame is the best so far, each with its box in this frame.
     snapshots: list[Event] = field(default_factory=list)
-    # The one whose object the second model should see.
+    # The event whose object should be cropped for the second model.
     crop: Event | None = None
 
 
 @dataclass
 class _Stay:
-    """A track. It has an `event` from the moment that it is one that the user asked for."""
+    """The event state of one track. `event` is set once the track meets the user's conditions."""
 
     whereabouts: Whereabouts
     start_time: str
@@ -70,7 +71,7 @@ class EventMaker:
         self._now_s, self._last_ms = 0.0, math.inf
 
     def observe(self, result: Result, clock_ms: float) -> News:
-        """For a result that has an answer."""
+        """Takes one frame's result, which must have an answer."""
         news, keys, has_boxes = News(result), self._keys, result.objects is not None
         gap_s = (clock_ms - self._last_ms) / 1000 if clock_ms > self._last_ms else FRAME_S
         self._now_s, self._last_ms = self._now_s + gap_s, clock_ms
@@ -102,7 +103,7 @@ class EventMaker:
     def _min_stay_s(self) -> float:
         if self._keys.min_stay_s is not None:
             return self._keys.min_stay_s
-        if self._has_stills:  # A doorbell sends one picture, so no second can confirm it.
+        if self._has_stills:  # A doorbell sends one picture, so no second picture can confirm an object.
             return 0.0
         return OBJECT_STAY_S if self._has_boxes else LABEL_STAY_S
 
@@ -139,12 +140,12 @@ class EventMaker:
             news.snapshots.append(stay.event)
 
     def retake(self, snapshots: list[Event]) -> None:
-        """These could not be made, so a later frame will do."""
+        """Called for snapshots that could not be made, so that a later frame replaces them."""
         for event in snapshots:
             self._stays[event.track].quality = 0.0
 
     def _next_crop(self, seen: list[_Stay]) -> Event | None:
-        """One for each frame, so that a crowd cannot swamp the node."""
+        """Chooses at most one crop for each frame, so that a crowd cannot overload the node."""
         if not ((keys := self._keys.crops) and self._has_boxes):
             return None
         due = [one for one in seen if one.event and is_among(one.event.label, keys.labels)]
@@ -180,6 +181,6 @@ class EventMaker:
 
 
 def _quality(sighting: Sighting, event: Event) -> float:
-    """A sure and large object that is all in view. One in a zone is what the user wants to see."""
+    """Rates a snapshot. Prefers a confident, large object that is fully in view, and above all one in a zone."""
     is_cut_off = event.frame_size and min(*sighting.box[:2], *map(int.__sub__, event.frame_size, sighting.box[2:])) < 2
     return sighting.score * sighting.size * (0.5 if is_cut_off else 1) * (4 if event.zones else 1)

@@ -1,10 +1,10 @@
-"""Follows a classifier's label. One holds until another has stayed, or until it has not been given for a while."""
+"""Tracks a classifier's label. A label holds until another is confirmed, or until it has been absent for a while."""
 
 from collections.abc import Iterator, Sequence
 
 from edgenet.streams.tracking.tracks import Sighting, Track
 
-# A new label must be on so many of the frames since its first. Two labels that take turns then change nothing.
+# A new label must be on this share of the frames since it first appeared. So two alternating labels change nothing.
 LEAST_SHARE = 0.6
 
 
@@ -12,7 +12,7 @@ class LabelTracker:
     def __init__(self, numbers: Iterator[int], min_score: float, min_stay_s: float, max_gap_s: float) -> None:
         self._numbers, self._min_score, self._min_stay_s, self._max_gap_s = numbers, min_score, min_stay_s, max_gap_s
         self._tracks: dict[str, Track] = {}
-        # For each of those labels, the frames since its first.
+        # For each tracked label, the number of frames since it first appeared.
         self._frames: dict[str, int] = {}
 
     def update(self, sightings: Sequence[Sighting], at_s: float) -> tuple[Sequence[Track | None], list[Track]]:

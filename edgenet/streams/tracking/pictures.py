@@ -22,7 +22,7 @@ MAX_COMMENT_BYTES = 65_000
 
 
 def with_boxes(image: Image.Image, objects: Sequence[DetectedObject], frame_size: Size | None) -> Image.Image:
-    """The boxes are in pixels of `frame_size`, which the image may be smaller than."""
+    """Draws the boxes. They are in pixels of `frame_size`, and the image may be smaller than that."""
     image = image.convert("RGB")
     pen, size, scale = (
         ImageDraw.Draw(image),
@@ -55,7 +55,7 @@ def preview_of(picture: Picture, result: Result) -> bytes:
 
 
 def crop_of(picture: Picture, box: PixelBox, frame_size: Size) -> bytes:
-    """As a JPEG file, so that it is an input like any other."""
+    """Returns the object as a JPEG file, so that the crop is an input like any other."""
     left, top, right, bottom = box
     across, down = CROP_MARGIN * max(1, right - left) / 2, CROP_MARGIN * max(1, bottom - top) / 2
     share = min(1.0, CROP_SIDE / max(1, right - left, bottom - top))

@@ -1,4 +1,4 @@
-"""One object as it has been seen so far, and the interface of what follows such objects."""
+"""The track of one object, and the interface that trackers implement."""
 
 import math
 from collections import defaultdict
@@ -9,16 +9,16 @@ import numpy as np
 
 from edgenet.fabric.wire.results import PixelBox
 
-# The velocity follows the measured one within about this time.
+# The time constant for smoothing the measured velocity.
 SMOOTHING_S = 0.3
-# An object has moved once it is so many of its own sizes from where it rested.
+# An object has moved once it is this many of its own sizes from where it last rested.
 MOVED = 0.25
 
 
 class Sighting(NamedTuple):
     label: str
     score: float
-    # A classifier gives none.
+    # A classifier gives no box.
     box: PixelBox = (0, 0, 0, 0)
 
     @property
@@ -27,7 +27,7 @@ class Sighting(NamedTuple):
 
     @property
     def size(self) -> float:
-        """The side of a square of its area."""
+        """The side of a square with the same area as the box."""
         return math.sqrt(max(1, self.box[2] - self.box[0]) * max(1, self.box[3] - self.box[1]))
 
 
@@ -38,10 +38,10 @@ class Track:
         self._rest = first.centre
         # In pixels a second.
         self.velocity = np.zeros(2)
-        # The frames that had it; those in which it had the least score; and those since the last that had it.
+        # Counts of frames: with the object, with the object at `min_score` or more, and since it was last seen.
         self.hits = self.sure_hits = self.misses = 0
         self.is_confirmed = False
-        # By label: the sum of its scores, and the best.
+        # By label: the sum of the scores, and the best score.
         self.votes: defaultdict[str, float] = defaultdict(float)
         self.best: defaultdict[str, float] = defaultdict(float)
 
@@ -57,7 +57,7 @@ class Track:
         self.best[sighting.label] = max(self.best[sighting.label], sighting.score)
 
     def has_stayed(self, least_s: float) -> bool:
-        """One frame may be false, so it takes two, unless no stay is asked for."""
+        """Needs two confident frames, since one may be a false detection. If `least_s` is 0, one frame is enough."""
         return self.sure_hits > (least_s > 0) and self.seen_s - self.first_s >= least_s
 
     @property

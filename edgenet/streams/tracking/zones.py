@@ -1,4 +1,4 @@
-"""Which zones an object is in. It is where its feet are: at the middle of its box's lower edge."""
+"""Finds the zones that an object is in. An object's position is its feet: the middle of its box's lower edge."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,16 +7,16 @@ from edgenet.streams.tracking.tracks import Sighting
 
 Point = tuple[float, float]
 
-# A change counts at once if the object is clear of the border: by so many of its sizes, or this share of the frame.
+# A zone change counts at once if the object is clear of the border, by this many sizes or this share of the frame.
 CLEAR_SIZES, CLEAR_SHARE = 0.15, 0.015
-# Otherwise it must have lasted so long, and the object have moved by so many of its sizes since the last change.
+# Otherwise the change must last SETTLE_S, and the object must be LEAST_STEP sizes from where it last changed zones.
 SETTLE_S, LEAST_STEP = 0.2, 0.3
-# A box that the frame cuts off stands on the frame's very edge, which a zone that is drawn up to that edge must hold.
+# Positions are kept this far inside the frame, so that a zone drawn up to the edge holds a box that the edge cuts off.
 INSET = 0.005
 
 
 def is_inside(point: Point, polygon: Sequence[Point]) -> bool:
-    """A ray from a point inside crosses an odd number of sides."""
+    """Uses ray casting: a ray from a point inside the polygon crosses an odd number of sides."""
     x, y = point
     sides = zip(polygon, [*polygon[1:], polygon[0]], strict=True)
     return (
@@ -25,7 +25,7 @@ def is_inside(point: Point, polygon: Sequence[Point]) -> bool:
 
 
 class Whereabouts:
-    """One object's. A box that trembles on a border changes nothing."""
+    """The zones that one object is in. A box that jitters on a border does not change them."""
 
     def __init__(self, polygons: Mapping[str, Sequence[Point]]) -> None:
         self._polygons = polygons

@@ -1,4 +1,4 @@
-"""The books of one lane: which messages a broker has, which the disk has, and which go out next. No I/O."""
+"""Tracks one lane's messages: which a broker has, which the disk has, and which go out next. Does no I/O."""
 
 import math
 from collections import Counter, deque
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from edgenet.agent.sinks.durable.lanes import SNAPSHOT_LEVEL, Lane
 
-# Unacknowledged messages on one connection; and those that are kept in memory for it while the disk is well.
+# The most unacknowledged messages on one connection, and the most messages kept in memory while the disk works.
 WINDOW, MAX_READY = 64, 1000
 MAX_MEMORY_BYTES = 16 << 20
-# A message that goes out so long after it was made is marked as late.
+# A message that is sent this long after it was made is marked as late.
 LATE_MS = 5000.0
 
 
@@ -20,9 +20,9 @@ class Entry:
     payload: bytes
     came_ms: float = 0.0
     on_safe: Callable[[], None] | None = None
-    # Its id in the spool, once it is there.
+    # The message's id in the spool, once it has been written.
     row: int | None = None
-    # A broker has acknowledged it, or it has been given up.
+    # True once a broker has acknowledged the message, or the message has been given up.
     is_done: bool = False
 
     def is_late(self, now_ms: float) -> bool:
@@ -30,7 +30,7 @@ class Entry:
 
 
 class Backlog:
-    """Normally a message goes straight to the brokers, and never to the disk. Behind older ones, it goes through it."""
+    """A message normally goes straight to the brokers. It goes through the disk if older messages wait there."""
 
     def __init__(self, lane: Lane, counts: Counter[str]) -> None:
         self.lane, self._counts = lane, counts
@@ -39,7 +39,7 @@ class Backlog:
         # The oldest messages that no broker has acknowledged.
         self.ready: dict[Entry, None] = {}
         self._ready_bytes = 0
-        # For each broker that is connected, those that it has not been sent yet, and how many it has not acknowledged.
+        # For each connected broker: the messages not yet sent to it, and the number that it has not acknowledged.
         self._unsent: dict[int, deque[Entry]] = {}
         self._unacked: Counter[int] = Counter()
         self._acknowledged_ms = -math.inf
@@ -49,10 +49,10 @@ class Backlog:
         self._held: deque[Entry] = deque()
         # The spool may hold messages after this row that are not ready yet.
         self.has_more, self.cursor = True, 0
-        # The spool's rows that need no loading, and those among them that are to be removed.
+        # The spool's rows that need no loading. `done_rows` are the known rows that are to be deleted.
         self._known_rows: set[int] = set()
         self.done_rows: set[int] = set()
-        # The first row and the time of each recent write. Rows before these are late.
+        # The first row and the time of each recent write. Any earlier row counts as late.
         self._writes: deque[tuple[int, float]] = deque()
         self._is_disk_sick = False
 
@@ -80,7 +80,7 @@ class Backlog:
         return max(0, MAX_READY - len(self.ready)) if self._ready_bytes < MAX_MEMORY_BYTES // 2 else 0
 
     def take_safe(self) -> Iterable[Callable[[], None]]:
-        """Whom to tell that a message can no longer be lost, in order. With a sick disk, nobody is kept waiting."""
+        """Yields, in order, the callbacks of messages that can no longer be lost; or all, if the disk has failed."""
         while self._held and (self._is_disk_sick or self._held[0] not in self._unwritten):
             if on_safe := self._held.popleft().on_safe:
                 yield on_safe
@@ -106,7 +106,7 @@ class Backlog:
                 yield broker, entry
 
     def next_send_ms(self, now_ms: float) -> float:
-        """When a message that is held back may go out."""
+        """Returns when the next held message may go out."""
         times = (self.held_until_ms.get(broker, now_ms) for broker, unsent in self._unsent.items() if unsent)
         return min((at_ms for at_ms in times if at_ms > now_ms), default=math.inf)
 
@@ -135,7 +135,7 @@ class Backlog:
     # The disk
 
     def spool_opened(self, last_row: int) -> None:
-        """After a failure it may be another file, or have lost its end. New rows must not be taken for known ones."""
+        """Forgets rows beyond `last_row`. After a failure the spool may be new or truncated, and reuse those ids."""
         self.has_more, self.cursor = True, min(self.cursor, last_row)
         self._known_rows = {row for row in self._known_rows if row <= last_row}
         self.done_rows &= self._known_rows
@@ -174,7 +174,7 @@ class Backlog:
                 self.done_rows.add(row)
 
     def loaded(self, rows: list[tuple[int, str, bytes]]) -> None:
-        """The spool's next rows after the cursor."""
+        """Takes the spool's next rows after the cursor."""
         for self.cursor, topic, payload in rows:
             if self.cursor not in self._known_rows:
                 self._known_rows.add(self.cursor)
@@ -183,7 +183,7 @@ class Backlog:
         self.has_more = bool(rows) or any(entry not in self.ready for entry in self._unwritten)
 
     def disk_failed(self) -> None:
-        """Until it works again, new messages wait in memory, and may overtake those on the disk."""
+        """Until the disk works again, new messages wait in memory, and may overtake the messages on the disk."""
         self._is_disk_sick = True
         self._make_all_ready()
 

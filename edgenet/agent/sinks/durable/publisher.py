@@ -23,9 +23,9 @@ from edgenet.fabric.wire.messages import CHUNK_BYTES
 from edgenet.fabric.wire.results import marked_late
 from edgenet.io_loop import OnError, Timers
 
-# While messages come, a timer looks this often for work for the disk.
+# While messages arrive, a timer checks this often whether the disk has work.
 TICK_MS = 50.0
-# A broker hangs up on a message that is over its limit. After so many times, that message is given up.
+# A broker disconnects when a message is over its size limit. After this many disconnects, the message is given up.
 MAX_HANG_UPS = 5
 
 log = logging.getLogger("edgenet")
@@ -44,7 +44,7 @@ class DurablePublisher:
         on_error: OnError,
     ) -> None:
         self._node, self._timers, self._on_safe = node, Timers(on_error), SerialCalls(on_error)
-        # The stores know their own work, so an item only asks for a step, and one waiting item is enough.
+        # An item only asks the stores for a step, and each store knows its own work. So one waiting item is enough.
         self._disk = DiskWriter[None](node, folder, self._step_stores, 1, on_error)
         self._stores = {lane: LaneStore(node, folder, Backlog(lane, counts), counts, self._changing) for lane in LANES}
         self._connections = [
@@ -54,11 +54,11 @@ class DurablePublisher:
         self._changed = threading.Condition()
         self._is_ticking = self._has_news = self._is_closing = False
         self._closed, self._timer_ms = threading.Event(), math.inf
-        # Since when each connected broker has been so; and the brokers that have ever been out of reach.
+        # When each connected broker was reached. `_missed` has the brokers that have ever been unreachable.
         self._up_ms: dict[int, float] = {}
         self._missed: set[int] = set()
-        # By lane and broker: the rest of a hold that the connection's end cut short. A link that keeps failing must
-        # not start the hold anew each time, or nothing would ever be sent.
+        # By lane and broker: the time that was left of a hold when the connection ended. A link that keeps failing must
+        # not restart the hold each time, or nothing would ever be sent.
         self._unserved_ms: dict[tuple[Lane, int], float] = {}
         self._has_opened = False
         self._hang_ups, self._told = 0, ""
@@ -87,8 +87,8 @@ class DurablePublisher:
     ) -> None:
         """Never blocks. `on_safe` is called, in order, once a broker or the disk has the message. It must not block.
 
-        `on_safe` may run on any thread, this one included, but never under the publisher's lock.
-        `will` has a key, and the message that follows this one if the process is killed. None withdraws that key's.
+        `on_safe` may run on any thread, this one included, but never under the publisher's lock. `will` is a key and a
+        message to publish if the process is killed. A message of None withdraws the will with that key.
         """
         store = self._stores[lane]
         with self._changed:
@@ -104,13 +104,13 @@ class DurablePublisher:
         self._on_safe.run()
 
     def release_events(self) -> None:
-        """Ends the events' hold, because the subscriber that they wait for is known to be back."""
+        """Stops holding events back, because the subscriber that they wait for is known to be back."""
         with self._changing():
             self._released_ms = now_ms()
             self._stores[EVENTS].backlog.held_until_ms.clear()
 
     def check(self) -> str:
-        """Returns what is wrong, and logs it if it is new. A disk that hangs is noticed only here."""
+        """Returns the stores' problem, and logs it if it is new. Only this method notices a hung disk."""
         if self._disk.is_hung:
             for store in self._stores.values():
                 store.fail("does not answer")
@@ -122,9 +122,9 @@ class DurablePublisher:
         return problem
 
     def close(self) -> None:
-        """What is still unacknowledged stays on disk for the next start."""
+        """Unacknowledged messages stay on disk for the next start."""
         backlogs = [store.backlog for store in self._stores.values()]
-        with self._changing():  # A program that never lives as long as a hold would otherwise never send.
+        with self._changing():  # End the holds, or a program that runs for less than a hold would never send.
             for backlog in backlogs:
                 for broker in self._up_ms.keys() - self._missed:
                     backlog.held_until_ms.pop(broker, None)
@@ -205,7 +205,7 @@ class DurablePublisher:
                 self._missed.add(broker)
             for lane, store in self._stores.items():
                 store.backlog.set_connected(broker, is_up)
-                # An event that happens just after an outage would be missed too, but a new result has someone waiting.
+                # Hold even new events after an outage, or subscribers miss them. Someone waits for a new result.
                 is_behind = broker in self._missed and (lane is EVENTS or bool(store.backlog.ready))
                 # Events that an earlier process left may be from an outage that has only just ended.
                 if is_up and (is_behind or (lane is EVENTS and store.has_inherited)):
@@ -221,7 +221,7 @@ class DurablePublisher:
         backlog.held_until_ms[broker] = up_ms + (unserved_ms if unserved_ms > lane.late_gap_ms else hold_ms)
 
     def _suspect_large_message(self) -> None:
-        """For a connection that has just ended."""
+        """Called when a connection has ended. Gives up a large message that keeps making the broker disconnect."""
         for backlog in (store.backlog for store in self._stores.values()):
             oldest = next(iter(backlog.ready), None)
             if oldest and len(oldest.payload) > CHUNK_BYTES and backlog.awaits_acknowledgement:
@@ -239,11 +239,11 @@ class DurablePublisher:
             self._timers.add(now_ms() + TICK_MS, self._tick)
 
     def _tick(self) -> None:
-        """While the brokers acknowledge in time, this finds no work, and so the disk needs no thread."""
+        """Asks for a disk step if a store has work. While the brokers acknowledge in time, no disk thread starts."""
         with self._changed:
             if any(store.has_work for store in self._stores.values()):
                 self._disk.put(None)
-            # Ticking stops only after a tick without news, or a steady flow would wake the I/O thread for each message.
+            # Stop only after a tick with no new message. Otherwise each message would wake the I/O thread for a timer.
             has_news, self._has_news, self._is_ticking = self._has_news, False, False
             if has_news or not all(store.is_idle for store in self._stores.values()):
                 self._keep_ticking()

@@ -15,24 +15,24 @@ from edgenet.formats.files import make_lasting_folder, sync
 
 MAX_BYTES = 256 << 20
 PAGE_BYTES = 1024
-# When the spool is full, so many of the oldest go at a time.
+# When the spool is full, this many of the oldest messages are dropped at a time.
 DROPPED_AT_ONCE = 16
 
 # A topic and a payload.
 Message = tuple[str, bytes]
 _MESSAGES = "CREATE TABLE IF NOT EXISTS messages (id INTEGER PRIMARY KEY, topic TEXT, payload BLOB)"
-# What is to be published if the process is killed, as an MQTT will is.
+# Messages to publish if the process is killed, like an MQTT will.
 _WILLS = "CREATE TABLE IF NOT EXISTS wills (key TEXT PRIMARY KEY, topic TEXT, payload BLOB)"
 
 
 class Spool:
-    """A change outlives a kill of the process at once, and a power cut after the next `flush`."""
+    """A change survives a kill of the process at once. It survives a power cut after the next `flush`."""
 
     def __init__(self, path: Path, reserve_bytes: int = 0) -> None:
         """Opening an existing spool writes nothing, so one on a full disk can still be read."""
         make_lasting_folder(path.parent)
         self._path, self._reserve_bytes = path, reserve_bytes
-        # Looking for a snapshot reads the whole spool.
+        # Avoids needless searches for snapshots, since a search reads the whole spool.
         self._may_hold_snapshots = True
         self._db = db = sqlite3.connect(path, timeout=0, check_same_thread=False)
         _spools.add(self)
@@ -109,7 +109,7 @@ class Spool:
         return int(self._db.execute("SELECT count(*) FROM messages").fetchone()[0])
 
     def flush(self) -> None:
-        """SQLite flushes its log only for a transaction that writes, so this rewrites a number that is not used."""
+        """Syncs to the disk. SQLite syncs only for a transaction that writes, so this rewrites an unused number."""
         self._db.executescript("PRAGMA synchronous = FULL; PRAGMA user_version = 1; PRAGMA synchronous = NORMAL;")
 
     def close(self) -> None:
@@ -117,7 +117,7 @@ class Spool:
 
 
 def _leave_to_parent() -> None:
-    """A forked child that closed a spool at its exit would delete the parent's log, so the child never frees one."""
+    """Keeps a forked child from ever freeing a spool. Closing one would delete the parent's write-ahead log."""
     for one in _spools:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(one))
 
@@ -127,15 +127,15 @@ os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def remove(path: Path) -> None:
-    """With SQLite's log, which goes first: it must never meet another database of the same name."""
+    """Deletes a spool. Its write-ahead log goes first, so that a new database of that name never finds the old log."""
     for one in (Path(f"{path}-wal"), path):
         one.unlink(missing_ok=True)
 
 
 def repair(path: Path, read_up_to: int = 0) -> int:
-    """Puts all that can be read of a damaged spool into a new one, under the same ids. Returns how many are lost.
+    """Copies a damaged spool's readable messages to a new spool, under the same ids. Returns how many are lost.
 
-    `read_up_to` is the last id that was read before the damage showed. The rows up to it may be gone already.
+    `read_up_to` is the last id that was read before the damage showed. The rows up to that id may be gone already.
     """
     remove(draft := path.with_suffix(".repaired"))
     with contextlib.closing(Spool(draft)) as fresh, contextlib.closing(sqlite3.connect(path, timeout=0)) as damaged:
@@ -143,7 +143,7 @@ def repair(path: Path, read_up_to: int = 0) -> int:
         with fresh._db as db:
             db.execute(_WILLS)
             db.executemany("INSERT OR IGNORE INTO wills VALUES (?, ?, ?)", _readable(damaged, "wills", "rowid"))
-            # A scan ends at the damage, so one comes from each end.
+            # A scan stops at the damage, so scan from both ends.
             ends = []
             for order in ("id", "id DESC"):
                 row = None
@@ -153,7 +153,7 @@ def repair(path: Path, read_up_to: int = 0) -> int:
         saved = fresh.count()
     if len(ends) == 2:
         lost = ends[1] - ends[0] - 1
-    else:  # Each message's topic still stands in the file's bytes.
+    else:  # Estimate the loss by counting the topics in the file's raw bytes.
         with path.open("rb") as file:
             lost = sum(part.count(PROTOCOL_ROOT.encode()) for part in iter(lambda: file.read(1 << 20), b"")) - saved
     Path(f"{path}-wal").unlink(missing_ok=True)
@@ -163,7 +163,7 @@ def repair(path: Path, read_up_to: int = 0) -> int:
 
 
 def _readable(db: sqlite3.Connection, table: str, order: str) -> Iterable[tuple[int, str, bytes]]:
-    """Up to the damage. A disk that is busy or away is no damage, so that error ends the repair."""
+    """Yields the rows up to the damage. A busy or absent disk is not damage, so its error is raised."""
     try:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         if db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone():

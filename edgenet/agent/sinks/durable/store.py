@@ -13,11 +13,11 @@ from edgenet.agent.sinks.durable import spool
 from edgenet.agent.sinks.durable.backlog import MAX_MEMORY_BYTES, MAX_READY, Backlog, Entry
 from edgenet.clock import now_ms
 
-# Each flush wears an SD card, and what has not been flushed is lost in a power cut.
+# The time between flushes. Each flush wears an SD card, but a power cut loses whatever has not been flushed.
 FLUSH_MS = 1000.0
-# How long a disk that has failed is left alone.
+# How long to wait before trying a failed disk again.
 RETRY_MS = 2000.0
-# After an outage, so many old messages go out each second beside the new ones. More would overrun a subscriber.
+# After an outage, this many old messages go out each second beside the new ones. More would overrun a subscriber.
 CATCH_UP_PER_S = 500
 
 log = logging.getLogger("edgenet")
@@ -34,17 +34,17 @@ class LaneStore:
         counts: Counter[str],
         changing: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """The backlog is touched only inside `changing()`, which then sends whatever has become ready."""
+        """The backlog is changed only inside `changing()`, which then sends the messages that have become ready."""
         self._node, self._counts, self._changing = node, counts, changing
         self.backlog, self._path = backlog, folder / backlog.lane.file
         self._spool: spool.Spool | None = None
         # The wills that have changed since the last write, by key. None withdraws one.
         self.wills: dict[str, spool.Message | None] = {}
         self._written_wills: set[str] = set()
-        # None until the spool has been opened. Then, whether an earlier process left messages in it.
+        # Whether an earlier process left messages in the spool. None until the spool has been opened.
         self.has_inherited: bool | None = None
         self._retry_ms, self._unflushed_since_ms = -math.inf, math.inf
-        # How many messages may be loaded from the spool now, and when that was last raised.
+        # How many messages may be loaded from the spool now, and when that allowance was last raised.
         self.allowance, self._allowed_ms = 0.0, now_ms()
         self.problem, self._is_sick = "", False
 
@@ -98,10 +98,10 @@ class LaneStore:
     def _write(self, store: spool.Spool, is_last: bool) -> None:
         backlog = self.backlog
         with self._changing():
-            # A will must be as new as the messages before it, and no newer.
+            # Write all earlier messages along with the wills, so that a will on disk matches the messages on disk.
             entries = backlog.to_write(math.inf if is_last or self.wills else now_ms())
             removed, wills = set(backlog.done_rows), self.wills.copy()
-        if self._is_sick:  # Only a write shows that the disk is well again.
+        if self._is_sick:  # Only a write shows that the disk works again.
             store.flush()
         if entries or removed or wills or self._is_sick:
             rows, dropped = store.change([(one.topic, one.payload) for one in entries], removed, wills)
@@ -132,7 +132,7 @@ class LaneStore:
                 del self.wills[key]
 
     def _load(self, store: spool.Spool) -> None:
-        """Two reads at most, of which the second finds the end. New messages wait to be written meanwhile."""
+        """Loads old messages. New ones wait meanwhile, so it reads at most twice; the second read may find the end."""
         backlog = self.backlog
         for _ in range(2):
             with self._changing():
@@ -148,7 +148,7 @@ class LaneStore:
                 backlog.loaded(rows)
 
     def _recover(self, error: OSError | sqlite3.Error) -> None:
-        """A spool that cannot be written stays open, because it can still be read."""
+        """Repairs a damaged spool, or reports the error. An unwritable spool stays open, as it can still be read."""
         # The subclasses of DatabaseError are for a disk that is full, busy or away.
         is_damaged = type(error) is sqlite3.DatabaseError
         with contextlib.suppress(OSError, sqlite3.Error):
@@ -160,7 +160,7 @@ class LaneStore:
                 self._retry_ms = now_ms()
                 return
             if self._spool and self._spool.count() == len(self.backlog.done_rows):
-                # Deleting rows needs free space. All of them have been sent, so the whole file can go.
+                # Deleting rows needs free space. Every row has been sent, so delete the whole file instead.
                 wills = self._spool.wills()
                 self.close()
                 spool.remove(self._path)
@@ -169,7 +169,7 @@ class LaneStore:
         self.fail(f"cannot be written: {getattr(error, 'strerror', None) or error}")
 
     def fail(self, why: str) -> None:
-        """From any thread."""
+        """Marks the disk as failed. Any thread may call this."""
         with self._changing():
             self.backlog.disk_failed()
             self._is_sick = True
