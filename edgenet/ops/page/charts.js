@@ -3,11 +3,11 @@ import { byId, fill, html, number, styled, svg } from "./dom.js";
 
 const PLOT = { left: 44, right: 4, top: 8, height: 102 };
 
-// `draw` gets the functions from a second's index to x and from a value to y.
+// `draw` gets two functions: one maps a second's index to x, and the other maps a value to y.
 function chart(id, count, most, draw) {
   const step = 10 ** Math.floor(Math.log10(Math.max(most, 2)));
   const top = step * [1, 2, 4, 6, 8, 10].find((times) => step * times >= Math.max(most, 2));
-  // In the screen's own pixels, so that text keeps its size on a phone.
+  // Draw in screen pixels, so that text keeps its size on a phone.
   const width = byId(id).clientWidth - PLOT.left - PLOT.right;
   const x = (index) => PLOT.left + width * index / count, y = (value) => PLOT.top + PLOT.height * (1 - value / top);
   const axes = [0, top / 2, top].flatMap((value) => [

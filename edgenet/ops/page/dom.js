@@ -35,13 +35,13 @@ function patch(parent, children) {
 
 export function fill(id, children) {
   patch(byId(id), [...html("div", {}, ...children).childNodes]);
-  // Only now, or each drawing would fetch every picture again.
+  // Pictures load only here. Otherwise each redraw would fetch every picture again.
   for (const image of byId(id).querySelectorAll("img")) {
     if (image.getAttribute("src") !== image.dataset.src) image.src = image.dataset.src;
   }
 }
 
-// A list whose rows move stands still while text in it is selected, and says so.
+// A list whose rows move is paused while the user has text selected in it, and shows that it is paused.
 export function fillList(id, children) {
   const selection = document.getSelection(), isHeld = !selection.isCollapsed && selection.containsNode(byId(id), true);
   byId(id).closest(".card").querySelector(".paused").hidden = !isHeld;
@@ -58,7 +58,7 @@ export function number(value, unit = "") {
   return value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 }) + unit;
 }
 
-// It is 0% or 100% only if it is exactly that.
+// Shows 0% or 100% only for a share that is exactly 0 or 1.
 export function percent(part, whole = 1) {
   if (!whole) return "–";
   const share = 100 * part / whole;
@@ -71,7 +71,7 @@ export function bitRate(bytesPerS) {
 }
 
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
-// With its date, unless that is today.
+// Formats a time, with its date unless the date is today.
 export function clock(time) {
   const moment = new Date(time);
   return moment.toDateString() === new Date().toDateString() ? moment.toLocaleTimeString("en-GB") : moment.toLocaleString("en-GB");
@@ -79,6 +79,6 @@ export function clock(time) {
 export const status = (word, text = word) => html("span", { class: `status ${word}` }, text);
 export const queued = (state) => state.input_queue + state.output_queue;
 export const degrees = (state) => number(state.vitals.temperature_c, " °C");
-// Sources first, and those that are away last.
+// Sorts sources first, and offline nodes last.
 export const byImportance = (nodes) =>
   [...nodes].sort((one, other) => !one.state - !other.state || (other.role === "source") - (one.role === "source"));

@@ -8,7 +8,7 @@ function onEllipse(count, width) {
   const across = (width - CARD.width) / 2 - 4, down = (ELLIPSE.height - CARD.height) / 2 - 4;
   const points = Array.from({ length: count }, (_, index) => Math.PI + 2 * Math.PI * index / count)
     .map((angle) => [Math.cos(angle), Math.sin(angle)]);
-  // Stretched to fill the space, for a triangle's middle is not its box's.
+  // Stretch the layout to fill the space, because a triangle's centre is not the centre of its bounding box.
   const fitted = (axis, value) => {
     const low = Math.min(...points.map((point) => point[axis])), high = Math.max(...points.map((point) => point[axis]));
     return high - low < 0.01 ? 0 : 2 * (value - low) / (high - low) - 1;
@@ -26,7 +26,7 @@ function inRows(count, width) {
   return { box, height: Math.ceil(count / columns) * step, places };
 }
 
-// Long names mostly differ at their ends, so the middle goes.
+// Long names mostly differ at their ends, so the middle is cut out.
 function shortened(name, most) {
   const start = Math.floor((most - 1) / 3);
   return name.length > most ? `${name.slice(0, start)}…${name.slice(start + 1 - most)}` : name;
@@ -63,7 +63,7 @@ function arrow(link, from, to, most, hasRate) {
 
 export function drawMap(fleet) {
   const width = byId("map").clientWidth, isRound = fleet.nodes.length <= ELLIPSE.most && width >= ELLIPSE.leastWidth;
-  // On the ellipse a node keeps its place when it goes away.
+  // On the ellipse a node keeps its place when it goes offline.
   const nodes = byImportance(isRound ? fleet.nodes.map((node) => ({ ...node, state: null, node })) : fleet.nodes)
     .slice(0, MOST_NODES).map((one) => one.node ?? one);
   const { box, height, places } = (isRound ? onEllipse : inRows)(nodes.length, width);

@@ -33,7 +33,7 @@ function alerts(fleet) {
   ].filter(Boolean);
 }
 
-// A source that is down gives no results, so the share that was ok would flatter the fleet.
+// A source that is down gives no results, so the share of ok results alone would look too good.
 function okTile({ minute, source_uptime }) {
   const ok = minute.statuses.ok ?? 0, all = sum(Object.values(minute.statuses)), uptime = source_uptime ?? 1;
   if (uptime === 1 || !all) return [percent(ok, all), "ok, last minute"];
@@ -103,7 +103,7 @@ function draw(fleet) {
 }
 
 async function refresh() {
-  // From the page's own address, less any login in it, which `fetch` refuses.
+  // Use the page's own address without its login, because `fetch` refuses a URL that has one.
   const address = new URL("fleet.json", location.origin + location.pathname);
   const fleet = await fetch(address, { signal: AbortSignal.timeout(5000) }).then((one) => one.json()).catch(() => null);
   setTimeout(refresh, REFRESH_MS);
