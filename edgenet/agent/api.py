@@ -88,7 +88,7 @@ class Agent:
         data: object = None
         fault: EdgenetError | None = None
         try:
-            data = _snapshot(image)
+            data = _copy_input(image)
         except InputError as error:
             fault = error
         waits = wait and not fault
@@ -99,7 +99,7 @@ class Agent:
         return future
 
 
-def _snapshot(image: object) -> Input:
+def _copy_input(image: object) -> Input:
     """Copies the input, because the caller may reuse its buffer or file for the next frame."""
     if isinstance(image, str | os.PathLike):
         return read_input(Path(image))

@@ -57,7 +57,7 @@ from edgenet.model.engine.runtimes import default_threads
 from edgenet.streams.actions import Frame
 from edgenet.streams.program import StreamProgram
 
-CHORES_MS, TRIM_MS = 500.0, 20_000.0
+POLL_MS, TRIM_MS = 500.0, 20_000.0
 
 log = logging.getLogger("edgenet")
 
@@ -190,7 +190,7 @@ class Node:
         self.network.start()
         if self._orders.reconciler:
             self._orders.reconciler.catch_up_soon()
-            self._look_for_chores()
+            self._poll_for_jobs()
 
     def gossip(self) -> None:
         self.loop.handle(self._report.gossip(dict(self.network.counts) | dict(self.counts), self._reload))
@@ -204,9 +204,9 @@ class Node:
         self._timer.add(now_ms() + TRIM_MS, self._keep_trimming)
         memory.trim()
 
-    def _look_for_chores(self) -> None:
+    def _poll_for_jobs(self) -> None:
         """Polls for SIGHUP and unsaved entities. A signal handler cannot add a job, because that takes a lock."""
-        self._timer.add(now_ms() + CHORES_MS, self._look_for_chores)
+        self._timer.add(now_ms() + POLL_MS, self._poll_for_jobs)
         while self._reload and self._hangups and not self._hangups.empty():
             self._hangups.get()
             self._control.run_soon(self._reload.run)

@@ -26,5 +26,5 @@ def doctor(
         for one in found.findings:
             print(plain(f"{one.where}: {one.problem}\n  {one.remedy}"))
         count, nodes = len(found.findings), f"{len(found.online)} of {len(source.file.nodes)} nodes are online."
-        print(f"{count} finding{'s' * (count > 1)}. {nodes}" if count else f"All is well. {nodes}")
+        print(f"{count} finding{'s' if count > 1 else ''}. {nodes}" if count else f"All is well. {nodes}")
     raise typer.Exit(bool(found.findings))

@@ -55,4 +55,4 @@ def plan(
     can_run = out and planning.write(out)
     print_json(planning.plan) if as_json else print(plain("\n".join(planning.plan.reason)))
     if out:
-        complain(f"Wrote {out}." + f" Try it with: edgenet run {out / TOPOLOGY}" * bool(can_run))
+        complain(f"Wrote {out}. Try it with: edgenet run {out / TOPOLOGY}" if can_run else f"Wrote {out}.")

@@ -49,7 +49,7 @@ def play_all(
                 complain(f"Case {number} of {len(cases)}, run {turn + 1}: {case.title}")
                 schedule = schedule_at(node, fleet, bundle, case.feed(feed, turn))
                 folder = out and out / folder_of(number, turn + 1)
-                title = printable(f"case {number}, run {turn + 1}" + f": {case.title}" * bool(case.title))
+                title = printable(f"case {number}, run {turn + 1}" + (f": {case.title}" if case.title else ""))
                 recorder = Recorder(fleet, bundle, schedule, folder, title)
                 with live_view(recorder):
                     play(bundle, recorder, [*settings, *case.settings])

@@ -68,7 +68,7 @@ class Installation:
             steps += [*written, _command("systemctl", "daemon-reload")]
         if not _at(UNITS / "multi-user.target.wants" / self._service).is_symlink():
             steps.append(_command("systemctl", "enable", self._service))
-        return steps + [_command("systemctl", "restart", self._service)] * bool(steps)
+        return [*steps, _command("systemctl", "restart", self._service)] if steps else []
 
     def wait_for_agent(self) -> None:
         """Waits for the agent's gossip. Returns quietly if the service ends or no broker answers: `doctor` says why."""
@@ -85,7 +85,7 @@ class Installation:
     def doctor(self) -> list[str]:
         """Returns the command that runs `doctor` as the service's user, whose permissions are the ones that matter."""
         variables = ["XDG_CACHE_HOME=/var/cache", "CUDA_CACHE_PATH=/var/cache/edgenet/cuda"]
-        login = ["--credentials", str(HOME / "identity")] * bool(self._login)
+        login = ["--credentials", str(HOME / "identity")] if self._login else []
         return ["runuser", "-u", USER, "--", "env", *variables, *self._edgenet("doctor", self._node), *login]
 
     def _edgenet(self, verb: str, node: str) -> list[str]:

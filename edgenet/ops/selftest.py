@@ -74,9 +74,9 @@ class Report(Struct):
 def selftest(bundle: Bundle, inputs: Sequence[bytes], python: str) -> Report:
     """With no `inputs`, it runs the bundle's example."""
     processor, trials = Processor(python=python), []
-    kinds = [("cpu", "fp32")] + [("cpu", "int8")] * bool(
-        bundle.manifest.files_of_kind(False) and bundle.has_kind(False)
-    )
+    kinds = [("cpu", "fp32")]
+    if bundle.manifest.files_of_kind(False) and bundle.has_kind(False):
+        kinds.append(("cpu", "int8"))
     reference: list[Answer] = []
     files = (bundle.folder / name for name in bundle.manifest.model_files)
     in_any_order = any(may_reorder(path) for path in files if path.exists())

@@ -196,8 +196,9 @@ class FleetView:
             "objects": result.objects and result.objects[:MAX_OBJECTS],
         }
         kept = RecentResult(**fields, heard_time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"))
-        for recent in (self._recent, self._not_ok)[: 1 + (result.status != "ok")]:
-            recent.appendleft(kept)
+        self._recent.appendleft(kept)
+        if result.status != "ok":
+            self._not_ok.appendleft(kept)
 
     def snapshot(self) -> Snapshot:
         operator, topology = self.operator, self.operator.topology

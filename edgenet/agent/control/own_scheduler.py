@@ -35,7 +35,7 @@ def own_scheduler(topology: Topology, rng: random.Random | None = None) -> Users
         ) from None
     has_rules = any(map(scheduler.has, _THESIS_RULES))
     if topology.schedules_by_time and not scheduler.has("choose"):
-        hint = ' To replace the thesis\'s rules, set policy.scheduler_base = "queue".' * has_rules
+        hint = ' To replace the thesis\'s rules, set policy.scheduler_base = "queue".' if has_rules else ""
         raise InputError(f"policy.scheduler: {module}:{name} has no method choose(step, choices).{hint}")
     if not topology.schedules_by_time and not has_rules:
         raise InputError(

@@ -92,7 +92,8 @@ class Transfers:
                 return self._fetch_from(lender, pushed, folder, progress, kind)
             except Unavailable as error:
                 reasons.append(str(error))
-                tries += [(lender, not kind)] * (isinstance(error, OtherKind) and kind == is_float)
+                if isinstance(error, OtherKind) and kind == is_float:
+                    tries.append((lender, not kind))
             except OSError as error:
                 raise EdgenetError(f"{folder} cannot be written: {error.strerror}.") from None
         why = "; ".join(reasons[:4]) or "no peer is online"

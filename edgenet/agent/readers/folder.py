@@ -71,7 +71,7 @@ class FolderReader(Reader):
         self._unfinished: dict[str, Stamp] = {}
         # For each waiting file that was dropped: the time of its retry, and the length of the last pause.
         self._retries: dict[str, tuple[float, float]] = {}
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         # Why pictures are held back, if the record cannot be written.
         self._held_because, self._save_due_ms = "", 0.0
         # Keep these in local variables, not attributes, so that a forked child never closes the database.
@@ -268,8 +268,8 @@ class FolderReader(Reader):
             log.info("%s: %s pictures of the stream %s wait for its next start.", self._host.node, count, self._name)
 
     def _warn_once(self, text: str) -> None:
-        if text not in self._told and len(self._told) < 100:
-            self._told.add(text)
+        if text not in self._warned and len(self._warned) < 100:
+            self._warned.add(text)
             log.warning("%s: the stream %s %s.", self._host.node, self._name, text)
 
 

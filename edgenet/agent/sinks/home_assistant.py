@@ -40,7 +40,7 @@ class HomeAssistant:
         self._announced, self._missed, self._delivery = announced, missed, delivery
         # The events that Home Assistant has missed. They wait here after its return, until it has had time to
         # subscribe.
-        self._owed: list[tuple[str, bytes]] | None = None
+        self._to_resend: list[tuple[str, bytes]] | None = None
         self._network, self._streams, prefix = network, streams, topology.file.outputs.discovery_prefix
         self._keys = topology.file.nodes[node].streams
         self._discovery = discovery = Discovery(topology.name, node, prefix)
@@ -52,7 +52,7 @@ class HomeAssistant:
             name: set() for name, one in self._keys.items() if has_wildcard(one.topic)
         }
         # By the last level of a `latest` topic: the last label published and the newest answer, each with its time.
-        self._told: dict[str, tuple[str | None, float]] = {}
+        self._published: dict[str, tuple[str | None, float]] = {}
         self._newest: dict[str, tuple[Result, float]] = {}
         self._repeat_ms, self._timers = math.inf, Timers(delivery.on_error)
         # Separate connections, so that a broker which refuses this topic refuses nothing else.
@@ -67,7 +67,7 @@ class HomeAssistant:
         elif payload == b"online":
             self.announce()
             if not is_retained:  # A retained `online` may be left from a Home Assistant that has stopped.
-                self._owed = [*(self._owed or ()), *self._missed.came_online(now_ms())]
+                self._to_resend = [*(self._to_resend or ()), *self._missed.came_online(now_ms())]
 
     def announce(self) -> None:
         for topic, config in self._configs.copy().items():
@@ -80,7 +80,7 @@ class HomeAssistant:
         return topic in self._configs or any(self._discovery.is_camera_of(name, topic) for name in self._cameras)
 
     def hand_over(self, successor: "HomeAssistant") -> None:
-        successor._owed = self._owed
+        successor._to_resend = self._to_resend
         for result, _ in self._newest.copy().values():
             successor(result)
 
@@ -116,15 +116,15 @@ class HomeAssistant:
     def _look(self) -> None:
         self._timers.add(now_ms() + LOOK_MS, self._look)
         if now_ms() >= self._repeat_ms:
-            self._repeat_ms, self._told = math.inf, {}
+            self._repeat_ms, self._published = math.inf, {}
             self._streams.repeat()
-            self._send_owed()
+            self._resend_missed()
         self._flush()
 
-    def _send_owed(self) -> None:
-        owed, self._owed = self._owed, None
-        if owed is not None and (durable := self._delivery.durable):
-            for topic, payload in owed:
+    def _resend_missed(self) -> None:
+        messages, self._to_resend = self._to_resend, None
+        if messages is not None and (durable := self._delivery.durable):
+            for topic, payload in messages:
                 durable.publish(EVENTS, topic, payload, is_late=True)
             durable.release_events()
 
@@ -136,12 +136,12 @@ class HomeAssistant:
     def _flush(self) -> None:
         problems = {name: one.problem for name, one in self._streams.states().items() if one.problem not in ("", ENDED)}
         for level, (result, _) in self._newest.copy().items():
-            label, at_ms = self._told.get(level, (None, -math.inf))
+            label, at_ms = self._published.get(level, (None, -math.inf))
             if problem := problems.get(result.stream or ""):
                 # The sensor shows `unknown` at once, and `unavailable` when it expires.
                 self._newest.pop(level, None)
                 whose = {"node": result.node, "stream": result.stream, "reason": Reason.NO_RESULT.value}
                 result, at_ms = Result(id=result.id, input="", status="dropped", detail=problem, **whose), -math.inf  # type: ignore[arg-type]
             if now_ms() - at_ms >= (SAME_MS if result.label == label else CHANGED_MS):
-                self._told[level] = result.label, -math.inf if problem else now_ms()
+                self._published[level] = result.label, -math.inf if problem else now_ms()
                 self._network.publish(Publish("latest", level, to_json(result)))

@@ -38,9 +38,9 @@ def bandwidth(topology: Topology, bundle: Bundle, rate: float) -> Bandwidth:
     pings_per_s = 1000 * min((heard - 1) / PING_GAP_MS, 1 / PING_GAP_PER_SENDER_MS)
     idle_mbit = 8e-6 * (heard * GOSSIP_BYTES * 1000 / topology.policy.gossip_ms + pings_per_s * len(PING_PADDING))
     is_sharing = topology.policy.scheduler != "local" and any(map(topology.receivers, topology.sources))
+    sent = sizes if is_sharing else []
     least, most = (
-        8e-6 * rate * (REQUEST_BYTES + is_sharing * max((pick(one.values()) for one in sizes), default=0))
-        for pick in (min, max)
+        8e-6 * rate * (REQUEST_BYTES + max((pick(one.values()) for one in sent), default=0)) for pick in (min, max)
     )
     all_idle, sources = idle_mbit * len(topology.nodes), len(topology.sources)
     at_source = (round(idle_mbit + least, 3), round(idle_mbit + most, 3))

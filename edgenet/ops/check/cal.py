@@ -21,7 +21,7 @@ def explain_cal(name: str, settings: Sequence[str]) -> Explanation:
     }
     for actor in program.actors[:MAX_SHOWN]:
         readers = [fifo.name for own in actor.writes for fifo in own]
-        facts[f"Actor {actor.name}"] = actor.class_name + f" -> {names(readers)}" * bool(readers)
+        facts[f"Actor {actor.name}"] = f"{actor.class_name} -> {names(readers)}" if readers else actor.class_name
     data = {"kind": "network", "name": program.name, "proved": False, "max_tokens": sum(partitioning.capacities)}
     actors = {actor.name: actor.class_name for actor in program.actors}
     return Explanation(facts, data | {"actors": actors, "natives": natives, "warnings": program.warnings})

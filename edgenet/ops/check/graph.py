@@ -40,7 +40,9 @@ def explain_graph(name: str, settings: Sequence[str], drawing: Path | None) -> E
     for control in wiring.graph.controls[:MAX_SHOWN]:
         facts[f"Control {control.source}"] = "{} to {} on {}".format(*control.rates, names(control.ports, SHOWN))
     for actor in list(wiring.graph.actors)[:MAX_SHOWN]:
-        ends = [*(one.sink for one in wiring.outputs[actor]), *["its controls"] * (actor in wiring.configurers)]
+        ends = [str(one.sink) for one in wiring.outputs[actor]]
+        if actor in wiring.configurers:
+            ends.append("its controls")
         facts[f"Actor {actor}"] = f"-> {names(ends) or 'the output'}"
     data: dict[str, object] = {
         "kind": "graph",

@@ -15,7 +15,7 @@ from edgenet.fabric.wire.results import Result
 from edgenet.streams.tracking.boxes import BoxTracker
 from edgenet.streams.tracking.labels import LabelTracker
 from edgenet.streams.tracking.tracks import Sighting, Track, Tracker
-from edgenet.streams.tracking.zones import Whereabouts
+from edgenet.streams.tracking.zones import ZoneState
 
 # The default of `min_stay_s`.
 OBJECT_STAY_S, LABEL_STAY_S = 0.25, 1.0
@@ -46,10 +46,10 @@ class News:
 
 
 @dataclass
-class _Stay:
+class _TrackState:
     """The event state of one track. `event` is set once the track meets the user's conditions."""
 
-    whereabouts: Whereabouts
+    zone_state: ZoneState
     start_time: str
     # The last message, with the newest box and time.
     event: Event | None = None
@@ -67,7 +67,7 @@ class EventMaker:
         self._keys, self._prefix, self._numbers, self._has_stills = keys, prefix, numbers, has_stills
         self._tracker: Tracker | None = None
         self._has_boxes = False
-        self._stays: dict[int, _Stay] = {}
+        self._states: dict[int, _TrackState] = {}
         self._now_s, self._last_ms = 0.0, math.inf
 
     def observe(self, result: Result, clock_ms: float) -> News:
@@ -91,7 +91,7 @@ class EventMaker:
         seen = [track for track in dict.fromkeys(tracks) if track]
         for track in seen:
             self._follow(track, result, news)
-        news.crop = self._next_crop([self._stays[track.number] for track in seen])
+        news.crop = self._next_crop([self._states[track.number] for track in seen])
         if result.objects:
             pairs = zip(result.objects, tracks, strict=True)
             news.result = replace(
@@ -109,11 +109,11 @@ class EventMaker:
 
     def _follow(self, track: Track, result: Result, news: News) -> None:
         keys, time = self._keys, result.frame_time or ""
-        if not (stay := self._stays.get(track.number)):
-            stay = self._stays[track.number] = _Stay(Whereabouts(keys.zones), time)
+        if not (state := self._states.get(track.number)):
+            state = self._states[track.number] = _TrackState(ZoneState(keys.zones), time)
         if result.frame_size:
-            stay.whereabouts.see(track.last, result.frame_size, self._now_s)
-        zones, before, label = stay.whereabouts.zones, stay.event, track.label
+            state.zone_state.see(track.last, result.frame_size, self._now_s)
+        zones, before, label = state.zone_state.zones, state.event, track.label
         is_wanted = is_among(label, keys.labels)
         if before and not (is_wanted and track.votes[label] > LEAD * track.votes[before.label]):
             label = before.label
@@ -124,60 +124,61 @@ class EventMaker:
             if not (is_wanted and is_there and track.is_confirmed and track.has_stayed(self._min_stay_s)):
                 return
             whose: dict[str, Any] = {"node": result.node, "stream": result.stream, "track": track.number}
-            whose |= {"id": f"{self._prefix}-{track.number}", "start_time": stay.start_time}
-            stay.event = Event(kind="start", new_zones=zones, visited_zones=zones, **whose, **now)
+            whose |= {"id": f"{self._prefix}-{track.number}", "start_time": state.start_time}
+            state.event = Event(kind="start", new_zones=zones, visited_zones=zones, **whose, **now)
         elif (label, zones) != (before.label, before.zones):
             new = tuple(zone for zone in zones if zone not in before.zones)
             visited = tuple(dict.fromkeys((*before.visited_zones, *zones)))
-            stay.event = before.followed(kind="update", new_zones=new, visited_zones=visited, **now)
+            state.event = before.followed(kind="update", new_zones=new, visited_zones=visited, **now)
         else:
-            stay.event = replace(before, **now)
-        is_news = before is None or stay.event.sequence > before.sequence
-        news.events += [stay.event] * is_news
-        quality = _quality(track.last, stay.event)
-        if quality > BETTER * stay.quality and (is_news or self._now_s - stay.snapshot_s >= SNAPSHOT_GAP_S):
-            stay.quality, stay.snapshot_s = quality, self._now_s
-            news.snapshots.append(stay.event)
+            state.event = replace(before, **now)
+        is_news = before is None or state.event.sequence > before.sequence
+        if is_news:
+            news.events.append(state.event)
+        quality = _quality(track.last, state.event)
+        if quality > BETTER * state.quality and (is_news or self._now_s - state.snapshot_s >= SNAPSHOT_GAP_S):
+            state.quality, state.snapshot_s = quality, self._now_s
+            news.snapshots.append(state.event)
 
     def retake(self, snapshots: list[Event]) -> None:
         """Called for snapshots that could not be made, so that a later frame replaces them."""
         for event in snapshots:
-            self._stays[event.track].quality = 0.0
+            self._states[event.track].quality = 0.0
 
-    def _next_crop(self, seen: list[_Stay]) -> Event | None:
+    def _next_crop(self, seen: list[_TrackState]) -> Event | None:
         """Chooses at most one crop for each frame, so that a crowd cannot overload the node."""
         if not ((keys := self._keys.crops) and self._has_boxes):
             return None
         due = [one for one in seen if one.event and is_among(one.event.label, keys.labels)]
-        if not (stay := min(due, key=lambda one: one.crop_due_s, default=None)) or stay.crop_due_s > self._now_s:
+        if not (state := min(due, key=lambda one: one.crop_due_s, default=None)) or state.crop_due_s > self._now_s:
             return None
-        stay.crop_due_s = self._now_s + CROP_GAP_S * CROP_GAP_GROWTH**stay.crops
-        return stay.event
+        state.crop_due_s = self._now_s + CROP_GAP_S * CROP_GAP_GROWTH**state.crops
+        return state.event
 
     def recognise(self, track: int, result: Result) -> list[Event]:
         """Takes the second model's answer for a crop. The label with the most confidence over all crops wins."""
-        if not ((stay := self._stays.get(track)) and (before := stay.event) and (keys := self._keys.crops)):
+        if not ((state := self._states.get(track)) and (before := state.event) and (keys := self._keys.crops)):
             return []
-        stay.crops += 1
+        state.crops += 1
         if result.label is None:
             return []
-        stay.names[result.label] += result.confidence or 0.0
-        best, total = max(stay.names.items(), key=lambda one: one[1])
-        if before.sub_label and total <= LEAD * stay.names[before.sub_label]:
-            best, total = before.sub_label, stay.names[before.sub_label]
-        if before.sub_label is None and total / stay.crops < keys.min_score:
+        state.names[result.label] += result.confidence or 0.0
+        best, total = max(state.names.items(), key=lambda one: one[1])
+        if before.sub_label and total <= LEAD * state.names[before.sub_label]:
+            best, total = before.sub_label, state.names[before.sub_label]
+        if before.sub_label is None and total / state.crops < keys.min_score:
             return []
-        now = {"sub_label": best, "sub_label_confidence": round(total / stay.crops, 4)}
-        stay.event = replace(before, **now) if best == before.sub_label else before.followed(kind="update", **now)
-        return [stay.event] * (best != before.sub_label)
+        now = {"sub_label": best, "sub_label_confidence": round(total / state.crops, 4)}
+        state.event = replace(before, **now) if best == before.sub_label else before.followed(kind="update", **now)
+        return [state.event] if best != before.sub_label else []
 
     def end_all(self, reason: EndReason) -> list[Event]:
         self._tracker = None
-        return [event for track in list(self._stays) for event in self._end(track, reason)]
+        return [event for track in list(self._states) for event in self._end(track, reason)]
 
     def _end(self, track: int, reason: EndReason) -> list[Event]:
-        stay = self._stays.pop(track, None)
-        return [stay.event.followed(kind="end", reason=reason)] if stay and stay.event else []
+        state = self._states.pop(track, None)
+        return [state.event.followed(kind="end", reason=reason)] if state and state.event else []
 
 
 def _quality(sighting: Sighting, event: Event) -> float:

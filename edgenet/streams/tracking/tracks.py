@@ -52,13 +52,15 @@ class Track:
         if math.dist(sighting.centre, self._rest) > MOVED * sighting.size:
             self._rest, self.moved_s = sighting.centre, at_s
         self.last, self.seen_s = sighting, at_s
-        self.hits, self.sure_hits, self.misses = self.hits + 1, self.sure_hits + is_sure, 0
+        self.hits, self.misses = self.hits + 1, 0
+        if is_sure:
+            self.sure_hits += 1
         self.votes[sighting.label] += sighting.score
         self.best[sighting.label] = max(self.best[sighting.label], sighting.score)
 
     def has_stayed(self, least_s: float) -> bool:
         """Needs two confident frames, since one may be a false detection. If `least_s` is 0, one frame is enough."""
-        return self.sure_hits > (least_s > 0) and self.seen_s - self.first_s >= least_s
+        return self.sure_hits >= (2 if least_s > 0 else 1) and self.seen_s - self.first_s >= least_s
 
     @property
     def label(self) -> str:

@@ -24,7 +24,7 @@ def is_inside(point: Point, polygon: Sequence[Point]) -> bool:
     )
 
 
-class Whereabouts:
+class ZoneState:
     """The zones that one object is in. A box that jitters on a border does not change them."""
 
     def __init__(self, polygons: Mapping[str, Sequence[Point]]) -> None:

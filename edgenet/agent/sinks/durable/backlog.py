@@ -54,12 +54,12 @@ class Backlog:
         self.done_rows: set[int] = set()
         # The first row and the time of each recent write. Any earlier row counts as late.
         self._writes: deque[tuple[int, float]] = deque()
-        self._is_disk_sick = False
+        self._has_disk_failed = False
 
     def add(self, entry: Entry) -> None:
         self._held.append(entry)
         self._unwritten[entry] = None
-        if self._is_disk_sick or (self.room and not (self.has_more and self.keeps_order)):
+        if self._has_disk_failed or (self.room and not (self.has_more and self.keeps_order)):
             self._make_ready(entry)
         else:
             self.has_more = True
@@ -72,7 +72,7 @@ class Backlog:
             unsent.append(entry)
             while len(unsent) > most and unsent[0].is_done:  # A slow broker must not hold up a quick one.
                 unsent.popleft()
-        while self._is_disk_sick and self._ready_bytes > MAX_MEMORY_BYTES:
+        while self._has_disk_failed and self._ready_bytes > MAX_MEMORY_BYTES:
             self.give_up(next((one for one in self.ready if SNAPSHOT_LEVEL in one.topic), next(iter(self.ready))))
 
     @property
@@ -81,7 +81,7 @@ class Backlog:
 
     def take_safe(self) -> Iterable[Callable[[], None]]:
         """Yields, in order, the callbacks of messages that can no longer be lost; or all, if the disk has failed."""
-        while self._held and (self._is_disk_sick or self._held[0] not in self._unwritten):
+        while self._held and (self._has_disk_failed or self._held[0] not in self._unwritten):
             if on_safe := self._held.popleft().on_safe:
                 yield on_safe
 
@@ -164,7 +164,7 @@ class Backlog:
                 self._writes.popleft()
         self.done_rows -= removed
         self._known_rows -= removed
-        self._is_disk_sick = False
+        self._has_disk_failed = False
         for entry, row in zip(entries, rows, strict=True):
             entry.row = row
             self._unwritten.pop(entry, None)
@@ -184,7 +184,7 @@ class Backlog:
 
     def disk_failed(self) -> None:
         """Until the disk works again, new messages wait in memory, and may overtake the messages on the disk."""
-        self._is_disk_sick = True
+        self._has_disk_failed = True
         self._make_all_ready()
 
     def _make_all_ready(self) -> None:

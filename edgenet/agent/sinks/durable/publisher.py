@@ -59,9 +59,9 @@ class DurablePublisher:
         self._missed: set[int] = set()
         # By lane and broker: the time that was left of a hold when the connection ended. A link that keeps failing must
         # not restart the hold each time, or nothing would ever be sent.
-        self._unserved_ms: dict[tuple[Lane, int], float] = {}
+        self._hold_left_ms: dict[tuple[Lane, int], float] = {}
         self._has_opened = False
-        self._hang_ups, self._told = 0, ""
+        self._hang_ups, self._logged = 0, ""
         # Called with each event and snapshot that a broker has just acknowledged.
         self.on_event_sent: Callable[[str, bytes], None] = lambda *_: None
         # How long events are held after an outage, unless `release_events` comes first.
@@ -116,9 +116,9 @@ class DurablePublisher:
                 store.fail("does not answer")
             self._disk.put(None)
         problem = next((store.problem for store in self._stores.values() if store.problem), "")
-        if problem not in ("", self._told):
+        if problem not in ("", self._logged):
             log.warning("%s: %s", self._node, problem)
-        self._told = problem
+        self._logged = problem
         return problem
 
     def close(self) -> None:
@@ -196,9 +196,9 @@ class DurablePublisher:
         with self._changing():
             is_up = self._connections[broker].up
             if self._up_ms.pop(broker, None) is not None:
-                self._suspect_large_message()
+                self._give_up_oversized_message()
                 for lane, store in self._stores.items():
-                    self._unserved_ms[lane, broker] = store.backlog.held_until_ms.pop(broker, 0) - now_ms()
+                    self._hold_left_ms[lane, broker] = store.backlog.held_until_ms.pop(broker, 0) - now_ms()
             if is_up:
                 self._up_ms[broker] = now_ms()
             else:
@@ -217,10 +217,10 @@ class DurablePublisher:
         if lane is EVENTS and self._released_ms > up_ms:
             return
         hold_ms = self.events_hold_ms if lane is EVENTS else lane.hold_ms
-        unserved_ms = self._unserved_ms.get((lane, broker), 0.0)
-        backlog.held_until_ms[broker] = up_ms + (unserved_ms if unserved_ms > lane.late_gap_ms else hold_ms)
+        left_ms = self._hold_left_ms.get((lane, broker), 0.0)
+        backlog.held_until_ms[broker] = up_ms + (left_ms if left_ms > lane.late_gap_ms else hold_ms)
 
-    def _suspect_large_message(self) -> None:
+    def _give_up_oversized_message(self) -> None:
         """Called when a connection has ended. Gives up a large message that keeps making the broker disconnect."""
         for backlog in (store.backlog for store in self._stores.values()):
             oldest = next(iter(backlog.ready), None)

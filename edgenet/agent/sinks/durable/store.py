@@ -46,12 +46,12 @@ class LaneStore:
         self._retry_ms, self._unflushed_since_ms = -math.inf, math.inf
         # How many messages may be loaded from the spool now, and when that allowance was last raised.
         self.allowance, self._allowed_ms = 0.0, now_ms()
-        self.problem, self._is_sick = "", False
+        self.problem, self._has_failed = "", False
 
     @property
     def is_idle(self) -> bool:
         is_due = self.backlog.needs_disk or self.wills or self._unflushed_since_ms < math.inf
-        return self._spool is not None and not (is_due or self._is_sick)
+        return self._spool is not None and not (is_due or self._has_failed)
 
     @property
     def has_work(self) -> bool:
@@ -59,7 +59,7 @@ class LaneStore:
         backlog, at_ms = self.backlog, now_ms()
         is_due = backlog.to_write(at_ms) or backlog.done_rows or at_ms - self._unflushed_since_ms >= FLUSH_MS
         can_load = backlog.has_more and backlog.is_connected
-        return bool(is_due or can_load or self.wills or self._is_sick or self._spool is None)
+        return bool(is_due or can_load or self.wills or self._has_failed or self._spool is None)
 
     def set_will(self, key: str, will: spool.Message | None) -> None:
         if will or key in self._written_wills:
@@ -101,9 +101,9 @@ class LaneStore:
             # Write all earlier messages along with the wills, so that a will on disk matches the messages on disk.
             entries = backlog.to_write(math.inf if is_last or self.wills else now_ms())
             removed, wills = set(backlog.done_rows), self.wills.copy()
-        if self._is_sick:  # Only a write shows that the disk works again.
+        if self._has_failed:  # Only a write shows that the disk works again.
             store.flush()
-        if entries or removed or wills or self._is_sick:
+        if entries or removed or wills or self._has_failed:
             rows, dropped = store.change([(one.topic, one.payload) for one in entries], removed, wills)
             with self._changing():
                 backlog.written(entries, rows, removed)
@@ -113,10 +113,10 @@ class LaneStore:
             self._counts["results_spooled"] += len(entries)
             self._counts["results_lost"] += dropped
             if dropped:
-                self.complain("is full, so its oldest messages are lost")
-            elif backlog.is_connected or self._is_sick:
+                self._set_problem("is full, so its oldest messages are lost")
+            elif backlog.is_connected or self._has_failed:
                 self.problem = ""
-            self._is_sick = False
+            self._has_failed = False
         if now_ms() - self._unflushed_since_ms >= FLUSH_MS:
             self._unflushed_since_ms = math.inf
             store.flush()
@@ -172,8 +172,8 @@ class LaneStore:
         """Marks the disk as failed. Any thread may call this."""
         with self._changing():
             self.backlog.disk_failed()
-            self._is_sick = True
-        self.complain(f"{why}. Results wait in memory only")
+            self._has_failed = True
+        self._set_problem(f"{why}. Results wait in memory only")
 
-    def complain(self, text: str) -> None:
+    def _set_problem(self, text: str) -> None:
         self.problem = f"The store for durable results, in {self._path.parent}, {text}."
