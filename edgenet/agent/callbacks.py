@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
+from edgenet.agent.threads import start_thread
 from edgenet.fabric.wire.results import Result
 
 # The most callbacks that may be added and not yet run. At this limit, `add_done_callback` waits.
@@ -18,7 +19,11 @@ log = logging.getLogger("edgenet")
 
 
 class Callbacks:
-    """Runs the callbacks one at a time, in the order of their results."""
+    """Runs the callbacks one at a time, in the order of their results.
+
+    A `SerialThread` would end while idle. This thread stays, because the last callbacks may run while the interpreter
+    exits, when Python 3.12 starts no new thread.
+    """
 
     def __init__(self) -> None:
         self._due: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -30,8 +35,7 @@ class Callbacks:
         """Waits for room for one more callback. Returns the function that queues the callback when it is due."""
         with self._changed:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="callbacks", daemon=True)
-                self._thread.start()
+                self._thread = start_thread("callbacks", self._run)
             if threading.current_thread() is not self._thread:
                 self._changed.wait_for(lambda: self._pending < MAX_PENDING)
             self._pending += 1

@@ -4,17 +4,15 @@ import logging
 import math
 import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from edgenet.agent.threads import SerialThread
 from edgenet.clock import now_ms
-from edgenet.io_loop import OnError, guarded, log_error
+from edgenet.io_loop import OnError, log_error
 
 # A disk counts as hung when one batch takes this long. Starting and stopping also wait at most this long for a disk.
 STALL_S = 1.0
-# The thread ends when it has had no work for so long.
-LINGER_S = 1.0
 
 log = logging.getLogger("edgenet")
 
@@ -52,47 +50,37 @@ class DiskWriter(DiskHealth, Generic[T]):
     ) -> None:
         """An OSError from `write` becomes the `problem`. Any other error goes to `on_error`."""
         super().__init__(node, path)
-        self._write, self._limit, self._on_error = write, limit, on_error
-        self._changed, self._has_thread = threading.Condition(), False
+        self._write, self._limit = write, limit
+        self._thread, self._lock = SerialThread(f"disk {path.name}", on_error), threading.Lock()
         # The items that wait. `_size` also counts the batch that is being written.
         self._items: list[T] = []
         self._size = 0
 
     def put(self, item: T, size: int = 1) -> bool:
         """Never blocks. Drops the item and returns False if others wait, and `_size` has reached the limit."""
-        with self._changed:
+        with self._lock:
             if self._items and self._size >= self._limit:
                 return False
             self._items.append(item)
             self._size += size
-            if not self._has_thread:
-                threading.Thread(target=self._run, name=f"disk {self._path.name}", daemon=True).start()
-                self._has_thread = True
-            self._changed.notify_all()
+            self._thread.put(self._write_batch, is_once=True)
         return True
 
     def wait(self, timeout_s: float = STALL_S) -> None:
         """Waits until all is written. The time that the current batch has already taken counts towards the timeout."""
-        with self._changed:
-            left_s = timeout_s - max(0.0, now_ms() - self.busy_since_ms) / 1000
-            self._changed.wait_for(lambda: not self._items and self.busy_since_ms == math.inf, left_s)
+        self._thread.wait(timeout_s - max(0.0, now_ms() - self.busy_since_ms) / 1000)
 
-    def _run(self) -> None:
-        while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._items, LINGER_S):
-                    self._has_thread = False
-                    return
-                batch, size, self._items, self.busy_since_ms = self._items, self._size, [], now_ms()
-            guarded(partial(self._attempt, batch), self._on_error)
-            with self._changed:
-                self._size, self.busy_since_ms = self._size - size, math.inf
-                self._changed.notify_all()
-
-    def _attempt(self, batch: list[T]) -> None:
+    def _write_batch(self) -> None:
+        with self._lock:
+            if not self._items:  # The previous job started late enough to take this job's items too.
+                return
+            batch, size, self._items, self.busy_since_ms = self._items, self._size, [], now_ms()
         try:
             self._write(batch)
             self.error = None
         except OSError as error:
             self.error = error
             self.problem()
+        finally:
+            with self._lock:
+                self._size, self.busy_since_ms = self._size - size, math.inf

@@ -113,11 +113,11 @@ class Node:
             self._outputs.connect(topology, results_log)
             on_failure.pop_all()
         self._report = SelfReport(name, self.workers, deployment, self._streams, self._outputs)
-        self._control = ControlThread(threads, self._timer)
+        self._control = ControlThread(threads.fail, self._timer)
         self.experiments = Experiments(name, name in topology.sources, deployment.retune)
         self._measuring = Measuring(name, network, lambda: deployment.current)
         gate = OrderGate(topology, name, network.login)
-        self._orders = OrderRouter(name, gate, network, self._control, SerialThread("lending", threads))
+        self._orders = OrderRouter(name, gate, network, self._control, SerialThread("lending", threads.fail))
         self._orders.add(Experiment, self.experiments)
         self._orders.add(Measure, self._measuring)
         # Only a node that has a topology file can reload.

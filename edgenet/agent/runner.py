@@ -71,7 +71,7 @@ class Runners:
 
     def __init__(self, node: str, handle: Callable[[ev.Event], None], delivery: Delivery, threads: Threads) -> None:
         self.node, self.handle, self.delivery = node, handle, delivery
-        self.tracking, self.pictures = SerialThread("tracking", threads), SerialThread("pictures", threads)
+        self.tracking, self.pictures = SerialThread("tracking", threads.fail), SerialThread("pictures", threads.fail)
         self.in_order = False
         self.all: weakref.WeakSet[Runner] = weakref.WeakSet()
 

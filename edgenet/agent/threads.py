@@ -4,14 +4,21 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from edgenet.errors import OUT_OF_THREADS, EdgenetError, is_out_of_threads
-from edgenet.io_loop import guarded
+from edgenet.io_loop import OnError, guarded
 
-# A `SerialThread` ends when it has had no job for so long.
+# A `SerialThread` ends when it has had no job for this long.
 LINGER_S = 1.0
 
 log = logging.getLogger("edgenet")
+
+
+def start_thread(name: str, job: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=job, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 class Threads:
@@ -22,8 +29,7 @@ class Threads:
 
     def spawn(self, name: str, job: Callable[[], None], is_awaited: bool = True) -> threading.Thread:
         """`join` waits for the thread if `is_awaited`. Pass False for a thread that may hang outside the node."""
-        thread = threading.Thread(target=self._watch, args=(job,), name=name, daemon=True)
-        thread.start()
+        thread = start_thread(name, partial(guarded, job, self.fail))
         if is_awaited:
             self._awaited -= {one for one in self._awaited.copy() if not one.is_alive()}
             self._awaited.add(thread)
@@ -32,12 +38,6 @@ class Threads:
     def join(self) -> None:
         for thread in self._awaited - {threading.current_thread()}:
             thread.join()
-
-    def _watch(self, job: Callable[[], None]) -> None:
-        try:
-            job()
-        except BaseException as error:
-            self.fail(error)
 
     def fail(self, error: BaseException) -> None:
         """Stops the node for an error on the calling thread, which may be any thread."""
@@ -58,8 +58,8 @@ class Threads:
 class SerialThread:
     """Runs jobs one after the other, on a thread that exists only while there are jobs."""
 
-    def __init__(self, name: str, threads: Threads) -> None:
-        self._name, self._threads, self._changed = name, threads, threading.Condition()
+    def __init__(self, name: str, on_error: OnError) -> None:
+        self._name, self._on_error, self._changed = name, on_error, threading.Condition()
         self._jobs: deque[Callable[[], None]] = deque()
         self._has_thread = self._is_busy = False
 
@@ -73,7 +73,7 @@ class SerialThread:
                 self._jobs.append(job)
             self._changed.notify_all()
             if not self._has_thread:
-                self._threads.spawn(self._name, self._run, is_awaited=False)
+                start_thread(self._name, self._run)
                 self._has_thread = True
 
     def cancel(self) -> None:
@@ -93,7 +93,7 @@ class SerialThread:
                     self._has_thread = False
                     return
                 job, self._is_busy = self._jobs.popleft(), True
-            guarded(job, self._threads.fail)
+            guarded(job, self._on_error)
             del job  # The job may hold a frame, which must not stay in memory while the thread idles.
             with self._changed:
                 self._is_busy = False

@@ -344,7 +344,7 @@ def test_a_forked_child_leaves_the_spool_to_its_parent(programs, tmp_path):
 
 
 def test_results_that_a_broker_acknowledges_need_no_thread(broker, tmp_path, monkeypatch):
-    monkeypatch.setattr("edgenet.agent.disk_writer.LINGER_S", 0.05)
+    monkeypatch.setattr("edgenet.agent.threads.LINGER_S", 0.05)
     publisher, safe = publisher_of(folder := tmp_path / "acknowledged", broker, Counter()), threading.Semaphore(0)
 
     def has_thread_after_a_result():

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from edgenet.agent.threads import SerialThread, Threads
+from edgenet.agent.threads import SerialThread
 from edgenet.clock import now_ms
-from edgenet.io_loop import Timers
+from edgenet.io_loop import OnError, Timers
 
 SPAWN_RETRY_MS = 1000.0
 # How long a stopping node waits for the current job, which may be loading a model or be stuck on a disk.
@@ -13,8 +13,8 @@ LAST_JOB_S = 1.0
 
 
 class ControlThread:
-    def __init__(self, threads: Threads, timer: Timers) -> None:
-        self._thread, self.timer, self.is_stopped = SerialThread("control", threads), timer, False
+    def __init__(self, on_error: OnError, timer: Timers) -> None:
+        self._thread, self.timer, self.is_stopped = SerialThread("control", on_error), timer, False
 
     def run_soon(self, job: Callable[[], None]) -> None:
         """Never blocks. A job that is already waiting is not added again, which bounds the queue."""

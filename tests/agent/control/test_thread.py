@@ -8,25 +8,26 @@ from edgenet.agent.control.thread import ControlThread
 class FakeThreads:
     """Keeps each thread's function for the test to call."""
 
-    fail = staticmethod(pytest.fail)
-
     def __init__(self):
         self.spawned, self.is_exhausted = [], False
 
-    def spawn(self, name, job, is_awaited):
+    def start(self, name, job):
         if self.is_exhausted:
             raise RuntimeError("can't start new thread")
         self.spawned.append(job)
 
 
-@pytest.fixture(autouse=True)
-def no_lingering(monkeypatch):
+@pytest.fixture
+def threads(monkeypatch):
+    fake = FakeThreads()
+    monkeypatch.setattr("edgenet.agent.threads.start_thread", fake.start)
     monkeypatch.setattr("edgenet.agent.threads.LINGER_S", 0)
+    return fake
 
 
-def test_one_thread_runs_each_waiting_job_once_and_then_ends():
-    threads, done = FakeThreads(), []
-    control = ControlThread(threads, None)
+def test_one_thread_runs_each_waiting_job_once_and_then_ends(threads):
+    done = []
+    control = ControlThread(pytest.fail, None)
     first, second = (lambda: done.append(1)), (lambda: done.append(2))
     for job in (first, second, first):
         control.run_soon(job)
@@ -40,9 +41,9 @@ def test_one_thread_runs_each_waiting_job_once_and_then_ends():
     assert done == [1, 2]
 
 
-def test_a_job_waits_while_the_system_has_no_thread():
-    threads, done, retries = FakeThreads(), [], []
-    control = ControlThread(threads, SimpleNamespace(add=lambda at_ms, call, key: retries.append(call)))
+def test_a_job_waits_while_the_system_has_no_thread(threads):
+    done, retries = [], []
+    control = ControlThread(pytest.fail, SimpleNamespace(add=lambda at_ms, call, key: retries.append(call)))
     threads.is_exhausted = True
     control.run_soon(lambda: done.append(1))
     threads.is_exhausted = False
