@@ -17,15 +17,11 @@ class LogFormat(str, Enum):
     JSON = "json"
 
 
+@o.with_option_groups
 def agent(
     topology: o.TopologyName,
     node: Annotated[str, Option(metavar="NAME", help="This device's node in the topology.")],
-    inputs: o.Inputs = None,
-    rate: o.Rate = None,
-    arrivals: o.Arrivals = o.ArrivalKind.POISSON,
-    trace: o.Trace = None,
-    count: o.Count = None,
-    seed: o.Seed = 0,
+    feed_options: o.FeedOptions,
     out: o.Out = None,
     exit_when_done: Annotated[bool, Option("--exit-when-done", help="Stop when the feed has its results.")] = False,
     log_format: Annotated[
@@ -58,8 +54,9 @@ def agent(
         nonlocal recorder
         if fleet.file.nodes[node].streams:
             share_one_heap()
-        if exit_when_done or any(option is not None for option in (inputs, rate, trace, count, out)):
-            schedule = schedule_at(node, fleet, bundle, o.feed_of(inputs, rate, arrivals, trace, count, seed))
+        given = (feed_options.inputs, feed_options.rate, feed_options.trace, feed_options.count, out)
+        if exit_when_done or any(option is not None for option in given):
+            schedule = schedule_at(node, fleet, bundle, feed_options.as_feed())
             recorder = Recorder(fleet, bundle, schedule, out)
         elif not fleet.file.nodes[node].streams:
             fleet.require_broker()

@@ -1,4 +1,5 @@
 import re
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -33,14 +34,35 @@ MaxAccuracyLoss = Annotated[
 ]
 
 
-def _onnx_options(
-    scores: str | None, decoder: str | None, min_score: float | None, classes: str | None
-) -> dict[str, Any]:
-    family = decoder and re.sub(r"[-_ ]", "", decoder.lower())
-    family = {"yolo11": "yolov8", "yolov11": "yolov8"}.get(family or "", family)
-    kept = classes and [name.strip() for name in classes.split(",") if name.strip()]
-    given = {"scores": scores, "decoder": family, "min_score": min_score, "classes": kept}
-    return {key: value for key, value in given.items() if value is not None}
+@dataclass
+class PreprocessingOptions:
+    size: Size = None
+    mean: Mean = None
+    std: Std = None
+    pixel_max: PixelMax = None
+    channels: Channels = None
+    resize: Resize = None
+
+    def given(self) -> dict[str, Any]:
+        given = asdict(self)
+        for key in ("mean", "std"):
+            given[key] = given[key] and given[key].strip("[]()").replace(",", " ").split()
+        return {key: value for key, value in given.items() if value is not None}
+
+
+@dataclass
+class OnnxOptions:
+    scores: Scores = None
+    decoder: Decoder = None
+    min_score: MinScore = None
+    classes: Classes = None
+
+    def given(self) -> dict[str, Any]:
+        family = self.decoder and re.sub(r"[-_ ]", "", self.decoder.lower())
+        family = {"yolo11": "yolov8", "yolov11": "yolov8"}.get(family or "", family)
+        kept = self.classes and [name.strip() for name in self.classes.split(",") if name.strip()]
+        given = {"scores": self.scores, "decoder": family, "min_score": self.min_score, "classes": kept}
+        return {key: value for key, value in given.items() if value is not None}
 
 
 def _print_bundle(out: Path, bundle: "Bundle", as_json: bool, facts: dict[str, str]) -> None:
@@ -53,28 +75,16 @@ def _print_bundle(out: Path, bundle: "Bundle", as_json: bool, facts: dict[str, s
         print_facts(f"Wrote {out} ({bundle.model_id}).", facts | build_facts(bundle.manifest))
 
 
-def _picture_options(**given: Any) -> dict[str, Any]:
-    for key in ("mean", "std"):
-        given[key] = given[key] and given[key].strip("[]()").replace(",", " ").split()
-    return {key: value for key, value in given.items() if value is not None}
-
-
 @app.command("import")
+@o.with_option_groups
 def import_model(
     file: Annotated[Path, Argument(metavar="FILE", help="An ONNX classifier or detector.")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to make.")],
     labels: Labels = None,
-    scores: Scores = None,
-    decoder: Decoder = None,
-    min_score: MinScore = None,
-    classes: Classes = None,
+    *,
+    onnx: OnnxOptions,
     stages: Annotated[int, Option(min=1, max=64, metavar="N", help="Stages of about equal compute.")] = 1,
-    size: Size = None,
-    mean: Mean = None,
-    std: Std = None,
-    pixel_max: PixelMax = None,
-    channels: Channels = None,
-    resize: Resize = None,
+    preprocessing: PreprocessingOptions,
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
@@ -85,9 +95,9 @@ def import_model(
 
     with needing("plan"):
         from edgenet.build import importing
-    given = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
-    given |= _onnx_options(scores, decoder, min_score, classes)
-    if pixel_max and not (mean or std):
+    given = preprocessing.given()
+    given |= onnx.given()
+    if preprocessing.pixel_max and not (preprocessing.mean or preprocessing.std):
         given |= {"mean": [0], "std": [1]}
     tomlfile.apply_settings(given, settings or [])
     options = tomlfile.convert(given, ImportOptions, "model import")
@@ -97,6 +107,7 @@ def import_model(
 
 
 @app.command()
+@o.with_option_groups
 def build(
     out: Annotated[Path, Option(metavar="BUNDLE", help="The folder to make.")],
     recipe: Annotated[
@@ -114,10 +125,8 @@ def build(
         str | None, Option(metavar="FILE", help="A CSV file of the pictures' labels. Default: any among the pictures.")
     ] = None,
     label_column: Annotated[str | None, Option(metavar="NAME", help="Its column that holds the labels.")] = None,
-    scores: Scores = None,
-    decoder: Decoder = None,
-    min_score: MinScore = None,
-    classes: Classes = None,
+    *,
+    onnx: OnnxOptions,
     student: Annotated[
         bool | None, Option("--student/--no-student", help="Put a tiny network first. Default: for a detector.")
     ] = None,
@@ -138,12 +147,7 @@ def build(
     ood_check: Annotated[
         bool | None, Option("--ood-check/--no-ood-check", help="Give no label to pictures unlike the training set.")
     ] = None,
-    size: Size = None,
-    mean: Mean = None,
-    std: Std = None,
-    pixel_max: PixelMax = None,
-    channels: Channels = None,
-    resize: Resize = None,
+    preprocessing: PreprocessingOptions,
     seed: Annotated[int | None, Option(metavar="S", help="Fixes the split and the training.")] = None,
     keep_work: Annotated[bool, Option("--keep-work", help="Keep BUNDLE.work, which speeds up the next build.")] = False,
     settings: o.Settings = None,
@@ -152,11 +156,11 @@ def build(
     """Make a bundle with early exits from a classifier or a detector. Run it again to go on after an interruption."""
     from edgenet.build.recipe import load_recipe
 
-    options = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
+    options = preprocessing.given()
     options |= {"backbone": backbone, "images": images, "weights": weights, "labels": labels, "method": method}
     options |= {"head": head, "exits": exits and exits.replace(",", " ").split(), "int8": int8, "seed": seed}
     options |= {"max_accuracy_loss": max_accuracy_loss, "bottleneck": bottleneck, "student": student}
-    options |= _onnx_options(scores, decoder, min_score, classes)
+    options |= onnx.given()
     options |= {"annotations": annotations, "label_column": label_column, "ood_check": ood_check}
     loaded = load_recipe(recipe, options, settings or [])
     with needing("train"):
@@ -190,6 +194,7 @@ def cascade(
 
 
 @app.command()
+@o.with_option_groups
 def split(
     file: Annotated[
         Path, Argument(metavar="FILE", help="An ONNX model whose inputs and outputs are tensors of numbers.")
@@ -206,12 +211,8 @@ def split(
     ] = None,
     example: Annotated[Path | None, Option(metavar="FILE", help="A picture or .npz file to run it on.")] = None,
     share_inputs: Annotated[bool, Option("--share-inputs", help="Let --stages cut where an input crosses.")] = False,
-    size: Size = None,
-    mean: Mean = None,
-    std: Std = None,
-    pixel_max: PixelMax = None,
-    channels: Channels = None,
-    resize: Resize = None,
+    *,
+    preprocessing: PreprocessingOptions,
     as_json: o.Json = False,
 ) -> None:
     """Cut an ONNX model into a bundle with no exits. It answers with its output tensors."""
@@ -222,7 +223,7 @@ def split(
         raise InputError("Give --list; or --stages N, --at CUT or --bridges, with --out BUNDLE.")
     with needing("plan"):
         from edgenet.build.split import PlainModel
-    given = _picture_options(size=size, mean=mean, std=std, pixel_max=pixel_max, channels=channels, resize=resize)
+    given = preprocessing.given()
     model = PlainModel(file, tomlfile.convert(given, PictureOptions, "model split"), shape or [], example)
     cuts = model.bridges() if bridges else model.choose(stages, at or [], share_inputs) if out else model.cuts
     model_id = model.write(cuts, out).model_id if out else None
@@ -263,6 +264,6 @@ def evaluate(
     alone, model = reference.one_process(bundle, threshold, codec.value)
     if draw and not model.manifest.is_detector:
         raise InputError("--draw needs a detector.")
-    feed = o.feed_of(inputs, None, o.ArrivalKind.POISSON, None, count, seed, annotations)
+    feed = o.FeedOptions(inputs, count=count, seed=seed).as_feed(annotations)
     recorder = Recorder(alone, model, schedule_at(None, alone, model, feed), out)
     watch(recorder, lambda: reference.evaluate(model, recorder, draw), out, as_json)

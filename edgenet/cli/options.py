@@ -1,9 +1,13 @@
 """Arguments and options that several verbs share."""
 
+import functools
+import inspect
 import os
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -111,21 +115,51 @@ def with_cal_options(name: str, settings: list[str] | None, **options: object) -
     return [*(settings or []), *as_settings({f"cal.{key}": value for key, value in given.items()})]
 
 
-def feed_of(
-    inputs: Path | None,
-    rate: float | None,
-    arrivals: ArrivalKind,
-    trace: Path | None,
-    count: int | None,
-    seed: int,
-    annotations: Path | None = None,
-) -> "Feed":
-    from edgenet.fabric.wire.experiments import Feed
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a dataclass of options as one parameter. Typer sees each field as an option of its own."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
 
-    pictures, times, truth = (str(path) if path else None for path in (inputs, trace, annotations))
-    return Feed(
-        inputs=pictures, rate=rate, arrivals=arrivals.value, trace=times, count=count, seed=seed, annotations=truth
-    )
+    @functools.wraps(command)
+    def call(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in inspect.signature(group).parameters})
+        command(**values)
+
+    keywords = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in parameters]
+    call.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    call.__annotations__ = {one.name: one.annotation for one in parameters}
+    return call
+
+
+@dataclass
+class FeedOptions:
+    inputs: Inputs = None
+    rate: Rate = None
+    arrivals: Arrivals = ArrivalKind.POISSON
+    trace: Trace = None
+    count: Count = None
+    seed: Seed = 0
+
+    def as_feed(self, annotations: Path | None = None) -> "Feed":
+        from edgenet.fabric.wire.experiments import Feed
+
+        inputs, trace, truth = (str(path) if path else None for path in (self.inputs, self.trace, annotations))
+        return Feed(
+            inputs=inputs,
+            rate=self.rate,
+            arrivals=self.arrivals.value,
+            trace=trace,
+            count=self.count,
+            seed=self.seed,
+            annotations=truth,
+        )
 
 
 def is_typed(context: Context, option: str) -> bool:

@@ -6,15 +6,12 @@ from typer import Option
 from edgenet.cli import options as o
 
 
+@o.with_option_groups
 def replay(
     topology: o.TopologyName,
     node: Annotated[str | None, Option(metavar="NAME", help="The source to feed. Default: every source.")] = None,
-    inputs: o.Inputs = None,
-    rate: o.Rate = None,
-    arrivals: o.Arrivals = o.ArrivalKind.POISSON,
-    trace: o.Trace = None,
-    count: o.Count = None,
-    seed: o.Seed = 0,
+    *,
+    feed_options: o.FeedOptions,
     out: o.Out = None,
     sweep: o.Sweep = None,
     repeat: o.Repeat = 1,
@@ -28,6 +25,6 @@ def replay(
     from edgenet.cli.runs import play_all
     from edgenet.research.lab.fleets.replay import replay
 
-    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
+    feed = feed_options.as_feed(annotations)
     play = partial(replay, node=node, on_node=on_node, afresh=bool(sweep) or repeat > 1)
     play_all(play, topology, settings or [], feed, sweep or [], repeat, out, as_json, node)

@@ -1,14 +1,10 @@
 from edgenet.cli import options as o
 
 
+@o.with_option_groups
 def run(
     topology: o.TopologyName,
-    inputs: o.Inputs = None,
-    rate: o.Rate = None,
-    arrivals: o.Arrivals = o.ArrivalKind.POISSON,
-    trace: o.Trace = None,
-    count: o.Count = None,
-    seed: o.Seed = 0,
+    feed_options: o.FeedOptions,
     out: o.Out = None,
     sweep: o.Sweep = None,
     repeat: o.Repeat = 1,
@@ -22,6 +18,6 @@ def run(
     from edgenet.cli.runs import play_all
     from edgenet.research.lab.fleets.local import run_locally
 
-    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
+    feed = feed_options.as_feed(annotations)
     options = (topology, settings or [], feed, sweep or [], repeat, out, as_json)
     play_all(lambda bundle, recorder, _: run_locally(bundle, recorder, broker.value), *options)

@@ -9,18 +9,14 @@ from edgenet.cli.output import print_facts, print_json
 from edgenet.errors import InputError
 
 
+@o.with_option_groups
 def simulate(
     context: Context,
     topology: Annotated[
         str,
         Argument(metavar="TOPOLOGY", help="A topology file, a built-in name, or the summary.json of a run to repeat."),
     ],
-    inputs: o.Inputs = None,
-    rate: o.Rate = None,
-    arrivals: o.Arrivals = o.ArrivalKind.POISSON,
-    trace: o.Trace = None,
-    count: o.Count = None,
-    seed: o.Seed = 0,
+    feed_options: o.FeedOptions,
     out: o.Out = None,
     sweep: o.Sweep = None,
     repeat: o.Repeat = 1,
@@ -34,9 +30,9 @@ def simulate(
 ) -> None:
     """As `run`, on a fake clock. It drives the agents' own core, with answers recorded from the real model."""
     if streams:
-        if inputs or rate or trace or sweep or annotations or repeat > 1:
+        if feed_options.inputs or feed_options.rate or feed_options.trace or sweep or annotations or repeat > 1:
             raise InputError("--streams takes no feed and no sweep. Only --count, --seed and --out apply.")
-        _play_streams(topology, settings or [], count, seed, out, as_json)
+        _play_streams(topology, settings or [], feed_options.count, feed_options.seed, out, as_json)
         return
     from msgspec import structs
 
@@ -44,15 +40,15 @@ def simulate(
     from edgenet.research.lab.simulator.earlier_run import EarlierRun
     from edgenet.research.lab.simulator.simulation import Simulation
 
-    feed = o.feed_of(inputs, rate, arrivals, trace, count, seed, annotations)
+    feed = feed_options.as_feed(annotations)
     how = (sweep or [], repeat, out, as_json)
     if not topology.lower().endswith(".json"):
         play_all(lambda bundle, recorder, _: Simulation(bundle, recorder).run(), topology, settings or [], feed, *how)
         return
     earlier = EarlierRun.read(Path(topology))
     typed = {key: value for key, value in structs.asdict(feed).items() if o.is_typed(context, key)}
-    if rate or trace:
-        typed = {"rate": None, "trace": None} | ({"arrivals": "poisson"} if trace else {}) | typed
+    if feed.rate or feed.trace:
+        typed = {"rate": None, "trace": None} | ({"arrivals": "poisson"} if feed.trace else {}) | typed
     records = earlier.records()
     summary = play_all(
         lambda bundle, recorder, _: Simulation(bundle, recorder, earlier.provenance, records).run(),
