@@ -19,7 +19,7 @@ from edgenet.fabric.wire.messages import ENDED
 from edgenet.fabric.wire.results import ANSWERED, Reason, Result, to_json
 from edgenet.io_loop import Timers
 
-# Home Assistant stores every change. A new label is told this soon after the last, and the same one this late.
+# Home Assistant stores every update. These are the least gaps before a changed label, and before an unchanged label.
 CHANGED_MS, SAME_MS = 500.0, 10_000.0
 LOOK_MS = 100.0
 # After it is told of an entity, Home Assistant takes a while to subscribe to that entity's topics.
@@ -38,8 +38,9 @@ class HomeAssistant:
         missed: MissedEvents,
     ) -> None:
         self._announced, self._missed, self._delivery = announced, missed, delivery
-        # What Home Assistant has missed, from the moment that it is back until it has had time to subscribe.
-        self._owed: list[tuple[str, bytes]] | None = None
+        # The events that Home Assistant has missed. They wait here after its return, until it has had time to
+        # subscribe.
+        self._to_resend: list[tuple[str, bytes]] | None = None
         self._network, self._streams, prefix = network, streams, topology.file.outputs.discovery_prefix
         self._keys = topology.file.nodes[node].streams
         self._discovery = discovery = Discovery(topology.name, node, prefix)
@@ -50,8 +51,8 @@ class HomeAssistant:
         self._cameras: dict[str, set[str]] = {
             name: set() for name, one in self._keys.items() if has_wildcard(one.topic)
         }
-        # By the last level of a `latest` topic: the label that was told and when; and the newest answer, and when.
-        self._told: dict[str, tuple[str | None, float]] = {}
+        # By the last level of a `latest` topic: the last label published and the newest answer, each with its time.
+        self._published: dict[str, tuple[str | None, float]] = {}
         self._newest: dict[str, tuple[Result, float]] = {}
         self._repeat_ms, self._timers = math.inf, Timers(delivery.on_error)
         # Separate connections, so that a broker which refuses this topic refuses nothing else.
@@ -65,8 +66,8 @@ class HomeAssistant:
             self._missed.went_offline(is_retained)
         elif payload == b"online":
             self.announce()
-            if not is_retained:  # A retained one may have outlasted Home Assistant.
-                self._owed = [*(self._owed or ()), *self._missed.came_online(now_ms())]
+            if not is_retained:  # A retained `online` may be left from a Home Assistant that has stopped.
+                self._to_resend = [*(self._to_resend or ()), *self._missed.came_online(now_ms())]
 
     def announce(self) -> None:
         for topic, config in self._configs.copy().items():
@@ -75,11 +76,11 @@ class HomeAssistant:
         self._repeat_ms = now_ms() + SUBSCRIBE_MS
 
     def has_entity(self, topic: str) -> bool:
-        """A wildcard's camera keeps its sensor through a restart, though it has not been heard again yet."""
+        """A camera under a wildcard keeps its sensor through a restart, even before the camera is heard again."""
         return topic in self._configs or any(self._discovery.is_camera_of(name, topic) for name in self._cameras)
 
     def hand_over(self, successor: "HomeAssistant") -> None:
-        successor._owed = self._owed
+        successor._to_resend = self._to_resend
         for result, _ in self._newest.copy().values():
             successor(result)
 
@@ -93,7 +94,7 @@ class HomeAssistant:
                 self._newest.pop(level, None)
 
     def _camera_level(self, result: Result) -> list[str]:
-        """The first result from a topic announces that topic's sensor."""
+        """Returns the `latest` level of a wildcard's camera, if any. A camera's first result announces its sensor."""
         known = self._cameras.get(result.stream or "")
         if known is None or (result.input not in known and (len(known) >= MAX_CAMERAS or result.status == "error")):
             return []
@@ -115,15 +116,15 @@ class HomeAssistant:
     def _look(self) -> None:
         self._timers.add(now_ms() + LOOK_MS, self._look)
         if now_ms() >= self._repeat_ms:
-            self._repeat_ms, self._told = math.inf, {}
+            self._repeat_ms, self._published = math.inf, {}
             self._streams.repeat()
-            self._send_owed()
+            self._resend_missed()
         self._flush()
 
-    def _send_owed(self) -> None:
-        owed, self._owed = self._owed, None
-        if owed is not None and (durable := self._delivery.durable):
-            for topic, payload in owed:
+    def _resend_missed(self) -> None:
+        messages, self._to_resend = self._to_resend, None
+        if messages is not None and (durable := self._delivery.durable):
+            for topic, payload in messages:
                 durable.publish(EVENTS, topic, payload, is_late=True)
             durable.release_events()
 
@@ -135,12 +136,12 @@ class HomeAssistant:
     def _flush(self) -> None:
         problems = {name: one.problem for name, one in self._streams.states().items() if one.problem not in ("", ENDED)}
         for level, (result, _) in self._newest.copy().items():
-            label, at_ms = self._told.get(level, (None, -math.inf))
+            label, at_ms = self._published.get(level, (None, -math.inf))
             if problem := problems.get(result.stream or ""):
-                # The sensor is unknown at once, and unavailable when it expires.
+                # The sensor shows `unknown` at once, and `unavailable` when it expires.
                 self._newest.pop(level, None)
                 whose = {"node": result.node, "stream": result.stream, "reason": Reason.NO_RESULT.value}
                 result, at_ms = Result(id=result.id, input="", status="dropped", detail=problem, **whose), -math.inf  # type: ignore[arg-type]
             if now_ms() - at_ms >= (SAME_MS if result.label == label else CHANGED_MS):
-                self._told[level] = result.label, -math.inf if problem else now_ms()
+                self._published[level] = result.label, -math.inf if problem else now_ms()
                 self._network.publish(Publish("latest", level, to_json(result)))

@@ -1,4 +1,4 @@
-"""What a topology asks of its network, from the real sizes of its model's tokens."""
+"""Estimates the bandwidth that a topology needs, from the real sizes of its model's tokens."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from edgenet.fabric.wire.tensors import packed_bytes
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 
-# About what each takes with its topic: one gossip message; and a token's header, credit, answer and result.
+# Approximate sizes, with topics: one gossip message; and one request's token header, credit, answer and result.
 GOSSIP_BYTES, REQUEST_BYTES = 800, 900
 
 
@@ -20,7 +20,7 @@ class Bandwidth:
     # For the input of each stage from 1 on, by codec. `uint8` is measured on noise, which packs worst.
     token_bytes: list[dict[str, int]]
     idle_mbit: float
-    # If each input left its source once, at the dearest cut, in the smallest and in the largest of the codecs.
+    # The load if each input left its source once, at the largest cut: with the smallest codec, and with the largest.
     source_mbit: tuple[float, float]
     broker_mbit: tuple[float, float]
 
@@ -38,9 +38,9 @@ def bandwidth(topology: Topology, bundle: Bundle, rate: float) -> Bandwidth:
     pings_per_s = 1000 * min((heard - 1) / PING_GAP_MS, 1 / PING_GAP_PER_SENDER_MS)
     idle_mbit = 8e-6 * (heard * GOSSIP_BYTES * 1000 / topology.policy.gossip_ms + pings_per_s * len(PING_PADDING))
     is_sharing = topology.policy.scheduler != "local" and any(map(topology.receivers, topology.sources))
+    sent = sizes if is_sharing else []
     least, most = (
-        8e-6 * rate * (REQUEST_BYTES + is_sharing * max((pick(one.values()) for one in sizes), default=0))
-        for pick in (min, max)
+        8e-6 * rate * (REQUEST_BYTES + max((pick(one.values()) for one in sent), default=0)) for pick in (min, max)
     )
     all_idle, sources = idle_mbit * len(topology.nodes), len(topology.sources)
     at_source = (round(idle_mbit + least, 3), round(idle_mbit + most, 3))

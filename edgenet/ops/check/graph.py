@@ -15,7 +15,7 @@ MAX_SHOWN = 40
 
 
 def explain_graph(name: str, settings: Sequence[str], drawing: Path | None) -> Explanation:
-    """The drawing is made even of a graph that is refused, so long as its names are right."""
+    """Draws even a graph that is refused, as long as the names in the graph are valid."""
     if drawing and drawing.suffix.lower() != ".svg":
         raise InputError(f"--draw {drawing}: the drawing is SVG, so its name must end in .svg.")
     checked = Checked(read_graph(name, settings))
@@ -40,7 +40,9 @@ def explain_graph(name: str, settings: Sequence[str], drawing: Path | None) -> E
     for control in wiring.graph.controls[:MAX_SHOWN]:
         facts[f"Control {control.source}"] = "{} to {} on {}".format(*control.rates, names(control.ports, SHOWN))
     for actor in list(wiring.graph.actors)[:MAX_SHOWN]:
-        ends = [*(one.sink for one in wiring.outputs[actor]), *["its controls"] * (actor in wiring.configurers)]
+        ends = [str(one.sink) for one in wiring.outputs[actor]]
+        if actor in wiring.configurers:
+            ends.append("its controls")
         facts[f"Actor {actor}"] = f"-> {names(ends) or 'the output'}"
     data: dict[str, object] = {
         "kind": "graph",
