@@ -20,10 +20,10 @@ import numpy as np
 from harness import EDGENET, Bench, json_of, on_core, output_of, results_in, running
 from PIL import Image
 
-from edgenet.agent.inline import InlineStream
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import open_bundle
 from edgenet.fabric.transport.brokers.local import LocalBroker
+from edgenet.inline import InlineStream
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.model.tasks.boxes import f1, matches

@@ -14,7 +14,7 @@ from edgenet.fabric.core.state_machine import Core
 from edgenet.fabric.transport.client.network import Network
 from edgenet.fabric.wire.envelopes import Publish
 from edgenet.io_loop import Timers
-from edgenet.streams.program import OpenFrame
+from edgenet.streams.tickets import RunTicket
 
 MAX_DRAIN_MS, DRAIN_GRACE_MS = 10_000.0, 300.0
 
@@ -45,7 +45,7 @@ class EventLoop(Readings):
                 if isinstance(one, ev.Tell):
                     log.log(logging.WARNING if one.warning else logging.INFO, "%s: %s", self.node, one.text)
                 else:
-                    cast(OpenFrame, cast(ev.Reply, one).ticket).program.on_reply(cast(ev.Reply, one))
+                    cast(RunTicket, cast(ev.Reply, one).ticket).program.on_reply(cast(ev.Reply, one))
             except Exception as error:
                 errors.append(error)
         if errors:  # Fail only after the loop, so that all the other inputs still get their results.

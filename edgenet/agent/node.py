@@ -99,7 +99,7 @@ class Node:
             self.workers = WorkerPool(me, threads, processes, emulation, lambda event: loop.handle(event))
             self._timer, self._delivery = Timers(threads.fail), Delivery(network, threads.fail)
             self.loop = loop = EventLoop(name, core, network, self.workers, self._timer, threads)
-            self._runners = runners = Runners(name, loop.handle, self._delivery, threads)
+            self._runners = runners = Runners(loop, self._delivery, threads)
             runners.in_order = topology.file.outputs.in_order
             # For the inputs that come from no stream: a program's, a feed's and clients'.
             self.inputs = Runner(StreamProgram(), runners)

@@ -4,6 +4,7 @@ import threading
 import time
 
 from edgenet.clock import now_ms
+from edgenet.fabric.core.identity import Outlook
 from edgenet.fabric.core.state_machine import Core
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.messages import State
@@ -27,6 +28,10 @@ class Readings:
     def longest_deadline_ms(self) -> float:
         with self.lock:
             return max(model.dispatcher.deadline_ms for model in self._core.models)
+
+    def outlook(self, model: str) -> Outlook:
+        with self.lock:
+            return self._core.outlook(model, now_ms())
 
     def state(self) -> State:
         with self.lock:

@@ -1,7 +1,8 @@
 """Drives a node's stream programs: their runs go to the core, and their results to the node's delivery.
 
 A program works on whichever thread brings it a frame or an answer, so an answer costs no change of threads. Only a
-stream with a scene has more to do than a worker or the network can wait for, and uses two threads that all such share.
+stream with a scene or a gate has more to do than a worker or the network can wait for. All such streams share two
+threads for that work.
 """
 
 import logging
@@ -11,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Protocol, cast
 
 from msgspec.structs import replace
 
@@ -23,17 +24,20 @@ from edgenet.bundle.inputs import MAX_INPUT_BYTES, TooLarge
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.core import events as ev
+from edgenet.fabric.core.identity import Outlook
 from edgenet.fabric.wire.results import Reason, Result
+from edgenet.inline import reason_of
 from edgenet.streams.actions import Action, Announcement, Answered, Drawing, Frame, Skipped, Taken
 from edgenet.streams.program import StreamProgram
 from edgenet.streams.scene import draw
+from edgenet.streams.tickets import LookRun
 
 # A giver that can wait gets so many inputs ahead of the node. It is woken when only the second figure are left.
 AHEAD, REFILL_AT = 4, 1
 # A larger input takes the whole of that lead.
 LARGE_BYTES = 16 << 20
-# A live frame is skipped if the tracking of an earlier one takes longer than this. Its reader would fall behind.
-LIVE_WAIT_S = 0.02
+# A live frame is skipped if the work on earlier ones takes longer than this. Its reader would fall behind.
+LIVE_WAIT_S = 0.1
 # How long a closing node waits for results that other threads have in hand.
 LAST_RESULTS_S = 10.0
 
@@ -54,23 +58,27 @@ class Ticket:
     places: int = 0
 
 
-class NoRoom(EdgenetError):
-    """A reader had no memory to spare for the input."""
-
-
 def fault_of(data: object, error: EdgenetError | None) -> tuple[Reason, str] | None:
     """For `Frame.fault`. `error` is what went wrong while the input was read."""
     if isinstance(data, bytes) and len(data) > MAX_INPUT_BYTES:
         error = TooLarge(len(data))
-    reasons: dict[type, Reason] = {TooLarge: Reason.TOO_LARGE, NoRoom: Reason.QUEUE_FULL}
-    return (reasons.get(type(error), Reason.BAD_INPUT), str(error)) if error else None
+    return (reason_of(error), str(error)) if error else None
+
+
+class Core(Protocol):
+    """The node's core, behind its lock."""
+
+    node: str
+
+    def handle(self, event: ev.Event) -> None: ...
+    def outlook(self, model: str) -> Outlook: ...
 
 
 class Runners:
     """What a node's runners share."""
 
-    def __init__(self, node: str, handle: Callable[[ev.Event], None], delivery: Delivery, threads: Threads) -> None:
-        self.node, self.handle, self.delivery = node, handle, delivery
+    def __init__(self, core: Core, delivery: Delivery, threads: Threads) -> None:
+        self.node, self.handle, self.outlook, self.delivery = core.node, core.handle, core.outlook, delivery
         self.tracking, self.pictures = SerialThread("tracking", threads.fail), SerialThread("pictures", threads.fail)
         self.in_order = False
         self.all: weakref.WeakSet[Runner] = weakref.WeakSet()
@@ -88,7 +96,7 @@ class Runner:
     def __init__(self, program: StreamProgram, shared: Runners, outputs: SceneOutputs | None = None) -> None:
         """`outputs` is for a program that has a scene."""
         self._program, self._shared, self.outputs = program, shared, outputs
-        program.on_reply = self._hear_later if outputs else self._hear
+        program.on_reply = self._hear_later if outputs else self._hear_soon
         # Held while the program works and its results get their places, which keeps those in order.
         self._lock = threading.Lock()
         self._has_room, self._door, self._ahead = threading.Condition(self._lock), threading.Lock(), 0
@@ -98,6 +106,10 @@ class Runner:
     def is_busy(self) -> bool:
         return self._program.open_frames > 0 or self._lock.locked()
 
+    @property
+    def default_fps(self) -> float | None:
+        return self._program.default_fps
+
     def take(self, frame: Frame) -> None:
         if frame.is_live and self.outputs:
             if not self._lock.acquire(timeout=LIVE_WAIT_S):
@@ -105,8 +117,9 @@ class Runner:
                 return
             self._lock.release()
         self._program.in_order = self._shared.in_order
+        outlook = self._shared.outlook(self._program.model) if self._program.has_gate else None
         try:
-            self._step(self._program.take, frame)
+            self._step(self._program.take, frame, outlook)
         except BaseException:  # After Ctrl-C in a user's program, the core may never hear of the frame.
             self._step(self._program.abandon, frame, now_ms())
             raise
@@ -134,6 +147,9 @@ class Runner:
 
     def _hear(self, reply: ev.Reply) -> None:
         self._step(self._program.hear, reply, now_ms())
+
+    def _hear_soon(self, reply: ev.Reply) -> None:
+        (self._hear_later if isinstance(reply.ticket, LookRun) else self._hear)(reply)
 
     def _hear_later(self, reply: ev.Reply) -> None:
         if isinstance(reply, ev.Interim) and not self._lock.locked():  # A worker is idle until this has been answered.

@@ -8,6 +8,7 @@ from onnx import ModelProto
 from edgenet.build.backbones.classifier import open_classifier
 from edgenet.build.backbones.detector import is_detector, open_detector
 from edgenet.build.backbones.onnx_file import OnnxFile
+from edgenet.build.backbones.open_axes import with_open_axes
 from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.survey import session_of, survey
 from edgenet.build.data.labels import Labels, numbered, require_count
@@ -41,7 +42,9 @@ def stage_model(file: OnnxFile, labels: Labels | None, stages: int, folder: Path
     if is_detector(file):
         found = open_detector(file, labels)
         model, preprocess, labels, source = found.model, found.preprocess, found.labels, found.labels_source
-        last, beside = Stage(file="", detector=found.detector, classes=found.classes), (FRAME_SIZE,)
+        # A cut through open axes would have to carry their sizes too.
+        model, step = with_open_axes(model, preprocess, found.detector) if stages == 1 else (model, 0)
+        last, beside = Stage(file="", detector=found.detector, classes=found.classes, size_step=step), (FRAME_SIZE,)
     else:
         opened = open_classifier(file, len(labels.names) if labels else 0)
         model, preprocess, last = opened.model, opened.preprocess, Stage(file="", logits=SCORES)

@@ -12,7 +12,7 @@ from edgenet.bundle.decoding import HEIC
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.splits import part_named
 from edgenet.bundle.video import VIDEO_SUFFIXES, VideoFrames
-from edgenet.errors import InputError, names
+from edgenet.errors import EdgenetError, InputError, names
 from edgenet.formats.files import expanded, read_text
 
 MAX_INPUT_BYTES = 32 << 20
@@ -27,6 +27,10 @@ _ABOUT_LABELS = re.compile(r"(?i)label|class|annotation|truth|metadata")
 class TooLarge(InputError):
     def __init__(self, size: int) -> None:
         super().__init__(f"the input has {size:,} bytes, but the limit is {MAX_INPUT_BYTES >> 20} MiB")
+
+
+class NoRoom(EdgenetError):
+    """A reader had no memory to spare for the input."""
 
 
 def read_input(path: Path) -> bytes:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from edgenet.bundle.arrays import TensorSpec
+from edgenet.bundle.mosaic import InputShape
 from edgenet.bundle.opsets import RUNTIME_FOR_OPSET
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import InputError
@@ -24,6 +25,8 @@ PICTURE_INPUT = "image"
 # Special names in a stage's `passes`. ORIGINAL means that the next stage takes the picture itself. FRAME_SIZE is a
 # tensor with the picture's upright width and height. THUMBNAIL is a small copy for detecting motion.
 ORIGINAL, FRAME_SIZE, THUMBNAIL = "edgenet/original", "edgenet/frame_size", "edgenet/thumbnail"
+# The pixels of an input that is a mosaic of regions. Such an input is padded, and never resized.
+MOSAIC = "edgenet/mosaic"
 NEWEST_FORMAT = 2
 MAX_STAGES = 64
 # The number of `Preprocess` fields in a bundle's hash. Raising it would change the hash of every stored bundle.
@@ -100,6 +103,8 @@ class Stage(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     float_passes: dict[str, str] = {}
     # The opset of the stage's files. None if the manifest does not record it.
     opset: int | None = None
+    # If the detector's axes are open, it also takes smaller inputs whose sides are multiples of this.
+    size_step: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
 
     @property
     def bottlenecks(self) -> dict[str, Bottleneck]:
@@ -189,6 +194,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def model_starts(self) -> frozenset[int]:
         """The later stages at which a cascade's next model starts again from the input."""
         return frozenset(index for index, stage in enumerate(self.stages) if index and stage.preprocess)
+
+    @property
+    def detector_start(self) -> int:
+        """The first stage of the last model, which is the only model that is shown regions."""
+        return max(self.model_starts, default=0)
+
+    def input_shape(self, can_shrink: bool = True) -> InputShape:
+        """The shape of the last model's input."""
+        preprocess, step = self.preprocess_of(self.detector_start), self.stages[self.detector_start].size_step
+        return InputShape((preprocess.width, preprocess.height), step if can_shrink else 0)
 
     def preprocess_of(self, stage: int) -> Preprocess:
         """Returns the preprocessing of the model that the stage belongs to."""

@@ -28,6 +28,10 @@ EXACT_SIDE = 270
 PADDING = 114
 
 
+# Left, top, right and bottom, in pixels.
+Edges = tuple[int, int, int, int]
+
+
 class Frame(ABC):
     """A video frame. It is converted to a picture only when needed, and only as large as the model needs."""
 
@@ -38,6 +42,20 @@ class Frame(ABC):
     @abstractmethod
     def picture(self, least: Size | None) -> Image.Image:
         """Returns the upright picture in its own aspect ratio. It may be scaled down, but not below `least`."""
+
+    def region(self, edges: Edges, size: Size) -> Image.Image:
+        """A part of the upright frame, in RGB at that size."""
+        return self._whole.resize(size, Image.Resampling.BILINEAR, edges, REDUCING_GAP)
+
+    @functools.cached_property
+    def _whole(self) -> Image.Image:
+        return self.picture(None).convert("RGB")
+
+    def thumbnails(self, factor: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """The brightness, made smaller by the factor; and the planes Y, Cb and Cr at half of that size."""
+        width, height = (math.ceil(side / factor) for side in self.size)
+        small = self.picture((width, height)).resize((width, height), Image.Resampling.BOX).convert("YCbCr")
+        return np.asarray(small.getchannel(0)), np.asarray(small.reduce(2)).transpose(2, 0, 1)
 
 
 Picture: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | Frame
@@ -253,3 +271,20 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
             "or height x width x 3 in RGB order"
         )
     return Image.fromarray(array)
+
+
+class PictureFrame(Frame):
+    """A picture as a frame, such as one of a Motion JPEG stream. Raises InputError if it cannot be read."""
+
+    def __init__(self, picture: Picture, nbytes: int, least: Size) -> None:
+        """The picture is decoded now at the size `least`, and again only if a larger one is asked for."""
+        self._picture, self.nbytes = picture, nbytes
+        with shown(picture, least) as (self._small, self.size):
+            self._small.load()
+
+    def picture(self, least: Size | None) -> Image.Image:
+        if all(own >= min(pair) for own, *pair in zip(self._small.size, least or self.size, self.size, strict=True)):
+            return self._small
+        with shown(self._picture, least) as (image, _):
+            image.load()
+            return image

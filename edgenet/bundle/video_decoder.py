@@ -2,19 +2,28 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import av
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from edgenet.bundle.decoding import MAX_PIXELS, Size
-from edgenet.bundle.pictures import Frame
+from edgenet.bundle.decoding import MAX_PIXELS, REDUCING_GAP, Size
+from edgenet.bundle.pictures import Edges, Frame
 from edgenet.errors import InputError
 
 # A camera's name or a file's title is often not UTF-8. PyAV 19 accepts any bytes, and has dropped this argument.
 open_video = partial(av.open, metadata_errors="replace") if int(av.__version__.partition(".")[0]) < 19 else av.open
+# The most frames in a row that are counted as left out.
+MAX_UNNEEDED = 100_000
+# What nearly every camera sends: three planes of 8 bits, with the colour at half the width and height.
+_PLANAR = ("yuv420p", "yuvj420p")
+# FFmpeg's numbers for the colours of BT.709, and for levels that run from 0 to 255.
+_BT709, _FULL_RANGE = 1, 2
 
 
 class VideoDecoder:
@@ -25,6 +34,8 @@ class VideoDecoder:
         self.track = container.streams.video[0]
         self._container, self._context = container, self.track.codec_context
         self._context.options = {"max_pixels": str(MAX_PIXELS)}
+        # The times of the packets that were not needed, and whose frames have not come out.
+        self._unneeded: deque[int] = deque(maxlen=MAX_UNNEEDED)
 
     def use_codec(self, name: str) -> None:
         """Switches to a decoder such as h264_v4l2m2m, like FFmpeg's -codec. Raises FFmpegError or ValueError."""
@@ -42,18 +53,42 @@ class VideoDecoder:
         index = self.track.index
         return (packet if packet.size and packet.stream.index == index else None for packet in self._container.demux())
 
-    def decode(self, packet: Any | None) -> "list[VideoFrame] | None":
-        """Returns None for a damaged packet, or one before the first key frame. Pass None at the end to flush."""
+    @property
+    def reorders(self) -> bool:
+        """True if the video has B-frames, whose packets do not come in the order of their times."""
+        return bool(self._context.has_b_frames)
+
+    def decode(self, packet: Any | None, is_needed: bool = True) -> "list[VideoFrame] | None":
+        """Returns None for a damaged packet, or one from before the first key frame. The last call passes None.
+
+        A frame that is not needed is decoded only if later frames build on it.
+        """
+        if is_needed or packet is None or packet.pts is None:
+            self._context.skip_frame = "DEFAULT"
+        else:
+            self._context.skip_frame = "NONREF"
+            self._unneeded.append(packet.pts)
+            if self._context.codec.intra_only:
+                return []
         try:
-            return [VideoFrame(frame, self.track.time_base) for frame in self._context.decode(packet)]
+            return [self._numbered(frame) for frame in self._context.decode(packet)]
         except av.FFmpegError:
             return None
+
+    def _numbered(self, decoded: Any) -> "VideoFrame":
+        frame = VideoFrame(decoded, self.track.time_base)
+        if self._unneeded and decoded.pts is not None:
+            frame.left_out = sum(pts < decoded.pts for pts in self._unneeded)
+            self._unneeded = deque((pts for pts in self._unneeded if pts > decoded.pts), MAX_UNNEEDED)
+        return frame
 
 
 class VideoFrame(Frame):
     def __init__(self, frame: Any, time_base: Any = None) -> None:
         # The frame's time within its video.
         self.time_ms = None if frame.pts is None or not time_base else float(1000 * frame.pts * time_base)
+        # How many frames just before this one were never decoded.
+        self.left_out = 0
         # An audit and a decoder thread may convert the frame at once, and FFmpeg's scaler is not thread-safe.
         self._frame, self._converting = frame, threading.Lock()
         self.nbytes = sum(plane.buffer_size for plane in frame.planes)
@@ -73,3 +108,63 @@ class VideoFrame(Frame):
             raise InputError(f"unreadable frame: {error}") from None
         # Apply the rotation, as a player does for a phone's video.
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+
+    def region(self, edges: Edges, size: Size) -> Image.Image:
+        """Cuts the region out of each plane, so that the rest of the frame is never converted."""
+        if not self._is_planar:
+            return super().region(edges, size)
+        planes = [
+            Image.frombuffer("L", (one.width, one.height), one, "raw", "L", one.line_size, 1)
+            for one in self._frame.planes
+        ]
+        left, top, right, bottom = edges
+        halved = left / 2, top / 2, right / 2, bottom / 2
+        bands = [
+            plane.resize(size, Image.Resampling.BILINEAR, box, REDUCING_GAP)
+            for plane, box in zip(planes, (edges, halved, halved), strict=True)
+        ]
+        is_full = self._frame.color_range == _FULL_RANGE or self._frame.format.name == "yuvj420p"
+        return Image.merge("RGB", bands).convert("RGB", _to_rgb(self._frame.colorspace == _BT709, is_full))
+
+    def thumbnails(self, factor: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        if not self._is_planar:
+            return super().thumbnails(factor)
+        columns, rows = (side // (2 * factor) for side in self.size)
+        grey, blue, red = (
+            _reduced(np.frombuffer(one, np.uint8).reshape(-1, one.line_size), times * rows, times * columns, factor)
+            for one, times in zip(self._frame.planes, (2, 1, 1), strict=True)
+        )
+        return grey, np.array([_reduced(grey, rows, columns, 2), blue, red])
+
+    @property
+    def _is_planar(self) -> bool:
+        return self._frame.format.name in _PLANAR and not self._frame.rotation and self._frame.planes[0].line_size > 0
+
+
+def _reduced(plane: NDArray[np.uint8], rows: int, columns: int, factor: int) -> NDArray[np.uint8]:
+    """The mean of each square. Of a large square it takes every second line. Pillow and FFmpeg take thrice as long."""
+    lines = range(0, factor, 1 if factor < 4 else 2)
+    plane = plane[: rows * factor, : columns * factor]
+    strips: NDArray[Any] = plane[::factor].astype(np.uint16 if factor <= 16 else np.uint32)
+    for line in lines[1:]:
+        strips += plane[line::factor]
+    sums = strips[:, ::factor].copy()
+    for column in range(1, factor):
+        sums += strips[:, column::factor]
+    return (sums // (factor * len(lines))).astype(np.uint8)
+
+
+@cache
+def _to_rgb(is_bt709: bool, is_full_range: bool) -> tuple[float, ...]:
+    """The matrix that turns Y, Cb, Cr and 1 into red, green and blue."""
+    red, blue = (0.2126, 0.0722) if is_bt709 else (0.299, 0.114)
+    green = 1 - red - blue
+    rows = np.array(
+        [
+            [1, 0, 2 * (1 - red)],
+            [1, -2 * blue * (1 - blue) / green, -2 * red * (1 - red) / green],
+            [1, 2 * (1 - blue), 0],
+        ]
+    )
+    rows *= 1 if is_full_range else (255 / 219, 255 / 224, 255 / 224)
+    return tuple(np.column_stack([rows, -rows @ (0 if is_full_range else 16, 128, 128)]).ravel().tolist())

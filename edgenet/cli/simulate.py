@@ -1,3 +1,4 @@
+import contextlib
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -27,12 +28,17 @@ def simulate(
     streams: Annotated[
         bool, Option("--streams", help="Play the topology's streams in place of a feed, each through its own model.")
     ] = False,
+    video: Annotated[
+        bool, Option("--video", help="With --streams and --out: write each stream as a video, with its boxes.")
+    ] = False,
 ) -> None:
     """As `run`, on a fake clock. It drives the agents' own core, with answers recorded from the real model."""
+    if video and not (streams and out):
+        raise InputError("--video needs --streams, and --out for the folder that the videos go to.")
     if streams:
-        if feed_options.inputs or feed_options.rate or feed_options.trace or sweep or annotations or repeat > 1:
-            raise InputError("--streams takes no feed and no sweep. Only --count, --seed and --out apply.")
-        _play_streams(topology, settings or [], feed_options.count, feed_options.seed, out, as_json)
+        if feed_options.inputs or feed_options.rate or feed_options.trace or sweep or repeat > 1:
+            raise InputError("--streams takes no feed and no sweep. It plays the recordings that the streams name.")
+        _play_streams(topology, settings or [], feed_options, annotations, out, video, as_json)
         return
     from msgspec import structs
 
@@ -63,15 +69,26 @@ def simulate(
 
 
 def _play_streams(
-    name: str, settings: list[str], count: int | None, seed: int, out: Path | None, as_json: bool
+    name: str,
+    settings: list[str],
+    feed: o.FeedOptions,
+    annotations: Path | None,
+    out: Path | None,
+    with_videos: bool,
+    as_json: bool,
 ) -> None:
     from edgenet.fabric.topology.load import load_topology
-    from edgenet.formats.files import make_results_folder, write_json
+    from edgenet.formats.files import expanded, make_results_folder, write_json
+    from edgenet.research.lab.reports.stream_files import StreamFiles
     from edgenet.research.lab.simulator.streams import StreamSimulation
 
     if out:
         make_results_folder(out)
-    report = StreamSimulation(*load_topology(name, settings), count, seed).run()
+    simulation = StreamSimulation(
+        *load_topology(name, settings), feed.count, feed.seed, annotations and expanded(annotations)
+    )
+    with StreamFiles(out, with_videos) if out else contextlib.nullcontext() as files:
+        report = simulation.run(files)
     if out:
         write_json(out / "streams.json", report)
     for text in dict.fromkeys(report.warnings):
@@ -84,4 +101,9 @@ def _play_streams(
         places = ", ".join(f"{node} {amount}" for node, amount in one.stages_run.items())
         latency = "" if one.p50_ms is None else f"; median {one.p50_ms:g} ms; stages on {places}"
         facts[f"{one.stream} on {one.node}"] = f"{one.frames} frames: {outcomes}{latency}; {one.events} events"
+        if answered := sum(one.seen_by.values()):
+            steps = (f"{step} {amount / answered:.0%}" for step, amount in one.seen_by.items())
+            facts[f"{one.stream} on {one.node}"] += f"\nSeen by: {', '.join(steps)}"
+        if one.boxes:
+            facts[f"{one.stream} on {one.node}"] += f"\n{one.boxes}"
     print_json(report) if as_json else print_facts(f"{name}, simulated:", facts)

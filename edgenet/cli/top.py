@@ -56,6 +56,8 @@ def _frame(fleet: "Snapshot") -> "RenderableType":
     minute, answers = fleet.minute, sum(fleet.exits)
     latency = f"latency {_figure(minute.p50_ms, ' ms')}, p99 {_figure(minute.p99_ms, ' ms')}"
     lines = [f"Exits: {' '.join(f'{count / answers:.0%}' for count in fleet.exits)}"] if answers else []
+    if frames := sum(fleet.steps.values()):
+        lines.append(f"Seen by: {', '.join(f'{step} {count / frames:.0%}' for step, count in fleet.steps.items())}")
     if fleet.reasons:
         lines.append(f"Not ok in the last minute: {', '.join(f'{n} {why}' for why, n in fleet.reasons.items())}")
     for node in fleet.nodes:

@@ -22,7 +22,7 @@ from edgenet.fabric.core.peers.table import silence_ms
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.transport.client.connection import Connection
 from edgenet.fabric.wire.messages import ENDED, State, StreamState
-from edgenet.fabric.wire.results import ANSWERED, Reason, Result
+from edgenet.fabric.wire.results import ANSWERED, STEPS, Reason, Result
 from edgenet.fabric.wire.topics import Address
 from edgenet.ops.scenes import EventView, SceneMonitor, SceneView
 
@@ -87,6 +87,8 @@ class Snapshot(Struct):
     minute: Figures
     seconds: list[Figures]
     exits: list[int]
+    # The frames of detectors' streams, by the step that answered. Empty if there were none.
+    steps: dict[str, int]
     reasons: dict[str, int]
     recent: list[RecentResult]
     # The recent results that were not ok. A busy stream would soon push them out of `recent`.
@@ -105,6 +107,7 @@ class _Second:
     statuses: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)
     exits: Counter[int] = field(default_factory=Counter)
+    steps: Counter[str] = field(default_factory=Counter)
     # A uniform random sample of the second's latencies (reservoir sampling).
     latencies: list[float] = field(default_factory=list)
 
@@ -182,6 +185,8 @@ class FleetView:
             second.reasons[result.reason if result.reason in list(Reason) else "other"] += 1
         if result.exit is not None and 0 <= result.exit < MAX_STAGES:
             second.exits[result.exit] += 1
+        if result.seen_by:
+            second.steps[result.seen_by] += 1
         if result.status in ANSWERED:
             if len(second.latencies) < MAX_LATENCIES:
                 second.latencies.append(result.latency_ms)
@@ -207,6 +212,7 @@ class FleetView:
             seconds = [self._seconds.get(at) or _Second() for at in range(now_s - WINDOW_S, now_s)]
             whole = seconds[-max(1, min(3, now_s - int(self._started_ms // 1000) - 1)) :]
             exits = sum((second.exits for second in seconds), Counter[int]())
+            steps = sum((second.steps for second in seconds), Counter[str]())
             stages = max((len(state.stage_ms) for state in online.values()), default=0)
             nodes = [self._node(name, online.get(name)) for name in topology.nodes]
             return Snapshot(
@@ -220,6 +226,7 @@ class FleetView:
                 minute=_figures(seconds),
                 seconds=[_figures([second]) for second in seconds],
                 exits=[exits[exit] for exit in range(max(min(stages, MAX_STAGES), 1 + max(exits, default=-1)))],
+                steps={step: steps[step] for step in STEPS if steps[step]},
                 reasons=dict(sum((second.reasons for second in seconds), Counter[str]()).most_common()),
                 recent=list(self._recent),
                 recent_not_ok=list(self._not_ok),

@@ -4,7 +4,18 @@ from dataclasses import dataclass
 
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.wire.events import Event, StreamCounts
-from edgenet.fabric.wire.results import Reason, Result
+from edgenet.fabric.wire.results import PixelBox, Reason, Result
+
+
+@dataclass(slots=True)
+class GateNotes:
+    """What a gate knows of a frame, besides its result."""
+
+    # For each of the result's objects, whether the detector has found it more than once.
+    is_confirmed: tuple[bool, ...]
+    # The movement that no box explains, and the regions that the detector was shown.
+    motion: tuple[PixelBox, ...]
+    regions: tuple[PixelBox, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +40,7 @@ class Frame:
     # The time that tracks go by, and the time that results and events name.
     clock_ms: float = 0.0
     time: str | None = None
+    notes: GateNotes | None = None
 
 
 @dataclass(slots=True)

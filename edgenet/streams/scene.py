@@ -25,7 +25,7 @@ def draw(drawing: Drawing, picture: object) -> bytes:
     """The JPEG file. This takes milliseconds, so an agent does it on a thread of its own. Raises InputError."""
     picture = cast(Picture, picture)
     if isinstance(drawing, Preview):
-        return pictures.preview_of(picture, drawing.result)
+        return pictures.preview_of(picture, drawing.result, drawing.frame.notes)
     if isinstance(drawing, Snapshot):
         return pictures.snapshot_of(picture, drawing.event)
     assert drawing.event.box
@@ -56,7 +56,7 @@ class Scene:
         can_draw, drawings, events = self._drawings < MAX_DRAWINGS, list[Drawing](), list[Event]()
         if self._stream.events:
             maker = self._maker_of(frame.camera, now_ms)
-            news = maker.observe(result, frame.clock_ms)
+            news = maker.observe(result, frame.clock_ms, frame.notes.is_confirmed if frame.notes else ())
             result, events = news.result, news.events
             snapshots = news.snapshots if self._keys.snapshots or self._keys.snapshot_folder else []
             if can_draw:

@@ -21,7 +21,9 @@ from edgenet.streams.program import StreamProgram
 def node():
     runs, results = [], []
     delivery = SimpleNamespace(put=lambda result, *_: results.append(result.input), flush=lambda: None)
-    runners = Runners("cam1", runs.append, delivery, Threads("cam1", pytest.fail))
+    runners = Runners(
+        SimpleNamespace(node="cam1", handle=runs.append, outlook=None), delivery, Threads("cam1", pytest.fail)
+    )
     return SimpleNamespace(runs=runs, results=results, runners=runners, runner=Runner(StreamProgram(), runners))
 
 

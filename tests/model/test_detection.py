@@ -12,13 +12,13 @@ from shapes import NAMES, as_jpeg, finder_bundle, frame, save_frames, walking
 from tiny_models import COLOURS, save_colour_model, save_colours, save_model
 
 import edgenet
-from edgenet.agent.inline import InlineStream
 from edgenet.build.cascade import make_cascade
 from edgenet.build.data.labels import Labels
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.build.importing import import_model
 from edgenet.errors import InputError
 from edgenet.fabric.wire.experiments import Feed
+from edgenet.inline import InlineStream
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.research.lab.feeds.schedule import schedule_at

@@ -134,11 +134,12 @@ class Streams:
 
     def _runner_for(self, name: str, one: Planned) -> Runner:
         core, keys, scene, outputs = self._core, one.keys, None, None
+        has_stills = one.kind.gives_stills and not keys.live
         if keys.events or keys.preview:
-            scene = Scene(keys, secrets.token_hex(6), one.kind.gives_stills and not keys.live, self._counts)
+            scene = Scene(keys, secrets.token_hex(6), has_stills, self._counts)
             base, delivery = core.topology.folder, self._runners.delivery
             outputs = SceneOutputs(core.node, name, keys, base, self._network, delivery, self._counts)
-        return Runner(StreamProgram(name, keys, scene), self._runners, outputs)
+        return Runner(StreamProgram(name, keys, scene, is_video=not has_stills), self._runners, outputs)
 
     def stop(self) -> None:
         with self._changing:

@@ -30,6 +30,10 @@ class Lost(Exception):
 class Taker(Protocol):
     """Where a stream's frames go: to the stream's runner, or to a graph's camera actor."""
 
+    @property
+    def default_fps(self) -> float | None:
+        """The `max_fps` of a live stream that sets none."""
+
     def take(self, frame: Frame) -> None: ...
     def take_in_turn(self, frame: Frame) -> None: ...
 
@@ -125,6 +129,8 @@ class Reader:
             end(result.status != "dropped")
 
         self._count("frames")
+        if self._is_live and not self._keys.max_fps:
+            self._thinning.max_fps = self._taker.default_fps
         camera, clock_ms = self._camera_of(name), at_ms if clock_ms is None else clock_ms
         if self._thinning.is_too_soon(camera, clock_ms):
             self._count("thinned")

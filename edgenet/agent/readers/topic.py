@@ -8,8 +8,7 @@ from urllib.parse import unquote
 from edgenet.agent.readers.payloads import picture_in
 from edgenet.agent.readers.reader import Reader, Taker
 from edgenet.agent.readings import Readings
-from edgenet.agent.runner import NoRoom
-from edgenet.bundle.inputs import TooLarge
+from edgenet.bundle.inputs import NoRoom, TooLarge
 from edgenet.clock import now_ms
 from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.topology.brokers import BrokerAddress

@@ -21,6 +21,7 @@ from edgenet.agent.readers import v4l2
 from edgenet.agent.readers.login import Login
 from edgenet.agent.readers.motion_jpeg import pictures_in
 from edgenet.agent.readers.packet_queue import MAX_LAG_MS, PacketQueue
+from edgenet.agent.readers.packets import is_needed
 from edgenet.agent.readers.reader import Host, Lost, Reader, Taker
 from edgenet.agent.threads import Threads
 from edgenet.bundle.video_decoder import VideoDecoder, open_video
@@ -236,14 +237,20 @@ class VideoReader(Reader):
         self._decode(video, None, now_ms())
 
     def _decode(self, video: VideoDecoder, packet: Any, at_ms: float) -> None:
-        if (frames := video.decode(packet)) is None:
+        is_wanted = is_needed(video, packet, self._thinning, at_ms if self._is_live else None)
+        if (frames := video.decode(packet, is_wanted)) is None:
             self._count("frames", packet is not None)
             self._count("skipped", packet is not None)
             frames = []
+        if not (frames or is_wanted):
+            return
         self._undecoded_since_ms = math.inf if frames else min(self._undecoded_since_ms, at_ms)
         self._undecoded_ms = max(0.0, at_ms - self._undecoded_since_ms)
         for frame in frames:
             self._report("")
+            self._number += frame.left_out
+            self._count("frames", frame.left_out)
+            self._count("thinned", frame.left_out)
             self._hand_over(f"{self._name}/{self._number}", frame, at_ms, None if self._is_live else frame.time_ms)
             self._number += 1
 

@@ -19,6 +19,9 @@ class Metrics(Collector):
         self._registry = registry = CollectorRegistry()
         self._results = Counter("edgenet_results", "Outcomes.", ("stream", "status", "reason"), registry=registry)
         self._exits = Counter("edgenet_exits", "Answers, by the exit that gave them.", ("exit",), registry=registry)
+        self._steps = Counter(
+            "edgenet_stream_steps", "Frames, by the step that answered.", ("stream", "step"), registry=registry
+        )
         self._latency = Histogram(
             "edgenet_latency_seconds", "From arrival to answer.", buckets=LATENCY_BUCKETS_S, registry=registry
         )
@@ -39,6 +42,8 @@ class Metrics(Collector):
         self._results.labels(result.stream or "", result.status, result.reason or "").inc()
         if result.status in ANSWERED:
             self._latency.observe(result.latency_ms / 1000)
+        if result.seen_by:
+            self._steps.labels(result.stream or "", result.seen_by).inc()
         if result.exit is not None:
             self._exits.labels(result.exit).inc()
 

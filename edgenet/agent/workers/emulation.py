@@ -19,17 +19,19 @@ class EmulatedWorker:
 
     def execute(self, order: ev.Execute, model: ModelEngines) -> tuple[ev.Outcome, ...]:
         """Decoding an input takes this machine's time. Stages and tokens' codecs take the emulated board's time."""
-        started_ms, outcomes, stage = now_ms(), execute(order, model), order.stage
+        started_ms, outcomes, stage = now_ms(), execute(order, model.engines), order.stage
         ran = [one for one in outcomes if isinstance(one, ev.Ran)]
         if isinstance(outcomes[0], ev.Packed) and stage and model.model_ms:
             self._wait_until(started_ms + self._emulation.stretch() * model.timings.codec(stage, order.codec).pack_ms)
-        elif ran and model.model_ms:  # A board with emulated stage times runs no batches.
-            stretch, packed, unpack_ms = self._emulation.stretch(), order.handles[0].packed, ran[0].unpack_ms
+        elif ran and model.model_ms:  # Such a board runs no batches, but several mosaics may share one input.
+            stretch, packed = self._emulation.stretch(), order.handles[0].packed
+            unpack_ms, share = sum(one.unpack_ms for one in ran), sum(one.share / one.batch for one in ran)
             if stage and packed:
                 unpack_ms = stretch * model.timings.codec(stage, packed[0].codec).unpack_ms
-            self._wait_until(started_ms + unpack_ms + stretch * model.timings.stage_ms[stage])
+            self._wait_until(started_ms + unpack_ms + stretch * share * model.timings.stage_ms[stage])
             elapsed_ms = max(0.0, now_ms() - started_ms - unpack_ms)
-            return (replace(ran[0], elapsed_ms=elapsed_ms, unpack_ms=unpack_ms, pack=None),)
+            times = {"elapsed_ms": elapsed_ms * ran[0].batch / len(ran), "unpack_ms": unpack_ms / len(ran)}
+            return tuple(replace(one, **times, pack=None) if isinstance(one, ev.Ran) else one for one in outcomes)
         elif ran and (stretch := self._emulation.stretch()) > 1:  # The board matches this machine until it throttles.
             self._wait_until(now_ms() + (stretch - 1) * sum(one.elapsed_ms / one.batch for one in ran))
             return tuple(

@@ -157,6 +157,7 @@ class ModelEngines:
             precision=self.engines[0].precision,
             onnxruntime=self.engines[0].runtime.version,
             is_isolated=self.is_isolated,
+            joins_inputs=self.engines[0].joins_inputs,
         )
 
     def restart(self, worker: int) -> None:

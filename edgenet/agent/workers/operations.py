@@ -1,12 +1,12 @@
 """What a worker does with one `Execute`: decodes an input, runs a stage on a batch, or packs a token."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
 
-from edgenet.agent.workers.engines import ModelEngines
 from edgenet.bundle.arrays import Input
 from edgenet.clock import now_ms
 from edgenet.errors import InputError
@@ -23,10 +23,10 @@ PACKED_AT_ONCE_BYTES = 128 << 10
 _FAILURES = (InputError, RunFailed, Malformed, MemoryError)
 
 
-def execute(order: ev.Execute, model: ModelEngines) -> tuple[ev.Outcome, ...]:
+def execute(order: ev.Execute, engines: Sequence[Engine]) -> tuple[ev.Outcome, ...]:
     """Returns an outcome for each of the order's handles. Raises ProcessEnded if the worker's process ends."""
     # A decoder needs no stage, so any engine will do.
-    engine = model.engines[order.worker % len(model.engines)]
+    engine = engines[order.worker % len(engines)]
     if len(order.handles) > 1 and (outcomes := _run_batch(order, engine)):
         return outcomes
     return tuple([_execute_one(order, handle, engine) for handle in order.handles])
@@ -44,7 +44,8 @@ def _execute_one(order: ev.Execute, handle: ev.Handle, engine: Engine) -> ev.Out
         elapsed_ms = now_ms() - started_ms
         if order.stage and not handle.packed:  # A cascade's later model decodes the input as a part of its first stage.
             elapsed_ms, unpack_ms = elapsed_ms + unpack_ms, 0.0
-        return _ran(engine, order.stage, passed, verdict, elapsed_ms, unpack_ms)
+        ran = _ran(engine, order.stage, passed, verdict, elapsed_ms, unpack_ms)
+        return ran if (share := engine.share_of(tensors)) == 1 else replace(ran, share=share)
     except InputError as error:
         return ev.Failed(Reason.BAD_INPUT, str(error))
     except _FAILURES as error:

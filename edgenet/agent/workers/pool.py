@@ -71,10 +71,11 @@ class WorkerPool:
 
     def _work(self, orders: queue.SimpleQueue[ev.Execute | None]) -> None:
         is_emulated = self._emulation.keys != Emulate()
-        do = EmulatedWorker(self._emulation, self._stopped).execute if is_emulated else execute
+        emulated = EmulatedWorker(self._emulation, self._stopped) if is_emulated else None
         while order := orders.get():
             try:
-                outcomes = do(order, self.models[order.model])
+                model = self.models[order.model]
+                outcomes = emulated.execute(order, model) if emulated else execute(order, model.engines)
             except ProcessEnded as error:
                 restart = partial(self._restart, order.worker, self.models[order.model])
                 self._report(ev.WorkerLost(order.work, error.how, error.was_idle))

@@ -47,6 +47,8 @@ class Ran(Struct, frozen=True):
     pack: Callable[[], tuple[WireTensor, ...]] | None = None
     # How many tokens ran together. If a batch fails, its tokens run one by one.
     batch: int = 1
+    # The size of the input that the stage ran on, as a share of a whole input.
+    share: float = 1.0
 
 
 class Packed(Struct, frozen=True):
@@ -95,6 +97,10 @@ class InputArrived(Struct, frozen=True):
     best: Verdict | None = None
     # The `request` of an `Interim`. This request then runs the next model, unless `best` is confident enough.
     follows: int | None = None
+    # Under 1 for an input that takes less than a whole input's work. Such inputs may also share one run.
+    share: float = 1.0
+    # For a live input that no newer one replaces: it is skipped if it still waits for room at this time.
+    gives_way_ms: float | None = None
 
     @property
     def can_wait(self) -> bool:

@@ -1,9 +1,10 @@
 """What the core knows of its own node, and of each model that the node's workers have loaded."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from edgenet.fabric.topology.schema import Policy
 from edgenet.fabric.wire.tensors import CodecCost
 from edgenet.model.tasks.task import Task
 
@@ -34,6 +35,22 @@ class LoadedModel:
     onnxruntime: str = ""
     # True if the model runs in worker processes, which can be killed if they hang.
     is_isolated: bool = False
+    # True if a small input takes as long as a whole one, so that it pays to run several as one.
+    joins_inputs: bool = False
+
+
+@dataclass(slots=True)
+class Outlook:
+    """What a run would meet on a node at one moment. A stream's program reads it to answer frames with no run."""
+
+    node: str
+    now_ms: float
+    model: LoadedModel
+    policy: Policy
+    # 0 for a node with room to spare, rising to 1 for a node that is about to lose inputs.
+    pressure: float
+    # Gives an id for a result. Any thread may call it.
+    new_id: Callable[[], str]
 
 
 def chance_of(seed: int | None, node: str, use: object) -> random.Random:

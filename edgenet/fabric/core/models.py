@@ -109,8 +109,11 @@ class Models:
         self._share()
 
     def of(self, arrival: ev.InputArrived) -> Model:
+        return self.named(arrival.model)
+
+    def named(self, name: str) -> Model:
         """Returns the input's model. A stream that a reload is about to end still gets its own, retired model."""
-        return self._by_id.get(self._ids.get(arrival.model, ""), self.current)
+        return self._by_id.get(self._ids.get(name, ""), self.current)
 
     def switch(self, switched: ev.ModelSwitched) -> None:
         self.current, self._named = self[switched.model], {name: self[id] for name, id in switched.named.items()}

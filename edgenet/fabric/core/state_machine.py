@@ -9,7 +9,7 @@ from edgenet.fabric.core.context import Context
 from edgenet.fabric.core.execution.assignment import Assignment
 from edgenet.fabric.core.execution.pipeline import Pipeline
 from edgenet.fabric.core.gossip import Gossip
-from edgenet.fabric.core.identity import Identity
+from edgenet.fabric.core.identity import Identity, Outlook
 from edgenet.fabric.core.models import Model, Models
 from edgenet.fabric.core.peers.exchange import Exchange, TokenRead
 from edgenet.fabric.core.peers.outbox import Outbox
@@ -66,6 +66,13 @@ class Core:
 
     def state(self, now_ms: float) -> State:
         return self._gossip.state(self.models.current, now_ms)
+
+    def outlook(self, name: str, now_ms: float) -> Outlook:
+        """For the model of that name, as in `InputArrived`."""
+        model = self.models.named(name)
+        policy = model.topology.policy
+        pressure = min(1.0, model.dispatcher.load / (2 * policy.queue.t_queue3))
+        return Outlook(self._context.me.node, now_ms, model.loaded, policy, pressure, self.requests.new_id)
 
     @property
     def is_idle(self) -> bool:

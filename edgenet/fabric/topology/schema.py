@@ -148,6 +148,8 @@ class Stream(Struct, frozen=True, kw_only=True, omit_defaults=True):
     loop: bool = False
     options: dict[str, str | int | float] = {}
     model: BundlePath = ""
+    detect: Literal["motion", "all"] | None = None
+    motion_masks: dict[str, list[Point]] = {}
     events: Events | bool = False
     preview: bool = False
 

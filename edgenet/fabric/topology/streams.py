@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 from urllib.parse import quote
 
@@ -83,6 +83,9 @@ def stream_mistakes(node: Node) -> Iterator[str]:
     for name, stream in node.streams.items():
         if not re.match(NAME_PATTERN, name):
             yield f'streams has the name "{name}", which must be {NAME_RULE}.'
+        yield from (f"streams.{name}.{text}" for text in _polygon_mistakes("motion_masks", stream.motion_masks))
+        if stream.motion_masks and stream.detect == "all":
+            yield f'streams.{name} has motion_masks, which detect = "all" does not use.'
         if keys := stream.event_keys:
             yield from (f"streams.{name}.events.{text}" for text in _event_mistakes(keys))
         if _PASSWORD.match(_VARIABLE.sub("", stream.url)):
@@ -91,14 +94,18 @@ def stream_mistakes(node: Node) -> Iterator[str]:
             yield f"streams.{name} {mistake}"
 
 
-def _event_mistakes(keys: Events) -> Iterator[str]:
-    if len(keys.zones) > MAX_ZONES:
-        yield f"zones has {len(keys.zones)} entries, but the limit is {MAX_ZONES}."
-    for name, corners in keys.zones.items():
+def _polygon_mistakes(key: str, polygons: Mapping[str, Sequence[tuple[float, float]]]) -> Iterator[str]:
+    if len(polygons) > MAX_ZONES:
+        yield f"{key} has {len(polygons)} entries, but the limit is {MAX_ZONES}."
+    for name, corners in polygons.items():
         if not re.match(NAME_PATTERN, name):
-            yield f'zones has the name "{name}", which must be {NAME_RULE}.'
+            yield f'{key} has the name "{name}", which must be {NAME_RULE}.'
         if not 3 <= len(set(corners)) <= MAX_CORNERS:
-            yield f"zones.{name} needs 3 to {MAX_CORNERS} corners, as in [[0, 0.5], [0.4, 0.5], [0.4, 1], [0, 1]]."
+            yield f"{key}.{name} needs 3 to {MAX_CORNERS} corners, as in [[0, 0.5], [0.4, 0.5], [0.4, 1], [0, 1]]."
+
+
+def _event_mistakes(keys: Events) -> Iterator[str]:
+    yield from _polygon_mistakes("zones", keys.zones)
     for name in (name for name in keys.required_zones if name not in keys.zones):
         yield f'required_zones has "{name}", which is not among its zones. {suggest(name, keys.zones)}'
     if keys.crops and not keys.crops.model:

@@ -61,3 +61,6 @@ class Caption(Struct, frozen=True, kw_only=True):
     confidence: float | None = None
     frame_size: tuple[int, int] | None = None
     objects: tuple[DetectedObject, ...] = ()
+    # The movement that no box explains, and the regions that the detector was last shown.
+    motion: tuple[PixelBox, ...] = ()
+    regions: tuple[PixelBox, ...] = ()

@@ -76,6 +76,8 @@ class Token(Struct, frozen=True, kw_only=True):
     floor: Share = 0.0
     # True if the input arrived on its own schedule, so an earlier answer would not bring the next input sooner.
     is_scheduled: bool = False
+    # The input's work, as a share of a whole input's.
+    share: Share = 1.0
     tensors: Annotated[tuple[WireTensor, ...], Meta(max_length=1024)] = ()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 import msgspec
 from msgspec import Struct
@@ -10,6 +10,9 @@ from msgspec import Struct
 MAX_TOPIC_BYTES = 1_000_000
 # The statuses of a result for which a model gave an answer.
 ANSWERED = ("ok", "degraded", "unknown")
+# The steps at which a detector's frame can be answered, from the cheapest to the dearest.
+Step = Literal["still", "followed", "student", "regions", "frame"]
+STEPS: tuple[Step, ...] = get_args(Step)
 _LATE = b',"late":true}'
 
 
@@ -72,6 +75,8 @@ class Result(Struct, frozen=True, kw_only=True):
     frame_size: tuple[int, int] | None = None
     objects: tuple[DetectedObject, ...] | None = None
     reused: bool = False
+    # For a detector on a stream: the step that answered.
+    seen_by: Step | None = None
     # The raw outputs of a model that has no labels: arrays in Python, and nested lists in JSON.
     outputs: dict[str, Any] | None = None
     path: tuple[str, ...] = ()

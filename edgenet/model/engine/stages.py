@@ -11,14 +11,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgenet.bundle.arrays import Input, given_arrays
-from edgenet.bundle.manifest import EXAMPLE, FRAME_SIZE, THUMBNAIL, Bundle
+from edgenet.bundle.manifest import EXAMPLE, FRAME_SIZE, MOSAIC, THUMBNAIL, Bundle
+from edgenet.bundle.mosaic import InputShape
 from edgenet.bundle.pictures import COPY_FORMATS, Picture
 from edgenet.errors import EdgenetError, InputError
 from edgenet.fabric.wire import tensors as codecs
 from edgenet.fabric.wire.messages import Verdict
 from edgenet.fabric.wire.results import topic_warning
 from edgenet.fabric.wire.tensors import Tensors, WireTensor
-from edgenet.model.engine import pictures
+from edgenet.model.engine import mosaics, pictures
 from edgenet.model.engine.comparison import stage_difference
 from edgenet.model.engine.float_stages import from_float, to_float
 from edgenet.model.engine.gpu_sessions import ModelFile, WrongOutputs, open_on_gpu
@@ -186,6 +187,8 @@ class Engine:
 
         With `may_stay`, the tensors may stay on the device, and then only this node's engines can use them.
         """
+        if MOSAIC in tensors:
+            return self._run_mosaics(index, [tensors])[0]
         session = self._sessions[self._file_of(index)]
         if may_stay and session.device:
             kept = {*self._passes(index)} - self.manifest.answer_tensors if index + 1 in self._held else ()
@@ -195,7 +198,12 @@ class Engine:
         return self._passed(index, {**tensors, **made})
 
     def run_batch(self, index: int, batch: Sequence[Tensors]) -> list[tuple[Tensors, Verdict | None]]:
-        """Like `run`, for several tokens joined along the first axis. Only for a stage that `batch_costs` allows."""
+        """Like `run`, for several tokens joined along the first axis. Only for a stage that `batch_costs` allows.
+
+        Mosaics are packed into one picture instead.
+        """
+        if all(MOSAIC in tensors for tensors in batch):
+            return self._run_mosaics(index, batch)
         session = self._sessions[self._file_of(index)]
         batch = [{name: on_host(one) for name, one in tensors.items()} for tensors in batch]
         try:
@@ -208,6 +216,33 @@ class Engine:
             raise RunFailed("the first axis is not the batch")
         rows = ({name: array[row : row + 1] for name, array in made.items()} for row in range(len(batch)))
         return [self._passed(index, {**tensors, **own}) for tensors, own in zip(batch, rows, strict=True)]
+
+    @property
+    def input_shape(self) -> InputShape:
+        """A GPU always gets the whole input, as TensorRT and cuDNN would prepare afresh for each size."""
+        return self.manifest.input_shape(can_shrink=self.provider == "cpu")
+
+    @property
+    def joins_inputs(self) -> bool:
+        """Whether several mosaics take no longer in one input than each would take alone."""
+        return self.manifest.is_detector and not self.input_shape.step
+
+    def share_of(self, tensors: Tensors) -> float:
+        """The time of a run on these tensors, as a share of the usual time."""
+        return self.input_shape.share(mosaics.size_of(tensors)) if MOSAIC in tensors else 1.0
+
+    def _run_mosaics(self, index: int, batch: Sequence[Tensors]) -> list[tuple[Tensors, Verdict | None]]:
+        if not self.manifest.is_detector or index != self.manifest.detector_start:
+            raise RunFailed("this stage takes no mosaic")
+        tensors, corners = mosaics.joined(self.manifest.preprocess_of(index), self.input_shape, batch)
+        passed, verdict = self._passed(index, {**tensors, **self._sessions[self._file_of(index)].run(tensors)})
+        if len(batch) == 1:
+            return [(passed, verdict)]
+        if verdict is None:
+            raise RunFailed("only a detector's last stage takes several mosaics")
+        return [
+            ({}, mosaics.part_of(verdict, at, mosaics.size_of(one))) for one, at in zip(batch, corners, strict=True)
+        ]
 
     def _passed(self, index: int, known: Tensors) -> tuple[Tensors, Verdict | None]:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgenet.bundle.manifest import FRAME_SIZE, THUMBNAIL, Detector, Manifest
+from edgenet.bundle.manifest import FRAME_SIZE, MOSAIC, THUMBNAIL, Detector, Manifest
 from edgenet.fabric.wire.messages import MAX_BOXES, Box, Verdict
 from edgenet.fabric.wire.results import DetectedObject, Result
 from edgenet.fabric.wire.tensors import Malformed, Tensors
@@ -60,7 +60,8 @@ class Detection:
     def _boxes(
         self, stage: int, detector: Detector, tensors: Tensors, frame: tuple[int, int], least: float
     ) -> tuple[Box, ...]:
-        whole, corner, size = self.manifest.preprocess_of(stage).placed(frame)
+        preprocess = self.manifest.preprocess_of(stage)
+        whole, corner, size = (frame, (0, 0), frame) if MOSAIC in tensors else preprocess.placed(frame)
         outputs = [tensors[name] for name in detector.outputs]
         # A NaN fails every comparison with the minimum score, so a layout would read it as an empty scene.
         if not all(np.isfinite(output).all() for output in outputs):

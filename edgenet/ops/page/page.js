@@ -97,6 +97,9 @@ function draw(fleet) {
     "Temperature", "Processor", "Models", "Streams"], byImportance(fleet.nodes).map(nodeRow)));
   const exits = fleet.exits.map((count, exit) => [`Exit ${exit}`, count]);
   drawBars("exits", "exit", exits, (count) => percent(count, sum(fleet.exits)));
+  const steps = Object.entries(fleet.steps), frames = sum(Object.values(fleet.steps));
+  byId("steps").parentElement.hidden = !frames;
+  drawBars("steps", "exit", steps, (count) => percent(count, frames));
   drawBars("reasons", "lost", Object.entries(fleet.reasons), number);
   fillList("recent", rows(["Time", "Stream", "Input", "Status", "Label", "Confidence", "Exit", "Path", "Latency"],
     (byId("only-not-ok").checked ? fleet.recent_not_ok : fleet.recent).map(resultRow)));

@@ -12,13 +12,20 @@ const toneOf = (label) => `tone${[...label].reduce((total, letter) => total + le
 const tomlKey = (name) => (/^[\w-]+$/.test(name) ? name : JSON.stringify(name));
 const picture = (key, alt) => html("img", { "data-src": `pictures/${key}`, alt, loading: "lazy" });
 
-function box({ label, confidence, box: [left, top, right, bottom] }, [width, height]) {
-  const side = `${top / height < 0.06 ? "inside" : ""} ${left / width > 0.85 ? "leftward" : ""}`;
+const placed = (element, [left, top, right, bottom], [width, height]) => styled(element, {
+  left: share(left / width), top: share(top / height),
+  width: share((right - left) / width), height: share((bottom - top) / height),
+});
+
+function box({ label, confidence, box: edges }, [width, height]) {
+  const side = `${edges[1] / height < 0.06 ? "inside" : ""} ${edges[0] / width > 0.85 ? "leftward" : ""}`;
   const text = html("span", { class: side }, `${label} ${percent(confidence)}`);
-  return styled(html("div", { class: `box ${toneOf(label)}` }, text), {
-    left: share(left / width), top: share(top / height),
-    width: share((right - left) / width), height: share((bottom - top) / height),
-  });
+  return placed(html("div", { class: `box ${toneOf(label)}` }, text), edges, [width, height]);
+}
+
+function gateNotes(caption, size) {
+  if (!caption || !byId("show-gate").checked) return [];
+  return ["motion", "regions"].flatMap((kind) => caption[kind].map((edges) => placed(html("div", { class: kind }), edges, size)));
 }
 
 function figure(scene) {
@@ -33,6 +40,7 @@ function figure(scene) {
       svg("polygon", { class: "draft", points: (corners ?? []).join(" ") })),
     ...zones.map(([name, points]) => at(html("span", { class: "zone-name" }, name), lowest(points))),
     ...(corners ?? []).map((point) => at(html("span", { class: "corner" }), point)),
+    ...gateNotes(caption, [width, height]),
     ...(caption?.objects ?? []).map((one) => box(one, [width, height])));
   const label = caption?.label && !caption.frame_size ? `${caption.label} ${percent(caption.confidence)}` : "";
   return html("figure", { class: scene.problem ? "down" : "", "data-stream": keyOf(scene) },
@@ -43,6 +51,7 @@ function figure(scene) {
 
 function redraw() {
   fill("scenes", scenes.map(figure));
+  byId("gate").hidden = !scenes.some((one) => one.picture && one.caption?.frame_size);
   byId("editor").hidden = !drawing;
   if (!drawing) return;
   const [node, stream] = drawing.key.split("/").map(tomlKey);
@@ -91,6 +100,7 @@ on("scenes", "click", ({ target, clientX, clientY }) => {
   else if (frame) drawing.corners.push([(clientX - frame.left) / frame.width, (clientY - frame.top) / frame.height].map(rounded));
 });
 on("zone-name", "input", () => {});
+on("show-gate", "change", () => {});
 on("editor", "submit", (event) => event.preventDefault());
 on("zone-undo", "click", () => drawing.corners.pop());
 on("zone-close", "click", () => { drawing = null; });

@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edgenet.agent.inline import InlineStream, play
 from edgenet.agent.threads import Threads
 from edgenet.bundle.manifest import open_bundle
 from edgenet.bundle.pictures import open_picture
@@ -24,6 +23,7 @@ from edgenet.fabric.topology.streams import expanded_url, kind_of, url_mistake
 from edgenet.fabric.wire.results import Result
 from edgenet.formats import tomlfile
 from edgenet.formats.files import expanded
+from edgenet.inline import InlineStream, play
 from edgenet.model.engine.stages import Engine
 from edgenet.research.dataflow.behaviours import Behaviour, Faults, Instance, Ports, Setting, Values
 from edgenet.research.dataflow.schema import CameraKeys
@@ -71,7 +71,7 @@ class CameraBehaviour(Behaviour):
 class _Camera(Instance):
     """Plays the role of a node for the stream's reader. From a live stream, keeps only the newest frame."""
 
-    node, is_draining, stands_by = "graph", False, False
+    node, is_draining, stands_by, default_fps = "graph", False, False, None
 
     def __init__(self, behaviour: CameraBehaviour, url: str, setting: Setting) -> None:
         with needing("video", "A camera"):

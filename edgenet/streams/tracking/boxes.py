@@ -45,7 +45,8 @@ class BoxTracker:
                 self._tracks.append(matched[turn])
             if turn in matched:
                 found[place] = track = matched[turn]
-                track.see(sighting, at_s, sighting.score >= self._min_score)
+                is_news = sighting.is_confirmed or not track.sure_hits
+                track.see(sighting, at_s, is_news and sighting.score >= self._min_score)
                 track.is_confirmed = track.has_stayed(self._confirm_s)
         ended = [track for track in self._tracks if self._is_over(track, at_s - track.seen_s)]
         self._tracks = [track for track in self._tracks if track not in ended]

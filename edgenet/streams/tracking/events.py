@@ -1,8 +1,9 @@
 """Turns one camera's results, in the order of their frames, into events."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,8 +71,8 @@ class EventMaker:
         self._states: dict[int, _TrackState] = {}
         self._now_s, self._last_ms = 0.0, math.inf
 
-    def observe(self, result: Result, clock_ms: float) -> News:
-        """Takes one frame's result, which must have an answer."""
+    def observe(self, result: Result, clock_ms: float, is_confirmed: Sequence[bool] = ()) -> News:
+        """Takes one frame's result, which must have an answer. `is_confirmed` comes from the stream's gate."""
         news, keys, has_boxes = News(result), self._keys, result.objects is not None
         gap_s = (clock_ms - self._last_ms) / 1000 if clock_ms > self._last_ms else FRAME_S
         self._now_s, self._last_ms = self._now_s + gap_s, clock_ms
@@ -82,7 +83,8 @@ class EventMaker:
             self._has_boxes = has_boxes
             kind = BoxTracker if has_boxes else LabelTracker
             self._tracker = kind(self._numbers, keys.min_score, self._min_stay_s, keys.max_gap_s)
-        sightings = [Sighting(one["label"], one["confidence"], one["box"]) for one in result.objects or ()]
+        pairs = zip(result.objects or (), is_confirmed or itertools.repeat(True), strict=False)
+        sightings = [Sighting(one["label"], one["confidence"], one["box"], flag) for one, flag in pairs]
         if not has_boxes and result.label is not None:
             sightings = [Sighting(result.label, result.confidence or 0.0)]
         tracks, ended = self._tracker.update(sightings, self._now_s)
@@ -93,9 +95,9 @@ class EventMaker:
             self._follow(track, result, news)
         news.crop = self._next_crop([self._states[track.number] for track in seen])
         if result.objects:
-            pairs = zip(result.objects, tracks, strict=True)
+            tracked = zip(result.objects, tracks, strict=True)
             news.result = replace(
-                result, objects=tuple(one | {"track": own.number} if own else one for one, own in pairs)
+                result, objects=tuple(one | {"track": own.number} if own else one for one, own in tracked)
             )
         return news
 

@@ -13,12 +13,15 @@ from edgenet.bundle.pictures import Picture, shown
 from edgenet.fabric.wire.events import Caption, Event
 from edgenet.fabric.wire.results import DetectedObject, PixelBox, Result
 from edgenet.formats.plots import COLOURS
+from edgenet.streams.actions import GateNotes
 
 # The longest side of each, in pixels.
 SNAPSHOT_SIDE, PREVIEW_SIDE, CROP_SIDE = 1280, 640, 384
 # A crop is this much wider and higher than its box. Classifiers are trained with some surroundings.
 CROP_MARGIN = 0.2
 MAX_COMMENT_BYTES = 65_000
+# The most movements, and the most regions, that a preview tells of.
+MAX_NOTED = 100
 
 
 def with_boxes(image: Image.Image, objects: Sequence[DetectedObject], frame_size: Size | None) -> Image.Image:
@@ -43,11 +46,17 @@ def snapshot_of(picture: Picture, event: Event) -> bytes:
     return _as_jpeg(with_boxes(_reduced(picture, SNAPSHOT_SIDE), objects, event.frame_size), 80)
 
 
-def preview_of(picture: Picture, result: Result) -> bytes:
+def preview_of(picture: Picture, result: Result, notes: GateNotes | None = None) -> bytes:
     objects = result.objects or ()
+    motion, regions = (notes.motion[:MAX_NOTED], notes.regions[:MAX_NOTED]) if notes else ((), ())
     while True:
         caption = Caption(
-            label=result.label, confidence=result.confidence, frame_size=result.frame_size, objects=objects
+            label=result.label,
+            confidence=result.confidence,
+            frame_size=result.frame_size,
+            objects=objects,
+            motion=motion,
+            regions=regions,
         )
         if len(comment := msgspec.json.encode(caption)) <= MAX_COMMENT_BYTES or not objects:
             return _as_jpeg(_reduced(picture, PREVIEW_SIDE), 70, comment[:MAX_COMMENT_BYTES])

@@ -20,6 +20,8 @@ class Sighting(NamedTuple):
     score: float
     # A classifier gives no box.
     box: PixelBox = (0, 0, 0, 0)
+    # False for a box that a gate has carried on from a single look. More frames with it are no more evidence.
+    is_confirmed: bool = True
 
     @property
     def centre(self) -> tuple[float, float]:

@@ -85,7 +85,7 @@ class Intake:
         if arrival.is_live:
             stream.frame_ms, stream.gap_ms = now_ms, now_ms - stream.frame_ms
             self._passed_over.pop(name, None)
-            if stream.waiting and stream.waiting[0].is_live:
+            if stream.waiting and stream.waiting[0].is_live and arrival.gives_way_ms is None:
                 self._emit(ev.Skip(self._pop(name).ticket))
         elif stream.waiting and now_ms - (stream.waiting[0].scheduled_ms or math.inf) > MAX_LAG_MS:
             self._end(self._pop(name), now_ms, Reason.QUEUE_FULL)
@@ -143,15 +143,20 @@ class Intake:
     def take(self, first: ev.InputArrived) -> None:
         stream = self._ready[first.stream]
         self._turn_ms = max(self._turn_ms, stream.served_ms)
-        stream.served_ms = self._turn_ms + max(LEAST_WORK_MS, self._models.of(first).costs.work_ms[0])
+        stream.served_ms = self._turn_ms + max(LEAST_WORK_MS, first.share * self._models.of(first).costs.work_ms[0])
         self._pop(first.stream)
 
     def skip_old_frames(self, now_ms: float) -> None:
         for name, stream in list(self._ready.items()):
-            frame = stream.waiting[0]
-            if frame.is_live and now_ms - (frame.scheduled_ms or 0) > self._models.of(frame).longest_wait_ms:
+            while stream.waiting and self._is_too_old(frame := stream.waiting[0], now_ms):
                 self._emit(ev.Skip(self._pop(name).ticket))
-                self._passed_over[name] = stream
+                if frame.gives_way_ms is None:  # Otherwise the stream's next frame may need no run at all.
+                    self._passed_over[name] = stream
+
+    def _is_too_old(self, frame: ev.InputArrived, now_ms: float) -> bool:
+        if frame.gives_way_ms is not None and now_ms > frame.gives_way_ms:
+            return True
+        return frame.is_live and now_ms - (frame.scheduled_ms or 0) > self._models.of(frame).longest_wait_ms
 
     def stop(self, now_ms: float) -> None:
         self.is_closed = True

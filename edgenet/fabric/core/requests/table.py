@@ -64,6 +64,13 @@ class Requests:
     def __iter__(self) -> Iterator[Request]:
         return iter(list(self._open.values()))
 
+    def new_id(self) -> str:
+        """For a result that needs no request."""
+        return self._id_of(next(self._numbers))
+
+    def _id_of(self, number: int) -> str:
+        return f"{self._me.node}-{self._me.boot}-{number}"
+
     def get(self, boot: str, number: int) -> Request | None:
         return self._open.get(number) if boot == self._me.boot else None
 
@@ -158,7 +165,7 @@ class Requests:
         status = "ok" if reason is None else "degraded" if best else reason.status
         outcome: dict[str, Any] = {"status": status, "reason": reason and reason.value, "detail": detail}
         result = Result(
-            id=f"{self._me.node}-{self._me.boot}-{request.number}",
+            id=self._id_of(request.number),
             input=request.name,
             **outcome | request.model.task.fields(best, request.outputs),
             path=request.path,

@@ -48,8 +48,11 @@ class Costs:
         multiple = self.batches[stage].get(batch, 1.0)
         if stage == 0 and job.prepared is None:
             self.decoding.took(job, outcome.unpack_ms, now_ms)
-        self.stage_ms[stage] += SMOOTHING / batch * (outcome.elapsed_ms / multiple - self.stage_ms[stage])
-        self._batched[stage] += SMOOTHING * (multiple / batch - self._batched[stage])
+        # A small input says little about a whole input's time, and moves the estimate by little.
+        error_ms = outcome.elapsed_ms / multiple - outcome.share * self.stage_ms[stage]
+        self.stage_ms[stage] += SMOOTHING / batch * outcome.share * error_ms
+        if job.token.share == 1:
+            self._batched[stage] += SMOOTHING * (multiple / batch - self._batched[stage])
         self._ran_ms[stage] = now_ms
 
     def went_on(self, stage: int, is_here: bool) -> None:
@@ -57,7 +60,7 @@ class Costs:
         self._refresh()
 
     def packed(self, job: Job) -> None:
-        if cost := self.codecs[job.stage].get(job.codec):
+        if job.token.share == 1 and (cost := self.codecs[job.stage].get(job.codec)):
             self.codecs[job.stage][job.codec] = replace(cost, size=cost.size + 0.2 * (job.size - cost.size))
 
     def forget(self, now_ms: float) -> None:
@@ -87,7 +90,7 @@ class Costs:
 
     def queue_ms(self, job: Job) -> float:
         decoders = self._me.decoders if job.is_for_decoder else 0
-        return holding_ms(self.work_ms[job.token.stage], self.unpack_ms(job), self.workers, decoders)
+        return holding_ms(job.token.share * self.work_ms[job.token.stage], self.unpack_ms(job), self.workers, decoders)
 
     def forms(self, job: Job) -> Mapping[str, CodecCost]:
         """The cost of each codec in which the job may be sent."""

@@ -44,6 +44,7 @@ class DeadlineDispatcher(Dispatcher):
             "prepare": Turns(lambda job: context.costs[job.model].unpack_ms(job)),
             "run": Turns(lambda job: context.costs[job.model].stage_ms[job.stage]),
         }
+        self._joins_inputs = loaded.joins_inputs
         self._calm_ms = self._busy_ms = self._sent_ms = -math.inf
         self._follow_times()
 
@@ -203,6 +204,8 @@ class DeadlineDispatcher(Dispatcher):
         No job waits for a batch to fill. A job that may have crashed a worker runs alone.
         """
         costs, stage = self._costs, job.stage
+        if job.token.share < 1 and not job.crashes:
+            return self._sharing_a_run(job, ready)
         if not costs.batches[stage] or job.crashes:
             return [job]
         alike = (
@@ -216,6 +219,15 @@ class DeadlineDispatcher(Dispatcher):
                 if all(end_ms + self._estimates.home_ms(one) <= one.expires_ms for one in batch):
                     return batch
         return [job]
+
+    def _sharing_a_run(self, job: Job, ready: Iterable[Job]) -> list[Job]:
+        """Small inputs of the last stage, from any camera or peer, fill one input as far as they fit."""
+        jobs, room = [job], 1 - job.token.share
+        for one in sorted(ready, key=lambda one: one.due_ms) if self._joins_inputs else ():
+            is_alike = (one.model, one.stage + 1, one.crashes) == (job.model, self._topology.stage_count, 0)
+            if one is not job and is_alike and one.stage == job.stage and one.token.share <= room:
+                jobs, room = [*jobs, one], room - one.token.share
+        return jobs
 
     # Load
 

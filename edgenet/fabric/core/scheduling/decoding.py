@@ -39,7 +39,7 @@ class Decoding:
     def ms(self, job: Job) -> float:
         """The time to decode the job's input on this node."""
         if copy := self._as_copy(job):
-            return copy.unpack_ms
+            return job.token.share * copy.unpack_ms
         size = job.input_bytes.bit_length()
         if size in self._times or not self._times:
             return self._times.get(size, (0.0,))[0]
@@ -51,8 +51,8 @@ class Decoding:
         decode_ms, copies = self.ms(job), self._copies if job.is_encoded else []
         forms = {"raw": CodecCost(len(job.data), 0.0, decode_ms)} if isinstance(job.data, bytes) else {}
         for name in copies:
-            copy = self._costs[name]
-            forms[name] = CodecCost(copy.size, decode_ms + copy.pack_ms, copy.unpack_ms)
+            copy, share = self._costs[name], job.token.share
+            forms[name] = CodecCost(share * copy.size, decode_ms + share * copy.pack_ms, share * copy.unpack_ms)
         return forms or {"raw": self._costs.get("raw", FREE)}
 
     def _as_copy(self, job: Job) -> CodecCost | None:

@@ -112,7 +112,7 @@ class Estimates:
         state = route.state
         work_ms, unpack_ms = _at(state.work_ms or state.stage_ms, job.stage), self._unpack_at(route, self._form(job))
         decoders = state.decoders if job.is_for_decoder and job.codec == "raw" else 0
-        return holding_ms(work_ms, unpack_ms, state.workers, decoders)
+        return holding_ms(job.token.share * work_ms, unpack_ms, state.workers, decoders)
 
     def home_ms(self, job: Job) -> float:
         """The time to reach the origin, taken as a whole round trip because a late answer wastes the work."""

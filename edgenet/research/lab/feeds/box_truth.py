@@ -1,4 +1,4 @@
-"""The true boxes of a feed's pictures: from YOLO's text files, COCO's JSON, or the results of another run."""
+"""The true boxes of a feed's pictures, in the format of YOLO, COCO or MOTChallenge, or from another run's results."""
 
 import json
 import posixpath
@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from edgenet.build.data.labels import labels_in
 from edgenet.bundle.inputs import InputSet, printable, walk
 from edgenet.bundle.labels import LabelIndex
 from edgenet.bundle.manifest import Manifest
+from edgenet.bundle.pictures import shown
 from edgenet.errors import InputError, names, needing
 from edgenet.formats.files import read_text
+from edgenet.research.lab.feeds.mot import mot_boxes, mot_file
 
 MAX_FILE_BYTES = 512 << 20
 # COCO's categories are numbered with gaps, which DETR keeps.
@@ -40,7 +44,8 @@ class BoxTruth:
         # The key is a result's `input`. A picture with no entry has no known truth.
         self.boxes: dict[str, list[TrueBox]] = {}
         self.cautions: list[str] = []
-        found = self._given(given) if given else self._found()
+        mot = mot_file(given) if given else None
+        found = self._mot(mot) if mot else self._given(given) if given else self._found()
         if given and not found:
             raise InputError(f"--annotations {given}: has no boxes for the pictures in {inputs.path}.")
         index = LabelIndex(manifest.labels)
@@ -48,6 +53,8 @@ class BoxTruth:
         spelled = {label: manifest.labels[places[0]] for label, places in own.items() if places}
         if unknown := sorted(own.keys() - spelled.keys()):
             self.cautions.append(f"Objects of {names(unknown)} are not scored: the model has no such label.")
+        # The only labels that are scored, if the truth does not cover all. A tracking benchmark marks only people.
+        self.labels = set(spelled.values()) if mot else set()
         for name, boxes in found.items():
             kept = (box._replace(label=spelled[box.label]) for box in boxes if spelled.get(box.label) in self._kept)
             self.boxes[printable(name)] = list(kept)
@@ -57,6 +64,16 @@ class BoxTruth:
             return self._yolo({name: path / name for name in walk(path)}, path)
         text = read_text(path, MAX_FILE_BYTES)
         return self._results(path, text) if path.suffix.lower() == ".jsonl" else self._coco(str(path), text, "")
+
+    def _mot(self, path: Path) -> dict[str, list[TrueBox]]:
+        """Frames after the last one with a box have no known truth."""
+        frames, boxes = self._inputs.in_order, list(mot_boxes(path))
+        with shown(self._inputs.read(frames[0]), (1, 1)) as (_, size):
+            found = {name: list[TrueBox]() for name in frames[: 1 + max((one.frame for one in boxes), default=-1)]}
+        for box in (one for one in boxes if one.frame < len(frames)):
+            left, top, right, bottom = np.divide(box.edges, size * 2).clip(0, 1).tolist()
+            found[frames[box.frame]].append(TrueBox(box.label, left, top, right, bottom))
+        return found
 
     def _found(self) -> dict[str, list[TrueBox]]:
         inputs, found = self._inputs, dict[str, list[TrueBox]]()

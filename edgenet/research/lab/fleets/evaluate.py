@@ -5,7 +5,6 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from edgenet.agent.inline import InlineStream, failure
 from edgenet.bundle.inputs import printable
 from edgenet.bundle.manifest import Bundle, open_bundle
 from edgenet.clock import now_ms
@@ -14,6 +13,7 @@ from edgenet.fabric.topology.findings import model_mistakes
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.schema import Codec, Node, Policy, TopologyFile
 from edgenet.formats.tomlfile import refuse
+from edgenet.inline import InlineStream, failure
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.research.lab.reports.drawing import save_with_boxes

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,12 +32,15 @@ class Scores(Struct, frozen=True, kw_only=True):
 
 
 class BoxScores:
-    def __init__(self, truth: Mapping[str, Sequence["TrueBox"]], on_time_ms: float) -> None:
+    def __init__(
+        self, truth: Mapping[str, Sequence["TrueBox"]], on_time_ms: float, labels: Collection[str] = ()
+    ) -> None:
+        """If `labels` are given, the truth covers only those, and objects of other labels are not scored."""
         if truth:
             # A missing package must stop the run at its start, and not after the last frame.
             with needing("plan", "Scoring boxes"):
                 import pycocotools  # noqa: F401
-        self._truth, self._on_time_ms = truth, on_time_ms
+        self._truth, self._on_time_ms, self._labels = truth, on_time_ms, labels
         self.frames = 0
         self._classes: dict[str, int] = {}
         # The boxes are in COCO's format, but as fractions of the frame's width and height.
@@ -52,7 +55,7 @@ class BoxScores:
         self._true += [self._entry(box.label, *box[1:5]) | {"iscrowd": int(box.is_crowd)} for box in truth]
         sides = np.array((result.frame_size or (1, 1)) * 2).clip(1)
         more = {"is_on_time": result.latency_ms <= self._on_time_ms}
-        for one in result.objects or ():
+        for one in (one for one in result.objects or () if not self._labels or one["label"] in self._labels):
             self._found.append(
                 self._entry(one["label"], *(one["box"] / sides).tolist()) | {"score": one["confidence"], **more}
             )

@@ -49,7 +49,7 @@ class Recorder:
             from edgenet.research.lab.feeds.box_truth import BoxTruth  # Its imports would slow every agent's start.
 
             truth = BoxTruth(schedule.inputs, manifest, expanded(given) if given else None)
-        boxes = BoxScores(truth.boxes, on_time_ms) if truth else None
+        boxes = BoxScores(truth.boxes, on_time_ms, truth.labels) if truth else None
         self.tally = Tally(task_for(manifest), bundle.stage_count, on_time_ms, topology.thresholds, boxes)
         self.states: dict[str, State] = {}
         self.providers: dict[str, str] = {}

@@ -17,7 +17,7 @@ from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.envelopes import Publish
 from edgenet.fabric.wire.messages import Vitals
 from edgenet.streams.actions import Action
-from edgenet.streams.program import OpenFrame
+from edgenet.streams.tickets import RunTicket
 
 
 @dataclass(eq=False, kw_only=True)
@@ -125,7 +125,7 @@ class SimulatedFleet(ABC, Generic[B]):
                     for name in names:
                         self._followers[name][board] = None
                     board.follows = names
-                case ev.Accept(own) | ev.Interim(own) | ev.Deliver(own) | ev.Skip(own) if isinstance(own, OpenFrame):
+                case ev.Accept(own) | ev.Interim(own) | ev.Deliver(own) | ev.Skip(own) if isinstance(own, RunTicket):
                     self.drive(board, own.program.hear(instruction, self.now_ms))
                 case _:
                     self.observe(board, instruction)

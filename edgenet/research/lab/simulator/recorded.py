@@ -76,7 +76,12 @@ class RecordedFleet(SimulatedFleet[RecordedBoard]):
             bundle, timings = recording.bundle, recording.timings.emulated(emulation.keys).only(own.codecs)
             task = task_for(bundle.manifest, min_confidence=own.policy.min_confidence)
             loaded = LoadedModel(
-                bundle.model_id, task, held_ms(own, name, timings), timings.codecs, provider="simulated"
+                bundle.model_id,
+                task,
+                held_ms(own, name, timings),
+                timings.codecs,
+                provider="simulated",
+                joins_inputs=bundle.manifest.is_detector and not bundle.manifest.input_shape().step,
             )
             held[bundle.model_id] = _Model(recording, timings)
             added.append(ev.ModelAdded(loaded, own, own_scheduler(own, for_user)))

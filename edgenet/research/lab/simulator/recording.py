@@ -36,19 +36,27 @@ class Record(Struct, frozen=True, array_like=True):
     error: str | None = None
 
 
+def _no_input(name: str) -> bytes:
+    raise InputError(f"there is no input {name}")
+
+
 class Recording:
-    def __init__(self, bundle: Bundle, read: Callable[[str], bytes]) -> None:
+    def __init__(self, bundle: Bundle, read: Callable[[str], bytes] = _no_input) -> None:
         """`read` gives an input by its name."""
         self.bundle, self._read, self._path = bundle, read, recording_folder(bundle) / "records.json"
-        self._known, self._has_unsaved = {one.digest: one for one in self._stored()}, False
+        self._has_unsaved = False
         self._adopted: dict[str, Record] = {}
         self._has_decoded = False
+
+    @cached_property
+    def _known(self) -> dict[str, Record]:
+        return {one.digest: one for one in self._stored()}
 
     def _stored(self) -> list[Record]:
         return msgspec.json.decode(self._path.read_bytes(), type=list[Record]) if self._path.exists() else []
 
     @cached_property
-    def _engine(self) -> Engine:
+    def engine(self) -> Engine:
         return Engine(self.bundle, Processor(["cpu"], threads=1))
 
     @cached_property
@@ -80,7 +88,7 @@ class Recording:
     def verdicts(self, name: str, record: Record, codec: str) -> list[Verdict | None]:
         """Returns each exit's verdict after the picture, or its first token, has gone through `codec`."""
         if codec not in record.verdicts:
-            engine, data = self._engine, self._read(name)
+            engine, data = self.engine, self._read(name)
             is_copy = codec in COPY_FORMATS
             tensors = engine.unpack(0, engine.pack_input(data, codec)) if is_copy else engine.prepare(data)
             walked = engine.walk(data, tensors, "raw" if is_copy else codec)
@@ -102,7 +110,7 @@ class Recording:
         self._has_unsaved = False
 
     def _record(self, digest: str, data: bytes) -> Record:
-        engine, preprocess = self._engine, self.bundle.manifest.preprocess
+        engine, preprocess = self.engine, self.bundle.manifest.preprocess
         if not self._has_decoded:
             # Warm up, so that the first picture's time does not include loading the decoder.
             engine.prepare(data)

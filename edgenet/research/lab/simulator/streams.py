@@ -1,35 +1,40 @@
 """`edgenet simulate --streams`: plays the topology's own streams, each through its model, with events and crops."""
 
-import itertools
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
-from functools import partial
+from pathlib import Path
 from statistics import median
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from edgenet.bundle.inputs import InputSet
+from edgenet.agent.runner import fault_of
+from edgenet.bundle.inputs import InputSet, printable
 from edgenet.bundle.manifest import Bundle
 from edgenet.errors import InputError
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.topology.schema import Stream, model_name
 from edgenet.fabric.topology.stream_models import Fitted, open_stream_models
-from edgenet.fabric.topology.streams import expanded_url, kind_of
 from edgenet.fabric.wire.events import CROPS, Event
-from edgenet.fabric.wire.results import ANSWERED, Reason, Result
-from edgenet.formats.files import expanded
-from edgenet.research.lab.simulator.recorded import RecordedBoard, RecordedFleet
+from edgenet.fabric.wire.results import ANSWERED, STEPS, Result
+from edgenet.research.lab.feeds.box_truth import BoxTruth
+from edgenet.research.lab.reports.box_scores import BoxScores, Scores
+from edgenet.research.lab.reports.stream_files import StreamFiles
+from edgenet.research.lab.simulator.footage import Shot, footage_path, shots
+from edgenet.research.lab.simulator.real_work import RealWorkFleet
+from edgenet.research.lab.simulator.recorded import RecordedBoard
 from edgenet.research.lab.simulator.recording import Recording
-from edgenet.streams.actions import Action, Announcement, Answered, Crop, Frame, Preview, Skipped, Snapshot
+from edgenet.streams.actions import Action, Announcement, Answered, Crop, Drawing, Frame, Skipped, Snapshot
 from edgenet.streams.program import StreamProgram
 from edgenet.streams.scene import Scene, draw
 from edgenet.streams.thinning import Thinning
 
-# The frame rate of a folder of frames, unless `max_fps` is set.
-FOLDER_FPS = 10.0
+# Cameras are not in step with each other, so their starts are spread over this time.
+SPREAD_MS = 200.0
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
 
@@ -40,10 +45,14 @@ class StreamFigures(Struct):
     frames: int
     skipped: int
     statuses: dict[str, int]
+    # For a detector: how many frames each step answered.
+    seen_by: dict[str, int]
     p50_ms: float | None
-    # How many of the stream's stages each node ran.
+    # How many of the frames' stages each node ran.
     stages_run: dict[str, int]
     events: int
+    # Against `--annotations`. A frame with no answer has missed all its objects.
+    boxes: Scores | None = None
 
 
 class StreamsReport(Struct):
@@ -55,130 +64,169 @@ class StreamsReport(Struct):
 
 @dataclass(eq=False)
 class _Camera:
+    """A stream, or the crops of one."""
+
     node: str
     name: str
-    # The model's name. Empty for the fleet's model.
+    # The model's name, which is empty for the fleet's model.
     model: str
-    frames: int = 0
+    program: StreamProgram
+    is_live: bool = True
+    thinning: Thinning = field(default_factory=lambda: Thinning(None))
+    rest: Iterator[Shot] = field(default_factory=lambda: iter(()))
+    start_ms: float = 0.0
     skipped: int = 0
     results: list[Result] = field(default_factory=list)
+    # For scoring: the annotations' name for each frame of the footage.
+    names: list[str] = field(default_factory=list)
+    scores: BoxScores | None = None
 
 
 @dataclass
 class _Ticket:
     camera: _Camera
-    program: StreamProgram
-    read: Callable[[], bytes]
+    shot: Shot
 
 
-class StreamSimulation(RecordedFleet):
-    def __init__(self, topology: Topology, bundle: Bundle, count: int | None, seed: int) -> None:
+class StreamSimulation(RealWorkFleet):
+    def __init__(
+        self, topology: Topology, bundle: Bundle, count: int | None, seed: int, annotations: Path | None = None
+    ) -> None:
         """Each stream plays once, or for `count` frames."""
         streams = [(node, *one) for node, keys in topology.file.nodes.items() for one in keys.streams.items()]
         if not streams:
             raise InputError(f"--streams: {topology.title} has no streams.")
-        footage = [_footage(topology, *one) for one in streams]
+        paths = [footage_path(topology, *one) for one in streams]
         for name in (name for node in topology.sources for name in topology.streams_without_model(node)):
             raise InputError(f"--streams: the stream {name} has no model. Pass --set model=BUNDLE.")
+        if annotations and len(set(paths)) > 1:
+            raise InputError("--annotations is for one recording, but the streams play several. Score one at a time.")
         fitted = {"": Fitted(topology, bundle)} | open_stream_models(topology)
         self._ids = {name: one.bundle.model_id for name, one in fitted.items()}
-        # A function that reads each frame or crop. The key is NODE/STREAM/NUMBER.
-        self._files: dict[str, Callable[[], bytes]] = {}
         by_id = {one.bundle.model_id: one for one in reversed(fitted.values())}
-        self._recordings = {id: Recording(one.bundle, lambda key: self._files[key]()) for id, one in by_id.items()}
-        models = [(by_id[id].topology, self._recordings[id]) for id in dict.fromkeys(self._ids.values())]
+        models = [(by_id[id].topology, Recording(by_id[id].bundle)) for id in dict.fromkeys(self._ids.values())]
         self._cameras: dict[tuple[str, str], _Camera] = {}
-        self._programs: dict[tuple[str, str], StreamProgram] = {}
         self._events, self._warnings, self._playing = list[Event](), list[str](), len(streams)
+        self._files: StreamFiles | None = None
         super().__init__(models, seed, {name: id for name, id in self._ids.items() if name})
-        for place, ((node, name, keys), frames) in enumerate(zip(streams, footage, strict=True)):
-            camera = self._cameras[node, name] = _Camera(node, name, model_name(keys.model))
-            scene = Scene(keys, f"{node}-{name}") if keys.events else None
-            self._programs[node, name] = StreamProgram(name, keys, scene)
-            if keys.crop_keys:
-                self._cameras[node, name + CROPS] = _Camera(node, name + CROPS, model_name(keys.crop_keys.model))
-            fps, thinning = frames.fps or keys.max_fps or FOLDER_FPS, Thinning(keys.max_fps)
-            played = enumerate(itertools.islice(itertools.cycle(frames.in_order), count or len(frames.names)))
-            timed = ((1000 * number / fps, one) for number, one in played)
-            kept = itertools.filterfalse(partial(_is_thinned, thinning), timed)
-            # Stagger the cameras, because real cameras are not synchronised.
-            self._play(camera, frames, kept, self.start_ms + 1000 / fps * place / len(streams))
+        inputs = InputSet(paths[0]) if annotations else None
+        for place, ((node, name, keys), path) in enumerate(zip(streams, paths, strict=True)):
+            camera = self._add_camera(node, name, keys)
+            camera.rest = shots(path, name, camera.thinning, count)
+            camera.start_ms = self.start_ms + SPREAD_MS * place / len(streams)
+            if inputs and annotations:
+                self._score(camera, inputs, fitted[camera.model].bundle, annotations)
+            self._play(camera)
 
-    def run(self) -> StreamsReport:
-        programs = self._programs
-        try:
-            self.run_until(lambda: not (self._playing or any(one.open_frames for one in programs.values())))
-        finally:
-            for recording in self._recordings.values():
-                recording.save()
-        for (node, _), program in programs.items():
+    def _add_camera(self, node: str, name: str, keys: Stream) -> _Camera:
+        scene = None
+        if events := keys.event_keys:  # The recording is the user's own, so its snapshots need no consent.
+            scene = Scene(replace(keys, events=replace(events, snapshots=True), preview=False), f"{node}-{name}")
+        program = StreamProgram(name, keys, scene, is_video=True)
+        camera = _Camera(node, name, program.model, program, keys.live is not False, Thinning(keys.max_fps))
+        self._cameras[node, name] = camera
+        if keys.crop_keys:
+            self._cameras[node, name + CROPS] = _Camera(node, name + CROPS, model_name(keys.crop_keys.model), program)
+        return camera
+
+    def _score(self, camera: _Camera, inputs: InputSet, bundle: Bundle, annotations: Path) -> None:
+        if not bundle.manifest.is_detector:
+            raise InputError(f"--annotations scores boxes, but the model of {camera.name} is no detector.")
+        truth = BoxTruth(inputs, bundle.manifest, annotations)
+        camera.names = list(map(printable, inputs.in_order))
+        camera.scores = BoxScores(truth.boxes, self.topology.policy.on_time_ms, truth.labels)
+        self._warnings += truth.cautions
+
+    def run(self, files: StreamFiles | None = None) -> StreamsReport:
+        self._files, programs = files, {one.program: one.node for one in self._cameras.values()}
+        self.run_until(lambda: not (self._playing or any(one.open_frames for one in programs)))
+        for program, node in programs.items():
             self.drive(self.boards[node], program.close("stream_lost", self.now_ms))
-        return StreamsReport(
-            "simulated", list(map(self._figures, self._cameras.values())), self._events, self._warnings
-        )
+        figures = list(map(self._figures, self._cameras.values()))
+        return StreamsReport("simulated", figures, self._events, self._warnings)
 
-    def _play(self, camera: _Camera, frames: InputSet, rest: Iterator[tuple[float, str]], start_ms: float) -> None:
-        def arrive(name: str) -> None:
-            ticket = _Ticket(camera, self._programs[camera.node, camera.name], partial(frames.read, name))
-            data, fault = self._stand_in_for(camera, ticket.read)
-            time = (_EPOCH + timedelta(milliseconds=self.now_ms - self.start_ms)).isoformat(timespec="milliseconds")
-            frame = Frame(name, data, self.now_ms, ticket, fault, is_live=True, clock_ms=self.now_ms, time=time)
-            self.drive(self.boards[camera.node], ticket.program.take(frame))
-            self._play(camera, frames, rest, start_ms)
+    def results_of(self, node: str, stream: str) -> list[Result]:
+        return self._cameras[node, stream].results
 
-        if following := next(rest, None):
-            self.at(start_ms + following[0], arrive, following[1])
+    def _play(self, camera: _Camera) -> None:
+        """A live stream's next frame comes at its own time. Another stream's comes once this one is answered."""
+        if shot := next(camera.rest, None):
+            self.at(camera.start_ms + (shot.clock_ms if camera.is_live else 0.0), self._arrive, camera, shot)
         else:
             self._playing -= 1
 
-    def _stand_in_for(self, camera: _Camera, read: Callable[[], bytes]) -> tuple[bytes, tuple[Reason, str] | None]:
-        self._files[key := f"{camera.node}/{camera.name}/{camera.frames}"] = read
-        camera.frames += 1
-        return self.input_of(self.enter(key, self._recordings[self._ids[camera.model]].record(key)))
+    def _arrive(self, camera: _Camera, shot: Shot) -> None:
+        board, program, is_live = self.boards[camera.node], camera.program, camera.is_live
+        error = shot.data if isinstance(shot.data, InputError) else None
+        frame = Frame(
+            name=shot.name,
+            data=None if error else shot.data,
+            scheduled_ms=self.now_ms if is_live else None,
+            ticket=_Ticket(camera, shot),
+            fault=fault_of(shot.data, error),
+            is_live=is_live,
+            has_deadline=is_live,
+            clock_ms=shot.clock_ms,
+            time=(_EPOCH + timedelta(milliseconds=shot.clock_ms)).isoformat(timespec="milliseconds"),
+        )
+        if not board.is_online:
+            self.observe(board, Skipped(frame))
+        else:
+            outlook = board.core.outlook(program.model, self.now_ms) if program.has_gate else None
+            self.drive(board, program.take(frame, outlook))
+        if is_live:
+            camera.thinning.max_fps = camera.thinning.max_fps or program.default_fps
+            self._play(camera)
 
     def observe(self, board: RecordedBoard, instruction: ev.Instruction | Action) -> None:
         match instruction:
             case Skipped(frame):
-                own = frame.ticket.camera if isinstance(frame.ticket, _Ticket) else None
-                (own or self._cameras[board.name, frame.camera]).skipped += 1
-            case Answered(_, result):
+                camera = frame.ticket.camera if isinstance(frame.ticket, _Ticket) else None
+                (camera or self._cameras[board.name, frame.camera]).skipped += 1
+                self._end(frame, Result(id="", input=frame.name, status="dropped"))
+            case Answered(frame, result):
                 self._cameras[board.name, result.stream or ""].results.append(result)
+                if self._files:
+                    picture = frame.ticket.shot.data if isinstance(frame.ticket, _Ticket) and not frame.fault else None
+                    self._files.add_result(result, frame, picture)
+                self._end(frame, result)
             case Announcement(events):
                 self._events += events
-            case Crop(Frame(ticket=_Ticket() as ticket)):
-                crop = draw(instruction, ticket.read())
-                data, _ = self._stand_in_for(self._cameras[board.name, ticket.camera.name + CROPS], lambda: crop)
-                self.drive(board, ticket.program.drawn(instruction, data, self.now_ms))
-            case Snapshot(Frame(ticket=_Ticket() as ticket)) | Preview(Frame(ticket=_Ticket() as ticket)):
-                ticket.program.drawn(instruction, None, self.now_ms)
             case ev.Tell(text, warning=True):
                 self._warnings.append(f"{board.name}: {text}")
+            case drawing if isinstance(drawing, Drawing) and isinstance(ticket := drawing.frame.ticket, _Ticket):
+                self.drive(board, ticket.camera.program.drawn(drawing, self._draw(drawing), self.now_ms))
+
+    def _draw(self, drawing: Drawing) -> bytes | None:
+        with contextlib.suppress(InputError):
+            if isinstance(drawing, Snapshot) and self._files:
+                self._files.add_snapshot(drawing.event, draw(drawing, drawing.picture))
+            elif isinstance(drawing, Crop):
+                return draw(drawing, drawing.picture)
+        return None
+
+    def _end(self, frame: Frame, result: Result) -> None:
+        if not isinstance(ticket := frame.ticket, _Ticket):
+            return
+        camera = ticket.camera
+        if camera.scores and ticket.shot.number < len(camera.names):
+            camera.scores.add(replace(result, input=camera.names[ticket.shot.number]))
+        if not camera.is_live:
+            self._play(camera)
 
     def _figures(self, camera: _Camera) -> StreamFigures:
-        latencies = [one.latency_ms for one in camera.results if one.status in ANSWERED]
-        starts = sum((one.node, one.stream, one.kind) == (camera.node, camera.name, "start") for one in self._events)
+        results, steps = camera.results, Counter(one.seen_by for one in camera.results)
+        latencies = [one.latency_ms for one in results if one.status in ANSWERED]
         return StreamFigures(
-            camera.node,
-            camera.name,
-            self._ids[camera.model],
-            camera.frames,
-            camera.skipped,
-            dict(Counter(one.status for one in camera.results)),
-            round(median(latencies), 1) if latencies else None,
-            dict(Counter(node for one in camera.results for node in one.path)),
-            starts,
+            node=camera.node,
+            stream=camera.name,
+            model=self._ids[camera.model],
+            frames=len(results) + camera.skipped,
+            skipped=camera.skipped,
+            statuses=dict(Counter(one.status for one in results)),
+            seen_by={step: steps[step] for step in STEPS if steps[step]},
+            p50_ms=round(median(latencies), 1) if latencies else None,
+            stages_run=dict(Counter(node for one in results for node in one.path)),
+            events=sum((one.node, one.stream, one.kind) == (camera.node, camera.name, "start") for one in self._events),
+            boxes=camera.scores.scores()[0] if camera.scores and camera.scores.frames else None,
         )
-
-
-def _is_thinned(thinning: Thinning, timed: tuple[float, str]) -> bool:
-    return thinning.is_too_soon("", timed[0])
-
-
-def _footage(topology: Topology, node: str, name: str, keys: Stream) -> InputSet:
-    if kind_of(keys, keys.url) != "path":
-        remedy = (
-            f"--set nodes.{node}.streams.{name}.url=clip.mp4"
-            + f" --set nodes.{node}.streams.{name}.topic=" * bool(keys.topic)
-        )
-        raise InputError(f"--streams plays only video files and folders. Give {name} a recording: {remedy}")
-    return InputSet(topology.folder / expanded(expanded_url(name, keys)))

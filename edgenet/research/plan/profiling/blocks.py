@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from edgenet.agent.inline import InlineStream
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import EXAMPLE, ORIGINAL, Bundle
 from edgenet.bundle.pictures import open_picture
 from edgenet.errors import InputError
 from edgenet.fabric.topology.fleet import Topology
 from edgenet.fabric.wire.tensors import Tensors, packed_bytes
+from edgenet.inline import InlineStream
 from edgenet.model.engine.runtimes import Processor
 from edgenet.model.engine.stages import Engine
 from edgenet.release import DEMO_IMAGES
