@@ -7,11 +7,14 @@ from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import numpy as np
+from msgspec.structs import replace
+from PIL import Image
 
 from edgenet.bundle.manifest import Detector, Manifest, Stage
 from edgenet.bundle.pictures import Preprocess
 from edgenet.fabric.core import events as ev
-from edgenet.fabric.topology.schema import Crops, Events, Stream
+from edgenet.fabric.core.identity import LoadedModel, Outlook
+from edgenet.fabric.topology.schema import Crops, Events, Policy, Stream
 from edgenet.fabric.wire.messages import Box, Verdict
 from edgenet.fabric.wire.results import Result
 from edgenet.model.tasks.detection import COLUMNS, ROWS, Detection
@@ -28,6 +31,13 @@ TASK = Detection(
         name="", labels=("person",), preprocess=Preprocess(width=8, height=8), stages=(_STAGE,) * 2, thresholds=(0.5,)
     )
 )
+# For a stream with a gate, whose regions need a model of some size.
+_LARGER = Preprocess(width=128, height=128)
+PLAIN = Detection(replace(TASK.manifest, preprocess=_LARGER))
+CASCADE = Detection(replace(TASK.manifest, stages=(_STAGE, replace(_STAGE, preprocess=_LARGER))))
+VIEWS = [Image.new("RGB", (320, 64)) for _ in range(3)]
+for _place, _view in enumerate(VIEWS):
+    _view.paste("white", (100 * _place, 20, 100 * _place + 30, 50))
 
 
 class StreamStorm:
@@ -41,6 +51,8 @@ class StreamStorm:
         self.program.in_order = chance.random() < 0.3
         self.cameras = ["a", "b"] if self.kind == "topic" else [""]
         self.data = chance.choice([b"small", LARGE])
+        # With a gate, something moves in most frames. A few cannot be read, and the model changes now and then.
+        self.has_gate, self.model = chance.random() < 0.25, "a"
         # How long the driver needs for each reply, and for each picture that it makes.
         self.reply_ms, self.drawing_ms = chance.choice([0, 0, 30, 300]), chance.choice([1, 500])
         self.now_ms, self._due, self._order, self._free_ms = 0.0, [], itertools.count(), Counter()
@@ -82,7 +94,13 @@ class StreamStorm:
         self.ahead |= {number} if waits else set()
         frame = Frame(str(number), self.data, None if waits else self.now_ms, number, is_live=self.kind == "live")
         frame.camera, frame.clock_ms = self.chance.choice(self.cameras), 40.0 * number
-        self.carry_out(self.program.take(frame))
+        outlook = None
+        if self.has_gate:
+            frame.data = self.chance.choices([*VIEWS, self.data], [10, 3, 3, 1])[0]
+            self.model = self.chance.choices([self.model, "a", "b"], [30, 1, 1])[0]
+            model = LoadedModel(self.model, CASCADE if self.is_cascade else PLAIN, ())
+            outlook = Outlook("cam1", self.now_ms, model, Policy(), self.chance.random(), str)
+        self.carry_out(self.program.take(frame, outlook))
         self.after(0 if waits else 40, self.give)
 
     def carry_out(self, actions):
@@ -129,7 +147,8 @@ class StreamStorm:
             self.after(ms, self.reply, lambda: ev.Interim(run.ticket, 0, verdict, model, self.now_ms))
             return
         verdict = None if run.fault or chance.random() < 0.1 else chance.choice([run.best, None]) or self.verdict(1)
-        result = Result(id="", input=run.name, status="ok" if verdict else "dropped", **TASK.fields(verdict, None))
+        status = "ok" if verdict else "dropped"
+        result = Result(id="", input=run.name, status=status, model=self.model, **TASK.fields(verdict, None))
         self.after(ms, self.reply, lambda: ev.Deliver(run.ticket, result, verdict, self.now_ms))
 
     def verdict(self, exit, **more):

@@ -11,11 +11,12 @@ from edgenet.build.backbones.onnx_file import OnnxFile
 from edgenet.build.backbones.open_axes import with_open_axes
 from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.survey import session_of, survey
+from edgenet.build.compression.detector_int8 import with_int8
 from edgenet.build.data.labels import Labels, numbered, require_count
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.build.progress import Notes, say
 from edgenet.build.work import WorkFolder
-from edgenet.bundle.inputs import printable
+from edgenet.bundle.inputs import InputSet, printable
 from edgenet.bundle.manifest import FRAME_SIZE, PICTURE_INPUT, Bundle, Manifest, Stage, seal
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import EdgenetError, InputError
@@ -28,12 +29,22 @@ from edgenet.release import VERSION
 
 
 def import_model(
-    path: Path, out: Path, options: ImportOptions, labels: Labels | None = None, stages: int = 1
+    path: Path,
+    out: Path,
+    options: ImportOptions,
+    labels: Labels | None = None,
+    stages: int = 1,
+    images: Path | None = None,
 ) -> Bundle:
+    """With `images`, a detector is quantised to int8 if that pays on those frames."""
     work = WorkFolder(out)
     file = OnnxFile(path, options, Notes())
+    if images and (stages > 1 or not is_detector(file)):
+        raise InputError("--images quantises a detector of one stage. For a classifier, use `edgenet model build`.")
+    footage = InputSet(images) if images else None
     with work.open():
-        return work.install(stage_model(file, labels, stages, work.staging, out.resolve().name))
+        staged = stage_model(file, labels, stages, work.staging, out.resolve().name)
+        return work.install(with_int8(staged, footage, file.notes) if footage else staged)
 
 
 def stage_model(file: OnnxFile, labels: Labels | None, stages: int, folder: Path, name: str) -> Bundle:

@@ -29,6 +29,7 @@ from edgenet.build.backbones.scores import SCORES
 from edgenet.build.backbones.survey import survey
 from edgenet.build.backbones.timing import Stopwatch
 from edgenet.build.compression.bottleneck import BottleneckTrainer, TrainedBottleneck, require_trainable
+from edgenet.build.compression.detector_int8 import with_int8
 from edgenet.build.compression.int8 import Quantiser
 from edgenet.build.data.labels import Labels
 from edgenet.build.data.listing import list_pictures
@@ -100,7 +101,7 @@ def build_bundle(recipe: Recipe, out: Path, keep_work: bool = False) -> Bundle:
 
 
 def _build_detector(recipe: Recipe, file: OnnxFile, name: str, work: WorkFolder, keep_work: bool) -> Bundle:
-    for key in ("exits", "int8", "bottleneck", "ood_check", "annotations"):
+    for key in ("exits", "bottleneck", "ood_check", "annotations"):
         if getattr(recipe, key):
             raise InputError(f"{file.path} is a detector, and --{key.replace('_', '-')} is for classifiers.")
     footage = InputSet(Path(recipe.images))
@@ -108,6 +109,8 @@ def _build_detector(recipe: Recipe, file: OnnxFile, name: str, work: WorkFolder,
         staged = stage_model(
             file, Labels(recipe.labels, recipe.label_ids) if recipe.labels else None, 1, work.staging, name
         )
+        if recipe.int8 is not False:
+            staged = with_int8(staged, footage, file.notes)
         return work.install(
             staged if recipe.student is False else add_student(staged, footage, recipe, work.folder, file.notes)
         )

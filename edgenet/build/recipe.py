@@ -55,7 +55,8 @@ class Recipe(ImportOptions, frozen=True, kw_only=True):
     max_exits: Annotated[int, Meta(ge=1, le=8)] = 3
     max_accuracy_loss: Annotated[float, Meta(ge=0, le=100)] | None = None
     threshold: Threshold | None = None
-    int8: bool = False
+    # Unset, it is tried for a detector and not for a classifier.
+    int8: bool | None = None
     bottleneck: bool = False
     bottleneck_bytes: Annotated[int, Meta(ge=64, le=1 << 24)] | None = None
     bottleneck_steps: Annotated[int, Meta(ge=1, le=10**6)] = 100

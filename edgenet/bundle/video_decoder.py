@@ -151,7 +151,7 @@ def _reduced(plane: NDArray[np.uint8], rows: int, columns: int, factor: int) -> 
     sums = strips[:, ::factor].copy()
     for column in range(1, factor):
         sums += strips[:, column::factor]
-    return (sums // (factor * len(lines))).astype(np.uint8)
+    return np.asarray(sums // (factor * len(lines)), np.uint8)
 
 
 @cache

@@ -84,11 +84,14 @@ def import_model(
     *,
     onnx: OnnxOptions,
     stages: Annotated[int, Option(min=1, max=64, metavar="N", help="Stages of about equal compute.")] = 1,
+    images: Annotated[
+        Path | None, Option(metavar="DIR", help="Your camera's video or frames, on which a detector is tried in int8.")
+    ] = None,
     preprocessing: PreprocessingOptions,
     settings: o.Settings = None,
     as_json: o.Json = False,
 ) -> None:
-    """Make a bundle from an ONNX model as it is: with no training, and so with no early exits."""
+    """Make a bundle from an ONNX model as it is: with no training."""
     from edgenet.build.data.labels import read_labels
     from edgenet.build.data.preprocessing import ImportOptions
     from edgenet.formats import tomlfile
@@ -101,7 +104,7 @@ def import_model(
         given |= {"mean": [0], "std": [1]}
     tomlfile.apply_settings(given, settings or [])
     options = tomlfile.convert(given, ImportOptions, "model import")
-    bundle = importing.import_model(file, out, options, read_labels(labels) if labels else None, stages)
+    bundle = importing.import_model(file, out, options, read_labels(labels) if labels else None, stages, images)
     manifest, kept = bundle.manifest, bundle.manifest.kept_labels
     _print_bundle(out, bundle, as_json, {"Takes": str(manifest.preprocess), "Labels": names(map(repr, kept), 4)})
 
@@ -128,7 +131,7 @@ def build(
     *,
     onnx: OnnxOptions,
     student: Annotated[
-        bool | None, Option("--student/--no-student", help="Put a tiny network first. Default: for a detector.")
+        bool | None, Option("--student/--no-student", help="Put a tiny network first. Default: if it beats following.")
     ] = None,
     method: Annotated[
         str | None, Option(metavar="frozen|joint|distill", help="Default: frozen with labels, distill without.")

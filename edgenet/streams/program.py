@@ -38,7 +38,7 @@ class _Camera:
     in_turn: deque[OpenFrame] = field(default_factory=deque)
     guard: Guard | None = None
     # The id of the model that the guard was made for.
-    guarded: str = ""
+    guarded: str | None = None
     gated: GatedCamera | None = None
 
 

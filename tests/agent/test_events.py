@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+import urllib.request
 
 import pytest
 from cameras import Camera, jpeg, save_video
@@ -21,6 +22,7 @@ from edgenet.bundle.manifest import seal, write_manifest
 from edgenet.errors import InputError
 from edgenet.fabric.topology.load import load_topology
 from edgenet.fabric.topology.stream_models import open_stream_models
+from edgenet.fabric.transport.brokers.local import free_port
 from edgenet.fabric.wire.events import Event
 from edgenet.streams.tracking.events import EventMaker
 from edgenet.streams.tracking.pictures import crop_of
@@ -232,7 +234,8 @@ def test_a_node_that_lacks_a_streams_pushed_model_starts_and_fetches_it(fleet, m
 def test_the_simulator_shares_several_models_and_starves_no_stream(fleet, footage):
     boards = "[policy]\nshare_inputs = true\n[emulate]\nmodel_ms = 200\n"
     fleet.write(f"{boards}{SOURCE}{STREAMS}[nodes.b]\n[nodes.c]")
-    report = fleet.ask("simulate", "--streams", "--count", 80)
+    every_frame = [f"--set=nodes.cam1.streams.{name}.detect=all" for name in ("feeder", "door")]
+    report = fleet.ask("simulate", "--streams", "--count", 80, *every_frame)
     feeder, crops, door = report["streams"]
     assert (report["mode"], crops["stream"], set(feeder["stages_run"])) == (
         "simulated",
@@ -365,3 +368,32 @@ def test_frames_wait_for_slow_tracking_and_a_result_tells_its_true_age(fleet, mo
         state = fleet.state("cam1")
     assert min(one["latency_ms"] for one in results) >= 200
     assert state["streams"]["yard"]["skipped"] > state["counts"]["ok"]
+
+
+@pytest.mark.slow
+def test_a_cameras_frames_leave_early_and_a_peer_looks_at_its_regions(fleet, tmp_path):
+    finder_bundle(tmp_path / "finder", side=256)
+    places = [20 + abs(2 * at % 400 - 200) for at in range(200)]
+    save_video(tmp_path / "walk.mp4", [frame({"red": (at, 100, at + 20, 130)}, (512, 384)) for at in places], 25)
+    # The source is too slow to be chosen, once it knows of its peer.
+    source = f"{SOURCE}emulate.model_ms = 300\nmetrics_listen = {(port := free_port())}\n"
+    stream = "streams.yard = {url = 'walk.mp4', loop = true}"
+    fleet.write(f"model = 'finder'\n{PATIENT}share_inputs = true\n{source}{stream}\n[nodes.b]")
+    with (
+        Listener(fleet.broker, f"{fleet.root}/cam1/results") as listener,
+        edgenet.Agent(fleet.file, "b"),
+        edgenet.Agent(fleet.file, "cam1"),
+    ):
+
+        def wanted(step, path):
+            return json.loads(
+                listener.next(lambda _, data: [json.loads(data)[key] for key in ("seen_by", "path")] == [step, path])
+            )
+
+        for result in (wanted("regions", ["b"]), wanted("followed", [])):
+            left = places[int(result["input"].removeprefix("yard/")) % 200]
+            assert [abs(one["box"][0] - left) < 12 for one in result["objects"]] == [True]
+        # A detector's live stream is held to 10 frames a second.
+        assert fleet.state("cam1", lambda state: state["streams"]["yard"]["thinned"] > 5)
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:
+            assert b'edgenet_stream_steps_total{step="followed",stream="yard"}' in page.read()

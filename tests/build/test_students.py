@@ -1,5 +1,8 @@
 """`model build` with a student, from a tiny detector that is trained here on drawn squares."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -12,10 +15,13 @@ from tiny_models import save_colour_model, save_colours
 
 from edgenet.build import cascade
 from edgenet.build.backbones.export import export
+from edgenet.build.data.preprocessing import ImportOptions
+from edgenet.build.importing import import_model
 from edgenet.build.pipeline import build_bundle
 from edgenet.build.recipe import load_recipe
-from edgenet.build.students import distil
+from edgenet.build.students import distil, following
 from edgenet.build.students.networks import Decoded, DetectorStudent, detection_loss
+from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import InputError
 
@@ -55,13 +61,18 @@ def build(tmp_path, monkeypatch):
 
     monkeypatch.setattr(cascade, "record", record)
     monkeypatch.setattr(distil, "STEPS", 200)
-    return lambda **options: build_bundle(load_recipe(None, options), tmp_path / "bundle")
+    return lambda **options: build_bundle(load_recipe(None, {"int8": False} | options), tmp_path / "bundle")
 
 
 @pytest.mark.slow
 def test_a_student_learns_a_cameras_frames_and_the_last_ones_are_held_out(build, detector, tmp_path):
     scenes = [walking(number) | ({"green": (200, 140, 240, 184)} if number >= 160 else {}) for number in range(200)]
-    bundle = build(backbone=detector, images=str(save_frames(tmp_path / "footage", scenes)))
+    bundle = build(backbone=detector, images=str(save_frames(tmp_path / "footage", scenes)), student=True)
+    # Unasked, the student must also beat following, which has no trouble with one square.
+    plain = import_model(Path(detector), tmp_path / "plain", ImportOptions())
+    footage = InputSet(tmp_path / "footage")
+    without, with_student = following.without_and_with(plain, bundle, footage, footage.in_order[100:160])
+    assert (without.f1 > 0.9, with_student.f1 > 0.9) == (True, True)
     student, figures = bundle.manifest.stages[0], bundle.manifest.about["validation"]
     assert (student.classes, figures["pictures"], bundle.manifest.model_starts) == ((0,), 40, {1})
     assert figures["exit_accuracy"][0] < 0.8 < 0.95 < figures["accuracy"]
@@ -71,6 +82,18 @@ def test_a_student_learns_a_cameras_frames_and_the_last_ones_are_held_out(build,
         (later / f"{number}.txt").write_text(f"0 {(left + right) / 512} {(top + bottom) / 384} {40 / 256} {44 / 192}")
     summary = scored(bundle, later)
     assert (summary.detection.f1 > 0.95, summary.exits[0] > 25) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("time", "f1", "is_kept"), [(0.15, 0.945, True), (0.2, 0.975, True), (0.19, 0.95, False), (0.1, 0.9, False)]
+)
+def test_a_student_is_kept_only_if_it_beats_following(monkeypatch, time, f1, is_kept):
+    monkeypatch.setattr(distil, "pays", lambda _: True)
+    monkeypatch.setattr(
+        distil, "without_and_with", lambda *_: [following.Showing(0.2, 0.95), following.Showing(time, f1)]
+    )
+    teacher = SimpleNamespace(manifest=SimpleNamespace(is_detector=True))
+    assert ("gains nothing" not in distil._objection(teacher, None, None, [], is_wanted=False)) == is_kept
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from edgenet.build.data.rows import Rows, resume
 from edgenet.build.exits.training import Hyperparameters, best_device, train
 from edgenet.build.progress import Notes, escaped, say, say_skipped, track
 from edgenet.build.recipe import Recipe
+from edgenet.build.students.following import without_and_with
 from edgenet.build.students.networks import (
     COARSEST,
     ClassifierStudent,
@@ -69,16 +70,31 @@ def add_student(teacher: Bundle, footage: InputSet, recipe: Recipe, work: Path, 
     stage = replace(stage, opset=save_stage(model, teacher.folder / FIRST_FILE))
     chained = seal(teacher.folder, chain(stage, replace(manifest, preprocess=trainer.preprocess), manifest))
     chained = calibrated(chained, footage, frames[-held:], recipe.max_accuracy_loss)
-    if pays(chained):
-        return chained
-    (teacher.folder / FIRST_FILE).unlink()
-    figures = chained.manifest.about["validation"]
-    notes.warn(
-        f"The bundle has no student, because it does not pay: it agrees at {figures['exit_accuracy'][0]:.0%}, "
-        f"and within --max-accuracy-loss it would leave {figures['compute']:.0%} of the time. "
-        "A student needs frames of one fixed camera, in the order they were taken, and steady answers from the model."
+    if why_not := _objection(teacher, chained, footage, frames[-held:], is_wanted=bool(recipe.student)):
+        (teacher.folder / FIRST_FILE).unlink()
+        notes.warn(f"The bundle has no student, because {why_not}")
+        return teacher
+    return chained
+
+
+def _objection(teacher: Bundle, chained: Bundle, footage: InputSet, held_out: Sequence[str], is_wanted: bool) -> str:
+    """A student that the user has asked for need only beat the detector on every frame."""
+    if not pays(chained):
+        figures = chained.manifest.about["validation"]
+        return (
+            f"it does not pay: it agrees at {figures['exit_accuracy'][0]:.0%}, "
+            f"and within --max-accuracy-loss it would leave {figures['compute']:.0%} of the time. "
+            "A student needs one fixed camera's frames, in the order they were taken, and a model with steady answers."
+        )
+    if is_wanted or not teacher.manifest.is_detector:
+        return ""
+    without, with_student = without_and_with(teacher, chained, footage, held_out)
+    if with_student.beats(without):
+        return ""
+    return (
+        f"a stream gains nothing by it: following boxes gives {without}, and with the student {with_student}. "
+        'For streams with detect = "all", --student keeps it.'
     )
-    return teacher
 
 
 def _answers(teacher: Bundle, footage: InputSet, frames: Sequence[str]) -> dict[str, Verdict]:

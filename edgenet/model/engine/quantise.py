@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import ModelProto
 from onnxruntime import quantization as q
 
@@ -26,12 +27,28 @@ class _Examples(q.CalibrationDataReader):  # type: ignore[misc]
         return next(self._examples, None)
 
 
+def simplified(model: ModelProto) -> ModelProto:
+    """With its constants folded and each bias inside its convolution, which the integer kernels need."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory(prefix="edgenet-") as folder:
+        options.optimized_model_filepath = str(Path(folder, "simplified.onnx"))
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        result = onnx.load(options.optimized_model_filepath)
+    result.ClearField("opset_import")  # ONNX Runtime lists every domain that it knows.
+    result.opset_import.extend(model.opset_import)
+    for place, node in enumerate(result.graph.node):
+        node.name = node.name or f"node_{place}"
+    return result
+
+
 def quantise(
     model: ModelProto,
     example: Tensors,
     ranges: Mapping[str, tuple[float, float]],
     per_channel: bool,
     skipped: Sequence[str],
+    operators: Sequence[str] = OPERATORS,
 ) -> ModelProto:
     """Quantises activations to uint8 over their `ranges`. An activation with no range gets its range in `example`.
 
@@ -47,7 +64,7 @@ def quantise(
                 source,
                 result,
                 _Examples([example]),
-                op_types_to_quantize=OPERATORS,
+                op_types_to_quantize=list(operators),
                 per_channel=per_channel,
                 reduce_range=True,
                 activation_type=q.QuantType.QUInt8,

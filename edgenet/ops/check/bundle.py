@@ -19,6 +19,8 @@ def explain_bundle(bundle: Bundle) -> Explanation:
         facts["Needs"] = f"ONNX Runtime {release} or later"
     if detector := manifest.stages[-1].detector:
         facts["Detects"] = f"objects with a score of {detector.min_score:g} or more, from the layout {detector.layout}"
+        step = manifest.input_shape().step
+        facts["Regions"] = "take time by their area, as its axes are open" if step else "take a whole input's time"
     if manifest.labels:
         facts |= {"Labels": names(manifest.labels, SHOWN), "Thresholds": names(manifest.thresholds, SHOWN)}
     else:
@@ -50,7 +52,11 @@ def build_facts(manifest: Manifest) -> dict[str, str]:
     """What `model build` measured, on the test pictures if it had any."""
     about = manifest.about
     if "validation" not in about:
-        return {}
+        if not (own := about.get("detector_int8")):
+            return {}
+        return {
+            "In int8": f"{own['agreement']:.1%} of {own['boxes']:,} sure boxes agree, in {own['time']:.0%} of the time"
+        }
     part = "test" if "test" in about else "validation"
     figures, measure = about[part], about["measure"]
     facts = {"Measured": f"{measure} on {figures['pictures']:,} {part} pictures; compute as a share of the original's"}

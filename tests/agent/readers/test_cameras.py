@@ -38,7 +38,7 @@ def answers(tmp_path):
 class Viewer:
     """Stands in for the node of a stream's reader."""
 
-    node, is_draining, stands_by = "cam1", False, False
+    node, is_draining, stands_by, default_fps = "cam1", False, False, None
 
     def __init__(self, url):
         self.threads, self.frames = Threads("cam1", lambda: None), []

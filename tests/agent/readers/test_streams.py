@@ -147,7 +147,9 @@ def test_a_video_file_gives_every_frame_or_some_or_plays_like_a_camera(fleet, so
         until(lambda: any(int(one["input"].partition("/")[2]) > 30 for one in results("again")))
         fleet.state("cam1", lambda state: "end" in state["streams"]["all"]["problem"])
     assert labels(results("all")) == colours
-    assert [one["input"] for one in results("some")] == [f"some/{number}" for number in (0, 4, 9, 14, 19, 24)]
+    # A frame that is due may be one that was not decoded, and the next one then takes its place.
+    taken = [int(one["input"].removeprefix("some/")) for one in results("some")]
+    assert all(0 <= number - due <= 1 for number, due in zip(taken, (0, 4, 9, 14, 19, 24), strict=True))
 
 
 def test_a_file_that_waits_for_the_node_ends_when_the_node_drains(fleet, source, tmp_path):
