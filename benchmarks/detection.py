@@ -1,4 +1,4 @@
-"""A detector with a student, on a fixed camera's video.
+"""A detector with a student, on a fixed camera's video, as under `detect = "all"`.
 
 The student is built from the video's first 550 frames, and measured on its last 195. A zebra, which the video lacks, is
 pasted into some frames. Every F1 is against the whole detector on the same frames.
@@ -88,8 +88,6 @@ def one_core(
         (f"The detector on one frame in {gap:.1f}, its boxes reused between", theirs),
     ]
     bench.table("Agreement at one cost", ("At the same cost", "F1"), rows)
-    what = f"A detector at {gap:.1f} times its speed, on one video only: F1 against every frame's boxes"
-    bench.headline(what, ours, "Skipping frames", theirs)
 
 
 def as_jpeg(image: Image.Image) -> bytes:
@@ -155,7 +153,8 @@ def fleet(student: Path, folder: Path, frames: Sequence[bytes], truth: Sequence[
         for board in range(BOARDS):
             lines += [f'[nodes.b{board}]\nrole = "source"\nthreads = 1\nresults_log = "b{board}.jsonl"']
             lines += [
-                f'streams.c{camera} = {{url = "{camera}.avi", loop = true}}' for camera in range(board, CAMERAS, BOARDS)
+                f'streams.c{camera} = {{url = "{camera}.avi", loop = true, detect = "all"}}'
+                for camera in range(board, CAMERAS, BOARDS)
             ]
         (file := folder / "cameras.toml").write_text("\n".join(lines))
         with running(*([*EDGENET, "agent", file, "--node", f"b{board}"] for board in range(BOARDS))):
@@ -196,7 +195,19 @@ def build(bench: Bench, student: Path, whole: Path, frames: Path) -> None:
         shutil.rmtree(bundle, ignore_errors=True)
     output_of("model", "import", detector, *labels, "--out", whole)
     started = time.monotonic()
-    output_of("model", "build", "--backbone", detector, *labels, "--images", frames, "--out", student)
+    output_of(
+        "model",
+        "build",
+        "--backbone",
+        detector,
+        *labels,
+        "--images",
+        frames,
+        "--out",
+        student,
+        "--student",
+        "--no-int8",
+    )
     bench.table(
         "The build", ("Frames", "Seconds to build the student"), [(BUILT_FROM, round(time.monotonic() - started))]
     )
@@ -224,6 +235,3 @@ def measure(bench: Bench) -> None:
         ("The same, gated by motion", f"{gated:.3f}"),
     ]
     bench.table(title := f"{CAMERAS} cameras on {BOARDS} emulated boards", (title, "F1 on time"), rows)
-    bench.headline(
-        f"{title}: F1 on time", f"{ours:.3f}", "Replicas that skip frames (calculated)", f"{max(plain, gated):.3f}"
-    )

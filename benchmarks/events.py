@@ -28,7 +28,9 @@ events.snapshot_folder_mb = 20
 def stream(bench: Bench, name: str) -> str:
     if not (model := bundle_of(bench, name)).exists():
         raise SystemExit("This part needs the bundles that the part `detection` builds.")
-    return f'[nodes.cam1.streams.{name}]\nurl = "{bench.input(VIDEO)}"\nloop = true\nmodel = "{model}"\n'
+    return (
+        f'[nodes.cam1.streams.{name}]\nurl = "{bench.input(VIDEO)}"\nloop = true\ndetect = "all"\nmodel = "{model}"\n'
+    )
 
 
 @contextlib.contextmanager

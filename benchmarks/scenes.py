@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -44,12 +45,12 @@ class Footage:
             field.paste(frame.picture(None), FAR_CORNER)
             yield field
 
-    def frames(self, scene: str, fps: float = 10) -> Iterator[tuple[int, float, VideoFrame]]:
+    def frames(self, scene: str, fps: float | None = 10) -> Iterator[tuple[int, float, VideoFrame]]:
         """The number, the time and the picture of each frame that a stream with that `max_fps` keeps."""
         return recorded_frames(self.path(scene), Thinning(fps))
 
     def people(self, scene: str, flag: int = 1) -> Tables:
-        """The human labels. A person has the label 0, as in COCO."""
+        """The human labels, where a person has the label 0. The flag 0 marks people who do not count."""
         rows = np.loadtxt(self.data / "scenes/labels" / LABELS[scene] / "gt.txt", delimiter=",")
         rows, size = rows[rows[:, 6] == flag], next(self.frames(scene))[2].size
         corners = rows[:, 2:4] + (FAR_CORNER if scene == "far" else 0)
@@ -79,6 +80,16 @@ def _encode(path: Path, images: Iterable[Image.Image], mbit: int) -> None:
         container.mux(track.encode())
 
 
+def numbered_table(result: dict[str, Any], labels: list[str]) -> tuple[int, Array]:
+    """A stream's result as its frame's number and its boxes."""
+    rows = [(labels.index(one["label"]), one["confidence"], *one["box"]) for one in result["objects"]]
+    return int(result["input"].rpartition("/")[2]), np.array(rows, float).reshape(-1, 6) / (
+        1,
+        1,
+        *result["frame_size"] * 2,
+    )
+
+
 def is_found(wanted: Array, given: Array, iou: float = 0.5) -> Array:
     """For each wanted box, whether a given box of its label is matched with it. The best overlaps are matched first."""
     ratios, found = class_overlaps(wanted, given), np.zeros(len(wanted), bool)
@@ -88,23 +99,36 @@ def is_found(wanted: Array, given: Array, iou: float = 0.5) -> Array:
     return found
 
 
-def share_found(wanted: Tables, given: Tables) -> float:
-    """The share of the sure boxes of `wanted` that `given` has too, at any score. NaN if there are hardly any."""
+def count_found(wanted: Tables, given: Tables) -> tuple[int, int]:
+    """How many of the sure boxes of `wanted` are in `given` too, at any score; and how many there are."""
     numbers = wanted.keys() & given.keys()
     found = np.concatenate([is_found(wanted[at][wanted[at][:, 1] >= SURE], given[at]) for at in numbers])
-    return float(found.mean()) if len(found) >= 10 else np.nan
+    return int(found.sum()), len(found)
 
 
-def against_labels(people: Tables, given: Tables, iou: float = 0.5) -> tuple[float, float, float]:
-    """The recall, the precision and the F1 of the sure boxes of people."""
+def share_found(wanted: Tables, given: Tables) -> float:
+    """NaN if there are hardly any boxes to find."""
+    found, total = count_found(wanted, given)
+    return found / total if total >= 10 else np.nan
+
+
+def against_labels(
+    people: Tables, given: Tables, iou: float, ignored: Tables | None = None
+) -> tuple[float, float, float]:
+    """The recall, the precision and the F1 of the sure boxes of people. No box on an `ignored` person counts."""
     sure = {at: table[(table[:, 0] == 0) & (table[:, 1] >= SURE)] for at, table in given.items() if at in people}
+    if ignored:
+        sure = {
+            at: table[~is_found(table, ignored[at], iou) | is_found(table, people[at], iou)]
+            for at, table in sure.items()
+        }
     matched = sum(is_found(people[at], table, iou).sum() for at, table in sure.items())
     true, said = sum(len(people[at]) for at in sure), sum(map(len, sure.values()))
     return matched / true, matched / max(1, said), 2 * matched / (true + said)
 
 
-def delays_s(plain: Tables, given: Tables, times_ms: dict[int, float]) -> list[float]:
-    """For each new object, the time from its first clear frame to its first box. It is infinite if none comes.
+def delays_s(plain: Tables, given: Tables, times_ms: dict[int, float]) -> list[tuple[int, float]]:
+    """For each new object, its label and the time from its first clear frame to its first box, which may be infinite.
 
     An object is a chain of the plain loop's boxes that overlap, with gaps of up to a second. It is clear from the first
     of three frames in a row in which it is sure. The objects of the first second are not new.
@@ -127,7 +151,9 @@ def delays_s(plain: Tables, given: Tables, times_ms: dict[int, float]) -> list[f
             three = chain[start : start + 3]
             if place_of[three[2][0]] - place_of[three[0][0]] == 2 and all(row[1] >= SURE for _, row in three):
                 seen = (at for at, row in chain[start:] if any(_overlap(row, one) >= 0.3 for one in given[at]))
-                delays.append((times_ms.get(next(seen, -1), np.inf) - times_ms[three[0][0]]) / 1000)
+                delays.append(
+                    (int(three[0][1][0]), (times_ms.get(next(seen, -1), np.inf) - times_ms[three[0][0]]) / 1000)
+                )
                 break
     return delays
 

@@ -131,7 +131,9 @@ def test_detection(reader, tmp_path, monkeypatch):
     for name in ("yolo11n", "yolo11x"):
         with_metadata(save_finder(tmp_path / f"{name}.onnx"), ("person", "car", "dog"))
     save_video(tmp_path / "gate.mp4", (frame(walking(number)) for number in range(50)))
+    reader.save("yard.toml", blocks("detection", "toml")[0])
     said = reader.follow("detection")
+    assert ("Seen by" in said[2], (tmp_path / "tried" / "cam1.gate.mp4").exists()) == (True, True)
     assert (len(list((tmp_path / "boxes").iterdir())), "mAP" in said[-1]) == (20, True)
 
 

@@ -130,11 +130,11 @@ class VideoFrame(Frame):
         if not self._is_planar:
             return super().thumbnails(factor)
         columns, rows = (side // (2 * factor) for side in self.size)
-        grey, blue, red = (
-            _reduced(np.frombuffer(one, np.uint8).reshape(-1, one.line_size), times * rows, times * columns, factor)
-            for one, times in zip(self._frame.planes, (2, 1, 1), strict=True)
-        )
-        return grey, np.array([_reduced(grey, rows, columns, 2), blue, red])
+        luma, *colours = (np.frombuffer(one, np.uint8).reshape(-1, one.line_size) for one in self._frame.planes)
+        grey = _reduced(luma, 2 * rows, 2 * columns, factor)
+        # A codec keeps little detail of the colour, so one sample of each square will do.
+        samples = [one[factor // 2 :: factor, factor // 2 :: factor][:rows, :columns] for one in colours]
+        return grey, np.array([_reduced(grey, rows, columns, 2), *samples])
 
     @property
     def _is_planar(self) -> bool:
@@ -143,7 +143,7 @@ class VideoFrame(Frame):
 
 def _reduced(plane: NDArray[np.uint8], rows: int, columns: int, factor: int) -> NDArray[np.uint8]:
     """The mean of each square. Of a large square it takes every second line. Pillow and FFmpeg take thrice as long."""
-    lines = range(0, factor, 1 if factor < 4 else 2)
+    lines = range(0, factor, 1 if factor < 3 else 2)
     plane = plane[: rows * factor, : columns * factor]
     strips: NDArray[Any] = plane[::factor].astype(np.uint16 if factor <= 16 else np.uint32)
     for line in lines[1:]:

@@ -128,7 +128,7 @@ def test_a_detector_that_blinks_loses_no_box_and_its_one_false_box_goes():
     assert all(fit(watch.see(painted(GROUND, [walker(step)])), walker(step)) > 0.6 for step in range(60))
     answers = iter([detect(painted(GROUND, [walker(0)]))])
     watch = Watch(detector=lambda image: next(answers, None) or detect(image))
-    assert [len(watch.see(painted(GROUND))) for _ in range(10)][::9] == [1, 0]
+    assert [len(watch.see(painted(GROUND))) for _ in range(25)][::24] == [1, 0]
 
 
 def test_no_movement_counts_within_a_mask():

@@ -32,11 +32,12 @@ def cell_count(size: Size, levels: int) -> int:
     return sum(-(-size[0] // stride) * -(-size[1] // stride) for stride in STRIDES[:levels])
 
 
-@functools.lru_cache(8)
+@functools.lru_cache(64)
 def _cells(size: Size) -> Array:
     """Each cell's column, row and stride, from the finest grid to the coarsest."""
-    return np.array(
-        [(x, y, step) for step in STRIDES for y in range(-(-size[1] // step)) for x in range(-(-size[0] // step))]
+    grids = [np.indices((-(-size[1] // step), -(-size[0] // step))).reshape(2, -1) for step in STRIDES]
+    return np.concatenate(
+        [np.column_stack([x, y, np.full_like(x, step)]) for (y, x), step in zip(grids, STRIDES, strict=True)]
     )
 
 

@@ -17,7 +17,8 @@ from edgenet.model.tasks.boxes import Array
 SAMPLES, REACH = 12, 7
 # The sizes that a box may take from one frame to the next, as factors.
 GROWTH = np.array([1 / 1.08, 1, 1.08], np.float32)
-GAIN = 0.5
+# The share of the measured growth that a box takes on. The measure is noisy.
+GROWTH_GAIN = 0.6
 # The share of the samples that each frame renews while the object moves.
 RENEWAL = 0.5
 # The cost of a place at the edge of the search, as a share of the object's contrast. It settles ties.
@@ -98,7 +99,7 @@ class Follower:
         resized = self._sample(centres.repeat(3, 0), (sides[:, None] * GROWTH[:, None]).reshape(-1, 2), 0)
         resized = resized.reshape(len(boxes), 3, -1)
         misfits = np.abs(resized - samples[:, None]) @ _WEIGHTS / contrasts[:, None]
-        growths = GROWTH[2] ** (_vertex(*misfits.T) * GAIN)
+        growths = GROWTH[2] ** (GROWTH_GAIN * _vertex(*misfits.T))
         halves = sides * growths[:, None] / 2
         edges, steps = np.concatenate([centres - halves, centres + halves], axis=1), centres - before
         distances = np.abs(steps / sides).sum(axis=1).tolist()

@@ -15,7 +15,7 @@ from edgenet.bundle.mosaic import InputShape, Mosaic, Tile
 from edgenet.bundle.pictures import Frame
 from edgenet.fabric.wire.messages import Verdict
 from edgenet.fabric.wire.results import Step
-from edgenet.model.tasks.boxes import table_of
+from edgenet.model.tasks.boxes import overlaps, table_of
 from edgenet.streams.gate.merging import POOR_FIT, Found, Merged, edges_of, found_in, shares_inside
 from edgenet.streams.gate.motion import Polygon
 from edgenet.streams.gate.regions import Region
@@ -24,17 +24,20 @@ from edgenet.streams.gate.view import FRAME_S, SURE_SCORE, View
 # The confidence of a frame in which a wish has just become due. This is the default threshold.
 DUE_CONFIDENCE = 0.8
 # A followed box is due when its debt is this, times the square root of what its region costs.
-DUE_DEBT_S = 0.07
+DUE_DEBT_S = 0.12
 # New movement is due after the first time. It waits no longer than the second, however often it was a false alarm.
 MOVEMENT_S, LONGEST_WAIT_S = 0.1, 3.0
 # A wish that is this near to being due joins a look that takes place anyway.
-NEARLY = 0.4
+NEARLY = 0.25
 # A camera that uses so many of the detector's inputs a second waits twice as long. They are counted over `BUDGET_S`.
-BUDGET, BUDGET_S = 1.5, 3.0
+# A user who halves the frame rate from 10 a second wants to halve the work, so an input then counts twice.
+BUDGET, BUDGET_S = 0.8, 3.0
 # The whole frame is checked after the first time. That doubles up to the second while the checks find nothing new.
 CHECK_S, LONGEST_CHECK_S = 2.0, 16.0
 # The time between sweeps for far objects that do not move; and between the regions of one sweep.
 SWEEP_S, SWEEP_STEP_S = 120.0, 0.3
+# Moving boxes that overlap by more than this hide each other.
+CROWDED = 0.05
 # The most wishes that one look serves. This bounds the time that planning takes.
 MAX_WISHES = 48
 
@@ -80,8 +83,10 @@ class Gate:
         check_s = 3 * FRAME_S if view.has_much_changed else self._check_s
         if view.now_s - self._checked_s >= patience * check_s:
             return self._whole()
-        wishes = sorted(self._wishes(), key=lambda one: -one.urgency)[:MAX_WISHES]
-        patience *= 1 + (self._spend(0.0) / BUDGET) ** 2
+        wishes, thrift = self._wishes(), 1 + (self._spend(0.0) / BUDGET) ** 2
+        for wish in wishes:  # A busy view saves on known boxes rather than on newcomers.
+            wish.urgency /= math.sqrt(thrift) if wish.is_new else thrift
+        wishes = sorted(wishes, key=lambda one: -one.urgency)[:MAX_WISHES]
         if wishes and wishes[0].urgency >= patience:
             return self._look_at(wishes, patience)
         if view.now_s < self._sweep_due_s or threshold < DUE_CONFIDENCE / 2:
@@ -93,15 +98,20 @@ class Gate:
         return Look("regions", view.regions.packed(view.frame, [self._sweep[0]]), is_sweep=True)
 
     def _spend(self, inputs: float) -> float:
+        inputs *= min(max(1.0, self.view.gap_s / FRAME_S), 2.0)
         kept = math.exp((self._spent_s - self.view.now_s) / BUDGET_S)
         self._spent, self._spent_s = kept * self._spent + inputs / BUDGET_S, self.view.now_s
         return self._spent
 
     def _wishes(self) -> list[_Wish]:
         view, regions, wishes = self.view, self.view.regions, list[_Wish]()
+        moving = edges_of([box for box in view.boxes if box.moving_s])
         for box in (box for box in view.boxes if box.debt_s):
-            region = regions.around(box.edges, is_retry=box.misses > 0)
-            wishes.append(_Wish(box.debt_s / DUE_DEBT_S / math.sqrt(regions.cost(region)), region, False))
+            # People who hide each other are shown together.
+            group = moving[overlaps(box.edges[None], moving)[0] > CROWDED]
+            region = regions.around(box.edges, is_sharp=box.misses > 0)
+            urgency = box.debt_s / DUE_DEBT_S / math.sqrt(regions.cost(region))
+            wishes.append(_Wish(urgency, regions.holding(region, group) if len(group) > 1 else region, False))
         wishes += [_Wish(2.0, regions.around_movement(one.edges, widening=2.0), True) for one in view.cut]
         return wishes + self._wishes_of_movements() if view.movements else wishes
 
@@ -110,7 +120,7 @@ class Gate:
         # Movement close to a box is mostly its object's limbs or shadow.
         surroundings = edges_of(view.boxes) + np.outer([0.4 * one.size for one in view.boxes], (-1, -1, 1, 1))
         for movement, shares in zip(view.movements, shares_inside(edges_of(view.movements), surroundings), strict=True):
-            near, is_retry = shares.max(initial=0), movement.false_alarms > 0.5
+            near, is_sharp = shares.max(initial=0), movement.false_alarms > 0.5
             wait_s = MOVEMENT_S * (1 + movement.false_alarms / 2) ** 2 * (1 + 6 * near**2) * (1 + 6 / movement.cells)
             if (urgency := movement.age_s / min(wait_s, LONGEST_WAIT_S)) < NEARLY / 4:
                 continue
@@ -120,7 +130,7 @@ class Gate:
                 )
                 wishes.append(_Wish(urgency, regions.around(both), True))
             else:
-                wishes.append(_Wish(urgency, regions.around_movement(movement.edges, is_retry=is_retry), True))
+                wishes.append(_Wish(urgency, regions.around_movement(movement.edges, is_sharp=is_sharp), True))
         return wishes
 
     def _look_at(self, wishes: Sequence[_Wish], patience: float) -> Look:

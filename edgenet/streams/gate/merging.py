@@ -112,6 +112,8 @@ def merge(known: Sequence[FollowedBox], found: Sequence[Found], tiles: Sequence[
         if is_missed and not has_part[place]:
             box.misses, box.debt_s = box.misses + 1, 0.0
             box.score *= MOVING_DECAY if box.moving_s else RESTING_DECAY
+            if box.is_proven and not (box.has_moved or box.misfit):  # Only a whole frame can tell more.
+                box.doubt = 0.0
         patience = (
             1 if box.misfit > POOR_FIT or is_doubled[place] else MOVING_MISSES if box.moving_s else RESTING_MISSES
         )

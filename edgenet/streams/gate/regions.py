@@ -17,8 +17,8 @@ OBJECT_PX, CLEAR_PX = 56.0, 36.0
 LARGE = 0.7
 # The surroundings that are shown on each side of an object: a share of its size, and some pixels of the input.
 MARGIN, MARGIN_PX = 0.25, 14.0
-# The least side of a region in the input.
-LEAST_PX = 96.0
+# The least side of a region in the input. With less of its surroundings, a pigeon is soon taken for a person.
+LEAST_PX = 128.0
 # Two regions become one if that takes at most so many times their room.
 JOINING = 1.1
 # A sweep for far objects zooms in up to so many times, if that is at least the second figure. Its regions overlap.
@@ -67,19 +67,19 @@ class Regions:
         column, row = (int(PARTS * (edges[axis] + edges[axis + 2]) / 2 / self._frame[axis]) for axis in (0, 1))
         return min(max(row, 0), PARTS - 1), min(max(column, 0), PARTS - 1)
 
-    def around_movement(self, edges: Array, widening: float = 1.0, is_retry: bool = False) -> Region:
+    def around_movement(self, edges: Array, widening: float = 1.0, is_sharp: bool = False) -> Region:
         """The movement may be only a part of an object, so the region also holds an object of the usual size there."""
         usual = self._usual[self._part_of(edges)]
         centre, halves = (edges[:2] + edges[2:]) / 2, (edges[2:] - edges[:2]) / 2
         halves = widening * np.maximum(halves, 0 if math.isnan(usual) else math.exp(usual) / 2)
-        return self.around(np.concatenate([centre - halves, centre + halves]), is_retry, 1.5 * MARGIN)
+        return self.around(np.concatenate([centre - halves, centre + halves]), is_sharp, 1.5 * MARGIN)
 
-    def around(self, edges: Array, is_retry: bool = False, margin: float = MARGIN) -> Region:
-        """After a look that found nothing, the region is at least as sharp as the whole frame would be."""
+    def around(self, edges: Array, is_sharp: bool = False, margin: float = MARGIN) -> Region:
+        """With `is_sharp`, as after a look that found nothing, the scale is at least the whole frame's."""
         left, top, right, bottom = edges.tolist()
         size = math.sqrt((right - left) * (bottom - top))
         scale = min(max(OBJECT_PX / size, math.sqrt(LARGE * OBJECT_PX / size * self.whole.scale)), self._most_scale)
-        scale = max(scale, self.whole.scale) if is_retry else scale
+        scale = max(scale, self.whole.scale) if is_sharp else scale
         spare, spans = margin * size + MARGIN_PX / scale, []
         for low, high, side in ((left, right, self._frame[0]), (top, bottom, self._frame[1])):
             length = min(side, max(high - low + 2 * spare, LEAST_PX / scale))
@@ -87,6 +87,15 @@ class Regions:
             spans.append((math.floor(start), min(side, math.ceil(start + length))))
         (left, right), (top, bottom) = spans
         return self._fitted((left, top, right, bottom), scale)
+
+    def holding(self, region: Region, boxes: Array) -> Region:
+        """The region, widened so that it cuts none of those boxes."""
+        spare = MARGIN_PX / region.scale
+        left, top = np.minimum(region.edges[:2], boxes[:, :2].min(axis=0) - spare).clip(0).astype(int).tolist()
+        right, bottom = (
+            np.maximum(region.edges[2:], boxes[:, 2:].max(axis=0) + spare).clip(0, self._frame).astype(int).tolist()
+        )
+        return self._fitted((left, top, right, bottom), region.scale)
 
     def _fitted(self, edges: Edges, scale: float) -> Region:
         left, top, right, bottom = edges

@@ -44,7 +44,9 @@ class View:
             Follower(grey, self._pixel_px),
         )
         self._border, self._last_ms = np.array((0, 0, *frame.size)), clock_ms
-        self.frame, self.regions, self.now_s = frame, Regions(frame.size, shape), 0.0
+        self.frame, self.regions = frame, Regions(frame.size, shape)
+        # The time since the first frame, and since the frame before.
+        self.now_s, self.gap_s = 0.0, FRAME_S
         self.boxes: list[FollowedBox] = []
         self.movements: list[Movement] = []
         # Parts of objects that the last look cut off.
@@ -55,7 +57,7 @@ class View:
         """Finds the next frame's motion, and moves the boxes."""
         grey, cells = frame.thumbnails(self._pixel_px)
         gap_s = (clock_ms - self._last_ms) / 1000 if clock_ms > self._last_ms else FRAME_S
-        self.frame, self._follower = frame, Follower(grey, self._pixel_px)
+        self.frame, self.gap_s, self._follower = frame, gap_s, Follower(grey, self._pixel_px)
         self.now_s, self._last_ms, motion = self.now_s + gap_s, clock_ms, self._motion
         # Frames that come in a burst were not taken so close together.
         step_s = min(max(gap_s, FRAME_S / 5), LONGEST_GAP_S)
