@@ -205,6 +205,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         preprocess, step = self.preprocess_of(self.detector_start), self.stages[self.detector_start].size_step
         return InputShape((preprocess.width, preprocess.height), step if can_shrink else 0)
 
+    def joins_mosaics(self, can_shrink: bool = True) -> bool:
+        """Whether several mosaics can share an input, and each would take a whole input's time alone."""
+        return (
+            self.is_detector and self.detector_start == len(self.stages) - 1 and not self.input_shape(can_shrink).step
+        )
+
     def preprocess_of(self, stage: int) -> Preprocess:
         """Returns the preprocessing of the model that the stage belongs to."""
         found = next((one.preprocess for one in self.stages[stage::-1] if one.preprocess), self.preprocess)

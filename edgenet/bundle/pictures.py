@@ -53,7 +53,7 @@ class Frame(ABC):
 
     def thumbnails(self, factor: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """The brightness, made smaller by the factor; and the planes Y, Cb and Cr at half of that size."""
-        width, height = (math.ceil(side / factor) for side in self.size)
+        width, height = (2 * (side // (2 * factor)) for side in self.size)
         small = self.picture((width, height)).resize((width, height), Image.Resampling.BOX).convert("YCbCr")
         return np.asarray(small.getchannel(0)), np.asarray(small.reduce(2)).transpose(2, 0, 1)
 
@@ -279,12 +279,11 @@ class PictureFrame(Frame):
     def __init__(self, picture: Picture, nbytes: int, least: Size) -> None:
         """The picture is decoded now at the size `least`, and again only if a larger one is asked for."""
         self._picture, self.nbytes = picture, nbytes
-        with shown(picture, least) as (self._small, self.size):
-            self._small.load()
+        with shown(picture, least) as (image, self.size):
+            self._small = image.copy()
 
     def picture(self, least: Size | None) -> Image.Image:
         if all(own >= min(pair) for own, *pair in zip(self._small.size, least or self.size, self.size, strict=True)):
             return self._small
         with shown(self._picture, least) as (image, _):
-            image.load()
-            return image
+            return image.copy()

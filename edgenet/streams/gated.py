@@ -20,7 +20,7 @@ from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.identity import Outlook
 from edgenet.fabric.topology.schema import Stream
 from edgenet.fabric.wire.messages import Verdict
-from edgenet.fabric.wire.results import PixelBox, Reason, Result, Step
+from edgenet.fabric.wire.results import ANSWERED, PixelBox, Reason, Result, Step
 from edgenet.model.tasks.detection import Detection
 from edgenet.streams.actions import GateNotes
 from edgenet.streams.gate.gate import DUE_CONFIDENCE, Gate, Look
@@ -97,7 +97,9 @@ class GatedCamera:
             if is_newest and (look := gate.plan(self._threshold(opened))):
                 self._looking = _Looking(opened, look, self._runs(opened, look, now_ms))
                 yield from self._looking.runs
-            elif is_newest or self._has_answer(now_ms):
+                return
+            gate.view.release()
+            if is_newest or self._has_answer(now_ms):
                 self._wanted_ms = math.inf if is_newest else self._wanted_ms
                 yield self._answer(opened, "still" if gate.view.is_still else "followed", now_ms)
             else:
@@ -113,7 +115,7 @@ class GatedCamera:
                 data = pictures.PictureFrame(cast(pictures.Picture, data), held_bytes(data), (WORKING_PX // 2,) * 2)
             if min(data.size) < max(LEAST_SIDE_PX, max(data.size) / MOST_ASPECT):
                 return None
-            if gate and model.id == self._model and data.size == gate.view.frame.size:
+            if gate and model.id == self._model and data.size == gate.view.size:
                 gate.view.see(data, frame.clock_ms)
             else:
                 shape, self._guard = task.manifest.input_shape(not model.joins_inputs), guard_for(task)
@@ -135,10 +137,12 @@ class GatedCamera:
     def _runs(self, opened: OpenFrame, look: Look, now_ms: float) -> list[ev.InputArrived]:
         assert self._gate
         shape, plain, runs = self._gate.view.regions.shape, opened.run(), []
+        # A detector that is cut into stages takes its whole time for each input.
+        is_scaled = shape.step or self._outlook.model.joins_inputs
         for place, one in enumerate(look.inputs):
             run = replace(plain, ticket=LookRun(opened.program, opened, place))
             if isinstance(one, Mosaic):
-                run = replace(run, data=one, size=one.nbytes, share=shape.load(one.size))
+                run = replace(run, data=one, size=one.nbytes, share=shape.load(one.size) if is_scaled else 1.0)
             runs.append(replace(run, gives_way_ms=now_ms + self._gap_ms) if run.is_live else run)
         return runs
 
@@ -169,7 +173,7 @@ class GatedCamera:
             self._looking = None
         return self._advance(now_ms)
 
-    def _end_look(self, looking: _Looking, now_ms: float) -> ev.Deliver | ev.Skip:
+    def _end_look(self, looking: _Looking, now_ms: float) -> Progress:
         assert self._gate
         opened, look, ends = looking.opened, looking.look, [end for _, end in sorted(looking.ends.items())]
         verdicts = [self._verdict_in(end, look) for end in ends]
@@ -177,6 +181,9 @@ class GatedCamera:
         if answered := [one for one in verdicts if one]:
             self._learn(look, verdicts, answered[0].exit)
             self._looked_ms = opened.frame.clock_ms
+        self._gate.view.release()
+        if any(one.model != self._model and one.status in ANSWERED for one in results):
+            return opened  # Another model has been pushed meanwhile. The next frame starts a new gate.
         self._wanted_ms = math.inf if answered else min(self._wanted_ms, now_ms)
         if not answered and not (self._has_answer(now_ms) and opened.frame.is_live):
             failure = next((one for one in results if one.objects is None), None)
@@ -189,7 +196,7 @@ class GatedCamera:
         return replace(end, result=result)
 
     def _unanswered(self, opened: OpenFrame, results: list[Result], now_ms: float) -> ev.Deliver | ev.Skip:
-        """The core turned the look away, or answered it with another model or with a student alone."""
+        """The core turned the look away, or answered it with a student alone."""
         if opened.frame.is_live or not results:
             return ev.Skip(opened)
         dropped = Result(id=results[0].id, input=opened.frame.name, status="dropped", reason=Reason.GAVE_UP.value)
@@ -220,7 +227,7 @@ class GatedCamera:
         assert self._gate
         view, detector = self._gate.view, self._task.manifest.stages[-1].detector
         boxes, is_confirmed = view.answer(detector.min_score if detector else 0.0)
-        return Verdict(self._exit, 0, 1.0, boxes=boxes, frame_size=view.frame.size), is_confirmed
+        return Verdict(self._exit, 0, 1.0, boxes=boxes, frame_size=view.size), is_confirmed
 
     def _answer(self, opened: OpenFrame, step: Step, now_ms: float) -> ev.Deliver:
         assert self._gate

@@ -5,6 +5,7 @@ import pytest
 from shapes import NAMES, finder_bundle, frame, save_frames, walking, with_metadata
 from tiny_models import save_model
 
+from edgenet.build.backbones import open_axes
 from edgenet.build.compression import detector_int8
 from edgenet.build.data.preprocessing import ImportOptions
 from edgenet.build.importing import import_model
@@ -115,3 +116,13 @@ def test_int8_needs_a_detector_of_one_stage(tmp_path):
         import_model(path, tmp_path / "out", ImportOptions(), stages=2, images=footage)
     with pytest.raises(InputError, match="has 1 usable frames"):
         import_model(path, tmp_path / "out", ImportOptions(), images=footage)
+
+
+def test_axes_stay_fixed_if_the_anchors_come_out_wrong(tmp_path, monkeypatch):
+    def bottom_right(self, values, axis, stride):
+        whole, far = self._constant(values, values.dtype), self._constant([1 << 20] * 2)
+        return self._add("Slice", whole, self._add("Neg", self._cells(stride)), far, self._constant([axis, axis + 1]))
+
+    monkeypatch.setattr(open_axes._Opening, "_top_left", bottom_right)
+    bundle = import_model(save_cell_detector(tmp_path / "cells.onnx"), tmp_path / "out", ImportOptions())
+    assert bundle.manifest.stages[0].size_step == 0

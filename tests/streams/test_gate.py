@@ -143,7 +143,7 @@ def test_a_lower_threshold_looks_less_and_one_of_1_looks_at_every_whole_frame():
     for step in range(60):
         for watch in watches:
             watch.see(painted(GROUND, [walker(step)]))
-    assert watches[0].inputs < 0.6 * watches[1].inputs
+    assert watches[0].inputs < 0.75 * watches[1].inputs
     assert watches[2].steps == {"frame": 60}
 
 
@@ -160,3 +160,24 @@ def test_packed_regions_lie_apart_and_within_the_input(sizes, shape):
     for (left, top), (width, height) in zip(corners, sizes, strict=True):
         taken[top : top + height + GUTTER, left : left + width + GUTTER] += 1
     assert (taken.max(), max(extent(corners, sizes)) <= 320) == (1, True)
+
+
+@pytest.mark.parametrize("flickers", [False, True])
+def test_a_visitor_who_stands_still_is_looked_at_however_loaded_the_node_is(flickers):
+    watch = Watch()
+    for number in range(320):
+        watch.see(painted(GROUND + 60 * (flickers and number % 10 == 0) * (np.indices(GROUND.shape)[1] < 60)))
+    # So low a threshold puts off every look for as long as it may.
+    watch.threshold = 0.0
+    assert [len(watch.see(painted(GROUND, [walker(0)]))) for _ in range(65)][-1] == 1
+
+
+def test_a_student_renews_confirmed_boxes_and_confirms_none():
+    watch = Watch(FIXED)
+    watch.see(painted(GROUND))
+    watch.gate._has_student = True
+    for step in range(40):
+        boxes = watch.see(painted(GROUND, [walker(step)]))
+    (box,) = watch.gate.view.boxes
+    assert (fit(boxes, walker(39)) > 0.7, watch.steps["student"] > 0) == (True, True)
+    assert 2 <= box.hits < watch.steps["frame"] + watch.steps["regions"]

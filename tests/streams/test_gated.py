@@ -1,12 +1,17 @@
 """A stream's program with a gate, on a fake clock and with a scripted core."""
 
 import itertools
+import weakref
 
+import av
+import pytest
 from msgspec.structs import replace
+from shapes import as_jpeg
 from yards import detect, painted, texture
 
 from edgenet.bundle.manifest import Detector, Manifest, Stage
 from edgenet.bundle.pictures import Preprocess
+from edgenet.bundle.video_decoder import VideoFrame
 from edgenet.fabric.core import events as ev
 from edgenet.fabric.core.identity import LoadedModel, Outlook
 from edgenet.fabric.topology.schema import Policy, Stream
@@ -145,3 +150,28 @@ def test_a_box_that_one_look_gave_makes_no_event_however_long_it_is_carried_on()
     assert (len(camera.ends[-1].objects), camera.events) == (1, [])
     camera.play(map(walking, range(10)))
     assert [(one.kind, one.box[1]) for one in camera.events] == [("start", 100)]
+
+
+@pytest.mark.parametrize("size", [(320, 240), (1030, 578), (2048, 1200)])
+def test_frames_may_be_files_or_change_their_format(size):
+    camera, images = Camera(), [walking(number).resize(size) for number in range(9)]
+    kinds = [as_jpeg, lambda one: VideoFrame(av.VideoFrame.from_image(one).reformat(format="yuv420p"))]
+    camera.play(kinds[number // 3 % 2](image) for number, image in enumerate(images))
+    assert [(one.status, one.frame_size, len(one.objects)) for one in camera.ends] == [("ok", size, 1)] * 9
+
+
+def test_a_frame_whose_look_met_a_newly_pushed_model_is_run_whole():
+    camera = Camera()
+    camera.give(image := walking(0))
+    camera.model = LoadedModel("other", TASK, ())
+    camera.answer()
+    assert [run.data for run in camera.runs] == [image]
+    camera.answer()
+    assert [(one.model, one.status) for one in camera.ends] == [("other", "ok")]
+
+
+def test_a_gate_keeps_no_frame_that_has_its_result():
+    camera, frame = Camera(), VideoFrame(av.VideoFrame.from_image(walking(0)))
+    camera.play([frame])
+    held, frame = weakref.ref(frame), None
+    assert held() is None

@@ -12,16 +12,20 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper, shape_inference
 
 from edgenet.build.backbones.survey import session_of
+from edgenet.bundle.decoding import Size
 from edgenet.bundle.manifest import PICTURE_INPUT, Detector
 from edgenet.bundle.mosaic import LEAST_SIDE
 from edgenet.bundle.pictures import Preprocess
 from edgenet.errors import EdgenetError
 from edgenet.model.cut.parts import pruned
 from edgenet.model.engine.process import RunFailed
-from edgenet.model.tasks.layouts import STRIDES
+from edgenet.model.engine.sessions import Session
+from edgenet.model.tasks.layouts import LAYOUTS, STRIDES
 
 # The layouts of networks that slide the same weights over a picture. A transformer learns each position by itself.
-_CONVOLUTIONAL = ("yolov5", "yolov8", "yolox", "yolov7", "corners")
+# The first three give a box for every cell.
+_EVERY_CELL = ("yolov5", "yolov8", "yolox")
+_CONVOLUTIONAL = (*_EVERY_CELL, "yolov7", "corners")
 # How many anchors such networks have in a cell.
 _ANCHORS = (1, 3)
 # From this opset on, Slice takes its ends as an input.
@@ -48,15 +52,25 @@ def with_open_axes(model: ModelProto, preprocess: Preprocess, detector: Detector
         one.shape == got[name].shape and np.allclose(one, got[name], 1e-3, 1e-3) for name, one in expected.items()
     ):
         return model, 0
-    for step in STRIDES[2:]:
-        try:
-            for height, width in ((LEAST_SIDE, LEAST_SIDE), (LEAST_SIDE, LEAST_SIDE + step)):
-                session.run({PICTURE_INPUT: preprocess.normalise(example[:, :height, :width])})
-        except RunFailed:
-            continue
-        if preprocess.width % step == preprocess.height % step == 0:
+    for step in (one for one in STRIDES[2:] if preprocess.width % one == preprocess.height % one == 0):
+        sizes = ((LEAST_SIDE, LEAST_SIDE), (LEAST_SIDE + step, LEAST_SIDE))
+        if all(_works_at(size, session, preprocess, detector) for size in sizes):
             return opened, step
     return model, 0
+
+
+def _works_at(size: Size, session: Session, preprocess: Preprocess, detector: Detector) -> bool:
+    """With the right anchors, the cells' boxes are spread evenly over the picture, whatever their scores."""
+    pixels = preprocess.noise()[np.newaxis, : size[1], : size[0], : preprocess.depth]
+    try:
+        outputs = session.run({PICTURE_INPUT: preprocess.normalise(pixels)})
+    except RunFailed:
+        return False
+    if detector.layout not in _EVERY_CELL:
+        return True
+    edges = LAYOUTS[detector.layout](size, -np.inf, *(outputs[name] for name in detector.outputs))[0]
+    quartiles = np.quantile((edges[:, :2] + edges[:, 2:]) / 2 / size, (0.25, 0.5, 0.75), axis=0)
+    return bool(np.abs(quartiles.T - (0.25, 0.5, 0.75)).max() < 0.15)
 
 
 class _Opening:

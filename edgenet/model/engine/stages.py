@@ -224,8 +224,7 @@ class Engine:
 
     @property
     def joins_inputs(self) -> bool:
-        """Whether several mosaics take no longer in one input than each would take alone."""
-        return self.manifest.is_detector and not self.input_shape.step
+        return self.manifest.joins_mosaics(can_shrink=self.provider == "cpu")
 
     def share_of(self, tensors: Tensors) -> float:
         """The time of a run on these tensors, as a share of the usual time."""

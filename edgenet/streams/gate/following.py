@@ -18,7 +18,7 @@ SAMPLES, REACH = 12, 7
 # The sizes that a box may take from one frame to the next, as factors.
 GROWTH = np.array([1 / 1.08, 1, 1.08], np.float32)
 # The share of the measured growth that a box takes on. The measure is noisy.
-GROWTH_GAIN = 0.6
+GROWTH_GAIN = 0.8
 # The share of the samples that each frame renews while the object moves.
 RENEWAL = 0.5
 # The cost of a place at the edge of the search, as a share of the object's contrast. It settles ties.
@@ -99,8 +99,10 @@ class Follower:
         resized = self._sample(centres.repeat(3, 0), (sides[:, None] * GROWTH[:, None]).reshape(-1, 2), 0)
         resized = resized.reshape(len(boxes), 3, -1)
         misfits = np.abs(resized - samples[:, None]) @ _WEIGHTS / contrasts[:, None]
-        growths = GROWTH[2] ** (GROWTH_GAIN * _vertex(*misfits.T))
-        halves = sides * growths[:, None] / 2
+        growths = GROWTH_GAIN * _vertex(*misfits.T)[:, None]
+        halves = sides * GROWTH[2] ** growths / 2
+        # The samples at the new size lie between those of the sizes that were tried.
+        newest = resized[:, 1] + np.abs(growths) * (np.where(growths > 0, resized[:, 2], resized[:, 0]) - resized[:, 1])
         edges, steps = np.concatenate([centres - halves, centres + halves], axis=1), centres - before
         distances = np.abs(steps / sides).sum(axis=1).tolist()
         for place, box in enumerate(boxes):
@@ -110,7 +112,7 @@ class Follower:
                 continue
             box.edges = edges[place].astype(float)
             box.velocity += 0.7 * (steps[place] / gap_s - box.velocity)
-            box.samples = samples[place] + RENEWAL * (resized[place, 1] - samples[place])
+            box.samples = samples[place] + RENEWAL * (newest[place] - samples[place])
             if math.dist(centres[place], box.rest) > MOVED * box.size:
                 box.rest, box.moving_s = centres[place], MOVING_S
 

@@ -27,6 +27,8 @@ DUE_CONFIDENCE = 0.8
 DUE_DEBT_S = 0.12
 # New movement is due after the first time. It waits no longer than the second, however often it was a false alarm.
 MOVEMENT_S, LONGEST_WAIT_S = 0.1, 3.0
+# At any load, movement and the check of the whole frame wait at most so many times as long as on an idle node.
+MOST_PATIENCE = 2.0
 # A wish that is this near to being due joins a look that takes place anyway.
 NEARLY = 0.25
 # A camera that uses so many of the detector's inputs a second waits twice as long. They are counted over `BUDGET_S`.
@@ -57,8 +59,10 @@ class _Wish:
     # 1 when the wish is just due.
     urgency: float
     region: Region
-    # True for what no box covers yet. A student is not trusted with that.
+    # True for what the detector has not found twice yet. A student is not trusted with that.
     is_new: bool
+    # How long a movement has waited.
+    age_s: float = 0.0
 
 
 class Gate:
@@ -81,11 +85,13 @@ class Gate:
         """None if the followed boxes are more confident than the threshold."""
         view, patience = self.view, _urgency_at(threshold)
         check_s = 3 * FRAME_S if view.has_much_changed else self._check_s
-        if view.now_s - self._checked_s >= patience * check_s:
+        if view.now_s - self._checked_s >= min(patience, MOST_PATIENCE) * check_s:
             return self._whole()
         wishes, thrift = self._wishes(), 1 + (self._spend(0.0) / BUDGET) ** 2
         for wish in wishes:  # A busy view saves on known boxes rather than on newcomers.
             wish.urgency /= math.sqrt(thrift) if wish.is_new else thrift
+            if wish.age_s >= MOST_PATIENCE * LONGEST_WAIT_S:
+                wish.urgency = max(wish.urgency, patience)
         wishes = sorted(wishes, key=lambda one: -one.urgency)[:MAX_WISHES]
         if wishes and wishes[0].urgency >= patience:
             return self._look_at(wishes, patience)
@@ -111,7 +117,8 @@ class Gate:
             group = moving[overlaps(box.edges[None], moving)[0] > CROWDED]
             region = regions.around(box.edges, is_sharp=box.misses > 0)
             urgency = box.debt_s / DUE_DEBT_S / math.sqrt(regions.cost(region))
-            wishes.append(_Wish(urgency, regions.holding(region, group) if len(group) > 1 else region, False))
+            region = regions.holding(region, group) if len(group) > 1 else region
+            wishes.append(_Wish(urgency, region, is_new=box.hits < 2))
         wishes += [_Wish(2.0, regions.around_movement(one.edges, widening=2.0), True) for one in view.cut]
         return wishes + self._wishes_of_movements() if view.movements else wishes
 
@@ -128,9 +135,10 @@ class Gate:
                 both = np.concatenate(
                     [np.minimum(box.edges, movement.edges)[:2], np.maximum(box.edges, movement.edges)[2:]]
                 )
-                wishes.append(_Wish(urgency, regions.around(both), True))
+                wishes.append(_Wish(urgency, regions.around(both), True, movement.age_s))
             else:
-                wishes.append(_Wish(urgency, regions.around_movement(movement.edges, is_sharp=is_sharp), True))
+                region = regions.around_movement(movement.edges, is_sharp=is_sharp)
+                wishes.append(_Wish(urgency, region, True, movement.age_s))
         return wishes
 
     def _look_at(self, wishes: Sequence[_Wish], patience: float) -> Look:
@@ -164,7 +172,7 @@ class Gate:
             if not look.is_sweep and look.step != "student":
                 self._spend(view.regions.shape.share(one.size) if isinstance(one, Mosaic) else 1.0)
         if tiles:
-            self._reschedule(look, view.take(found, tiles))
+            self._reschedule(look, view.take(found, tiles, is_student=look.step == "student"))
 
     def _reschedule(self, look: Look, merged: Merged) -> None:
         now_s = self.view.now_s

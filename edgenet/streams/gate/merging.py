@@ -166,7 +166,12 @@ def _mark_parts(found: Sequence[Found], known: Sequence[FollowedBox], known_edge
 
 
 def _continue(before: FollowedBox, now: FollowedBox) -> None:
-    now.velocity, now.rest, now.moving_s, now.hits = before.velocity, before.rest, before.moving_s, before.hits + 1
+    now.velocity, now.rest, now.moving_s, now.hits = (
+        before.velocity,
+        before.rest,
+        before.moving_s,
+        before.hits + now.hits,
+    )
     now.is_proven, now.has_moved = before.is_proven, before.has_moved
     if now.label == before.label:
         now.score += EARLIER_SCORE * (before.score - now.score)

@@ -66,7 +66,8 @@ class Motion:
 
     def compare(self, cells: Array, gap_s: float) -> None:
         """Takes the next thumbnail. `explain` and then `movements` follow, for the same frame."""
-        self._cells = cells = _in_whole_squares(cells)
+        previous, cells = self._cells, _in_whole_squares(cells)
+        self._cells = cells
         self._gap_s, self._difference = gap_s, cells - self._reference
         distances = np.abs(self._difference)
         tolerance = DEVIATIONS * self._deviation + LEAST_CHANGE
@@ -80,9 +81,12 @@ class Motion:
             if np.count_nonzero(changed) > SHAKE_SHARE * changed.size:
                 low, high = _nearby(lit, np.minimum), _nearby(lit, np.maximum)
                 changed &= (np.maximum(low - cells[0], cells[0] - high) > tolerance) | (colour > 2 * tolerance)
-        # An object that passes must not teach a cell much, so its difference is cut off.
-        self._usual = np.minimum(distance, tolerance if self._learnt_s > 1 else 3 * tolerance)
         self.changed, self._has_any = changed, bool(changed.any())
+        # A changed cell learns only from its flicker, or a visitor who stands still would become the usual thing. The
+        # difference is cut off, so that an object that passes teaches a cell little.
+        if self._has_any:
+            np.abs(cells[0] - previous[0], out=distance, where=changed)
+        self._usual = np.minimum(distance, tolerance if self._learnt_s > 1 else 3 * tolerance)
         self._is_explained[:] = False
 
     def _relit_reference(self) -> Array:
@@ -110,7 +114,8 @@ class Motion:
         self._learnt_s += gap_s
         rate = gap_s / min(self._learnt_s, max(gap_s, DEVIATION_S))
         self._deviation += np.float32(rate) * (self._usual - self._deviation) * is_free
-        pull = np.float32(min(1.0, gap_s / REFERENCE_S))
+        # A change stays a change until the detector has seen it, however long that takes.
+        pull = np.float32(min(1.0, gap_s / REFERENCE_S)) * ~self.changed
         self._reference += self._difference * np.where(is_free, pull, np.float32(1))
         self._false_alarms *= math.exp(-gap_s / FORGET_S)
         self.changed &= is_free

@@ -44,7 +44,7 @@ class View:
             Follower(grey, self._pixel_px),
         )
         self._border, self._last_ms = np.array((0, 0, *frame.size)), clock_ms
-        self.frame, self.regions = frame, Regions(frame.size, shape)
+        self.frame, self.size, self.regions = frame, frame.size, Regions(frame.size, shape)
         # The time since the first frame, and since the frame before.
         self.now_s, self.gap_s = 0.0, FRAME_S
         self.boxes: list[FollowedBox] = []
@@ -95,12 +95,14 @@ class View:
             if insides[place] < LEAST_INSIDE or box.size < 2:
                 self.boxes.remove(box)
 
-    def take(self, found: Sequence[Found], tiles: Sequence[Tile]) -> Merged:
-        """Takes what the detector has found in those tiles of the present frame."""
+    def take(self, found: Sequence[Found], tiles: Sequence[Tile], is_student: bool = False) -> Merged:
+        """Takes what was found in those tiles of the present frame. A student moves boxes, but confirms nothing."""
+        for one in found if is_student else ():
+            one.box.hits = 0
         merged, whole = merge(self.boxes, found, tiles), self.regions.whole
         self.boxes, self.cut = merged.boxes, merged.cut
         self._follower.start(merged.seen)
-        looked_at = np.array([one.edges for one in tiles])
+        looked_at = np.array([] if is_student else [one.edges for one in tiles]).reshape(-1, 4)
         self._judge_movements(merged.new, looked_at)
         for edges in looked_at:
             self._motion.looked_at(edges)
@@ -108,9 +110,13 @@ class View:
         for box in merged.seen:
             self.regions.saw(box.edges, box.size)
             box.is_proven |= is_whole or box.moving_s > 0 or box.size * whole.scale >= CLEAR_PX
-            if not is_whole or (box.hits == 1 and (box.moving_s or box.score >= SURE_SCORE)):
-                box.doubt = FIRST_DOUBT / box.hits**2
+            if not is_whole or (box.hits < 2 and (box.moving_s or box.score >= SURE_SCORE)):
+                box.doubt = FIRST_DOUBT / max(1, box.hits) ** 2
         return merged
+
+    def release(self) -> None:
+        """Lets go of the present frame, once it has its answer."""
+        del self.frame
 
     def _judge_movements(self, new: Sequence[FollowedBox], looked_at: Array) -> None:
         """A new box on a movement is a moving object. A movement with no new box was a false alarm."""
@@ -118,13 +124,13 @@ class View:
         is_on: Array = (shares_inside(moved, found) > 0.3) | (shares_inside(found, moved).T > 0.3)
         for box, is_moving in zip(new, np.count_nonzero(is_on, axis=0), strict=True):
             box.rest, box.moving_s = box.centre, MOVING_S if is_moving else 0.0
-        is_alarm = (shares_inside(moved, looked_at).max(axis=1) > 0.9) & ~is_on.any(axis=1)
+        is_alarm = (shares_inside(moved, looked_at).max(axis=1, initial=0) > 0.9) & ~is_on.any(axis=1)
         for place in np.flatnonzero(is_alarm).tolist():
             self._motion.found_nothing(self.movements[place])
 
     def answer(self, min_score: float) -> tuple[tuple[Box, ...], tuple[bool, ...]]:
         """The boxes, the surest first; and for each, whether a second look has confirmed it."""
-        shares = (edges_of(self.boxes) / (self.frame.size * 2)).clip(0, 1).tolist()
+        shares = (edges_of(self.boxes) / (self.size * 2)).clip(0, 1).tolist()
         pairs = [
             (Box(one.label, one.score * (1 if one.is_proven else UNPROVEN), *own), one.hits > 1)
             for one, own in zip(self.boxes, shares, strict=True)

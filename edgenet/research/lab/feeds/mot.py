@@ -13,8 +13,8 @@ from edgenet.formats.tables import SEPARATORS, numbered_rows
 
 SUFFIXES = (".txt", ".csv", ".tsv")
 MAX_BYTES = 256 << 20
-# The columns of a file that gives each box a class. The first benchmarks have ten, and show only people.
-COLUMNS_WITH_CLASS = (8, 9)
+# The values of a row's last columns, where they are empty or missing: the flag, the class and the visibility.
+_DEFAULTS = (1.0, -1.0, 1.0)
 
 
 class MotBox(NamedTuple):
@@ -42,8 +42,9 @@ def mot_boxes(path: Path) -> Iterator[MotBox]:
             if not (has_rows or cells[0][:1].isdecimal()):  # A title or a header.
                 continue
             has_rows, values = True, _numbers(path, line, cells)
-            frame, _, left, top, width, height, flag = (*values, 1.0)[:7]
-            kind = int(values[7]) if len(values) in COLUMNS_WITH_CLASS and values[7] > 0 else 1
+            frame, _, left, top, width, height, flag, number, visibility = values
+            # The first benchmarks show only people, and have a position in place of the class and the visibility.
+            kind = int(number) if number >= 1 and number.is_integer() and 0 <= visibility <= 1 else 1
             if flag and kind <= len(labels):
                 yield MotBox(int(frame) - 1, labels[kind - 1], (left, top, left + width, top + height))
     except csv.Error as error:
@@ -52,10 +53,11 @@ def mot_boxes(path: Path) -> Iterator[MotBox]:
 
 def _numbers(path: Path, line: int, cells: list[str]) -> list[float]:
     try:
-        values = [float(cell.replace(",", ".")) for cell in cells if cell]
+        padded = zip([*cells, *[""] * 9], (*[math.nan] * 6, *_DEFAULTS), strict=False)
+        values = [float(cell.replace(",", ".")) if cell else default for cell, default in padded]
     except ValueError:
         values = []
-    if len(values) < 6 or not all(map(math.isfinite, values)) or values[0] < 1 or min(values[4:6]) < 0:
+    if not values or not all(map(math.isfinite, values)) or values[0] < 1 or min(values[4:6]) < 0:
         raise InputError(
             f"{path}: line {line} must be in MOTChallenge's format: the frame from 1, an id, left, top, width, height "
             "and a flag, as in `1,7,412,180,40,96,1`."

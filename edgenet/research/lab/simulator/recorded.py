@@ -81,7 +81,7 @@ class RecordedFleet(SimulatedFleet[RecordedBoard]):
                 held_ms(own, name, timings),
                 timings.codecs,
                 provider="simulated",
-                joins_inputs=bundle.manifest.is_detector and not bundle.manifest.input_shape().step,
+                joins_inputs=bundle.manifest.joins_mosaics(),
             )
             held[bundle.model_id] = _Model(recording, timings)
             added.append(ev.ModelAdded(loaded, own, own_scheduler(own, for_user)))
