@@ -25,7 +25,7 @@ YARD = blocks("README", "toml")[0]
 # How many commands the README's first example has.
 DETECTING = 4
 # Their files are graphs, or name a bundle that the page makes.
-LOADED_ABOVE = ("dataflow", "camera-to-events", "your-classifier")
+LOADED_ABOVE = ("detection", "dataflow", "camera-to-events", "your-classifier")
 
 
 @pytest.fixture

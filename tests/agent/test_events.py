@@ -153,7 +153,7 @@ def test_a_killed_peer_splits_no_event(fleet, models):
         Camera(10, scene) as camera,
         Listener(fleet.broker, f"{fleet.root}/cam1/events", f"{fleet.root}/cam1/results") as listener,
     ):
-        stream = f"streams.yard = {{url = 'http://127.0.0.1:{camera.port}/', events = true}}"
+        stream = f"streams.yard = {{url = 'http://127.0.0.1:{camera.port}/', events = true, detect = 'all'}}"
         policy = "[policy]\nshare_inputs = true\ndeadline_ms = 1500\n[emulate]\nmodel_ms = 160"
         fleet.write(f"model = 'finder'\n{policy}\n{SOURCE}{stream}\n[nodes.b]")
         agent, peer = fleet.start("cam1", "b")

@@ -30,6 +30,8 @@ FIRST_DOUBT = 0.3
 SURE_SCORE = 0.5
 # Zooming in finds far objects, but also posts and signs. Such a box keeps this share of its score until it moves.
 UNPROVEN = 0.8
+# After so many false alarms, movement at a place is a part of the still view, as a clock is.
+USUAL_ALARMS = 1.5
 # A box has left when less than this share of it is in the frame.
 LEAST_INSIDE = 0.3
 
@@ -68,7 +70,8 @@ class View:
             box.debt_s += min(1.0, box.doubt) * step_s
         self.movements = motion.movements()
         self.has_much_changed = motion.has_much_changed or (gap_s > LONGEST_GAP_S and bool(stirred))
-        self.is_still = not (stirred or self.movements or self.has_much_changed)
+        has_news = any(one.false_alarms < USUAL_ALARMS for one in self.movements)
+        self.is_still = not (stirred or has_news or self.has_much_changed)
 
     def _follow(self, boxes: Sequence[FollowedBox], gap_s: float) -> None:
         starts, border = edges_of(boxes), self._border

@@ -71,7 +71,7 @@ class Observed(StreamSimulation):
 
 
 def test_a_slow_board_skips_no_frame_and_packs_its_cameras_regions_into_one_input(folder):
-    simulation = Observed(topology(folder, "emulate.model_ms = 250", ("red", "green", "blue")))
+    simulation = Observed(topology(folder, "emulate.model_ms = 250\npolicy.threshold = 0.95", ("red", "green", "blue")))
     report = simulation.run()
     for figures in report.streams:
         results = simulation.results_of("cam1", figures.stream)[-45:]
@@ -103,7 +103,9 @@ def test_tracking_labels_are_read_as_people_save_them(tmp_path, text):
     assert list(mot_boxes(tmp_path / "gt.txt")) == [(0, "person", (10, 20, 40.5, 60))]
 
 
-@pytest.mark.parametrize("row", ["0,7,10,20,30,40,1", "1,7,10,20", "1,7,10,20,,40,1,-1,-1", "1,7,10,20,nan,40,1", "1,7,10,20,-3,40,1"])
+@pytest.mark.parametrize(
+    "row", ["0,7,10,20,30,40,1", "1,7,10,20", "1,7,10,20,,40,1,-1,-1", "1,7,10,20,nan,40,1", "1,7,10,20,-3,40,1"]
+)
 def test_a_wrong_row_of_tracking_labels_is_named(tmp_path, row):
     (tmp_path / "gt.txt").write_text(f"1,7,10,20,30,40,1\n{row}\n")
     with pytest.raises(InputError, match="line 2 must be in MOTChallenge's format"):

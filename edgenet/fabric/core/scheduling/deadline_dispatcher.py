@@ -78,10 +78,15 @@ class DeadlineDispatcher(Dispatcher):
             if len(self._inputs) >= workers or not self._is_within_pressure(self._likely(later, now_ms), most):
                 return False
         choices, left_ms = self._in_time(job, now_ms), job.due_ms - now_ms
-        has_few = len(self._inputs) < workers + self._prefetch_count(job)
+        has_few = len(self._inputs) < workers + self._prefetch_count(job) or self._fits_next_run(job)
         return (has_few and any(one.finish_ms < left_ms / 2 for one in choices)) or self._is_within_pressure(
             choices, most
         )
+
+    def _fits_next_run(self, job: Job) -> bool:
+        """Whether the job and all that wait would share one run."""
+        waiting = (one.token.share for one in self._inputs if not one.is_busy)
+        return self._joins_inputs and job.token.share + sum(waiting) <= 1
 
     def _prefetch_count(self, job: Job) -> int:
         """How many such inputs must be queued or being decoded, so that one is ready whenever a stage ends."""
