@@ -94,7 +94,8 @@ class GatedCamera:
                 yield opened
                 continue
             is_newest = not (opened.frame.is_live and self._waiting)
-            if is_newest and (look := gate.plan(self._threshold(opened))):
+            is_busy = opened.frame.is_live and self._outlook.pressure > 0
+            if is_newest and (look := gate.plan(self._threshold(opened), is_busy)):
                 self._looking = _Looking(opened, look, self._runs(opened, look, now_ms))
                 yield from self._looking.runs
                 return

@@ -181,3 +181,10 @@ def test_a_student_renews_confirmed_boxes_and_confirms_none():
     (box,) = watch.gate.view.boxes
     assert (fit(boxes, walker(39)) > 0.7, watch.steps["student"] > 0) == (True, True)
     assert 2 <= box.hits < watch.steps["frame"] + watch.steps["regions"]
+
+
+def test_an_object_that_passes_behind_another_keeps_its_box():
+    watch = Watch()
+    for step in range(45):
+        behind, before = (60 + 4 * step, 110, 84 + 4 * step, 170), (250 - 4 * step, 100, 286 - 4 * step, 180)
+        assert fit(watch.see(painted(GROUND, [behind, before])), behind) > 0.4

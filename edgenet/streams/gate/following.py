@@ -56,6 +56,12 @@ class FollowedBox:
     rest: Array = field(default_factory=lambda: np.zeros(2))
     moving_s: float = 0.0
     has_moved: bool = False
+    # Where and how long ago the detector last found it; and its velocity from look to look, which drifts less.
+    found_at: Array = field(default_factory=lambda: np.zeros(2))
+    found_s: float = 0.0
+    pace: Array = field(default_factory=lambda: np.zeros(2))
+    # It has gone behind another object, so it keeps its pace and does not follow the pixels.
+    is_hidden: bool = False
     # It has moved, or it does not owe its finding to a zoom.
     is_proven: bool = False
 
@@ -69,6 +75,12 @@ class FollowedBox:
     def centre(self) -> Array:
         centre: Array = (self.edges[:2] + self.edges[2:]) / 2
         return centre
+
+    @property
+    def paced_edges(self) -> Array:
+        """Where the box would be if it had kept its pace since the detector last found it."""
+        edges: Array = self.edges + np.tile(self.found_at + self.pace * self.found_s - self.centre, 2)
+        return edges
 
 
 class Follower:
@@ -106,6 +118,9 @@ class Follower:
         edges, steps = np.concatenate([centres - halves, centres + halves], axis=1), centres - before
         distances = np.abs(steps / sides).sum(axis=1).tolist()
         for place, box in enumerate(boxes):
+            if box.is_hidden:
+                box.edges, box.doubt = box.paced_edges, box.doubt + gap_s
+                continue
             box.misfit, distance = float(misfits[place, 1]), distances[place]
             box.doubt += 0.5 * box.misfit * (distance + gap_s) + 0.1 * distance
             if not box.moving_s and distance < MOVED / 2:  # Something passes before it, or the light has changed.

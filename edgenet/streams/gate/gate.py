@@ -81,8 +81,8 @@ class Gate:
         """Until the detector has seen a whole frame, the lack of boxes means nothing."""
         return self._checked_s > -math.inf
 
-    def plan(self, threshold: float = DUE_CONFIDENCE) -> Look | None:
-        """None if the followed boxes are more confident than the threshold."""
+    def plan(self, threshold: float = DUE_CONFIDENCE, is_busy: bool = False) -> Look | None:
+        """None if the followed boxes are more confident than the threshold. A busy node puts off its sweeps."""
         view, patience = self.view, _urgency_at(threshold)
         check_s = 3 * FRAME_S if view.has_much_changed else self._check_s
         if view.now_s - self._checked_s >= min(patience, MOST_PATIENCE) * check_s:
@@ -95,7 +95,7 @@ class Gate:
         wishes = sorted(wishes, key=lambda one: -one.urgency)[:MAX_WISHES]
         if wishes and wishes[0].urgency >= patience:
             return self._look_at(wishes, patience)
-        if view.now_s < self._sweep_due_s or threshold < DUE_CONFIDENCE / 2:
+        if view.now_s < self._sweep_due_s or is_busy:
             return None
         self._sweep = self._sweep or deque(view.regions.sweep())
         if not self._sweep:

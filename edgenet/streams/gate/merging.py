@@ -1,5 +1,6 @@
 """Turns what the detector found in regions into a frame's boxes: none doubled, none cut at a seam, and none lost."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,10 @@ MOVING_MISSES, RESTING_MISSES = 2, 3
 POOR_FIT = 0.6
 # The share of a box's score that comes from the looks before; and what a miss leaves of it, if it moves and if not.
 EARLIER_SCORE, MOVING_DECAY, RESTING_DECAY = 0.3, 0.6, 0.85
+# A well-known object with this score that passes behind another keeps its box for up to so long.
+HIDDEN_SCORE, HIDDEN_S = 0.6, 0.8
+# A box's pace follows the measured one within about this time. One object passes another at so many sizes a second.
+PACE_S, PASSING = 0.5, 0.3
 
 
 @dataclass(slots=True)
@@ -49,7 +54,8 @@ def found_in(tiles: Sequence[Tile], table: Array) -> list[Found]:
             is_cut = bool(((gaps < SEAM_PX) & (edges != (0, 0, *tile.frame.size))).any())
             own = own.clip(0, tile.size * 2) * np.tile((edges[2:] - edges[:2]) / tile.size, 2) + np.tile(edges[:2], 2)
             if min(own[2:] - own[:2]) >= 1:
-                found.append(Found(FollowedBox(int(label), score, own, scale), tile, is_cut))
+                box = FollowedBox(int(label), score, own, scale, found_at=(own[:2] + own[2:]) / 2)
+                found.append(Found(box, tile, is_cut))
     return found
 
 
@@ -102,20 +108,29 @@ def merge(known: Sequence[FollowedBox], found: Sequence[Found], tiles: Sequence[
     found = distinct(found)
     fresh, parts = [one.box for one in found if not one.is_cut], [one.box for one in found if one.is_cut]
     is_alike = np.array([one.label for one in fresh])[:, None] == np.array([one.label for one in known])
-    new, is_replaced = _match(fresh, known, overlaps(edges_of(fresh), known_edges), is_alike)
+    ratios = overlaps(edges_of(fresh), known_edges)
+    pairs = _pairs(np.where(is_alike, ratios, np.where(ratios >= RELABEL_IOU, ratios / 2, 0)))
+    for place, row in pairs.items():
+        _continue(known[place], fresh[row])
+    new = [one for row, one in enumerate(fresh) if row not in pairs.values()]
+    is_replaced = _any((ratios >= np.where(is_alike, DOUBLE_IOU, RELABEL_IOU)).T)
     has_part = _any(shares_inside(edges_of(parts), known_edges).T > 0.5)
     is_doubled = _any(is_alike.T & (shares_inside(known_edges, edges_of(fresh)) > 0.6))
     kept, dropped = list[FollowedBox](), list[FollowedBox]()
     for place, (box, is_missed) in enumerate(zip(known, _should_have_seen(known, known_edges, tiles), strict=True)):
-        if is_replaced[place]:
+        if place in pairs:
             continue
-        if is_missed and not has_part[place]:
+        if (is_missed or is_replaced[place]) and _has_gone_behind(box, fresh):
+            box.edges, box.is_hidden, box.debt_s = box.paced_edges, True, 0.0
+        elif is_replaced[place]:
+            continue
+        elif is_missed and not has_part[place]:
             box.misses, box.debt_s = box.misses + 1, 0.0
             box.score *= MOVING_DECAY if box.moving_s else RESTING_DECAY
             if box.is_proven and not (box.has_moved or box.misfit):  # Only a whole frame can tell more.
                 box.doubt = 0.0
         patience = (
-            1 if box.misfit > POOR_FIT or is_doubled[place] else MOVING_MISSES if box.moving_s else RESTING_MISSES
+            1 if (box.misfit > POOR_FIT or is_doubled[place]) else MOVING_MISSES if box.moving_s else RESTING_MISSES
         )
         (dropped if box.misses >= min(patience, box.hits + 1) else kept).append(box)
     boxes = sorted([*fresh, *kept], key=lambda one: -one.score)[:MAX_BOXES]
@@ -128,18 +143,22 @@ def _any(flags: Array) -> list[bool]:
     return list(map(bool, np.count_nonzero(flags, axis=1)))
 
 
-def _match(
-    fresh: Sequence[FollowedBox], known: Sequence[FollowedBox], ratios: Array, is_alike: Array
-) -> tuple[list[FollowedBox], list[bool]]:
-    """Returns the fresh boxes that continue no known one; and for each known box, whether a fresh one replaces it."""
-    is_replaced = _any((ratios >= np.where(is_alike, DOUBLE_IOU, RELABEL_IOU)).T)
-    merits, new = np.where(is_alike, ratios, np.where(ratios >= RELABEL_IOU, ratios / 2, 0)), list(fresh)
+def _pairs(merits: Array) -> dict[int, int]:
+    """For the known boxes that a fresh one continues: by the known box's column, the fresh box's row."""
+    pairs = {}
     while merits.size and merits.max() >= SAME_IOU:
-        row, column = divmod(int(merits.argmax()), len(known))
-        _continue(known[column], fresh[row])
-        new.remove(fresh[row])
-        merits[row], merits[:, column], is_replaced[column] = 0, 0, True
-    return new, is_replaced
+        row, column = divmod(int(merits.argmax()), merits.shape[1])
+        pairs[column], merits[row], merits[:, column] = row, 0, 0
+    return pairs
+
+
+def _has_gone_behind(box: FollowedBox, fresh: Sequence[FollowedBox]) -> bool:
+    """A second box for one object has that object's pace, and so is not taken for a hidden object."""
+    if box.hits < 3 or not box.has_moved or box.found_s > HIDDEN_S or box.score < HIDDEN_SCORE:
+        return False
+    covers = shares_inside(box.paced_edges[None], edges_of(fresh))[0].tolist()
+    before = (one for one, share in zip(fresh, covers, strict=True) if share > 0.5 and one.hits > 1)
+    return any(math.dist(one.pace, box.pace) > PASSING * box.size for one in before)
 
 
 def _should_have_seen(known: Sequence[FollowedBox], edges: Array, tiles: Sequence[Tile]) -> list[bool]:
@@ -173,6 +192,9 @@ def _continue(before: FollowedBox, now: FollowedBox) -> None:
         before.hits + now.hits,
     )
     now.is_proven, now.has_moved = before.is_proven, before.has_moved
+    if before.found_s:
+        weight = 1.0 if before.hits < 2 else 1 - math.exp(-before.found_s / PACE_S)
+        now.pace = before.pace + weight * ((now.centre - before.found_at) / before.found_s - before.pace)
     if now.label == before.label:
         now.score += EARLIER_SCORE * (before.score - now.score)
     if np.hypot(*(now.centre - before.rest)) > 0.4 * now.size:  # The box was left behind by its object.

@@ -82,9 +82,9 @@ class Regions:
         scale = max(scale, self.whole.scale) if is_sharp else scale
         spare, spans = margin * size + MARGIN_PX / scale, []
         for low, high, side in ((left, right, self._frame[0]), (top, bottom, self._frame[1])):
-            length = min(side, max(high - low + 2 * spare, LEAST_PX / scale))
-            start = min(max(0, (low + high - length) / 2), side - length)
-            spans.append((math.floor(start), min(side, math.ceil(start + length))))
+            length = min(side, int(max(high - low + 2 * spare, LEAST_PX / scale)))
+            start = min(max(0, round((low + high - length) / 2)), side - length)
+            spans.append((start, start + length))
         (left, right), (top, bottom) = spans
         return self._fitted((left, top, right, bottom), scale)
 

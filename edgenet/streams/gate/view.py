@@ -64,6 +64,8 @@ class View:
         # Frames that come in a burst were not taken so close together.
         step_s = min(max(gap_s, FRAME_S / 5), LONGEST_GAP_S)
         motion.compare(cells, step_s)
+        for box in self.boxes:
+            box.found_s += step_s
         if stirred := [box for box in self.boxes if box.moving_s or motion.changed_share(box.edges) > STIRRED]:
             self._follow(stirred, step_s)
         for box in self.boxes:

@@ -24,11 +24,11 @@ def place(number):
 def folder(tmp_path_factory):
     """Each camera sees a small square of its own colour. The detector gives only one box for a colour."""
     folder = tmp_path_factory.mktemp("streams")
-    manifest = finder_bundle(folder / "finder", side=256).manifest
+    manifest = finder_bundle(folder / "finder", side=320).manifest
     # With fixed axes, a small input takes as long as a whole one.
     write_manifest(Bundle(folder / "finder", replace(manifest, stages=(replace(manifest.stages[0], size_step=0),))))
     for colour in ("red", "green", "blue"):
-        save_video(folder / f"{colour}.mp4", [frame({colour: place(at)}, (512, 384)) for at in range(60)], 10)
+        save_video(folder / f"{colour}.mp4", [frame({colour: place(at)}, (480, 360)) for at in range(60)], 10)
     return folder
 
 
