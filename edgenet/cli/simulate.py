@@ -103,7 +103,7 @@ def _play_streams(
         facts[f"{one.stream} on {one.node}"] = f"{one.frames} frames: {outcomes}{latency}; {one.events} events"
         if answered := sum(one.seen_by.values()):
             steps = (f"{step} {amount / answered:.0%}" for step, amount in one.seen_by.items())
-            facts[f"{one.stream} on {one.node}"] += f"\nSeen by: {', '.join(steps)}"
+            facts[f"{one.stream} on {one.node}, seen by"] = ", ".join(steps)
         if one.boxes:
-            facts[f"{one.stream} on {one.node}"] += f"\n{one.boxes}"
+            facts[f"{one.stream} on {one.node}, scores"] = str(one.boxes)
     print_json(report) if as_json else print_facts(f"{name}, simulated:", facts)

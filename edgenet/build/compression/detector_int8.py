@@ -15,10 +15,11 @@ from edgenet.build.compression.ranges import measure_ranges
 from edgenet.build.progress import Notes, say_skipped, track
 from edgenet.bundle.inputs import InputSet
 from edgenet.bundle.manifest import PICTURE_INPUT, Bundle, seal
+from edgenet.bundle.opsets import opset_of
 from edgenet.errors import InputError
 from edgenet.fabric.wire.tensors import Tensors
 from edgenet.model.cut.flow import Flow
-from edgenet.model.engine.opsets import opset_of, save_stage
+from edgenet.model.engine.opsets import save_stage
 from edgenet.model.engine.process import RunFailed
 from edgenet.model.engine.quantise import quantise, simplified
 from edgenet.model.engine.runtimes import Processor

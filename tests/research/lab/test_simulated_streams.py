@@ -53,7 +53,7 @@ def test_a_recording_is_scored_and_written_with_its_snapshots_and_a_video(folder
     report = json.loads((out / "streams.json").read_text())
     (figures,) = report["streams"]
     assert (figures["boxes"]["f1"] > 0.95, figures["seen_by"]["followed"] > 30, figures["events"]) == (True, True, 1)
-    assert ("Seen by" in said, "F1" in said) == (True, True)
+    assert ("seen by" in said, "F1" in said) == (True, True)
     assert [one.name for one in (out / "snapshots").iterdir()] == [f"{report['events'][0]['id']}.jpg"]
     with av.open(str(out / "cam1.red.mp4")) as video:
         assert sum(1 for _ in video.decode(video=0)) == 60
