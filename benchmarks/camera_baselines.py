@@ -11,9 +11,9 @@ from scipy import ndimage
 from edgenet.bundle.mosaic import Mosaic, Tile
 from edgenet.bundle.video_decoder import VideoFrame
 from edgenet.model.engine.stages import Engine
-from edgenet.model.tasks.boxes import Array, overlaps, table_of
+from edgenet.model.tasks.boxes import Array, overlaps, shares_inside, table_of
 from edgenet.streams.gate.following import FollowedBox, Follower
-from edgenet.streams.gate.merging import edges_of, shares_inside
+from edgenet.streams.gate.merging import edges_of
 
 NO_BOXES = np.zeros((0, 6))
 

@@ -37,7 +37,8 @@ AHEAD, REFILL_AT = 4, 1
 # A larger input takes the whole of that lead.
 LARGE_BYTES = 16 << 20
 # A live frame is skipped if the work on earlier ones takes longer than this. Its reader would fall behind.
-LIVE_WAIT_S = 0.1
+# A gate gets the second time, as it catches up on all the frames that waited for a look.
+LIVE_WAIT_S, GATED_WAIT_S = 0.02, 0.1
 # How long a closing node waits for results that other threads have in hand.
 LAST_RESULTS_S = 10.0
 
@@ -112,7 +113,7 @@ class Runner:
 
     def take(self, frame: Frame) -> None:
         if frame.is_live and self.outputs:
-            if not self._lock.acquire(timeout=LIVE_WAIT_S):
+            if not self._lock.acquire(timeout=GATED_WAIT_S if self._program.has_gate else LIVE_WAIT_S):
                 self._carry_out(Skipped(frame))
                 return
             self._lock.release()

@@ -5,13 +5,17 @@ import math
 from collections import Counter
 from typing import cast
 
+from edgenet.bundle.arrays import is_picture
 from edgenet.bundle.pictures import Picture
+from edgenet.errors import InputError
 from edgenet.fabric.topology.schema import Events, Stream
 from edgenet.fabric.wire.events import EndReason, Event
 from edgenet.fabric.wire.results import Result
+from edgenet.model.tasks.boxes import Array
 from edgenet.streams.actions import Action, Announcement, Crop, Drawing, Frame, Preview, Snapshot
 from edgenet.streams.tracking import pictures
-from edgenet.streams.tracking.counts import counts_of
+from edgenet.streams.tracking.appearance import looks_of
+from edgenet.streams.tracking.counts import Totals, counts_of
 from edgenet.streams.tracking.events import EventMaker
 
 PREVIEW_MS, COUNTS_MS = 1000.0, 10_000.0
@@ -33,11 +37,30 @@ def draw(drawing: Drawing, picture: object) -> bytes:
     return pictures.crop_of(picture, drawing.event.box, drawing.event.frame_size)
 
 
+def _looks_in(frame: Frame, result: Result) -> Array | None:
+    """What each of the result's objects looks like. None without the frame's pixels."""
+    if not (result.objects and is_picture(frame.data)):
+        return None
+    try:
+        return looks_of(cast(Picture, frame.data), [one["box"] for one in result.objects])
+    except InputError:
+        return None
+
+
 class Scene:
     def __init__(
-        self, stream: Stream, prefix: str, has_stills: bool = False, counts: Counter[str] | None = None
+        self,
+        stream: Stream,
+        prefix: str,
+        has_stills: bool = False,
+        counts: Counter[str] | None = None,
+        totals: Totals | None = None,
     ) -> None:
-        """Each event's id starts with `prefix`. Stills are separate pictures, and not a video's frames."""
+        """Each event's id starts with `prefix`. Stills are separate pictures, and not a video's frames.
+
+        The lines' crossings are added to `totals`.
+        """
+        self.totals = Totals() if totals is None else totals
         self._stream, self._prefix, self._has_stills = stream, prefix, has_stills
         self._keys = keys = stream.event_keys or Events()
         self._counts = Counter[str]() if counts is None else counts
@@ -56,7 +79,8 @@ class Scene:
         can_draw, drawings, events = self._drawings < MAX_DRAWINGS, list[Drawing](), list[Event]()
         if self._stream.events:
             maker = self._maker_of(frame.camera, now_ms)
-            news = maker.observe(result, frame.clock_ms, frame.notes.is_confirmed if frame.notes else ())
+            is_confirmed = frame.notes.is_confirmed if frame.notes else ()
+            news = maker.observe(result, frame.clock_ms, is_confirmed, _looks_in(frame, result))
             result, events = news.result, news.events
             snapshots = news.snapshots if self._keys.snapshots or self._keys.snapshot_folder else []
             if can_draw:
@@ -112,7 +136,8 @@ class Scene:
             return []
         for event in events:
             self._open[event.id] = event
+            self.totals.update((one["line"], one["direction"], event.label) for one in event.crossed)
             if event.kind == "end":
                 del self._open[event.id]
         self._counted_ms = now_ms
-        return [Announcement(events, counts_of(self._open.values(), self._keys, self._is_up))]
+        return [Announcement(events, counts_of(self._open.values(), self._keys, self._is_up, self.totals))]

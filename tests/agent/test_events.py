@@ -362,7 +362,8 @@ def test_frames_wait_for_slow_tracking_and_a_result_tells_its_true_age(fleet, mo
     observe = EventMaker.observe
     monkeypatch.setattr(EventMaker, "observe", lambda *given: time.sleep(0.2) or observe(*given))
     save_video(tmp_path / "clip.mp4", [STILL] * 10)
-    fleet.write(f"model = 'finder'\n{SOURCE}streams.yard = {{url = 'clip.mp4', loop = true, events = true}}")
+    keys = "url = 'clip.mp4', loop = true, events = true, detect = 'all'"
+    fleet.write(f"model = 'finder'\n{SOURCE}streams.yard = {{{keys}}}")
     with Listener(fleet.broker, f"{fleet.root}/cam1/results") as listener, edgenet.Agent(fleet.file):
         results = [json.loads(listener.next()) for _ in range(15)]
         state = fleet.state("cam1")
@@ -397,3 +398,20 @@ def test_a_cameras_frames_leave_early_and_a_peer_looks_at_its_regions(fleet, tmp
         assert fleet.state("cam1", lambda state: state["streams"]["yard"]["thinned"] > 5)
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:
             assert b'edgenet_stream_steps_total{step="followed",stream="yard"}' in page.read()
+
+
+def test_a_lines_totals_outlast_a_restart(fleet, models, tmp_path):
+    save_video(tmp_path / "walk.mp4", walk()[:45], 10)
+    keys = "url = 'walk.mp4'\nlive = false\nmodel = 'finder'\nevents.lines.door = [[0.5, 1], [0.5, 0]]"
+    fleet.write(f"{PATIENT}{SOURCE}metrics_listen = {(port := free_port())}\n[nodes.cam1.streams.yard]\n{keys}")
+    for total in (1, 2):
+        with Listener(fleet.broker, f"{fleet.root}/cam1/counts/yard") as listener, edgenet.Agent(fleet.file):
+            counts = listener.next(
+                lambda _, data, total=total: json.loads(data)["lines"]["door"]["in"]["count"] == total
+            )
+            with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:
+                assert f'direction="in",label="red",line="door",stream="yard"}} {total}' in page.read().decode()
+        assert json.loads(counts)["lines"]["door"] == {
+            "in": {"count": total, "labels": {"red": total}},
+            "out": {"count": 0, "labels": {}},
+        }

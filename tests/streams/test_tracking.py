@@ -1,15 +1,21 @@
 """Made-up scenes with known truth, as a detector with jitter would report them."""
 
 import itertools
+import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
+from shapes import frame
 
-from edgenet.fabric.topology.schema import Crops, Events
+from edgenet.fabric.topology.schema import Crops, Events, SizeLimits
 from edgenet.fabric.wire.results import Result
+from edgenet.streams.tracking.appearance import looks_of
+from edgenet.streams.tracking.assignment import assign
 from edgenet.streams.tracking.counts import counts_of
 from edgenet.streams.tracking.events import EventMaker
 from edgenet.streams.tracking.zones import is_inside
@@ -217,3 +223,70 @@ def starts(gaps_s, has_stills=False):
 def test_one_still_is_enough_and_stills_that_are_far_apart_show_two_visits():
     assert (starts([0.1]), starts([0.1], has_stills=True)) == (0, 1)
     assert (starts([1, 1, 1], has_stills=True), starts([1, 3600, 1], has_stills=True)) == (1, 2)
+
+
+DOOR = [(0.5, 1.0), (0.5, 0.3)]
+
+
+@pytest.mark.parametrize("fps", [10, 3])
+@pytest.mark.parametrize(
+    ("place", "directions"),
+    [
+        (lambda t: person(200 + 60 * t), ["in"]),
+        (lambda t: person(500 - 60 * t), ["out"]),
+        (lambda t: person(400 - 60 * abs(t - 3)), ["in", "out"]),
+        # One lingers on the line and goes on; one lingers and goes back; one passes beyond the line's end.
+        (lambda t: person(min(305, 245 + 60 * t) + 8 * math.sin(5 * t) + 60 * max(0, t - 5)), ["in"]),
+        (lambda t: person(min(305, 245 + 60 * t) + 8 * math.sin(5 * t) - 60 * max(0, t - 5)), []),
+        (lambda t: person(200 + 60 * t, 20), []),
+    ],
+)
+def test_a_line_counts_each_crossing_once_with_its_direction(fps, place, directions):
+    events = Camera(fps, lines={"door": DOOR}).film(12, between(0, 7, place))
+    assert [one for event in events for one in event.crossed] == [
+        {"line": "door", "direction": one} for one in directions
+    ]
+
+
+def test_a_mask_and_a_limit_on_size_keep_objects_from_events_but_not_from_results():
+    camera = Camera(masks={"road": GATE}, sizes={"Person": SizeLimits(max_area=0.05)})
+    for _ in range(10):
+        news = camera.show(
+            ("person", 0.9, (0, 0, 200, 200)), person(500), person(250), ("car", 0.9, (0, 250, 200, 450))
+        )
+    assert (camera.story, ["track" in one for one in news.result.objects]) == (
+        [("start", "person"), ("start", "car")],
+        [False, False, True, True],
+    )
+
+
+def test_two_who_meet_out_of_sight_and_turn_back_keep_their_tracks_by_their_colours():
+    maker, tracks = EventMaker(Events(), "e", itertools.count(1)), []
+    for number in range(50):
+        gap = 12 + 6 * abs(number - 25)
+        boxes = {} if gap < 36 else {"red": (305 - gap, 200, 335 - gap, 270), "blue": (305 + gap, 200, 335 + gap, 270)}
+        objects = tuple({"label": "person", "confidence": 0.8, "box": box} for box in boxes.values())
+        looks = looks_of(frame(boxes, (640, 480)), list(boxes.values())) if boxes else None
+        result = Result(id="", input="", status="ok", frame_size=(640, 480), objects=objects)
+        tracks.append([one["track"] for one in maker.observe(result, 100 * number, (), looks).result.objects])
+    assert tracks[0] == tracks[-1] == [1, 2]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.integers(1, 7), st.integers(1, 7), st.integers(0, 999))
+def test_the_assignment_is_the_cheapest(rows, columns, seed):
+    costs = np.random.default_rng(seed).integers(-9, 6, (rows, columns)).astype(float)
+    pairs, useful = assign(costs), costs.clip(None, 0)
+    assert len(set(pairs.values())) == len(pairs)
+    assert sum(costs[row, column] for column, row in pairs.items()) == useful[linear_sum_assignment(useful)].sum()
+
+
+def test_a_light_that_comes_on_ends_no_event():
+    maker, events = EventMaker(Events(), "e", itertools.count(1)), []
+    for number in range(40):
+        box = 100 + 3 * number, 200, 130 + 3 * number, 270
+        looks = looks_of(frame({"blue" if number < 20 else "red": box}, (640, 480)), [box])
+        objects = ({"label": "person", "confidence": 0.8, "box": box},)
+        result = Result(id="", input="", status="ok", frame_size=(640, 480), objects=objects)
+        events += maker.observe(result, 100 * number, (), looks).events
+    assert len(events) == 1

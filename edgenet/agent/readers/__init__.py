@@ -14,6 +14,7 @@ from edgenet.agent.readers.reader import Reader
 from edgenet.agent.readers.topic import TopicReader, other_broker
 from edgenet.agent.readings import Readings
 from edgenet.agent.runner import Runner, Runners
+from edgenet.agent.sinks.crossings import CrossingTotals
 from edgenet.agent.sinks.scene_outputs import SceneOutputs
 from edgenet.agent.threads import Threads
 from edgenet.clock import now_ms
@@ -65,6 +66,7 @@ class Streams:
         self._core, self._runners, self._network, self._threads = core, runners, network, threads
         self._counts, self._state_folder, self._timer = counts, folder, Timers(threads.fail)
         self._running: dict[str, _Running] = {}
+        self.crossings = CrossingTotals(core.node, folder)
         # By stream name, the last thread that watched the folder. That thread saves the folder's record as it ends.
         self._watchers: dict[str, threading.Thread] = {}
         self._planned: dict[str, Planned] = {}
@@ -136,9 +138,9 @@ class Streams:
         core, keys, scene, outputs = self._core, one.keys, None, None
         has_stills = one.kind.gives_stills and not keys.live
         if keys.events or keys.preview:
-            scene = Scene(keys, secrets.token_hex(6), has_stills, self._counts)
+            scene = Scene(keys, secrets.token_hex(6), has_stills, self._counts, self.crossings.of[name])
             base, delivery = core.topology.folder, self._runners.delivery
-            outputs = SceneOutputs(core.node, name, keys, base, self._network, delivery, self._counts)
+            outputs = SceneOutputs(core.node, name, keys, base, self._network, delivery, self._counts, self.crossings)
         return Runner(StreamProgram(name, keys, scene, is_video=not has_stills), self._runners, outputs)
 
     def stop(self) -> None:

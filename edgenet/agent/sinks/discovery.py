@@ -1,10 +1,12 @@
 """The entities that a source announces to Home Assistant, each as its discovery topic and message."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from edgenet.fabric.topology.schema import Events, Stream
+from edgenet.fabric.wire.events import DIRECTIONS
 from edgenet.fabric.wire.topics import Topics, discovery_id
 from edgenet.release import VERSION
 
@@ -67,10 +69,22 @@ class Discovery:
         topic = self._topics.of(self._node, "counts", stream)
         is_up = {"topic": topic, "value_template": "{{ 'online' if value_json.is_up else 'offline' }}"}
         shared = {"state_topic": topic, "availability": [{"topic": self._status}, is_up], "availability_mode": "all"}
+        for line, direction, label in itertools.product(keys.lines, DIRECTIONS, ("", *keys.labels)):
+            place = f"value_json['lines'][{_literal(line)}]['{direction}']"
+            yield self._entity(
+                "sensor",
+                [stream, line, label, direction],
+                name=" ".join(filter(None, (stream, line, label, direction))),
+                value_template=f"{{{{ {_count_of(place, label)} }}}}",
+                state_class="total_increasing",
+                icon="mdi:counter",
+                expire_after=EXPIRE_S,
+                **shared,
+            )
         for zone in ("", *keys.zones):
             for label in ("", *keys.labels):
                 place = f"value_json['zones'][{_literal(zone)}]" if zone else "value_json"
-                count = f"{place}['labels'][{_literal(label)}]" if label else f"{place}['count']"
+                count = _count_of(place, label)
                 title, parts = " ".join(filter(None, (stream, zone, label))), [stream, zone, label]
                 yield self._entity(
                     "sensor",
@@ -101,6 +115,10 @@ class Discovery:
             "origin": {"name": "edgenet", "sw_version": VERSION},
         }
         return f"{topics.discovery(self._prefix, self._node, component)}/{own}/config", json.dumps(fields).encode()
+
+
+def _count_of(place: str, label: str) -> str:
+    return f"{place}['labels'][{_literal(label)}]" if label else f"{place}['count']"
 
 
 def _literal(text: str) -> str:

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from edgenet.agent.sinks.crossings import CrossingTotals
 from edgenet.errors import EdgenetError
 from edgenet.fabric.wire.messages import State
 from edgenet.fabric.wire.results import ANSWERED, Result
@@ -14,7 +15,10 @@ LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: str, node: str, state: Callable[[], State], peers: Callable[[], int]) -> None:
+    def __init__(
+        self, fleet: str, node: str, state: Callable[[], State], peers: Callable[[], int], crossings: CrossingTotals
+    ) -> None:
+        self._crossings = crossings
         self._names, self._state, self._peers = {"fleet": fleet, "node": node}, state, peers
         self._registry = registry = CollectorRegistry()
         self._results = Counter("edgenet_results", "Outcomes.", ("stream", "status", "reason"), registry=registry)
@@ -73,6 +77,11 @@ class Metrics(Collector):
         yield _gauge("round_trip_seconds", "With 10,000 bytes one way.", "peer", link_s)
         yield _counter("sent_bytes", "In tokens.", "peer", {peer: size for peer, (_, size) in state.sent.items()})
         yield _counter("events", "Stages run, tokens, retries and refusals.", "event", state.counts)
+        names = ["stream", "line", "direction", "label"]
+        crossings = CounterMetricFamily("edgenet_line_crossings", "Since the line was first counted.", labels=names)
+        for stream, line, direction, label, total in self._crossings.rows():
+            crossings.add_metric([stream, line, direction, label], total)
+        yield crossings
         streams = state.streams.items()
         yield _gauge("stream_up", "Whether frames come.", "stream", {name: not one.problem for name, one in streams})
         for field, about in _STREAM_COUNTS.items():

@@ -44,7 +44,9 @@ class Outputs:
         if address := metrics_address(own.file.nodes[core.node]):
             from edgenet.agent.sinks import metrics
 
-            self._metrics = metrics.Metrics(own.name, core.node, self._state, lambda: len(core.peer_states()))
+            self._metrics = metrics.Metrics(
+                own.name, core.node, self._state, lambda: len(core.peer_states()), streams.crossings
+            )
             self._metrics.listen(*address)
         self._durable: DurablePublisher | None = None
         if own.file.outputs.durable and own.brokers and core.node in own.sources:

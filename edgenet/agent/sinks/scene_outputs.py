@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from edgenet.agent.sinks.crossings import CrossingTotals
 from edgenet.agent.sinks.delivery import Delivery
 from edgenet.agent.sinks.snapshot_folder import SnapshotFolder
 from edgenet.fabric.topology.schema import Events, Stream
@@ -25,9 +26,11 @@ class SceneOutputs:
         network: Network,
         delivery: Delivery,
         counts: Counter[str],
+        crossings: CrossingTotals,
     ) -> None:
         """A relative snapshot folder starts from `base`."""
         self._name, self._network, self._delivery, self._counts = name, network, delivery, counts
+        self._crossings = crossings
         self._keys = keys = stream.event_keys or Events()
         self._last_snapshot: Publish | None = None
         self.folder: SnapshotFolder | None = None
@@ -36,6 +39,8 @@ class SceneOutputs:
             self.folder = SnapshotFolder(node, path, keys.snapshot_folder_mb * 1e6)
 
     def announce(self, announcement: Announcement) -> None:
+        if any(event.crossed for event in announcement.events):
+            self._crossings.save()
         for event in announcement.events:
             topic = self._network.topic_of("snapshots", f"{self._name}/{event.id}") if self._keys.snapshots else None
             file = self.folder and str(self.folder.path_of(event))
@@ -59,5 +64,6 @@ class SceneOutputs:
             self._network.publish(last)
 
     def close(self) -> None:
+        self._crossings.wait()
         if self.folder:
             self.folder.close()

@@ -75,7 +75,11 @@ def _event_mismatches(stream: Stream, name: str, manifest: Manifest) -> Iterator
         yield f"events.{'zones' if keys.zones else 'crops'} needs a detector, but {manifest.name} is a classifier."
     kept = manifest.kept_labels
     index = LabelIndex(kept)
-    for key, labels in (("labels", keys.labels), ("crops.labels", keys.crops.labels if keys.crops else [])):
+    for key, labels in (
+        ("labels", keys.labels),
+        ("sizes", list(keys.sizes)),
+        ("crops.labels", keys.crops.labels if keys.crops else []),
+    ):
         for label in (label for label in labels if not index.by_name(label)):
             yield f'events.{key} has "{label}", which {manifest.name} never gives. {suggest(label, kept)}'
 

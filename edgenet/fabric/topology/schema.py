@@ -126,6 +126,13 @@ class Crops(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_score: Fraction = 0.5
 
 
+class SizeLimits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """In shares of the frame's area."""
+
+    min_area: Fraction = 0
+    max_area: Fraction = 1
+
+
 class Events(Struct, frozen=True, kw_only=True, omit_defaults=True):
     labels: list[str] = []
     min_score: Fraction = 0.5
@@ -133,6 +140,9 @@ class Events(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_gap_s: Seconds = 3
     zones: dict[str, list[Point]] = {}
     required_zones: list[str] = []
+    lines: dict[str, Annotated[list[Point], Meta(description="two points, as in [[0, 0.5], [1, 0.5]]")]] = {}
+    masks: dict[str, list[Point]] = {}
+    sizes: dict[str, SizeLimits] = {}
     crops: Crops | None = None
     snapshots: bool = False
     snapshot_folder: str = ""

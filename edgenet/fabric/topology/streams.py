@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal
 from urllib.parse import quote
 
@@ -94,18 +94,28 @@ def stream_mistakes(node: Node) -> Iterator[str]:
             yield f"streams.{name} {mistake}"
 
 
+def _name_mistakes(key: str, named: Collection[str]) -> Iterator[str]:
+    if len(named) > MAX_ZONES:
+        yield f"{key} has {len(named)} entries, but the limit is {MAX_ZONES}."
+    for name in (name for name in named if not re.match(NAME_PATTERN, name)):
+        yield f'{key} has the name "{name}", which must be {NAME_RULE}.'
+
+
 def _polygon_mistakes(key: str, polygons: Mapping[str, Sequence[tuple[float, float]]]) -> Iterator[str]:
-    if len(polygons) > MAX_ZONES:
-        yield f"{key} has {len(polygons)} entries, but the limit is {MAX_ZONES}."
+    yield from _name_mistakes(key, polygons)
     for name, corners in polygons.items():
-        if not re.match(NAME_PATTERN, name):
-            yield f'{key} has the name "{name}", which must be {NAME_RULE}.'
         if not 3 <= len(set(corners)) <= MAX_CORNERS:
             yield f"{key}.{name} needs 3 to {MAX_CORNERS} corners, as in [[0, 0.5], [0.4, 0.5], [0.4, 1], [0, 1]]."
 
 
 def _event_mistakes(keys: Events) -> Iterator[str]:
     yield from _polygon_mistakes("zones", keys.zones)
+    yield from _polygon_mistakes("masks", keys.masks)
+    yield from _name_mistakes("lines", keys.lines)
+    for name in (name for name, ends in keys.lines.items() if not len(ends) == len(set(ends)) == 2):
+        yield f"lines.{name} needs two different points, as in [[0, 0.5], [1, 0.5]]."
+    for label in (label for label, own in keys.sizes.items() if own.min_area >= own.max_area):
+        yield f"sizes.{label} must have a min_area under its max_area, or no such object could make an event."
     for name in (name for name in keys.required_zones if name not in keys.zones):
         yield f'required_zones has "{name}", which is not among its zones. {suggest(name, keys.zones)}'
     if keys.crops and not keys.crops.model:

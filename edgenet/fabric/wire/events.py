@@ -1,6 +1,6 @@
 """The messages that a source publishes about objects on its streams. docs/events.md explains each field."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +11,14 @@ EventKind = Literal["start", "update", "end"]
 EndReason = Literal["left", "stream_lost", "stopped"]
 # A stream's name with this suffix names the stream of its crops.
 CROPS = "/crops"
+# From a line's left to its right, looking from its first point to its second, is `in`.
+Direction = Literal["in", "out"]
+DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
+
+
+class Crossing(TypedDict):
+    line: str
+    direction: Direction
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -29,6 +37,7 @@ class Event(Struct, frozen=True, kw_only=True):
     zones: tuple[str, ...] = ()
     new_zones: tuple[str, ...] = ()
     visited_zones: tuple[str, ...] = ()
+    crossed: tuple[Crossing, ...] = ()
     box: PixelBox | None = None
     frame_size: tuple[int, int] | None = None
     start_time: str = ""
@@ -39,7 +48,7 @@ class Event(Struct, frozen=True, kw_only=True):
 
     def followed(self, **changes: Any) -> "Event":
         """The next message of the same event."""
-        return replace(self, **{"sequence": self.sequence + 1, "new_zones": (), **changes})
+        return replace(self, **{"sequence": self.sequence + 1, "new_zones": (), "crossed": (), **changes})
 
 
 class Counts(Struct, frozen=True, kw_only=True):
@@ -52,6 +61,8 @@ class Counts(Struct, frozen=True, kw_only=True):
 class StreamCounts(Counts, frozen=True, kw_only=True):
     is_up: bool
     zones: dict[str, Counts]
+    # The crossings of each line so far.
+    lines: dict[str, dict[Direction, Counts]] = {}
 
 
 class Caption(Struct, frozen=True, kw_only=True):

@@ -28,6 +28,13 @@ def overlaps(some: Array, others: Array) -> Array:
     return ratios
 
 
+def shares_inside(some: Array, others: Array) -> Array:
+    """For each pair, the share of the first box that lies inside the second."""
+    sides = np.minimum(some[:, None, 2:], others[None, :, 2:]) - np.maximum(some[:, None, :2], others[None, :, :2])
+    shares: Array = sides.clip(0).prod(axis=2) / (some[:, 2:] - some[:, :2]).prod(axis=1)[:, None].clip(1e-9)
+    return shares
+
+
 def class_overlaps(some: Array, others: Array) -> Array:
     """Like `overlaps`, for tables from `table_of`. Boxes with different labels have an overlap of 0."""
     ratios: Array = overlaps(some[:, 2:], others[:, 2:]) * (some[:, :1] == others[:, 0])

@@ -15,8 +15,8 @@ from edgenet.bundle.mosaic import InputShape, Mosaic, Tile
 from edgenet.bundle.pictures import Frame
 from edgenet.fabric.wire.messages import Verdict
 from edgenet.fabric.wire.results import Step
-from edgenet.model.tasks.boxes import overlaps, table_of
-from edgenet.streams.gate.merging import POOR_FIT, Found, Merged, edges_of, found_in, shares_inside
+from edgenet.model.tasks.boxes import overlaps, shares_inside, table_of
+from edgenet.streams.gate.merging import POOR_FIT, Found, Merged, edges_of, found_in
 from edgenet.streams.gate.motion import Polygon
 from edgenet.streams.gate.regions import Region
 from edgenet.streams.gate.view import FRAME_S, SURE_SCORE, View

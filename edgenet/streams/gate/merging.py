@@ -8,7 +8,7 @@ import numpy as np
 
 from edgenet.bundle.mosaic import Tile
 from edgenet.fabric.wire.messages import MAX_BOXES
-from edgenet.model.tasks.boxes import Array, overlaps
+from edgenet.model.tasks.boxes import Array, overlaps, shares_inside
 from edgenet.streams.gate.following import MOVING_S, FollowedBox
 from edgenet.streams.gate.motion import Movement
 from edgenet.streams.gate.regions import CLEAR_PX
@@ -65,13 +65,6 @@ def scale_of(tile: Tile) -> float:
 
 def edges_of(boxes: Sequence[FollowedBox] | Sequence[Movement]) -> Array:
     return np.array([one.edges for one in boxes]).reshape(-1, 4)
-
-
-def shares_inside(some: Array, others: Array) -> Array:
-    """For each pair, the share of the first box that lies inside the second."""
-    sides = np.minimum(some[:, None, 2:], others[None, :, 2:]) - np.maximum(some[:, None, :2], others[None, :, :2])
-    shares: Array = sides.clip(0).prod(axis=2) / (some[:, 2:] - some[:, :2]).prod(axis=1)[:, None].clip(1e-9)
-    return shares
 
 
 def distinct(found: Sequence[Found]) -> list[Found]:

@@ -8,9 +8,9 @@ import numpy as np
 from edgenet.bundle.mosaic import InputShape, Tile
 from edgenet.bundle.pictures import Frame
 from edgenet.fabric.wire.messages import Box
-from edgenet.model.tasks.boxes import Array
+from edgenet.model.tasks.boxes import Array, shares_inside
 from edgenet.streams.gate.following import MOVING_S, FollowedBox, Follower
-from edgenet.streams.gate.merging import Found, Merged, edges_of, merge, shares_inside
+from edgenet.streams.gate.merging import Found, Merged, edges_of, merge
 from edgenet.streams.gate.motion import Motion, Movement, Polygon
 from edgenet.streams.gate.regions import CLEAR_PX, Regions
 

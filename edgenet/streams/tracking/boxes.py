@@ -1,13 +1,17 @@
-"""Tracks a detector's boxes, by comparing each box with the position that a track's velocity predicts.
+"""Tracks a detector's boxes, by where each object's speed should have taken it and by what it looks like.
 
 The trackers in libraries count frames, and need OpenCV or SciPy. This one uses time, as a loaded node skips frames.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from edgenet.model.tasks.boxes import Array, overlaps
+from edgenet.bundle.decoding import Size
+from edgenet.model.tasks.boxes import overlaps, shares_inside
+from edgenet.streams.tracking.assignment import assign
+from edgenet.streams.tracking.odds import costs_of
 from edgenet.streams.tracking.tracks import Sighting, Track
 
 MAX_TRACKS = 600
@@ -17,11 +21,8 @@ CONFIRM_S, TENTATIVE_MISSES, TENTATIVE_GAP_S = 0.25, 3, 0.35
 SAME_OBJECT_IOU = 0.8
 # A parked object that vanishes is probably hidden, as leaving needs movement. Its track gets PARKED_GAPS times the gap.
 PARKED_S, PARKED_GAPS = 10.0, 10
-# In object sizes: how far a box may be from a track's expected path, how much further for each second unseen, and the
-# speed assumed for a new track.
-REACH, REACH_PER_S, UNKNOWN_SPEED_PER_S = 0.6, 1.0, 5.0
-# A box with another label continues a track only within this distance.
-RELABEL_REACH = 0.35
+# A newcomer whose box is less clear than this may be a second box for a known object. It waits up to so long.
+CLEAR, DOUBLE_S = 0.9, 1.5
 
 
 class BoxTracker:
@@ -30,26 +31,33 @@ class BoxTracker:
         self._numbers, self._min_score, self._max_gap_s = numbers, min_score, max_gap_s
         self._confirm_s = min(CONFIRM_S, min_stay_s)
         self._tracks: list[Track] = []
+        self._has_started = False
 
-    def update(self, sightings: Sequence[Sighting], at_s: float) -> tuple[Sequence[Track | None], list[Track]]:
+    def update(
+        self, sightings: Sequence[Sighting], at_s: float, frame_size: Size
+    ) -> tuple[Sequence[Track | None], list[Track]]:
         firsts = _first_of_each(sightings)
         distinct = sorted(set(firsts))
-        matched = self._match([sightings[place] for place in distinct], at_s)
+        own = _with_clearness([sightings[place] for place in distinct])
+        matched = self._match(own, at_s, frame_size)
         for track in self._tracks:
             track.misses += 1
         found: dict[int, Track] = {}
         for turn, place in enumerate(distinct):
-            sighting = sightings[place]
+            sighting = own[turn]
             if turn not in matched and len(self._tracks) < MAX_TRACKS:
                 matched[turn] = Track(next(self._numbers), sighting, at_s)
                 self._tracks.append(matched[turn])
+                matched[turn].may_be_double = sighting.clearness < CLEAR and bool(self._confirm_s) and self._has_started
             if turn in matched:
                 found[place] = track = matched[turn]
                 is_news = sighting.is_confirmed or not track.sure_hits
                 track.see(sighting, at_s, is_news and sighting.score >= self._min_score)
-                track.is_confirmed = track.has_stayed(self._confirm_s)
+                track.may_be_double &= sighting.clearness < CLEAR and at_s - track.first_s < DOUBLE_S
+                track.is_confirmed = track.has_stayed(self._confirm_s) and not track.may_be_double
+        self._has_started = True
         ended = [track for track in self._tracks if self._is_over(track, at_s - track.seen_s)]
-        self._tracks = [track for track in self._tracks if track not in ended]
+        self._tracks = list(itertools.filterfalse(set(ended).__contains__, self._tracks))
         return [found.get(first) for first in firsts], ended
 
     def _is_over(self, track: Track, gap_s: float) -> bool:
@@ -58,52 +66,21 @@ class BoxTracker:
         is_parked = track.seen_s - track.moved_s >= PARKED_S
         return track.misses > 1 and gap_s > self._max_gap_s * (PARKED_GAPS if is_parked else 1)
 
-    def _match(self, sightings: Sequence[Sighting], at_s: float) -> dict[int, Track]:
-        """Returns the matched track for each sighting's index. Matches greedily, the lowest cost first."""
+    def _match(self, sightings: Sequence[Sighting], at_s: float, frame_size: Size) -> dict[int, Track]:
+        """By each sighting's place."""
         if not (sightings and self._tracks):
             return {}
-        costs, matched = self._costs(sightings, at_s), {}
-        while np.isfinite(costs.min()):
-            row, column = np.unravel_index(costs.argmin(), costs.shape)
-            matched[int(column)] = self._tracks[row]
-            costs[row], costs[:, column] = np.inf, np.inf
-        return matched
+        pairs = assign(costs_of(self._tracks, sightings, at_s, frame_size, self._max_gap_s))
+        return {place: self._tracks[row] for place, row in pairs.items()}
 
-    def _costs(self, sightings: Sequence[Sighting], at_s: float) -> Array:
-        """Returns a row for each track and a column for each sighting. An impossible match costs infinity."""
-        tracks = self._tracks
-        gaps, is_new, is_confirmed, is_long_hidden, own_sizes = np.array(
-            [
-                (
-                    at_s - one.seen_s,
-                    one.hits == 1,
-                    one.is_confirmed,
-                    one.misses > 1 and at_s - one.seen_s > self._max_gap_s,
-                    one.last.size,
-                )
-                for one in tracks
-            ]
-        ).T[..., None]
-        sizes, velocities = np.array([one.size for one in sightings]), np.array([one.velocity for one in tracks])
-        unit, growth = np.sqrt(own_sizes * sizes), np.abs(np.log(sizes / own_sizes))
-        offsets = np.array([one.centre for one in sightings]) - np.array([one.last.centre for one in tracks])[:, None]
-        paths = (velocities * gaps * (1 - is_long_hidden))[:, None]
-        # While an object was hidden, it may have stopped anywhere along its path.
-        along = ((offsets * paths).sum(axis=2) / np.maximum((paths**2).sum(axis=2), 1e-9)).clip(0, 1)
-        from_path, from_end = (
-            np.linalg.norm(offsets - paths * share, axis=2) / unit for share in (along[..., None], 1)
-        )
-        speeds = np.where(is_new, UNKNOWN_SPEED_PER_S, np.linalg.norm(velocities, axis=1)[:, None] / own_sizes)
-        reach = REACH + (1 - is_long_hidden) * (REACH_PER_S * np.minimum(gaps, 1.5) + speeds * np.minimum(gaps, 0.4))
-        is_relabelled = np.array([one.label for one in tracks])[:, None] != np.array([one.label for one in sightings])
-        is_possible = np.where(
-            is_relabelled, from_end + growth < RELABEL_REACH, (from_path < reach) & (growth < 0.7 + gaps / 2)
-        )
-        # Among equal matches, prefer the track that was seen last, and prefer a confirmed track.
-        costs = (
-            (from_path + from_end) / 2 + growth + 0.3 * (is_relabelled + 1 - is_confirmed) + 0.2 * np.minimum(gaps, 1)
-        )
-        return np.where(is_possible, costs, np.inf)
+
+def _with_clearness(sightings: Sequence[Sighting]) -> list[Sighting]:
+    boxes = np.array([one.box for one in sightings], float).reshape(-1, 4)
+    # Of two objects on the ground, the one whose box ends lower is in front.
+    covers = shares_inside(boxes, boxes) * np.where(boxes[:, 3] > boxes[:, 3, None], 1, 0.3)
+    np.fill_diagonal(covers, 0)
+    clearness = (1 - covers.sum(axis=1)).clip(0).tolist()
+    return [one._replace(clearness=share) for one, share in zip(sightings, clearness, strict=True)]
 
 
 def _first_of_each(sightings: Sequence[Sighting]) -> list[int]:

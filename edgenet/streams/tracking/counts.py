@@ -1,20 +1,29 @@
-"""How many events are open on a stream, for each label and in each zone."""
+"""How many events are open on a stream, for each label and in each zone; and how many have crossed each line."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from edgenet.bundle.labels import is_among
 from edgenet.fabric.topology.schema import Events
-from edgenet.fabric.wire.events import Counts, Event, StreamCounts
+from edgenet.fabric.wire.events import DIRECTIONS, Counts, Direction, Event, StreamCounts
+
+# By line, direction and label.
+Totals = Counter[tuple[str, Direction, str]]
 
 
-def counts_of(events: Collection[Event], keys: Events, is_up: bool) -> StreamCounts:
-    zones = {name: [one for one in events if name in one.zones] for name in keys.zones}
-    inside = {name: Counts(count=len(own), labels=_by_label(own, keys.labels)) for name, own in zones.items()}
-    return StreamCounts(count=len(events), labels=_by_label(events, keys.labels), is_up=is_up, zones=inside)
+def counts_of(events: Collection[Event], keys: Events, is_up: bool, totals: Totals | None = None) -> StreamCounts:
+    def of_events(own: Collection[Event]) -> Counts:
+        return _counts(Counter(one.label for one in own), keys.labels)
+
+    def of_line(*way: str) -> Counts:
+        return _counts({key[2]: total for key, total in (totals or {}).items() if key[:2] == way}, keys.labels)
+
+    zones = {name: of_events([one for one in events if name in one.zones]) for name in keys.zones}
+    lines = {name: {direction: of_line(name, direction) for direction in DIRECTIONS} for name in keys.lines}
+    return StreamCounts(count=len(events), labels=of_events(events).labels, is_up=is_up, zones=zones, lines=lines)
 
 
-def _by_label(events: Collection[Event], wanted: Sequence[str]) -> dict[str, int]:
-    """Counts events by label. If labels are wanted, lists exactly those, as the file spells them, even with 0."""
-    own = {label: sum(is_among(one.label, [label]) for one in events) for label in wanted}
-    return own or dict(Counter(one.label for one in events))
+def _counts(by_label: Mapping[str, int], wanted: Sequence[str]) -> Counts:
+    """If labels are wanted, lists exactly those, as the file spells them, even with 0."""
+    own = {label: sum(count for name, count in by_label.items() if is_among(name, [label])) for label in wanted}
+    return Counts(count=sum(by_label.values()), labels=own or dict(by_label))

@@ -1,8 +1,7 @@
 """Turns one camera's results, in the order of their frames, into events."""
 
-import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,10 +10,13 @@ from msgspec.structs import replace
 
 from edgenet.bundle.labels import is_among
 from edgenet.fabric.topology.schema import Events
-from edgenet.fabric.wire.events import EndReason, Event
+from edgenet.fabric.wire.events import Crossing, EndReason, Event
 from edgenet.fabric.wire.results import Result
+from edgenet.model.tasks.boxes import Array
 from edgenet.streams.tracking.boxes import BoxTracker
+from edgenet.streams.tracking.filters import is_allowed
 from edgenet.streams.tracking.labels import LabelTracker
+from edgenet.streams.tracking.lines import LineState
 from edgenet.streams.tracking.tracks import Sighting, Track, Tracker
 from edgenet.streams.tracking.zones import ZoneState
 
@@ -31,6 +33,8 @@ BETTER, SNAPSHOT_GAP_S = 1.15, 2.0
 CROP_GAP_S, CROP_GAP_GROWTH = 0.3, 1.5
 # An event changes its label only when another label's total score is this many times as high.
 LEAD = 1.2
+# The most crossings that a track keeps while it has no event.
+MAX_UNTOLD = 64
 
 
 @dataclass
@@ -51,7 +55,10 @@ class _TrackState:
     """The event state of one track. `event` is set once the track meets the user's conditions."""
 
     zone_state: ZoneState
+    line_state: LineState
     start_time: str
+    # The crossings that no message has told of yet.
+    crossed: deque[Crossing] = field(default_factory=lambda: deque(maxlen=MAX_UNTOLD))
     # The last message, with the newest box and time.
     event: Event | None = None
     quality: float = 0.0
@@ -71,8 +78,10 @@ class EventMaker:
         self._states: dict[int, _TrackState] = {}
         self._now_s, self._last_ms = 0.0, math.inf
 
-    def observe(self, result: Result, clock_ms: float, is_confirmed: Sequence[bool] = ()) -> News:
-        """Takes one frame's result, which must have an answer. `is_confirmed` comes from the stream's gate."""
+    def observe(
+        self, result: Result, clock_ms: float, is_confirmed: Sequence[bool] = (), looks: Array | None = None
+    ) -> News:
+        """Takes one frame's result, which must have an answer. The last two have an entry for each object."""
         news, keys, has_boxes = News(result), self._keys, result.objects is not None
         gap_s = (clock_ms - self._last_ms) / 1000 if clock_ms > self._last_ms else FRAME_S
         self._now_s, self._last_ms = self._now_s + gap_s, clock_ms
@@ -83,22 +92,25 @@ class EventMaker:
             self._has_boxes = has_boxes
             kind = BoxTracker if has_boxes else LabelTracker
             self._tracker = kind(self._numbers, keys.min_score, self._min_stay_s, keys.max_gap_s)
-        pairs = zip(result.objects or (), is_confirmed or itertools.repeat(True), strict=False)
-        sightings = [Sighting(one["label"], one["confidence"], one["box"], flag) for one, flag in pairs]
+        objects, size = result.objects or (), result.frame_size or (0, 0)
+        kept = [at for at, one in enumerate(objects) if not (keys.masks or keys.sizes) or is_allowed(one, keys, size)]
+        sightings = [Sighting(objects[at]["label"], objects[at]["confidence"], objects[at]["box"]) for at in kept]
+        for place, at in enumerate(kept):
+            look = None if looks is None else looks[at]
+            sightings[place] = sightings[place]._replace(is_confirmed=not is_confirmed or is_confirmed[at], look=look)
         if not has_boxes and result.label is not None:
             sightings = [Sighting(result.label, result.confidence or 0.0)]
-        tracks, ended = self._tracker.update(sightings, self._now_s)
+        tracks, ended = self._tracker.update(sightings, self._now_s, size)
         for track in ended:
             news.events += self._end(track.number, "left")
         seen = [track for track in dict.fromkeys(tracks) if track]
         for track in seen:
             self._follow(track, result, news)
         news.crop = self._next_crop([self._states[track.number] for track in seen])
-        if result.objects:
-            tracked = zip(result.objects, tracks, strict=True)
-            news.result = replace(
-                result, objects=tuple(one | {"track": own.number} if own else one for one, own in tracked)
-            )
+        if objects:
+            numbers = {at: own.number for at, own in zip(kept, tracks, strict=True) if own}
+            tracked = (one | {"track": numbers[at]} if at in numbers else one for at, one in enumerate(objects))
+            news.result = replace(result, objects=tuple(tracked))
         return news
 
     @property
@@ -112,9 +124,10 @@ class EventMaker:
     def _follow(self, track: Track, result: Result, news: News) -> None:
         keys, time = self._keys, result.frame_time or ""
         if not (state := self._states.get(track.number)):
-            state = self._states[track.number] = _TrackState(ZoneState(keys.zones), time)
+            state = self._states[track.number] = _TrackState(ZoneState(keys.zones), LineState(keys.lines), time)
         if result.frame_size:
             state.zone_state.see(track.last, result.frame_size, self._now_s)
+            state.crossed += state.line_state.see(track.last, result.frame_size)
         zones, before, label = state.zone_state.zones, state.event, track.label
         is_wanted = is_among(label, keys.labels)
         if before and not (is_wanted and track.votes[label] > LEAD * track.votes[before.label]):
@@ -127,13 +140,18 @@ class EventMaker:
                 return
             whose: dict[str, Any] = {"node": result.node, "stream": result.stream, "track": track.number}
             whose |= {"id": f"{self._prefix}-{track.number}", "start_time": state.start_time}
-            state.event = Event(kind="start", new_zones=zones, visited_zones=zones, **whose, **now)
-        elif (label, zones) != (before.label, before.zones):
+            state.event = Event(
+                kind="start", new_zones=zones, visited_zones=zones, crossed=tuple(state.crossed), **whose, **now
+            )
+        elif state.crossed or (label, zones) != (before.label, before.zones):
             new = tuple(zone for zone in zones if zone not in before.zones)
             visited = tuple(dict.fromkeys((*before.visited_zones, *zones)))
-            state.event = before.followed(kind="update", new_zones=new, visited_zones=visited, **now)
+            state.event = before.followed(
+                kind="update", new_zones=new, visited_zones=visited, crossed=tuple(state.crossed), **now
+            )
         else:
             state.event = replace(before, **now)
+        state.crossed.clear()
         is_news = before is None or state.event.sequence > before.sequence
         if is_news:
             news.events.append(state.event)

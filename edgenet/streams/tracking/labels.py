@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from edgenet.bundle.decoding import Size
 from edgenet.streams.tracking.tracks import Sighting, Track
 
 # A new label must be on this share of the frames since it first appeared. So two alternating labels change nothing.
@@ -15,7 +16,9 @@ class LabelTracker:
         # For each tracked label, the number of frames since it first appeared.
         self._frames: dict[str, int] = {}
 
-    def update(self, sightings: Sequence[Sighting], at_s: float) -> tuple[Sequence[Track | None], list[Track]]:
+    def update(
+        self, sightings: Sequence[Sighting], at_s: float, frame_size: Size
+    ) -> tuple[Sequence[Track | None], list[Track]]:
         for label, other in self._tracks.items():
             other.misses, self._frames[label] = other.misses + 1, self._frames[label] + 1
         track, has_changed = None, False
