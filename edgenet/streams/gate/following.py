@@ -15,8 +15,6 @@ from edgenet.model.tasks.boxes import Array
 
 # The samples across a box, and how many samples' distance the search reaches to each side.
 SAMPLES, REACH = 12, 7
-# The samples reach a little beyond the box, or an object of one colour would have no outline and its box would shrink.
-CONTEXT = 1.15
 # The sizes that a box may take from one frame to the next, as factors.
 GROWTH = np.array([1 / 1.08, 1, 1.08], np.float32)
 # The share of the measured growth that a box takes on. The measure is noisy.
@@ -113,8 +111,10 @@ class Follower:
         resized = self._sample(centres.repeat(3, 0), (sides[:, None] * GROWTH[:, None]).reshape(-1, 2), 0)
         resized = resized.reshape(len(boxes), 3, -1)
         misfits = np.abs(resized - samples[:, None]) @ _WEIGHTS / contrasts[:, None]
-        growths = GROWTH_GAIN * _vertex(*misfits.T)[:, None]
-        halves = sides / CONTEXT * GROWTH[2] ** growths / 2
+        # Any smaller box fits an object of one colour just as well, so another size must fit better.
+        is_resized = misfits.min(axis=1) < misfits[:, 1] - 0.002
+        growths = (GROWTH_GAIN * _vertex(*misfits.T) * is_resized)[:, None]
+        halves = sides * GROWTH[2] ** growths / 2
         # The samples at the new size lie between those of the sizes that were tried.
         newest = resized[:, 1] + np.abs(growths) * (np.where(growths > 0, resized[:, 2], resized[:, 0]) - resized[:, 1])
         edges, steps = np.concatenate([centres - halves, centres + halves], axis=1), centres - before
@@ -150,7 +150,7 @@ class Follower:
 
 def _centres_and_sides(boxes: Sequence[FollowedBox]) -> tuple[Array, Array]:
     edges = np.array([one.edges for one in boxes], np.float32)
-    return (edges[:, :2] + edges[:, 2:]) / 2, CONTEXT * (edges[:, 2:] - edges[:, :2])
+    return (edges[:, :2] + edges[:, 2:]) / 2, edges[:, 2:] - edges[:, :2]
 
 
 def _lowest(costs: Array) -> Array:

@@ -24,7 +24,7 @@ from edgenet.streams.gate.view import FRAME_S, SURE_SCORE, View
 # The confidence of a frame in which a wish has just become due. This is the default threshold.
 DUE_CONFIDENCE = 0.8
 # A followed box is due when its debt is this, times the square root of what its region costs.
-DUE_DEBT_S = 0.12
+DUE_DEBT_S = 0.09
 # New movement is due after the first time. It waits no longer than the second, however often it was a false alarm.
 MOVEMENT_S, LONGEST_WAIT_S = 0.1, 3.0
 # At any load, movement and the check of the whole frame wait at most so many times as long as on an idle node.
@@ -32,7 +32,7 @@ MOST_PATIENCE = 2.0
 # A wish that is this near to being due joins a look that takes place anyway.
 NEARLY = 0.25
 # A camera that uses so many of the detector's inputs a second waits twice as long. They are counted over `BUDGET_S`.
-# A user who halves the frame rate from 10 a second wants to halve the work, so an input then counts twice.
+# A user who halves the frame rate from 10 a second wants less work, and each look is due sooner, so inputs count more.
 BUDGET, BUDGET_S = 0.8, 3.0
 # The whole frame is checked after the first time. That doubles up to the second while the checks find nothing new.
 CHECK_S, LONGEST_CHECK_S = 2.0, 16.0
@@ -104,7 +104,7 @@ class Gate:
         return Look("regions", view.regions.packed(view.frame, [self._sweep[0]]), is_sweep=True)
 
     def _spend(self, inputs: float) -> float:
-        inputs *= min(max(1.0, self.view.gap_s / FRAME_S), 2.0)
+        inputs *= min(max(1.0, self.view.gap_s / FRAME_S), 2.0) ** 1.5
         kept = math.exp((self._spent_s - self.view.now_s) / BUDGET_S)
         self._spent, self._spent_s = kept * self._spent + inputs / BUDGET_S, self.view.now_s
         return self._spent

@@ -23,7 +23,7 @@ LONGEST_GAP_S = 2.5
 # A resting box is followed if this share of its cells have changed.
 STIRRED = 0.08
 # What each second adds to the doubt of a moving box: at the frame's edge, and while it lies within another box.
-EDGE_DOUBT, CROWD_DOUBT = 3.0, 1.0
+EDGE_DOUBT, CROWD_DOUBT = 3.0, 3.0
 # The doubt of a box that was found once. A box that keeps being found is asked about less and less often.
 FIRST_DOUBT = 0.3
 # A box with this score may raise an alert, so a second look confirms it.
