@@ -54,7 +54,8 @@ class Frame(ABC):
     def thumbnails(self, factor: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
         """The brightness, made smaller by the factor; and the planes Y, Cb and Cr at half of that size."""
         width, height = (2 * (side // (2 * factor)) for side in self.size)
-        small = self.picture((width, height)).resize((width, height), Image.Resampling.BOX).convert("YCbCr")
+        small = self.picture((width, height)).convert("RGB")
+        small = small.resize((width, height), Image.Resampling.BOX).convert("YCbCr")
         return np.asarray(small.getchannel(0)), np.asarray(small.reduce(2)).transpose(2, 0, 1)
 
 

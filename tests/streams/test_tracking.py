@@ -1,5 +1,6 @@
 """Made-up scenes with known truth, as a detector with jitter would report them."""
 
+import io
 import itertools
 import math
 import random
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from scipy.optimize import linear_sum_assignment
 from shapes import frame
 
@@ -290,3 +292,37 @@ def test_a_light_that_comes_on_ends_no_event():
         result = Result(id="", input="", status="ok", frame_size=(640, 480), objects=objects)
         events += maker.observe(result, 100 * number, (), looks).events
     assert len(events) == 1
+
+
+def test_a_short_visit_before_a_parked_car_is_an_event():
+    camera = Camera(labels=["person"])
+    camera.film(3, between(0, 3, lambda t: ("car", 0.9, (100, 150, 400, 300))), between(1, 1.8, lambda t: person(250)))
+    assert camera.story[:1] == [("start", "person")]
+
+
+@pytest.mark.parametrize(
+    ("ends", "place"),
+    [
+        (DOOR, lambda t: person(297 + 60 * t)),
+        ([(0, 0.97), (1, 0.97)], lambda t: ("person", 0.9, (200, 100 + 60 * t, 320, min(480, 400 + 60 * t)))),
+    ],
+)
+def test_a_line_counts_one_who_starts_beside_it_or_leaves_the_frame_just_behind_it(ends, place):
+    events = Camera(lines={"door": ends}).film(3, between(0, 3, place))
+    assert [one["direction"] for event in events for one in event.crossed] == ["in"]
+
+
+def test_another_frame_size_ends_the_events_and_crosses_no_line():
+    camera, car = (
+        Camera(lines={"door": [(0, 0.5), (1, 0.5)]}),
+        {"label": "car", "confidence": 0.9, "box": (0, 200, 90, 290)},
+    )
+    for size in [(640, 480)] * 5 + [(640, 720)] * 5:
+        camera.show(objects=(car,), frame_size=size)
+    assert [(one.kind, one.crossed) for one in camera.events] == [("start", ()), ("end", ()), ("start", ())]
+
+
+@pytest.mark.parametrize("mode", ["LAB", "L", "CMYK", "P", "1"])
+def test_a_picture_in_any_colours_has_looks(mode):
+    Image.new(mode, (80, 60)).save(data := io.BytesIO(), "TIFF")
+    assert np.linalg.norm(looks_of(data.getvalue(), [(10, 10, 30, 50)])) == pytest.approx(1)

@@ -71,8 +71,9 @@ def _event_mismatches(stream: Stream, name: str, manifest: Manifest) -> Iterator
     if not manifest.labels:
         yield f"events needs a detector or a classifier, but {manifest.name} gives raw tensors."
         return
-    if (keys.zones or keys.crops) and not manifest.is_detector:
-        yield f"events.{'zones' if keys.zones else 'crops'} needs a detector, but {manifest.name} is a classifier."
+    needs_boxes = next((key for key in ("zones", "crops", "lines", "masks", "sizes") if getattr(keys, key)), None)
+    if needs_boxes and not manifest.is_detector:
+        yield f"events.{needs_boxes} needs a detector, but {manifest.name} is a classifier."
     kept = manifest.kept_labels
     index = LabelIndex(kept)
     for key, labels in (

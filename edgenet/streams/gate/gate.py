@@ -104,7 +104,7 @@ class Gate:
         return Look("regions", view.regions.packed(view.frame, [self._sweep[0]]), is_sweep=True)
 
     def _spend(self, inputs: float) -> float:
-        inputs *= min(max(1.0, self.view.gap_s / FRAME_S), 2.0) ** 1.5
+        inputs *= math.pow(min(max(1.0, self.view.gap_s / FRAME_S), 2.0), 1.5)
         kept = math.exp((self._spent_s - self.view.now_s) / BUDGET_S)
         self._spent, self._spent_s = kept * self._spent + inputs / BUDGET_S, self.view.now_s
         return self._spent

@@ -21,8 +21,8 @@ CONFIRM_S, TENTATIVE_MISSES, TENTATIVE_GAP_S = 0.25, 3, 0.35
 SAME_OBJECT_IOU = 0.8
 # A parked object that vanishes is probably hidden, as leaving needs movement. Its track gets PARKED_GAPS times the gap.
 PARKED_S, PARKED_GAPS = 10.0, 10
-# A newcomer whose box is less clear than this may be a second box for a known object. It waits up to so long.
-CLEAR, DOUBLE_S = 0.9, 1.5
+# A newcomer of which boxes of its label cover this share may be a second box for a known object. It waits so long.
+COVERED, DOUBLE_S = 0.1, 1.5
 
 
 class BoxTracker:
@@ -38,7 +38,7 @@ class BoxTracker:
     ) -> tuple[Sequence[Track | None], list[Track]]:
         firsts = _first_of_each(sightings)
         distinct = sorted(set(firsts))
-        own = _with_clearness([sightings[place] for place in distinct])
+        own, is_covered = _with_clearness([sightings[place] for place in distinct])
         matched = self._match(own, at_s, frame_size)
         for track in self._tracks:
             track.misses += 1
@@ -48,12 +48,12 @@ class BoxTracker:
             if turn not in matched and len(self._tracks) < MAX_TRACKS:
                 matched[turn] = Track(next(self._numbers), sighting, at_s)
                 self._tracks.append(matched[turn])
-                matched[turn].may_be_double = sighting.clearness < CLEAR and bool(self._confirm_s) and self._has_started
+                matched[turn].may_be_double = bool(self._confirm_s) and self._has_started
             if turn in matched:
                 found[place] = track = matched[turn]
                 is_news = sighting.is_confirmed or not track.sure_hits
                 track.see(sighting, at_s, is_news and sighting.score >= self._min_score)
-                track.may_be_double &= sighting.clearness < CLEAR and at_s - track.first_s < DOUBLE_S
+                track.may_be_double &= is_covered[turn] and at_s - track.first_s < DOUBLE_S
                 track.is_confirmed = track.has_stayed(self._confirm_s) and not track.may_be_double
         self._has_started = True
         ended = [track for track in self._tracks if self._is_over(track, at_s - track.seen_s)]
@@ -74,13 +74,16 @@ class BoxTracker:
         return {place: self._tracks[row] for place, row in pairs.items()}
 
 
-def _with_clearness(sightings: Sequence[Sighting]) -> list[Sighting]:
+def _with_clearness(sightings: Sequence[Sighting]) -> tuple[list[Sighting], list[bool]]:
+    """Also says for each sighting whether boxes of its own label cover some of it."""
     boxes = np.array([one.box for one in sightings], float).reshape(-1, 4)
     # Of two objects on the ground, the one whose box ends lower is in front.
     covers = shares_inside(boxes, boxes) * np.where(boxes[:, 3] > boxes[:, 3, None], 1, 0.3)
     np.fill_diagonal(covers, 0)
     clearness = (1 - covers.sum(axis=1)).clip(0).tolist()
-    return [one._replace(clearness=share) for one, share in zip(sightings, clearness, strict=True)]
+    labels = np.array([one.label for one in sightings])
+    is_covered = (covers * (labels[:, None] == labels)).sum(axis=1) > COVERED
+    return [one._replace(clearness=share) for one, share in zip(sightings, clearness, strict=True)], is_covered.tolist()
 
 
 def _first_of_each(sightings: Sequence[Sighting]) -> list[int]:

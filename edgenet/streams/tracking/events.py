@@ -75,6 +75,7 @@ class EventMaker:
         self._keys, self._prefix, self._numbers, self._has_stills = keys, prefix, numbers, has_stills
         self._tracker: Tracker | None = None
         self._has_boxes = False
+        self._frame_size: tuple[int, int] | None = None
         self._states: dict[int, _TrackState] = {}
         self._now_s, self._last_ms = 0.0, math.inf
 
@@ -87,6 +88,12 @@ class EventMaker:
         self._now_s, self._last_ms = self._now_s + gap_s, clock_ms
         if self._has_stills and gap_s > max(VISIT_GAP_S, keys.max_gap_s):
             news.events += self.end_all("left")
+        if self._frame_size not in (None, result.frame_size) and result.frame_size:
+            # Places in pixels no longer hold. Stills may be crops, whose size changes within one visit.
+            news.events += [] if self._has_stills else self.end_all("stream_lost")
+            for state in self._states.values():
+                state.line_state = LineState(keys.lines)
+        self._frame_size = result.frame_size
         if self._tracker is None or has_boxes != self._has_boxes:  # A model of the other kind has been pushed.
             news.events += self.end_all("stopped")
             self._has_boxes = has_boxes

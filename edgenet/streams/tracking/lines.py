@@ -10,6 +10,8 @@ from edgenet.streams.tracking.zones import Point
 
 # A crossing counts once the object is clear of the line, by this many of its sizes or this share of the frame.
 CLEAR_SIZES, CLEAR_SHARE = 0.25, 0.04
+# The share of that distance which is enough where the object has no more room.
+CRAMPED = 0.2
 
 
 class LineState:
@@ -31,7 +33,9 @@ class LineState:
             if (across > 0) != (was_across > 0):
                 is_between = 0 <= was_along + (along - was_along) * was_across / (was_across - across) <= 1
             self._last[name] = along, across, is_between
-            if abs(across) >= margin:
+            # An object that is first seen near the line, or whose feet leave the frame there, cannot get any clearer.
+            is_cramped = name not in self._is_right or feet[1] >= frame_size[1] - 2
+            if abs(across) >= (CRAMPED if is_cramped else 1) * margin:
                 if is_between and self._is_right.get(name, across > 0) != (across > 0):
                     crossings.append(Crossing(line=name, direction="in" if across > 0 else "out"))
                 self._is_right[name] = across > 0
