@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from PIL import Image, ImageDraw
 from yards import FIXED, OPEN, Watch, detect, fit, painted, texture
 
@@ -188,3 +189,32 @@ def test_an_object_that_passes_behind_another_keeps_its_box():
     for step in range(45):
         behind, before = (60 + 4 * step, 110, 84 + 4 * step, 170), (250 - 4 * step, 100, 286 - 4 * step, 180)
         assert fit(watch.see(painted(GROUND, [behind, before])), behind) > 0.4
+
+
+def test_a_detector_that_knows_only_one_scale_is_given_whole_frames():
+    def one_scale(image):
+        verdict = detect(image)
+        return replace(verdict, boxes=tuple(one for one in verdict.boxes if (one.right - one.left) * image.width < 20))
+
+    ground, watch, fits = texture((960, 540), 1), Watch(detector=one_scale), []
+    for step in range(70):
+        edges = (40 + 10 * step, 300, 82 + 10 * step, 390)
+        fits.append(fit(watch.see(painted(ground, [edges])), edges))
+    assert min(fits[25:]) > 0.6
+
+
+def test_the_false_boxes_of_regions_go_once_regions_are_given_up():
+    def one_scale(image):
+        """An object that is too large gets a box around a corner of it."""
+        verdict = detect(image)
+        is_small = all((one.right - one.left) * image.width < 20 for one in verdict.boxes)
+        corners = (
+            replace(one, right=(one.left + one.right) / 2, bottom=(2 * one.top + one.bottom) / 3)
+            for one in verdict.boxes
+        )
+        return verdict if is_small else replace(verdict, boxes=tuple(corners))
+
+    ground, watch = texture((960, 540), 1), Watch(detector=one_scale)
+    for step in range(50):
+        boxes = watch.see(painted(ground, [edges := (40 + 10 * step, 300, 82 + 10 * step, 390)]))
+    assert (len(boxes), fit(boxes, edges) > 0.6) == (1, True)

@@ -18,8 +18,9 @@ from edgenet.fabric.wire.results import Step
 from edgenet.model.tasks.boxes import overlaps, shares_inside, table_of
 from edgenet.streams.gate.merging import POOR_FIT, Found, Merged, edges_of, found_in
 from edgenet.streams.gate.motion import Polygon
-from edgenet.streams.gate.regions import Region
+from edgenet.streams.gate.regions import CLEAR_PX, Region
 from edgenet.streams.gate.view import FRAME_S, SURE_SCORE, View
+from edgenet.streams.gate.zoom import ZoomTrial
 
 # The confidence of a frame in which a wish has just become due. This is the default threshold.
 DUE_CONFIDENCE = 0.8
@@ -36,6 +37,8 @@ NEARLY = 0.25
 BUDGET, BUDGET_S = 0.8, 3.0
 # The whole frame is checked after the first time. That doubles up to the second while the checks find nothing new.
 CHECK_S, LONGEST_CHECK_S = 2.0, 16.0
+# While regions keep missing what whole frames find, the next check comes so soon.
+TRIAL_CHECK_S = 0.3
 # The time between sweeps for far objects that do not move; and between the regions of one sweep.
 SWEEP_S, SWEEP_STEP_S = 120.0, 0.3
 # Moving boxes that overlap by more than this hide each other.
@@ -63,6 +66,8 @@ class _Wish:
     is_new: bool
     # How long a movement has waited.
     age_s: float = 0.0
+    # True for a box that only a zoom has shown. A student sees the whole frame, and so cannot renew it.
+    is_far: bool = False
 
 
 class Gate:
@@ -72,6 +77,7 @@ class Gate:
         """Starts with a camera's first frame. Each later frame goes to `view.see`, and must have the same size."""
         self.view, self._has_student = View(frame, clock_ms, shape, masks), has_student
         self._checked_s, self._check_s = -math.inf, CHECK_S
+        self._zoom = ZoomTrial(self.view.regions.whole.scale)
         self._sweep, self._sweep_due_s = deque[Region](), 0.0
         # The inputs a second that the looks have lately taken, as of that time.
         self._spent, self._spent_s = 0.0, 0.0
@@ -95,7 +101,7 @@ class Gate:
         wishes = sorted(wishes, key=lambda one: -one.urgency)[:MAX_WISHES]
         if wishes and wishes[0].urgency >= patience:
             return self._look_at(wishes, patience)
-        if view.now_s < self._sweep_due_s or is_busy:
+        if view.now_s < self._sweep_due_s or is_busy or not self._zoom.is_trusted(view.now_s):
             return None
         self._sweep = self._sweep or deque(view.regions.sweep())
         if not self._sweep:
@@ -118,7 +124,8 @@ class Gate:
             region = regions.around(box.edges, is_sharp=box.misses > 0)
             urgency = box.debt_s / DUE_DEBT_S / math.sqrt(regions.cost(region))
             region = regions.holding(region, group) if len(group) > 1 else region
-            wishes.append(_Wish(urgency, region, is_new=box.hits < 2))
+            is_far = box.scale > 1.2 * regions.whole.scale and box.size * regions.whole.scale < CLEAR_PX
+            wishes.append(_Wish(urgency, region, is_new=box.hits < 2, is_far=is_far))
         wishes += [_Wish(2.0, regions.around_movement(one.edges, widening=2.0), True) for one in view.cut]
         return wishes + self._wishes_of_movements() if view.movements else wishes
 
@@ -143,8 +150,10 @@ class Gate:
 
     def _look_at(self, wishes: Sequence[_Wish], patience: float) -> Look:
         regions, frame = self.view.regions, self.view.frame
-        if self._has_student and not any(one.is_new and one.urgency >= patience for one in wishes):
+        if self._has_student and not any((one.is_new or one.is_far) and one.urgency >= patience for one in wishes):
             return Look("student", [frame])
+        if not self._zoom.is_trusted(self.view.now_s):
+            return self._whole()
         chosen = [one.region for one in wishes if one.urgency >= NEARLY * patience]
         needed, is_open = regions.joined(chosen), bool(regions.shape.step)
         would_do = all(one.scale <= 1.2 * regions.whole.scale for one in needed)
@@ -171,11 +180,19 @@ class Gate:
             found += found_in(own, table)
             if not look.is_sweep and look.step != "student":
                 self._spend(view.regions.shape.share(one.size) if isinstance(one, Mosaic) else 1.0)
-        if tiles:
-            self._reschedule(look, view.take(found, tiles, is_student=look.step == "student"))
+        if not tiles:
+            return
+        if look.step == "regions" and self._zoom.judge(view.boxes, found, tiles, view.now_s):
+            self._check_s = TRIAL_CHECK_S
+        if not self._zoom.is_trusted(view.now_s):
+            for box in view.boxes:  # Whole frames now have the last word on what regions found.
+                box.scale = whole.scale
+        self._reschedule(look, view.take(found, tiles, is_student=look.step == "student"))
 
     def _reschedule(self, look: Look, merged: Merged) -> None:
         now_s = self.view.now_s
+        if look.step != "regions":
+            self._zoom.saw_whole([one for one in merged.seen if one.score >= SURE_SCORE])
         if look.is_sweep:
             self._sweep.popleft()
             self._sweep_due_s = now_s + (SWEEP_STEP_S if self._sweep else SWEEP_S)
@@ -184,7 +201,8 @@ class Gate:
             self._check_s = max(CHECK_S, self._check_s / 2) if has_news else min(LONGEST_CHECK_S, 2 * self._check_s)
             self._checked_s = now_s
         elif any(one.hits >= 3 and one.misfit < POOR_FIT for one in merged.dropped):
-            self._check_s = CHECK_S  # The box's pixels are still there, so the whole frame may well show its object.
+            # The box's pixels are still there, so the whole frame may well show its object.
+            self._check_s = min(self._check_s, CHECK_S)
 
 
 def _urgency_at(confidence: float) -> float:
